@@ -8,7 +8,7 @@ demo: .venv/.base
 	$(BIN)/hwsim demo
 
 test: lint
-	$(BIN)/pytest $(PYTEST_ARGS)
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,6 +19,7 @@ lint: .venv/.dev
 # PHOTOS is a folder that holds eval/ and calibration/.
 benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.accuracy $(PHOTOS)
 	$(BIN)/python -m benchmarks.pt2e $(PHOTOS)
 	$(BIN)/python -m benchmarks.memory $(PHOTOS)

@@ -4,17 +4,19 @@ import math
 import operator
 import re
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from hwsim.arith.arrays import Array, as_integers, as_numbers, integer_dtype, locate
-from hwsim.arith.modes import NOISE_BITS, Rounding
+from hwsim.arith.modes import Rounding
 from hwsim.arith.rounding import round_float
 from hwsim.errors import FormatError, OperandError
-from hwsim.formats.base import Format, noise_for
+from hwsim.formats.base import MAX_BITS, Format, noise_for, settle
+from hwsim.formats.neighbours import NO_CODE
 
-MAX_BITS = 32
 MAX_FRACTION_BITS = 64
 _NAME = re.compile(r"(u?)(?:int(\d{1,4})|fixed(\d{1,4})_(\d{1,4}))(_narrow)?")
 # Far outside every format, yet small enough for rounding in float64 to be exact.
@@ -35,11 +37,11 @@ class IntegerFormat(Format):
     name: str = field(default="", compare=False)
 
     def __post_init__(self) -> None:
-        for count in ("bits", "fraction_bits"):  # numpy's integers would overflow in the shifts below.
-            object.__setattr__(self, count, operator.index(getattr(self, count)))
+        # numpy's integers would overflow in the shifts below.
+        settle(self, bits=operator.index(self.bits), fraction_bits=operator.index(self.fraction_bits))
         stem = f"fixed{self.bits}_{self.fraction_bits}" if self.fraction_bits else f"int{self.bits}"
         usual_name = f"{'' if self.signed else 'u'}{stem}{'_narrow' if self.narrow else ''}"
-        object.__setattr__(self, "name", self.name or usual_name)
+        settle(self, name=self.name or usual_name, code_order="twos_complement" if self.signed else "unsigned")
         if not 1 + self.narrow <= self.bits <= MAX_BITS:
             raise FormatError(f"{self.name}: the width must be from {1 + self.narrow} to {MAX_BITS} bits")
         if not 0 <= self.fraction_bits <= MAX_FRACTION_BITS:
@@ -66,41 +68,43 @@ class IntegerFormat(Format):
     def step(self) -> float:
         return math.ldexp(1, -self.fraction_bits)
 
-    @property
+    @cached_property
     def min_value(self) -> float:
         return self.low * self.step
 
-    @property
+    @cached_property
     def max_value(self) -> float:
         return self.high * self.step
 
-    def decode(self, codes: ArrayLike) -> NDArray[np.float64]:
-        return np.asarray(self.to_storage(codes) * self.step, np.float64)
+    def decode(self, codes: Any) -> NDArray[np.float64]:
+        return np.asarray(self._steps(codes) * self.step, np.float64)
 
-    def encode(
-        self,
-        x: ArrayLike,
-        rounding: str = "nearest_even",
-        saturate: bool = True,
-        seed: int = 0,
-        random_bits: int = NOISE_BITS,
-    ) -> Array:
-        """With no infinity or NaN to overflow to, `saturate=False` makes overflow an error."""
-        given = as_numbers(x, "x")
-        rounded = self.round_to_steps(given, Rounding.parse(rounding), seed, random_bits)
-        if not saturate and (outside := (rounded < self.low) | (rounded > self.high)).any():
-            raise FormatError(f"{locate(outside, given, 'x')} is outside {self._described()}")
-        return self.from_storage(self.clipped(rounded))
+    @cached_property
+    def nan_codes(self) -> None:
+        return None
+
+    @cached_property
+    def infinity_codes(self) -> tuple[None, None]:
+        return None, None
+
+    def scale_for(self, amax: Array) -> Array:
+        return amax / (self.max_value or -self.min_value)
+
+    def codes_or_none(self, x: Array, mode: Rounding, saturate: bool, noise: Array | int = 0) -> Array:
+        """Integers round on the signed number, stochastically too, and overflow in every mode."""
+        steps = self._rounded(np.where(np.isnan(x), 0, x), mode, noise)
+        held = self.clipped(steps)
+        return np.where(np.isnan(x) | ((held != steps) & (not saturate)), np.int64(NO_CODE), self.from_storage(held))
 
     def round_to_steps(self, x: Array, rounding: Rounding, seed: int, random_bits: int) -> Array:
-        """x as a whole number of steps, in float64 and not yet limited to the format's range."""
-        if x.dtype.kind == "O":
-            x = np.asarray(np.clip(x, -_FAR, _FAR), np.float64)
-        wide = x.astype(np.promote_types(x.dtype, np.float64))
-        if (missing := np.isnan(wide)).any():
+        """float64 numbers as a whole number of steps, not yet limited to the format's range."""
+        if (missing := np.isnan(x)).any():
             raise FormatError(f"{locate(missing, x, 'x')}, and {self.name} has no NaN")
-        steps = np.clip(wide, -_FAR * self.step, _FAR * self.step) / self.step
-        return np.asarray(round_float(steps, rounding.number, noise_for(rounding, x.shape, seed, random_bits)))
+        return self._rounded(x, rounding, noise_for(rounding, x.shape, seed, random_bits))
+
+    def _rounded(self, x: Array, rounding: Rounding, noise: Array | int) -> Array:
+        steps = np.clip(x, -_FAR * self.step, _FAR * self.step) / self.step
+        return np.asarray(round_float(steps, rounding.number, noise))
 
     def clipped(self, steps: Array) -> Array:
         return np.asarray(np.clip(steps, self.low, self.high), integer_dtype(self.low, self.high))
@@ -110,18 +114,21 @@ class IntegerFormat(Format):
         given = as_numbers(x, what)
         steps, bad = as_integers(given, self.low, self.high, self.fraction_bits)
         if bad is not None:
-            raise OperandError(f"{locate(bad, given, what)} is not a value of {self._described()}")
+            raise OperandError(f"{locate(bad, given, what)} is not a value of {self.described()}")
         return steps.astype(integer_dtype(self.low, self.high))
+
+    def _steps(self, patterns: Array) -> Array:
+        return patterns - ((patterns >> (self.bits - 1)) << self.bits) if self.signed else patterns
+
+    def is_code(self, patterns: Array) -> Array:
+        left_out = 1 << (self.bits - 1) if self.signed else (1 << self.bits) - 1
+        return np.asarray(patterns != left_out) if self.narrow else super().is_code(patterns)
 
     def to_storage(self, codes: ArrayLike) -> Array:
         """The signed integers that the codes stand for."""
-        patterns = self.checked_codes(codes).astype(np.int64)
-        steps = patterns - ((patterns >> (self.bits - 1)) << self.bits) if self.signed else patterns
-        if (unused := (steps < self.low) | (steps > self.high)).any():
-            raise FormatError(f"{locate(unused, patterns, 'codes')} is the code that {self.name} leaves out")
-        return np.asarray(steps, integer_dtype(self.low, self.high))
+        return np.asarray(self._steps(self.checked_codes(codes)), integer_dtype(self.low, self.high))
 
-    def _described(self) -> str:
+    def described(self) -> str:
         if self.fraction_bits:
             return f"{self.name} ({self.min_value} to {self.max_value} in steps of {self.step})"
         return f"{self.name} (whole numbers from {self.low} to {self.high})"

@@ -1,21 +1,48 @@
 """From real numbers to a `QTensor`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hwsim.arith.arrays import Array, as_numbers, locate
+from hwsim.arith.arrays import Array, as_float64, as_numbers, locate
 from hwsim.arith.modes import NOISE_BITS, Rounding
 from hwsim.errors import FormatError, suggest
+from hwsim.formats import lookup
 from hwsim.formats.base import Format
+from hwsim.formats.blocks import BlockFormat, Float32BlockFormat
 from hwsim.formats.integer import IntegerFormat
-from hwsim.formats.qtensor import Block, QTensor, block_counts, check_layout, checked_scale, checked_zero_point, spread
+from hwsim.formats.neighbours import TINY
+from hwsim.formats.qtensor import (
+    Block,
+    QTensor,
+    along_axis,
+    block_counts,
+    check_layout,
+    checked_scale,
+    checked_tensor_scale,
+    checked_zero_point,
+    exact_codes,
+    in_block_shape,
+    spread,
+)
 from hwsim.formats.registry import get_format
 from hwsim.formats.scaling import Calibration, ScaleRule
 
 Granularity = str | int | Sequence[int]
+
+
+class Rounder(NamedTuple):
+    """How elements are rounded."""
+
+    rounding: Rounding = Rounding.NEAREST_EVEN
+    seed: int = 0
+    random_bits: int = NOISE_BITS
+
+
+_NEAREST = Rounder()
 
 
 def quantize(
@@ -23,13 +50,15 @@ def quantize(
     format: str | Format,
     axis: int = -1,
     *,
-    granularity: Granularity = "tensor",
+    granularity: Granularity | None = None,
     symmetric: bool | None = None,
     power_of_two: bool = False,
     calibration: str = "minmax",
     percentile: float = 99.99,
     scale: ArrayLike | None = None,
     zero_point: ArrayLike | None = None,
+    scale_rule: str | Callable[[Array], ArrayLike] | None = None,
+    tensor_scale: float | None = None,
     rounding: str = "nearest_even",
     seed: int = 0,
     random_bits: int = NOISE_BITS,
@@ -37,36 +66,98 @@ def quantize(
     """Scale x and round it to a format, saturating.
 
     `axis` is the reduction axis. `granularity` is "tensor"; "channel" or "token" (one scale for each vector
-    along `axis`); a group size along `axis`; or a block over the last two axes, such as (128, 128).
+    along `axis`); a group size along `axis`; or a block over the last two axes, such as (128, 128). Unless given,
+    it is a block format's own size, and otherwise "tensor".
     Scales come from x itself, by `calibration`, unless a static `scale` is given. Signed formats are
-    symmetric, and unsigned ones get a zero point, unless `symmetric` says otherwise.
+    symmetric, and unsigned integers get a zero point, unless `symmetric` says otherwise.
+    A block format follows its own rule or `scale_rule`, under a static `tensor_scale` if one is given.
     """
-    fmt = get_format(format)
-    numbers = as_numbers(x.dequantize() if isinstance(x, QTensor) else x, "x").astype(np.float64)
-    block = _block(numbers.shape, axis, granularity)
-    if scale is None:
-        if zero_point is not None:
-            raise FormatError("a zero_point needs its scale")
-        if not 50 <= percentile <= 100:
-            raise FormatError(f"percentile must be from 50 to 100, not {percentile}")
-        symmetric = fmt.min_value < 0 if symmetric is None else symmetric
-        rule = ScaleRule(fmt, symmetric, power_of_two, Calibration.parse(calibration), percentile)
-        scales, zeros = rule.for_range(*choose_ranges(numbers, rule, block))
-    else:
-        if symmetric is not None or power_of_two or calibration != "minmax":
+    fmt, rounder = get_format(format), Rounder(Rounding.parse(rounding), seed, random_bits)
+    numbers = as_numbers(x.dequantize() if isinstance(x, QTensor) else x, "x")
+    numbers = numbers if numbers.dtype == np.float32 else as_float64(numbers)
+    if granularity is None:
+        granularity = fmt.block_size if isinstance(fmt, BlockFormat) else "tensor"
+    block, method = _block(numbers.shape, axis, granularity), Calibration.parse(calibration)
+    is_adjusted = power_of_two or method is not Calibration.MINMAX
+    if symmetric is False and not isinstance(fmt, IntegerFormat):
+        raise FormatError(f"only integer and fixed-point formats take a zero point, and {fmt} is neither")
+    if scale is None and zero_point is not None:
+        raise FormatError("a zero_point needs its scale")
+    if scale_rule is not None and (scale is not None or not isinstance(fmt, BlockFormat)):
+        raise FormatError("scale_rule chooses the scales of a block format, such as mxfp4 or int4_block32_e8m0")
+    outer = None if tensor_scale is None else checked_tensor_scale(tensor_scale, fmt)
+
+    if scale is not None:
+        if symmetric is not None or is_adjusted:
             raise FormatError("symmetric, power_of_two and calibration choose a scale, so they do not go with scale=")
         scales, zeros = checked_scale(scale), checked_zero_point(0 if zero_point is None else zero_point, fmt)
-        scales, zeros = (_in_block_shape(given, numbers.shape, block) for given in (scales, zeros))
+        scales, zeros = (in_block_shape(given, numbers.shape, block) for given in (scales, zeros))
         if block is None and max(scales.size, zeros.size) > 1:
             raise FormatError("several scales or zero points need a granularity other than 'tensor'")
         check_layout(numbers.shape, block, scales, zeros)
-    return apply_scales(numbers, fmt, scales, zeros, block, Rounding.parse(rounding), seed, random_bits)
+        if not isinstance(fmt, BlockFormat):
+            return apply_scales(numbers, fmt, scales, zeros, block, rounder)
+        outer = np.ones(()) if outer is None else outer
+        exact_codes(fmt.scale, scales / outer, "scale")
+        return _in_blocks(numbers, fmt, scales / outer, outer, block, rounder)
+    if isinstance(fmt, BlockFormat):
+        if is_adjusted:
+            raise FormatError(f"{fmt} chooses its scales by its own rule, so it takes no calibration or power_of_two")
+        return quantize_blocks(numbers, fmt if scale_rule is None else fmt.with_rule(scale_rule), block, outer, rounder)
+    if not 50 <= percentile <= 100:
+        raise FormatError(f"percentile must be from 50 to 100, not {percentile}")
+    rule = ScaleRule(fmt, fmt.min_value < 0 if symmetric is None else symmetric, power_of_two, method, percentile)
+    return apply_scales(numbers, fmt, *rule.for_range(*choose_ranges(numbers, rule, block)), block, rounder)
+
+
+def quantize_blocks(
+    x: Array, fmt: BlockFormat, block: Block | None, tensor_scale: Array | None = None, rounder: Rounder = _NEAREST
+) -> QTensor:
+    """A block that holds a NaN gets a NaN scale, and one that holds an infinity the largest scale."""
+    amax = largest_magnitudes(x, block)
+    most = amax.max(initial=0.0)
+    if tensor_scale is None and fmt.tensor_scale is not None and not np.isfinite(most):
+        raise FormatError(f"{locate(~np.isfinite(x), x, 'x')}, so no scale can be chosen for the tensor")
+    if np.isnan(most) and fmt.scale.nan_codes is None:
+        raise FormatError(f"{locate(np.isnan(x), x, 'x')}, and the scales of {fmt} have no NaN")
+    outer = fmt.tensor_scale_for(np.asarray(most)) if tensor_scale is None else tensor_scale
+    return _in_blocks(x, fmt, fmt.block_scales(amax, outer), outer, block, rounder)
+
+
+def _in_blocks(
+    x: Array, fmt: BlockFormat, inner: Array, outer: Array, block: Block | None, rounder: Rounder
+) -> QTensor:
+    scales = inner if fmt.tensor_scale is None else inner * outer
+    if np.isnan(scales.max(initial=0.0)):  # The elements of such a block mean nothing, and are left as zeros.
+        x = np.where(np.isnan(spread(scales, x.shape, block)), 0, x)
+        inner = np.where(np.isnan(inner), 1.0, inner)
+    if isinstance(fmt, Float32BlockFormat):
+        codes = _encoded(
+            fmt.over_scales(x, spread(inner, x.shape, block), outer), fmt.element, np.ones(()), None, rounder
+        )
+    else:
+        codes = _encoded(x, fmt.element, inner if fmt.tensor_scale is None else inner * outer, block, rounder)
+    return QTensor.from_storage(codes, fmt, scales, 0, block, outer)
+
+
+def largest_magnitudes(x: Array, block: Block | None) -> Array:
+    """Of each block, in float64; NaN where it holds one."""
+    counts = () if block is None else block_counts(x.shape, block)
+    if x.size >= lookup.LEAST_SIZE and (layout := lookup.Layout.of(x.shape, block)):
+        return lookup.largest_magnitudes(x, layout).astype(np.float64).reshape(counts)
+    rows = x.reshape(1, -1) if block is None else _as_rows(x, block)
+    return np.asarray(np.abs(rows).max(axis=1, initial=0), np.float64).reshape(counts)
 
 
 def choose_ranges(x: Array, rule: ScaleRule, block: Block | None) -> tuple[Array, Array]:
     """The lowest and highest number to cover in each block of x; scalars if `block` is None."""
+    if rule.calibration is Calibration.MINMAX and rule.format.min_value == -rule.format.max_value and rule.symmetric:
+        amax = largest_magnitudes(x, block)
+        if np.isfinite(amax).all():
+            return -amax, amax
     if (bad := ~np.isfinite(x)).any():
         raise FormatError(f"{locate(bad, x, 'x')}, so no scale can be chosen")
+    x = as_float64(x)
     present: Array = np.ones(x.shape, bool)
     counts: tuple[int, ...] = ()
     if block is None:
@@ -78,24 +169,34 @@ def choose_ranges(x: Array, rule: ScaleRule, block: Block | None) -> tuple[Array
 
 
 def apply_scales(
-    x: Array,
-    fmt: Format,
-    scales: Array,
-    zeros: Array,
-    block: Block | None = None,
-    rounding: Rounding = Rounding.NEAREST_EVEN,
-    seed: int = 0,
-    random_bits: int = NOISE_BITS,
+    x: Array, fmt: Format, scales: Array, zeros: Array, block: Block | None = None, rounder: Rounder = _NEAREST
 ) -> QTensor:
     """Round x / scale, worked out in float64, and then add the zero point."""
-    with np.errstate(over="ignore"):
-        scaled = np.asarray(x / spread(np.asarray(scales, np.float64), x.shape, block))
-    if isinstance(fmt, IntegerFormat):
-        steps = fmt.round_to_steps(scaled, rounding, seed, random_bits)
+    scales = np.asarray(scales, np.float64)
+    if isinstance(fmt, IntegerFormat) and not fmt.has_own_encode:
+        steps = fmt.round_to_steps(_quotients(x, scales, block), *rounder)
         stored = fmt.clipped(steps + spread(zeros, x.shape, block))
+    elif isinstance(fmt, IntegerFormat):
+        stored = fmt.clipped(fmt.to_storage(_encoded(x, fmt, scales, block, rounder)) + spread(zeros, x.shape, block))
     else:
-        stored = fmt.to_storage(fmt.encode(scaled, rounding, True, seed, random_bits))
+        stored = _encoded(x, fmt, scales, block, rounder)
     return QTensor.from_storage(stored, fmt, scales, zeros, block)
+
+
+def _quotients(x: Array, scales: Array, block: Block | None) -> Array:
+    """Never zero for a number that is not, so that `ceil` and its like still see it."""
+    with np.errstate(over="ignore", under="ignore"):
+        quotients = np.asarray(np.divide(x, spread(scales, x.shape, block), dtype=np.float64))
+    lost = (quotients == 0) & (x != 0)
+    return np.where(lost, np.copysign(TINY, quotients), quotients) if lost.any() else quotients
+
+
+def _encoded(x: Array, fmt: Format, scales: Array, block: Block | None, rounder: Rounder) -> Array:
+    scales = scales if scales.all() else np.where(scales == 0, 1.0, scales)
+    scaling = None if fmt.has_own_encode else lookup.laid_out(x.shape, block, scales)
+    if scaling and (codes := lookup.encode(fmt, x, rounder.rounding, True, scaling)) is not None:
+        return codes
+    return fmt.encode(_quotients(x, scales, block), rounder.rounding, True, rounder.seed, rounder.random_bits)
 
 
 def _block(shape: tuple[int, ...], axis: int, granularity: Granularity) -> Block | None:
@@ -104,26 +205,19 @@ def _block(shape: tuple[int, ...], axis: int, granularity: Granularity) -> Block
         return None
     if name not in (None, "channel", "token"):
         raise FormatError(f"unknown granularity '{name}'; {suggest(name, ['tensor', 'channel', 'token'])}")
-    if not isinstance(axis, int | np.integer) or not -len(shape) <= axis < len(shape):
-        raise FormatError(f"axis {axis} does not exist in shape {shape}")
-    block = [1] * len(shape)
-    sizes = np.asarray(max(shape[axis], 1) if name else granularity)
+    whole_vectors = along_axis(shape, axis, 1 << 62)
+    if name:
+        return whole_vectors
+    sizes = np.asarray(granularity)
     if sizes.dtype.kind not in "iu" or sizes.shape not in ((), (2,)) or sizes.min() < 1:
         raise FormatError(f"granularity {granularity!r} is neither a positive group size nor a pair of them")
     if sizes.ndim == 0:
-        block[axis] = int(sizes)
-    elif len(shape) < 2:
+        return along_axis(shape, axis, int(sizes))
+    if len(shape) < 2:
         raise FormatError(f"a 2-D block needs at least two axes, not shape {shape}")
-    else:
-        block[-2:] = sizes.tolist()
-    return tuple(min(size, max(n, 1)) for size, n in zip(block, shape, strict=True))
-
-
-def _in_block_shape(given: Array, shape: tuple[int, ...], block: Block | None) -> Array:
-    """Put back the axes of length 1 that a list of per-channel scales leaves out."""
-    counts = () if block is None else block_counts(shape, block)
-    is_short = given.ndim < len(counts) and given.squeeze().shape == tuple(n for n in counts if n != 1)
-    return given.reshape(counts) if is_short else given
+    return (1,) * (len(shape) - 2) + tuple(
+        min(size, max(n, 1)) for size, n in zip(sizes.tolist(), shape[-2:], strict=True)
+    )
 
 
 def _as_rows(x: Array, block: Block) -> Array:

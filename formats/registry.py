@@ -1,44 +1,216 @@
 """Finding a format by name."""
 
-from collections.abc import Callable
+import re
+import warnings
+from collections.abc import Callable, Mapping
+from functools import cache, lru_cache
+from importlib import metadata
+from types import ModuleType
+from typing import Any, TypeVar
 
-from hwsim.errors import FormatError, suggest
-from hwsim.formats.base import Format
+import numpy as np
+
+from hwsim.errors import FormatError, HwsimWarning, suggest
+from hwsim.formats.base import MAX_TABLE_BITS, Format
+from hwsim.formats.blocks import BlockFormat, BlockRule
+from hwsim.formats.catalogue import ALIASES, PATTERNS, named_formats
+from hwsim.formats.floats import FloatFormat
+from hwsim.formats.guards import check_complete
 from hwsim.formats.integer import IntegerFormat
+from hwsim.formats.posits import PositFormat
+from hwsim.formats.powers import LogFormat, PowerSumFormat
+from hwsim.usercode import described_failure
+
+ENTRY_POINTS = "hwsim.formats"
+F = TypeVar("F", bound=Format | type[Format])
+Scope = Mapping[str, Format]
+"""Formats by lower-case name that only one spec knows. They come before the registered ones."""
 
 # A family makes a format from a name that spells out its parameters, or returns None.
-_FAMILIES: list[Callable[[str], Format | None]] = [IntegerFormat.from_name]
-_EXAMPLES = ["int8", "uint8", "int4", "uint4", "int16", "int32", "int8_narrow", "fixed8_4", "ufixed8_4"]
+_FAMILIES: list[Callable[[str], Format | None]] = [
+    family.from_name for family in (IntegerFormat, FloatFormat, PositFormat, LogFormat, PowerSumFormat)
+]
+_COMPOSED = re.compile(r"(.+)_block(\d{1,8})_([^+]+)(?:\+(.+))?")
+_BLOCK_FLOAT = re.compile(r"bfp(\d\d?)_(\d{1,8})")
 _registered: dict[str, Format] = {}
 
 
-def _find(key: str) -> Format | None:
-    found = _registered.get(key)
-    for family in _FAMILIES:
-        found = found or family(key)
-    return found
+def key_of(name: object) -> str:
+    """Names take any letter case. A dtype of torch, numpy or ml_dtypes stands for its name."""
+    text = name.__name__ if isinstance(name, type) else str(name)
+    return re.sub(r"^(torch|ml_dtypes|numpy|np)\.", "", text.strip().lower())
 
 
-def get_format(name: str | Format) -> Format:
-    """The format of that name, in any letter case. A format itself is returned as it is."""
+@lru_cache(maxsize=256)  # An instance keeps the tables that were derived for it.
+def built_in(key: str) -> Format | None:
+    key = ALIASES.get(key, key)
+    if key in named_formats():
+        return named_formats()[key]
+    if match := _BLOCK_FLOAT.fullmatch(key):
+        bits, size = map(int, match.groups())
+        return BlockFormat(FloatFormat.sign_magnitude(bits, bits - 2), block_size=size, name=f"bfp{bits}_{size}")
+    return next(filter(None, (family(key) for family in _FAMILIES)), None)
+
+
+def _find(key: str, scope: Scope) -> Format | None:
+    found = scope.get(key) or _registered.get(key) or built_in(key)
+    if found is not None:
+        return found
+    stem, _, rule = key.rpartition("_")
+    if rule in tuple(BlockRule) and isinstance(block := _find(stem, scope), BlockFormat):
+        return block.with_rule(rule)
+    if match := _COMPOSED.fullmatch(key):
+        element, scale, tensor_scale = match.group(1, 3, 4)
+        second_level = tensor_scale and get_format(tensor_scale, scope)
+        return BlockFormat(get_format(element, scope), get_format(scale, scope), int(match[2]), None, second_level)
+    return None
+
+
+def get_format(name: Any, scope: Scope | None = None) -> Format:
+    """The format of that name, in any letter case, or of that dtype. A format itself is returned as it is."""
     if isinstance(name, Format):
         return name
-    key = str(name).strip().lower()
-    found = _find(key)
+    if isinstance(name, type) and issubclass(name, Format):
+        raise FormatError(f"{name.__name__} is a class; pass an instance of it")
+    key = key_of(name)
+    if len(key) > 256:
+        raise FormatError(f"unknown format '{key[:40]}...'")
+    found = _find(key, scope or {})
     if found is None:
-        raise FormatError(f"unknown format '{name}'; {suggest(key, [*_EXAMPLES, *_registered])}")
-    return found
+        failures = _load_entry_points()
+        found = _find(key, scope or {})
+    if found is not None:
+        return found
+    if key in failures:
+        raise FormatError(failures[key])
+    examples = [example for names in PATTERNS for example in names.split(", ")]
+    known = [*(scope or {}), *_registered, *examples[:2], *named_formats(), *examples, *ALIASES]
+    broken = f" ({next(iter(failures.values()))})" if failures else ""
+    raise FormatError(f"unknown format '{name}'; {suggest(key, known)}{broken}")
 
 
-def register_format(fmt: Format) -> Format:
-    """Make a format known under its name. Registering an equal format again changes nothing."""
-    if not isinstance(fmt, Format):
+def check_name_is_free(name: str) -> None:
+    """Built-in names mean one thing everywhere, and so do those that a family would read."""
+    try:
+        is_taken = _find(key_of(name), {}) is not None and key_of(name) not in _registered
+    except FormatError:
+        is_taken = False
+    if is_taken:
+        raise FormatError(f"the name '{name}' already belongs to a built-in format; choose another")
+
+
+def register_format(fmt: F, *, replace: bool = False) -> F:
+    """Make a format known under its name. As a decorator, it takes a class that needs no arguments.
+
+    Registering the same format again changes nothing. Another plug-in's name is refused unless `replace` is set.
+    """
+    instance = _instance(fmt) if isinstance(fmt, type) and issubclass(fmt, Format) else fmt
+    if not isinstance(instance, Format):
         raise FormatError(f"register_format takes an instance of a hwsim.Format subclass, not {fmt!r}")
-    name, bits = getattr(fmt, "name", None), getattr(fmt, "bits", None)
-    if not isinstance(name, str) or not name.strip() or not isinstance(bits, int) or bits < 1:
-        raise FormatError(f"{type(fmt).__name__} needs a `name` and a positive number of `bits`")
-    key = name.strip().lower()
-    if _find(key) not in (None, fmt):
-        raise FormatError(f"the name '{name}' already belongs to another format")
-    _registered[key] = fmt
+    check_complete(instance)
+    key = key_of(instance.name)
+    if key not in _registered and is_built_in(instance):
+        return fmt
+    check_name_is_free(instance.name)
+    if key in _registered and not replace and not _is_same(_registered[key], instance):
+        raise FormatError(
+            f"the name '{instance.name}' already belongs to another format; choose another, or pass replace=True"
+        )
+    _registered[key] = instance
     return fmt
+
+
+def is_built_in(fmt: Format) -> bool:
+    """Whether its name alone gives this format, with no plug-in."""
+    if isinstance(fmt, BlockFormat) and not all(
+        map(is_built_in, filter(None, (fmt.element, fmt.scale, fmt.tensor_scale)))
+    ):
+        return False
+    try:
+        return key_of(fmt.name) not in _registered and _find(key_of(fmt.name), {}) == fmt
+    except FormatError:
+        return False
+
+
+def _instance(cls: type[Format]) -> Format:
+    try:
+        return cls()
+    except Exception as error:
+        raise FormatError(f"cannot make a {cls.__name__}: {described_failure(error)}") from error
+
+
+def _is_same(old: Format, new: Format) -> bool:
+    """Also when a file is loaded twice, which makes two classes of one."""
+    if old == new:
+        return True
+    if isinstance(old, BlockFormat) and isinstance(new, BlockFormat):
+        is_alike = all(
+            str(getattr(old, key)) == str(getattr(new, key)) for key in ("block_size", "rule", "tensor_scale")
+        )
+        return is_alike and _is_same(old.element, new.element) and _is_same(old.scale, new.scale)
+    is_one_class = all(getattr(type(old), key) == getattr(type(new), key) for key in ("__module__", "__qualname__"))
+    if not is_one_class or old.bits != new.bits or old.bits > MAX_TABLE_BITS:
+        return False
+    return np.array_equal(old.value_table, new.value_table, equal_nan=True)
+
+
+def register_all(module: ModuleType) -> list[Format]:
+    """The formats in a module: those that it made, and its own classes that have a name and need no arguments."""
+    items = [item for key, item in vars(module).items() if not key.startswith("_")]
+    instances = [item for item in items if isinstance(item, Format) and not is_built_in(item)]
+    made = {type(fmt) for fmt in (*instances, *_registered.values())}
+    classes = [
+        item
+        for item in items
+        if isinstance(item, type) and issubclass(item, Format) and item.__module__ == module.__name__
+    ]
+    for cls in classes:
+        is_only_a_base = not getattr(cls, "name", None) and any(cls in other.__mro__[1:] for other in classes)
+        if cls not in made and not is_only_a_base:
+            instances.append(_instance(cls))
+    return [register_format(fmt) for fmt in instances]
+
+
+def plug_ins() -> dict[str, Format]:
+    """The registered formats, with those of installed packages. One that fails to load gets a warning."""
+    for failure in _load_entry_points().values():
+        warnings.warn(failure, HwsimWarning, stacklevel=2)
+    return dict(_registered)
+
+
+def registered() -> dict[str, Format]:
+    return dict(_registered)
+
+
+_is_loading = False
+
+
+def _load_entry_points() -> dict[str, str]:
+    """Why each entry point that failed did so. A plug-in may itself ask for a format as it loads."""
+    global _is_loading
+    if _is_loading:
+        return {}
+    _is_loading = True
+    try:
+        return _entry_point_failures()
+    finally:
+        _is_loading = False
+
+
+@cache
+def _entry_point_failures() -> dict[str, str]:
+    failures = {}
+    for entry in metadata.entry_points(group=ENTRY_POINTS):
+        try:
+            found = entry.load()
+            if isinstance(found, ModuleType):
+                register_all(found)
+                continue
+            found = found() if callable(found) else found
+            for fmt in found if isinstance(found, list | tuple) else filter(None, [found]):
+                register_format(fmt)
+        except Exception as error:
+            failures[key_of(entry.name)] = (
+                f"the plug-in {entry.name} = {entry.value} failed: {described_failure(error)}"
+            )
+    return failures

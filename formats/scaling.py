@@ -7,7 +7,9 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Choice
 from hwsim.formats.base import Format
+from hwsim.formats.blocks import checked_rule
 from hwsim.formats.integer import IntegerFormat
+from hwsim.formats.neighbours import TINY
 
 # Below this a range counts as empty, so that reciprocals and products of scales stay finite.
 _LEAST_SCALE = 1e-150
@@ -35,7 +37,7 @@ class ScaleRule:
         fmt = self.format
         low, high = np.minimum(low, 0.0), np.maximum(high, 0.0)
         if not isinstance(fmt, IntegerFormat):
-            scale = self._usable(np.maximum(-low, high) / fmt.max_value)
+            scale = self._without_zero_point(low, high)
             return scale, np.zeros(scale.shape, np.int64)
         if self.symmetric:
             # An unsigned format holds negative numbers around its middle code.
@@ -62,8 +64,17 @@ class ScaleRule:
         is_empty = (inner[0] >= 0) & (inner[1] <= 0)
         return np.where(is_empty, low, np.maximum(low, inner[0])), np.where(is_empty, high, np.minimum(high, inner[1]))
 
-    def _usable(self, scale: Array) -> Array:
-        scale = np.where(scale < _LEAST_SCALE, 1.0, scale)
+    def _without_zero_point(self, low: Array, high: Array) -> Array:
+        fmt, amax = self.format, np.maximum(-low, high)
+        if type(fmt).scale_for is Format.scale_for and fmt.min_value < 0 < fmt.max_value != -fmt.min_value:
+            scale = np.maximum(low / fmt.min_value, high / fmt.max_value)
+        else:
+            scale = checked_rule(fmt.scale_for, np.asarray(amax), fmt.name)
+        # Only a scale of 0 gives zeros in a format that has none.
+        return np.where((amax == 0) & (not fmt.has_zero), 0.0, self._usable(scale, least=TINY))
+
+    def _usable(self, scale: Array, least: float = _LEAST_SCALE) -> Array:
+        scale = np.where(scale < least, 1.0, scale)
         if self.power_of_two:
             fraction, exponent = np.frexp(scale)
             scale = np.asarray(np.ldexp(1.0, exponent - (fraction == 0.5)))
@@ -88,7 +99,7 @@ class ScaleRule:
             step = scale * fmt.step
             kept = np.clip(np.rint(samples / step), fmt.low - zero, fmt.high - zero) * step
         else:
-            kept = fmt.decode(fmt.encode(samples / scale)) * scale
+            kept = fmt.decode(fmt.encode(samples / np.where(scale == 0, 1, scale))) * scale
         return np.asarray(np.sum(np.square(kept - samples) * counts, axis=1))
 
 

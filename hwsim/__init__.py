@@ -6,10 +6,29 @@ from typing import TYPE_CHECKING, Any
 from hwsim.errors import HwsimError, HwsimWarning
 
 if TYPE_CHECKING:
+    from hwsim.arith.threads import get_threads, set_threads
     from hwsim.engine.accelerator import Accelerator, accelerator
     from hwsim.engine.result import Result
-    from hwsim.engine.threads import get_threads, set_threads
-    from hwsim.formats import Format, IntegerFormat, QTensor, get_format, quantize, register_format
+    from hwsim.formats import (
+        BlockFormat,
+        Codebook,
+        FloatFormat,
+        Format,
+        IntegerFormat,
+        LogFormat,
+        PositFormat,
+        PowerSumFormat,
+        QTensor,
+        codes_of,
+        get_format,
+        load_plugin,
+        pack,
+        quantize,
+        register_format,
+        to_numpy,
+        to_torch,
+        unpack,
+    )
     from hwsim.frontend.compiler import compile
     from hwsim.frontend.simulation import Simulation, load
     from hwsim.spec import Spec
@@ -17,31 +36,62 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Accelerator",
+    "BlockFormat",
+    "Codebook",
+    "FloatFormat",
     "Format",
     "HwsimError",
     "HwsimWarning",
     "IntegerFormat",
+    "LogFormat",
+    "PositFormat",
+    "PowerSumFormat",
     "QTensor",
     "Result",
     "Simulation",
     "Spec",
     "accelerator",
+    "codes_of",
     "compile",
     "get_format",
     "get_threads",
     "load",
+    "load_plugin",
+    "pack",
     "quantize",
     "register_format",
     "set_threads",
+    "to_numpy",
+    "to_torch",
+    "unpack",
 ]
 
 # Names load on first use, so that only those who need numba or torch wait for them.
 _HOMES = {
-    "formats": ("Format", "IntegerFormat", "QTensor", "get_format", "quantize", "register_format"),
+    "formats": (
+        "BlockFormat",
+        "Codebook",
+        "FloatFormat",
+        "Format",
+        "IntegerFormat",
+        "LogFormat",
+        "PositFormat",
+        "PowerSumFormat",
+        "QTensor",
+        "codes_of",
+        "get_format",
+        "load_plugin",
+        "pack",
+        "quantize",
+        "register_format",
+        "to_numpy",
+        "to_torch",
+        "unpack",
+    ),
     "spec": ("Spec",),
     "engine.accelerator": ("Accelerator", "accelerator"),
     "engine.result": ("Result",),
-    "engine.threads": ("get_threads", "set_threads"),
+    "arith.threads": ("get_threads", "set_threads"),
     "frontend.compiler": ("compile",),
     "frontend.simulation": ("Simulation", "load"),
 }

@@ -7,6 +7,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 import hwsim
+from hwsim.cli import main
+from hwsim.formats import registry
 from hwsim.models.zoo import load_digits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -47,3 +49,19 @@ def digits():
         labels=torch.from_numpy(labels),
         calibration=torch.from_numpy(load_digits("calibration")[0]),
     )
+
+
+@pytest.fixture
+def hwsim_cli(capsys):
+    def call(line):
+        with pytest.raises(SystemExit) as stop:
+            main(line.split())
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=stop.value.code, out=out, err=err)
+
+    return call
+
+
+@pytest.fixture(autouse=True)
+def own_registry(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})

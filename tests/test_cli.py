@@ -5,14 +5,12 @@ import re
 import shutil
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from hwsim.cli import main
 from hwsim.models.zoo import load_builtin
 
 MODELS = """
@@ -32,17 +30,6 @@ class Branching(nn.Module):
     def forward(self, x):
         return x if x.sum() > 0 else -x
 """
-
-
-@pytest.fixture
-def hwsim_cli(capsys):
-    def call(line):
-        with pytest.raises(SystemExit) as stop:
-            main(line.split())
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=stop.value.code, out=out, err=err)
-
-    return call
 
 
 @pytest.fixture

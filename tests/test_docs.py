@@ -19,7 +19,9 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/arithmetic.md", "docs/formats.md", "docs/networks.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/arithmetic.md", "docs/formats.md", "docs/plug-ins.md", "docs/networks.md"]
+)
 def test_python_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
     for code in blocks(page, "python"):

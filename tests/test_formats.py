@@ -147,8 +147,6 @@ def test_a_registered_format_can_be_scaled_and_cannot_take_a_name():
     assert hwsim.quantize([0, 2.1, 7, 18], "squares2").dequantize().tolist() == [0, 2, 8, 18]
     with pytest.raises(hwsim.HwsimError, match="already belongs"):
         hwsim.register_format(hwsim.IntegerFormat(5, name="int8"))
-    with pytest.raises(hwsim.HwsimError, match="integer and fixed-point formats, not Squares2"):
-        hwsim.accelerator("int8", {"weights.format": "squares2"})
 
 
 INT8 = hwsim.get_format("int8")

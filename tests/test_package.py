@@ -26,6 +26,12 @@ def test_help_and_specs_need_neither_torch_nor_numba():
     assert python("import hwsim.cli, hwsim.spec, sys; print({'torch', 'numba'} & set(sys.modules))").stdout == "set()\n"
 
 
+def test_listing_formats_needs_neither():
+    code = "import sys, hwsim.cli; hwsim.cli.app(['formats', 'list'], standalone_mode=False)\n"
+    code += "print({'torch', 'numba'} & set(sys.modules))"
+    assert python(code).stdout.endswith("\nset()\n")
+
+
 @pytest.mark.parametrize("name", ["formats", "models"])
 def test_the_top_level_folders_refuse_their_bare_names(name):
     assert f"import this package as hwsim.{name}" in python(f"import {name}").stderr

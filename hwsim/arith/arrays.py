@@ -25,12 +25,30 @@ def as_numbers(x: object, what: str) -> Array:
         array = np.asarray(x)
     except (ValueError, TypeError) as error:
         raise OperandError(f"{what} is not an array of numbers: {first_line(error)}") from error
+    if array.dtype.type.__module__ == "ml_dtypes" and "complex" not in array.dtype.name:
+        return array.astype(np.int16 if "int" in array.dtype.name else np.float32)
     if array.dtype.kind == "b":
         return array.astype(np.uint8)
     is_big_integers = array.dtype.kind == "O" and all(isinstance(v, int | np.integer) for v in array.flat)
     if array.dtype.kind not in "iuf" and not is_big_integers:
         raise OperandError(f"{what} must hold real numbers, not {array.dtype}")
     return array
+
+
+def as_float64(x: Array) -> Array:
+    """Where float64 cannot hold a number, its odd neighbour: rounding that again is like rounding once."""
+    if x.dtype == np.float64:
+        return x
+    if x.dtype.kind == "O":
+        limit = int(np.finfo(np.float64).max)
+        x = np.array([max(-limit, min(int(n), limit)) for n in x.flat], object).reshape(x.shape)
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float64)
+        if x.dtype.kind != "O" and (x.itemsize < 8 or (x.dtype.kind != "f" and not (np.abs(wide) >= 2**53).any())):
+            return wide
+        exact, rounded = (x, wide) if x.dtype.kind == "f" else (x.astype(object), wide.astype(object))
+        neighbour = np.nextafter(wide, np.where(exact > rounded, np.inf, -np.inf))
+    return np.where(((exact > rounded) | (exact < rounded)) & (wide.view(np.int64) & 1 == 0), neighbour, wide)
 
 
 def with_axes(x: Array, ndim: int) -> Array:
@@ -70,9 +88,13 @@ def integer_dtype(low: int, high: int, least_bytes: int = 1) -> np.dtype[Any]:
     return np.dtype(f"i{size}")
 
 
+def pattern_dtype(bits: int) -> np.dtype[Any]:
+    """The narrowest unsigned type that holds the bits."""
+    return np.dtype(f"u{next(n for n in (1, 2, 4, 8) if bits <= 8 * n)}")
+
+
 def bit_patterns(integers: Array, bits: int) -> Array:
     """Two's-complement patterns, in the narrowest unsigned type."""
-    size = next(n for n in (1, 2, 4, 8) if bits <= 8 * n)
-    patterns = np.asarray(integers).astype(f"u{size}")
+    patterns = np.asarray(integers).astype(pattern_dtype(bits))
     patterns &= (1 << bits) - 1
     return patterns

@@ -21,6 +21,7 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrap
 def _sources_digest() -> str:
     package = Path(__file__).parent.parent
     sources = sorted(path for folder in ("arith", "kernels") for path in (package / folder).glob("*.py"))
+    sources += [path for name in ("kernels.py", "lookup.py") for path in (package / "formats").glob(name)]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 

@@ -18,7 +18,16 @@ from numba.extending import intrinsic, lower_builtin
 from hwsim.arith.tile import Shape, ShapeType, TileType
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
+_FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
 _PAIR_DOT = {"avx512": "llvm.x86.avx512.pmaddw.d.512", "avx2": "llvm.x86.avx2.pmadd.wd"}
+
+
+def _lane(llvm_type: Any) -> Any:
+    return getattr(llvm_type, "element", llvm_type)
+
+
+def _with_lanes(lane: Any, like: Any) -> Any:
+    return ir.VectorType(lane, like.count) if isinstance(like, ir.VectorType) else lane
 
 
 def _pairwise(combine: Callable[[Any, Any], Any], values: list[Any]) -> Any:
@@ -26,14 +35,14 @@ def _pairwise(combine: Callable[[Any, Any], Any], values: list[Any]) -> Any:
     return combine(_pairwise(combine, values[:half]), _pairwise(combine, values[half:])) if half else values[0]
 
 
-class _Emitter:
+class Emitter:
     """Emits one primitive's instructions. Values are (numba type, LLVM value) pairs."""
 
     def __init__(self, context: Any, builder: Any, shape: Shape) -> None:
         self.context, self.builder, self.shape = context, builder, shape
 
     def resize(self, value: Any, target: Any, signed: bool = True) -> Any:
-        have, want = (getattr(t, "element", t).width for t in (value.type, target))
+        have, want = _lane(value.type).width, _lane(target).width
         if have > want:
             return self.builder.trunc(value, target)
         return value if have == want else (self.builder.sext if signed else self.builder.zext)(value, target)
@@ -69,7 +78,8 @@ class _Emitter:
 
     def address(self, array: Any, offset: Any) -> Any:
         data = self.context.make_array(array[0])(self.context, self.builder, array[1]).data
-        return self.builder.gep(data, [self.index(offset)])
+        patterns = self.builder.bitcast(data, ir.IntType(array[0].dtype.bitwidth).as_pointer())
+        return self.builder.gep(patterns, [self.index(offset)])
 
     def row_slots(self, array: Any, start: Any) -> list[Any]:
         """Pointers to the vectors of one row that begins at `start`."""
@@ -77,8 +87,19 @@ class _Emitter:
         starts = (self.builder.gep(start, [_I64(v * vector.count)]) for v in range(self.shape.vectors))
         return [self.builder.bitcast(pointer, vector.as_pointer()) for pointer in starts]
 
-    def read(self, slot: Any) -> Any:
-        return self.resize(self.builder.load(slot, align=1), self.shape.vector_type)
+    def as_floats(self, patterns: Any) -> Any:
+        return self.builder.bitcast(patterns, _with_lanes(_FLOATS[_lane(patterns.type).width], patterns.type))
+
+    def converted(self, value: Any, target: Any, dtype: Any) -> Any:
+        """Between a lane's width and that of an array of this type."""
+        have, want = _lane(value.type).width, _lane(target).width
+        if not isinstance(dtype, types.Float) or have == want:
+            return self.resize(value, target, getattr(dtype, "signed", True))
+        change = self.builder.fpext if have < want else self.builder.fptrunc
+        return self.builder.bitcast(change(self.as_floats(value), _with_lanes(_FLOATS[want], target)), target)
+
+    def read(self, array: Any, slot: Any) -> Any:
+        return self.converted(self.builder.load(slot, align=1), self.shape.vector_type, array[0].dtype)
 
     def window(self, array: Any, offset: Any, stride: Any, rows: Any, cols: Any, write: Any = None) -> Any:
         """Load a tile, or store `write`. A tile that overhangs `rows` or `cols` goes through a buffer."""
@@ -103,9 +124,9 @@ class _Emitter:
             with b.if_then(ragged, likely=False):
                 cgutils.memset(b, buffer, _I64(size * shape.rows * shape.cols), 0)
                 copy_rows()
-            return self.tile([self.read(slot) for slot in slots])
+            return self.tile([self.read(array, slot) for slot in slots])
         for slot, vector in zip(slots, self.vectors(write), strict=True):
-            b.store(self.resize(vector, slot.type.pointee), slot, align=1)
+            b.store(self.converted(vector, slot.type.pointee, array[0].dtype), slot, align=1)
         with b.if_then(ragged, likely=False):
             copy_rows()
         return self.context.get_dummy_value()
@@ -117,7 +138,7 @@ class _Emitter:
         return self.call(f"llvm.vector.reduce.{operation}.v{shape.lanes}i{shape.bits}", merged.type.element, merged)
 
 
-def _primitive(result: Callable[[Shape], Any] = TileType) -> Callable[[Callable[..., Any]], Any]:
+def primitive(result: Callable[[Shape], Any] = TileType) -> Callable[[Callable[..., Any]], Any]:
     """Turn `emit(emitter, *arguments)` into a function that kernels call. The first argument has the shape."""
 
     def define(emit: Callable[..., Any]) -> Any:
@@ -126,7 +147,7 @@ def _primitive(result: Callable[[Shape], Any] = TileType) -> Callable[[Callable[
 
             def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
                 values = cgutils.unpack_tuple(builder, packed[0])
-                return emit(_Emitter(context, builder, shape), *zip(arguments, values, strict=True))
+                return emit(Emitter(context, builder, shape), *zip(arguments, values, strict=True))
 
             return result(shape)(types.StarArgTuple.from_types(arguments)), generate
 
@@ -140,96 +161,122 @@ def _integer(shape: Shape) -> Any:
     return types.int64
 
 
-@_primitive(_integer)
-def height(e: _Emitter, like: Any) -> Any:
+@primitive(_integer)
+def height(e: Emitter, like: Any) -> Any:
     return _I64(e.shape.rows)
 
 
-@_primitive(_integer)
-def width(e: _Emitter, like: Any) -> Any:
+@primitive(_integer)
+def width(e: Emitter, like: Any) -> Any:
     return _I64(e.shape.cols)
 
 
-@_primitive(lambda shape: ShapeType(replace(shape, rows=1)))
-def one_row(e: _Emitter, like: Any) -> Any:
+@primitive(lambda shape: ShapeType(replace(shape, rows=1)))
+def one_row(e: Emitter, like: Any) -> Any:
     return e.context.get_dummy_value()
 
 
-@_primitive(lambda shape: ShapeType(replace(shape, rows=shape.rows // 2)))
-def half_height(e: _Emitter, like: Any) -> Any:
+@primitive(lambda shape: ShapeType(replace(shape, rows=shape.rows // 2)))
+def half_height(e: Emitter, like: Any) -> Any:
     return e.context.get_dummy_value()
 
 
-@_primitive(lambda shape: types.none)
-def keep_separate(e: _Emitter, like: Any) -> Any:
+@primitive(lambda shape: types.none)
+def keep_separate(e: Emitter, like: Any) -> Any:
     """Do not inline the calling function: its tiles would crowd its caller's out of the registers."""
     e.builder.function.attributes.discard("alwaysinline")
     e.builder.function.attributes.add("noinline")
     return e.context.get_dummy_value()
 
 
-@_primitive()
-def fill(e: _Emitter, like: Any, value: Any) -> Any:
+@primitive()
+def fill(e: Emitter, like: Any, value: Any) -> Any:
     return e.tile(e.vectors(value))
 
 
-@_primitive()
-def across(e: _Emitter, like: Any, array: Any, offset: Any) -> Any:
+@primitive()
+def across(e: Emitter, like: Any, array: Any, offset: Any) -> Any:
     """Column j holds array[offset + j], in every row."""
-    return e.tile([e.read(slot) for slot in e.row_slots(array, e.address(array, offset))] * e.shape.rows)
+    return e.tile([e.read(array, slot) for slot in e.row_slots(array, e.address(array, offset))] * e.shape.rows)
 
 
-@_primitive()
-def down(e: _Emitter, like: Any, array: Any, offset: Any, stride: Any) -> Any:
+@primitive()
+def down(e: Emitter, like: Any, array: Any, offset: Any, stride: Any) -> Any:
     """Row i holds array[offset + i·stride], in every column."""
     b, start = e.builder, e.address(array, offset)
     scalars = (b.load(b.gep(start, [b.mul(e.index(stride), _I64(row))])) for row in range(e.shape.rows))
+    scalars = (e.converted(scalar, e.shape.vector_type.element, array[0].dtype) for scalar in scalars)
     return e.tile([vector for scalar in scalars for vector in [e.broadcast(scalar)] * e.shape.vectors])
 
 
-@_primitive()
-def load(e: _Emitter, like: Any, array: Any, offset: Any, stride: Any, rows: Any, cols: Any) -> Any:
+@primitive()
+def load(e: Emitter, like: Any, array: Any, offset: Any, stride: Any, rows: Any, cols: Any) -> Any:
     """Element (i, j) is array[offset + i·stride + j] for i < rows and j < cols, and 0 beyond."""
     return e.window(array, offset, stride, rows, cols)
 
 
-@_primitive(lambda shape: types.none)
-def store(e: _Emitter, tile: Any, array: Any, offset: Any, stride: Any, rows: Any, cols: Any) -> Any:
+@primitive(lambda shape: types.none)
+def store(e: Emitter, tile: Any, array: Any, offset: Any, stride: Any, rows: Any, cols: Any) -> Any:
     """The inverse of `load`."""
     return e.window(array, offset, stride, rows, cols, write=tile)
 
 
-@_primitive()
-def minimum(e: _Emitter, x: Any, y: Any) -> Any:
+@primitive()
+def minimum(e: Emitter, x: Any, y: Any) -> Any:
     return e.lanewise(e.choose("<"), x, y)
 
 
-@_primitive()
-def maximum(e: _Emitter, x: Any, y: Any) -> Any:
+@primitive()
+def maximum(e: Emitter, x: Any, y: Any) -> Any:
     return e.lanewise(e.choose(">"), x, y)
 
 
-@_primitive()
-def negative(e: _Emitter, x: Any) -> Any:
+@primitive()
+def negative(e: Emitter, x: Any) -> Any:
     """All ones where x < 0, and 0 elsewhere."""
     return e.lanewise(lambda v: e.builder.ashr(v, e.broadcast(_I64(e.shape.bits - 1))), x)
 
 
-@_primitive()
-def differs(e: _Emitter, x: Any, y: Any) -> Any:
+@primitive()
+def differs(e: Emitter, x: Any, y: Any) -> Any:
     """1 where x ≠ y, and 0 elsewhere."""
     return e.lanewise(lambda u, v: e.builder.zext(e.builder.icmp_signed("!=", u, v), u.type), x, y)
 
 
-@_primitive()
-def sign_extend(e: _Emitter, x: Any, bits: Any) -> Any:
+@primitive()
+def less(e: Emitter, x: Any, y: Any) -> Any:
+    """All ones where x < y, and 0 elsewhere."""
+    return e.lanewise(lambda u, v: e.builder.sext(e.builder.icmp_signed("<", u, v), u.type), x, y)
+
+
+@primitive()
+def equal(e: Emitter, x: Any, y: Any) -> Any:
+    """All ones where x = y, and 0 elsewhere."""
+    return e.lanewise(lambda u, v: e.builder.sext(e.builder.icmp_signed("==", u, v), u.type), x, y)
+
+
+@primitive()
+def where(e: Emitter, test: Any, x: Any, y: Any) -> Any:
+    """x where the test is negative, as a comparison's all ones are, and y elsewhere."""
+    return e.lanewise(lambda t, u, v: e.builder.select(e.builder.icmp_signed("<", t, t.type(None)), u, v), test, x, y)
+
+
+@primitive(lambda shape: types.boolean)
+def any_negative(e: Emitter, x: Any) -> Any:
+    merged = _pairwise(e.builder.or_, e.vectors(x))
+    signs = e.builder.bitcast(e.builder.icmp_signed("<", merged, merged.type(None)), ir.IntType(e.shape.lanes))
+    return e.builder.icmp_unsigned("!=", signs, signs.type(0))
+
+
+@primitive()
+def sign_extend(e: Emitter, x: Any, bits: Any) -> Any:
     """The low `bits` bits of each lane, read as a signed number."""
     spare = e.broadcast(e.choose(">")(e.builder.sub(_I64(e.shape.bits), e.index(bits)), _I64(0)))
     return e.lanewise(lambda v: e.builder.ashr(e.builder.shl(v, spare), spare), x)
 
 
-@_primitive()
-def pair_dot(e: _Emitter, x: Any, y: Any) -> Any:
+@primitive()
+def pair_dot(e: Emitter, x: Any, y: Any) -> Any:
     """Each 32-bit lane is two int16 values: multiply them pairwise and add the two products."""
     b, shape = e.builder, e.shape
 
@@ -249,22 +296,22 @@ def _single_row(shape: Shape) -> Any:
     return TileType(replace(shape, rows=1))
 
 
-@_primitive(lambda shape: TileType(replace(shape, rows=1, vectors=1)))
-def merged(e: _Emitter, x: Any) -> Any:
+@primitive(lambda shape: TileType(replace(shape, rows=1, vectors=1)))
+def merged(e: Emitter, x: Any) -> Any:
     """The bitwise or of a tile's vectors, which takes one register."""
     return e.tile([_pairwise(e.builder.or_, e.vectors(x))])
 
 
-@_primitive(_single_row)
-def column_peaks(e: _Emitter, x: Any) -> Any:
+@primitive(_single_row)
+def column_peaks(e: Emitter, x: Any) -> Any:
     """The largest magnitude in each column."""
     larger, columns = e.choose(">"), e.shape.vectors
     magnitudes = [larger(v, e.builder.neg(v)) for v in e.vectors(x)]
     return e.tile([_pairwise(larger, magnitudes[column::columns]) for column in range(columns)])
 
 
-@_primitive(_single_row)
-def count_changes(e: _Emitter, x: Any, y: Any, counts: Any) -> Any:
+@primitive(_single_row)
+def count_changes(e: Emitter, x: Any, y: Any, counts: Any) -> Any:
     """`counts`, a single row, plus the number of places in each column where x ≠ y."""
     b, shape, one = e.builder, e.shape, e.broadcast(_I64(1))
     columns = [b.extract_value(counts[1], v) for v in range(shape.vectors)]
@@ -277,14 +324,14 @@ def count_changes(e: _Emitter, x: Any, y: Any, counts: Any) -> Any:
     return e.tile(columns)
 
 
-@_primitive(_integer)
-def total(e: _Emitter, x: Any) -> Any:
+@primitive(_integer)
+def total(e: Emitter, x: Any) -> Any:
     """The sum of all lanes, which must fit one lane."""
     return e.resize(e.across_lanes("add", x), _I64)
 
 
-@_primitive(_integer)
-def bit_length(e: _Emitter, x: Any) -> Any:
+@primitive(_integer)
+def bit_length(e: Emitter, x: Any) -> Any:
     """The position after the highest bit that is set in any lane."""
     zeros = e.builder.ctlz(e.across_lanes("or", x), ir.IntType(1)(0))
     return e.builder.sub(_I64(e.shape.bits), e.resize(zeros, _I64))
@@ -299,7 +346,7 @@ def _define_operator(instruction: str, *functions: Callable[..., Any]) -> None:
             return None
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        emitter = _Emitter(context, builder, signature.return_type.shape)
+        emitter = Emitter(context, builder, signature.return_type.shape)
         return emitter.lanewise(getattr(builder, instruction), *zip(signature.args, values, strict=True))
 
     for function in functions:

@@ -10,21 +10,23 @@ import typer
 
 from hwsim import __version__
 from hwsim.cli.demo import demo
+from hwsim.cli.formats import formats
 from hwsim.cli.presets import presets
 from hwsim.cli.run import run
-from hwsim.cli.terminal import tell
+from hwsim.cli.terminal import BAD_INPUT, Plugins, tell
 from hwsim.errors import HwsimError, HwsimWarning
-
-BAD_INPUT = 2
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (run, presets, demo):
     app.command()(command)
+app.add_typer(formats, name="formats")
 
 
 @app.callback(invoke_without_command=True)
 def hwsim(
-    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    plugins: Plugins = None,
 ) -> None:
     """A bit-accurate simulator of AI accelerator datapaths."""
     if context.invoked_subcommand is None:

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.threads import set_threads
 from hwsim.cli.terminal import progress
 from hwsim.engine.accelerator import accelerator
-from hwsim.engine.threads import set_threads
 from hwsim.errors import DataError, HwsimWarning
 from hwsim.frontend.compiler import CALIBRATION_BATCH, compile
 from hwsim.frontend.simulation import Simulation, load

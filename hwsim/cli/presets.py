@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from hwsim.cli.terminal import Json, Settings, overrides, show_json
+from hwsim.cli.terminal import Json, Plugins, Settings, overrides, show_json
 
 
 def presets(
@@ -13,6 +13,7 @@ def presets(
     ] = None,
     settings: Settings = None,
     every_key: Annotated[bool, typer.Option("--all", help="Print every key, defaults included.")] = False,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """List the presets, or print one as YAML to start your own from."""

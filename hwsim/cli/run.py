@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from hwsim.cli.terminal import Json, Settings, overrides, progress, show, show_json
+from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
 
 if TYPE_CHECKING:
     from hwsim.models.evaluate import Evaluation
@@ -40,6 +40,7 @@ def run(
         str, typer.Option(metavar="PATH_NAME", help="vector, portable or reference. All give the same bits.")
     ] = "vector",
     save: Annotated[str | None, typer.Option(metavar="FILE", help="Save the compiled program.")] = None,
+    plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Run a model on an accelerator: accuracy beside float, and each layer's cycles, bits and overflows."""

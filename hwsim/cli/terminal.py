@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any
 
 import typer
@@ -19,7 +19,33 @@ Settings = Annotated[
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 
+FOUND_A_DIFFERENCE, BAD_INPUT = 1, 2
 _LOG_SECONDS = 10
+
+
+def _load_plugins(paths: list[str] | None) -> list[str] | None:
+    for path in paths or ():
+        from hwsim.formats import load_plugin, register_format
+        from hwsim.spec import load_spec
+
+        if path.lower().endswith((".yaml", ".yml")):
+            for fmt in load_spec(path).scope.values():
+                register_format(fmt)
+        else:
+            with redirect_stdout(sys.stderr):
+                load_plugin(path)
+    return paths
+
+
+Plugins = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--plugin",
+        metavar="FILE",
+        callback=_load_plugins,
+        help="Run a Python file that defines formats, or read those of a YAML file. Repeatable.",
+    ),
+]
 
 
 def overrides(settings: list[str] | None) -> dict[str, Any]:
@@ -48,7 +74,7 @@ def show_json(document: Any) -> None:
 
 
 @contextmanager
-def progress(activity: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(activity: str, total: int | None) -> Iterator[Callable[[int], None]]:
     """Yields a function that takes each further count: a bar on a terminal, and a line now and then in a log."""
     if sys.stderr.isatty():
         columns = (*Progress.get_default_columns(), MofNCompleteColumn())
@@ -62,7 +88,7 @@ def progress(activity: str, total: int) -> Iterator[Callable[[int], None]]:
         nonlocal done, last_line
         done += count
         if time.monotonic() - last_line > _LOG_SECONDS:
-            tell(f"{activity}: {done} of {total}")
+            tell(f"{activity}: {done}" + (f" of {total}" if total else ""))
             last_line = time.monotonic()
 
     yield advance

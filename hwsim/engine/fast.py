@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.buffers import aligned, flat, largest_magnitude
 from hwsim.arith.modes import Rounding
 from hwsim.arith.rounding import signed_range
+from hwsim.arith.threads import over_rows
 from hwsim.engine.backend import Loaded, Term
-from hwsim.engine.buffers import aligned, flat, largest_magnitude
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import elementwise_settings, requantizer_settings
 from hwsim.engine.operands import Filters, Matrices
-from hwsim.engine.threads import over_rows
 from hwsim.engine.window import Window
 from hwsim.kernels import floats, output
 from hwsim.spec import Spec

@@ -5,9 +5,9 @@ from functools import cached_property
 import numpy as np
 
 from hwsim.arith.arrays import Array, integer_dtype
+from hwsim.arith.buffers import flat, largest_magnitude, padded_channels_last
 from hwsim.arith.rounding import shift_to_even, signed_range
 from hwsim.engine.backend import Sums
-from hwsim.engine.buffers import flat, largest_magnitude, padded_channels_last
 from hwsim.engine.schedule import convolution_taps, sum_ends
 from hwsim.engine.summation import Summation
 from hwsim.engine.window import Window

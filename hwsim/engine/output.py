@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array, with_axes
+from hwsim.arith.buffers import memory_order
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import rounding_noise
 from hwsim.engine.backend import Backend
-from hwsim.engine.buffers import memory_order
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.result import Overflows, Result

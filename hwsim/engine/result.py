@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hwsim.arith.arrays import Array, bit_patterns, locate
+from hwsim.arith.buffers import largest_magnitude
 from hwsim.engine import schedule
-from hwsim.engine.buffers import largest_magnitude
 from hwsim.errors import OperandError, UnknownNameError
 from hwsim.spec import Spec
 

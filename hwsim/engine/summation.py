@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array, with_axes
+from hwsim.arith.buffers import aligned, flat, largest_magnitude
 from hwsim.arith.modes import Overflow
+from hwsim.arith.threads import get_threads, over_rows, run_all, spans
 from hwsim.arith.tile import Shape
-from hwsim.engine.buffers import aligned, flat, largest_magnitude
-from hwsim.engine.threads import get_threads, over_rows, run_all, spans
 from hwsim.errors import OperandError
 from hwsim.kernels import paired, staged
 from hwsim.kernels.layout import ENDS_PARTIAL, Job, Rows, Terms

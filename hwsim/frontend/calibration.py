@@ -7,7 +7,7 @@ import numpy as np
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.buffers import flat, memory_order
+from hwsim.arith.buffers import flat, memory_order
 from hwsim.engine.grid import Grid
 from hwsim.errors import DataError
 from hwsim.formats.scaling import Calibration, ScaleRule

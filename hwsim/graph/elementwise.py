@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from hwsim.arith.arrays import Array, locate, with_axes
+from hwsim.arith.buffers import memory_order
+from hwsim.arith.threads import over_rows
 from hwsim.engine.backend import Term
-from hwsim.engine.buffers import memory_order
 from hwsim.engine.grid import Grid
-from hwsim.engine.threads import over_rows
 from hwsim.errors import DataError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.quantize import apply_scales, choose_ranges

@@ -7,10 +7,10 @@ from itertools import product
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.buffers import padded_channels_last
+from hwsim.arith.threads import over_rows
 from hwsim.engine.backend import Term
-from hwsim.engine.buffers import padded_channels_last
 from hwsim.engine.grid import Grid
-from hwsim.engine.threads import over_rows
 from hwsim.engine.window import Window
 from hwsim.formats import QTensor
 from hwsim.graph.elementwise import combine, unit_of

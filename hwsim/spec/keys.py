@@ -50,6 +50,8 @@ def _leaves(given: Mapping[Any, Any], prefix: str, known: tuple[str, ...]) -> It
 def _nearest(key: str, known: tuple[str, ...]) -> str:
     if key == "base":
         return "only a file can name a base preset"
+    if key.startswith("formats."):
+        return "formats are defined under a heading `formats:` in a file, each with all of its parameters"
     if key.endswith("<<"):
         return "YAML's merge keys are not supported"
     misplaced = [candidate for candidate in known if candidate.endswith("." + key)]
@@ -59,7 +61,7 @@ def _nearest(key: str, known: tuple[str, ...]) -> str:
     siblings = [candidate.partition(".")[2] for candidate in known if candidate.startswith(section + ".")]
     if siblings:
         return suggest(name, siblings).replace("mean '", f"mean '{section}.")
-    return suggest(key, known if dot else [*(k.partition(".")[0] for k in known), "layers", "base"])
+    return suggest(key, known if dot else [*(k.partition(".")[0] for k in known), "layers", "formats", "base"])
 
 
 def nest(flat: Mapping[str, Any]) -> Settings:

@@ -5,8 +5,9 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from hwsim.arith.modes import Choice, Overflow, Rounding
-from hwsim.formats import Format, IntegerFormat, get_format
+from hwsim.formats import IntegerFormat
 from hwsim.formats.scaling import Calibration, ScaleRule
+from hwsim.spec.formats import FormatName, named
 
 MAX_LEFT_SHIFT = 16
 
@@ -58,7 +59,7 @@ class Granularity(Choice):
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -67,14 +68,6 @@ class Section(BaseModel):
             if isinstance(value, bool) and key in cls.model_fields and cls.model_fields[key].annotation is not bool:
                 raise ValueError(f"{key} cannot be {str(value).lower()}")
         return given
-
-
-def _integer_format_name(name: str | Format) -> str:
-    fmt = get_format(name)
-    if not isinstance(fmt, IntegerFormat):
-        raise ValueError(f"the datapath takes integer and fixed-point formats, not {fmt.name}")
-    # The name that spells out its parameters needs no plug-in to be read back.
-    return IntegerFormat(fmt.bits, fmt.signed, fmt.narrow, fmt.fraction_bits).name
 
 
 def _not_stochastic(mode: Rounding) -> Rounding:
@@ -104,7 +97,6 @@ def between(low: int, high: int) -> AfterValidator:
     return AfterValidator(check)
 
 
-FormatName = Annotated[str, BeforeValidator(_integer_format_name)]
 Width = Annotated[int, between(2, 64)]
 Count = Annotated[int, between(1, 1 << 24)]
 Shift = Annotated[int, between(0, 62)]
@@ -123,7 +115,7 @@ class PeArray(Section):
 class Tensors(Section):
     """The format of one class of tensors, and how their scales are chosen."""
 
-    format: FormatName = "int8"
+    format: FormatName = named("int8")
     symmetric: bool = True
     power_of_two: bool = False
     calibration: Annotated[Calibration, BeforeValidator(Calibration.parse)] = Calibration.MINMAX
@@ -131,9 +123,15 @@ class Tensors(Section):
 
     @property
     def number_format(self) -> IntegerFormat:
-        fmt = IntegerFormat.from_name(self.format)
-        assert fmt is not None
+        fmt = self.format.meaning
+        assert isinstance(fmt, IntegerFormat)
         return fmt
+
+    @model_validator(mode="after")
+    def _check_format(self) -> Self:
+        if not isinstance(self.format.meaning, IntegerFormat):
+            raise ValueError(f"the datapath takes integer and fixed-point formats, not {self.format}")
+        return self
 
     @property
     def rule(self) -> ScaleRule:
@@ -166,7 +164,7 @@ class Weights(Tensors):
 
 
 class Outputs(Tensors):
-    format: FormatName = "int16"
+    format: FormatName = named("int16")
     headroom: Annotated[float, between(1, 1 << 16)] = 2.0
 
 

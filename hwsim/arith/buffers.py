@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.threads import over_rows
+from hwsim.arith.threads import over_rows
 
 _CACHE_LINE = 64
 

@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
-from numba import config
-
 from hwsim.errors import HwsimError
 
 Task = TypeVar("Task")
@@ -19,7 +17,7 @@ Outcome = TypeVar("Outcome")
 
 MAX_THREADS = 1024
 _ELEMENTS_PER_TASK = 1 << 17
-_threads: int = config.NUMBA_NUM_THREADS
+_threads: int | None = None
 
 
 def set_threads(count: int) -> None:
@@ -31,7 +29,11 @@ def set_threads(count: int) -> None:
 
 
 def get_threads() -> int:
-    return _threads
+    if _threads is not None:
+        return _threads
+    from numba import config  # Not at the top: listing formats or reading a spec does not need numba.
+
+    return int(config.NUMBA_NUM_THREADS)
 
 
 @cache
@@ -42,15 +44,15 @@ def _pool(process: int, helpers: int) -> ThreadPoolExecutor:
 
 def run_all(work: Callable[[Task], Outcome], tasks: Sequence[Task]) -> list[Outcome]:
     """The outcomes, in no particular order. Each thread takes the next task as it falls free."""
-    if _threads == 1 or len(tasks) < 2:
+    if len(tasks) < 2 or (threads := get_threads()) == 1:
         return [work(task) for task in tasks]
     waiting = iter(tasks)
 
     def drain() -> list[Outcome]:
         return [work(task) for task in waiting]
 
-    pool = _pool(os.getpid(), _threads - 1)
-    helpers = [pool.submit(drain) for _ in range(min(_threads, len(tasks)) - 1)]
+    pool = _pool(os.getpid(), threads - 1)
+    helpers = [pool.submit(drain) for _ in range(min(threads, len(tasks)) - 1)]
     try:
         outcomes = drain()
     finally:
@@ -67,5 +69,6 @@ def spans(count: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
 
 def over_rows(work: Callable[[int, int], Outcome], rows: int, cols: int) -> list[Outcome]:
     """Call work(first, end) on pieces of range(rows) that are worth a thread's while."""
-    parts = min(rows * cols // _ELEMENTS_PER_TASK, 4 * _threads if _threads > 1 else 1)
+    threads = get_threads()
+    parts = min(rows * cols // _ELEMENTS_PER_TASK, 4 * threads if threads > 1 else 1)
     return run_all(lambda span: work(*span), spans(rows, parts))

@@ -1,0 +1,61 @@
+"""Float primitives on tiles. A lane of 32 or 64 bits holds the bit pattern of a float of that width.
+
+Loads and stores convert between an array's floats and a lane's. Every operation rounds once, ties to even.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from hwsim.arith.vector import Emitter, primitive
+
+
+def _on_floats(e: Emitter, operation: Any, *arguments: Any) -> Any:
+    def on_patterns(*vectors: Any) -> Any:
+        return e.builder.bitcast(operation(*map(e.as_floats, vectors)), e.shape.vector_type)
+
+    return e.lanewise(on_patterns, *arguments)
+
+
+def _named(e: Emitter, name: str) -> Any:
+    return lambda *floats: e.call(f"llvm.{name}.v{e.shape.lanes}f{e.shape.bits}", floats[0].type, *floats)
+
+
+@primitive(lambda shape: types.int64)
+def mantissa_bits(e: Emitter, like: Any) -> Any:
+    return ir.IntType(64)(23 if e.shape.bits == 32 else 52)
+
+
+@primitive()
+def constant(e: Emitter, like: Any, number: Any) -> Any:
+    """A float in every lane."""
+    real = types.float32 if e.shape.bits == 32 else types.float64
+    pattern = e.builder.bitcast(e.context.cast(e.builder, number[1], number[0], real), ir.IntType(e.shape.bits))
+    return e.tile([e.broadcast(pattern)] * (e.shape.rows * e.shape.vectors))
+
+
+@primitive()
+def plus(e: Emitter, x: Any, y: Any) -> Any:
+    return _on_floats(e, e.builder.fadd, x, y)
+
+
+@primitive()
+def minus(e: Emitter, x: Any, y: Any) -> Any:
+    return _on_floats(e, e.builder.fsub, x, y)
+
+
+@primitive()
+def times(e: Emitter, x: Any, y: Any) -> Any:
+    return _on_floats(e, e.builder.fmul, x, y)
+
+
+@primitive()
+def over(e: Emitter, x: Any, y: Any) -> Any:
+    return _on_floats(e, e.builder.fdiv, x, y)
+
+
+@primitive()
+def absolute(e: Emitter, x: Any) -> Any:
+    """Without their signs, floats are ordered as their patterns are, with NaN above all."""
+    return _on_floats(e, _named(e, "fabs"), x)
