@@ -10,6 +10,7 @@ from hwsim.formats.codebooks import Codebook
 from hwsim.formats.exchange import codes_of, to_numpy, to_torch
 from hwsim.formats.floats import FloatFormat
 from hwsim.formats.integer import IntegerFormat
+from hwsim.formats.multipliers import register_multiplier
 from hwsim.formats.packing import pack, unpack
 from hwsim.formats.plugins import load_plugin
 from hwsim.formats.posits import PositFormat
@@ -34,6 +35,7 @@ __all__ = [
     "pack",
     "quantize",
     "register_format",
+    "register_multiplier",
     "to_numpy",
     "to_torch",
     "unpack",

@@ -9,14 +9,13 @@ import numpy as np
 from hwsim.arith.arrays import Array, as_numbers, pattern_dtype
 from hwsim.errors import FormatError
 from hwsim.formats.base import Format
-from hwsim.formats.blocks import BlockFormat
 from hwsim.formats.catalogue import DTYPES
 from hwsim.formats.registry import get_format, key_of
+from hwsim.formats.spans import element_of
 
 
 def _dtype_name(fmt: Format) -> str:
-    element = fmt.element if isinstance(fmt, BlockFormat) else fmt
-    return next((dtype for dtype, name in DTYPES.items() if get_format(name) == element), "")
+    return next((dtype for dtype, name in DTYPES.items() if get_format(name) == element_of(fmt)), "")
 
 
 def _patterns(codes: Any, fmt: Format) -> Array:

@@ -202,8 +202,12 @@ class FloatFormat(Format):
         outer_code = np.where(code == self._top, NO_CODE, code + stride + sign)
         return Gap(code + inner_sign, outer_code, inner, np.minimum(inner + step, _FLOAT64_MAX), inner + step / 2)
 
+    @property
+    def is_wide(self) -> bool:
+        return self.bits >= 16 and self.exponent_bits >= 5
+
     def scale_for(self, amax: Array) -> Array:
         """Floats with fp16's range or more are plain casts, unless the numbers do not fit."""
-        if self.bits < 16 or self.exponent_bits < 5:
+        if not self.is_wide:
             return super().scale_for(amax)
         return np.where(amax <= self.max_value, 1.0, np.ldexp(1.0, np.frexp(amax / self.max_value)[1]))

@@ -88,8 +88,8 @@ def laid_out(shape: tuple[int, ...], block: tuple[int, ...] | None, scales: Arra
 def steps_of(fmt: "Format", mode: Rounding, saturate: bool) -> Steps:
     cache: dict[tuple[Rounding, bool], Steps] = vars(fmt).setdefault(CACHE, {})
     if (mode, saturate) not in cache:
-        edges = np.unique(np.concatenate([_edges(fmt, False), _edges(fmt, True)]))
-        patterns = np.concatenate([edges, edges | _SIGN])
+        marks = np.unique(np.concatenate([edges(fmt, False), edges(fmt, True)]))
+        patterns = np.concatenate([marks, marks | _SIGN])
         with np.errstate(invalid="ignore"):
             codes = fmt.codes_or_none(patterns.view(np.float64), mode, saturate)
         changes = np.append(True, codes[1:] != codes[:-1])
@@ -97,7 +97,7 @@ def steps_of(fmt: "Format", mode: Rounding, saturate: bool) -> Steps:
     return cache[mode, saturate]
 
 
-def _edges(fmt: "Format", negative: bool) -> Array:
+def edges(fmt: "Format", negative: bool) -> Array:
     """The patterns of every magnitude at which the code could change."""
     magnitudes = np.abs(np.append(fmt.value_table[np.isfinite(fmt.value_table)], 0.0))
     with np.errstate(all="ignore"):

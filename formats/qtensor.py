@@ -147,6 +147,15 @@ class QTensor:
         """Apply a function that only moves elements. The tensor must have a single scale."""
         return QTensor.from_storage(move(self.stored), self.format, self.scale.item(), self.zero_point.item())
 
+    def transposed(self, axes: Sequence[int]) -> "QTensor":
+        """With its scales and blocks."""
+        scale, zero, outer = (
+            x if x.ndim == 0 else with_axes(x, self.ndim).transpose(axes)
+            for x in (self.scale, self.zero_point, self.tensor_scale)
+        )
+        block = self.block and tuple(self.block[axis] for axis in axes)
+        return QTensor.from_storage(self.stored.transpose(axes), self.format, scale, zero, block, outer)
+
     def __array__(self, dtype: DTypeLike | None = None, copy: Any = None) -> Array:
         return np.asarray(self.values, dtype)
 

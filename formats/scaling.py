@@ -13,6 +13,8 @@ from hwsim.formats.neighbours import TINY
 
 # Below this a range counts as empty, so that reciprocals and products of scales stay finite.
 _LEAST_SCALE = 1e-150
+# In a network, scales are float32 numbers, as in every runtime, and their products must be too.
+LEAST_STORED_SCALE = 2.0**-60
 _MSE_SHRINK = np.arange(100, 4, -1) / 100
 
 
@@ -101,6 +103,10 @@ class ScaleRule:
         else:
             kept = fmt.decode(fmt.encode(samples / np.where(scale == 0, 1, scale))) * scale
         return np.asarray(np.sum(np.square(kept - samples) * counts, axis=1))
+
+
+def float32_scale(scale: Array) -> Array:
+    return np.asarray(np.maximum(scale, LEAST_STORED_SCALE).astype(np.float32), np.float64)
 
 
 def _percentile(samples: Array, counts: Array, percent: float) -> Array:

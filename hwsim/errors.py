@@ -46,6 +46,10 @@ class HwsimWarning(UserWarning):
     """The simulation goes on, but probably not as the user intends."""
 
 
+class SlowPathWarning(HwsimWarning):
+    """What comes next runs on the reference, which takes about a second for 20,000 products."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """The tail of a message about a misspelt name: the nearest known one, or else the choices."""
     choices = list(dict.fromkeys(known))

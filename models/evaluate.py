@@ -64,7 +64,7 @@ def logits_of(output: Any) -> Array:
 
 
 def _classes(logits: Array, count: int, labels: Array | None) -> Array | None:
-    """Each sample's best class; None if the output is not one row of scores for each."""
+    """Each sample's best class, or −1 if it has a NaN; None if the output is not one row of scores for each."""
     if logits.ndim < 2 or len(logits) != count or logits.size != count * max(logits.shape[1:]):
         if labels is not None:
             raise DataError(f"the data has labels, but the model's output of shape {logits.shape} is not class scores")
@@ -72,7 +72,7 @@ def _classes(logits: Array, count: int, labels: Array | None) -> Array | None:
     scores = logits.reshape(count, -1)
     if labels is not None and labels.max() >= scores.shape[1]:
         raise DataError(f"the data has the label {labels.max()}, but the model has only {scores.shape[1]} classes")
-    return np.asarray(scores.argmax(axis=1))
+    return np.where(np.isnan(scores).any(axis=1), -1, scores.argmax(axis=1))
 
 
 def _run_float(model: torch.nn.Module, sim: Simulation, inputs: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,15 +16,32 @@ def stream_key(*parts: int | str) -> int:
     return int.from_bytes(hashlib.sha256(name.encode()).digest()[:8], "little")
 
 
-def rounding_noise(
-    key: int, shape: tuple[int, ...], random_bits: int = NOISE_BITS, first: int = 0
-) -> NDArray[np.int64]:
-    """Uniform NOISE_BITS-bit integers, of which only the top `random_bits` vary, from position `first` on."""
-    # SplitMix64 (Steele, Lea and Flood, 2014), evaluated at each position.
+def hashed(key: int, shape: tuple[int, ...], first: int = 0) -> NDArray[np.uint64]:
+    """SplitMix64 (Steele, Lea and Flood, 2014), evaluated at each position from `first` on."""
     positions = np.arange(math.prod(shape), dtype=np.uint64) + np.uint64((first + 1) % (1 << 64))
     state = positions * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
-    state ^= state >> np.uint64(31)
-    drawn = (state >> np.uint64(64 - random_bits)).astype(np.int64)
-    return (drawn << (NOISE_BITS - random_bits)).reshape(shape)
+    return np.asarray(state ^ (state >> np.uint64(31))).reshape(shape)
+
+
+def rounding_noise(
+    key: int, shape: tuple[int, ...], random_bits: int = NOISE_BITS, first: int = 0
+) -> NDArray[np.int64]:
+    """Uniform NOISE_BITS-bit integers, of which only the top `random_bits` vary, from position `first` on."""
+    drawn = (hashed(key, shape, first) >> np.uint64(64 - random_bits)).astype(np.int64)
+    return np.asarray(drawn << (NOISE_BITS - random_bits))
+
+
+class Noise(NamedTuple):
+    """Draws for stochastic rounding. Index i on the first axis is sample first_sample + i."""
+
+    key: int
+    first_sample: int
+
+    def of_shape(self, shape: tuple[int, ...]) -> NDArray[np.int64]:
+        return rounding_noise(self.key, shape, first=self.first_sample * math.prod(shape[1:]))
+
+    def keys(self, shape: tuple[int, ...]) -> NDArray[np.int64]:
+        """For elements that each need many draws: the key of each one's own stream, as a signed pattern."""
+        return hashed(self.key, shape, self.first_sample * math.prod(shape[1:])).view(np.int64)

@@ -210,6 +210,21 @@ def down(e: Emitter, like: Any, array: Any, offset: Any, stride: Any) -> Any:
 
 
 @primitive()
+def gather(e: Emitter, indices: Any, array: Any) -> Any:
+    """Each lane is array[that lane of `indices`]."""
+    b, start, lane = e.builder, e.address(array, (types.int64, _I64(0))), e.shape.vector_type.element
+
+    def look_up(vector: Any) -> Any:
+        found = vector.type(None)
+        for i in map(_I32, range(e.shape.lanes)):
+            entry = b.load(b.gep(start, [e.resize(b.extract_element(vector, i), _I64, signed=False)]))
+            found = b.insert_element(found, e.converted(entry, lane, array[0].dtype), i)
+        return found
+
+    return e.lanewise(look_up, indices)
+
+
+@primitive()
 def load(e: Emitter, like: Any, array: Any, offset: Any, stride: Any, rows: Any, cols: Any) -> Any:
     """Element (i, j) is array[offset + i·stride + j] for i < rows and j < cols, and 0 beyond."""
     return e.window(array, offset, stride, rows, cols)

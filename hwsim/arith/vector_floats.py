@@ -59,3 +59,37 @@ def over(e: Emitter, x: Any, y: Any) -> Any:
 def absolute(e: Emitter, x: Any) -> Any:
     """Without their signs, floats are ordered as their patterns are, with NaN above all."""
     return _on_floats(e, _named(e, "fabs"), x)
+
+
+@primitive()
+def multiply_add(e: Emitter, x: Any, y: Any, z: Any) -> Any:
+    """x·y + z with one rounding."""
+    return _on_floats(e, _named(e, "fma"), x, y, z)
+
+
+@primitive()
+def exact_multiply_add(e: Emitter, x: Any, y: Any, z: Any) -> Any:
+    """x·y + z where neither step rounds, so that a processor with no fused instruction can take two."""
+    return _on_floats(e, _named(e, "fmuladd"), x, y, z)
+
+
+@primitive()
+def nearest_whole(e: Emitter, x: Any) -> Any:
+    return _on_floats(e, _named(e, "rint"), x)
+
+
+@primitive()
+def truncated(e: Emitter, x: Any) -> Any:
+    return _on_floats(e, _named(e, "trunc"), x)
+
+
+@primitive()
+def to_float(e: Emitter, x: Any) -> Any:
+    """Integer lanes as floats."""
+    return e.lanewise(lambda v: e.builder.bitcast(e.builder.sitofp(v, e.as_floats(v).type), v.type), x)
+
+
+@primitive()
+def to_integer(e: Emitter, x: Any) -> Any:
+    """Floats that are small whole numbers, as integer lanes."""
+    return e.lanewise(lambda v: e.builder.fptosi(e.as_floats(v), v.type), x)

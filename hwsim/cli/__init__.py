@@ -14,7 +14,7 @@ from hwsim.cli.formats import formats
 from hwsim.cli.presets import presets
 from hwsim.cli.run import run
 from hwsim.cli.terminal import BAD_INPUT, Plugins, tell
-from hwsim.errors import HwsimError, HwsimWarning
+from hwsim.errors import HwsimError, HwsimWarning, SlowPathWarning
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (run, presets, demo):
@@ -34,14 +34,23 @@ def hwsim(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    caught: dict[str, bool] = {}
+
+    def keep(message: Warning | str, category: type[Warning], *where: object, **more: object) -> None:
+        """Warnings come last, beside the results that they concern, but for one that explains a wait."""
+        if issubclass(category, HwsimWarning) and str(message) not in caught:
+            caught[str(message)] = is_urgent = issubclass(category, SlowPathWarning)
+            if is_urgent:
+                tell(f"warning: {message}")
+
     try:
-        # Warnings come last, beside the results that they concern. An error stands alone.
-        with warnings.catch_warnings(record=True) as caught:
+        with warnings.catch_warnings():
+            warnings.showwarning = keep
             status = app(arguments, prog_name="hwsim", standalone_mode=False)
             sys.stdout.flush()
-        for warning in caught:
-            if not status and issubclass(warning.category, HwsimWarning):
-                tell(f"warning: {warning.message}")
+        for message, is_told in caught.items():
+            if not status and not is_told:
+                tell(f"warning: {message}")
     except HwsimError as error:
         tell(f"error: {error}")
         status = BAD_INPUT

@@ -35,7 +35,7 @@ def demo() -> None:
         summary = (
             f"Float top-1 on {len(data)} held-out digits: {share(wide.float_model.top1)}.\n"
             f"On the int8 array they need {max(layer.observed_bits or 0 for layer in layers)} accumulator bits; "
-            f"{max(layer.proven_bits for layer in layers)} are proven safe for any input.\n"
+            f"{max(layer.proven_bits or 0 for layer in layers)} are proven safe for any input.\n"
         )
         show(Group(Text(f"\n{name}: {builtin.description}", "bold"), Text(summary), table))
     print("\nSee each layer with: hwsim run digits-resnet --set accumulator.bits=18")

@@ -1,5 +1,6 @@
 """The public face of the engine."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -9,20 +10,24 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hwsim.arith.arrays import Array, as_integers, as_numbers, locate
-from hwsim.arith.random import stream_key
+from hwsim.arith.random import Noise, stream_key
 from hwsim.arith.rounding import signed_range
 from hwsim.arith.tile import instruction_sets
 from hwsim.engine import output
 from hwsim.engine.backend import Backend
 from hwsim.engine.fast import KernelBackend
 from hwsim.engine.grid import Grid
+from hwsim.engine.ports import group_size, on_port
 from hwsim.engine.products import NOTHING, Convolution, MatrixProduct, broadcastable
+from hwsim.engine.real_plan import slow_path_warning
+from hwsim.engine.real_result import RealResult, exact_start
 from hwsim.engine.result import Overflows, Result
 from hwsim.engine.slow import ReferenceBackend
 from hwsim.engine.window import Window
-from hwsim.errors import HwsimError, OperandError, SpecError, suggest
+from hwsim.errors import HwsimError, OperandError, SlowPathWarning, SpecError, suggest
 from hwsim.files import StrPath, replacing
-from hwsim.formats import Format, IntegerFormat, QTensor, get_format
+from hwsim.formats import BlockFormat, Format, IntegerFormat, QTensor, get_format
+from hwsim.formats.multipliers import is_findable
 from hwsim.formats.qtensor import checked_scale, checked_zero_point
 from hwsim.spec import Spec, load_spec, spec_to_yaml
 from hwsim.spec.sections import ZeroPoints
@@ -60,9 +65,8 @@ class Accelerator:
 
     def matmul(self, a: ArrayLike, b: ArrayLike, c: ArrayLike | None = None, *, first_sample: int = 0) -> Result:
         """a @ b + c, broadcast as in numpy. c is where the accumulators start."""
-        output.checked_first_sample(first_sample)
-        left, right = self._operand(a, "a", "inputs"), self._operand(b, "b", "weights")
-        return MatrixProduct(self.backend, self.spec, right)(left, self._start(c))
+        spec, left, right = self._operands(a, b, (-1,), (-2,))
+        return MatrixProduct(self.backend, spec, right)(left, _start(spec, c), noise=self._noise(first_sample))
 
     def conv2d(
         self,
@@ -77,13 +81,14 @@ class Accelerator:
         first_sample: int = 0,
     ) -> Result:
         """As torch's conv2d, of NCHW images and OIHW filters. A c with one axis has a start for each filter."""
-        output.checked_first_sample(first_sample)
-        images, filters = self._operand(a, "a", "inputs"), self._operand(b, "b", "weights")
+        spec, images, filters = self._operands(a, b, (1, 2, 3), (1, 2, 3))
         if filters.ndim != 4 or 0 in filters.shape:
             raise OperandError(f"filters have the shape (O, C / groups, h, w), all above 0, not {filters.shape}")
-        window, start = Window.of(filters.shape[2:], stride, padding, dilation), self._start(c)
-        convolution = Convolution(self.backend, self.spec, filters, window, groups)
-        return convolution(images, start.reshape(-1, 1, 1) if start.ndim == 1 else start)
+        window, start = Window.of(filters.shape[2:], stride, padding, dilation), _start(spec, c)
+        convolution = Convolution(self.backend, spec, filters, window, groups)
+        return convolution(
+            images, start.reshape(-1, 1, 1) if start.ndim == 1 else start, noise=self._noise(first_sample)
+        )
 
     def requantize(
         self,
@@ -103,8 +108,8 @@ class Accelerator:
         if not isinstance(result, Result):
             raise OperandError("requantize takes the Result of matmul or conv2d")
         fmt = get_format(format or self.spec.inputs.format)
-        if not isinstance(fmt, IntegerFormat):
-            raise OperandError(f"the output stage gives integer and fixed-point formats, not {fmt}")
+        if isinstance(fmt, BlockFormat):
+            raise OperandError(f"{fmt} chooses its own scales; use hwsim.quantize(result.dequantize(), '{fmt}')")
         zero = checked_zero_point(zero_point, fmt)
         if zero.size != 1 or (zero.any() and self.spec.zero_points is ZeroPoints.UNSUPPORTED):
             raise OperandError("the output stage takes one zero point, and none with zero_points: unsupported")
@@ -112,11 +117,16 @@ class Accelerator:
         if scales.ndim == 1 and result.is_convolution:
             scales = scales.reshape(-1, 1, 1)
         scales = broadcastable(scales, result.shape, "scale")
+        if isinstance(result, RealResult) or not isinstance(fmt, IntegerFormat):
+            noise = Noise(stream_key(self.spec.seed, "requantize"), output.checked_first_sample(first_sample))
+            return output.requantize_in_float(
+                self.backend, result, scales, fmt, zero, self.spec.requantize.rounding, noise
+            )
         # The registers are the result's; the stage that reads them is this accelerator's.
         spec = result.spec.model_copy(update={"requantize": self.spec.requantize})
         if spec.fraction_bits.bias != result.spec.fraction_bits.bias and result.output_bias.any():
             raise OperandError("this result's bias waits for the output stage in the units of another readout_shift")
-        noise = output.Noise(stream_key(self.spec.seed, "requantize"), output.checked_first_sample(first_sample))
+        noise = Noise(stream_key(self.spec.seed, "requantize"), output.checked_first_sample(first_sample))
         grid, own_scale = Grid.whole(fmt, 1, zero.item()), result.scale / scales
         out = output.requantize(self.backend, replace(result, spec=spec), scales / fmt.step, grid, noise)
         own_scale = own_scale.reshape(()) if own_scale.size == 1 else own_scale
@@ -126,40 +136,45 @@ class Accelerator:
 
     def save(self, path: StrPath) -> None:
         """Write every setting as a YAML file that `hwsim.accelerator` reads."""
+        for multiplier in self.spec.multipliers:
+            if not is_findable(multiplier):
+                raise SpecError(
+                    f"a file can only name a multiplier, so register {multiplier} or save its table as .npy"
+                )
         with replacing(path) as scratch:
             scratch.write_text(spec_to_yaml(self.spec), encoding="utf-8")
 
-    def _operand(self, x: ArrayLike, name: str, port: str) -> QTensor:
-        fmt: IntegerFormat = getattr(self.spec, port).number_format
-        if not isinstance(x, QTensor):
-            return QTensor.from_storage(fmt.exact_steps(x, name), fmt, 1.0, 0)
-        if x.format == fmt:
-            return x
-        own = x.format
-        is_subset = (
-            isinstance(own, IntegerFormat) and own.step == fmt.step and fmt.low <= own.low <= own.high <= fmt.high
-        )
-        if not is_subset:
-            raise OperandError(f"{name} is {own}, but {port}.format is {fmt}")
-        return x
+    def _operands(
+        self, a: ArrayLike, b: ArrayLike, a_axes: tuple[int, ...], b_axes: tuple[int, ...]
+    ) -> tuple[Spec, QTensor, QTensor]:
+        """With the spec to run them on: a datapath on real numbers takes scales by group as they come."""
+        spec, operands = self.spec, []
+        for x, name, section, axes in ((a, "a", "inputs", a_axes), (b, "b", "weights", b_axes)):
+            port = getattr(spec, section)
+            operands.append(tensor := on_port(x, name, port, section, axes[0]))
+            if (
+                tensor.scale.size * tensor.zero_point.size > 1
+                and tensor.ndim > max(*axes, 0)
+                and not (port.block_size or spec.is_integer)
+            ):
+                size = group_size(tensor, tuple(max(axis, -tensor.ndim) for axis in axes))
+                if size is not None:
+                    spec = spec.updated({f"{section}.granularity": max(size, 2), "inputs.dynamic": True})
+        return spec, operands[0], operands[1]
 
-    def _start(self, c: ArrayLike | None) -> Array:
-        if c is None:
-            return NOTHING
-        given, bits, point = as_numbers(c, "c"), self.spec.accumulator.bits, self.spec.fraction_bits.accumulator
-        registers, bad = as_integers(given, *signed_range(bits), point)
-        if bad is not None:
-            steps = f" in steps of {2.0**-point:g}" if point else ""
-            raise OperandError(f"{locate(bad, given, 'c')} is not a value of the {bits}-bit accumulator{steps}")
-        return np.array(registers, np.int64)
+    def _noise(self, first_sample: int) -> Noise:
+        return Noise(stream_key(self.spec.seed, "sums"), output.checked_first_sample(first_sample))
 
     @property
     def summary(self) -> str:
-        spec, array, accumulator = self.spec, self.spec.array, self.spec.accumulator
-        return (
-            f"{spec.name} ({array.rows}×{array.cols} {array.dataflow}, {spec.inputs.format}×{spec.weights.format}, "
-            f"{accumulator.bits}-bit accumulator, {accumulator.overflow})"
+        spec, array = self.spec, self.spec.array
+        operands = f"{spec.inputs.format}×{spec.weights.format}" + (
+            f" by {spec.product.multiplier}" if spec.product.multiplier else ""
         )
+        layout = f"{array.rows}×{array.cols} {array.dataflow}, " * (
+            spec.fused.alignment_bits is None or array.timing != "unmodelled"
+        )
+        return f"{spec.name} ({layout}{operands}, {spec.accumulator_name} accumulator, {spec.accumulator.overflow})"
 
     def __repr__(self) -> str:
         return f"<Accelerator {self.summary}>"
@@ -172,6 +187,21 @@ def accelerator(
     kernels: str | None = None,
 ) -> Accelerator:
     """An accelerator from a preset's name, a YAML file or a mapping, with overrides such as {"array.rows": 8}."""
-    if isinstance(source, Accelerator):
-        return Accelerator(load_spec(source.spec, overrides), kernels or source.kernels)
-    return Accelerator(load_spec(source, overrides), kernels or "vector")
+    given, usual = (source.spec, source.kernels) if isinstance(source, Accelerator) else (source, "vector")
+    chip = Accelerator(load_spec(given, overrides), kernels or usual)
+    if chip.kernels != "reference" and (warning := slow_path_warning(chip.spec)):
+        warnings.warn(warning, SlowPathWarning, stacklevel=2)
+    return chip
+
+
+def _start(spec: Spec, c: ArrayLike | None) -> Array:
+    if c is None:
+        return NOTHING
+    if not spec.is_integer:
+        return exact_start(spec, c)
+    given, bits, point = as_numbers(c, "c"), spec.accumulator.bits, spec.fraction_bits.accumulator
+    registers, bad = as_integers(given, *signed_range(bits), point)
+    if bad is not None:
+        steps = f" in steps of {2.0**-point:g}" if point else ""
+        raise OperandError(f"{locate(bad, given, 'c')} is not a value of the {bits}-bit accumulator{steps}")
+    return np.array(registers, np.int64)

@@ -5,11 +5,13 @@ from typing import NamedTuple, Protocol
 
 from hwsim.arith.arrays import Array
 from hwsim.engine.grid import Grid
+from hwsim.engine.ports import Reals
 from hwsim.engine.window import Window
 from hwsim.spec import Spec
 from hwsim.spec.sections import Elementwise, Requantize
 
 STAGES = ("bias", "product", "partial", "accumulator")
+REAL_STAGES = ("bias", "product", "tree", "partial", "accumulator")
 
 
 class Sums(NamedTuple):
@@ -19,10 +21,14 @@ class Sums(NamedTuple):
     overflows: dict[str, int]
     observed_bits: int
     overflow_map: Array | None
+    underflows: int = 0
+    remainders: Array | None = None
+    """What float64 `registers` lack of a wide fixed-point accumulator: floats, or else fractions."""
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Sums":
-        counts = None if self.overflow_map is None else move(self.overflow_map)
-        return self._replace(registers=move(self.registers), output_bias=move(self.output_bias), overflow_map=counts)
+        counts, rests = (None if x is None else move(x) for x in (self.overflow_map, self.remainders))
+        moved = self._replace(registers=move(self.registers), output_bias=move(self.output_bias))
+        return moved._replace(overflow_map=counts, remainders=rests)
 
 
 class Term(NamedTuple):
@@ -40,6 +46,13 @@ class Loaded(Protocol):
         """Zero points broadcast against their operand; `start` and `bias` against the result."""
 
 
+class LoadedReals(Protocol):
+    """The same, on a datapath on real numbers."""
+
+    def multiply(self, a: Reals, start: Array, streams: Array | None) -> Sums:
+        """`start` is float64, and `streams` has a key for each output's draws. Both broadcast against the result."""
+
+
 class Backend(Protocol):
     """Methods that return a pair give the integers on the grid, and how many of them were clipped."""
 
@@ -48,6 +61,9 @@ class Backend(Protocol):
 
     def load_filters(self, spec: Spec, filters: Array, zero: Array, window: Window, groups: int) -> Loaded:
         """Filters are (O, C / groups, h, w), with (O,) zero points. It takes NCHW and gives NHWC."""
+
+    def load_reals(self, spec: Spec, b: Reals, window: Window | None, groups: int) -> LoadedReals:
+        """Matrices without a window, and filters with one, laid out as above."""
 
     def read_out(self, stage: Requantize, registers: Array, bias: Array) -> tuple[Array, int]: ...
 

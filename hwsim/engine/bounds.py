@@ -1,5 +1,7 @@
 """The accumulator width that no input can overflow."""
 
+import math
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -7,7 +9,8 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Overflow
 from hwsim.arith.rounding import shift_to_even, signed_range, signed_width
-from hwsim.spec import Spec
+from hwsim.formats.spans import span_of
+from hwsim.spec import Spec, stages
 from hwsim.spec.sections import BiasPosition, ZeroPoints
 
 
@@ -30,14 +33,14 @@ class Columns(NamedTuple):
     @classmethod
     def worst(cls, spec: Spec, zero_points: Array, depth: int) -> "Columns":
         """For an operand that changes with the input: columns filled with either end of its format."""
-        fmt = spec.weights.number_format
+        fmt = span_of(spec.weights.number_format)
         one = cls.of(spec, np.array([fmt.low, fmt.high]).reshape(2, 1, 1), zero_points.reshape(1, 1, -1), 1)
         return cls(one.positive * depth, one.negative * depth, one.zero_point, depth)
 
 
 def proven_bits(spec: Spec, columns: Columns, a_zero: Array, start: Array, bias: Array) -> int:
     """Inputs in [lo, hi] keep every running sum within [lo·W⁺ − hi·W⁻, hi·W⁺ − lo·W⁻], plus the bias."""
-    fmt, point, depth = spec.inputs.number_format, spec.fraction_bits, columns.depth
+    fmt, point, depth = span_of(spec.inputs.number_format), spec.fraction_bits, columns.depth
     # Python integers from here on: wide formats pass 64 bits.
     positive, negative, b_zero, a_zero, start, bias = (
         np.atleast_1d(x).astype(object) for x in (*columns[:3], a_zero, start, bias)
@@ -45,6 +48,8 @@ def proven_bits(spec: Spec, columns: Columns, a_zero: Array, start: Array, bias:
     subtracted, folded = (a_zero, 0 * a_zero) if spec.zero_points is ZeroPoints.SUBTRACT else (0, a_zero)
     lo, hi = fmt.low - subtracted, fmt.high - subtracted
     least, most = lo * positive - hi * negative, hi * positive - lo * negative
+    if (table := stages.product_table(spec)) is not None:
+        least, most = (0 * least + depth * int(end) for end in (table.min(initial=0), table.max(initial=0)))
 
     levels = ((spec.product, point.product), (spec.partial, point.partial), (spec.accumulator, point.accumulator))
     before = point.exact_product
@@ -56,7 +61,9 @@ def proven_bits(spec: Spec, columns: Columns, a_zero: Array, start: Array, bias:
         before = after
         if level is not spec.accumulator and level.bits and level.overflow is Overflow.WRAP:
             terms = 1 if level is spec.product else min(spec.partial_terms or depth, depth)
-            if _may_wrap(spec, level.bits, terms, after, int(np.max(np.maximum(-lo, hi), initial=0))):
+            if table is not None or _may_wrap(
+                spec, level.bits, terms, after, int(np.max(np.maximum(-lo, hi), initial=0))
+            ):
                 least, most = least - most, most - least  # Wrapping can turn any term's sign.
 
     constant = -folded * (positive - negative - depth * b_zero)
@@ -72,8 +79,17 @@ def proven_bits(spec: Spec, columns: Columns, a_zero: Array, start: Array, bias:
     return signed_width(np.min(least + start, initial=0), np.max(most + start, initial=0))
 
 
+def proven_real_bits(spec: Spec, depth: int, start: Array) -> int | None:
+    """From the formats alone, for a fixed-point accumulator."""
+    if spec.registers.accumulator.format is not None:
+        return None
+    (bits, exact_point), point = stages.exact_width(spec, depth), spec.fraction_bits.accumulator
+    most = Fraction(2) ** (bits - 1 - exact_point) + Fraction(float(np.abs(start).max(initial=0)))
+    return 1 + max(math.ceil(most * Fraction(2) ** point) + depth * (point < exact_point) - 1, 0).bit_length()
+
+
 def _may_wrap(spec: Spec, bits: int, terms: int, fraction_bits: int, a_most: int) -> bool:
-    fmt, point = spec.weights.number_format, spec.fraction_bits
+    fmt, point = span_of(spec.weights.number_format), spec.fraction_bits
     b_most = fmt.high - fmt.low if spec.zero_points is ZeroPoints.SUBTRACT else max(-fmt.low, fmt.high)
     one = -(-a_most * b_most >> spec.product.drop_bits)
     shift = point.product - fraction_bits

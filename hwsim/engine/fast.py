@@ -10,10 +10,12 @@ from hwsim.arith.buffers import aligned, flat, largest_magnitude
 from hwsim.arith.modes import Rounding
 from hwsim.arith.rounding import signed_range
 from hwsim.arith.threads import over_rows
-from hwsim.engine.backend import Loaded, Term
+from hwsim.engine.backend import Loaded, LoadedReals, Term
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import elementwise_settings, requantizer_settings
 from hwsim.engine.operands import Filters, Matrices
+from hwsim.engine.ports import Reals
+from hwsim.engine.real_fast import RealKernels
 from hwsim.engine.window import Window
 from hwsim.kernels import floats, output
 from hwsim.spec import Spec
@@ -68,6 +70,9 @@ class KernelBackend:
 
     def load_filters(self, spec: Spec, filters: Array, zero: Array, window: Window, groups: int) -> Loaded:
         return Filters(self.isa, spec, filters, zero, window, groups)
+
+    def load_reals(self, spec: Spec, b: Reals, window: Window | None, groups: int) -> LoadedReals:
+        return RealKernels(self.isa, spec, b, window, groups)
 
     def read_out(self, stage: Requantize, registers: Array, bias: Array) -> tuple[Array, int]:
         x, events, wide = registers, 0, np.dtype(np.int64)

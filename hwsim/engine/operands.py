@@ -8,10 +8,11 @@ from hwsim.arith.arrays import Array, integer_dtype
 from hwsim.arith.buffers import flat, largest_magnitude, padded_channels_last
 from hwsim.arith.rounding import shift_to_even, signed_range
 from hwsim.engine.backend import Sums
-from hwsim.engine.schedule import convolution_taps, sum_ends
+from hwsim.engine.patches import Patches
+from hwsim.engine.schedule import sum_ends
 from hwsim.engine.summation import Summation
 from hwsim.engine.window import Window
-from hwsim.formats import IntegerFormat
+from hwsim.formats.spans import Span, span_of
 from hwsim.kernels.layout import Rows
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasPosition, ZeroPoints
@@ -20,7 +21,7 @@ _NOTHING = np.zeros((1, 1, 1), np.int64)
 _EXACT = Spec().updated({"accumulator.bits": 64})
 
 
-def _port(spec: Spec, x: Array, zero: Array, fmt: IntegerFormat) -> tuple[Array, Array, int]:
+def _port(spec: Spec, x: Array, zero: Array, fmt: Span) -> tuple[Array, Array, int]:
     """An operand as the multipliers see it, the zero point that is still in it, and a bound on its size."""
     if spec.zero_points is not ZeroPoints.SUBTRACT or not zero.any():
         return x, zero, max(-fmt.low, fmt.high)
@@ -39,7 +40,7 @@ class _Array:
 
     def __init__(self, isa: str, spec: Spec, b: Array, b_zero: Array, slots: Array, lanewise: bool) -> None:
         self.spec = spec
-        b, self.b_zero, _ = _port(spec, b, b_zero, spec.weights.number_format)
+        b, self.b_zero, _ = _port(spec, b, b_zero, span_of(spec.weights.number_format))
         self.summation = Summation(isa, spec, b, sum_ends(spec, slots), lanewise)
 
     def run(self, a: Rows, a_zero: Array, a_most: int, start: Array, bias: Array, map_overflows: bool) -> Sums:
@@ -107,7 +108,7 @@ class Matrices:
 
     def multiply(self, a: Array, a_zero: Array, start: Array, bias: Array, map_overflows: bool) -> Sums:
         spec = self.array.spec
-        a, a_zero, a_most = _port(spec, a, a_zero, spec.inputs.number_format)
+        a, a_zero, a_most = _port(spec, a, a_zero, span_of(spec.inputs.number_format))
         count, rows, depth = a.shape
         if self.lanewise:
             data, offsets = a.transpose(1, 2, 0), ((1, 0), (rows, depth * count), (depth, count))
@@ -121,37 +122,16 @@ class Matrices:
 
 class Filters:
     def __init__(self, isa: str, spec: Spec, filters: Array, zero: Array, window: Window, groups: int) -> None:
-        self.window, self.channels = window, filters.shape[1]
-        self.taps = convolution_taps(spec.convolution, *filters.shape[1:])
         is_depthwise = groups > 1 and filters.shape[:2] == (groups, 1)
-        self.groups = 1 if is_depthwise else groups
-        by_k = filters[:, self.taps.channel, self.taps.row, self.taps.col]
-        b = by_k.reshape(self.groups, -1, by_k.shape[1]).transpose(0, 2, 1)
-        self.array = _Array(isa, spec, b, zero.reshape(self.groups, 1, -1), self.taps.slot, is_depthwise)
+        self.patches = patches = Patches(spec.convolution, filters.shape, window, 1 if is_depthwise else groups)
+        zeros = zero.reshape(patches.groups, 1, -1)
+        self.array = _Array(isa, spec, patches.matrices(filters), zeros, patches.taps.slot, is_depthwise)
 
     def multiply(self, a: Array, a_zero: Array, start: Array, bias: Array, map_overflows: bool) -> Sums:
-        spec, window, taps = self.array.spec, self.window, self.taps
-        a, a_zero, a_most = _port(spec, a, a_zero, spec.inputs.number_format)
-        images = padded_channels_last(a, window.padding, a_zero, _kernel_dtype(a))
-        count, height, width, channels = images.shape
-        pixels = (count, *window.output_size(*a.shape[2:]))
-        sample, y, x = np.ogrid[: pixels[0], : pixels[1], : pixels[2]]
-        corners = ((sample * height + y * window.stride[0]) * width + x * window.stride[1]) * channels
-        ks = (taps.row * window.dilation[0] * width + taps.col * window.dilation[1]) * channels + taps.channel
-        source = Rows(flat(images), flat(np.arange(self.groups) * self.channels), flat(corners), flat(ks))
-        outputs = self.groups * self.array.summation.b.shape[2]
-
-        def by_group(nhwc: Array) -> Array:
-            if nhwc.size == 1:
-                return nhwc.reshape(1, 1, 1)
-            rows = (1, 1, 1) if nhwc.shape[:3] == (1, 1, 1) else pixels
-            whole = np.broadcast_to(nhwc, (*rows, outputs))
-            return whole.reshape(-1, self.groups, outputs // self.groups).transpose(1, 0, 2)
-
-        def by_pixel(grouped: Array) -> Array:
-            rows = pixels if grouped.shape[1] == corners.size else (1, 1, 1)
-            whole = np.broadcast_to(grouped, (self.groups, grouped.shape[1], outputs // self.groups))
-            return whole.transpose(1, 0, 2).reshape(*rows, outputs)
-
-        sums = self.array.run(source, by_group(a_zero), a_most, by_group(start), by_group(bias), map_overflows)
-        return sums.rearranged(by_pixel)
+        spec, patches = self.array.spec, self.patches
+        a, a_zero, a_most = _port(spec, a, a_zero, span_of(spec.inputs.number_format))
+        source = patches.rows(padded_channels_last(a, patches.window.padding, a_zero, _kernel_dtype(a)))
+        pixels = (len(a), *patches.window.output_size(*a.shape[2:]))
+        zeros, starts, biases = (patches.by_group(x, pixels) for x in (a_zero, start, bias))
+        sums = self.array.run(source, zeros, a_most, starts, biases, map_overflows)
+        return sums.rearranged(lambda grouped: patches.by_pixel(grouped, pixels))

@@ -1,21 +1,23 @@
 """The output stage: from accumulators to the next tensor."""
 
-import math
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from hwsim.arith.arrays import Array, with_axes
+from hwsim.arith.arrays import Array, locate, with_axes
 from hwsim.arith.buffers import memory_order
 from hwsim.arith.modes import Rounding
-from hwsim.arith.random import rounding_noise
+from hwsim.arith.random import Noise
+from hwsim.arith.rounding import round_float
 from hwsim.engine.backend import Backend
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
+from hwsim.engine.real_result import RealResult
 from hwsim.engine.result import Overflows, Result
 from hwsim.errors import HwsimWarning, OperandError
-from hwsim.formats import QTensor
+from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.spec import Spec
 
 
@@ -37,16 +39,6 @@ def checked_first_sample(first_sample: object) -> int:
     if not isinstance(first_sample, int | np.integer) or not 0 <= first_sample < 1 << 40:
         raise OperandError(f"first_sample must be a whole number from 0 to 2**40, not {first_sample!r}")
     return int(first_sample)
-
-
-class Noise(NamedTuple):
-    """Draws for stochastic rounding. Index i on the first axis is sample first_sample + i."""
-
-    key: int
-    first_sample: int
-
-    def of_shape(self, shape: tuple[int, ...]) -> Array:
-        return rounding_noise(self.key, shape, first=self.first_sample * math.prod(shape[1:]))
 
 
 def scale_after_readout(spec: Spec, scale: Array) -> Array:
@@ -75,6 +67,46 @@ def requantize(backend: Backend, result: Result, scale: Array, grid: Grid, draws
 
 
 def to_float32(backend: Backend, result: Result) -> Output:
-    """f32(x·scale), with the product taken in float64."""
+    """f32(x·scale), with the product taken in float64; on a datapath on real numbers, f32(f32(x)·f32(scale))."""
+    if isinstance(result, RealResult):
+        floats = result.as_float32()
+        with np.errstate(all="ignore"):
+            if (result.scale != 1).any():
+                floats *= result.scale.astype(np.float32)
+        return Output(floats, 0, 0)
     x, overflows = backend.read_out(result.spec.requantize, result.registers, result.output_bias)
     return Output(np.asarray(x * scale_after_readout(result.spec, result.scale), np.float32), overflows, 0)
+
+
+def requantize_in_float(
+    backend: Backend, result: Result, scale: Array, fmt: Format, zero_point: Array, mode: Rounding, draws: Noise
+) -> Requantized:
+    """f32(f32(value)·f32(scale)), rounded to any format."""
+    values = to_float32(backend, replace(result, scale=np.ones(())))
+    with np.errstate(all="ignore"):
+        x = np.asarray(values.array * scale.astype(np.float32), np.float64)
+    if fmt.nan_codes is None and np.isnan(x).any():
+        raise OperandError(f"{locate(np.isnan(x), x, 'output')}, and {fmt} has no NaN")
+    noise = draws.of_shape(x.shape).reshape(-1) if mode is Rounding.STOCHASTIC else 0
+    if isinstance(fmt, IntegerFormat):
+        steps = (
+            round_float(np.clip(x.reshape(-1) / fmt.step, -(2.0**40), 2.0**40), mode.number, noise) + zero_point.item()
+        )
+        stored = fmt.clipped(steps)
+        clipped = np.count_nonzero(stored != steps)
+    else:
+        codes = (
+            fmt.encode(x, mode, seed=draws.key + draws.first_sample)
+            if fmt.has_own_encode
+            else fmt.codes_or_none(x.reshape(-1), mode, True, noise)
+        )
+        stored, clipped = fmt.to_storage(codes), np.count_nonzero((x < fmt.min_value) | (x > fmt.max_value))
+    own_scale = result.scale / scale
+    tensor = Requantized.from_storage(
+        stored.reshape(x.shape),
+        fmt,
+        own_scale.reshape(()) if own_scale.size == 1 else own_scale,
+        zero_point.reshape(()),
+    )
+    tensor.overflows, tensor.clipped = Overflows({"readout": values.readout_overflows}), int(clipped)
+    return tensor

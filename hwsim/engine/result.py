@@ -1,6 +1,7 @@
 """What the array leaves in its accumulators."""
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -38,23 +39,34 @@ class Result:
     """The accumulators, before any output stage."""
 
     spec: Spec
-    registers: Array
-    """The signed integers in the accumulators."""
+    held: Array
     scale: Array
     """The product of the operands' scales. Like `output_bias`, it broadcasts against the registers."""
     output_bias: Array
     """What the output stage has yet to add, where `bias.position` is `output`."""
     overflows: Overflows
-    observed_bits: int
-    """The narrowest accumulator that these operands would not have overflowed."""
+    observed_bits: int | None
+    """The narrowest accumulator that these operands would not have overflowed. None for a float or exact one."""
     gemm: schedule.Gemm
     is_convolution: bool
-    _prove: Callable[[], int] = field(compare=False)
+    _prove: Callable[[], int | None] = field(compare=False)
     _map_overflows: Callable[[], Array] = field(compare=False)
+    underflows: int = 0
+    """How often a stage lost bits of a number below its least normal one."""
+    remainders: Array | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.registers.shape
+        return self.held.shape
+
+    @cached_property
+    def registers(self) -> Array:
+        """The signed integers in the accumulators."""
+        return self.held
+
+    @cached_property
+    def nans(self) -> int:
+        return 0
 
     @cached_property
     def values(self) -> Array:
@@ -92,7 +104,7 @@ class Result:
         return schedule.utilization(self.spec, self.gemm)
 
     @cached_property
-    def proven_bits(self) -> int:
+    def proven_bits(self) -> int | None:
         """An accumulator width that no left operand of this format and zero point can overflow."""
         return self._prove()
 
@@ -109,7 +121,7 @@ class Result:
     def __getstate__(self) -> dict[str, object]:
         """Work out what is otherwise put off, since the operands do not travel along."""
         counts = self.overflow_map() if self.overflows else np.zeros(self.shape, np.int32)
-        return vars(self) | {"_prove": partial(int, self.proven_bits), "_map_overflows": partial(np.array, counts)}
+        return vars(self) | {"_prove": partial(copy, self.proven_bits), "_map_overflows": partial(np.array, counts)}
 
     def __repr__(self) -> str:
         return (

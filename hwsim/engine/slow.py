@@ -1,5 +1,6 @@
 """The backend that hands every single number to the reference."""
 
+import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,14 +10,17 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Rounding
-from hwsim.engine.backend import STAGES, Loaded, Sums, Term
+from hwsim.engine.backend import STAGES, Loaded, LoadedReals, Sums, Term
 from hwsim.engine.grid import Grid
+from hwsim.engine.ports import Reals
+from hwsim.engine.real_slow import RealReference
 from hwsim.engine.window import Window
 from hwsim.reference import floats, output
 from hwsim.reference.convolution import window_pairs
 from hwsim.reference.dot import Pair, dot
 from hwsim.spec import Spec
 from hwsim.spec.sections import Elementwise, Requantize
+from hwsim.spec.stages import product_table
 
 _Operands = Callable[..., tuple[Sequence[Pair], tuple[int, int]]]
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -24,7 +28,10 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 def _sums(spec: Spec, shape: tuple[int, ...], operands: _Operands, start: Array, bias: Array) -> Sums:
     start, bias = np.broadcast_to(start, shape), np.broadcast_to(bias, shape)
-    dots = [dot(spec, *operands(*at), int(start[at]), int(bias[at])) for at in np.ndindex(shape)]
+    table = product_table(spec)
+    # A negative index counts from the end, as two's complement does.
+    multiply = operator.mul if table is None else table.item
+    dots = [dot(spec, *operands(*at), int(start[at]), int(bias[at]), multiply) for at in np.ndindex(shape)]
     overflows = sum((one.overflows for one in dots), Counter())
     columns = np.array([(d.register, d.output_bias, d.overflows.total()) for d in dots], np.int64).reshape(-1, 3)
     registers, output_bias, overflow_map = (column.reshape(shape) for column in columns.T)
@@ -98,6 +105,9 @@ class ReferenceBackend:
 
     def load_filters(self, spec: Spec, filters: Array, zero: Array, window: Window, groups: int) -> Loaded:
         return _Filters(spec, filters, zero, window, groups)
+
+    def load_reals(self, spec: Spec, b: Reals, window: Window | None, groups: int) -> LoadedReals:
+        return RealReference(spec, b, window, groups)
 
     def read_out(self, stage: Requantize, registers: Array, bias: Array) -> tuple[Array, int]:
         pairs = _each(lambda register, b: output.read_out(stage, register, b), registers, bias)

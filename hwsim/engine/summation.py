@@ -1,26 +1,22 @@
 """Running the array's kernels: prove which registers cannot overflow, then take the fastest kernel left."""
 
 from functools import cached_property
-from itertools import product
 from typing import NamedTuple
 
 import numpy as np
 
-from hwsim.arith.arrays import Array, with_axes
+from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat, largest_magnitude
-from hwsim.arith.modes import Overflow
-from hwsim.arith.threads import get_threads, over_rows, run_all, spans
-from hwsim.arith.tile import Shape
-from hwsim.errors import OperandError
+from hwsim.arith.modes import Overflow, Rounding
+from hwsim.arith.threads import over_rows, run_all
+from hwsim.engine.jobs import as_panels, as_terms, check_depth, jobs
 from hwsim.kernels import paired, staged
 from hwsim.kernels.layout import ENDS_PARTIAL, Job, Rows, Terms
 from hwsim.kernels.registers import Register
 from hwsim.spec import Spec
+from hwsim.spec.stages import product_table
 
-# Keeps counts within a 32-bit lane, and any sum within a 128-bit one.
-MAX_DEPTH = 1 << 24
 _STRIP_BYTES = 256_000
-_LEAST_JOB_MACS, _MOST_JOB_MACS = 1 << 22, 1 << 31
 _STAGED_COST = 8
 
 
@@ -38,10 +34,9 @@ class Summation:
     """
 
     def __init__(self, isa: str, spec: Spec, b: Array, ends: Array, lanewise: bool) -> None:
-        if b.shape[1] > MAX_DEPTH:
-            raise OperandError(f"a dot product of {b.shape[1]:,} terms is past the limit of {MAX_DEPTH:,}")
+        check_depth(b.shape[1])
         self.isa, self.spec, self.b, self.ends, self.lanewise = isa, spec, b, ends, lanewise
-        self.b_most = largest_magnitude(b)
+        self.b_most, self._table = largest_magnitude(b), product_table(spec)
         self._panels: dict[tuple[int, np.dtype], Array] = {}
 
     def run(self, a: Rows, a_most: int, start: Array, finish: Array, map_overflows: bool) -> Totals:
@@ -55,15 +50,22 @@ class Summation:
         if not (stages.partial.bits or stages.partial.shift):  # Then it is only a larger adder tree.
             ends = ends * (ends == ENDS_PARTIAL)
         lane_bits = next(bits for bits in (32, 64, 128) if reach < 1 << (bits - 1))
-        first, last = (_terms(x, shape, _stored_type(lane_bits)) for x in (start, finish))
+        first, last = (as_terms(x, shape, _stored_type(lane_bits)) for x in (start, finish))
 
         is_plain = not any(s.shift for s in stages) and not (stages.product.bits or stages.partial.bits)
         # Its proofs hold a block's norm in 16 bits, and twice any sum plus a product of norms in 32.
         norms = [int(paired.BLOCK**0.5 * most) + 2 for most in (a_most, self.b_most)]
         fits = max(norms) < 1 << 15 and 2 * reach + norms[0] * norms[1] < 1 << 31 and a.data.dtype == np.int16
-        if is_plain and fits and not (self.lanewise or map_overflows):
+        if is_plain and fits and not (self.lanewise or map_overflows) and self._table is None:
             return self._run_paired(a, flat(ends), first, last, shape)
         return self._run_staged(a, flat(ends), first, last, shape, stages, lane_bits, map_overflows)
+
+    @cached_property
+    def _multiplier(self) -> staged.Table:
+        if self._table is None:
+            return staged.Table(flat(np.empty(0, np.int64)), 0, 0)
+        a_bits, b_bits = (n.bit_length() - 1 for n in self._table.shape)
+        return staged.Table(flat(np.append(self._table, np.full(64, -1))), a_bits, b_bits)
 
     @cached_property
     def _fits_int16(self) -> bool:
@@ -78,6 +80,9 @@ class Summation:
         spec, depth, point = self.spec, len(self.ends), self.spec.fraction_bits
         # Bounds on one product and on a whole sum, in the units of the stage at hand.
         one, whole = a_most * self.b_most, a_most * column_weight
+        if self._table is not None:
+            one = max(largest_magnitude(self._table), self._table.size)
+            whole = one * max(depth, 1)
         registers: list[Register] = []
         reach = whole
         for level, terms, shift in (
@@ -93,7 +98,11 @@ class Summation:
             most = whole + outer if level is spec.accumulator else min(one * terms, whole)
             reach = max(reach, whole, most, 1 << abs(shift))
             bits = level.bits if level.bits and most >= 1 << (level.bits - 1) else 0
-            registers.append(Register(shift, level.rounding.number, bits, int(level.overflow is Overflow.WRAP)))
+            registers.append(
+                Register(
+                    shift, (level.rounding or Rounding.NEAREST_EVEN).number, bits, int(level.overflow is Overflow.WRAP)
+                )
+            )
         return staged.Stages(*registers), reach
 
     @cached_property
@@ -128,7 +137,7 @@ class Summation:
             seen = max(seen, widest)  # Only a head start for later jobs, so a lost update costs nothing.
             return overflows, widest
 
-        outcomes = run_all(work, _jobs(shape, len(ends), tile))
+        outcomes = run_all(work, jobs(shape, len(ends), tile))
         overflows = {"product": 0, "partial": 0, "accumulator": sum(count for count, _ in outcomes)}
         return Totals(out.data.reshape(shape), overflows, 1 + max((w for _, w in outcomes), default=0), None)
 
@@ -148,17 +157,14 @@ class Summation:
             a = a._replace(data=flat(a.data, np.int64))
         key = (tile.cols, a.data.dtype)
         if key not in self._panels:
-            count, depth, cols = self.b.shape
-            padded = np.pad(self.b, ((0, 0), (0, 0), (0, -cols % tile.cols)))
-            split = padded.reshape(count, depth, -(-cols // tile.cols), tile.cols)
-            self._panels[key] = flat(split.transpose(0, 2, 1, 3), a.data.dtype)
+            self._panels[key] = as_panels(self.b, tile.cols, a.data.dtype)
         panels, out = self._panels[key], _output(shape, _stored_type(lane_bits))
         counts = _output(shape if map_overflows else (0, 0, 0), np.dtype(np.int32))
         outcomes = run_all(
             lambda job: staged.accumulate(
-                tile, job, a, self.lanewise, panels, ends, start, finish, stages, out, counts
+                tile, job, a, self.lanewise, panels, ends, start, finish, self._multiplier, stages, out, counts
             ),
-            _jobs(shape, _STAGED_COST * len(ends), tile),
+            jobs(shape, _STAGED_COST * len(ends), tile),
         )
         overflows = {stage: sum(one[i] for one in outcomes) for i, stage in enumerate(stages._fields)}
         observed_bits = 1 + max((one[3] for one in outcomes), default=0)
@@ -174,24 +180,3 @@ def _output(shape: tuple[int, ...], dtype: np.dtype) -> Terms:
 
 def _stored_type(lane_bits: int) -> np.dtype:
     return np.dtype(np.int32 if lane_bits == 32 else np.int64)
-
-
-def _terms(x: Array, shape: tuple[int, ...], dtype: np.dtype) -> Terms:
-    """Spell out the columns, and leave the axes along which x repeats."""
-    count, rows, _ = with_axes(x, 3).shape
-    cols = 0 if x.size == 1 and not x.any() else shape[2]
-    data = flat(np.broadcast_to(x, (count, rows, cols)), dtype)
-    return Terms(data, rows * cols if count > 1 else 0, cols if rows > 1 else 0)
-
-
-def _jobs(shape: tuple[int, ...], cost_per_output: int, tile: Shape) -> list[Job]:
-    """Several jobs a thread, to even out noisy cores, and none so long that Ctrl-C would wait."""
-    count, rows, cols = shape
-    cost = count * rows * max(cols, tile.cols) * cost_per_output
-    threads = get_threads()
-    wanted = max(min(cost // _LEAST_JOB_MACS, 4 * threads if threads > 1 else 1), cost // _MOST_JOB_MACS, 1)
-    batch_spans = spans(count, wanted)
-    wanted = -(-wanted // max(len(batch_spans), 1))
-    row_spans = spans(rows, min(wanted, rows // 32), tile.rows)
-    col_spans = spans(cols, wanted // max(len(row_spans), 1), tile.cols)
-    return [Job(*g, *m, *n) for g, m, n in product(batch_spans, row_spans, col_spans)]

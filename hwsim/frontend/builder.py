@@ -11,7 +11,8 @@ from torch.fx import Node as FxNode
 from torch.fx.node import map_aggregate
 
 from hwsim.engine.grid import Grid
-from hwsim.errors import ModelError
+from hwsim.errors import DataError, ModelError
+from hwsim.formats import IntegerFormat
 from hwsim.formats.scaling import Calibration
 from hwsim.frontend import imported
 from hwsim.frontend.calibration import Distribution
@@ -31,7 +32,7 @@ from hwsim.frontend.operators import (
 )
 from hwsim.graph.program import Node, Place, Ref
 from hwsim.spec import Spec
-from hwsim.spec.sections import Tensors, ZeroPoints
+from hwsim.spec.sections import Inputs, Tensors, ZeroPoints
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,8 @@ class Builder:
         self.notes: list[str] = []
         self.origins: dict[str, FxNode] = {}
         """For each layer, the node that computes the same in float."""
+        self.operands: dict[Any, tuple[Ref, float | None]] = {}
+        """Activations that are already encoded, for other layers that take them in the same way."""
         self._converted: dict[tuple[FxNode, Any], Value] = {}
 
     def emit(self, op: str, name: str, place: Place, *args: Any) -> Ref:
@@ -129,13 +132,18 @@ class Builder:
         return self.spec.for_layer(self.names.layers[node], self.layer_kind(node))
 
     def calibrated(self, node: FxNode, tensors: Tensors, name: str, headroom: float = 1.0) -> Grid:
+        return self.checked(self.distribution(node, name).grid(tensors, headroom), self.spec, name)
+
+    def distribution(self, node: FxNode, name: str) -> Distribution:
         if self.seen is None:
             raise ModelError(
                 f"{name} has no scale of its own in this model, so it needs calibration data: "
                 "pass calibration= (--calibration on the command line)"
             )
+        if not np.isfinite([self.seen[node].low, self.seen[node].high]).all():
+            raise DataError(f"{name} meets NaN or infinity on the calibration data")
         self.is_calibrated = True
-        return self.checked(self.seen[node].grid(tensors, name, headroom), self.spec, name)
+        return self.seen[node]
 
     @staticmethod
     def checked(grid: Grid, spec: Spec, name: str) -> Grid:
@@ -152,16 +160,22 @@ class Builder:
         return grid
 
     def _imported_grid(self, end: FxNode) -> Grid | None:
-        preferred = self.spec.inputs.number_format
-        grids = {imported.static_grid(self.network, user, preferred) for user in consumers(end)}
+        grids = {imported.static_grid(self.network, user, self.spec.inputs.number_format) for user in consumers(end)}
         return grids.pop() if len(grids) == 1 and None not in grids else imported.fine_grid(self.network, end)
 
+    def only_port(self, end: FxNode) -> Inputs | None:
+        """The one way in which the array takes this tensor, if nothing else does."""
+        ports = {self.layer_spec(user).inputs if kind(user) in PRODUCTS else None for user in consumers(end)}
+        return ports.pop() if len(ports) == 1 else None
+
     def _chosen_grid(self, end: FxNode, spec: Spec, name: str) -> Grid | None:
-        users = consumers(end)
-        ports = {self.layer_spec(user).inputs if kind(user) in PRODUCTS else None for user in users}
-        if len(ports) == 1 and (port := ports.pop()) is not None and not port.dynamic:
+        users, port, outputs = consumers(end), self.only_port(end), spec.outputs
+        if port is not None and not isinstance(port.number_format, IntegerFormat):
+            return None
+        if port is not None and not port.dynamic:
             return self.calibrated(end, port, name)
-        outputs = spec.outputs
+        if not isinstance(outputs.number_format, IntegerFormat):
+            return None
         if any(user.op == "output" for user in users):  # Clipping the largest logits would tie them.
             outputs = outputs.model_copy(update={"calibration": Calibration.MINMAX})
         return self.calibrated(end, outputs, name, spec.outputs.headroom)
@@ -169,7 +183,7 @@ class Builder:
     def operand(self, node: FxNode, spec: Spec, name: str) -> Value:
         """An activation as codes with a static scale in the layer's `inputs.format`."""
         value, port = self.values[node], spec.inputs
-        grid, fmt = value.grid, port.number_format
+        grid, fmt = value.grid, imported.integer_format(port, f"layer {name}", "inputs")
         if grid is not None and value.is_imported:
             fitted = imported.refitted(grid, fmt)
             if fitted is None:

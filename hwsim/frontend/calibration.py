@@ -9,14 +9,11 @@ from torch.fx import Node
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat, memory_order
 from hwsim.engine.grid import Grid
-from hwsim.errors import DataError
-from hwsim.formats.scaling import Calibration, ScaleRule
+from hwsim.formats import IntegerFormat
+from hwsim.formats.scaling import LEAST_STORED_SCALE, Calibration, ScaleRule, float32_scale
 from hwsim.frontend.network import Network
 from hwsim.kernels import histogram
 from hwsim.spec.sections import Tensors
-
-# Scales are float32 numbers, as in every runtime, and their products must be too.
-LEAST_SCALE = 2.0**-60
 
 
 class Distribution:
@@ -39,19 +36,14 @@ class Distribution:
         middles = (
             (used << histogram.DROPPED_BITS | 1 << (histogram.DROPPED_BITS - 1)).astype(np.uint32).view(np.float32)
         )
-        samples = np.where(np.abs(middles) < LEAST_SCALE, 0, np.clip(middles, *ends))
+        samples = np.where(np.abs(middles) < LEAST_STORED_SCALE, 0, np.clip(middles, *ends))
         return rule.choose_range(samples[None], self._bins[used][None])
 
-    def grid(self, tensors: Tensors, name: str, headroom: float = 1.0) -> Grid:
-        if not np.isfinite([self.low, self.high]).all():
-            raise DataError(f"{name} meets NaN or infinity on the calibration data")
+    def grid(self, tensors: Tensors, headroom: float = 1.0) -> Grid:
+        assert isinstance(tensors.number_format, IntegerFormat)
         low, high = self.choose_range(tensors.rule)
         scale, zero = tensors.rule.for_range(low * headroom, high * headroom)
         return Grid.whole(tensors.number_format, float32_scale(scale).item(), zero.item())
-
-
-def float32_scale(scale: Array) -> Array:
-    return np.asarray(np.maximum(scale, LEAST_SCALE).astype(np.float32), np.float64)
 
 
 def calibrate(

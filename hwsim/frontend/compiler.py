@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
 from hwsim.engine.accelerator import Accelerator, accelerator
-from hwsim.errors import DataError, HwsimError, HwsimWarning, first_line
+from hwsim.errors import DataError, HwsimError, HwsimWarning, SlowPathWarning, first_line
 from hwsim.files import StrPath
 from hwsim.frontend.axes import NO_BATCH_NOTE, batch_axes, with_least_lengths
 from hwsim.frontend.builder import Builder, tensors_to_calibrate
@@ -28,7 +28,7 @@ from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.support import check_supported
 from hwsim.frontend.twin import FloatTwin
 from hwsim.graph.batches import checked_inputs, split
-from hwsim.graph.checks import bias_warnings, check_layer_rules
+from hwsim.graph.checks import bias_warnings, check_layer_rules, slow_path_warnings
 from hwsim.graph.program import Input, Program, Ref, map_leaves, refs
 from hwsim.spec import Spec
 
@@ -82,6 +82,8 @@ def compile(
         warnings.warn("no operation of this model runs on the array", HwsimWarning, stacklevel=2)
     for warning in bias_warnings(program):
         warnings.warn(warning, HwsimWarning, stacklevel=2)
+    for warning in slow_path_warnings(program):
+        warnings.warn(warning, SlowPathWarning, stacklevel=2)
     return Simulation(program, chip.kernels, FloatTwin(network, builder.origins))
 
 

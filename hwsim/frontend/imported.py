@@ -11,7 +11,7 @@ from torch.fx import Node
 from hwsim.arith.arrays import Array
 from hwsim.engine.grid import Grid
 from hwsim.errors import ModelError
-from hwsim.formats import IntegerFormat, QTensor
+from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.formats.scaling import ScaleRule
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import AFFINE, AVERAGES, CLAMPS, MOVE_NAMES, QUANTIZERS, arguments, consumers, kind
@@ -34,15 +34,21 @@ def scale_chooser(quantizer: Node) -> Node | None:
     return None
 
 
+def integer_format(port: Tensors, where: str, section: str) -> IntegerFormat:
+    if not isinstance(port.number_format, IntegerFormat):
+        raise ModelError(f"{where} has integer codes of its own, but {section}.format is {port.format}")
+    return port.number_format
+
+
 def dynamic_rule(chooser: Node, port: Tensors, where: str) -> ScaleRule:
     low, high = chooser.args[1:3]
-    fmt = port.number_format
+    fmt = integer_format(port, where, "inputs")
     if high - low != fmt.high - fmt.low:  # type: ignore[operator]
         raise ModelError(f"{where} quantizes its input to {low}..{high} as it runs, but inputs.format is {fmt}")
     return ScaleRule(fmt, symmetric="symmetric" in kind(chooser))
 
 
-def static_grid(network: Network, node: Node, preferred: IntegerFormat) -> Grid | None:
+def static_grid(network: Network, node: Node, preferred: Format) -> Grid | None:
     """A static quantizer's grid, moved into the preferred format if that holds it."""
     if kind(node) not in QUANTIZERS or scale_chooser(node) is not None:
         return None
@@ -51,7 +57,7 @@ def static_grid(network: Network, node: Node, preferred: IntegerFormat) -> Grid 
         raise ModelError(f"{node.name} has a scale that the model works out in a way that hwsim does not know")
     own = IntegerFormat(8 * given["dtype"].itemsize, given["dtype"].is_signed)
     grid = Grid(own, float(given["scale"]), int(given["zero_point"]), int(given["quant_min"]), int(given["quant_max"]))
-    return refitted(grid, preferred) or grid
+    return (isinstance(preferred, IntegerFormat) and refitted(grid, preferred)) or grid
 
 
 def _offset_into(fmt: IntegerFormat, low: int, high: int, zero_point: int | None) -> int | None:
@@ -84,7 +90,7 @@ def fine_grid(network: Network, node: Node) -> Grid | None:
 
 def imported_weights(parts: list[Array], k_axes: tuple[int, ...], spec: Spec, where: str) -> QTensor:
     """From integers, scales and zero points that all have the weights' shape."""
-    codes, fmt = parts[0].astype(np.int64), spec.weights.number_format
+    codes, fmt = parts[0].astype(np.int64), integer_format(spec.weights, where, "weights")
     first = tuple(slice(1) if axis - codes.ndim in k_axes else slice(None) for axis in range(codes.ndim))
     if any((part != part[first]).any() for part in parts[1:]):
         raise ModelError(f"{where} has weight scales that change along k, which cannot leave an integer sum")

@@ -12,16 +12,17 @@ from hwsim.engine.grid import Grid
 from hwsim.engine.products import convolution_gemm, matmul_gemm
 from hwsim.engine.window import Window
 from hwsim.errors import ModelError
-from hwsim.formats import QTensor
+from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import ScaleRule
 from hwsim.frontend import imported
 from hwsim.frontend.builder import Builder, Value
+from hwsim.frontend.encodings import encoded, rounded_outputs
 from hwsim.frontend.operators import DEQUANTIZERS, arguments, is_float, kind, shape_of
 from hwsim.frontend.weights import quantize_bias, quantize_weights
 from hwsim.graph.layer import Layer
 from hwsim.graph.moves import MOVES
 from hwsim.graph.program import Place, Ref
-from hwsim.spec.sections import Granularity, ZeroPoints
+from hwsim.spec.sections import BiasPosition, Granularity, ZeroPoints
 
 _ROWS, _COLUMNS, _WINDOW = (-1,), (-2,), (-3, -2, -1)
 Moves = Sequence[tuple[Any, ...]]
@@ -78,7 +79,9 @@ class LayerLowering:
         window = Window.of(
             shape[2:], *(two_sides(given[key], n) for key, n in (("stride", 1), ("padding", 0), ("dilation", 1)))
         )
-        a, zero, scale = self._activation(self.a, _WINDOW, [("unsqueeze", axis) for axis in added])
+        a, zero, scale = self._activation(
+            self.a, _WINDOW, [("unsqueeze", axis) for axis in added], shape[1] * (given["groups"] > 1)
+        )
         filters, bias = self._weights([("reshape", shape)], _WINDOW, scale)
         gemm = convolution_gemm(self.spec, math.prod(shape_of(self.node)) // shape[0], shape, given["groups"])
         layer = Layer(
@@ -131,19 +134,28 @@ class LayerLowering:
             ref = self.builder.emit(op, f"{self.name}.{op}", Place.LAYOUT, ref, *settings)
         return ref
 
-    def _activation(self, node: Node, k_axes: tuple[int, ...], moves: Moves) -> tuple[Ref, int | None, float | None]:
+    def _activation(
+        self, node: Node, k_axes: tuple[int, ...], moves: Moves, channels: int = 0
+    ) -> tuple[Ref, int | None, float | None]:
         """The operand, its zero point and its scale; None for what changes from call to call."""
         builder, port = self.builder, self.spec.inputs
         chooser = imported.scale_chooser(node) if kind(node) in DEQUANTIZERS else None
+        is_encoded = port.block_size or not (isinstance(port.number_format, IntegerFormat) or port.dynamic)
+        if chooser is None and is_encoded and not builder.values[node].is_imported:
+            key = (node, port, k_axes, tuple(moves), channels)
+            if key not in builder.operands:
+                floats = self._moved(builder.plain(node), moves)
+                builder.operands[key] = encoded(builder, floats, node, port, self.name, k_axes[0], channels)
+            return builder.operands[key][0], 0, builder.operands[key][1]
         if chooser is None and (builder.values[node].is_imported or not port.dynamic):
             value = builder.operand(node, self.spec, self.name)
             assert value.grid is not None
             return self._moved(value.ref, moves), value.grid.zero_point, value.grid.scale
         if chooser is None:
-            rule = ScaleRule(port.number_format, port.symmetric, port.power_of_two)
+            rule = ScaleRule(port.number_format, port.rule.symmetric, port.power_of_two)
         else:
             rule = imported.dynamic_rule(chooser, port, f"layer {self.name}")
-        has_zero = not (rule.symmetric and port.number_format.signed)
+        has_zero = isinstance(rule.format, IntegerFormat) and not (rule.symmetric and rule.format.signed)
         if has_zero and self.spec.zero_points is ZeroPoints.UNSUPPORTED:
             raise self.refuse("its dynamic scales need zero points, but zero_points is unsupported")
         axes = list(k_axes) if chooser is None and port.granularity is Granularity.TOKEN else None
@@ -169,7 +181,7 @@ class LayerLowering:
             weights = imported.imported_weights(parts, k_axes, self.spec, f"layer {self.name}")
         else:
             bias_per_input = None
-            if has_bias and input_scale is not None:
+            if has_bias and input_scale is not None and self._joins_the_sum:
                 channels = (-1, 1, 1, 1) if self.kind == "conv" else (-1,)
                 bias_per_input = self._finite(self.given["bias"], "bias").reshape(channels) / input_scale
             weights, widened = quantize_weights(
@@ -182,15 +194,23 @@ class LayerLowering:
                 )
             if self.spec.zero_points is ZeroPoints.UNSUPPORTED and weights.zero_point.any():
                 raise self.refuse(f"its weights need a zero point in {weights.format}, but zero_points is unsupported")
-        scale = None if input_scale is None else input_scale * weights.scale.reshape(-1)
+        outer = weights.scale if weights.block is None else weights.tensor_scale
+        scale = None if input_scale is None else input_scale * outer.reshape(-1)
         return weights, self._bias(scale) if has_bias else None
+
+    @property
+    def _joins_the_sum(self) -> bool:
+        """Whether a bias takes the accumulator's units. If not, it is added to the floats."""
+        return self.spec.is_integer or self.spec.bias.position is BiasPosition.FIRST
 
     def _bias(self, scale: Array | None) -> Array:
         bias = self._finite(self.given["bias"], "bias").reshape(-1)
-        bias = bias.copy() if scale is None else quantize_bias(bias, scale, self.spec)
+        bias = bias.copy() if scale is None or not self._joins_the_sum else quantize_bias(bias, scale, self.spec)
         return bias.reshape(-1, 1, 1) if self.kind == "conv" else bias
 
     def _emit(self, a: Ref, b: Ref | QTensor, layer: Layer, moves: Moves) -> Value:
         ref = self.builder.emit("layer", self.name, Place.ARRAY, a, b, layer)
         self.builder.origins[self.name] = self.node
+        if layer.grid is None:
+            ref = rounded_outputs(self.builder, ref, self.node, self.spec, self.name)
         return Value(self._moved(ref, moves), layer.grid)

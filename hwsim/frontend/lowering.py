@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from hwsim.engine.grid import Grid
 from hwsim.engine.window import Window
+from hwsim.formats import IntegerFormat
 from hwsim.frontend import imported
 from hwsim.frontend import operators as ops
 from hwsim.frontend.builder import Builder, Value
@@ -160,6 +161,8 @@ class Lowering:
             return None
         name = builder.names.within(node, kind(node))
         outputs = builder.spec.for_layer(name, kind(node)).outputs
+        if not (isinstance(outputs.number_format, IntegerFormat) or all(map(builder.grid_of, terms))):
+            return None
         refs = [
             builder.on_grid(x, builder.grid_of(x) or builder.calibrated(x, outputs, name, outputs.headroom), name).ref
             for x in terms

@@ -1,5 +1,6 @@
 """A program as a torch module."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -10,10 +11,11 @@ from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
 from hwsim.engine.accelerator import Accelerator, accelerator
-from hwsim.errors import ModelError
+from hwsim.engine.real_plan import slow_path_warning
+from hwsim.errors import ModelError, SlowPathWarning
 from hwsim.files import StrPath
 from hwsim.frontend.calls import Call, flatten_call, to_torch
-from hwsim.graph.checks import check_layer_rules, check_same_codes
+from hwsim.graph.checks import check_layer_rules, check_same_codes, slow_path_warnings
 from hwsim.graph.executor import Executor
 from hwsim.graph.program import Program, map_leaves
 from hwsim.graph.report import Report, Tally
@@ -73,6 +75,9 @@ class Simulation(torch.nn.Module):
         changed = replace(self.program, spec=spec)
         check_layer_rules(changed)
         check_same_codes(self.program, changed)
+        overall = slow_path_warning(spec) if isinstance(chip, Mapping) else None
+        for warning in filter(None, [overall, *slow_path_warnings(changed)]):
+            warnings.warn(warning, SlowPathWarning, stacklevel=2)
         return Simulation(changed, self.chip.kernels, self._twin)
 
     def save(self, path: StrPath) -> None:

@@ -52,4 +52,7 @@ class FloatTwin:
         for number, (_, batch) in enumerate(split(specs, checked_inputs(specs, inputs), 1)):
             self.network.run(batch, keep)
             executor.run_batch(batch, number, 1, compare)
-        return {name: 10 * math.log10(s / n) if 0 < s < math.inf and n > 0 else None for name, (s, n) in powers.items()}
+        return {
+            name: 10 * math.log10(s / n) if 0 < s < math.inf and 0 < n < math.inf else None
+            for name, (s, n) in powers.items()
+        }

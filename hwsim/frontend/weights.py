@@ -3,9 +3,11 @@
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.formats import QTensor
-from hwsim.formats.quantize import apply_scales, choose_ranges
-from hwsim.frontend.calibration import float32_scale
+from hwsim.formats import BlockFormat, QTensor
+from hwsim.formats.qtensor import along_axis
+from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
+from hwsim.formats.scaling import float32_scale
+from hwsim.formats.spans import is_cast, working_magnitude
 from hwsim.spec import Spec
 from hwsim.spec.sections import Granularity
 
@@ -21,15 +23,21 @@ def quantize_weights(
     `bias_per_input` is each channel's bias over the input's scale, and broadcasts against the weights.
     """
     rule, wide = spec.weights.rule, weights.astype(np.float64)
+    if size := spec.weights.block_size:
+        groups = along_axis(wide.shape, k_axes[0], size)
+        if isinstance(rule.format, BlockFormat):
+            return quantize_blocks(wide, rule.format, groups), 0
+        scale, zero = rule.for_range(*choose_ranges(wide, rule, groups))
+        return apply_scales(wide, rule.format, float32_scale(scale), zero, groups), 0
     per_channel = spec.weights.granularity is Granularity.CHANNEL
     block = tuple(n if axis - wide.ndim in k_axes else 1 for axis, n in enumerate(wide.shape)) if per_channel else None
     low, high = choose_ranges(wide, rule, block)
     widened = 0
-    if bias_per_input is not None and per_channel:
+    if bias_per_input is not None and per_channel and not is_cast(rule.format):
         # BatchNorm leaves dead channels, whose bias outweighs all that their weights can add. At their own tiny
         # scale it would need more bits than any sum in the layer, so they take the widest live channel's.
         extent = np.maximum(-low, high)
-        as_weight = np.abs(bias_per_input) / max(spec.inputs.number_format.max_value, 1)
+        as_weight = np.abs(bias_per_input) / max(working_magnitude(spec.inputs.number_format), 1)
         is_dead = as_weight > np.maximum(np.abs(wide).sum(k_axes, keepdims=True), _SMALL_BIAS * extent)
         wanted = np.maximum(np.max(extent, where=~is_dead, initial=0.0), as_weight / _LARGEST_BIAS)
         widens = is_dead & (wanted > extent)
@@ -40,5 +48,7 @@ def quantize_weights(
 
 def quantize_bias(bias: Array, scale: Array, spec: Spec) -> Array:
     """To the nearest unit of the bias register, ties to even. The register's own limit applies as it is loaded."""
+    if not spec.is_integer:  # It is rounded to the accumulator as that is loaded.
+        return np.asarray(bias.astype(np.float64) / scale)
     units = np.rint(np.ldexp(bias.astype(np.float64) / scale, spec.fraction_bits.bias))
     return np.asarray(np.clip(units, -(2.0**63), np.nextafter(2.0**63, 0)), np.int64)

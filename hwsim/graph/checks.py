@@ -3,6 +3,8 @@
 import numpy as np
 
 from hwsim.arith.rounding import signed_range, signed_width
+from hwsim.engine.real_plan import slow_path_warning
+from hwsim.engine.real_result import nearest_start
 from hwsim.errors import SpecError, suggest
 from hwsim.graph.executor import spec_of
 from hwsim.graph.program import Place, Program
@@ -24,7 +26,13 @@ def bias_warnings(program: Program) -> list[str]:
     """One line on the layers whose bias does not fit the register that takes it, if there are any."""
     misfits = []
     for node in program.layers:
-        spec, bias = spec_of(program, node), node.args[2].integer_bias
+        spec, bias = spec_of(program, node), node.args[2].array_bias
+        if not spec.is_integer:
+            if count := np.count_nonzero(nearest_start(spec, bias.astype(np.float64))[1] & (bias != 0)):
+                misfits.append(
+                    f"{node.name}: {count} of {bias.size} biases do not fit the {spec.accumulator_name} accumulator"
+                )
+            continue
         is_preloaded = spec.bias.position is BiasPosition.FIRST and spec.accumulator.bits < spec.bias.bits
         bits, register = (spec.accumulator.bits, "accumulator") if is_preloaded else (spec.bias.bits, "bias register")
         least, most = signed_range(bits)
@@ -38,6 +46,16 @@ def bias_warnings(program: Program) -> list[str]:
     return [f"{first}, and count as overflows{others}" for first in misfits[:1]]
 
 
+def slow_path_warnings(program: Program) -> list[str]:
+    """For layers whose rules leave only the reference, where the spec itself does not."""
+    first_layers = {slow_path_warning(spec_of(program, node)): node.name for node in reversed(program.layers)}
+    return [
+        f"{name}: {warning}"
+        for warning, name in first_layers.items()
+        if warning not in (None, slow_path_warning(program.spec))
+    ]
+
+
 def check_same_codes(program: Program, changed: Program) -> None:
     """Scales and codes were fixed at compile time; another spec must have chosen the same."""
 
@@ -46,7 +64,11 @@ def check_same_codes(program: Program, changed: Program) -> None:
             "inputs": spec.inputs,
             "weights": spec.weights,
             "outputs": spec.outputs,
-            "the bias's unit (product.drop_bits, fraction_bits, readout_shift)": spec.fraction_bits.bias,
+            "between an integer datapath and a float one": spec.is_integer,
+            "the bias's unit (product.drop_bits, fraction_bits, readout_shift)": spec.fraction_bits.bias
+            if spec.is_integer
+            else None,
+            "bias.position": None if spec.is_integer else spec.bias.position,
         }
 
     for node in program.nodes:

@@ -12,7 +12,7 @@ from hwsim.engine.backend import Backend
 from hwsim.engine.output import checked_first_sample
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
-from hwsim.graph import elementwise, plain, pooling
+from hwsim.graph import elementwise, encoding, plain, pooling
 from hwsim.graph.batches import checked_inputs, join, sample_count, split
 from hwsim.graph.layer import run_layer
 from hwsim.graph.moves import MOVES
@@ -37,6 +37,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "quantize": elementwise.quantize,
     "quantize_dynamically": elementwise.quantize_dynamically,
     "dequantize": elementwise.dequantize,
+    "encode": encoding.encode,
+    "encode_blocks": encoding.encode_blocks,
+    "decode": encoding.decode,
     "max_pool": pooling.max_pool,
     "average_pool": pooling.average_pool,
     "adaptive_average_pool": pooling.adaptive_average_pool,
@@ -84,7 +87,11 @@ class Executor:
         # A scale for a whole tensor, or a random draw, must not depend on which samples share a batch.
         self._one_at_a_time = any(
             (node.op == "quantize_dynamically" and node.args[2] is None)
-            or (node.op == "layer" and spec.requantize.rounding is Rounding.STOCHASTIC)
+            or (node.op == "encode_blocks" and node.args[4] is None)
+            or (
+                node.op == "layer"
+                and Rounding.STOCHASTIC in (spec.requantize.rounding, spec.partial.rounding, spec.accumulator.rounding)
+            )
             for node, spec in zip(program.nodes, self._specs, strict=True)
         )
 

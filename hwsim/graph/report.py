@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hwsim.engine import schedule
-from hwsim.engine.backend import STAGES
+from hwsim.engine.backend import REAL_STAGES, STAGES
 from hwsim.engine.schedule import Gemm
 from hwsim.graph.checks import bias_warnings
 from hwsim.graph.executor import Event, spec_of
@@ -27,11 +27,15 @@ class LayerReport:
     macs: int
     cycles: int | None
     utilization: float | None
+    accumulator: str
     accumulator_bits: int
-    proven_bits: int
+    proven_bits: int | None
     observed_bits: int | None
     overflows: int
     overflows_by_stage: dict[str, int]
+    underflows: int | None
+    nans: int | None
+    """Accumulators that ended as NaN. Like underflows, None on an integer datapath."""
     clipped: int
     """Outputs that fell outside their format. Unlike overflow, a little of it is what calibration intends."""
     sqnr_db: float | None
@@ -71,8 +75,16 @@ class Report:
     def overflows(self) -> int:
         return sum(layer.overflows for layer in self.layers)
 
+    @property
+    def underflows(self) -> int:
+        return sum(layer.underflows or 0 for layer in self.layers)
+
+    @property
+    def nans(self) -> int:
+        return sum(layer.nans or 0 for layer in self.layers)
+
     def to_dict(self) -> dict[str, Any]:
-        totals = {"macs": self.macs, "cycles": self.cycles, "overflows": self.overflows}
+        totals = {key: getattr(self, key) for key in ("macs", "cycles", "overflows", "underflows", "nans")}
         return asdict(self) | totals | {"float_ops": [op.name for op in self.float_ops]}
 
     def __str__(self) -> str:
@@ -87,6 +99,8 @@ class Report:
 class _Counts:
     overflows: Counter[str] = field(default_factory=Counter)
     clipped: int = 0
+    underflows: int = 0
+    nans: int = 0
     observed_bits: int | None = None
     gemm: Gemm | None = None
 
@@ -107,7 +121,11 @@ class Tally:
             counts.clipped += step.clipped
             if step.result is not None:
                 counts.overflows.update(step.overflows.by_stage)
-                counts.observed_bits = max(counts.observed_bits or 0, step.result.observed_bits)
+                counts.observed_bits = max(counts.observed_bits or 0, step.result.observed_bits or 0) or None
+                counts.underflows, counts.nans = (
+                    counts.underflows + step.result.underflows,
+                    counts.nans + step.result.nans,
+                )
                 gemm = step.result.gemm.per_sample(event.size, event.node.kind == "conv")
                 counts.gemm = gemm if counts.gemm is None or gemm.macs > counts.gemm.macs else counts.gemm
 
@@ -120,10 +138,15 @@ class Tally:
     def _off_array(self, node: Node) -> Iterator[OpReport]:
         if node.place not in (Place.ARRAY, Place.LAYOUT):
             yield OpReport(node.name, node.label, node.place.value, self._counts[node.name].clipped)
-        elif node.place is Place.ARRAY and (layer := node.args[2]).grid is None:  # Its output stage is in float.
+        elif node.place is Place.ARRAY and (
+            (layer := node.args[2]).grid is None or not spec_of(self.program, node).is_integer
+        ):
+            # Its output stage is in float.
             yield OpReport(f"{node.name}.dequantize", "dequantize", Place.CONVERSION.value, 0)
             if layer.float_bias is not None:
                 yield OpReport(f"{node.name}.bias", "bias", Place.FLOAT.value, 0)
+            if layer.grid is not None:
+                yield OpReport(f"{node.name}.requantize", "quantize", Place.CONVERSION.value, 0)
 
     def _layer(self, node: Node) -> LayerReport:
         spec, (_, b, layer), counts = spec_of(self.program, node), node.args, self._counts[node.name]
@@ -131,17 +154,22 @@ class Tally:
         return LayerReport(
             name=node.name,
             kind=layer.kind,
-            inputs_format=spec.inputs.format,
-            weights_format=spec.weights.format,
+            inputs_format=str(spec.inputs.format),
+            weights_format=str(spec.weights.format),
             shape={"count": gemm.count, "m": gemm.m, "k": gemm.k, "n": gemm.n},
             macs=gemm.macs,
             cycles=schedule.cycles(spec, gemm),
             utilization=schedule.utilization(spec, gemm),
+            accumulator=spec.accumulator_name,
             accumulator_bits=spec.accumulator.bits,
             proven_bits=layer_proven_bits(spec, b, layer, gemm.k),
             observed_bits=counts.observed_bits,
             overflows=counts.overflows.total(),
-            overflows_by_stage={stage: counts.overflows[stage] for stage in (*STAGES, "readout")},
+            overflows_by_stage={
+                stage: counts.overflows[stage] for stage in (*(STAGES if spec.is_integer else REAL_STAGES), "readout")
+            },
+            underflows=None if spec.is_integer else counts.underflows,
+            nans=None if spec.is_integer else counts.nans,
             clipped=counts.clipped,
             sqnr_db=self.sqnr_db.get(node.name),
         )

@@ -17,12 +17,14 @@ from hwsim.engine.schedule import Gemm
 from hwsim.engine.window import Window
 from hwsim.errors import FileError, HwsimError, first_line
 from hwsim.files import StrPath, replacing
-from hwsim.formats import IntegerFormat, QTensor, get_format
+from hwsim.formats import Format, IntegerFormat, QTensor, get_format
+from hwsim.formats.blocks import has_own_scale_rule
+from hwsim.formats.multipliers import Multiplier, Stored
 from hwsim.formats.scaling import ScaleRule
 from hwsim.graph.executor import OPS
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Axis, Input, Node, Place, Program, Ref, refs
-from hwsim.spec import Spec, load_spec
+from hwsim.spec import Spec
 
 VERSION = 1
 KIND = "hwsim program"
@@ -43,11 +45,15 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
         tensors[key] = np.asarray(value, order="C")
         return {"array": key}
     if isinstance(value, QTensor):
-        return {"QTensor": each([value.stored, value.format, value.scale, value.zero_point])}
-    if isinstance(value, IntegerFormat):
-        return {"Format": dataclasses.replace(value, name="").name}
+        blocks = [] if value.block is None else [value.block, value.tensor_scale]
+        return {"QTensor": each([value.stored, value.format, value.scale, value.zero_point, *blocks])}
+    if isinstance(value, Format):
+        return {"Format": (dataclasses.replace(value, name="") if type(value) is IntegerFormat else value).name}
     if isinstance(value, Spec):
-        return {"Spec": value.to_dict()}
+        tables = {str(one): {pair: table for pair, (table, _) in one.tables.items()} for one in value.multipliers}
+        return {
+            "Spec": value.to_dict(without_code=True) | ({"multipliers": _encode(tables, tensors)} if tables else {})
+        }
     if _RECORDS.get(name) is type(value):
         fields = getattr(value, "_fields", None) or [field.name for field in dataclasses.fields(value)]
         return {name: {field: _encode(getattr(value, field), tensors) for field in fields}}
@@ -62,26 +68,31 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
     raise FileError(f"a program that holds a {name} cannot be saved")
 
 
-def _decode(value: Any, tensors: dict[str, Array]) -> Any:
+def _decode(value: Any, tensors: dict[str, Array], scope: dict[str, Format]) -> Any:
+    """A program's spec comes first, and leaves its formats in `scope` for the rest."""
     if isinstance(value, list):
-        return [_decode(item, tensors) for item in value]
+        return [_decode(item, tensors, scope) for item in value]
     if not isinstance(value, dict):
         return value
     [(kind, content)] = value.items()
     if kind in _RECORDS:
-        fields = {field: _decode(item, tensors) for field, item in content.items()}
+        fields = {field: _decode(item, tensors, scope) for field, item in content.items()}
         return _RECORDS[kind](**fields | ({"place": Place(fields["place"])} if kind == "Node" else {}))
     if kind == "Spec":
-        return load_spec(dict(content))
+        tables = _decode(content.pop("multipliers", {"dict": []}), tensors, scope)
+        multipliers = tuple(Multiplier(name, Stored(by_formats)) for name, by_formats in tables.items())
+        spec = Spec().model_copy(update={"multipliers": multipliers}).updated(content)
+        scope |= spec.scope
+        return spec
     builders: dict[str, Any] = {
         "array": tensors.__getitem__,
         "QTensor": lambda parts: QTensor.from_storage(*parts),
-        "Format": get_format,
+        "Format": lambda name: get_format(name, scope),
         "dict": dict,
         "tuple": tuple,
         "float": float,
     }
-    return builders[kind](_decode(content, tensors))
+    return builders[kind](_decode(content, tensors, scope))
 
 
 def _checksum(graph: str, tensors: dict[str, Array]) -> str:
@@ -93,6 +104,12 @@ def _checksum(graph: str, tensors: dict[str, Array]) -> str:
 
 
 def save_program(program: Program, path: StrPath) -> None:
+    for node in program.nodes:
+        for rule in (argument for argument in node.args if isinstance(argument, ScaleRule)):
+            if has_own_scale_rule(rule.format):
+                raise FileError(
+                    f"{node.name} calls the scale rule of {rule.format} as it runs, and a file holds no code"
+                )
     tensors: dict[str, Array] = {}
     graph = json.dumps(_encode(program, tensors), separators=(",", ":"))
     header = {"kind": KIND, "version": str(VERSION), "graph": graph, "sha256": _checksum(graph, tensors)}
@@ -134,7 +151,7 @@ def load_program(path: StrPath) -> Program:
     if _checksum(header.get("graph", ""), tensors) != header.get("sha256"):
         raise FileError(f"{path} is damaged: its contents do not match its checksum")
     try:
-        return _checked(_decode(json.loads(header["graph"]), tensors))
+        return _checked(_decode(json.loads(header["graph"]), tensors, {}))
     except (HwsimError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise FileError(f"{path} holds a program that this hwsim cannot run: {first_line(error)}") from error
 

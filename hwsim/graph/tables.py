@@ -39,34 +39,43 @@ def short(count: int | None) -> str:
     return f"{count:,}"
 
 
-def _cells(layer: "LayerReport") -> list[Text]:
+def _cells(layer: "LayerReport") -> dict[str, str]:
     count, m, k, n = layer.shape.values()
-    cells = [
-        layer.name,
-        f"{count}×({m}×{k}×{n})" if count != 1 else f"{m}×{k}×{n}",
-        short(layer.macs),
-        short(layer.cycles),
-        "-" if layer.utilization is None else f"{layer.utilization:.0%}",
-        short(layer.observed_bits),
-        str(layer.proven_bits),
-        short(layer.overflows),
-        "-" if layer.sqnr_db is None else f"{layer.sqnr_db:.1f}",
-    ]
-    return [Text(cell, style="red" if layer.overflows else "") for cell in cells]
+    return {
+        "layer": layer.name,
+        "M×K×N": f"{count}×({m}×{k}×{n})" if count != 1 else f"{m}×{k}×{n}",
+        "MACs": short(layer.macs),
+        "cycles": short(layer.cycles),
+        "util.": "-" if layer.utilization is None else f"{layer.utilization:.0%}",
+        "bits\nneeded": short(layer.observed_bits),
+        "bits\nproven": short(layer.proven_bits),
+        "overflows": short(layer.overflows),
+        "underflows": short(layer.underflows),
+        "NaNs": short(layer.nans),
+        "SQNR\ndB": "-" if layer.sqnr_db is None else f"{layer.sqnr_db:.1f}",
+    }
 
 
 def report_view(report: "Report") -> RenderableType:
-    table = plain_table(
-        "layer", "M×K×N", "MACs", "cycles", "util.", "bits\nneeded", "bits\nproven", "overflows", "SQNR\ndB"
-    )
-    for layer in report.layers:
-        table.add_row(*_cells(layer))
-    needed = max((layer.observed_bits for layer in report.layers if layer.observed_bits), default=None)
-    proven = max((layer.proven_bits for layer in report.layers), default=None)
-    totals = (short(report.macs), short(report.cycles), "", short(needed), short(proven), short(report.overflows))
-    table.add_row("all layers", "", *totals, style="bold")
+    """Without the columns that mean nothing on this datapath."""
+    rows = [_cells(layer) for layer in report.layers]
+    totals = {
+        "layer": "all layers",
+        "MACs": short(report.macs),
+        "cycles": short(report.cycles),
+        "bits\nneeded": short(max(filter(None, (layer.observed_bits for layer in report.layers)), default=None)),
+        "bits\nproven": short(max(filter(None, (layer.proven_bits for layer in report.layers)), default=None)),
+        **{heading: short(getattr(report, heading.lower())) for heading in ("overflows", "underflows", "NaNs")},
+    }
+    headings = [heading for heading in (rows or [totals])[0] if any(row[heading] != "-" for row in rows or [totals])]
+    table = plain_table(*headings)
+    for layer, row in zip(report.layers, rows, strict=True):
+        table.add_row(
+            *(Text(row[heading], style="red" if layer.overflows or layer.nans else "") for heading in headings)
+        )
+    table.add_row(*(totals.get(heading, "") for heading in headings), style="bold")
 
-    lines = [f"MACs and cycles are for one sample; bits needed and overflows are over {report.samples:,}."]
+    lines = [f"MACs and cycles are for one sample; the other counts are over {report.samples:,}."]
     stages = sum((Counter(layer.overflows_by_stage) for layer in report.layers), Counter())
     if stages:
         lines.append("Overflows by stage: " + ", ".join(f"{stage} {n:,}" for stage, n in stages.items()))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from hwsim.arith.arrays import Array
+from hwsim.arith.arrays import Array, with_axes
 from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.output import scale_after_readout
 from hwsim.engine.result import Overflows
@@ -42,13 +42,15 @@ class LayerTrace:
     bias: Array | None = field(repr=False)
     """In the bias register's units, before zero points are folded into it. After dynamic scales, floats."""
     accumulators: Array = field(repr=False)
-    """Signed integers, as the registers hold them before the output stage."""
+    """Before the output stage: signed integers in fixed point, and otherwise values."""
     multiplier: Array | None = field(repr=False)
     shift: Array | None = field(repr=False)
     outputs: QTensor | Array
     """After any ReLU or clamp that joined the output stage."""
     overflows: Overflows
-    observed_bits: int
+    observed_bits: int | None
+    underflows: int
+    nans: int
     _events: Sequence[Event] = field(repr=False)
 
     def overflow_map(self) -> Array:
@@ -94,9 +96,10 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     layer: Layer = node.args[2]
     results = [event.step.result for event in events if event.step.result is not None]
     multiplier = shift = None
-    if layer.grid is not None:
+    if layer.grid is not None and spec.is_integer:
         scale = scale_after_readout(spec, results[0].scale / layer.grid.unit)
         multiplier, shift = requantizer_settings(spec.requantize, scale.reshape(-1))
+    registers = _joined(events, [result.registers for result in results])
     stages = events[0].step.overflows.by_stage
     return LayerTrace(
         node.name,
@@ -105,12 +108,14 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
         operands[0],
         operands[1] if layer.kind == "matmul" else _read_only(node.args[1]),
         None if layer.bias is None else layer.bias.reshape(-1).copy(),
-        _joined(events, [result.registers for result in results]).astype(np.int64, order="C"),
+        registers.astype(np.int64 if spec.is_integer else registers.dtype, order="C"),
         multiplier,
         shift,
         outputs,
         Overflows({stage: sum(event.step.overflows[stage] for event in events) for stage in stages}),
-        max(result.observed_bits for result in results),
+        max(result.observed_bits or 0 for result in results) or None,
+        sum(result.underflows for result in results),
+        sum(result.nans for result in results),
         events,
     )
 
@@ -140,13 +145,23 @@ def _joined(events: Sequence[Event], pieces: Sequence[Any]) -> Any:
     if not isinstance(first, QTensor):
         return join(pieces)
 
+    block = first.block if first.block and first.block[0] == 1 else None
+
     def scaling(name: str) -> Array:
-        arrays = [piece.spread(getattr(piece, name)) for piece in pieces]
+        arrays = [with_axes(getattr(piece, name), first.ndim) for piece in pieces]
+        arrays = arrays if block else [piece.spread(x) for x, piece in zip(arrays, pieces, strict=True)]
         if all(x.size == 1 and x.item() == arrays[0].item() for x in arrays):
             return np.asarray(arrays[0].item())
         return join(np.broadcast_to(x, (p.shape[0], *x.shape[1:])) for x, p in zip(arrays, pieces, strict=True))
 
-    return QTensor.from_storage(join(p.stored for p in pieces), first.format, scaling("scale"), scaling("zero_point"))
+    return QTensor.from_storage(
+        join(p.stored for p in pieces),
+        first.format,
+        scaling("scale"),
+        scaling("zero_point"),
+        block,
+        scaling("tensor_scale"),
+    )
 
 
 def _read_only(weights: QTensor) -> QTensor:
@@ -154,4 +169,6 @@ def _read_only(weights: QTensor) -> QTensor:
     views = [array.view() for array in (weights.stored, weights.scale, weights.zero_point)]
     for view in views:
         view.flags.writeable = False
-    return QTensor.from_storage(views[0], weights.format, views[1], views[2])
+    return QTensor.from_storage(
+        views[0], weights.format, views[1], views[2], weights.block, weights.tensor_scale.copy()
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.tile import Shape, Tile
-from hwsim.arith.vector import across, bit_length, differs, down, fill, load, merged, total, width
+from hwsim.arith.vector import across, bit_length, differs, down, fill, gather, load, merged, total, width
 from hwsim.kernels.layout import ENDS_PARTIAL, Job, Place, Rows, Terms, load_terms, store_terms
 from hwsim.kernels.registers import Register, aligned, limited, magnitude
 
@@ -14,6 +14,14 @@ class Stages(NamedTuple):
     product: Register
     partial: Register
     accumulator: Register
+
+
+class Table(NamedTuple):
+    """A multiplier's products, by the two codes side by side; then a tile's width of −1. Empty for an exact one."""
+
+    products: Array
+    a_bits: int
+    b_bits: int
 
 
 def tile_shape(isa: str, bits: int) -> Shape:
@@ -39,6 +47,7 @@ def accumulate(
     ends: Array,
     start: Terms,
     finish: Terms,
+    table: Table,
     stages: Stages,
     out: Terms,
     counts: Terms,
@@ -55,6 +64,12 @@ def accumulate(
     for batch in range(job.first_batch, job.end_batch):
         for col in range(job.first_col, job.end_col, wide):
             b_at = (batch * -(-cols // wide) * wide + col) * depth
+            # A table may give a product even where the panel has only filling.
+            is_output = (
+                load(shape, table.products, len(table.products) - wide, 0, 1, cols - col)
+                if len(table.products)
+                else zero
+            )
             for row in range(job.first_row, job.end_row):
                 a_at = a.batches[batch] + a.rows[row]
                 place = Place(batch, row, col, 1, cols - col)
@@ -68,7 +83,12 @@ def accumulate(
                         x = load(shape, a.data, a_at + a.ks[k] + col, 0, 1, cols - col)
                     else:
                         x = down(shape, a.data, a_at + a.ks[k], 0)
-                    product = aligned(x * across(shape, panels, b_at + k * wide), stages.product)
+                    y = across(shape, panels, b_at + k * wide)
+                    if len(table.products):
+                        index = ((x & ((1 << table.a_bits) - 1)) << table.b_bits) | (y & ((1 << table.b_bits) - 1))
+                        product = aligned(gather(index, table.products) & is_output, stages.product)
+                    else:
+                        product = aligned(x * y, stages.product)
                     product, product_events = _written(product, stages.product, product_events)
                     tree += product
                     if ends[k]:

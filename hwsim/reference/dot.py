@@ -1,7 +1,8 @@
 """One output of the integer datapath: multiplier, adder tree, partial sum, accumulator and bias."""
 
+import operator
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from hwsim.arith.modes import Overflow, Rounding
@@ -20,7 +21,14 @@ class Dot(NamedTuple):
     bits_needed: int
 
 
-def dot(spec: Spec, pairs: Sequence[Pair], zero_points: tuple[int, int], start: int = 0, bias: int = 0) -> Dot:
+def dot(
+    spec: Spec,
+    pairs: Sequence[Pair],
+    zero_points: tuple[int, int],
+    start: int = 0,
+    bias: int = 0,
+    multiply: Callable[[int, int], int] = operator.mul,
+) -> Dot:
     """`start` and `bias` are what the accumulator and the bias register are loaded with."""
     overflows: Counter[str] = Counter()
     point = spec.fraction_bits
@@ -40,7 +48,7 @@ def dot(spec: Spec, pairs: Sequence[Pair], zero_points: tuple[int, int], start: 
 
     products = []
     for pair in pairs:
-        exact = 0 if pair is None else (pair[0] - a_zero) * (pair[1] - b_zero)
+        exact = 0 if pair is None else multiply(pair[0] - a_zero, pair[1] - b_zero)
         kept = move_point(exact, point.exact_product, point.product, spec.product.rounding)
         products.append(written("product", kept, spec.product.bits, spec.product.overflow))
 
@@ -51,14 +59,19 @@ def dot(spec: Spec, pairs: Sequence[Pair], zero_points: tuple[int, int], start: 
         for terms in groups(products, spec.partial_terms or max(len(products), 1)):
             partial = 0
             for tree in groups(terms, spec.tree.size):
-                partial += move_point(sum(tree), point.product, point.partial, spec.partial.rounding)
+                partial += move_point(
+                    sum(tree), point.product, point.partial, spec.partial.rounding or Rounding.NEAREST_EVEN
+                )
                 partial = written("partial", partial, spec.partial.bits, spec.partial.overflow)
             sums.append(partial)
 
     position = spec.bias.position
     addends = [
         written("bias", start + (bias if position is BiasPosition.FIRST else 0), 64, Overflow.SATURATE),
-        *(move_point(x, point.partial, point.accumulator, spec.accumulator.rounding) for x in sums),
+        *(
+            move_point(x, point.partial, point.accumulator, spec.accumulator.rounding or Rounding.NEAREST_EVEN)
+            for x in sums
+        ),
         bias if position is BiasPosition.LAST else 0,
     ]
     register = unlimited = least = most = 0

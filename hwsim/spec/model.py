@@ -2,32 +2,24 @@
 
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
 
 from hwsim.errors import FormatError, SpecError
 from hwsim.formats import Format
 from hwsim.formats.definitions import read_definitions, write_definitions
+from hwsim.formats.multipliers import Multiplier
 from hwsim.formats.registry import key_of
-from hwsim.spec.formats import BoundName, FormatName, with_used
+from hwsim.spec import stages
+from hwsim.spec.formats import EXACT_NAMES, BoundName, FormatName, MultiplierName, Scope, with_used
 from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest
+from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, apply_layer_changes
-from hwsim.spec.sections import BiasPosition, Dataflow, Datapath, Section, ZeroPoints
+from hwsim.spec.sections import EXACT, Dataflow, Datapath, Section
 
 VERSION = 1
-# Together with 33-bit operands and any K, this keeps every sum inside the widest kernel's 128 bits.
-MAX_GUARD_BITS = 24
-
-
-class FractionBits(NamedTuple):
-    """Where the binary point lies at each stage. A negative count means that low bits were dropped."""
-
-    exact_product: int
-    product: int
-    partial: int
-    accumulator: int
-    bias: int
+_BESIDE_THE_KEYS = {"layers", "formats", "multipliers"}
 
 
 class Spec(Datapath):
@@ -39,33 +31,46 @@ class Spec(Datapath):
     formats: tuple[FormatName, ...] = ()
     """Those that it defines, and the plug-ins that it uses."""
 
+    multipliers: tuple[MultiplierName, ...] = ()
+
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        for section in ("inputs", "weights", "outputs"):
-            if self.zero_points is ZeroPoints.UNSUPPORTED and not getattr(self, section).symmetric:
-                raise ValueError(f"zero_points: unsupported needs {section}.symmetric: true")
-        points = self.fraction_bits
-        for level, before in (("partial", points.product), ("accumulator", points.partial)):
-            low, high = points.exact_product - 62, min(before, points.exact_product) + MAX_GUARD_BITS
-            if not low <= getattr(points, level) <= high:
-                raise ValueError(f"{level}.fraction_bits must be from {low} to {high} with these operands")
+        for stage in ("product", "partial", "accumulator"):
+            if (level := getattr(self, stage)).format is not None:
+                bits = stages.exact_width(self)[0] if level.format == EXACT else level.format.meaning.bits
+                vars(self)[stage] = level.model_copy(update={"bits": bits})
+        for reason in refusals(self):
+            raise ValueError(reason)
         return self
 
     @property
-    def fraction_bits(self) -> FractionBits:
-        exact = self.inputs.number_format.fraction_bits + self.weights.number_format.fraction_bits
-        product = exact - self.product.drop_bits
-        partial = product if self.partial.fraction_bits is None else self.partial.fraction_bits
-        accumulator = partial if self.accumulator.fraction_bits is None else self.accumulator.fraction_bits
-        after_readout = self.requantize.readout_shift if self.bias.position is BiasPosition.OUTPUT else 0
-        return FractionBits(exact, product, partial, accumulator, accumulator - after_readout)
+    def is_integer(self) -> bool:
+        """Whether it runs as integer arithmetic. Otherwise its stages are defined on real numbers."""
+        return stages.is_integer(self)
+
+    @property
+    def fraction_bits(self) -> stages.FractionBits:
+        return stages.fraction_bits(self)
+
+    @property
+    def registers(self) -> stages.Registers:
+        return stages.registers(self)
+
+    @property
+    def accumulator_name(self) -> str:
+        """Such as fp32, 32-bit or exact 66-bit."""
+        level = self.accumulator
+        if level.format is not None:
+            return f"exact {level.bits}-bit" if level.format == EXACT else str(level.format)
+        is_plain = stages.has_integer_operands(self) and self.is_integer and level.fraction_bits is None
+        return f"{level.bits}-bit" if is_plain else f"{level.bits}-bit ({self.fraction_bits.accumulator} fraction bits)"
 
     @property
     def partial_terms(self) -> int | None:
-        """The products in one partial sum; None if it runs over all of k, or if there is no partial sum."""
+        """The products in one partial sum; None if it runs over all of k or of a block, or if there is none."""
         if self.partial.bits is None or self.partial.terms is not None:
             return self.partial.terms
-        return None if self.array.dataflow is Dataflow.OUTPUT_STATIONARY else self.array.rows
+        return None if self.array.dataflow is Dataflow.OUTPUT_STATIONARY or stages.has_blocks(self) else self.array.rows
 
     @property
     def scope(self) -> dict[str, Format]:
@@ -74,7 +79,7 @@ class Spec(Datapath):
 
     def to_dict(self, without_code: bool = False) -> Settings:
         """Every setting, in the layout of a spec file. With `without_code`, no format needs its plug-in."""
-        settings = self.model_dump(mode="json", exclude={"layers", "formats"})
+        settings = self.model_dump(mode="json", exclude=_BESIDE_THE_KEYS)
         heading = {key: settings.pop(key) for key in DOCUMENT_KEYS}
         if definitions := write_definitions(self.scope.values(), without_code):
             heading["formats"] = definitions
@@ -83,43 +88,38 @@ class Spec(Datapath):
     def updated(self, changes: Mapping[Any, Any]) -> "Spec":
         """A copy with settings changed. Keys are dotted or nested; layers.PATTERN.KEY adds a layer rule."""
         own, rules = apply_layer_changes(self.layers, changes)
-        scope = self.scope
+        scope = Scope(self.scope, {str(multiplier): multiplier for multiplier in self.multipliers})
         for key in [key for key in own if str(key).strip().lower() == "formats"]:
             try:
-                scope = read_definitions(own.pop(key) or {}, scope)
+                scope = scope._replace(formats=read_definitions(own.pop(key) or {}, scope.formats))
             except FormatError as error:
                 raise SpecError(str(error)) from error
         given, before = flatten(own, DOCUMENT_KEYS), self.flat()
-        settings = before | given
+        settings = _merged(before, given)
         if str(settings["version"]) != str(VERSION):
             raise SpecError(f"this hwsim reads specs of version {VERSION}, not {settings['version']}")
         plain = _validated(settings, scope)
-        for level in ("product", "partial"):
-            if f"{level}.overflow" in given and f"{level}.bits" not in given and getattr(plain, level).bits is None:
-                raise SpecError(f"{level}.overflow does nothing until {level}.bits is set")
+        _check_all_count(given, plain)
         checked, after = list(_checked_rules(rules, settings, scope)), plain.flat()
         layers = tuple(rule for rule, _ in checked)
-        scope = with_used(
-            scope, (name for spec in (plain, *(applied for _, applied in checked)) for name in spec._names)
-        )
-        formats = tuple(map(BoundName, scope.values()))
-        is_same = (
-            layers == self.layers
-            and plain._names == self._names
-            and all(after[key] == before[key] for key in datapath_keys())
+        names = [name for spec in (plain, *(applied for _, applied in checked)) for name in spec._names]
+        formats = tuple(map(BoundName, with_used(scope.formats, names).values()))
+        multipliers = tuple({str(name): name for name in names if isinstance(name, Multiplier)}.values())
+        is_same = (layers, plain._names) == (self.layers, self._names) and all(
+            after[k] == before[k] for k in datapath_keys()
         )
         # What was said of one datapath does not hold for another.
         outdated = {} if is_same else {key: "" for key in ("description", "evidence") if key not in given}
-        return plain.model_copy(update={"layers": layers, "formats": formats, **outdated})
+        return plain.model_copy(update={"layers": layers, "formats": formats, "multipliers": multipliers, **outdated})
 
     @property
-    def _names(self) -> list[BoundName]:
+    def _names(self) -> list[str]:
         sections = (section for section in vars(self).values() if isinstance(section, Section))
-        return [value for section in sections for value in vars(section).values() if isinstance(value, BoundName)]
+        return [x for section in sections for x in vars(section).values() if isinstance(x, BoundName | Multiplier)]
 
     def flat(self) -> Settings:
         """Every setting but the layer rules and the formats' definitions, by dotted key."""
-        return flatten(self.model_dump(mode="json", exclude={"layers", "formats"}), DOCUMENT_KEYS)
+        return flatten(self.model_dump(mode="json", exclude=_BESIDE_THE_KEYS), DOCUMENT_KEYS)
 
     def for_layer(self, name: str, kind: str) -> "Spec":
         """The spec that one layer runs on. A product of two activations has `inputs.format` on both sides."""
@@ -132,28 +132,82 @@ class Spec(Datapath):
 
 @lru_cache(maxsize=256)
 def _resolved(spec: Spec, settings: tuple[tuple[str, Any], ...], two_activations: bool) -> Spec:
-    plain = spec.model_copy(update={"layers": ()}).updated(dict(settings))
-    return plain.updated({"weights.format": plain.inputs.format}) if two_activations else plain
+    plain = spec.model_copy(update={"layers": ()})
+    changes = dict(settings)
+    if two_activations:
+        inputs = plain.flat() | changes
+        is_grouped = isinstance(inputs["inputs.granularity"], int)
+        changes |= {f"weights.{key}": inputs[f"inputs.{key}"] for key in ("format", "flush_subnormals")}
+        if is_grouped or isinstance(inputs["weights.granularity"], int):
+            changes["weights.granularity"] = inputs["inputs.granularity"] if is_grouped else "channel"
+    return plain.updated(changes)
 
 
-def _checked_rules(
-    rules: dict[str, Settings], settings: Settings, scope: dict[str, Format]
-) -> Iterator[tuple[LayerRule, Spec]]:
+def _merged(before: Settings, given: Settings) -> Settings:
+    """A register has either `bits` or a `format`. Setting one drops the other, with what belonged to it."""
+    settings, given = dict(before), dict(given)
+    if key_of(given.get("accumulator.bits")) == EXACT:
+        given["accumulator.format"] = given.pop("accumulator.bits")
+    for stage in ("product", "partial", "accumulator"):
+        bits, fmt, was = f"{stage}.bits", f"{stage}.format", _kind(before[f"{stage}.format"])
+        new = _kind(given[fmt]) if fmt in given else "fixed" if bits in given else was
+        if new != was:
+            fresh: Settings = {
+                "format": None,
+                "bits": 32 if stage == "accumulator" else None,
+                "flush_subnormals": False,
+            }
+            fresh |= {"overflow": "ieee" if new == "float" else "saturate", "fraction_bits": None}
+            if stage == "product":
+                fresh["rounding"] = "nearest_even" if new == "float" else "floor"
+            settings |= {key: value for name, value in fresh.items() if (key := f"{stage}.{name}") in settings}
+        if fmt in given and given[fmt] is not None and given.get(bits) is None:
+            given.pop(bits, None)
+    return settings | given
+
+
+def _kind(fmt: object) -> str:
+    return "fixed" if fmt is None else EXACT if key_of(fmt) in EXACT_NAMES else "float"
+
+
+def _check_all_count(given: Settings, spec: Spec) -> None:
+    for stage in ("product", "partial", "accumulator"):
+        level, bits = getattr(spec, stage), given.get(f"{stage}.bits")
+        if f"{stage}.overflow" in given and f"{stage}.bits" not in given and level.bits is None:
+            raise SpecError(f"{stage}.overflow does nothing until {stage}.bits or {stage}.format is set")
+        if level.format is not None and str(bits).isdecimal() and int(str(bits)) != level.bits:
+            raise SpecError(
+                f"{stage} has either bits or a format, and {level.format} has {level.bits} bits, not {bits}"
+            )
+    for section, switch in (("fused", "alignment_bits"), ("tree", "format")):
+        idle = [key for key in given if key.startswith(f"{section}.") and key != "tree.size"]
+        if idle and f"{section}.{switch}" not in given and getattr(getattr(spec, section), switch) is None:
+            raise SpecError(f"{idle[0]} does nothing until {section}.{switch} is set")
+
+
+def _checked_rules(rules: dict[str, Settings], settings: Settings, scope: Scope) -> Iterator[tuple[LayerRule, Spec]]:
     """A rule must make sense on the whole spec, or on top of the rules before it."""
     earlier = settings
     for pattern, rule in rules.items():
         try:
             try:
-                applied = _validated(settings | rule, scope)
+                applied = _validated(_merged(settings, rule), scope)
             except SpecError:
-                applied = _validated(earlier | rule, scope)
+                applied = _validated(_merged(earlier, rule), scope)
         except SpecError as error:
             raise SpecError(f"layers.{pattern}: {error}") from error
-        earlier = earlier | rule
-        yield LayerRule(pattern, tuple((key, applied.flat()[key]) for key in rule)), applied
+        earlier = _merged(earlier, rule)
+        yield LayerRule(pattern, tuple(_as_applied(rule, applied))), applied
 
 
-def _validated(settings: Settings, scope: dict[str, Format]) -> Spec:
+def _as_applied(rule: Settings, applied: Spec) -> Iterator[tuple[str, Any]]:
+    settings = applied.flat()
+    for key, value in rule.items():
+        key = "accumulator.format" if key == "accumulator.bits" and key_of(value) == EXACT else key
+        yield key, settings[key]
+
+
+def _validated(settings: Settings, scope: Scope) -> Spec:
     for key in ("name", "description", "evidence"):
         settings = settings | {key: "" if settings[key] is None else str(settings[key])}
     try:

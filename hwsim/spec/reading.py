@@ -24,6 +24,7 @@ class _Loader(yaml.SafeLoader):
 
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {}  # type: ignore[misc]
     depth = 0
+    folder = Path()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self.depth += 1
@@ -35,12 +36,20 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         seen = set()
-        for key, _ in node.value if isinstance(node, yaml.MappingNode) else ():
+        for key, value in node.value if isinstance(node, yaml.MappingNode) else ():
             if not isinstance(key, yaml.ScalarNode):
                 raise SpecError(f"line {key.start_mark.line + 1}: a key must be a name")
             if key.value in seen:
                 raise SpecError(f"line {key.start_mark.line + 1}: '{key.value}' is set twice")
             seen.add(key.value)
+            if (
+                key.value.lower().endswith("multiplier")
+                and isinstance(value, yaml.ScalarNode)
+                and value.value.lower().endswith(".npy")
+            ):
+                value.value = os.path.abspath(
+                    self.folder / os.path.expanduser(value.value)
+                )  # A table lies beside the file that names it.
         return super().construct_mapping(node, deep)
 
 
@@ -77,7 +86,7 @@ def load_spec(source: StrPath | Mapping[str, Any] | Spec, overrides: Mapping[str
         raise SpecError(f"an accelerator is a preset's name, a YAML file or a mapping, not a {type(source).__name__}")
     elif _names_a_file(source):
         try:
-            spec = _from_document(_parse(read_text(source, MAX_BYTES)), Path(source).stem)
+            spec = _from_document(_parse(read_text(source, MAX_BYTES), Path(source).parent), Path(source).stem)
         except SpecError as error:
             raise SpecError(f"{source}: {error}") from error
     else:
@@ -100,9 +109,11 @@ def _from_document(document: Mapping[str, Any], default_name: str) -> Spec:
     return base.updated({"name": default_name}).updated(settings)
 
 
-def _parse(text: str) -> Mapping[str, Any]:
+def _parse(text: str, folder: Path = _PRESETS) -> Mapping[str, Any]:
     try:
-        document = yaml.load(text.replace("\xa0", " "), _Loader)
+        loader = _Loader(text.replace("\xa0", " "))
+        loader.folder = folder
+        document = loader.get_single_data()
     except yaml.MarkedYAMLError as error:
         mark, problem = error.problem_mark, f"{error.problem}"
         if "alias" in f"{error.context} {problem}":

@@ -2,14 +2,25 @@
 
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    model_validator,
+)
 
 from hwsim.arith.modes import Choice, Overflow, Rounding
-from hwsim.formats import IntegerFormat
+from hwsim.formats import BlockFormat, Format, IntegerFormat
 from hwsim.formats.scaling import Calibration, ScaleRule
-from hwsim.spec.formats import FormatName, named
+from hwsim.spec.formats import EXACT as EXACT
+from hwsim.spec.formats import FormatName, FormatOrExact, MultiplierName, named
 
 MAX_LEFT_SHIFT = 16
+MAX_SUM_BITS = 8192
 
 
 class Dataflow(Choice):
@@ -58,6 +69,16 @@ class Granularity(Choice):
     TOKEN = "token"
 
 
+class Addend(Choice):
+    EARLY = "early"
+    LATE = "late"
+
+
+class NanCode(Choice):
+    QUIET = "quiet"
+    ALL_ONES = "all_ones"
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
 
@@ -72,20 +93,18 @@ class Section(BaseModel):
 
 def _not_stochastic(mode: Rounding) -> Rounding:
     if mode is Rounding.STOCHASTIC:
-        raise ValueError("only requantize.rounding can be stochastic")
+        raise ValueError(
+            "only requantize.rounding can be stochastic, and that of a partial sum or an accumulator in a float"
+        )
     return mode
 
 
-def _integer_overflow(name: object) -> Overflow:
-    if str(name).strip().lower() == Overflow.IEEE:
-        raise ValueError("an integer register has no infinity or NaN; use saturate, wrap or error")
-    return Overflow.parse(name, without=Overflow.IEEE)
-
-
-def _named_granularity(given: object) -> Granularity:
-    if not isinstance(given, str) or given.strip().isdigit():
-        raise ValueError("scales that change along k cannot leave an integer sum; use tensor, channel or token")
-    return Granularity.parse(given)
+def _grouping(given: object) -> Granularity | int:
+    if not str(given).strip().lstrip("+-").isdecimal():
+        return Granularity.parse(given)
+    if not 2 <= int(str(given)) <= 1 << 24:
+        raise ValueError(f"a group has from 2 to {1 << 24} values, not {given}")
+    return int(str(given))
 
 
 def between(low: int, high: int) -> AfterValidator:
@@ -98,11 +117,13 @@ def between(low: int, high: int) -> AfterValidator:
 
 
 Width = Annotated[int, between(2, 64)]
+SumWidth = Annotated[int, between(2, MAX_SUM_BITS)]
 Count = Annotated[int, between(1, 1 << 24)]
 Shift = Annotated[int, between(0, 62)]
 AnyRounding = Annotated[Rounding, BeforeValidator(Rounding.parse)]
 FixedRounding = Annotated[AnyRounding, AfterValidator(_not_stochastic)]
-IntegerOverflow = Annotated[Overflow, BeforeValidator(_integer_overflow)]
+AnyOverflow = Annotated[Overflow, BeforeValidator(Overflow.parse)]
+Grouping = Annotated[Granularity | int, PlainValidator(_grouping), PlainSerializer(lambda x: x)]
 
 
 class PeArray(Section):
@@ -122,44 +143,51 @@ class Tensors(Section):
     percentile: Annotated[float, between(50, 100)] = 99.99
 
     @property
-    def number_format(self) -> IntegerFormat:
-        fmt = self.format.meaning
-        assert isinstance(fmt, IntegerFormat)
-        return fmt
-
-    @model_validator(mode="after")
-    def _check_format(self) -> Self:
-        if not isinstance(self.format.meaning, IntegerFormat):
-            raise ValueError(f"the datapath takes integer and fixed-point formats, not {self.format}")
-        return self
+    def number_format(self) -> Format:
+        return self.format.meaning
 
     @property
     def rule(self) -> ScaleRule:
-        return ScaleRule(self.number_format, self.symmetric, self.power_of_two, self.calibration, self.percentile)
+        """Only integers have zero points."""
+        symmetric = self.symmetric or not isinstance(self.number_format, IntegerFormat)
+        return ScaleRule(self.number_format, symmetric, self.power_of_two, self.calibration, self.percentile)
 
 
-class Inputs(Tensors):
+class Operands(Tensors):
+    granularity: Grouping = Granularity.TENSOR
+    flush_subnormals: bool = False
+
+    @property
+    def block_size(self) -> int | None:
+        """How many values along k share a scale that is applied inside the sum."""
+        if isinstance(self.granularity, int):
+            return self.granularity
+        return self.number_format.block_size if isinstance(self.number_format, BlockFormat) else None
+
+
+class Inputs(Operands):
     symmetric: bool = False
     calibration: Annotated[Calibration, BeforeValidator(Calibration.parse)] = Calibration.MSE
     dynamic: bool = False
-    granularity: Annotated[Granularity, BeforeValidator(_named_granularity)] = Granularity.TENSOR
 
     @model_validator(mode="after")
     def _check_granularity(self) -> Self:
         if self.granularity is Granularity.CHANNEL:
-            raise ValueError("granularity is tensor or token: an input's channels lie along k")
-        if self.granularity is Granularity.TOKEN and not self.dynamic:
-            raise ValueError("a scale for each token needs inputs.dynamic: true")
+            raise ValueError("granularity is tensor, token or a group size: an input's channels lie along k")
+        if self.granularity is not Granularity.TENSOR and not (
+            self.dynamic or isinstance(self.number_format, BlockFormat)
+        ):
+            raise ValueError(f"a scale for each {'group' if self.block_size else 'token'} needs inputs.dynamic: true")
         return self
 
 
-class Weights(Tensors):
-    granularity: Annotated[Granularity, BeforeValidator(_named_granularity)] = Granularity.CHANNEL
+class Weights(Operands):
+    granularity: Grouping = Granularity.CHANNEL
 
     @model_validator(mode="after")
     def _check_granularity(self) -> Self:
         if self.granularity is Granularity.TOKEN:
-            raise ValueError("granularity is tensor or channel")
+            raise ValueError("granularity is tensor, channel or a group size")
         return self
 
 
@@ -169,37 +197,60 @@ class Outputs(Tensors):
 
 
 class Product(Section):
+    multiplier: MultiplierName | None = None
     drop_bits: Shift = 0
     rounding: FixedRounding = Rounding.FLOOR
     bits: Width | None = None
-    overflow: IntegerOverflow = Overflow.SATURATE
+    format: FormatName | None = None
+    overflow: AnyOverflow = Overflow.SATURATE
+    flush_subnormals: bool = False
 
 
 class Tree(Section):
     size: Count = 1
+    format: FormatName | None = None
+    rounding: FixedRounding = Rounding.NEAREST_EVEN
+    overflow: AnyOverflow = Overflow.IEEE
+    flush_subnormals: bool = False
+
+
+class Fused(Section):
+    """A dot-product unit that aligns a tree's products to the largest, adds them, and rounds once."""
+
+    alignment_bits: Annotated[int, between(0, 48)] | None = None
+    rounding: FixedRounding = Rounding.TOWARD_ZERO
+    normalize: bool = False
+    addend: Annotated[Addend, BeforeValidator(Addend.parse)] = Addend.EARLY
+    result_bits: Annotated[int, between(1, 31)] | None = None
+    result_rounding: FixedRounding = Rounding.NEAREST_EVEN
 
 
 class Level(Section):
-    """One level of summation."""
+    """One level of summation. With a `format`, its `bits` follow from that."""
 
-    bits: Width | None = None
-    overflow: IntegerOverflow = Overflow.SATURATE
-    fraction_bits: Annotated[int, between(-62, 160)] | None = None
-    rounding: FixedRounding = Rounding.NEAREST_EVEN
+    bits: SumWidth | None = None
+    overflow: AnyOverflow = Overflow.SATURATE
+    fraction_bits: Annotated[int, between(-MAX_SUM_BITS, MAX_SUM_BITS)] | None = None
+    rounding: AnyRounding | None = Rounding.NEAREST_EVEN
+    flush_subnormals: bool = False
+    random_bits: Annotated[int, between(1, 32)] = 16
 
 
 class Partial(Level):
+    format: FormatName | None = None
     terms: Count | None = None
 
     @model_validator(mode="after")
     def _check_present(self) -> Self:
-        if self.bits is None and (self.terms is not None or self.fraction_bits is not None):
-            raise ValueError("there is no partial sum until partial.bits is set")
+        if self.bits is None and self.format is None and (self.terms is not None or self.fraction_bits is not None):
+            raise ValueError("there is no partial sum until partial.bits or partial.format is set")
         return self
 
 
 class Accumulator(Level):
-    bits: Width = 32
+    bits: SumWidth = 32
+    format: FormatOrExact | None = None
+    nan: Annotated[NanCode, BeforeValidator(NanCode.parse)] = NanCode.QUIET
 
 
 class Bias(Section):
@@ -248,6 +299,7 @@ class Datapath(Section):
     zero_points: Annotated[ZeroPoints, BeforeValidator(ZeroPoints.parse)] = ZeroPoints.FOLD
     product: Product = Field(default_factory=Product)
     tree: Tree = Field(default_factory=Tree)
+    fused: Fused = Field(default_factory=Fused)
     partial: Partial = Field(default_factory=Partial)
     accumulator: Accumulator = Field(default_factory=Accumulator)
     bias: Bias = Field(default_factory=Bias)

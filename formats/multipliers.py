@@ -1,0 +1,174 @@
+"""Multipliers that are not exact: a function or a table over the operands' codes."""
+
+import hashlib
+import os
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from hwsim.arith.arrays import Array, as_numbers
+from hwsim.errors import FormatError, HwsimError, first_line, suggest
+from hwsim.formats.base import Format
+from hwsim.formats.guards import NAME
+from hwsim.formats.spans import Span, element_of
+from hwsim.usercode import described_failure
+
+MAX_INDEX_BITS = 20
+F = TypeVar("F", bound=Callable[..., Any])
+Source = Callable[[Format, Format], Any]
+"""Gives the table for two formats."""
+
+
+class Multiplier(str):
+    """A name, bound to what gives table[a's code, b's code], the product's value."""
+
+    source: Source
+    tables: dict[tuple[str, str], tuple[Array, Span]]
+
+    def __new__(cls, name: str, source: Source) -> Self:
+        multiplier = super().__new__(cls, name)
+        multiplier.source, multiplier.tables = source, {}
+        return multiplier
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Multiplier, (str(self), self.source)
+
+    def __eq__(self, other: object) -> bool:
+        return str(self) == str(other) and (not isinstance(other, Multiplier) or self.source == other.source)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
+
+    def table(self, a: Format, b: Format) -> tuple[Array, Span]:
+        """As float64, with the span of its entries."""
+        a, b = element_of(a), element_of(b)
+        if (a.name, b.name) not in self.tables:
+            shape = 1 << a.bits, 1 << b.bits
+            if a.bits + b.bits > MAX_INDEX_BITS:
+                raise FormatError(f"a multiplier's two operands have at most {MAX_INDEX_BITS} bits, not {a} and {b}")
+            given = as_numbers(self.source(a, b), f"the products of {self}")
+            if given.shape != shape:
+                raise FormatError(f"for {a} by {b}, {self} must be a table of shape {shape}, not {given.shape}")
+            table = given.astype(np.float64, order="C")
+            if given.dtype.kind != "f" and (np.abs(table) >= 1 << 53).any():
+                raise FormatError(f"{self} has a product past 2**53")
+            table[~a.is_code(np.arange(shape[0]))] = table[:, ~b.is_code(np.arange(shape[1]))] = 0
+            table.flags.writeable = False
+            self.tables[a.name, b.name] = table, Span.of(table)
+        return self.tables[a.name, b.name]
+
+
+class Stored:
+    """Tables for given pairs of formats, or one under the key None for any pair."""
+
+    def __init__(self, tables: Mapping[tuple[str, str] | None, Array]) -> None:
+        self.tables = dict(tables)
+        self.digest = hashlib.sha256(
+            repr([(k, t.dtype, t.shape, t.tobytes()) for k, t in tables.items()]).encode()
+        ).hexdigest()
+
+    def __call__(self, a: Format, b: Format) -> Array:
+        table = self.tables.get((a.name, b.name), self.tables.get(None))
+        if table is None:
+            raise FormatError(f"no table of this multiplier was stored for {a} by {b}")
+        return table
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stored) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+
+class _OverCodes:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        self.function, self.name = function, name
+
+    def __call__(self, a: Format, b: Format) -> Any:
+        rows, cols = np.indices((1 << a.bits, 1 << b.bits))
+        try:
+            try:
+                return np.broadcast_to(self.function(rows.copy(), cols.copy()), rows.shape)
+            except (TypeError, ValueError, AttributeError):  # It was written for one pair.
+                return [[self.function(i, j) for j in range(1 << b.bits)] for i in range(1 << a.bits)]
+        except Exception as error:
+            raise FormatError(f"the multiplier {self.name} failed: {described_failure(error)}") from error
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _OverCodes) and self.function is other.function
+
+    def __hash__(self) -> int:
+        return id(self.function)
+
+
+def _mitchell(a: Format, b: Format) -> Array:
+    """Mitchell (1962): 2**e·(1 + f) is taken to have the logarithm e + f, and the sum is turned back likewise."""
+    x, y = a.value_table[:, None], b.value_table[None, :]
+    (f, e), (g, h) = np.frexp(np.abs(x)), np.frexp(np.abs(y))
+    with np.errstate(invalid="ignore", over="ignore"):
+        fractions, exact = 2 * f + 2 * g - 2, x * y
+        magnitudes = np.ldexp(np.where(fractions < 1, 1 + fractions, 2 * fractions), e + h - 2)
+    return np.where(np.isfinite(exact) & (exact != 0), np.copysign(magnitudes, exact), exact)
+
+
+_BUILT_IN = {"mitchell": Multiplier("mitchell", _mitchell)}
+_registered: dict[str, Multiplier] = {}
+
+
+def register_multiplier(function: F, name: str | None = None) -> F:
+    """Make `function(a_code, b_code)`, which gives the product's value, known to `product.multiplier`.
+
+    It gets two int64 arrays, or one pair at a time if that fails. A later function of the same name replaces it.
+    """
+    key = str(name or getattr(function, "__name__", "")).lower()
+    if not callable(function) or not NAME.fullmatch(key) or key.endswith(".npy"):
+        raise FormatError(f"register_multiplier takes a function of two codes and a plain name, not {key!r}")
+    if key in _BUILT_IN:
+        raise FormatError(f"the name '{key}' already belongs to a built-in multiplier; choose another")
+    _registered[key] = Multiplier(key, _OverCodes(function, key))
+    return function
+
+
+def is_findable(multiplier: Multiplier) -> bool:
+    """Whether its name alone leads to it."""
+    return multiplier.lower().endswith(".npy") or (_BUILT_IN | _registered).get(multiplier) == multiplier
+
+
+def get_multiplier(given: Any, scope: Mapping[str, Multiplier]) -> Multiplier:
+    """From a name, a .npy file, a function or a table."""
+    if isinstance(given, Multiplier):
+        return given
+    if callable(given):
+        name = getattr(given, "__name__", "").strip("<>").lower() or "function"
+        known = _registered.get(name)
+        return (
+            known
+            if known and known.source == _OverCodes(given, name)
+            else Multiplier(f"{name}@{id(given):x}", _OverCodes(given, name))
+        )
+    if not isinstance(given, str | os.PathLike):
+        stored = Stored({None: np.array(as_numbers(given, "a multiplier's table"))})
+        return Multiplier(f"table@{stored.digest[:8]}", stored)
+    name, known_names = str(given).strip(), {**_BUILT_IN, **_registered, **scope}
+    if found := known_names.get(name) or known_names.get(name.lower()):
+        return found
+    if not name.lower().endswith(".npy"):
+        raise FormatError(f"unknown multiplier '{name}', which is no .npy file either; {suggest(name, known_names)}")
+    path = os.path.abspath(os.path.expanduser(name))
+    return Multiplier(path, Stored({None: _read_table(path)}))
+
+
+def _read_table(path: str) -> Array:
+    try:
+        mapped = np.load(path, mmap_mode="r", allow_pickle=False)
+        if not isinstance(mapped, np.ndarray) or mapped.size > 1 << MAX_INDEX_BITS:
+            raise FormatError(f"{path} must hold one table of at most 2**{MAX_INDEX_BITS} products")
+        return np.array(as_numbers(mapped, path))
+    except HwsimError:
+        raise
+    except Exception as error:  # A damaged header can raise nearly anything.
+        reason = getattr(error, "strerror", None) or f"np.save did not write it, or it is damaged ({first_line(error)})"
+        raise FormatError(f"cannot read {path}: {reason}") from error

@@ -1,0 +1,24 @@
+# The tensor core of NVIDIA's Ada, on bf16 operands.
+version: 1
+name: ada-bf16
+description: Ada tensor core, bf16; blocks of 8 products aligned to 24 bits, 23-bit result
+evidence: "Measured silicon: 5,000 recorded dot products for each operand and result type"
+
+array: {timing: unmodelled}
+
+inputs: {format: bf16}
+weights: {format: bf16}
+outputs: {format: fp32}
+
+tree: {size: 8}
+fused:
+  alignment_bits: 24      # kept below the block's largest exponent, c's included
+  rounding: toward_zero
+  normalize: false        # a product's significand lies in [0, 4)
+  addend: early
+  result_bits: 23
+  result_rounding: toward_zero
+# With rounding null, a register of at least result_bits takes result_rounding; fp16 takes nearest_even.
+partial: {rounding: null}
+accumulator: {format: fp32, rounding: null, nan: all_ones}
+bias: {position: output}

@@ -1,0 +1,24 @@
+# The tensor core of NVIDIA's B200, on tf32 operands.
+version: 1
+name: b200-tf32
+description: B200 tensor core, tf32; blocks of 8 products aligned to 25 bits, 23-bit result
+evidence: "Documentation only: said to equal H100's, and no recording was run"
+
+array: {timing: unmodelled}
+
+inputs: {format: tf32}
+weights: {format: tf32}
+outputs: {format: fp32}
+
+tree: {size: 8}
+fused:
+  alignment_bits: 25      # kept below the block's largest exponent, c's included
+  rounding: toward_zero
+  normalize: false        # a product's significand lies in [0, 4)
+  addend: early
+  result_bits: 23
+  result_rounding: toward_zero
+# With rounding null, a register of at least result_bits takes result_rounding; fp16 takes nearest_even.
+partial: {rounding: null}
+accumulator: {format: fp32, rounding: null, nan: all_ones}
+bias: {position: output}

@@ -1,0 +1,61 @@
+"""The tensor-core recordings, as operands, settings and the bits that the chips gave."""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+
+import hwsim
+
+TYPES = {"E4M3": "fp8_e4m3", "E5M2": "fp8_e5m2"}
+PROMOTED = {"partial.format": "fp32", "partial.terms": 128}
+
+
+class Recording(NamedTuple):
+    name: str
+    preset: str
+    settings: dict
+    a: np.ndarray
+    b: np.ndarray
+    c: np.ndarray | None
+    d: np.ndarray
+    """float32 bit patterns."""
+    scale: np.float32 | None = None
+
+    def mismatches(self, changes=None, kernels="vector", first=None):
+        chip = hwsim.accelerator(self.preset, self.settings | (changes or {}), kernels=kernels)
+        a, c, d = (x if x is None else x[:first] for x in (self.a, self.c, self.d))
+        result = chip.matmul(a, self.b[:first] if self.b.ndim > 2 else self.b, c)
+        floats = result.values.astype(np.float32) * (1 if self.scale is None else self.scale)
+        is_plain = self.scale is None and result.codes.dtype == np.uint32
+        return int(np.count_nonzero((result.codes if is_plain else floats.view(np.uint32)) != d))
+
+
+def _floats(path, base):
+    words = [[int(word, base) for word in line.split()] for line in path.read_text().splitlines()]
+    return np.array(words, np.uint32).view(np.float32)
+
+
+def read_all(folder):
+    for path in sorted(folder.glob("*/*/d_*.txt")):
+        chip, kind, result = path.parts[-3], path.parts[-2], path.stem[-4:]
+        a, b = (_floats(next(path.parent.glob(f"{name}_*")), 16) for name in "ab")
+        c = next((_floats(found, 2)[..., None] for found in path.parent.glob("c_*")), None)
+        fmt, preset = TYPES.get(kind, kind), f"{chip.lower()}-{'fp8' if kind in TYPES else kind}"
+        settings = {"inputs.format": fmt, "weights.format": fmt, "accumulator.format": result}
+        c = c.astype(np.float16) if result == "fp16" else c
+        d = _floats(path, 2).view(np.uint32)[..., None]
+        yield Recording(f"{chip} {kind} {result}", preset, settings, a[:, None], b[..., None], c, d)
+
+    for entry in json.loads((folder / "RTX4060/manifest.json").read_text()):
+        arrays = np.load(folder / entry["file"])
+        settings = {"inputs.format": entry["fmt_a"], "weights.format": entry["fmt_b"]}
+        a, b = (hwsim.get_format(entry[f"fmt_{name}"]).decode(arrays[name]) for name in "ab")
+        if entry["kind"] == "gemm":
+            settings |= {} if entry["fast_accum"] else PROMOTED
+            yield Recording(entry["file"], "ada-fp8", settings, a, b.T, None, arrays["d"], arrays["scales"].prod())
+            continue
+        c, d = arrays["c"].view(np.float32), arrays["d"]
+        if entry["layout"] == "vector":
+            a, b, c, d = a[:, None], b[:, None], c[:, None, None], d[:, None, None]
+        yield Recording(entry["file"], "ada-fp8", settings, a, b.swapaxes(1, 2), c, d)

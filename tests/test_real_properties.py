@@ -1,0 +1,126 @@
+"""The kernel for datapaths on real numbers, against the reference in fractions and against APyTypes."""
+
+import apytypes
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hwsim
+from hwsim.engine.real_slow import RealReference
+from hwsim.verify.trial import same
+from tests.real_strategies import real_datapaths, real_operand, real_start
+from tests.strategies import KERNELS, generators
+
+pytestmark = pytest.mark.filterwarnings("ignore::hwsim.HwsimWarning")
+
+
+def outcome(call):
+    try:
+        result = call()
+    except hwsim.HwsimError as error:
+        return str(error)
+    counts = result.overflows.by_stage, result.underflows, result.nans, result.observed_bits
+    return result.codes.tolist(), counts, result.overflow_map().tolist()
+
+
+def assert_kernels_equal_the_reference(spec, call):
+    expected = outcome(lambda: call(hwsim.accelerator(spec, kernels="reference")))
+    for kernels in {KERNELS[0], KERNELS[-1]}:
+        assert outcome(lambda: call(hwsim.accelerator(spec, kernels=kernels))) == expected  # noqa: B023
+
+
+@settings(max_examples=900)
+@given(real_datapaths(), generators)
+def test_matmul(spec, rng):
+    m, k, n = rng.integers(1, 6), rng.choice([0, 1, 2, 5, 19, 40]), rng.choice([1, 3, 3, 17])
+    specials, batch = rng.random() < 0.25 and not spec.product.multiplier, (2,) * (rng.random() < 0.2)
+    a = real_operand(rng, spec.inputs.number_format, (*batch, m, k), -1, specials)
+    b = real_operand(rng, spec.weights.number_format, (*batch[: rng.integers(2)], k, n), -2, specials)
+    c = real_start(rng, spec, (m, n))
+    assert_kernels_equal_the_reference(spec, lambda chip: chip.matmul(a, b, c, first_sample=3))
+
+
+@settings(max_examples=250)
+@given(real_datapaths(), generators)
+def test_convolution(spec, rng):
+    groups, channels = [(1, rng.choice([1, 6, 18])), (3, 1), (2, 4)][rng.choice([0, 0, 1, 2])]
+    specials, outputs = rng.random() < 0.2 and not spec.product.multiplier, groups * rng.integers(1, 3)
+    a = real_operand(rng, spec.inputs.number_format, (rng.integers(1, 3), groups * channels, 3, 3), 1, specials)
+    b = real_operand(rng, spec.weights.number_format, (outputs, channels, *rng.integers(1, 3, 2)), 1, specials)
+    c, geometry = real_start(rng, spec, (outputs,)), (rng.integers(1, 3, 2), rng.integers(0, 2, 2), rng.integers(1, 3))
+    assert_kernels_equal_the_reference(spec, lambda chip: chip.conv2d(a, b, c, *geometry, groups))
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides"),
+    [
+        ("fp16", {}),
+        ("fp16", {"accumulator.rounding": "stochastic", "product.format": "fp16"}),
+        ("fp16", {"inputs.format": "posit8_2", "weights.format": "posit8_2", "accumulator.format": "quire"}),
+        ("fp16", {"weights.format": "log8_3", "accumulator.bits": 40}),
+        ("fp16", {"weights.format": "int4", "weights.granularity": 32, "accumulator.format": "fp32"}),
+        ("mxfp8", {"inputs.format": "nvfp4", "weights.format": "mxfp8_e5m2"}),
+        ("h100-fp8", {"partial.format": "fp32", "partial.terms": 128}),
+        ("a100-bf16", {}),
+    ],
+)
+def test_ordinary_numbers_need_no_reference_and_no_thread_count(preset, overrides, monkeypatch, use_threads):
+    """Lost outputs go to the reference, so without this a kernel that lost them all would pass the tests above."""
+    chip, rng = hwsim.accelerator(preset, overrides), np.random.default_rng(0)
+    a = hwsim.quantize(rng.normal(size=(150, 200)), chip.spec.inputs.format)
+    b = hwsim.quantize(
+        rng.normal(size=(200, 70)), chip.spec.weights.format, 0, granularity=chip.spec.weights.block_size
+    )
+    corner = hwsim.QTensor(a.codes[:1], a.format, a.scale[:1] if a.block else a.scale, 0, a.block, a.tensor_scale)
+    expected = chip.using("reference").matmul(corner, b).codes
+    monkeypatch.delattr(RealReference, "completed")
+    use_threads(1)
+    alone = chip.matmul(a, b)
+    use_threads(3)
+    assert (chip.matmul(a, b).codes == alone.codes).all()
+    assert (alone.codes[:1] == expected).all()
+    exact = a.dequantize() @ b.dequantize()
+    assert np.abs(alone.dequantize() - exact).max() < 0.01 * np.abs(exact).max()
+
+
+MODES = {
+    "nearest_even": "TIES_EVEN",
+    "nearest_away": "TIES_AWAY",
+    "toward_zero": "TO_ZERO",
+    "floor": "TO_NEG",
+    "ceil": "TO_POS",
+}
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from([(5, 10), (8, 7), (5, 2), (4, 3)]),
+    st.integers(4, 8),
+    st.integers(2, 23),
+    st.sampled_from(list(MODES)),
+    st.booleans(),
+    generators,
+)
+def test_stepwise_accumulation_equals_apytypes(operand, exponent_bits, mantissa_bits, mode, is_fused, rng):
+    """Its accumulator rounds each product first. The fused kind is built from its exact products and its casts."""
+    fmt, wide = hwsim.FloatFormat(*operand), hwsim.FloatFormat(exponent_bits, mantissa_bits)
+    a, b = (fmt.encode(rng.normal(size=shape) * 2.0 ** rng.integers(-6, 4, shape)) for shape in ((3, 30), (30, 5)))
+    left, right = (apytypes.APyFloatArray.from_bits(codes, *operand) for codes in (a, b))
+    their_mode = getattr(apytypes.QuantizationMode, MODES[mode])
+    settings = {"inputs.format": fmt, "weights.format": fmt, "accumulator.format": wide, "accumulator.rounding": mode}
+    if is_fused:
+        expected = np.zeros((3, 5))
+        for i, j in np.ndindex(3, 5):
+            held = apytypes.APyFloat.from_float(0, exponent_bits, mantissa_bits)
+            for x, y in zip(fmt.decode(a[i]), fmt.decode(b[:, j]), strict=True):
+                with apytypes.APyFloatQuantizationContext(apytypes.QuantizationMode.JAM_UNBIASED):
+                    total = held.cast(11, 52) + apytypes.APyFloat.from_float(x * y, 11, 52)
+                held = total.cast(exponent_bits, mantissa_bits, quantization=their_mode)
+            expected[i, j] = float(held)
+    else:
+        settings |= {"product.format": wide, "product.rounding": mode}
+        with apytypes.APyFloatAccumulatorContext(exponent_bits, mantissa_bits, quantization=their_mode):
+            expected = (left @ right).to_numpy()
+    found = hwsim.accelerator("fp16", settings).matmul(fmt.decode(a), fmt.decode(b)).values
+    assert same(found, expected).all()
