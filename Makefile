@@ -20,7 +20,9 @@ lint: .venv/.dev
 benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.formats
+	$(BIN)/python -m benchmarks.datapaths
 	$(BIN)/python -m benchmarks.accuracy $(PHOTOS)
+	$(BIN)/python -m benchmarks.format_accuracy $(PHOTOS)
 	$(BIN)/python -m benchmarks.pt2e $(PHOTOS)
 	$(BIN)/python -m benchmarks.memory $(PHOTOS)
 

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -77,6 +77,11 @@ class Format(ABC):
         """The scale for numbers whose largest magnitude is `amax`. This one takes it to the format's largest."""
         return amax / max(self.max_value, -self.min_value)
 
+    @property
+    def full_scale(self) -> float:
+        """Where the scale rules of a block format put a block's largest magnitude."""
+        return self.max_value if self.max_value > 0 else -self.min_value
+
     def midpoints(self, low: Array, high: Array) -> Array | None:
         """Where the nearest modes change from each `low` to the next value, `high`. None means halfway."""
         return None
@@ -135,7 +140,10 @@ class Format(ABC):
     @cached_property
     def half_lines(self) -> tuple[HalfLine, HalfLine]:
         """The positive values, and the negative ones."""
-        table, ends = guards.usable_table(self), (self.past_max, self.midpoints, self.ties_go_up)
+        table, ends = (
+            guards.usable_table(self),
+            (self.past_max, partial(guards.checked_midpoints, self), self.ties_go_up),
+        )
         with np.errstate(invalid="ignore"):
             return table_half_line(table, False, *ends), table_half_line(table, True, *ends)
 
@@ -176,7 +184,9 @@ class Format(ABC):
         return np.ones(patterns.shape, bool)
 
     def checked_codes(self, codes: ArrayLike) -> Array:
-        given = as_numbers(codes, "codes")
+        from hwsim.formats.exchange import as_patterns  # It knows the catalogue, which is made of formats.
+
+        given = codes if isinstance(codes, np.ndarray) and codes.dtype.kind in "iu" else as_patterns(codes, self)
         integers, bad = as_integers(given, 0, (1 << self.bits) - 1)
         if bad is not None:
             raise FormatError(

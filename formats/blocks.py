@@ -25,7 +25,7 @@ class BlockRule(Choice):
     FLOOR = "floor"
     """OCP MX: 2**(⌊log2 amax⌋ − ⌊log2 largest element⌋). A block's largest numbers may saturate."""
     CEIL = "ceil"
-    """The least scale at which nothing saturates."""
+    """The least that is at least amax / largest element."""
     NEAREST = "nearest"
     """The nearest to amax / largest element."""
 
@@ -92,15 +92,20 @@ class BlockFormat(Format):
     def tensor_scale_for(self, amax: Array) -> Array:
         if self.tensor_scale is None:
             return np.ones(())
-        wanted = checked_rule(self.element.scale_for, amax, self.name) / self.scale.max_value
+        wanted = self._covering(amax) / self.scale.max_value
         return np.where(amax == 0, 1.0, _rounded(self.tensor_scale, wanted, Rounding.NEAREST_EVEN))
+
+    def _covering(self, amax: Array) -> Array:
+        if has_own_scale_rule(self.element):
+            return checked_rule(self.element.scale_for, amax, self.name)
+        return np.asarray(amax / self.element.full_scale)
 
     def block_scales(self, amax: Array, tensor_scale: Array) -> Array:
         """Values of the scale format, for blocks with these largest magnitudes."""
         with np.errstate(over="ignore", under="ignore"):
             amax = amax if self.tensor_scale is None else np.asarray(amax / tensor_scale)
             if self.rule is BlockRule.FLOOR:
-                largest_exponent = math.frexp(max(self.element.max_value, 0) or self.element.min_value)[1] - 1
+                largest_exponent = math.frexp(self.element.full_scale)[1] - 1
                 powers = np.asarray(amax.view(np.uint64) & _EXPONENT_FIELD).view(np.float64)
                 powers *= math.ldexp(1, -largest_exponent)
                 if _is_exponent(self.scale):  # It has every power of two in its range.
@@ -108,7 +113,7 @@ class BlockFormat(Format):
                 else:
                     scales = _rounded(self.scale, powers, Rounding.FLOOR)
             else:
-                wanted = checked_rule(self.rule if callable(self.rule) else self.element.scale_for, amax, self.name)
+                wanted = checked_rule(self.rule, amax, self.name) if callable(self.rule) else self._covering(amax)
                 scales = _rounded(
                     self.scale, wanted, Rounding.CEIL if self.rule is BlockRule.CEIL else Rounding.NEAREST_EVEN
                 )
@@ -139,6 +144,10 @@ class BlockFormat(Format):
     @property
     def float_fields(self) -> lookup.Fields | None:
         return self.element.float_fields
+
+    @property
+    def full_scale(self) -> float:
+        return self.element.full_scale
 
     @cached_property
     def min_value(self) -> float:

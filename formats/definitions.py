@@ -142,7 +142,7 @@ def _is_data(fmt: Format) -> bool:
     if type(fmt) in FAMILIES.values():
         return not callable(getattr(fmt, "rule", None))
     is_plain = is_derived(fmt) and not has_own_scale_rule(fmt) and fmt.past_max is None
-    return is_plain and fmt.bits <= MAX_TABLE_BITS
+    return is_plain and fmt.bits <= MAX_TABLE_BITS and type(fmt).is_code is Format.is_code
 
 
 def _is_composed(fmt: Format) -> bool:

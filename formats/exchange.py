@@ -20,7 +20,7 @@ def _dtype_name(fmt: Format) -> str:
 
 def _patterns(codes: Any, fmt: Format) -> Array:
     """The caller's own array, if it has the unsigned type that `encode` gives."""
-    given = as_numbers(codes, "codes")
+    given = as_patterns(codes, fmt)
     if given.dtype != pattern_dtype(fmt.bits) or (fmt.bits < 8 * given.itemsize and given.max(initial=0) >> fmt.bits):
         return fmt.checked_codes(given).astype(pattern_dtype(fmt.bits))
     return given
@@ -63,3 +63,18 @@ def codes_of(array: Any) -> tuple[Array, Format]:
     if is_tensor:
         return array.detach().cpu().view(getattr(torch, pattern_dtype(fmt.bits).name)).numpy(), fmt
     return np.asarray(array).view(pattern_dtype(fmt.bits)), fmt
+
+
+def as_patterns(codes: Any, expected: Format | int) -> Array:
+    """Where codes are asked for, an array of a narrow float type gives its bits, and never its values."""
+    name = key_of(getattr(codes, "dtype", ""))
+    if hasattr(codes, "codes"):
+        raise FormatError(f"this takes codes; pass the {type(codes).__name__}'s .codes")
+    if "float" not in name or name in ("float32", "float64", "float128"):
+        return as_numbers(codes, "codes")
+    patterns, fmt = codes_of(codes)
+    if fmt.bits != expected if isinstance(expected, int) else fmt != element_of(expected):
+        raise FormatError(
+            f"an array of {name} holds codes of {fmt}, not of {expected}{' bits' * isinstance(expected, int)}"
+        )
+    return patterns

@@ -57,7 +57,7 @@ def _least_and_steps(fmt: Format) -> tuple[float | None, list[float]]:
 
 @dataclass
 class Error:
-    """Sums over all the tensors that one format has been tried on."""
+    """Over all the tensors that one format has been tried on. `signal` and `noise` are Euclidean norms."""
 
     format: str
     values: int = 0
@@ -72,11 +72,17 @@ class Error:
         return {
             "format": self.format,
             "bits_per_value": self.bits / self.values,
-            "sqnr_db": 10 * math.log10(self.signal / self.noise) if self.signal and self.noise else None,
-            "rms_error": math.sqrt(self.noise / self.values),
+            "sqnr_db": 20 * (math.log10(self.signal) - math.log10(self.noise)) if self.signal and self.noise else None,
+            "rms_error": self.noise / math.sqrt(self.values),
             "max_error": self.largest,
             "flushed_to_zero": self.underflows / self.values,
         }
+
+
+def _norm(x: Array) -> float:
+    """Without overflow or underflow in the squares."""
+    largest = float(np.abs(x, dtype=np.float64).max(initial=0))
+    return largest and largest * math.sqrt(np.square(np.divide(x, largest, dtype=np.float64)).sum())
 
 
 def compare(tensors: Iterable[Array], formats: Iterable[Any], axis: int = -1, **options: Any) -> list[Error]:
@@ -84,13 +90,13 @@ def compare(tensors: Iterable[Array], formats: Iterable[Any], axis: int = -1, **
     resolved = [get_format(fmt) for fmt in formats]
     errors = [Error(fmt.name) for fmt in resolved]
     for x in tensors:
-        signal = float(np.square(x, dtype=np.float64).sum())
+        signal = _norm(x)
         for fmt, error in zip(resolved, errors, strict=True):
             q = quantize(x, fmt, axis, **({} if isinstance(fmt, BlockFormat) else options))
             kept = q.dequantize()
             error.underflows += int(np.count_nonzero((kept == 0) & (x != 0)))
             lost = np.abs(kept - x)
             error.values, error.bits = error.values + x.size, error.bits + q.bits_per_value * x.size
-            error.signal, error.noise = error.signal + signal, error.noise + float(np.square(lost).sum())
+            error.signal, error.noise = math.hypot(error.signal, signal), math.hypot(error.noise, _norm(lost))
             error.largest = max(error.largest, float(lost.max(initial=0)))
     return errors

@@ -170,10 +170,15 @@ class FloatFormat(Format):
 
     def decode(self, codes: Any) -> NDArray[np.float64]:
         unsigned = codes & (self._sign - 1)
-        special = np.where(unsigned == self.infinity_codes[0], np.inf, np.nan)
+        is_infinity = (unsigned == self._top + 1) & (self.specials in (Specials.IEEE, Specials.P3109))
+        special = np.where(is_infinity, np.inf, np.nan)
         magnitudes = np.where(unsigned > self._top, special, self._magnitudes(unsigned))
         values = np.where(codes >= self._sign, -magnitudes, magnitudes)
-        return np.where(codes == self._sign, np.nan, values) if self.nan_codes == (self._sign,) * 2 else values
+        return (
+            np.where(codes == self._sign, np.nan, values)
+            if self.specials in (Specials.FNUZ, Specials.P3109)
+            else values
+        )
 
     @cached_property
     def past_max(self) -> float:

@@ -27,9 +27,12 @@ NAME = re.compile(r"[a-z][a-z0-9_.+-]{0,63}", re.IGNORECASE | re.ASCII)
 # Half of every value, and the one that would follow the largest, must be float64 numbers too.
 _LEAST, _MOST = 2.0**-1021, 2.0**1022
 _SPOT_CHECKS = 256
+_SHORTCUTS = ("half_lines", "nan_codes", "infinity_codes", "past_max", "midpoints", "float_fields")
 
 
 def protect(cls: type, base: type) -> None:
+    if not is_ours(cls):
+        _part_from_its_family(cls, base)
     for method, guard in (("decode", _guarded_decode), ("encode", _guarded_encode)):
         function = getattr(cls, method)
         if function is not getattr(base, method) and not hasattr(function, "is_guarded"):
@@ -38,6 +41,27 @@ def protect(cls: type, base: type) -> None:
             guarded = guard(function)
             guarded.is_guarded = True
             setattr(cls, method, guarded)
+
+
+def _part_from_its_family(cls: type, base: type) -> None:
+    """A built-in family's shortcuts hold for its own `decode`, and its constructor makes up a name."""
+    family = next(parent for parent in cls.__mro__ if is_ours(parent))
+    if family is base:
+        return
+    if family.__name__ in ("IntegerFormat", "BlockFormat") and (changed := vars(cls).keys() & {"decode", "scale_for"}):
+        raise FormatError(f"a subclass of {family.__name__} cannot change {min(changed)}; subclass hwsim.Format")
+    for member in _SHORTCUTS if "decode" in vars(cls) else ():
+        if is_ours(next(parent for parent in cls.__mro__ if member in vars(parent))):
+            setattr(cls, member, vars(base)[member])
+    if isinstance(name := vars(cls).get("name"), str):
+        construct = cls.__init__  # type: ignore[misc]
+
+        @functools.wraps(construct)
+        def named(self: Any, *args: Any, **kwargs: Any) -> None:
+            construct(self, *args, **kwargs)
+            object.__setattr__(self, "name", kwargs.get("name", name))
+
+        cls.__init__ = named  # type: ignore[misc]
 
 
 def is_ours(function: object) -> bool:
@@ -60,13 +84,13 @@ def on_each(function: Callable[[Any], Any], x: Array, what: str) -> Array:
     try:
         with np.errstate(all="ignore"):
             try:
-                out = np.asarray(function(vector.copy()))
+                out = np.asarray(_plain(function(vector.copy())))
             except HwsimError:
                 raise
             except (TypeError, ValueError, AttributeError):
                 out = np.empty(())
             if out.shape != vector.shape:
-                out = np.array([function(number) for number in vector.tolist()], object)
+                out = np.array([_plain(function(number)) for number in vector.tolist()], object)
     except HwsimError:
         raise
     except Exception as error:
@@ -74,6 +98,14 @@ def on_each(function: Callable[[Any], Any], x: Array, what: str) -> Array:
     if out.shape != vector.shape:
         raise FormatError(f"{what} must return one number for each that it is given")
     return out.reshape(x.shape)
+
+
+def _plain(result: Any) -> Any:
+    """numpy cannot read torch's narrow types, nor a tensor that has a gradient."""
+    is_foreign = type(result).__module__.startswith("torch") or "ml_dtypes" in str(
+        getattr(getattr(result, "dtype", 0), "type", "")
+    )
+    return as_numbers(result, "the result")[()] if is_foreign else result
 
 
 def _exact_floats(values: Array, codes: Array, what: str) -> Array:
@@ -136,7 +168,11 @@ def _guarded_encode(function: Callable[..., Any]) -> Any:
         wide = as_float64(given)
         if self.bits <= 16 and self.nan_codes is None and (missing := np.isnan(wide)).any():
             raise FormatError(f"{locate(missing, given, 'x')}, and {self.name} has no NaN")
-        out = on_each(lambda some: function(self, some, **{option: options[option] for option in taken}), wide, what)
+        out = on_each(
+            lambda some: function(self, some, **{option: options[option] for option in taken}),
+            wide,
+            what + f" in the mode {options['rounding']}" * ("rounding" in taken),
+        )
         try:
             out = as_numbers(out.tolist() if out.dtype == object else out, "its result")
         except HwsimError as error:
@@ -164,8 +200,37 @@ def usable_table(fmt: "Format") -> Array:
     return table
 
 
+def checked_midpoints(fmt: "Format", low: Array, high: Array) -> Array | None:
+    try:
+        given = fmt.midpoints(low.copy(), high.copy())
+    except (TypeError, ValueError):  # It may have been written for one gap at a time.
+        given = np.array([fmt.midpoints(*ends) for ends in zip(low.tolist(), high.tolist(), strict=True)])
+    if given is None:
+        return None
+    midpoints = np.broadcast_to(np.asarray(given, np.float64), low.shape)
+    if (bad := ~((low <= midpoints) & (midpoints <= high)) & np.isfinite(low + high)).any():
+        at = np.argmax(bad)
+        raise FormatError(f"{fmt.name}.midpoints gives {midpoints[at]}, which is not between {low[at]} and {high[at]}")
+    return midpoints
+
+
 def check_complete(fmt: "Format") -> None:
-    """Raise, now rather than in the middle of a run, if a format lacks something."""
+    """Raise, now rather than in the middle of a run, if a format lacks something or has a member that fails."""
+    if vars(fmt).get("_is_complete"):
+        return
+    try:
+        _check_members(fmt)
+    except HwsimError:
+        raise
+    except Exception as error:
+        raise FormatError(
+            f"{type(fmt).__name__} does not work as a format ({described_failure(error)}); "
+            "does it use the name of one of Format's members for something else?"
+        ) from error
+    vars(fmt)["_is_complete"] = True
+
+
+def _check_members(fmt: "Format") -> None:
     from hwsim.formats.base import CODE_ORDERS, MAX_BITS, MAX_TABLE_BITS, whole
 
     name, kind = getattr(fmt, "name", None), type(fmt).__name__
@@ -178,8 +243,14 @@ def check_complete(fmt: "Format") -> None:
     whole(fmt.bits, f"{name}: bits", 1, MAX_BITS)
     if fmt.code_order not in (None, *CODE_ORDERS):
         raise FormatError(f"{name}: code_order is None or one of {', '.join(CODE_ORDERS)}, not {fmt.code_order!r}")
+    for member in ("min_value", "max_value", "past_max", "full_scale"):
+        if inspect.isfunction(inspect.getattr_static(fmt, member)):
+            raise FormatError(f"{name}.{member} is a number, not a method; set it in the class, or add @property")
     if fmt.bits <= MAX_TABLE_BITS:
-        fmt.half_lines  # noqa: B018
+        table = usable_table(fmt)
+        if fmt.past_max is not None and not fmt.past_max > np.abs(table[np.isfinite(table)]).max():
+            raise FormatError(f"{name}.past_max must lie past its largest magnitude, not at {fmt.past_max}")
+        fmt.codes_or_none(np.array([1.0, -1.0, np.nan, np.inf]), Rounding.NEAREST_EVEN, True)
         _check_scalars_agree(fmt)
         return
     try:

@@ -88,7 +88,7 @@ class IntegerFormat(Format):
         return None, None
 
     def scale_for(self, amax: Array) -> Array:
-        return amax / (self.max_value or -self.min_value)
+        return amax / self.full_scale
 
     def codes_or_none(self, x: Array, mode: Rounding, saturate: bool, noise: Array | int = 0) -> Array:
         """Integers round on the signed number, stochastically too, and overflow in every mode."""

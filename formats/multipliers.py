@@ -132,6 +132,10 @@ def register_multiplier(function: F, name: str | None = None) -> F:
     return function
 
 
+def registered_multipliers() -> dict[str, Multiplier]:
+    return dict(_registered)
+
+
 def is_findable(multiplier: Multiplier) -> bool:
     """Whether its name alone leads to it."""
     return multiplier.lower().endswith(".npy") or (_BUILT_IN | _registered).get(multiplier) == multiplier

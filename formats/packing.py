@@ -9,6 +9,7 @@ from hwsim.arith.arrays import Array, as_numbers, locate, pattern_dtype
 from hwsim.arith.modes import Choice
 from hwsim.errors import FormatError
 from hwsim.formats.base import Format, whole
+from hwsim.formats.exchange import as_patterns
 from hwsim.formats.registry import get_format
 
 MAX_WIDTH = 1 << 16
@@ -29,7 +30,8 @@ def _width(bits: int | str | Format) -> int:
 
 def _checked(codes: ArrayLike, width: int) -> Array:
     # numpy would make floats of a list with integers on both sides of 2**63.
-    given = as_numbers(np.array(codes, object) if width > 53 and isinstance(codes, list | tuple) else codes, "codes")
+    given = as_patterns(np.array(codes, object) if width > 53 and isinstance(codes, list | tuple) else codes, width)
+    given = given.astype(np.float64) if given.dtype == np.float32 else given
     exact = given.astype(object) if width > 53 else given
     with np.errstate(invalid="ignore"):
         is_code = np.asarray((exact >= 0) & (exact <= (1 << width) - 1), bool)

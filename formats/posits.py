@@ -102,6 +102,10 @@ class PositFormat(Format):
         inner = self._truncated(np.minimum(np.abs(low), np.abs(high)))
         return np.asarray(np.copysign(self._between(inner), low + high))
 
-    def scale_for(self, amax: Array) -> Array:
+    @property
+    def full_scale(self) -> float:
         """Posits are most precise near 1, so amax goes to 2**2**es, where the shortest regime ends."""
-        return amax / min(math.ldexp(1, 1 << self.es), self.max_value)
+        return min(math.ldexp(1, 1 << self.es), self.max_value)
+
+    def scale_for(self, amax: Array) -> Array:
+        return amax / self.full_scale

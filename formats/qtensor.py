@@ -127,7 +127,10 @@ class QTensor:
 
     def dequantize(self, dtype: DTypeLike = np.float64) -> Array:
         """Worked out in float64; for `dtype=np.float32`, then rounded to that."""
-        wanted, fmt = np.dtype(dtype), self.format
+        wanted, fmt = (
+            np.dtype(str(dtype).removeprefix("torch.") if str(dtype).startswith("torch.float") else dtype),
+            self.format,
+        )
         if wanted not in (np.float32, np.float64):
             raise FormatError(f"dequantize gives float64 or float32, not {wanted}")
         with np.errstate(over="ignore", invalid="ignore"):

@@ -3,9 +3,9 @@
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 from importlib import metadata
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,11 +15,11 @@ from hwsim.formats.base import MAX_TABLE_BITS, Format
 from hwsim.formats.blocks import BlockFormat, BlockRule
 from hwsim.formats.catalogue import ALIASES, PATTERNS, named_formats
 from hwsim.formats.floats import FloatFormat
-from hwsim.formats.guards import check_complete
+from hwsim.formats.guards import check_complete, is_ours
 from hwsim.formats.integer import IntegerFormat
 from hwsim.formats.posits import PositFormat
 from hwsim.formats.powers import LogFormat, PowerSumFormat
-from hwsim.usercode import described_failure
+from hwsim.usercode import USER_MODULES, described_failure
 
 ENTRY_POINTS = "hwsim.formats"
 F = TypeVar("F", bound=Format | type[Format])
@@ -69,6 +69,8 @@ def _find(key: str, scope: Scope) -> Format | None:
 def get_format(name: Any, scope: Scope | None = None) -> Format:
     """The format of that name, in any letter case, or of that dtype. A format itself is returned as it is."""
     if isinstance(name, Format):
+        if not is_ours(type(name)):
+            check_complete(name)
         return name
     if isinstance(name, type) and issubclass(name, Format):
         raise FormatError(f"{name.__name__} is a class; pass an instance of it")
@@ -139,33 +141,38 @@ def _instance(cls: type[Format]) -> Format:
         raise FormatError(f"cannot make a {cls.__name__}: {described_failure(error)}") from error
 
 
-def _is_same(old: Format, new: Format) -> bool:
-    """Also when a file is loaded twice, which makes two classes of one."""
-    if old == new:
+def _is_same(old: Any, new: Any) -> bool:
+    """Of formats and of what they are made of. A file that is run twice makes two classes or functions of one."""
+    if old is new:
         return True
-    if isinstance(old, BlockFormat) and isinstance(new, BlockFormat):
-        is_alike = all(
-            str(getattr(old, key)) == str(getattr(new, key)) for key in ("block_size", "rule", "tensor_scale")
-        )
-        return is_alike and _is_same(old.element, new.element) and _is_same(old.scale, new.scale)
-    is_one_class = all(getattr(type(old), key) == getattr(type(new), key) for key in ("__module__", "__qualname__"))
-    if not is_one_class or old.bits != new.bits or old.bits > MAX_TABLE_BITS:
+    if isinstance(old, FunctionType | type):
+        is_rerun = old.__module__.startswith(USER_MODULES) and old.__module__ == getattr(new, "__module__", None)
+        return is_rerun and old.__qualname__ == new.__qualname__
+    if not isinstance(old, Format):
+        return bool(np.array_equal(old, new)) or str(old) == str(new)
+    if not _is_same(type(old), type(new)) or (
+        type(old) is not type(new)
+        and old.bits <= MAX_TABLE_BITS
+        and old.value_table.tobytes() != new.value_table.tobytes()
+    ):
         return False
-    return np.array_equal(old.value_table, new.value_table, equal_nan=True)
+    settings = (
+        key for key in vars(old) if key[0] != "_" and not isinstance(getattr(type(old), key, None), cached_property)
+    )
+    return all(_is_same(vars(old)[key], vars(new).get(key)) for key in settings)
 
 
 def register_all(module: ModuleType) -> list[Format]:
-    """The formats in a module: those that it made, and its own classes that have a name and need no arguments."""
-    items = [item for key, item in vars(module).items() if not key.startswith("_")]
-    instances = [item for item in items if isinstance(item, Format) and not is_built_in(item)]
+    """The formats in a module: its instances, also in lists and dicts, and its classes that have none yet."""
+    items: list[Any] = []
+    for item in (item for key, item in vars(module).items() if not key.startswith("_")):
+        items += item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else [item]
+    instances = [get_format(item) for item in items if isinstance(item, Format)]
+    instances = [fmt for fmt in instances if not is_built_in(fmt)]
     made = {type(fmt) for fmt in (*instances, *_registered.values())}
-    classes = [
-        item
-        for item in items
-        if isinstance(item, type) and issubclass(item, Format) and item.__module__ == module.__name__
-    ]
+    classes = [item for item in items if isinstance(item, type) and issubclass(item, Format) and not is_ours(item)]
     for cls in classes:
-        is_only_a_base = not getattr(cls, "name", None) and any(cls in other.__mro__[1:] for other in classes)
+        is_only_a_base = not getattr(cls, "name", None) and (cls.__subclasses__() or cls.__module__ != module.__name__)
         if cls not in made and not is_only_a_base:
             instances.append(_instance(cls))
     return [register_format(fmt) for fmt in instances]

@@ -67,7 +67,8 @@ class ScaleRule:
         return np.where(is_empty, low, np.maximum(low, inner[0])), np.where(is_empty, high, np.minimum(high, inner[1]))
 
     def _without_zero_point(self, low: Array, high: Array) -> Array:
-        fmt, amax = self.format, np.maximum(-low, high)
+        fmt = self.format
+        amax = high if fmt.min_value >= 0 else -low if fmt.max_value <= 0 else np.maximum(-low, high)
         if type(fmt).scale_for is Format.scale_for and fmt.min_value < 0 < fmt.max_value != -fmt.min_value:
             scale = np.maximum(low / fmt.min_value, high / fmt.max_value)
         else:

@@ -8,7 +8,7 @@ import numpy as np
 from hwsim.arith.arrays import Array, locate
 from hwsim.errors import FormatError
 from hwsim.formats.base import MAX_TABLE_BITS, Format
-from hwsim.formats.blocks import BlockFormat, has_own_scale_rule
+from hwsim.formats.blocks import BlockFormat
 from hwsim.formats.floats import FloatFormat
 from hwsim.formats.integer import IntegerFormat
 from hwsim.formats.posits import PositFormat
@@ -83,14 +83,10 @@ def is_cast(fmt: Format) -> bool:
 def working_magnitude(fmt: Format | None) -> float:
     """Where a tensor's largest numbers land once scaled. None stands for groups, whose scales join the sum."""
     if isinstance(fmt, BlockFormat):
-        return working_magnitude(fmt.element) * fmt.scale.max_value if fmt.tensor_scale else _USUAL_MAGNITUDE
+        return fmt.full_scale * fmt.scale.max_value if fmt.tensor_scale else _USUAL_MAGNITUDE
     if fmt is None or is_cast(fmt):
         return _USUAL_MAGNITUDE
-    if isinstance(fmt, IntegerFormat):
-        return fmt.max_value or -fmt.min_value
-    if has_own_scale_rule(fmt):
-        return max(fmt.max_value, -fmt.min_value)
-    return 1 / float(fmt.scale_for(np.ones(())))
+    return fmt.full_scale if isinstance(fmt, IntegerFormat | PositFormat) else max(fmt.max_value, -fmt.min_value)
 
 
 def least_normal(fmt: Format) -> float:

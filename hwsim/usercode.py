@@ -4,6 +4,7 @@ import importlib.util
 import sys
 import sysconfig
 import traceback
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
@@ -11,6 +12,8 @@ from types import ModuleType
 from typing import Any
 
 from hwsim.errors import HwsimError, first_line, suggest
+
+USER_MODULES = "_hwsim_user_"
 
 
 def import_file(path: Path, failure: type[HwsimError], label: str | None = None) -> ModuleType:
@@ -22,7 +25,7 @@ def import_file(path: Path, failure: type[HwsimError], label: str | None = None)
     if sys.path[:1] != [str(whole.parent)]:
         sys.path.insert(0, str(whole.parent))
     # Under its own name, a file called resnet.py or random.py could displace another module.
-    module = ModuleType(f"_hwsim_user_{whole.stem.replace('.', '_')}")
+    module = ModuleType(f"{USER_MODULES}{whole.stem.replace('.', '_')}_{zlib.crc32(bytes(whole)):08x}")
     module.__file__, module.__spec__ = str(whole), importlib.util.spec_from_file_location(module.__name__, whole)
     sys.modules[module.__name__] = module
     with running(path, failure, label or str(path)):

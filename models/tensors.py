@@ -34,7 +34,12 @@ def read_tensors(source: str) -> Iterator[Array]:
 
 def _arrays(path: Path) -> Iterator[tuple[str, Array]]:
     for key in archive_keys(path) if path.suffix.lower() == ".npz" else [None]:
-        stored = StoredArray(path, key)
+        try:
+            stored = StoredArray(path, key)
+        except DataError as error:
+            if key is not None and "holds no samples" in str(error):  # A step count or a scale beside the tensors.
+                continue
+            raise
         yield stored.name, stored.whole()
 
 

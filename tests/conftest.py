@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 import hwsim
 from hwsim.cli import main
-from hwsim.formats import registry
+from hwsim.formats import multipliers, registry
 from hwsim.models.zoo import load_digits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
@@ -17,16 +17,24 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     default = Path(__file__).resolve().parents[2] / "shared" / "data"
-    parser.addoption("--real-data", type=Path, default=default, help="the folder that holds photos/")
+    parser.addoption("--real-data", type=Path, default=default, help="the folder that holds photos/ and tensor-cores/")
 
 
 @pytest.fixture(scope="session")
-def photos(request):
-    folder = request.config.getoption("--real-data") / "photos"
-    if not folder.is_dir():
-        stop = pytest.fail if os.environ.get("CI") else pytest.skip
-        stop(f"no real data at {folder}; name its parent with --real-data")
-    return folder
+def real_data(request):
+    def find(name):
+        folder = request.config.getoption("--real-data") / name
+        if not folder.is_dir():
+            stop = pytest.fail if os.environ.get("CI") else pytest.skip
+            stop(f"no real data at {folder}; name its parent with --real-data")
+        return folder
+
+    return find
+
+
+@pytest.fixture(scope="session")
+def photos(real_data):
+    return real_data("photos")
 
 
 @pytest.fixture
@@ -65,3 +73,4 @@ def hwsim_cli(capsys):
 @pytest.fixture(autouse=True)
 def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
+    monkeypatch.setattr(multipliers, "_registered", {})

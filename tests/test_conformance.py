@@ -18,7 +18,8 @@ E4M3, E5M2 = hwsim.get_format("fp8_e4m3"), hwsim.get_format("fp8_e5m2")
 OTHERS = (
     "int1 uint1 int8_narrow uint3_narrow fixed20_7 uint32 sm6 sm24_3 posit2_0 posit5_8 posit8_0 posit32_2 posit32_5 "
     "log8_3 ulog5_0 pot4 apot5_2 uapot4_2 binary8p1 p3109_k8p8uf e5m0_ieee e11m1_ieee e8m12_ieee_nosub ue8m12_fn "
-    "e3m2_finite_nozero bfp8_16 mxfp4_ceil nf4_block64_fp32 int4_block8_e5m2 binary_block4_e4m3 e6m9_fnuz"
+    "e3m2_finite_nozero bfp8_16 mxfp4_ceil nf4_block64_fp32 int4_block8_e5m2 binary_block4_e4m3 posit8_block8_e8m0 "
+    "e6m9_fnuz"
 )
 
 
@@ -113,6 +114,17 @@ BROKEN = {
     "wrong largest value": (like(E4M3, max_value=240.0), "range", "max_value is 240.0"),
     "biased draws": (like(E4M3, in_place_of("stochastic", "nearest_even")), "stochastic", "of the time"),
     "ignores its seed": (like(E4M3, lambda x, mode, saturate, _: E4M3.encode(x, mode, saturate)), "stochastic", "seed"),
+    "draws only two bits": (
+        like(E4M3, lambda x, mode, saturate, seed: E4M3.encode(x, mode, saturate, seed, 2)),
+        "stochastic",
+        "of the time",
+    ),
+    "overflows when it draws": (
+        like(E4M3, lambda x, mode, saturate, seed: E4M3.encode(x, mode, saturate and mode != "stochastic", seed)),
+        "saturation",
+        "'stochastic') gives 0b01111111 = nan",
+    ),
+    "negative scales": (like(E4M3, scale_for=lambda self, amax: -amax), "scale rule", "a scale is positive"),
     "wrong only in long arrays": (
         like(E4M3, after(lambda x: through_float32(x) if x.size > 4000 else x)),
         "midpoints, ceil",
@@ -188,7 +200,7 @@ def test_the_users_own_decoder():
 
 @given(st.data())
 def test_the_strategies_keep_to_their_format(data):
-    fmt = data.draw(st.sampled_from(["ternary", "e5m2", "posit32_2", "mxfp4", "int20"]).map(hwsim.get_format))
+    fmt = data.draw(st.sampled_from(["ternary", "e5m2", "posit32_2", "mxfp4", "int20_narrow"]).map(hwsim.get_format))
     value, mode = data.draw(strategies.values(fmt)), data.draw(strategies.roundings(stochastic=True))
     assert fmt.decode(fmt.encode(value, mode)) == value
     assert fmt.min_value <= fmt.decode(fmt.encode(data.draw(strategies.numbers(fmt)), mode)) <= fmt.max_value

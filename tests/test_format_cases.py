@@ -203,8 +203,23 @@ def test_a_block_tensor_from_its_codes_or_under_static_scales():
         np.testing.assert_array_equal(again.dequantize(), q.dequantize())
 
 
+def test_typed_arrays_are_codes_where_codes_are_asked_for():
+    elements, scales = torch.tensor([1.0, 2]).to(torch.float8_e4m3fn), torch.tensor([4.0]).to(torch.float8_e8m0fnu)
+    assert hwsim.QTensor.from_blocks(elements, "mxfp8", scales).dequantize().tolist() == [4, 8]
+    assert hwsim.pack(elements, 8).hex() == "3840"
+    with pytest.raises(hwsim.HwsimError, match="holds codes of fp8_e4m3, not of fp8_e5m2"):
+        hwsim.get_format("e5m2").decode(elements)
+
+
+@pytest.mark.parametrize("name", ["posit16_block32_e8m0", "fp16_block32_fp32", "fp16_block32_e8m0_ceil"])
+def test_blocks_put_their_numbers_where_the_elements_are_precise(name):
+    x = np.random.default_rng(0).normal(size=64) * 1e-9
+    np.testing.assert_allclose(hwsim.quantize(x, name).dequantize(), x, rtol=0.002)
+
+
 def test_scales_suit_the_family():
     assert [hwsim.quantize([3.0, 0.1], name).scale for name in ("bf16", "posit8_2", "fp4_e2m1")] == [1, 3 / 16, 0.5]
+    assert hwsim.quantize([-1000, 1, 2], "ue2m2_finite").dequantize().tolist() == [0, 1, 2]
     assert hwsim.quantize([1e6], "fp16").scale == 16
     assert hwsim.quantize([-2, 0.9], hwsim.Codebook([-1, 0, 1, 4])).dequantize().tolist() == [-2, 0]
 
@@ -265,6 +280,7 @@ def test_exchange_shares_memory(dtype):
         (lambda: hwsim.quantize([1], "int8", scale_rule="ceil"), "scales of a block format"),
         (lambda: hwsim.quantize([1], "nf4", symmetric=False), "take a zero point"),
         (lambda: hwsim.pack([1, 64], 6), r"codes\[1\] = 64 is not an unsigned pattern of 6 bits"),
+        (lambda: hwsim.pack(np.float32([2**32]), 32), "not an unsigned pattern"),
         (lambda: hwsim.pack([1.5], 6), "not an unsigned pattern"),
         (lambda: hwsim.pack([1], 6, "big"), "choose from msb, lsb"),
         (lambda: hwsim.unpack(b"abc", 6, 5), "from 0 to 4, not 5"),

@@ -83,6 +83,10 @@ def test_its_own_encode_and_scale_rule_are_used_at_any_size():
         (plug_in(lambda self, c: [1, 2]), "must return one number for each"),
         (plug_in(lambda self, c: [1, 2][c]), r"mine.decode failed: .*test_plugins.py, line \d+: IndexError"),
         (plug_in(lambda self, c: 1 << (10 * c)), "does an integer overflow there"),
+        (plug_in(lambda self, c: c, max_value=lambda self: 7), "max_value is a number, not a method"),
+        (plug_in(lambda self, c: c, past_max=3), "past_max must lie past its largest"),
+        (plug_in(lambda self, c: c - 4, midpoints=lambda self, x, y: np.sqrt(x * y)), "which is not between"),
+        (plug_in(lambda self, c: c, value_table=[1, 2]), "does not work as a format"),
         (hwsim.Format, "cannot make a Format: .*abstract"),
     ],
 )
@@ -90,6 +94,34 @@ def test_a_broken_plug_in_is_refused(fmt, message):
     with pytest.raises(hwsim.HwsimError, match=message):
         hwsim.register_format(fmt)
     assert not registry.registered()
+
+
+def test_an_instance_is_checked_without_being_registered():
+    with pytest.raises(hwsim.HwsimError, match="does an integer overflow there"):
+        hwsim.quantize([1], plug_in(lambda self, c: 1 << (10 * c)))
+
+
+def test_a_subclass_of_a_family_is_taken_at_its_word():
+    class WithFive(hwsim.FloatFormat):
+        name = "with5"
+
+        def decode(self, codes):
+            return np.where(codes == 8, 5, super().decode(codes))
+
+    fmt = hwsim.register_format(WithFive(2, 1, "finite"))
+    assert (fmt.name, fmt.decode(fmt.encode([-0.1, 5.1])).tolist()) == ("with5", [0, 5])
+    with pytest.raises(hwsim.HwsimError, match="cannot change decode"):
+        type("Shifted", (hwsim.IntegerFormat,), {"decode": lambda self, codes: codes + 1})
+
+
+def test_two_files_cannot_share_a_name_and_one_can_be_loaded_twice():
+    for folder in ("a", "b"):
+        Path(folder).mkdir()
+        blocks = "FORMATS = [hwsim.BlockFormat(Mine(), rule=lambda amax: amax, name='blocks')]"
+        Path(folder, "mine.py").write_text(HEAD + f"    def decode(self, c): return c\n{blocks}")
+    assert [{fmt.name for fmt in hwsim.load_plugin("a/mine.py")} for _ in range(2)] == [{"mine", "blocks"}] * 2
+    with pytest.raises(hwsim.HwsimError, match="already belongs to another format"):
+        hwsim.load_plugin("b/mine.py")
 
 
 def test_a_name_is_taken_once():
@@ -183,7 +215,7 @@ def test_a_failed_check_has_status_1(hwsim_cli):
     ("text", "message"),
     [
         (None, "there is no file 'mine.py'"),
-        ("x = 1", "mine.py defines no format"),
+        ("from math import sin", "mine.py defines no format"),
         ("class A(:", "mine.py, line 1: SyntaxError"),
         (HEAD, "cannot make a Mine"),
         (HEAD + "    def decode(self, c): return table[c]", "mine.py, line 5: NameError"),

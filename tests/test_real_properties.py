@@ -33,7 +33,7 @@ def assert_kernels_equal_the_reference(spec, call):
 @settings(max_examples=900)
 @given(real_datapaths(), generators)
 def test_matmul(spec, rng):
-    m, k, n = rng.integers(1, 6), rng.choice([0, 1, 2, 5, 19, 40]), rng.choice([1, 3, 3, 17])
+    m, k, n = rng.integers(1, 6), rng.choice([0, 1, 2, 5, 19, 40, 70]), rng.choice([1, 3, 3, 17])
     specials, batch = rng.random() < 0.25 and not spec.product.multiplier, (2,) * (rng.random() < 0.2)
     a = real_operand(rng, spec.inputs.number_format, (*batch, m, k), -1, specials)
     b = real_operand(rng, spec.weights.number_format, (*batch[: rng.integers(2)], k, n), -2, specials)
@@ -93,34 +93,44 @@ MODES = {
 }
 
 
-@settings(max_examples=200)
-@given(
-    st.sampled_from([(5, 10), (8, 7), (5, 2), (4, 3)]),
-    st.integers(4, 8),
-    st.integers(2, 23),
-    st.sampled_from(list(MODES)),
-    st.booleans(),
-    generators,
-)
-def test_stepwise_accumulation_equals_apytypes(operand, exponent_bits, mantissa_bits, mode, is_fused, rng):
-    """Its accumulator rounds each product first. The fused kind is built from its exact products and its casts."""
-    fmt, wide = hwsim.FloatFormat(*operand), hwsim.FloatFormat(exponent_bits, mantissa_bits)
-    a, b = (fmt.encode(rng.normal(size=shape) * 2.0 ** rng.integers(-6, 4, shape)) for shape in ((3, 30), (30, 5)))
-    left, right = (apytypes.APyFloatArray.from_bits(codes, *operand) for codes in (a, b))
-    their_mode = getattr(apytypes.QuantizationMode, MODES[mode])
-    settings = {"inputs.format": fmt, "weights.format": fmt, "accumulator.format": wide, "accumulator.rounding": mode}
-    if is_fused:
-        expected = np.zeros((3, 5))
-        for i, j in np.ndindex(3, 5):
-            held = apytypes.APyFloat.from_float(0, exponent_bits, mantissa_bits)
-            for x, y in zip(fmt.decode(a[i]), fmt.decode(b[:, j]), strict=True):
-                with apytypes.APyFloatQuantizationContext(apytypes.QuantizationMode.JAM_UNBIASED):
-                    total = held.cast(11, 52) + apytypes.APyFloat.from_float(x * y, 11, 52)
-                held = total.cast(exponent_bits, mantissa_bits, quantization=their_mode)
-            expected[i, j] = float(held)
-    else:
-        settings |= {"product.format": wide, "product.rounding": mode}
-        with apytypes.APyFloatAccumulatorContext(exponent_bits, mantissa_bits, quantization=their_mode):
-            expected = (left @ right).to_numpy()
-    found = hwsim.accelerator("fp16", settings).matmul(fmt.decode(a), fmt.decode(b)).values
-    assert same(found, expected).all()
+def with_apytypes_rounding(fmt, mode, is_fused=False):
+    settings = {f"{key}.format": fmt for key in ("inputs", "weights", "accumulator")} | {"accumulator.rounding": mode}
+    return settings | ({} if is_fused else {"product.format": fmt, "product.rounding": mode}), getattr(
+        apytypes.QuantizationMode, MODES[mode]
+    )
+
+
+@settings(max_examples=100)
+@given(st.integers(2, 23), st.sampled_from(list(MODES)), st.booleans(), generators)
+def test_stepwise_accumulation_equals_apytypes_matmul(mantissa_bits, mode, is_fused, rng):
+    """It rounds each product to the accumulator, so it is fused only where that changes nothing.
+
+    It mishandles subnormal sums there, which the next test covers.
+    """
+    fmt = hwsim.FloatFormat(8, mantissa_bits)
+    operand = hwsim.FloatFormat(8, (mantissa_bits - 1) // 2) if is_fused else hwsim.get_format("fp16")
+    a, b = (
+        operand.encode(rng.choice([-1, 1], shape) * 2 ** rng.uniform(-6, 6, shape)) for shape in ((5, 40), (40, 19))
+    )
+    settings, their_mode = with_apytypes_rounding(fmt, mode, is_fused)
+    left, right = (apytypes.APyFloatArray.from_bits(x, operand.exponent_bits, operand.mantissa_bits) for x in (a, b))
+    with apytypes.APyFloatAccumulatorContext(8, mantissa_bits, quantization=their_mode):
+        expected = (left @ right).to_numpy()
+    chip = hwsim.accelerator("fp16", settings | {"inputs.format": operand, "weights.format": operand})
+    np.testing.assert_array_equal(chip.matmul(operand.decode(a), operand.decode(b)).values, expected)
+
+
+@settings(max_examples=100)
+@given(st.integers(3, 8), st.integers(2, 23), st.sampled_from(list(MODES)), generators)
+def test_stepwise_accumulation_equals_apytypes_step_by_step(exponent_bits, mantissa_bits, mode, rng):
+    fmt = hwsim.FloatFormat(exponent_bits, mantissa_bits)
+    size = np.sqrt(rng.choice([fmt.least_positive * 2**mantissa_bits, 1, fmt.max_value / 4]))
+    a, b = fmt.encode(rng.normal(size=(2, 20, 50)) * size)
+    settings, their_mode = with_apytypes_rounding(fmt, mode)
+    held = apytypes.APyFloatArray.from_float(np.zeros(50), exponent_bits, mantissa_bits)
+    with apytypes.APyFloatQuantizationContext(their_mode):
+        for pair in zip(a, b, strict=True):
+            x, y = (apytypes.APyFloatArray.from_bits(codes, exponent_bits, mantissa_bits) for codes in pair)
+            held = held + x * y
+    found = hwsim.accelerator("fp16", settings).matmul(fmt.decode(a.T[:, None]), fmt.decode(b.T[..., None])).values
+    assert same(found.ravel(), held.to_numpy()).all()

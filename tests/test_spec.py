@@ -18,7 +18,7 @@ def test_presets_say_what_they_rest_on_and_survive_saving(name, tmp_path):
     chip = hwsim.accelerator(name, {"layers.*.fc.weights.format": "int4"})
     assert chip.spec.name == name
     assert chip.spec.evidence == ""
-    assert load_spec(name).evidence.startswith(("Matched runtime", "Documentation only", "Definition only"))
+    assert load_spec(name).evidence.startswith(("Measured silicon", "Matched runtime", "Documentation only", "Definition only"))
     chip.save(tmp_path / "saved.yaml")
     assert hwsim.accelerator(str(tmp_path / "saved.yaml")) == chip
     assert read(tmp_path, preset_text(name)) == load_spec(name)
@@ -85,18 +85,18 @@ def test_a_rule_may_build_on_an_earlier_one():
         ({"accumulator": {"bist": 16}}, "did you mean 'accumulator.bits'"),
         ({"dataflow": "os"}, "did you mean 'array.dataflow'"),
         ({"accumulator": 16}, "is a section"),
-        ({"accumulator.bits": 65}, "accumulator.bits: must be from 2 to 64, not 65"),
-        ({"accumulator.bits": 0}, "from 2 to 64"),
+        ({"accumulator.bits": 65}, "accumulator.bits: must be from 2 to 64 with integer operands, not 65"),
+        ({"accumulator.bits": 0}, "must be from 2 to"),
         ({"accumulator.bits": 16.5}, "accumulator.bits: must be a valid integer, not 16.5"),
         ({"accumulator.bits": True}, "bits cannot be true"),
         ({"accumulator.overflow": "ieee"}, "no infinity"),
         ({"accumulator.overflow": "wrapp"}, "did you mean 'wrap'"),
         ({"accumulator.fraction_bits": 40}, "accumulator.fraction_bits must be from -62 to 24"),
         ({"weights.format": "int40"}, "weights.format: int40"),
-        ({"weights.granularity": 32}, "change along k"),
+        ({"weights.granularity": 1}, "a group has from 2"),
         ({"inputs.granularity": "token"}, "needs inputs.dynamic"),
         ({"product.rounding": "stochastic"}, "only requantize.rounding"),
-        ({"partial.terms": 4}, "until partial.bits is set"),
+        ({"partial.terms": 4}, "until partial.bits or partial.format is set"),
         ({"zero_points": "unsupported"}, "needs inputs.symmetric: true"),
         ({"layers.fc.weights.fromat": "int4"}, "did you mean 'weights.format'"),
         ({"layers": {"fc": {"accumulator.bits": 99}}}, "layers.fc: accumulator.bits"),
@@ -104,7 +104,7 @@ def test_a_rule_may_build_on_an_earlier_one():
         ({"layers": ["fc"]}, "maps each name pattern"),
         ({"partial": None}, "is a section; set one of its keys, such as partial.bits"),
         ({"partial.overflow": "wrap"}, "does nothing until partial.bits"),
-        ({"accumulator.overflow": "clip"}, "choose from saturate, wrap, error$"),
+        ({"accumulator.overflow": "clip"}, "choose from saturate, wrap, error, ieee$"),
         ({"layers.kind:matmul.weights.format": "int4"}, "follow inputs"),
         ({"layers": {"fc": {"seed": 1}}, "layers.fc.seed": 2}, "set twice"),
         ({"version": 2}, "version 1, not 2"),

@@ -161,13 +161,9 @@ def check(
     as_json: Json = False,
 ) -> None:
     """Test a format against exact fractions. The exit status is 1 if it fails."""
-    import contextlib
-    import sys
-
     from hwsim.verify import check_format
 
-    with contextlib.redirect_stdout(sys.stderr):
-        found = check_format(_named(name, hw), _function(reference), _function(reference_decode))
+    found = check_format(_named(name, hw), _function(reference), _function(reference_decode))
     if as_json:
         show_json(found.to_dict())
     else:

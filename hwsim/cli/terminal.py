@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 from rich.console import Console, RenderableType
@@ -17,7 +17,27 @@ Settings = Annotated[
         "--set", metavar="KEY=VALUE", help="Change one key of the spec, as in accumulator.bits=16. Repeatable."
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+_results: list[TextIO] = []
+
+
+@contextmanager
+def _stdout_kept_clear() -> Iterator[None]:
+    _results.append(sys.stdout)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        _results.pop()
+
+
+def _for_json(context: typer.Context, as_json: bool) -> bool:
+    """What a user's model or plug-in prints must not end up inside the document."""
+    if as_json:
+        context.with_resource(_stdout_kept_clear())
+    return as_json
+
+
+Json = Annotated[bool, typer.Option("--json", callback=_for_json, is_eager=True, help="Print one JSON document.")]
 
 FOUND_A_DIFFERENCE, BAD_INPUT = 1, 2
 _LOG_SECONDS = 10
@@ -70,7 +90,7 @@ def show(view: RenderableType) -> None:
 
 
 def show_json(document: Any) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False))
+    print(json.dumps(document, indent=2, allow_nan=False), file=(_results or [sys.stdout])[-1])
 
 
 @contextmanager

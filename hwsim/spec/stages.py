@@ -164,7 +164,7 @@ def _room(spec: Datapath, bits: int, is_scaled: bool) -> int:
     def magnitude(port: Operands) -> float:
         fmt = port.number_format
         if isinstance(fmt, BlockFormat):
-            return working_magnitude(fmt if is_scaled else fmt.element)
+            return working_magnitude(fmt) if is_scaled else fmt.full_scale
         return working_magnitude(None if is_scaled and port.block_size else fmt)
 
     product_bits = sum(math.frexp(magnitude(port))[1] for port in (spec.inputs, spec.weights))

@@ -44,8 +44,8 @@ def check_blocks(fmt: BlockFormat) -> Check:
         return Check(name, 0, skipped="it rounds in steps of its own, so exact fractions do not define it")
     x = _samples(fmt)
     q, size = quantize(x, fmt), fmt.block_size
-    outer, largest, wrong = Fraction(q.tensor_scale.item()), Fraction(fmt.max_value or -fmt.min_value), []
-    is_usual = not has_own_scale_rule(fmt) and fmt.element.scale_for(2 * np.array(float(largest))) == 2
+    outer, largest, wrong = Fraction(q.tensor_scale.item()), Fraction(fmt.full_scale), []
+    is_usual = not has_own_scale_rule(fmt)
     for row, column in np.ndindex(q.scale.shape):
         span = slice(column * size, (column + 1) * size)
         numbers, scale = [Fraction(v) for v in x[row, span].tolist()], Fraction(q.scale.item(row, column))

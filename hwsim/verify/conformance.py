@@ -1,6 +1,7 @@
 """The conformance kit: a format against exact fractions, and against its author's own reference."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
@@ -8,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from hwsim.arith.modes import Rounding
+from hwsim.arith.arrays import Array
+from hwsim.arith.modes import NOISE_BITS, Rounding
+from hwsim.errors import FormatError, HwsimWarning
 from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format, pack, unpack
+from hwsim.formats.blocks import checked_rule, has_own_scale_rule
 from hwsim.formats.guards import check_complete
 from hwsim.formats.packing import pack_slowly
 from hwsim.reference.neighbours import rounds_up, situation
@@ -19,7 +23,7 @@ from hwsim.verify.probes import Probes, Survey
 from hwsim.verify.references import against_decoder, against_encoder
 from hwsim.verify.trial import ERROR, FIXED_MODES, Trial, same
 
-_DRAWS = 4000
+_DRAWS, _GAPS, _SHARE = 1000, 256, 0.3
 
 
 def check_format(
@@ -42,6 +46,8 @@ def check_format(
     checks = [kit.distinct_values(), kit.order(), kit.ends(), kit.round_trip()]
     checks += [*map(kit.midpoints, FIXED_MODES), kit.stochastic(), kit.saturation(), kit.overflow()]
     checks += [kit.special_values(), kit.packing()]
+    if has_own_scale_rule(fmt):
+        checks.append(kit.scale_rule())
     if reference is not None:
         checks.append(against_encoder(kit.trial, kit.survey, kit.probes, reference))
     if reference_decode is not None:
@@ -57,6 +63,11 @@ def assert_conforms(
     found = check_format(format, reference, reference_decode)
     if not found.passed:
         raise AssertionError(str(found))
+    for check in found.checks:
+        if check.skipped and check.name == f"midpoints, {Rounding.NEAREST_EVEN}":
+            warnings.warn(
+                f"the rounding of {found.format} was not checked: {check.skipped}", HwsimWarning, stacklevel=2
+            )
 
 
 class _Kit:
@@ -109,8 +120,7 @@ class _Kit:
     def round_trip(self) -> Check:
         finite = np.isfinite(self.survey.values)
         values, codes = self.survey.values[finite], self.survey.codes[finite]
-        modes = [*self.trial.modes, Rounding.STOCHASTIC] if len(self.trial.modes) > 1 else self.trial.modes
-        return merged("round trip", [self.trial.compare(values, codes, mode) for mode in modes])
+        return merged("round trip", [self.trial.compare(values, codes, mode) for mode in self.trial.all_modes])
 
     def midpoints(self, mode: Rounding) -> Check:
         name = f"midpoints, {mode}"
@@ -121,40 +131,57 @@ class _Kit:
         return replace(self.trial.compare(self.probes.x, self.probes.codes(mode), mode), name=name)
 
     def stochastic(self) -> Check:
-        """A neighbour, the same for one seed and not for another, and right on average."""
-        name, gaps = "stochastic", self.probes.gaps
-        if len(self.trial.modes) == 1 or not gaps:
+        """A neighbour; the same for one seed and not for another; right on average, to within its random bits."""
+        name, gaps, trial = "stochastic", self.probes.gaps, self.trial
+        if len(trial.modes) == 1 or not gaps:
             return Check(name, 0, skipped=self.midpoints(Rounding.FLOOR).skipped)
-        chosen = sorted({*np.linspace(0, len(gaps) - 1, 9).astype(int).tolist()}, key=lambda i: abs(gaps[i].midpoint))
-        wrong = []
-        for low, high, x in (
-            (g.below, g.above, g.below.number * 3 / 4 + g.above.number / 4) for g in map(gaps.__getitem__, chosen)
-        ):
-            numbers, share = (
-                np.full(_DRAWS, float(x)),
-                float((Fraction(float(x)) - low.number) / (high.number - low.number)),
-            )
-            try:
-                draws = [
-                    self.trial.values(self.trial.encoded(numbers, Rounding.STOCHASTIC, seed=seed)) for seed in (1, 1, 2)
-                ]
-            except NotImplementedError:
-                return Check(name, 0, skipped="its own encode does not have this mode")
-            ups, what = np.mean(draws[0] == float(high.number)), f"encode({float(x)!r}, 'stochastic')"
-            if not np.isin(draws[0], [float(low.number), float(high.number)]).all():
-                wrong.append(f"{what} gives other than its neighbours {float(low.number)!r} and {float(high.number)!r}")
-            elif abs(ups - share) > 6 * math.sqrt(share * (1 - share) / _DRAWS):
-                wrong.append(f"{what} goes up {ups:.1%} of the time, not {share:.1%}")
-            elif (draws[0] != draws[1]).any() or (share > 0.01 and (draws[0] == draws[2]).all()):
-                wrong.append(f"{what} does not follow its seed")
-        return Check(name, len(chosen), len(wrong), next(iter(wrong), None))
+        by_size = sorted(gaps, key=lambda gap: abs(gap.midpoint))
+        chosen = by_size[:_GAPS] + by_size[_GAPS :: -(-len(gaps) // _GAPS)]
+        low, high = np.array([[float(gap.below.number), float(gap.above.number)] for gap in chosen]).T[:, :, None]
+        x = low + (high - low) * _SHARE
+        shares = ((x - low) / (high - low))[:, 0]
+
+        def drawn(seed: int, random_bits: int = NOISE_BITS) -> Array:
+            codes = trial.encoded(np.repeat(x, _DRAWS), Rounding.STOCHASTIC, True, seed, random_bits)
+            return trial.values(codes).reshape(-1, _DRAWS)
+
+        try:
+            values, again, other = drawn(1), drawn(1), drawn(2)
+        except NotImplementedError:
+            return Check(name, 0, skipped="its own encode does not have this mode")
+        ups, spread = np.mean(values == high, axis=1), 6 * np.sqrt(shares * (1 - shares) / _DRAWS)
+        is_biased = abs(np.mean(ups - shares)) > spread.mean() / math.sqrt(len(ups))
+        faults = {
+            "gives other than its two neighbours": ((values != low) & (values != high)).any(axis=1),
+            "goes up {:.1%} of the time, not {:.1%}": (np.abs(ups - shares) > spread) | is_biased,
+            "does not follow its seed": (values != again).any(axis=1) | ((values == other).all(axis=1) & (spread > 0)),
+        }
+        if "random_bits" in trial.options:  # One bit gives odds of 0, a half or 1.
+            coarse = np.mean(drawn(1, 1) == high, axis=1)
+            faults["does not follow its random_bits"] = np.abs(coarse - np.rint(2 * coarse) / 2) > 0.1
+        wrong = np.flatnonzero(np.any(list(faults.values()), axis=0))
+        words = (
+            f"encode({x.item(i)!r}, 'stochastic') {fault.format(ups[i], shares[i])}"
+            for i in wrong
+            for fault, at in faults.items()
+            if at[i]
+        )
+        return Check(name, len(chosen), len(wrong), next(words, None))
+
+    def scale_rule(self) -> Check:
+        amax = np.ldexp(1.3, np.arange(-20, 21))
+        try:
+            checked_rule(self.format.scale_for, amax, self.format.name)
+        except FormatError as error:
+            return Check("scale rule", len(amax), 1, str(error))
+        return Check("scale rule", len(amax))
 
     def saturation(self) -> Check:
         checks = []
         for is_negative in (False, True):
             x = np.append(self.survey.beyond(is_negative), -np.inf if is_negative else np.inf)
             end = self._end_code(is_negative)
-            checks += [self.trial.compare(x, np.full(len(x), end), mode) for mode in self.trial.modes]
+            checks += [self.trial.compare(x, np.full(len(x), end), mode) for mode in self.trial.all_modes]
         return merged("saturation", checks)
 
     def _end_code(self, is_negative: bool) -> int:

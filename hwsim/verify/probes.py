@@ -13,6 +13,7 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Rounding
 from hwsim.formats import Format, IntegerFormat
 from hwsim.formats.base import MAX_TABLE_BITS
+from hwsim.formats.guards import checked_midpoints
 from hwsim.formats.neighbours import TINY
 from hwsim.reference.neighbours import Situation, Value, rounds_up, situation
 
@@ -85,7 +86,7 @@ class Survey:
 
     def with_midpoints(self, pairs: list[tuple[Value, Value]]) -> list[Gap]:
         ends = np.array([[_nearest(end.number) for end in pair] for pair in pairs])
-        own = self.format.midpoints(*ends.T) if pairs else None
+        own = checked_midpoints(self.format, *ends.T) if pairs else None
         halfway = ((below.number + above.number) / 2 for below, above in pairs)
         midpoints: Iterator[Fraction] = halfway if own is None else map(Fraction, np.asarray(own).tolist())
         if self.format.ties_go_up:  # Below any float's last place.

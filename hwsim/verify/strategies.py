@@ -18,6 +18,7 @@ from hwsim.formats import (
     get_format,
 )
 from hwsim.formats.floats import Specials
+from hwsim.formats.spans import element_of
 
 try:
     from hypothesis import assume
@@ -51,14 +52,15 @@ def values(format: Any, finite: bool = True) -> st.SearchStrategy[float]:
 def numbers(format: Any) -> st.SearchStrategy[float]:
     """What is hard to round: values, midpoints, their float64 and float32 neighbours, and numbers out of range."""
     fmt = get_format(format)
+    element = element_of(fmt)
 
     def next_midpoint(value: float) -> float:
+        if fmt.bits > 16 and (element.has_own_encode or isinstance(element, IntegerFormat)):
+            following = np.array((int(fmt.encode(value)) + 1) % (1 << fmt.bits))
+            other = float(fmt.decode(following)) if fmt.is_code(following) else value
+            return value / 2 + other / 2 if math.isfinite(other) else value
         with np.errstate(all="ignore"):
-            midpoint = (
-                fmt.half_lines[value < 0].gap(np.array([abs(value)])).midpoint
-                if fmt.bits <= 16 or not isinstance(fmt, IntegerFormat)
-                else np.array([abs(value) + fmt.step / 2])
-            )
+            midpoint = fmt.half_lines[value < 0].gap(np.array([abs(value)])).midpoint
         return -float(midpoint[0]) if value < 0 else float(midpoint[0])
 
     def beside(x: float, dtype: Any, direction: float) -> float:

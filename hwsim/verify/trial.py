@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.modes import Rounding
+from hwsim.arith.modes import NOISE_BITS, Rounding
 from hwsim.errors import HwsimError
 from hwsim.formats import Format
 from hwsim.formats.guards import options_taken
@@ -28,6 +28,7 @@ class Trial:
     def __init__(self, fmt: Format) -> None:
         self.format, self.options = fmt, options_taken(inspect.unwrap(type(fmt).encode))
         self.modes = FIXED_MODES if "rounding" in self.options else [Rounding.NEAREST_EVEN]
+        self.all_modes = list(Rounding) if "rounding" in self.options else self.modes
 
     def compare(self, x: Array, expected: Array, mode: Rounding, saturate: bool = True) -> Check:
         """By value, on every path that the numbers can take. The first path with a wrong result is reported."""
@@ -56,14 +57,16 @@ class Trial:
                 long = np.resize(x[taken].astype(dtype), max(len(taken), LEAST_SIZE))
                 yield taken, self.encoded(long, mode, saturate)[: len(taken)]
 
-    def encoded(self, x: Array, mode: Rounding, saturate: bool = True, seed: int = 0) -> Array:
+    def encoded(
+        self, x: Array, mode: Rounding, saturate: bool = True, seed: int = 0, random_bits: int = NOISE_BITS
+    ) -> Array:
         """With ERROR for each number that raises. Halving finds them, up to a point."""
         codes, waiting, calls = np.full(len(x), ERROR), [(0, len(x))] * bool(len(x)), 0
         seed = seed if "seed" in self.options else 0
         while waiting and (calls := calls + 1) < _MOST_CALLS:
             first, end = waiting.pop()
             try:
-                codes[first:end] = self.format.encode(x[first:end], mode, saturate, seed)
+                codes[first:end] = self.format.encode(x[first:end], mode, saturate, seed, random_bits)
             except HwsimError as error:
                 if isinstance(error.__cause__, NotImplementedError) and mode is not Rounding.NEAREST_EVEN:
                     raise error.__cause__ from None
