@@ -247,7 +247,8 @@ def _check_members(fmt: "Format") -> None:
         if inspect.isfunction(inspect.getattr_static(fmt, member)):
             raise FormatError(f"{name}.{member} is a number, not a method; set it in the class, or add @property")
     if fmt.bits <= MAX_TABLE_BITS:
-        table = usable_table(fmt)
+        fmt.half_lines  # noqa: B018
+        table = fmt.value_table
         if fmt.past_max is not None and not fmt.past_max > np.abs(table[np.isfinite(table)]).max():
             raise FormatError(f"{name}.past_max must lie past its largest magnitude, not at {fmt.past_max}")
         fmt.codes_or_none(np.array([1.0, -1.0, np.nan, np.inf]), Rounding.NEAREST_EVEN, True)

@@ -20,7 +20,15 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/arithmetic.md", "docs/formats.md", "docs/plug-ins.md", "docs/networks.md"]
+    "page",
+    [
+        "README.md",
+        *(
+            f"docs/{page.name}"
+            for page in sorted(ROOT.glob("docs/*.md"))
+            if "```python" in page.read_text("utf-8") and page.stem != "models-and-data"
+        ),
+    ],
 )
 def test_python_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
@@ -33,7 +41,12 @@ def test_spec_examples():
         assert hwsim.accelerator(yaml.safe_load(text)).spec.layers
 
 
+def test_the_formats_example():
+    [text] = blocks("docs/plug-ins.md", "yaml")
+    assert hwsim.accelerator(yaml.safe_load(text)).spec.weights.number_format.block_size == 16
+
+
 def test_every_key_and_preset_is_documented():
-    page = (ROOT / "docs/spec.md").read_text(encoding="utf-8")
+    page = "".join((ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in ("spec", "tensor-cores"))
     names = [re.sub(r"^(inputs|weights|outputs)\.", "", key) for key in (*datapath_keys(), *preset_names())]
     assert [name for name in names if f"`{name}`" not in page] == []

@@ -18,7 +18,9 @@ def test_presets_say_what_they_rest_on_and_survive_saving(name, tmp_path):
     chip = hwsim.accelerator(name, {"layers.*.fc.weights.format": "int4"})
     assert chip.spec.name == name
     assert chip.spec.evidence == ""
-    assert load_spec(name).evidence.startswith(("Measured silicon", "Matched runtime", "Documentation only", "Definition only"))
+    assert load_spec(name).evidence.startswith(
+        ("Measured silicon", "Matched runtime", "Documentation only", "Definition only")
+    )
     chip.save(tmp_path / "saved.yaml")
     assert hwsim.accelerator(str(tmp_path / "saved.yaml")) == chip
     assert read(tmp_path, preset_text(name)) == load_spec(name)
