@@ -95,6 +95,16 @@ class BlockFormat(Format):
         wanted = self._covering(amax) / self.scale.max_value
         return np.where(amax == 0, 1.0, _rounded(self.tensor_scale, wanted, Rounding.NEAREST_EVEN))
 
+    def powers(self, block_size: int) -> lookup.Powers | None:
+        """Its scaling in a kernel's terms, if that is OCP's."""
+        if self.rule is not BlockRule.FLOOR or self.tensor_scale is not None or not _is_exponent(self.scale):
+            return None
+        return lookup.Powers(block_size, self._floor_factor, self.scale.least_positive, self.scale.max_value)
+
+    @property
+    def _floor_factor(self) -> float:
+        return math.ldexp(1, 1 - math.frexp(self.element.full_scale)[1])
+
     def _covering(self, amax: Array) -> Array:
         if has_own_scale_rule(self.element):
             return checked_rule(self.element.scale_for, amax, self.name)
@@ -105,9 +115,8 @@ class BlockFormat(Format):
         with np.errstate(over="ignore", under="ignore"):
             amax = amax if self.tensor_scale is None else np.asarray(amax / tensor_scale)
             if self.rule is BlockRule.FLOOR:
-                largest_exponent = math.frexp(self.element.full_scale)[1] - 1
                 powers = np.asarray(amax.view(np.uint64) & _EXPONENT_FIELD).view(np.float64)
-                powers *= math.ldexp(1, -largest_exponent)
+                powers *= self._floor_factor
                 if _is_exponent(self.scale):  # It has every power of two in its range.
                     scales = np.clip(powers, self.scale.least_positive, self.scale.max_value, out=powers)
                 else:

@@ -4,7 +4,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
-from hwsim.arith.tile import Shape
+from hwsim.arith.tile import Shape, Tile
 from hwsim.arith.vector import (
     across,
     any_negative,
@@ -16,12 +16,13 @@ from hwsim.arith.vector import (
     load,
     maximum,
     minimum,
+    peak,
     store,
     where,
     width,
 )
-from hwsim.arith.vector_floats import absolute, constant, mantissa_bits, minus, over, plus, times
-from hwsim.formats.lookup import CHUNK, Fields, Layout, Steps
+from hwsim.arith.vector_floats import absolute, constant, first_float, mantissa_bits, minus, over, plus, times
+from hwsim.formats.lookup import CHUNK, Fields, Layout, Powers, Steps
 
 # Indices are unsigned, or numba would test each one for counting from the end.
 _index = np.uint64
@@ -61,6 +62,21 @@ def _block_shift(shape: Shape, scales: Array, layout: Layout) -> int:
     return bit_length(fill(shape, layout.block - 1)) if is_regular and layout.block & (layout.block - 1) == 0 else 0
 
 
+@inlined
+def _nearest_codes(number: Tile, fields: Fields) -> Tile:
+    """Ties to even, saturating.
+
+    Adding an offset whose last place is the format's step makes the processor round, and leaves the significand
+    in the sum's low bits.
+    """
+    least, dropped = constant(number, fields.least_normal), mantissa_bits(number) - fields.mantissa_bits
+    magnitude = minimum(absolute(number), constant(number, fields.largest))
+    exponent = maximum(magnitude & constant(number, np.inf), least)
+    offset = exponent + (dropped << mantissa_bits(number))
+    code = plus(magnitude, offset) - offset + ((exponent - least) >> dropped)
+    return where(number & less(fill(number, fields.least_signed - 1), code), code | fields.sign, code)
+
+
 @kernel
 def encode_float(
     shape: Shape,
@@ -73,18 +89,8 @@ def encode_float(
     spread: Array,
     out: Array,
 ) -> bool:
-    """To the nearest even value, saturating. False if there is a NaN.
-
-    Adding an offset whose last place is the format's step makes the processor round, and leaves the significand
-    in the sum's low bits.
-    """
-    infinity, least, most = (
-        constant(shape, np.inf),
-        constant(shape, fields.least_normal),
-        constant(shape, fields.largest),
-    )
-    dropped, seen = mantissa_bits(shape) - fields.mantissa_bits, fill(shape, 0)
-    shift = _block_shift(shape, scales, layout)
+    """False if there is a NaN."""
+    shift, seen = _block_shift(shape, scales, layout), fill(shape, 0)
     for start in range(first, end, CHUNK):
         count = min(CHUNK, end - start)
         if not shift:
@@ -95,13 +101,27 @@ def encode_float(
                 number = over(
                     number, down(shape, scales, (start + i) >> shift, 0) if shift else across(shape, spread, i)
                 )
-            seen |= infinity - absolute(number)
-            magnitude = minimum(absolute(number), most)
-            exponent = maximum(magnitude & infinity, least)
-            offset = exponent + (dropped << mantissa_bits(shape))
-            code = plus(magnitude, offset) - offset + ((exponent - least) >> dropped)
-            code = where(number & less(fill(shape, fields.least_signed - 1), code), code | fields.sign, code)
-            store(code, out, start + i, 0, 1, count - i)
+            seen |= constant(shape, np.inf) - absolute(number)
+            store(_nearest_codes(number, fields), out, start + i, 0, 1, count - i)
+    return not any_negative(seen)
+
+
+@kernel
+def encode_under_powers(
+    shape: Shape, x: Array, fields: Fields, powers: Powers, first: int, end: int, scales: Array, out: Array
+) -> bool:
+    """Blocks `first` to `end` with their scales, in one pass. Whole tiles fill a block. False if there is a NaN."""
+    infinity, seen = constant(shape, np.inf), fill(shape, 0)
+    for block in range(first, end):
+        amax, start = fill(shape, 0), block * powers.block_size
+        for at in range(start, start + powers.block_size, width(shape)):
+            amax = maximum(amax, absolute(across(shape, x, at)))
+        seen |= infinity - amax
+        scale = times(peak(amax) & infinity, constant(shape, powers.factor))
+        scale = minimum(maximum(scale, constant(shape, powers.least)), constant(shape, powers.most))
+        scales[block] = first_float(scale)
+        for at in range(start, start + powers.block_size, width(shape)):
+            store(_nearest_codes(over(across(shape, x, at), scale), fields), out, at, 0, 1, width(shape))
     return not any_negative(seen)
 
 

@@ -7,6 +7,7 @@ Ordinary floats of any width also have a pair of kernels that need no table.
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -50,6 +51,15 @@ class Fields(NamedTuple):
     """1 where there is no −0, and else 0."""
     least_normal: float
     largest: float
+
+
+class Powers(NamedTuple):
+    """Each block's scale is `factor` times the power of two below its largest magnitude, from `least` to `most`."""
+
+    block_size: int
+    factor: float
+    least: float
+    most: float
 
 
 class Layout(NamedTuple):
@@ -178,6 +188,25 @@ def encode(
         )
 
     return codes.reshape(x.shape) if min(over_rows(work, x.size, 1)) >= 0 else None
+
+
+def encode_under_powers(fmt: "Format", x: Array, layout: Layout, powers: Powers) -> tuple[Array, Array] | None:
+    """Codes to the nearest, and the scales as a vector. None leaves the work to the general path."""
+    fields, size = fmt.float_fields, powers.block_size
+    # With a factor below 1, the least scale serves every block whose largest number is subnormal in float32.
+    fits = 2.0**-100 < powers.factor < 1 and 2.0**-127 <= powers.least <= powers.most <= 2.0**127
+    if x.size < LEAST_SIZE or fields is None or not fits or layout.inner > 1 or layout.length % size:
+        return None
+    from hwsim.arith.tile import Shape, instruction_sets
+    from hwsim.formats import kernels
+
+    shape = Shape(instruction_sets()[0], 32, rows=1, vectors=2)
+    if size % shape.cols or _lanes(fields, x.dtype, flat(np.ones(1))) != np.float32:
+        return None
+    source, scales, codes = flat(x), np.empty(x.size // size), np.empty(x.size, pattern_dtype(fmt.bits))
+    work = partial(kernels.encode_under_powers, shape, source, fields, powers)
+    is_done = all(over_rows(lambda first, end: work(first, end, scales, codes), len(scales), size))
+    return (codes.reshape(x.shape), scales) if is_done else None
 
 
 def decode(fmt: "Format", codes: Array, scaling: tuple[Array, Layout], dtype: np.dtype) -> Array | None:

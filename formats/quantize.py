@@ -114,6 +114,11 @@ def quantize_blocks(
     x: Array, fmt: BlockFormat, block: Block | None, tensor_scale: Array | None = None, rounder: Rounder = _NEAREST
 ) -> QTensor:
     """A block that holds a NaN gets a NaN scale, and one that holds an infinity the largest scale."""
+    layout = lookup.Layout.of(x.shape, block)
+    if block and layout and rounder.rounding is Rounding.NEAREST_EVEN and (powers := fmt.powers(layout.block)):
+        found = None if fmt.element.has_own_encode else lookup.encode_under_powers(fmt.element, x, layout, powers)
+        if found is not None:
+            return QTensor.from_storage(found[0], fmt, found[1].reshape(block_counts(x.shape, block)), 0, block)
     amax = largest_magnitudes(x, block)
     most = amax.max(initial=0.0)
     if tensor_scale is None and fmt.tensor_scale is not None and not np.isfinite(most):

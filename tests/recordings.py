@@ -22,13 +22,12 @@ class Recording(NamedTuple):
     """float32 bit patterns."""
     scale: np.float32 | None = None
 
-    def mismatches(self, changes=None, kernels="vector", first=None):
+    def mismatches(self, changes=None, kernels="vector"):
         chip = hwsim.accelerator(self.preset, self.settings | (changes or {}), kernels=kernels)
-        a, c, d = (x if x is None else x[:first] for x in (self.a, self.c, self.d))
-        result = chip.matmul(a, self.b[:first] if self.b.ndim > 2 else self.b, c)
+        result = chip.matmul(self.a, self.b, self.c)
         floats = result.values.astype(np.float32) * (1 if self.scale is None else self.scale)
         is_plain = self.scale is None and result.codes.dtype == np.uint32
-        return int(np.count_nonzero((result.codes if is_plain else floats.view(np.uint32)) != d))
+        return int(np.count_nonzero((result.codes if is_plain else floats.view(np.uint32)) != self.d))
 
 
 def _floats(path, base):

@@ -182,6 +182,21 @@ def test_kernels_equal_numpy_on_any_layout(name, rng, data):
         assert all(same(found, slow.dequantize(found.dtype)).all() for found in values)
 
 
+@pytest.mark.parametrize(
+    "name", ["mxfp8_e4m3", "mxfp8_e5m2", "mxfp4", "e4m3fnuz_block64_e8m0", "e2m3_block32_ue4m0_finite"]
+)
+def test_the_one_pass_for_float32_equals_the_general_path(name):
+    rng = np.random.default_rng(0)
+    x = np.ldexp(
+        rng.normal(size=(560, 128)), np.arange(-156, 124).repeat(2)[:, None] + rng.integers(-12, 1, (560, 128))
+    )
+    x[300, 3], x[301] = np.inf, 0
+    narrow = x.astype(np.float32)
+    found, expected = hwsim.quantize(narrow, name), hwsim.quantize(narrow.astype(np.float64), name)
+    np.testing.assert_array_equal(found.scale, expected.scale)
+    np.testing.assert_array_equal(found.codes, expected.codes)
+
+
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp8_e4m3", "nf4"])
 def test_threads_change_nothing(name, use_threads):
     x, outcomes = np.random.default_rng(0).normal(size=(701, 1001)), []

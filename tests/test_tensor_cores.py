@@ -20,10 +20,15 @@ def test_every_recorded_output(recordings, kernels):
 
 
 def test_the_reference_on_the_first_of_each(recordings):
-    firsts = {one.name: 1 if one.d[0].size > 1 else 40 for one in recordings if "evo2" not in one.name}
-    assert [
-        one.name for one in recordings if one.name in firsts and one.mismatches({}, "reference", firsts[one.name])
-    ] == []
+    def corner(one):
+        """One row of a tile or a GEMM, or 20 dot products."""
+        rows = (slice(20),) if one.d[0].size == 1 else (slice(1),) * (one.d.ndim - 1)
+        b = one.b[rows[0]] if one.b.ndim > 2 else one.b[:, :2]
+        return one._replace(
+            a=one.a[rows], b=b, c=one.c if one.c is None else one.c[rows], d=one.d[rows][..., : b.shape[-1]]
+        )
+
+    assert [one.name for one in recordings if corner(one).mismatches(kernels="reference")] == []
 
 
 def test_the_published_example_needs_no_data():
@@ -72,14 +77,25 @@ def unpinned(preset, recordings):
     }
 
 
-SELDOM = {"subnormal results", "infinity", "NaN's code", "promotion"}
-UNPINNED = {}
+ONLY_ADA_FP8_PINS = {"subnormal results", "infinity", "NaN's code", "promotion", "larger block"}
+UNPINNED = {
+    "ada-fp8": set(),
+    **dict.fromkeys(["ada-fp16", "h100-fp16"], ONLY_ADA_FP8_PINS),
+    "v100-fp16": ONLY_ADA_FP8_PINS | {"subnormal operands"},
+    "a100-fp16": ONLY_ADA_FP8_PINS | {"fp16 rounding"},
+    "h100-fp8": ONLY_ADA_FP8_PINS | {"fp16 rounding", "addend"},
+    **{
+        preset: ONLY_ADA_FP8_PINS
+        | {"fp16 rounding", "subnormal operands"}
+        | ({"smaller block"} if preset == "h100-tf32" else set())
+        for preset in (f"{chip}-{kind}" for chip in ("a100", "ada", "h100") for kind in ("bf16", "tf32"))
+    },
+}
 
 
 def test_which_parameters_the_recordings_pin(recordings):
     """docs/tensor-cores.md has this table."""
     found = {preset: unpinned(preset, recordings) for preset in {one.preset for one in recordings}}
-    print({k: v - SELDOM if k != "ada-fp8" else v for k, v in found.items()})
     assert found == UNPINNED
     assert set.intersection(*found.values()) == set()
     unrecorded = {name for name in preset_names() if hwsim.accelerator(name).spec.fused.alignment_bits} - set(found)

@@ -345,6 +345,14 @@ def total(e: Emitter, x: Any) -> Any:
     return e.resize(e.across_lanes("add", x), _I64)
 
 
+@primitive()
+def peak(e: Emitter, x: Any) -> Any:
+    """The largest lane, in every lane."""
+    larger, shape = _pairwise(e.choose(">"), e.vectors(x)), e.shape
+    most = e.call(f"llvm.vector.reduce.smax.v{shape.lanes}i{shape.bits}", larger.type.element, larger)
+    return e.tile([e.broadcast(most)] * (shape.rows * shape.vectors))
+
+
 @primitive(_integer)
 def bit_length(e: Emitter, x: Any) -> Any:
     """The position after the highest bit that is set in any lane."""

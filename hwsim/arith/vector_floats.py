@@ -93,3 +93,8 @@ def to_float(e: Emitter, x: Any) -> Any:
 def to_integer(e: Emitter, x: Any) -> Any:
     """Floats that are small whole numbers, as integer lanes."""
     return e.lanewise(lambda v: e.builder.fptosi(e.as_floats(v), v.type), x)
+
+
+@primitive(lambda shape: types.float32 if shape.bits == 32 else types.float64)
+def first_float(e: Emitter, x: Any) -> Any:
+    return e.builder.extract_element(e.as_floats(e.vectors(x)[0]), ir.IntType(32)(0))
