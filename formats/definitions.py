@@ -13,8 +13,8 @@ from hwsim.errors import FormatError, suggest
 from hwsim.formats.base import MAX_TABLE_BITS, Format
 from hwsim.formats.blocks import BlockFormat, has_own_scale_rule
 from hwsim.formats.codebooks import Codebook, is_derived, tabulated
+from hwsim.formats.completeness import check_complete
 from hwsim.formats.floats import FloatFormat
-from hwsim.formats.guards import check_complete
 from hwsim.formats.integer import IntegerFormat
 from hwsim.formats.posits import PositFormat
 from hwsim.formats.powers import LogFormat, PowerSumFormat

@@ -10,7 +10,7 @@ import numpy as np
 from hwsim.arith.arrays import Array, as_numbers
 from hwsim.errors import FormatError, HwsimError, first_line, suggest
 from hwsim.formats.base import Format
-from hwsim.formats.guards import NAME
+from hwsim.formats.completeness import NAME
 from hwsim.formats.spans import Span, element_of
 from hwsim.usercode import described_failure
 
@@ -24,7 +24,7 @@ class Multiplier(str):
     """A name, bound to what gives table[a's code, b's code], the product's value."""
 
     source: Source
-    tables: dict[tuple[str, str], tuple[Array, Span]]
+    tables: dict[tuple[Any, ...], tuple[Array, Span]]
 
     def __new__(cls, name: str, source: Source) -> Self:
         multiplier = super().__new__(cls, name)
@@ -45,10 +45,12 @@ class Multiplier(str):
     def table(self, a: Format, b: Format) -> tuple[Array, Span]:
         """As float64, with the span of its entries."""
         a, b = element_of(a), element_of(b)
-        if (a.name, b.name) not in self.tables:
+        if a.bits + b.bits > MAX_INDEX_BITS:
+            raise FormatError(f"a multiplier's two operands have at most {MAX_INDEX_BITS} bits, not {a} and {b}")
+        # Two specs may give one name to different formats.
+        key = a.name, b.name, *(fmt.value_table.tobytes() if fmt.bits <= 16 else b"" for fmt in (a, b))
+        if key not in self.tables:
             shape = 1 << a.bits, 1 << b.bits
-            if a.bits + b.bits > MAX_INDEX_BITS:
-                raise FormatError(f"a multiplier's two operands have at most {MAX_INDEX_BITS} bits, not {a} and {b}")
             given = as_numbers(self.source(a, b), f"the products of {self}")
             if given.shape != shape:
                 raise FormatError(f"for {a} by {b}, {self} must be a table of shape {shape}, not {given.shape}")
@@ -57,8 +59,8 @@ class Multiplier(str):
                 raise FormatError(f"{self} has a product past 2**53")
             table[~a.is_code(np.arange(shape[0]))] = table[:, ~b.is_code(np.arange(shape[1]))] = 0
             table.flags.writeable = False
-            self.tables[a.name, b.name] = table, Span.of(table)
-        return self.tables[a.name, b.name]
+            self.tables[key] = table, Span.of(table)
+        return self.tables[key]
 
 
 class Stored:
@@ -134,6 +136,11 @@ def register_multiplier(function: F, name: str | None = None) -> F:
 
 def registered_multipliers() -> dict[str, Multiplier]:
     return dict(_registered)
+
+
+def knows_formats(name: str) -> bool:
+    """A built-in multiplier works on values, and so suits any formats. A user's reads codes."""
+    return name in _BUILT_IN
 
 
 def is_findable(multiplier: Multiplier) -> bool:

@@ -159,7 +159,7 @@ def choose_ranges(x: Array, rule: ScaleRule, block: Block | None) -> tuple[Array
     if rule.calibration is Calibration.MINMAX and rule.format.min_value == -rule.format.max_value and rule.symmetric:
         amax = largest_magnitudes(x, block)
         if np.isfinite(amax).all():
-            return -amax, amax
+            return -amax * rule.headroom, amax * rule.headroom
     if (bad := ~np.isfinite(x)).any():
         raise FormatError(f"{locate(bad, x, 'x')}, so no scale can be chosen")
     x = as_float64(x)
@@ -170,7 +170,7 @@ def choose_ranges(x: Array, rule: ScaleRule, block: Block | None) -> tuple[Array
     else:
         counts, rows, present = block_counts(x.shape, block), _as_rows(x, block), _as_rows(present, block)
     low, high = rule.choose_range(rows, present)
-    return low.reshape(counts), high.reshape(counts)
+    return low.reshape(counts) * rule.headroom, high.reshape(counts) * rule.headroom
 
 
 def apply_scales(

@@ -14,8 +14,9 @@ from hwsim.errors import FormatError, HwsimWarning, suggest
 from hwsim.formats.base import MAX_TABLE_BITS, Format
 from hwsim.formats.blocks import BlockFormat, BlockRule
 from hwsim.formats.catalogue import ALIASES, PATTERNS, named_formats
+from hwsim.formats.completeness import check_complete
 from hwsim.formats.floats import FloatFormat
-from hwsim.formats.guards import check_complete, is_ours
+from hwsim.formats.guards import is_ours
 from hwsim.formats.integer import IntegerFormat
 from hwsim.formats.posits import PositFormat
 from hwsim.formats.powers import LogFormat, PowerSumFormat
@@ -75,6 +76,8 @@ def get_format(name: Any, scope: Scope | None = None) -> Format:
     if isinstance(name, type) and issubclass(name, Format):
         raise FormatError(f"{name.__name__} is a class; pass an instance of it")
     key = key_of(name)
+    if key in ("fp64", "float64", "double"):
+        raise FormatError(f"formats have at most 32 bits, so there is no {key}; an accumulator can be `exact`")
     if len(key) > 256:
         raise FormatError(f"unknown format '{key[:40]}...'")
     found = _find(key, scope or {})

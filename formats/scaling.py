@@ -33,6 +33,8 @@ class ScaleRule:
     power_of_two: bool = False
     calibration: Calibration = Calibration.MINMAX
     percentile: float = 99.99
+    headroom: float = 1.0
+    """A factor on the range that was chosen."""
 
     def for_range(self, low: Array, high: Array) -> tuple[Array, Array]:
         """The scales and zero points that cover each [low, high], and 0 exactly."""

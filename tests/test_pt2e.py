@@ -102,6 +102,8 @@ def test_layers_that_the_flow_left_in_float_need_calibration(digits):
             {"inputs.format": "int6"},
             "layer conv1 takes codes from 0 to 255, but inputs.format is int6",
         ),
+        ("int8", {"weights.granularity": 16}, "layer conv1 .* weights.granularity asks for groups of 16"),
+        ("mxfp8", {"inputs.format": "int8"}, "layer conv1 .* weights.format is mxfp8_e4m3"),
         ("int8", {"weights.granularity": "tensor"}, "layer conv1 .* weights.granularity is tensor"),
         ("nvdla", {}, "layer conv1 needs a zero point .* zero_points is unsupported"),
     ],

@@ -60,6 +60,7 @@ ULP = 2.0**-10
         ({"accumulator.rounding": "toward_zero"}, [256], [256], None, 65504),
         ({"accumulator.format": "fp8_e4m3"}, [31], [15], None, np.nan),
         ({}, [np.inf], [0], None, np.nan),
+        ({"accumulator.overflow": "error"}, [np.inf, 1], [1, 1], None, np.inf),
         ({"accumulator.format": "posit8_0"}, [1.25, 100], [1.0625, 0], None, 1.3125),
         ({"accumulator.bits": 8, "accumulator.fraction_bits": 4}, [0.28125, 9, -1], [1, 1, 1], None, 6.9375),
         ({"accumulator.bits": 8, "accumulator.fraction_bits": 4, "accumulator.overflow": "wrap"}, [9], [1], 0.5, -6.5),
@@ -143,13 +144,14 @@ def test_formats_that_fit_integers_give_what_the_real_datapath_gives(a_name, b_n
     a, b = (real_operand(rng, hwsim.get_format(name), (9, 9), 0, False) for name in (a_name, b_name))
     found = chip.matmul(a, b)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(hwsim.Spec, "is_integer", False)
+        patch.setitem(vars(chip.spec), "is_integer", False)
         expected = chip.using("reference").matmul(a, b)
     assert (found.codes.tolist(), found.overflows, found.observed_bits) == (
         expected.codes.tolist(),
         expected.overflows,
         expected.observed_bits,
     )
+    assert type(expected) is not type(found)
     assert found.observed_bits <= found.proven_bits
 
 
@@ -239,6 +241,9 @@ class OwnRounding(hwsim.Format):
         ("fp16", {"fused.normalize": True}, "does nothing until fused.alignment_bits is set"),
         ("fp16", {"product.multiplier": "mitchell"}, "at most 20 bits, not fp16 and fp16"),
         ("fp16", {"inputs.granularity": 32}, "needs inputs.dynamic"),
+        ("fp16", {"accumulator.random_bits": 4}, "until accumulator.rounding is set to stochastic"),
+        ("fp16", {"weights.headroom": 4}, "no range is chosen for fp16"),
+        ("mxfp8", {"weights.power_of_two": True}, "by its own rule"),
         ("h100-fp8", {"accumulator.bits": 32}, "a fused unit rounds to a float"),
         ("h100-fp8", {"product.format": "fp16"}, "aligns exact products"),
         ("h100-fp8", {"fused.alignment_bits": 48}, "more than 53 bits"),
@@ -283,3 +288,30 @@ def test_a_slow_path_says_so_before_it_runs(hwsim_cli):
         hwsim.accelerator("fp16", {**both("bf16"), "accumulator.format": "exact"}).matmul(wide, np.ones(200))
     ran = hwsim_cli("run digits-resnet --hw fp16 --set accumulator.format=posit32_2 --data lost.npy")
     assert ran.err.startswith("warning: accumulator.format, posit32_2")
+
+
+def test_later_rules_switch_a_register_between_bits_and_a_format():
+    spec = hwsim.accelerator(
+        "int8", {"layers": {"*": {"accumulator.format": "fp16"}, "fc": {"accumulator.bits": 16}}}
+    ).spec
+    assert [spec.for_layer(name, "linear").accumulator_name for name in ("fc", "other")] == ["16-bit", "fp16"]
+    assert spec.updated({"layers.fc.accumulator.format": "fp32"}).for_layer("fc", "linear").accumulator_name == "fp32"
+
+
+@pytest.mark.parametrize("overrides", [{"product.format": "fp32"}, {"product.multiplier": lambda a, b: a * b * 0.999}])
+def test_the_binary_point_leaves_room_for_products_that_have_fractions(overrides):
+    chip = hwsim.accelerator("int8", {**both("uint8"), "inputs.symmetric": True, **overrides})
+    assert chip.matmul([3, 255], [5, 255]).values == pytest.approx(65040, rel=0.002)
+
+
+def test_a_users_multiplier_is_not_lent_to_other_formats():
+    spec = hwsim.accelerator("int8", {"inputs.format": "uint8", "product.multiplier": lambda a, b: a * b}).spec
+    with pytest.raises(hwsim.HwsimError, match=r"multiplies uint8 by uint8, but .* reads codes of uint8 and int8"):
+        spec.for_layer("scores", "matmul")
+    assert spec.updated({"layers.kind:matmul.product.multiplier": None}).for_layer("scores", "matmul").is_integer
+
+
+def test_two_formats_of_one_name_do_not_share_a_table():
+    for top in (2, 8):
+        settings = {**both(hwsim.Codebook([-1, 0, 1, top], "mine")), "product.multiplier": "mitchell"}
+        assert hwsim.accelerator("fp16", settings).matmul([top], [top]).values == top**2

@@ -39,6 +39,7 @@ DATAPATHS = {
     "bf16 outputs": ("a100-bf16", {"outputs.format": "bf16"}, 35),
     "fp8, promoted": ("h100-fp8", {"partial.format": "fp32", "partial.terms": 8, "outputs.format": "mxfp8"}, 18),
     "fp8 by token": ("ada-fp8", {"inputs.dynamic": True, "inputs.granularity": "token"}, 20),
+    "fp8 into fp16": ("fp16", {**both("fp8_e4m3"), "inputs.headroom": 16, "weights.headroom": 16}, 18),
     "mxfp8": ("mxfp8", {}, 18),
     "nvfp4": ("mxfp8", {**both("nvfp4"), "bias.position": "first"}, 10),
     "dynamic nvfp4": ("mxfp8", {**both("nvfp4"), "inputs.dynamic": True}, 10),
@@ -74,8 +75,9 @@ def test_follows_float_and_gives_the_same_bits_however_it_is_run(name, mixed, tm
     assert json.dumps(sim.report().to_dict(), allow_nan=False)
 
     layer = sim.trace(x[:3])["head"]
-    if layer.bias.dtype == np.float32 and "stochastic" not in name:
-        again = hwsim.accelerator(layer.spec).matmul(layer.inputs, layer.weights)
+    if not layer.spec.is_integer and "stochastic" not in name:
+        start = None if layer.bias.dtype == np.float32 else layer.bias
+        again = hwsim.accelerator(layer.spec).matmul(layer.inputs, layer.weights, start)
         np.testing.assert_array_equal(again.registers, layer.accumulators)
 
     sim.save(tmp_path / "program.hwsim")
@@ -108,6 +110,11 @@ def test_a_saved_program_needs_no_plug_in_even_for_its_own_rounding_or_multiplie
     dynamic = hwsim.compile(model, hwsim.accelerator("int8", {"inputs.format": Quirky(), "inputs.dynamic": True}), [x])
     with pytest.raises(hwsim.HwsimError, match="calls the scale rule of quirky as it runs"):
         dynamic.save(tmp_path / "program.hwsim")
+
+
+def test_scales_that_would_overflow_a_narrow_float_are_warned_of(mixed):
+    with pytest.warns(hwsim.HwsimWarning, match="scaled products reach 200704, and the fp16 accumulator .*headroom"):
+        hwsim.compile(mixed[0], hwsim.accelerator("fp16", both("fp8_e4m3")), [mixed[1]])
 
 
 def test_the_report_counts_overflows_underflows_and_nans(digits):

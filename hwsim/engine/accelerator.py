@@ -15,10 +15,12 @@ from hwsim.arith.rounding import signed_range
 from hwsim.arith.tile import instruction_sets
 from hwsim.engine import output
 from hwsim.engine.backend import Backend
+from hwsim.engine.convolution import Convolution
 from hwsim.engine.fast import KernelBackend
 from hwsim.engine.grid import Grid
+from hwsim.engine.matmul import MatrixProduct
 from hwsim.engine.ports import group_size, on_port
-from hwsim.engine.products import NOTHING, Convolution, MatrixProduct, broadcastable
+from hwsim.engine.products import NOTHING, broadcastable
 from hwsim.engine.real_plan import slow_path_warning
 from hwsim.engine.real_result import RealResult, exact_start
 from hwsim.engine.result import Overflows, Result
@@ -66,7 +68,7 @@ class Accelerator:
     def matmul(self, a: ArrayLike, b: ArrayLike, c: ArrayLike | None = None, *, first_sample: int = 0) -> Result:
         """a @ b + c, broadcast as in numpy. c is where the accumulators start."""
         spec, left, right = self._operands(a, b, (-1,), (-2,))
-        return MatrixProduct(self.backend, spec, right)(left, _start(spec, c), noise=self._noise(first_sample))
+        return MatrixProduct(self.backend, spec, right)(left, _start(spec, c), noise=self._noise("sums", first_sample))
 
     def conv2d(
         self,
@@ -87,7 +89,7 @@ class Accelerator:
         window, start = Window.of(filters.shape[2:], stride, padding, dilation), _start(spec, c)
         convolution = Convolution(self.backend, spec, filters, window, groups)
         return convolution(
-            images, start.reshape(-1, 1, 1) if start.ndim == 1 else start, noise=self._noise(first_sample)
+            images, start.reshape(-1, 1, 1) if start.ndim == 1 else start, noise=self._noise("sums", first_sample)
         )
 
     def requantize(
@@ -117,8 +119,8 @@ class Accelerator:
         if scales.ndim == 1 and result.is_convolution:
             scales = scales.reshape(-1, 1, 1)
         scales = broadcastable(scales, result.shape, "scale")
+        noise = self._noise("requantize", first_sample)
         if isinstance(result, RealResult) or not isinstance(fmt, IntegerFormat):
-            noise = Noise(stream_key(self.spec.seed, "requantize"), output.checked_first_sample(first_sample))
             return output.requantize_in_float(
                 self.backend, result, scales, fmt, zero, self.spec.requantize.rounding, noise
             )
@@ -126,7 +128,6 @@ class Accelerator:
         spec = result.spec.model_copy(update={"requantize": self.spec.requantize})
         if spec.fraction_bits.bias != result.spec.fraction_bits.bias and result.output_bias.any():
             raise OperandError("this result's bias waits for the output stage in the units of another readout_shift")
-        noise = Noise(stream_key(self.spec.seed, "requantize"), output.checked_first_sample(first_sample))
         grid, own_scale = Grid.whole(fmt, 1, zero.item()), result.scale / scales
         out = output.requantize(self.backend, replace(result, spec=spec), scales / fmt.step, grid, noise)
         own_scale = own_scale.reshape(()) if own_scale.size == 1 else own_scale
@@ -162,19 +163,22 @@ class Accelerator:
                     spec = spec.updated({f"{section}.granularity": max(size, 2), "inputs.dynamic": True})
         return spec, operands[0], operands[1]
 
-    def _noise(self, first_sample: int) -> Noise:
-        return Noise(stream_key(self.spec.seed, "sums"), output.checked_first_sample(first_sample))
+    def _noise(self, stage: str, first_sample: int) -> Noise:
+        return Noise(stream_key(self.spec.seed, stage), output.checked_first_sample(first_sample))
 
     @property
     def summary(self) -> str:
         spec, array = self.spec, self.spec.array
-        operands = f"{spec.inputs.format}×{spec.weights.format}" + (
-            f" by {spec.product.multiplier}" if spec.product.multiplier else ""
-        )
-        layout = f"{array.rows}×{array.cols} {array.dataflow}, " * (
-            spec.fused.alignment_bits is None or array.timing != "unmodelled"
-        )
-        return f"{spec.name} ({layout}{operands}, {spec.accumulator_name} accumulator, {spec.accumulator.overflow})"
+        operands = f"{spec.inputs.format}×{spec.weights.format}"
+        parts = [
+            f"{array.rows}×{array.cols} {array.dataflow}"
+            if spec.fused.alignment_bits is None
+            else f"fused blocks of {spec.tree.size}",
+            f"{operands} by {spec.product.multiplier}" if spec.product.multiplier else operands,
+            f"{spec.accumulator_name} accumulator",
+            spec.accumulator.overflow,
+        ]
+        return f"{spec.name} ({', '.join(parts)})"
 
     def __repr__(self) -> str:
         return f"<Accelerator {self.summary}>"

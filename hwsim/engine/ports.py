@@ -41,7 +41,9 @@ def on_port(x: ArrayLike, name: str, port: Operands, section: str, k_axis: int) 
                     (scaled := quantize_blocks(wide, fmt.with_rule(rule), block, np.ones(()))).dequantize(), wide
                 ):
                     return scaled
-            raise OperandError(f"{error}, nor do its blocks' scales make it one; use hwsim.quantize") from None
+            raise OperandError(
+                f"{error}, also under the usual scales; use hwsim.quantize, or QTensor.from_blocks"
+            ) from None
         raise
 
 

@@ -17,11 +17,12 @@ from hwsim.engine.backend import REAL_STAGES, Sums
 from hwsim.engine.jobs import as_panels, as_terms, check_depth, jobs
 from hwsim.engine.patches import Patches
 from hwsim.engine.ports import Reals
-from hwsim.engine.real_plan import Extent
+from hwsim.engine.real_proofs import Extent, method_for, operand_form
 from hwsim.engine.real_slow import RealReference
 from hwsim.engine.window import Window
 from hwsim.errors import SlowPathWarning
 from hwsim.kernels import real, trees
+from hwsim.kernels.chains import Order, Plan
 from hwsim.kernels.layout import Job, Rows, Terms
 from hwsim.kernels.real_registers import FIXED, LEAVES, LOST, UNDERFLOW, Memory
 from hwsim.spec import Spec
@@ -41,7 +42,7 @@ class RealKernels:
         self.patches = None if window is None else Patches(spec.convolution, b.tensor.shape, window, groups)
         self._panels: dict[tuple[str, type, int], Array] = {}
         self._extents: dict[bool, Extent] = {}
-        self._orders: dict[int | None, real.Order] = {}
+        self._orders: dict[int | None, Order] = {}
         self._registers = None if real_plan.slow_reason(spec) else real_plan.Registers.of(spec)
 
     def multiply(self, a: Reals, start: Array, streams: Array | None) -> Sums:
@@ -79,7 +80,7 @@ class RealKernels:
             self._extents[is_scaled] = Extent.of(self.b.numbers(dtype, is_scaled))
         return self._extents[is_scaled]
 
-    def _order(self, a_block: int | None) -> real.Order:
+    def _order(self, a_block: int | None) -> Order:
         if a_block not in self._orders:
             slots = np.arange(self._shape[1]) if self.patches is None else self.patches.taps.slot
             channels, taps = (
@@ -107,7 +108,7 @@ class RealKernels:
         spec, b, order, table = self.spec, self.b, self._order(a.block), self.reference.table
         assert self._registers is not None
         terms = int(np.diff(order.ends).max(initial=1))
-        dtype, is_scaled = real_plan.operand_form(spec, a, b, terms)
+        dtype, is_scaled = operand_form(spec, a, b, terms)
         right: Callable[[], Array]
         if table is None:
             left, form, right = (
@@ -118,7 +119,7 @@ class RealKernels:
         else:
             left, form, right = a.codes().astype(dtype) * table.shape[1], "codes", b.codes
         extents = (lambda: Extent.of(left)), partial(self._b_extent, dtype, is_scaled)
-        method = real_plan.method_for(spec, a, b, terms, self._shape[1], is_scaled, extents, Extent.of(start))
+        method = method_for(spec, a, b, terms, self._shape[1], is_scaled, extents, Extent.of(start))
         if method is None:
             return None
         tile = real.tile_shape(self.isa, 8 * method.lanes.itemsize)
@@ -158,8 +159,8 @@ class _Arguments(NamedTuple):
     panels: Array
     scales: real.Scales
     table: Array
-    plan: real.Plan
-    order: real.Order
+    plan: Plan
+    order: Order
     start: Terms
     streams: Terms
 

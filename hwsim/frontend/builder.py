@@ -131,8 +131,8 @@ class Builder:
     def layer_spec(self, node: FxNode) -> Spec:
         return self.spec.for_layer(self.names.layers[node], self.layer_kind(node))
 
-    def calibrated(self, node: FxNode, tensors: Tensors, name: str, headroom: float = 1.0) -> Grid:
-        return self.checked(self.distribution(node, name).grid(tensors, headroom), self.spec, name)
+    def calibrated(self, node: FxNode, tensors: Tensors, name: str) -> Grid:
+        return self.checked(self.distribution(node, name).grid(tensors), self.spec, name)
 
     def distribution(self, node: FxNode, name: str) -> Distribution:
         if self.seen is None:
@@ -178,7 +178,7 @@ class Builder:
             return None
         if any(user.op == "output" for user in users):  # Clipping the largest logits would tie them.
             outputs = outputs.model_copy(update={"calibration": Calibration.MINMAX})
-        return self.calibrated(end, outputs, name, spec.outputs.headroom)
+        return self.calibrated(end, outputs, name)
 
     def operand(self, node: FxNode, spec: Spec, name: str) -> Value:
         """An activation as codes with a static scale in the layer's `inputs.format`."""
@@ -192,7 +192,7 @@ class Builder:
             if fitted == grid:
                 return value
             return Value(self.emit("relabel", name, Place.LAYOUT, value.ref, fitted), fitted)
-        if grid is not None and grid.format == fmt:
+        if grid is not None and grid.format == fmt and (port.headroom == 1 or self.only_port(node) == port):
             middle = 0 if fmt.signed else 1 << (fmt.bits - 1)
             has_allowed_zero = not port.symmetric or grid.zero_point in (0, middle)
             if has_allowed_zero and (not port.power_of_two or math.frexp(grid.scale)[0] == 0.5):

@@ -39,10 +39,10 @@ class Distribution:
         samples = np.where(np.abs(middles) < LEAST_STORED_SCALE, 0, np.clip(middles, *ends))
         return rule.choose_range(samples[None], self._bins[used][None])
 
-    def grid(self, tensors: Tensors, headroom: float = 1.0) -> Grid:
+    def grid(self, tensors: Tensors) -> Grid:
         assert isinstance(tensors.number_format, IntegerFormat)
         low, high = self.choose_range(tensors.rule)
-        scale, zero = tensors.rule.for_range(low * headroom, high * headroom)
+        scale, zero = tensors.rule.for_range(low * tensors.headroom, high * tensors.headroom)
         return Grid.whole(tensors.number_format, float32_scale(scale).item(), zero.item())
 
 

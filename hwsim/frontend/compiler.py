@@ -28,7 +28,7 @@ from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.support import check_supported
 from hwsim.frontend.twin import FloatTwin
 from hwsim.graph.batches import checked_inputs, split
-from hwsim.graph.checks import bias_warnings, check_layer_rules, slow_path_warnings
+from hwsim.graph.checks import bias_warnings, check_layer_rules, range_warnings, slow_path_warnings
 from hwsim.graph.program import Input, Program, Ref, map_leaves, refs
 from hwsim.spec import Spec
 
@@ -80,7 +80,7 @@ def compile(
     check_layer_rules(program)
     if not program.layers:
         warnings.warn("no operation of this model runs on the array", HwsimWarning, stacklevel=2)
-    for warning in bias_warnings(program):
+    for warning in [*bias_warnings(program), *range_warnings(program)]:
         warnings.warn(warning, HwsimWarning, stacklevel=2)
     for warning in slow_path_warnings(program):
         warnings.warn(warning, SlowPathWarning, stacklevel=2)

@@ -23,7 +23,7 @@ def encoded(
     `node` is what calibration saw. Blocks run along `axis`, and do not span groups of so many `channels`.
     """
     fmt, size, what = port.number_format, getattr(port, "block_size", None), f"{name}.quantize"
-    headroom = getattr(port, "headroom", 1.0)
+    headroom = port.headroom
     if size is None and isinstance(fmt, BlockFormat):
         size = fmt.block_size
     if size is None:

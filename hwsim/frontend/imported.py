@@ -16,7 +16,7 @@ from hwsim.formats.scaling import ScaleRule
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import AFFINE, AVERAGES, CLAMPS, MOVE_NAMES, QUANTIZERS, arguments, consumers, kind
 from hwsim.spec import Spec
-from hwsim.spec.sections import Tensors, ZeroPoints
+from hwsim.spec.sections import Operands, Tensors, ZeroPoints
 
 _FINE_FORMAT, _FINE_BITS = IntegerFormat(32), 12
 _INTEGER_OPS = AFFINE | AVERAGES | CLAMPS | set(MOVE_NAMES) | {"max_pool2d", "cat", "constant_pad_nd"}
@@ -38,6 +38,13 @@ def integer_format(port: Tensors, where: str, section: str) -> IntegerFormat:
     if not isinstance(port.number_format, IntegerFormat):
         raise ModelError(f"{where} has integer codes of its own, but {section}.format is {port.format}")
     return port.number_format
+
+
+def refuse_groups(port: Operands, where: str, section: str) -> None:
+    if port.block_size:
+        raise ModelError(
+            f"{where} has scales of its own, but {section}.granularity asks for groups of {port.block_size}"
+        )
 
 
 def dynamic_rule(chooser: Node, port: Tensors, where: str) -> ScaleRule:
@@ -91,6 +98,7 @@ def fine_grid(network: Network, node: Node) -> Grid | None:
 def imported_weights(parts: list[Array], k_axes: tuple[int, ...], spec: Spec, where: str) -> QTensor:
     """From integers, scales and zero points that all have the weights' shape."""
     codes, fmt = parts[0].astype(np.int64), integer_format(spec.weights, where, "weights")
+    refuse_groups(spec.weights, where, "weights")
     first = tuple(slice(1) if axis - codes.ndim in k_axes else slice(None) for axis in range(codes.ndim))
     if any((part != part[first]).any() for part in parts[1:]):
         raise ModelError(f"{where} has weight scales that change along k, which cannot leave an integer sum")

@@ -8,8 +8,9 @@ import numpy as np
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array, locate
+from hwsim.engine.convolution import convolution_gemm
 from hwsim.engine.grid import Grid
-from hwsim.engine.products import convolution_gemm, matmul_gemm
+from hwsim.engine.matmul import matmul_gemm
 from hwsim.engine.window import Window
 from hwsim.errors import ModelError
 from hwsim.formats import IntegerFormat, QTensor
@@ -140,8 +141,11 @@ class LayerLowering:
         """The operand, its zero point and its scale; None for what changes from call to call."""
         builder, port = self.builder, self.spec.inputs
         chooser = imported.scale_chooser(node) if kind(node) in DEQUANTIZERS else None
+        is_imported = chooser is not None or builder.values[node].is_imported
+        if is_imported:
+            imported.refuse_groups(port, f"layer {self.name}", "inputs")
         is_encoded = port.block_size or not (isinstance(port.number_format, IntegerFormat) or port.dynamic)
-        if chooser is None and is_encoded and not builder.values[node].is_imported:
+        if is_encoded and not is_imported:
             key = (node, port, k_axes, tuple(moves), channels)
             if key not in builder.operands:
                 floats = self._moved(builder.plain(node), moves)
@@ -152,7 +156,7 @@ class LayerLowering:
             assert value.grid is not None
             return self._moved(value.ref, moves), value.grid.zero_point, value.grid.scale
         if chooser is None:
-            rule = ScaleRule(port.number_format, port.rule.symmetric, port.power_of_two)
+            rule = ScaleRule(port.number_format, port.rule.symmetric, port.power_of_two, headroom=port.headroom)
         else:
             rule = imported.dynamic_rule(chooser, port, f"layer {self.name}")
         has_zero = isinstance(rule.format, IntegerFormat) and not (rule.symmetric and rule.format.signed)

@@ -163,10 +163,7 @@ class Lowering:
         outputs = builder.spec.for_layer(name, kind(node)).outputs
         if not (isinstance(outputs.number_format, IntegerFormat) or all(map(builder.grid_of, terms))):
             return None
-        refs = [
-            builder.on_grid(x, builder.grid_of(x) or builder.calibrated(x, outputs, name, outputs.headroom), name).ref
-            for x in terms
-        ]
+        refs = [builder.on_grid(x, builder.grid_of(x) or builder.calibrated(x, outputs, name), name).ref for x in terms]
         factors = [1.0, float(alpha if kind(node) == "add" else -alpha)]  # type: ignore[arg-type, operator]
         return self._emit(node, "weighted_sum", Place.INTEGER, refs, factors, 0.0, target, grid=target)
 

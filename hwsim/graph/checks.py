@@ -1,14 +1,17 @@
 """Whether a program and a spec suit each other."""
 
+import math
+
 import numpy as np
 
 from hwsim.arith.rounding import signed_range, signed_width
 from hwsim.engine.real_plan import slow_path_warning
 from hwsim.engine.real_result import nearest_start
 from hwsim.errors import SpecError, suggest
+from hwsim.formats.spans import element_of, is_cast
 from hwsim.graph.executor import spec_of
 from hwsim.graph.program import Place, Program
-from hwsim.spec import Spec
+from hwsim.spec import Spec, stages
 from hwsim.spec.sections import BiasPosition, ZeroPoints
 
 
@@ -44,6 +47,22 @@ def bias_warnings(program: Program) -> list[str]:
             )
     others = f"; {len(misfits) - 1} more layers have such biases" if len(misfits) > 1 else ""
     return [f"{first}, and count as overflows{others}" for first in misfits[:1]]
+
+
+def range_warnings(program: Program) -> list[str]:
+    """One line if scales that fill the operands' formats give products that a float register cannot hold."""
+    for node in program.layers:
+        spec = spec_of(program, node)
+        formats = [element_of(port.number_format) for port in (spec.inputs, spec.weights)]
+        sizes = [1.0 if is_cast(fmt) else fmt.full_scale for fmt in formats]
+        product, has_blocks = math.prod(sizes) / spec.inputs.headroom / spec.weights.headroom, stages.has_blocks(spec)
+        for stage in ("product", "tree", "partial", "accumulator")[: 4 - has_blocks]:
+            fmt = getattr(getattr(spec.registers, stage), "format", None)
+            if fmt is not None and 4 * product > fmt.max_value and max(sizes) > 1:
+                advice = "use a wider format there" if has_blocks else "set inputs.headroom or weights.headroom"
+                limits = f"scaled products reach {product:g}, and the {fmt} {stage} register {fmt.max_value:g}"
+                return [f"{node.name}: {limits}; {advice}"]
+    return []
 
 
 def slow_path_warnings(program: Program) -> list[str]:

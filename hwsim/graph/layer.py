@@ -9,9 +9,11 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.random import Noise, stream_key
 from hwsim.engine import output
 from hwsim.engine.bounds import Columns, proven_bits, proven_real_bits
+from hwsim.engine.convolution import Convolution
 from hwsim.engine.grid import Grid
+from hwsim.engine.matmul import MatrixProduct
 from hwsim.engine.ports import integers
-from hwsim.engine.products import NOTHING, Convolution, MatrixProduct
+from hwsim.engine.products import NOTHING
 from hwsim.engine.result import Overflows
 from hwsim.engine.schedule import Gemm
 from hwsim.engine.window import Window

@@ -19,7 +19,7 @@ from hwsim.errors import FileError, HwsimError, first_line
 from hwsim.files import StrPath, replacing
 from hwsim.formats import Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.blocks import has_own_scale_rule
-from hwsim.formats.multipliers import Multiplier, Stored
+from hwsim.formats.multipliers import Multiplier, Stored, knows_formats
 from hwsim.formats.scaling import ScaleRule
 from hwsim.graph.executor import OPS
 from hwsim.graph.layer import Layer
@@ -50,7 +50,11 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
     if isinstance(value, Format):
         return {"Format": (dataclasses.replace(value, name="") if type(value) is IntegerFormat else value).name}
     if isinstance(value, Spec):
-        tables = {str(one): {pair: table for pair, (table, _) in one.tables.items()} for one in value.multipliers}
+        tables = {
+            str(one): {key[:2]: table for key, (table, _) in one.tables.items()}
+            for one in value.multipliers
+            if not knows_formats(one)
+        }
         return {
             "Spec": value.to_dict(without_code=True) | ({"multipliers": _encode(tables, tensors)} if tables else {})
         }

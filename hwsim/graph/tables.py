@@ -83,6 +83,8 @@ def report_view(report: "Report") -> RenderableType:
         ops = Counter(op.op for op in report.off_array if op.place == place)
         if ops or place == "float":
             lines.append(f"{heading}: " + (", ".join(f"{op} ×{n}" for op, n in ops.items()) or "nothing"))
+    if clipped := sum(op.clipped for op in report.off_array if op.place == "conversion"):
+        lines.append(f"Floats that saturated as they were quantized: {clipped:,}")
     lines += [f"Note: {note}" for note in report.notes]
     return Group(table, Text("\n" + "\n".join(lines)))
 

@@ -9,6 +9,7 @@ import numpy as np
 from hwsim.arith.arrays import Array, with_axes
 from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.output import scale_after_readout
+from hwsim.engine.real_result import nearest_start
 from hwsim.engine.result import Overflows
 from hwsim.errors import UnknownNameError, suggest
 from hwsim.formats import QTensor
@@ -40,7 +41,7 @@ class LayerTrace:
     weights: QTensor
     """The right operand: (K, N) for a linear layer, OIHW for a convolution, or an activation."""
     bias: Array | None = field(repr=False)
-    """In the bias register's units, before zero points are folded into it. After dynamic scales, floats."""
+    """What the array is loaded with, before zero points are folded in; float32 where it is added after the array."""
     accumulators: Array = field(repr=False)
     """Before the output stage: signed integers in fixed point, and otherwise values."""
     multiplier: Array | None = field(repr=False)
@@ -100,6 +101,8 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
         scale = scale_after_readout(spec, results[0].scale / layer.grid.unit)
         multiplier, shift = requantizer_settings(spec.requantize, scale.reshape(-1))
     registers = _joined(events, [result.registers for result in results])
+    is_preloaded = layer.bias is not None and layer.bias.dtype == np.float64
+    bias = nearest_start(spec, layer.array_bias)[0] if is_preloaded else layer.bias
     stages = events[0].step.overflows.by_stage
     return LayerTrace(
         node.name,
@@ -107,7 +110,7 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
         layer,
         operands[0],
         operands[1] if layer.kind == "matmul" else _read_only(node.args[1]),
-        None if layer.bias is None else layer.bias.reshape(-1).copy(),
+        None if bias is None else bias.reshape(-1).copy(),
         registers.astype(np.int64 if spec.is_integer else registers.dtype, order="C"),
         multiplier,
         shift,

@@ -7,7 +7,7 @@ from pydantic import PlainSerializer, PlainValidator, ValidationInfo
 
 from hwsim.errors import SpecError
 from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format
-from hwsim.formats.guards import check_complete
+from hwsim.formats.completeness import check_complete
 from hwsim.formats.multipliers import Multiplier, get_multiplier
 from hwsim.formats.registry import check_name_is_free, is_built_in, key_of
 

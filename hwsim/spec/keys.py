@@ -73,3 +73,15 @@ def nest(flat: Mapping[str, Any]) -> Settings:
         else:
             nested[key] = value
     return nested
+
+
+def overlaid(earlier: Settings, later: Settings) -> Settings:
+    """`later` on top. Its `bits` drop an earlier `format` of that register, with what went with it, and vice versa."""
+    dropped = {
+        f"{stage}.{name}"
+        for stage in ("product", "partial", "accumulator")
+        for old, new in (("bits", "format"), ("format", "bits"))
+        if earlier.get(f"{stage}.{old}") is not None and f"{stage}.{new}" in later
+        for name in (old, "overflow", "fraction_bits", "flush_subnormals")
+    }
+    return {key: value for key, value in earlier.items() if key not in dropped} | later

@@ -1,7 +1,7 @@
 """A whole spec: a datapath, its description, and the overrides for single layers."""
 
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
@@ -9,11 +9,11 @@ from pydantic import ValidationError, model_validator
 from hwsim.errors import FormatError, SpecError
 from hwsim.formats import Format
 from hwsim.formats.definitions import read_definitions, write_definitions
-from hwsim.formats.multipliers import Multiplier
+from hwsim.formats.multipliers import Multiplier, knows_formats
 from hwsim.formats.registry import key_of
 from hwsim.spec import stages
 from hwsim.spec.formats import EXACT_NAMES, BoundName, FormatName, MultiplierName, Scope, with_used
-from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest
+from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest, overlaid
 from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, apply_layer_changes
 from hwsim.spec.sections import EXACT, Dataflow, Datapath, Section
@@ -30,7 +30,6 @@ class Spec(Datapath):
     layers: tuple[LayerRule, ...] = ()
     formats: tuple[FormatName, ...] = ()
     """Those that it defines, and the plug-ins that it uses."""
-
     multipliers: tuple[MultiplierName, ...] = ()
 
     @model_validator(mode="after")
@@ -43,16 +42,23 @@ class Spec(Datapath):
             raise ValueError(reason)
         return self
 
-    @property
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        """Without what was worked out for this one."""
+        copy = super().model_copy(update=update, deep=deep)
+        for derived in vars(copy).keys() - type(self).model_fields.keys():
+            del vars(copy)[derived]
+        return copy
+
+    @cached_property
     def is_integer(self) -> bool:
         """Whether it runs as integer arithmetic. Otherwise its stages are defined on real numbers."""
         return stages.is_integer(self)
 
-    @property
+    @cached_property
     def fraction_bits(self) -> stages.FractionBits:
         return stages.fraction_bits(self)
 
-    @property
+    @cached_property
     def registers(self) -> stages.Registers:
         return stages.registers(self)
 
@@ -123,23 +129,43 @@ class Spec(Datapath):
 
     def for_layer(self, name: str, kind: str) -> "Spec":
         """The spec that one layer runs on. A product of two activations has `inputs.format` on both sides."""
-        settings = tuple(item for rule in self.layers if rule.matches(name, kind) for item in rule.settings)
+        rules = tuple(rule for rule in self.layers if rule.matches(name, kind))
         try:
-            return _resolved(self, settings, kind == "matmul")
+            return _resolved(self, rules, kind == "matmul")
         except SpecError as error:
             raise SpecError(f"layer {name}: {error}") from error
 
 
 @lru_cache(maxsize=256)
-def _resolved(spec: Spec, settings: tuple[tuple[str, Any], ...], two_activations: bool) -> Spec:
+def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -> Spec:
     plain = spec.model_copy(update={"layers": ()})
-    changes = dict(settings)
+    before = plain.flat()
+    changes: Settings = {}
+
+    def operands(is_matmul: bool = False) -> tuple[str, str]:
+        now = before | changes
+        return now["inputs.format"], now["inputs.format" if is_matmul else "weights.format"]
+
+    meant_for = operands()
+    for rule in rules:
+        changes = overlaid(changes, dict(rule.settings))
+        if "product.multiplier" in dict(rule.settings):
+            meant_for = operands(rule.pattern == "kind:matmul")
     if two_activations:
-        inputs = plain.flat() | changes
+        inputs = before | changes
         is_grouped = isinstance(inputs["inputs.granularity"], int)
-        changes |= {f"weights.{key}": inputs[f"inputs.{key}"] for key in ("format", "flush_subnormals")}
+        changes |= {
+            f"weights.{key}": inputs[f"inputs.{key}"]
+            for key in ("format", "flush_subnormals", "headroom", "power_of_two")
+        }
         if is_grouped or isinstance(inputs["weights.granularity"], int):
             changes["weights.granularity"] = inputs["inputs.granularity"] if is_grouped else "channel"
+    multiplier = (before | changes)["product.multiplier"]
+    if multiplier and not knows_formats(multiplier) and operands() != meant_for:
+        raise SpecError(
+            f"it multiplies {' by '.join(operands())}, but {multiplier} reads codes of {' and '.join(meant_for)}; "
+            f"give {'kind:matmul' if two_activations else 'its rule'} a product.multiplier of its own, or null"
+        )
     return plain.updated(changes)
 
 
@@ -179,10 +205,27 @@ def _check_all_count(given: Settings, spec: Spec) -> None:
             raise SpecError(
                 f"{stage} has either bits or a format, and {level.format} has {level.bits} bits, not {bits}"
             )
-    for section, switch in (("fused", "alignment_bits"), ("tree", "format")):
-        idle = [key for key in given if key.startswith(f"{section}.") and key != "tree.size"]
-        if idle and f"{section}.{switch}" not in given and getattr(getattr(spec, section), switch) is None:
-            raise SpecError(f"{idle[0]} does nothing until {section}.{switch} is set")
+    for keys, switches, is_on in _switched(spec):
+        idle = [
+            key for key, value in given.items() if key.startswith(keys) and value is not None and key != "tree.size"
+        ]
+        if idle and not is_on and not given.keys() & switches:
+            raise SpecError(
+                f"{idle[0]} does nothing until {' or '.join(switches)} is set{' to stochastic' * ('random' in keys)}"
+            )
+
+
+def _switched(spec: Spec) -> list[tuple[str, list[str], object]]:
+    """Keys by their beginning, the keys that switch them on, and whether those do."""
+    return [
+        ("fused.", ["fused.alignment_bits"], spec.fused.alignment_bits is not None),
+        ("tree.", ["tree.format"], spec.tree.format),
+        ("product.rounding", ["product.drop_bits", "product.format"], spec.product.drop_bits or spec.product.format),
+        ("partial.rounding", ["partial.bits", "partial.format"], spec.partial.bits),
+        ("partial.random_bits", ["partial.rounding"], spec.partial.rounding == "stochastic"),
+        ("accumulator.random_bits", ["accumulator.rounding"], spec.accumulator.rounding == "stochastic"),
+        ("accumulator.nan", ["accumulator.format"], spec.accumulator.format),
+    ]
 
 
 def _checked_rules(rules: dict[str, Settings], settings: Settings, scope: Scope) -> Iterator[tuple[LayerRule, Spec]]:

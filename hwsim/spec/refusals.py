@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.formats import BlockFormat, IntegerFormat
-from hwsim.formats.spans import least_normal
+from hwsim.formats.spans import is_cast, least_normal
 from hwsim.spec import stages
 from hwsim.spec.sections import EXACT, Addend, BiasPosition, Datapath, ZeroPoints
 
@@ -20,6 +20,12 @@ def refusals(spec: Datapath) -> Iterator[str]:
             yield f"{section}.flush_subnormals: {port.format} has no subnormals"
         if getattr(port, "flush_subnormals", False) and spec.product.multiplier:
             yield f"{section}.flush_subnormals: a multiplier's table reads the codes, so let it flush them"
+    for section in ("inputs", "weights"):
+        port = getattr(spec, section)
+        if isinstance(port.number_format, BlockFormat) and (port.power_of_two or port.granularity == "token"):
+            yield f"{port.format} chooses its scales by its own rule, so {section} takes no power_of_two or token"
+        if (isinstance(port.number_format, BlockFormat) or is_cast(port.number_format)) and port.headroom != 1:
+            yield f"{section}.headroom does nothing: no range is chosen for {port.format}"
     if spec.product.multiplier:
         spec.product.multiplier.table(spec.inputs.number_format, spec.weights.number_format)  # It raises if unfit.
     for stage in ("product", "tree", "partial", "accumulator"):

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from hwsim.errors import SpecError, suggest
-from hwsim.spec.keys import Settings, datapath_keys, flatten
+from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid
 
 _KINDS = ("kind:conv", "kind:linear", "kind:matmul")
 
@@ -44,7 +44,7 @@ def apply_layer_changes(rules: Iterable[LayerRule], changes: Mapping[Any, Any]) 
             old = {}
         else:
             _add(new, value)
-    return own, {pattern: old.get(pattern, {}) | new.get(pattern, {}) for pattern in old | new}
+    return own, {pattern: overlaid(old.get(pattern, {}), new.get(pattern, {})) for pattern in old | new}
 
 
 def _add(rules: dict[str, Settings], given: object) -> None:

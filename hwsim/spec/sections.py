@@ -120,6 +120,7 @@ Width = Annotated[int, between(2, 64)]
 SumWidth = Annotated[int, between(2, MAX_SUM_BITS)]
 Count = Annotated[int, between(1, 1 << 24)]
 Shift = Annotated[int, between(0, 62)]
+Headroom = Annotated[float, between(1, 1 << 16)]
 AnyRounding = Annotated[Rounding, BeforeValidator(Rounding.parse)]
 FixedRounding = Annotated[AnyRounding, AfterValidator(_not_stochastic)]
 AnyOverflow = Annotated[Overflow, BeforeValidator(Overflow.parse)]
@@ -141,6 +142,7 @@ class Tensors(Section):
     power_of_two: bool = False
     calibration: Annotated[Calibration, BeforeValidator(Calibration.parse)] = Calibration.MINMAX
     percentile: Annotated[float, between(50, 100)] = 99.99
+    headroom: Headroom = 1.0
 
     @property
     def number_format(self) -> Format:
@@ -150,7 +152,9 @@ class Tensors(Section):
     def rule(self) -> ScaleRule:
         """Only integers have zero points."""
         symmetric = self.symmetric or not isinstance(self.number_format, IntegerFormat)
-        return ScaleRule(self.number_format, symmetric, self.power_of_two, self.calibration, self.percentile)
+        return ScaleRule(
+            self.number_format, symmetric, self.power_of_two, self.calibration, self.percentile, self.headroom
+        )
 
 
 class Operands(Tensors):
@@ -193,7 +197,7 @@ class Weights(Operands):
 
 class Outputs(Tensors):
     format: FormatName = named("int16")
-    headroom: Annotated[float, between(1, 1 << 16)] = 2.0
+    headroom: Headroom = 2.0
 
 
 class Product(Section):

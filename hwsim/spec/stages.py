@@ -158,7 +158,9 @@ def fraction_bits(spec: Datapath) -> FractionBits:
 
 def _room(spec: Datapath, bits: int, is_scaled: bool) -> int:
     """The fraction bits that are left beside the largest usual product and a few bits for sums of them."""
-    if has_integer_operands(spec) and not (is_scaled and has_blocks(spec)):
+    points = (span_of(port.number_format).fraction_bits for port in (spec.inputs, spec.weights))
+    has_whole_products = has_integer_operands(spec) and product_span(spec).fraction_bits <= sum(points)
+    if has_whole_products and not (is_scaled and has_blocks(spec)):
         return 1 << 16
 
     def magnitude(port: Operands) -> float:
@@ -200,7 +202,7 @@ def registers(spec: Datapath) -> Registers:
             mantissa_bits,
             least_normal(fmt),
             largest,
-            special if level.overflow is Overflow.IEEE else largest,
+            largest if level.overflow is Overflow.SATURATE else special,
             fmt.has_negative_zero and stage != fused,
             level.flush_subnormals,
             random_bits if rounding is Rounding.STOCHASTIC else 0,

@@ -14,7 +14,7 @@ from hwsim.arith.modes import NOISE_BITS, Rounding
 from hwsim.errors import FormatError, HwsimWarning
 from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format, pack, unpack
 from hwsim.formats.blocks import checked_rule, has_own_scale_rule
-from hwsim.formats.guards import check_complete
+from hwsim.formats.completeness import check_complete
 from hwsim.formats.packing import pack_slowly
 from hwsim.reference.neighbours import rounds_up, situation
 from hwsim.verify.blocks import check_blocks

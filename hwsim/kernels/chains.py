@@ -1,0 +1,190 @@
+"""One tile of outputs on real numbers: from its trees, through partial sums and block scales, to the accumulator."""
+
+from typing import NamedTuple
+
+from hwsim.arith.arrays import Array
+from hwsim.arith.jit import inlined
+from hwsim.arith.rounding import NEAREST_EVEN
+from hwsim.arith.tile import Shape, Tile
+from hwsim.arith.vector import (
+    across,
+    any_negative,
+    down,
+    fill,
+    keep_separate,
+    merged,
+    where,
+    width,
+)
+from hwsim.arith.vector_floats import absolute, constant, mantissa_bits, minus, plus, times
+from hwsim.kernels import trees
+from hwsim.kernels.exact import Pair, is_nonzero, pair_sum, two_product
+from hwsim.kernels.real_registers import (
+    ABSENT,
+    FIXED,
+    FLOAT,
+    LOST,
+    Memory,
+    Register,
+    accumulated,
+    added,
+    count,
+    rounded,
+)
+from hwsim.kernels.trees import FUSED, SHORT, SPLIT, Fused, Operands, Tree
+
+
+class Plan(NamedTuple):
+    tree: Tree
+    fused: Fused
+    partial: Register
+    accumulator: Register
+
+
+class Order(NamedTuple):
+    """Tree t has the products from ends[t] to ends[t + 1], and addend n the trees from sums[n] to sums[n + 1]."""
+
+    ends: Array
+    sums: Array
+    steps: Array
+    """For each tree, the number of its draw for stochastic rounding."""
+
+
+@inlined
+def _calm_chain(
+    shape: Shape, x: Operands, order: Order, first: int, end: int, held: Tile, tree: Tree, register: Register
+) -> tuple[Tile, int]:
+    """Ties to even, for as long as every sum is exact and normal. Returns the first tree that it did not add."""
+    keep_separate(shape)
+    dropped, is_lone = mantissa_bits(shape) - register.mantissa_bits, order.ends[end] - order.ends[first] == end - first
+    least, largest, k = constant(shape, register.least), constant(shape, register.largest), order.ends[first]
+    for t in range(first, end):
+        if is_lone:
+            total = trees.short_sum(shape, x, k + t - first, k + t - first + 1, tree.empty)
+        else:
+            total = trees.short_sum(shape, x, order.ends[t], order.ends[t + 1], tree.empty)
+        after = plus(held, total)
+        if any_negative(0 - absolute(merged((minus(after, held) ^ total) | (minus(after, total) ^ held)))):
+            return held, t
+        if not tree.is_in_range and any_negative((largest - absolute(after)) | (absolute(after - 1) - least)):
+            return held, t
+        held = (after + ((after >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) & (-1 << dropped)
+    return held, end
+
+
+@inlined
+def _short_chain(
+    shape: Shape,
+    x: Operands,
+    order: Order,
+    first: int,
+    end: int,
+    held: Tile,
+    tree: Tree,
+    register: Register,
+    memory: Memory,
+) -> Tile:
+    keep_separate(shape)
+    may_be_calm = register.kind == FLOAT and register.rounding == NEAREST_EVEN and register.has_negative_zero != 0
+    t = first
+    while t < end:
+        if may_be_calm and tree.product.kind == ABSENT:
+            held, t = _calm_chain(shape, x, order, t, end, held, tree, register)
+        if t < end:
+            total = trees.short_sum(shape, x, order.ends[t], order.ends[t + 1], -0.0)
+            if tree.product.kind != ABSENT:
+                total = rounded(total, fill(shape, 0), tree.product, memory, t)
+            held, t = added(held, plus(total, constant(shape, tree.empty)), register, memory, order.steps[t]), t + 1
+    return held
+
+
+@inlined
+def _fused_chain(
+    shape: Shape,
+    x: Operands,
+    order: Order,
+    first: int,
+    end: int,
+    held: Tile,
+    unit: Fused,
+    register: Register,
+    memory: Memory,
+) -> Tile:
+    keep_separate(shape)
+    for t in range(first, end):
+        total = trees.fused_sum(shape, x, order.ends[t], order.ends[t + 1], unit, held, register.least)
+        held = rounded(total, fill(shape, 0), register, memory, order.steps[t])
+    return held
+
+
+@inlined
+def _tree_sum(shape: Shape, x: Operands, first: int, end: int, plan: Plan, table: Array, memory: Memory) -> Pair:
+    keep_separate(shape)
+    tree, zero = plan.tree, fill(shape, 0)
+    if tree.method == SHORT and tree.product.kind == ABSENT:
+        return trees.short_sum(shape, x, first, end, tree.empty), zero
+    if tree.method == SPLIT:
+        return trees.split_sum(shape, x, first, end, tree.offset)
+    if tree.method == FUSED:
+        return trees.fused_sum(shape, x, first, end, plan.fused, zero, 0.0), zero
+    return trees.checked_sum(shape, x, first, end, tree, table, memory)
+
+
+@inlined
+def _through_trees(
+    shape: Shape,
+    x: Operands,
+    order: Order,
+    first: int,
+    end: int,
+    held: Pair,
+    plan: Plan,
+    register: Register,
+    table: Array,
+    memory: Memory,
+) -> Pair:
+    """The register after these trees."""
+    high, low = held
+    if plan.tree.method == SHORT and register.kind != FIXED:
+        return _short_chain(shape, x, order, first, end, high, plan.tree, register, memory), low
+    if plan.tree.method == FUSED and plan.fused.is_early:
+        return _fused_chain(shape, x, order, first, end, high, plan.fused, register, memory), low
+    for t in range(first, end):
+        total, total_low = _tree_sum(shape, x, order.ends[t], order.ends[t + 1], plan, table, memory)
+        high, low = accumulated(high, low, total, total_low, register, memory, order.steps[t])
+    return high, low
+
+
+@inlined
+def _scaled(x: Tile, x_low: Tile, scale: Tile, memory: Memory) -> Pair:
+    high, low = two_product(x, scale)
+    more, more_low = two_product(x_low, scale)
+    total, total_low, lost = pair_sum(high, low, more, more_low)
+    count(lost, memory, LOST)
+    return where(is_nonzero(x_low), total, high), where(is_nonzero(x_low), total_low, low)
+
+
+@inlined
+def tile_outputs(
+    shape: Shape, x: Operands, order: Order, start: Pair, plan: Plan, table: Array, b_scales: Array, memory: Memory
+) -> Pair:
+    """`b_scales` begins at this tile's panel."""
+    zero, has_partial = fill(shape, 0), plan.partial.kind != ABSENT
+    if not (has_partial or len(b_scales)):
+        return _through_trees(
+            shape, x, order, order.sums[0], len(order.steps), start, plan, plan.accumulator, table, memory
+        )
+    high, low = start
+    for n in range(len(order.sums) - 1):
+        first, end = order.sums[n], order.sums[n + 1]
+        if has_partial:
+            part, part_low = _through_trees(
+                shape, x, order, first, end, (zero, zero), plan, plan.partial, table, memory
+            )
+        else:
+            part, part_low = _tree_sum(shape, x, order.ends[first], order.ends[end], plan, table, memory)
+        if len(b_scales):
+            a_scale = down(shape, x.strip, x.a_at + x.stride - 1 - n, x.stride)
+            part, part_low = _scaled(part, part_low, times(a_scale, across(shape, b_scales, n * width(shape))), memory)
+        high, low = accumulated(high, low, part, part_low, plan.accumulator, memory, 2 * n)
+    return high, low
