@@ -45,6 +45,7 @@ RACES = [
     ("mxfp8", "mxfp8", {}, "torch", 1024),
     ("nvfp4", "mxfp8", {"inputs.format": "nvfp4", "weights.format": "nvfp4"}, "torch", 1024),
     ("int8, a table multiplier", "int8", {"product.multiplier": "mitchell"}, "torch", 1024),
+    ("log8_3, 32-bit fixed point", "int8", {"inputs.format": "log8_3", "weights.format": "log8_3"}, "torch", 1024),
     ("a100-bf16", "a100-bf16", {}, "torch", 1024),
     ("posit8_2, quire", "fp16", POSITS, "torch", 1024),
 ]

@@ -60,6 +60,20 @@ PATTERNS = {
 """Families whose names spell out their parameters."""
 
 
+LISTED_EXAMPLES = ("int8", "uint8", "int4", "posit8_2")
+USUAL_RIVALS: tuple[str, ...] = (
+    "bf16",
+    "int8",
+    "fp8_e4m3",
+    "fp8_e5m2",
+    "posit8_1",
+    "mxint8",
+    "mxfp8_e4m3",
+    "mxfp6_e2m3",
+)
+USUAL_RIVALS += ("int4", "nf4", "fp4_e2m1", "mxfp4", "nvfp4")
+
+
 @cache
 def named_formats() -> dict[str, Format]:
     fp32, e8m0 = FloatFormat(8, 23, name="fp32"), FloatFormat(8, 0, "fn", signed=False, zero=False, name="e8m0")

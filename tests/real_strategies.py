@@ -28,7 +28,7 @@ def register(draw, stage, only_floats=False):
         settings = {"format": "exact"}
     elif kind == "fixed" and is_sum:
         settings |= {"bits": draw(st.integers(4, 70) | st.just(130)), "overflow": draw(one_of("saturate wrap"))}
-        settings["fraction_bits"] = draw(st.none() | st.integers(-3, 50))
+        settings["fraction_bits"] = draw(st.none() | st.integers(-3, 50) | st.just(settings["bits"] // 2))
     elif kind == "table":
         settings["format"] = draw(one_of(TABLES))
     else:

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import hwsim
 from hwsim.engine.real_slow import RealReference
 from hwsim.verify.trial import same
-from tests.real_strategies import real_datapaths, real_operand, real_start
+from tests.real_strategies import one_of, real_datapaths, real_operand, real_start
 from tests.strategies import KERNELS, generators
 
 pytestmark = pytest.mark.filterwarnings("ignore::hwsim.HwsimWarning")
@@ -134,3 +134,15 @@ def test_stepwise_accumulation_equals_apytypes_step_by_step(exponent_bits, manti
             held = held + x * y
     found = hwsim.accelerator("fp16", settings).matmul(fmt.decode(a.T[:, None]), fmt.decode(b.T[..., None])).values
     assert same(found.ravel(), held.to_numpy()).all()
+
+
+@settings(max_examples=150)
+@given(
+    one_of("fp16 log8_3 fp8_e5m2 mxfp4"), st.integers(6, 70), st.integers(-2, 6), st.sampled_from([1, 1, 4]), generators
+)
+def test_fixed_point_sums_near_their_limits(name, bits, integer_bits, tree_size, rng):
+    settings = {"weights.format": name, "tree.size": tree_size, "accumulator.bits": bits}
+    spec = hwsim.accelerator("fp16", settings | {"accumulator.fraction_bits": bits - integer_bits - 1}).spec
+    a = hwsim.quantize(rng.integers(-4, 5, (2, 9)) / 4, "fp16")
+    b = hwsim.quantize(rng.choice([0.25, -0.5, 1, 0.1], (9, 3)), name, 0, scale=1.0)
+    assert_kernels_equal_the_reference(spec, lambda chip: chip.matmul(a, b))

@@ -18,7 +18,6 @@ formats = typer.Typer(rich_markup_mode=None)
 Name = Annotated[str, typer.Argument(metavar="NAME", help="A format, such as fp8_e4m3, posit8_1 or mxfp4.")]
 Hardware = Annotated[str | None, typer.Option("--hw", metavar="FILE", help="An accelerator file that defines formats.")]
 _SHOWN_CODES = 256
-_COMPARED = "bf16 int8 fp8_e4m3 fp8_e5m2 posit8_1 mxint8 mxfp8_e4m3 mxfp6_e2m3 int4 nf4 fp4_e2m1 mxfp4 nvfp4"
 
 
 def _scope(hw: str | None) -> dict[str, "Format"]:
@@ -57,13 +56,13 @@ def about(context: typer.Context, plugins: Plugins = None) -> None:
 
 @formats.command("list")
 def list_formats(hw: Hardware = None, plugins: Plugins = None, as_json: Json = False) -> None:
-    """The formats that have names, and the families whose names spell out their parameters."""
+    """List the named formats and the families."""
     from hwsim.formats import get_format
-    from hwsim.formats.catalogue import PATTERNS, named_formats
+    from hwsim.formats.catalogue import LISTED_EXAMPLES, PATTERNS, named_formats
     from hwsim.formats.facts import facts
     from hwsim.formats.registry import plug_ins
 
-    examples = {name: get_format(name) for name in ("int8", "uint8", "int4", "posit8_2")}
+    examples = {name: get_format(name) for name in LISTED_EXAMPLES}
     found = [facts(fmt) for fmt in (examples | named_formats() | plug_ins() | _scope(hw)).values()]
     if as_json:
         show_json(
@@ -192,13 +191,14 @@ def compare(
     plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
-    """The error of several formats on a tensor or on a model's weights, beside their bits per value."""
+    """Compare formats on a tensor or a model's weights."""
     from hwsim.formats import facts, get_format
+    from hwsim.formats.catalogue import USUAL_RIVALS
     from hwsim.formats.registry import plug_ins
 
     scope = _scope(hw)
     listed = [name for given in names or () for name in given.split(",") if name.strip()]
-    chosen = [get_format(name, scope) for name in listed or [*_COMPARED.split(), *(plug_ins() | scope)]]
+    chosen = [get_format(name, scope) for name in listed or [*USUAL_RIVALS, *(plug_ins() | scope)]]
     size = int(granularity) if granularity.strip().isdecimal() else granularity
 
     from hwsim.models.tensors import read_tensors

@@ -12,11 +12,12 @@ from hwsim.arith.vector import (
     down,
     fill,
     keep_separate,
+    maximum,
     merged,
     where,
     width,
 )
-from hwsim.arith.vector_floats import absolute, constant, mantissa_bits, minus, plus, times
+from hwsim.arith.vector_floats import absolute, constant, mantissa_bits, minus, multiply_add, plus, times
 from hwsim.kernels import trees
 from hwsim.kernels.exact import Pair, is_nonzero, pair_sum, two_product
 from hwsim.kernels.real_registers import (
@@ -24,14 +25,16 @@ from hwsim.kernels.real_registers import (
     FIXED,
     FLOAT,
     LOST,
+    PEAK,
     Memory,
     Register,
     accumulated,
     added,
     count,
+    remember,
     rounded,
 )
-from hwsim.kernels.trees import FUSED, SHORT, SPLIT, Fused, Operands, Tree
+from hwsim.kernels.trees import CHECKED, FUSED, SHORT, SPLIT, Fused, Operands, Tree
 
 
 class Plan(NamedTuple):
@@ -96,6 +99,34 @@ def _short_chain(
                 total = rounded(total, fill(shape, 0), tree.product, memory, t)
             held, t = added(held, plus(total, constant(shape, tree.empty)), register, memory, order.steps[t]), t + 1
     return held
+
+
+@inlined
+def _calm_fixed_chain(
+    shape: Shape, x: Operands, order: Order, held: Tile, register: Register, memory: Memory
+) -> tuple[Tile, bool]:
+    """All of k into a fixed-point accumulator, ties to even. False if a sum overflowed, or outgrew one float."""
+    keep_separate(shape)
+    # Adding this makes the processor round to the register's last place.
+    offset, sign = constant(shape, 3.0 * 2.0**51 * register.least), constant(shape, -0.0)
+    highest, lowest, is_lone = (
+        maximum(held, 0),
+        maximum(held ^ sign, 1),
+        len(order.steps) == order.ends[len(order.steps)],
+    )
+    for t in range(len(order.steps)):
+        if is_lone:
+            a, b = trees.operands(shape, x, t)
+            raised = multiply_add(a, b, offset)
+        else:
+            raised = plus(trees.short_sum(shape, x, order.ends[t], order.ends[t + 1], 0.0), offset)
+        held = plus(held, minus(raised, offset))
+        highest, lowest = maximum(highest, held), maximum(lowest, held ^ sign)
+    peak = maximum(highest, lowest - 1)
+    if any_negative(constant(shape, min(register.largest, 2.0**49 * register.least)) - 1 - peak):
+        return held, False
+    remember(peak, memory, PEAK)
+    return held, True
 
 
 @inlined
@@ -171,6 +202,13 @@ def tile_outputs(
     """`b_scales` begins at this tile's panel."""
     zero, has_partial = fill(shape, 0), plan.partial.kind != ABSENT
     if not (has_partial or len(b_scales)):
+        last, tree = plan.accumulator, plan.tree
+        is_lone = tree.method == CHECKED and len(order.steps) == order.ends[len(order.steps)] and len(table) == 0
+        has_exact_addends = tree.product.kind == ABSENT and (tree.method == SHORT or is_lone)
+        if last.kind == FIXED and last.least != 0 and last.rounding == NEAREST_EVEN and has_exact_addends:
+            held, is_done = _calm_fixed_chain(shape, x, order, start[0], last, memory)
+            if is_done:
+                return held, zero
         return _through_trees(
             shape, x, order, order.sums[0], len(order.steps), start, plan, plan.accumulator, table, memory
         )

@@ -61,7 +61,7 @@ class Fused(NamedTuple):
 
 
 @inlined
-def _pair(shape: Shape, x: Operands, k: int) -> Pair:
+def operands(shape: Shape, x: Operands, k: int) -> Pair:
     return down(shape, x.strip, x.a_at + k, x.stride), across(shape, x.panels, x.b_at + k * width(shape))
 
 
@@ -70,7 +70,7 @@ def short_sum(shape: Shape, x: Operands, first: int, end: int, start: float) -> 
     """Where one float is known to hold every running sum."""
     total = constant(shape, start)
     for k in range(first, end):
-        a, b = _pair(shape, x, k)
+        a, b = operands(shape, x, k)
         total = exact_multiply_add(a, b, total)
     return total
 
@@ -81,7 +81,7 @@ def split_sum(shape: Shape, x: Operands, first: int, end: int, offset: float) ->
     keep_separate(shape)
     high, low = constant(shape, offset), fill(shape, 0)
     for k in range(first, end):
-        a, b = _pair(shape, x, k)
+        a, b = operands(shape, x, k)
         after = multiply_add(a, b, high)
         high, low = after, plus(low, multiply_add(a, b, minus(high, after)))
     return normalized(minus(high, constant(shape, offset)), low)
@@ -90,7 +90,7 @@ def split_sum(shape: Shape, x: Operands, first: int, end: int, offset: float) ->
 @inlined
 def _product(shape: Shape, x: Operands, k: int, tree: Tree, table: Array, memory: Memory) -> Pair:
     """With a table, the operands are the two parts of an index."""
-    a, b = _pair(shape, x, k)
+    a, b = operands(shape, x, k)
     high, low = (gather(to_integer(plus(a, b)), table), fill(shape, 0)) if len(table) else two_product(a, b)
     if tree.product.kind == ABSENT:
         return high, low
@@ -138,21 +138,21 @@ def fused_sum(shape: Shape, x: Operands, first: int, end: int, unit: Fused, c: T
     top = power_of(c, c_least)
     if unit.normalizes:
         for k in range(first, end):
-            a, b = _pair(shape, x, k)
+            a, b = operands(shape, x, k)
             top = maximum(top, times(a, b) & constant(shape, np.inf))
     else:
         for k in range(first, end):
             a_power = down(shape, x.strip, x.a_at + unit.powers_at + k, x.stride)
-            top = maximum(top, times(a_power, power_of(_pair(shape, x, k)[1], unit.b_least)))
+            top = maximum(top, times(a_power, power_of(operands(shape, x, k)[1], unit.b_least)))
     factor = over(constant(shape, unit.steps), where(is_nonzero(top), top, constant(shape, 1.0)))
     total = plus(whole(times(c, factor), unit.rounding, c), fill(shape, 0))
     if unit.rounding == TOWARD_ZERO:
         for k in range(first, end):
-            a, b = _pair(shape, x, k)
+            a, b = operands(shape, x, k)
             total = plus(total, truncated(times(times(a, b), factor)))
     else:
         for k in range(first, end):
-            a, b = _pair(shape, x, k)
+            a, b = operands(shape, x, k)
             total = plus(total, whole(times(times(a, b), factor), unit.rounding, c))
     total = over(total, factor)
     if any_negative(is_finite(total) ^ -1):  # Only an infinity or a NaN does that, and a plain sum tells which.
