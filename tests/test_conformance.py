@@ -19,11 +19,11 @@ OTHERS = (
     "int1 uint1 int8_narrow uint3_narrow fixed20_7 uint32 sm6 sm24_3 posit2_0 posit5_8 posit8_0 posit32_2 posit32_5 "
     "log8_3 ulog5_0 pot4 apot5_2 uapot4_2 binary8p1 p3109_k8p8uf e5m0_ieee e11m1_ieee e8m12_ieee_nosub ue8m12_fn "
     "e3m2_finite_nozero bfp8_16 mxfp4_ceil nf4_block64_fp32 int4_block8_e5m2 binary_block4_e4m3 posit8_block8_e8m0 "
-    "e6m9_fnuz"
+    "e5m6_fnuz"
 )
 
 
-@pytest.mark.parametrize("name", [*(name for name in named_formats() if name not in ("fp16", "bf16")), *OTHERS.split()])
+@pytest.mark.parametrize("name", [*(name for name in named_formats() if name != "fp16"), *OTHERS.split()])
 def test_built_in_formats_conform(name):
     assert_conforms(name)
 

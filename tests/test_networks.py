@@ -40,8 +40,8 @@ def test_accuracy_holds_and_then_collapses(name, sims, digits):
     assert accuracy(narrow, digits) < 0.3
 
 
-@pytest.mark.parametrize("preset", preset_names())
-def test_a_resnet_is_integer_on_every_preset_and_equals_the_reference(preset, digits):
+@pytest.mark.parametrize("preset", [name for name in preset_names() if hwsim.accelerator(name).spec.is_integer])
+def test_a_resnet_is_integer_on_every_integer_preset_and_equals_the_reference(preset, digits):
     sim = compiled(load_builtin("digits-resnet"), digits.calibration, preset=preset)
     assert accuracy(sim, digits) > 0.98
     assert not sim.report().float_ops

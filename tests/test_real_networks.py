@@ -112,6 +112,13 @@ def test_a_saved_program_needs_no_plug_in_even_for_its_own_rounding_or_multiplie
         dynamic.save(tmp_path / "program.hwsim")
 
 
+@pytest.mark.parametrize("preset", ["v100-fp16", "b200-tf32", "h100-fp8"])
+def test_a_transformer_keeps_its_accuracy(preset, digits):
+    sim = hwsim.compile(load_builtin("digits-vit"), preset, [digits.calibration])
+    assert (sim(digits.images[:100]).argmax(1) == digits.labels[:100]).sum() >= 95
+
+
+@pytest.mark.filterwarnings("ignore:.*biases do not fit")
 def test_scales_that_would_overflow_a_narrow_float_are_warned_of(mixed):
     with pytest.warns(hwsim.HwsimWarning, match="scaled products reach 200704, and the fp16 accumulator .*headroom"):
         hwsim.compile(mixed[0], hwsim.accelerator("fp16", both("fp8_e4m3")), [mixed[1]])
