@@ -73,6 +73,7 @@ def test_one_dot_product(chip, overrides, a, b, c, expected):
 
 
 def test_counts(chip):
+    assert not np.signbit(chip().matmul([np.inf, np.inf], [1, -1]).values)
     result = chip().matmul([[256, 1], [2.0**-14, 0], [np.nan, 0], [1, 1]], [256 + 0.25, 1])
     assert (result.overflows.by_stage["accumulator"], result.underflows, result.nans) == (1, 0, 1)
     assert result.overflow_map().tolist() == [1, 0, 0, 0]

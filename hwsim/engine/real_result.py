@@ -36,7 +36,7 @@ class RealResult(Result):
         """a @ b + c in float64, with block scales but without those that are applied later."""
         if self.remainders is not None and (inexact := np.asarray(self.remainders != 0, bool)).any():
             raise OperandError(f"{locate(inexact, self.registers, 'registers')} has no exact float64; use .codes")
-        return self.held.astype(np.float64, order="C", copy=False)
+        return self._with_one_nan().astype(np.float64, order="C", copy=False)
 
     @property
     def codes(self) -> Array:
@@ -54,9 +54,13 @@ class RealResult(Result):
     def nans(self) -> int:
         return int(np.count_nonzero(np.isnan(self.held))) if np.isnan(self.held.max(initial=0)) else 0
 
+    def _with_one_nan(self) -> Array:
+        """Processors differ in the sign and payload of the NaNs that they make."""
+        return np.where(np.isnan(self.held), np.nan, self.held) if self.nans else self.held
+
     def as_float32(self) -> Array:
         """Rounded once."""
-        x = self.held
+        x = self._with_one_nan()
         if self.remainders is not None and self.remainders.any():
             beside = np.nextafter(x, np.where(self.remainders > 0, np.inf, -np.inf))
             x = np.where((self.remainders != 0) & (x.view(np.int64) & 1 == 0), beside, x)
@@ -65,7 +69,7 @@ class RealResult(Result):
 
     def dequantize(self) -> NDArray[np.float64]:
         with np.errstate(all="ignore"):
-            return np.asarray(self.held * (self.scale.reshape(()) if self.scale.size == 1 else self.scale), np.float64)
+            return np.asarray(self._with_one_nan() * (self.scale.reshape(()) if self.scale.size == 1 else self.scale), np.float64)
 
 
 def exact_start(spec: Spec, c: object) -> Array:
