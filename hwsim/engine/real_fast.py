@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -75,9 +75,9 @@ class RealKernels:
         check_depth(shape[1])
         return shape
 
-    def _b_extent(self, dtype: type, is_scaled: bool) -> Extent:
+    def _b_extent(self, numbers: Callable[[], Array], is_scaled: bool) -> Extent:
         if is_scaled not in self._extents:
-            self._extents[is_scaled] = Extent.of(self.b.numbers(dtype, is_scaled))
+            self._extents[is_scaled] = Extent.of(numbers())
         return self._extents[is_scaled]
 
     def _order(self, a_block: int | None) -> Order:
@@ -114,11 +114,11 @@ class RealKernels:
             left, form, right = (
                 a.numbers(dtype, is_scaled),
                 f"numbers {is_scaled}",
-                partial(b.numbers, dtype, is_scaled),
+                cache(partial(b.numbers, dtype, is_scaled)),
             )
         else:
             left, form, right = a.codes().astype(dtype) * table.shape[1], "codes", b.codes
-        extents = (lambda: Extent.of(left)), partial(self._b_extent, dtype, is_scaled)
+        extents = (lambda: Extent.of(left)), partial(self._b_extent, right, is_scaled)
         method = method_for(spec, a, b, terms, self._shape[1], is_scaled, extents, Extent.of(start))
         if method is None:
             return None

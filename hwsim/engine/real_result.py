@@ -69,7 +69,9 @@ class RealResult(Result):
 
     def dequantize(self) -> NDArray[np.float64]:
         with np.errstate(all="ignore"):
-            return np.asarray(self._with_one_nan() * (self.scale.reshape(()) if self.scale.size == 1 else self.scale), np.float64)
+            return np.asarray(
+                self._with_one_nan() * (self.scale.reshape(()) if self.scale.size == 1 else self.scale), np.float64
+            )
 
 
 def exact_start(spec: Spec, c: object) -> Array:
