@@ -60,7 +60,7 @@ def main() -> None:
         for threads in (1, 2):
             use_threads(threads)
             apytypes.reset_thread_pool(threads)
-            theirs, ours = median_seconds(calls, 7 if peer == "torch" else 3)
+            theirs, ours = median_seconds(calls, 11 if peer == "torch" else 3)
             rates = (f"{size**3 / seconds / 1e9:.3g}" for seconds in (theirs, ours))
             rows.append([f"{name}, {size}³", str(threads), peer, *rates, f"{theirs / ours:.3g}"])
     print_table(["chip.matmul", "threads", "peer", "peer GMAC/s", "hwsim GMAC/s", "speed ratio"], rows)
