@@ -207,6 +207,9 @@ def test_mitchells_multiplier(chip):
 def test_bits_and_a_format_replace_each_other():
     floats = hwsim.accelerator("int8", {"accumulator.format": "bf16"}).spec
     assert (floats.accumulator.bits, floats.accumulator.overflow, floats.is_integer) == (16, "ieee", False)
+    edited = floats.to_dict()
+    edited["accumulator"]["format"] = "fp32"
+    assert hwsim.accelerator(edited).spec.accumulator.bits == 32
     again = floats.updated({"accumulator.bits": 24})
     assert (again.accumulator.format, again.accumulator.overflow, again.is_integer) == (None, "saturate", True)
 

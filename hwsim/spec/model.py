@@ -87,6 +87,9 @@ class Spec(Datapath):
         """Every setting, in the layout of a spec file. With `without_code`, no format needs its plug-in."""
         settings = self.model_dump(mode="json", exclude=_BESIDE_THE_KEYS)
         heading = {key: settings.pop(key) for key in DOCUMENT_KEYS}
+        for stage in ("product", "partial", "accumulator"):
+            if settings[stage]["format"] is not None:  # Its width follows, and would contradict an edited format.
+                settings[stage]["bits"] = None
         if definitions := write_definitions(self.scope.values(), without_code):
             heading["formats"] = definitions
         return heading | settings | {"layers": {rule.pattern: dict(rule.settings) for rule in self.layers}}
