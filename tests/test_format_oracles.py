@@ -43,22 +43,20 @@ def hard_numbers(values, dtype=np.float64):
 
 
 @pytest.mark.parametrize("name", [name for name in DTYPES if "float" in name and name != "float32"])
-def test_ml_dtypes(name):
+@pytest.mark.parametrize("source", [np.float32, np.float64])
+def test_ml_dtypes(name, source):
     fmt, dtype = hwsim.get_format(name), getattr(ml_dtypes, name, None) or np.float16
     codes = all_codes(fmt).astype(f"u{np.dtype(dtype).itemsize}")
     with np.errstate(invalid="ignore"):
         values = codes.view(dtype).astype(float)
     assert (same(fmt.decode(codes), values)).all()
 
-    # From float64, ml_dtypes rounds through float32. gfloat is the oracle for that.
-    x, has_nan = np.append(hard_numbers(values, np.float32), np.float32([np.inf, -np.inf])), np.isnan(values).any()
-    x = np.append(x, np.float32([np.nan, -np.nan])) if has_nan else x  # It turns NaN into −0 where there is none.
+    has_nan = np.isnan(values).any()
+    specials = [np.inf, -np.inf] + [np.nan, -np.nan] * bool(has_nan)  # It turns NaN into −0 where there is none.
+    x = np.append(hard_numbers(values, source), np.array(specials, source))
     with np.errstate(all="ignore"):
         expected = x.astype(dtype).view(codes.dtype)
-    rounding = "nearest_even"
-    if fmt.name == "e8m0":
-        # Its E8M0 takes ties up, and sends float32's subnormals above 2**-127 to 2**-126 though that is farther.
-        rounding, expected = "nearest_away", np.where((x > 2.0**-127) & (x < 1.5 * 2.0**-127), 0, expected)
+    rounding = "nearest_away" if fmt.name == "e8m0" else "nearest_even"  # Its E8M0 takes ties up.
     np.testing.assert_array_equal(fmt.encode(x, rounding, saturate=not has_nan), expected)
 
 
