@@ -13,11 +13,12 @@ from hwsim.formats.blocks import BlockFormat
 from hwsim.formats.catalogue import ALIASES
 from hwsim.formats.quantize import quantize
 from hwsim.formats.registry import get_format
+from hwsim.formats.spans import element_of
 
 
 def facts(fmt: Format) -> dict[str, Any]:
     """Plain data. Those of a block format are its elements', with its scaling."""
-    element = fmt.element if isinstance(fmt, BlockFormat) else fmt
+    element = element_of(fmt)
     least, steps = _least_and_steps(element)
     top = max(element.max_value, -element.min_value)
     has_tables = element.bits <= MAX_TABLE_BITS or not element.has_own_encode

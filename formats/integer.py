@@ -92,7 +92,7 @@ class IntegerFormat(Format):
 
     def codes_or_none(self, x: Array, mode: Rounding, saturate: bool, noise: Array | int = 0) -> Array:
         """Integers round on the signed number, stochastically too, and overflow in every mode."""
-        steps = self._rounded(np.where(np.isnan(x), 0, x), mode, noise)
+        steps = self.rounded_steps(np.where(np.isnan(x), 0, x), mode, noise)
         held = self.clipped(steps)
         return np.where(np.isnan(x) | ((held != steps) & (not saturate)), np.int64(NO_CODE), self.from_storage(held))
 
@@ -100,9 +100,9 @@ class IntegerFormat(Format):
         """float64 numbers as a whole number of steps, not yet limited to the format's range."""
         if (missing := np.isnan(x)).any():
             raise FormatError(f"{locate(missing, x, 'x')}, and {self.name} has no NaN")
-        return self._rounded(x, rounding, noise_for(rounding, x.shape, seed, random_bits))
+        return self.rounded_steps(x, rounding, noise_for(rounding, x.shape, seed, random_bits))
 
-    def _rounded(self, x: Array, rounding: Rounding, noise: Array | int) -> Array:
+    def rounded_steps(self, x: Array, rounding: Rounding, noise: Array | int) -> Array:
         steps = np.clip(x, -_FAR * self.step, _FAR * self.step) / self.step
         return np.asarray(round_float(steps, rounding.number, noise))
 

@@ -10,12 +10,12 @@ class Choice(StrEnum):
     """A set of names that users type, in any letter case."""
 
     @classmethod
-    def parse(cls, name: object, without: str = "") -> Self:
+    def parse(cls, name: object) -> Self:
         spelling = str(name).strip().lower().replace("-", "_")
         for member in cls:
             if member.value == spelling:
                 return member
-        raise FormatError(f"unknown choice '{name}'; {suggest(spelling, (m.value for m in cls if m != without))}")
+        raise FormatError(f"unknown choice '{name}'; {suggest(spelling, (m.value for m in cls))}")
 
     @property
     def number(self) -> int:

@@ -10,7 +10,6 @@ from hwsim.arith.arrays import Array, locate, with_axes
 from hwsim.arith.buffers import memory_order
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise
-from hwsim.arith.rounding import round_float
 from hwsim.engine.backend import Backend
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
@@ -89,9 +88,7 @@ def requantize_in_float(
         raise OperandError(f"{locate(np.isnan(x), x, 'output')}, and {fmt} has no NaN")
     noise = draws.of_shape(x.shape).reshape(-1) if mode is Rounding.STOCHASTIC else 0
     if isinstance(fmt, IntegerFormat):
-        steps = (
-            round_float(np.clip(x.reshape(-1) / fmt.step, -(2.0**40), 2.0**40), mode.number, noise) + zero_point.item()
-        )
+        steps = fmt.rounded_steps(x.reshape(-1), mode, noise) + zero_point.item()
         stored = fmt.clipped(steps)
         clipped = np.count_nonzero(stored != steps)
     else:
