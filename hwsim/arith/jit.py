@@ -22,6 +22,10 @@ def _sources_digest() -> str:
     package = Path(__file__).parent.parent
     sources = sorted(path for folder in ("arith", "kernels") for path in (package / folder).glob("*.py"))
     sources += [path for name in ("kernels.py", "lookup.py") for path in (package / "formats").glob(name)]
+    return _digest(sources)
+
+
+def _digest(sources: list[Path]) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
@@ -31,7 +35,7 @@ def kernel(function: F) -> F:
     with suppress(RuntimeError):  # No writable folder: each process compiles for itself.
         disk = FunctionCache(function)
         # numba looks only at the kernel's own file, and would miss an edit to a helper.
-        disk._cache_file._source_stamp = _sources_digest()
+        disk._cache_file._source_stamp = _sources_digest() + _digest([Path(function.__code__.co_filename)])
         compiled._cache = disk
     return cast(F, compiled)
 
