@@ -1,0 +1,215 @@
+"""Which words a file's bit patterns or integers stand for."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hwsim.arith.arrays import Array, integer_dtype, pattern_dtype
+from hwsim.formats import Format, get_format
+from hwsim.verify.measurements import reals
+from hwsim.verify.measurements.contents import Contents, Numbers, Patterns
+from hwsim.verify.measurements.reading import Reading
+from hwsim.verify.words import Word, as_bytes, from_bytes
+
+
+@dataclass(frozen=True)
+class Meaning:
+    word: Word | None
+    reading: Reading
+    rounds: bool
+
+    def of(self, contents: Patterns | Numbers) -> tuple[Word, Numbers]:
+        """The word that was used, and numbers in its stored form."""
+        if isinstance(contents, Patterns):
+            return self._of_patterns(contents)
+        if not contents.is_whole:
+            return self._of_reals(contents)
+        return self._of_integers(contents)
+
+    def _of_patterns(self, given: Patterns) -> tuple[Word, Numbers]:
+        word, bits, signed = self.word, self.reading.bits, self.reading.signed
+        found = _as_numbers(given)
+        top = int(found.items.max()).bit_length()
+        if bits and top > bits:
+            narrowed = _without_extension(found.items, top, bits) if top >= given.bits - given.spare_bits else None
+            if narrowed is None:
+                found.refuse(found.items >> bits != 0, lambda i: f"{found.items[i]:#x} does not fit in --bits {bits}")
+            found, top = replace(found, items=narrowed), bits
+        width = bits or given.bits
+        if word is None:
+            if signed is None and top == width and not given.has_signs:
+                found.refuse(
+                    found.items >> (width - 1) != 0,
+                    lambda i: f"{found.items[i]:#x} has its top bit set; give --signed or --unsigned",
+                )
+            word = Word(width, signed is not False or given.has_signs)
+            return word, _twos_complement(found, width) if word.signed else found
+        if word.format is not None:
+            return word, self._codes(found, word.format, top, width, given.spare_bits)
+        if not (word.signed or signed or given.has_signs) or (signed is False and bits not in (None, word.bits)):
+            return word, found
+        if bits or (given.has_signs and width > word.bits):
+            return word, _twos_complement(found, width)
+        if given.is_fixed_width and top == width < word.bits and signed is not False:
+            if signed is None:
+                found.refuse(
+                    found.items >> (width - 1) != 0,
+                    lambda i: (
+                        f"{found.items[i]:#x} has its top bit set, but the words have {width} bits and {word} "
+                        f"has {word.bits}; give --bits {width} if it is negative, or else --bits {word.bits}"
+                    ),
+                )
+            return word, _twos_complement(found, width)
+        if top <= word.bits:
+            return word, _twos_complement(found, word.bits)
+        return word, _of_wider_register(found, word, top, width, given.spare_bits)
+
+    def _codes(self, found: Numbers, fmt: Format, top: int, width: int, spare_bits: int) -> Numbers:
+        if top > fmt.bits:
+            codes = _without_extension(found.items, top, fmt.bits) if top >= width - spare_bits else None
+            if codes is None and width in (32, 64):
+                floats = found.items.astype(f"u{width // 8}", copy=False).view(f"f{width // 8}")
+                found = replace(found, items=floats).noting(f"read as float{width} bit patterns")
+                return reals.as_codes(found, fmt, self.rounds)
+            if codes is None:
+                found.refuse(found.items >> fmt.bits != 0, lambda i: f"{found.items[i]:#x} is too wide for {fmt}")
+            found = replace(found, items=codes)
+        codes = found.items.astype(pattern_dtype(fmt.bits), copy=False)
+        bad = ~fmt.is_code(codes)
+        if (bad if found.unknown is None else bad & ~found.unknown).any():
+            bad = bad if found.unknown is None else bad & ~found.unknown
+            found.refuse(bad, lambda i: f"{codes[i]:#x} is a bit pattern that {fmt} leaves out")
+        return replace(found, items=codes)
+
+    def _of_integers(self, given: Numbers) -> tuple[Word, Numbers]:
+        word, signed, items = self.word, self.reading.signed, given.items
+        low, high = int(items.min()), int(items.max())
+        if signed is False and low < 0:
+            given.refuse(items < 0, lambda i: f"{items[i]} is negative, in spite of --unsigned")
+        if word is None:
+            return self._own_word(given, low, high), given
+        if word.format is not None or word.fraction_bits:
+            if self._are_values(given, word, low, high):
+                return word, reals.as_stored(replace(given, last_places=None), word, self.rounds)
+            if self.reading.decimals is None and (low or high):
+                given = given.noting(f"integers are read as {'codes' if word.format else 'last places'} of {word}")
+        bits = self.reading.bits or word.bits
+        is_unsigned_type = not given.is_text and items.dtype.kind == "u"
+        could_be_patterns = word.signed and low >= 0 and high.bit_length() == bits
+        if could_be_patterns and signed is None and not is_unsigned_type:
+            given.refuse(
+                items >> (bits - 1) != 0,
+                lambda i: (
+                    f"{items[i]} is too large for {bits} signed bits, and no number has a minus sign; "
+                    "give --unsigned if they are bit patterns, or --signed if they are not"
+                ),
+            )
+        if word.format is None and not (word.signed and signed is False) and (signed or not could_be_patterns):
+            return word, given
+        if word.format is None and signed is None:
+            given = given.noting(f"unsigned integers are read as bit patterns of {word}")
+        patterns = as_patterns(
+            given, max(bits, _container(low, high, low < 0) if high >> bits or ~low >> bits > 0 else 0)
+        )
+        return replace(self, reading=replace(self.reading, signed=None))._of_patterns(patterns)
+
+    def _own_word(self, given: Numbers, low: int, high: int) -> Word:
+        signed, bits, dtype = self.reading.signed, self.reading.bits, given.items.dtype
+        is_typed = not given.is_text and dtype.kind in "iu"
+        signed = (dtype.kind == "i" if is_typed else True) if signed is None else signed
+        least = _container(low, high, signed)
+        word = Word(bits or (max(8 * dtype.itemsize, least) if is_typed else least), signed)
+        if low < word.limits[0] or high > word.limits[1]:
+            bad = (given.items < word.limits[0]) | (given.items > word.limits[1])
+            given.refuse(bad, lambda i: f"{given.items[i]} is outside {word}; check --bits, --signed and --unsigned")
+        return word
+
+    def _are_values(self, given: Numbers, word: Word, low: int, high: int) -> bool:
+        if self.reading.decimals:
+            return self.reading.decimals == "values"
+        if word.format is None:
+            largest = max(-low, high) * 2**word.fraction_bits
+            if not given.is_text or not largest or largest > 1 << word.bits > max(-low, high):
+                return False
+        elif low < 0 or (not high and word.values(np.zeros(1, np.uint8))[0] == 0):
+            return True
+        elif not given.is_text and given.items.dtype.kind == "u":
+            return False
+        given.refuse(
+            given.items == (high or low),
+            lambda i: f"{given.items[i]} could be a value of {word} or its code; give --decimals values|codes",
+        )
+
+    def _of_reals(self, given: Numbers) -> tuple[Word, Numbers]:
+        word = self.word
+        if self.reading.decimals == "codes":
+            return self._of_integers(reals.as_stored(given, Word(64), self.rounds))
+        if word is None:
+            if given.format is None and reals.are_integers_beyond_float32(given):
+                return self._of_integers(replace(reals.as_stored(given, Word(64), False), is_text=True))
+            word = Word.of(given.format or get_format("fp32"))
+        stored = reals.as_stored(given, word, self.rounds)
+        # Spreadsheets and MATLAB keep integers in floats, and those may be bit patterns like any others.
+        return (word, stored) if word.format or word.fraction_bits else self._of_integers(stored)
+
+
+def as_patterns(given: Numbers, bits: int) -> Patterns:
+    """The low `bits` of integers."""
+    rows = as_bytes(Word(bits).patterns(given.items), bits)
+    unknown = None if given.unknown is None else np.repeat(given.unknown[:, None] * np.uint8(255), rows.shape[1], 1)
+    return Patterns(
+        path=given.path, items=rows, unknown=unknown, shape=given.shape, where=given.where, notes=given.notes, bits=bits
+    )
+
+
+def as_numbers_like(given: Contents, items: Array, unknown: Array | None) -> Numbers:
+    return Numbers(
+        path=given.path, items=items, unknown=unknown, shape=given.shape, where=given.where, notes=given.notes
+    )
+
+
+def _as_numbers(given: Patterns) -> Numbers:
+    """Unsigned, and 0 where any bit is unknown."""
+    items, unknown = from_bytes(given.items), None
+    if given.unknown is not None:
+        unknown = from_bytes(given.unknown) != 0 if given.bits <= 64 else np.asarray(given.unknown.any(axis=1))
+        items[unknown] = 0
+    return as_numbers_like(given, items, unknown)
+
+
+def _twos_complement(found: Numbers, bits: int) -> Numbers:
+    return replace(found, items=Word(bits).stored(found.items))
+
+
+def _without_extension(patterns: Array, wide: int, narrow: int) -> Array | None:
+    """Patterns of `narrow` bits, if these are such patterns with their signs extended to `wide`."""
+    signed, word = Word(wide).stored(patterns), Word(narrow)
+    return (
+        word.patterns(signed) if word.limits[0] <= int(signed.min()) and int(signed.max()) <= word.limits[1] else None
+    )
+
+
+def _of_wider_register(found: Numbers, word: Word, top: int, width: int, spare_bits: int) -> Numbers:
+    def misfits(bits: int) -> int:
+        items = Word(bits).stored(found.items)
+        return int(np.count_nonzero((items < word.limits[0]) | (items > word.limits[1])))
+
+    counts = {bits: misfits(bits) for bits in ((width, top) if width - spare_bits <= top < width else (width,))}
+    bits = min(counts, key=counts.__getitem__)
+    found = _twos_complement(found, bits)
+    if counts[bits] or bits != width:
+        return found.noting(f"read as two's complement of {bits} bits, wider than {word}; --bits sets another width")
+    return found
+
+
+def _container(low: int, high: int, signed: bool) -> int:
+    bits = max(high, ~low, 0).bit_length() + signed
+    return next((size for size in (8, 16, 32, 64) if bits <= size), bits)
+
+
+def narrowest(stored: Array, word: Word) -> Array:
+    """In the word's own type, or a wider one if some numbers lie outside it."""
+    low, high = min(int(stored.min()), word.limits[0]), max(int(stored.max()), word.limits[1])
+    if max(high, ~low).bit_length() + (low < 0) > 64:
+        return stored.astype(object, copy=False)
+    return stored.astype(integer_dtype(low, high) if low < 0 else pattern_dtype(high.bit_length()), copy=False)

@@ -1,0 +1,93 @@
+"""Choosing the radix of the words that do not state their own."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+import numpy as np
+
+from hwsim.errors import DataError
+from hwsim.verify.measurements import digits
+from hwsim.verify.measurements.survey import Survey, Tally
+from hwsim.verify.measurements.text import suffix_of
+from hwsim.verify.measurements.tokens import Source, Spelling
+
+NAMES = {16: "hex", 10: "decimal", 8: "octal", 2: "binary"}
+_SUFFIX_RADIXES = {".hex": 16, ".memh": 16, ".memb": 2, ".dec": 10}
+_CONTAINERS = (8, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Notation:
+    radix: int
+    """Of the bare words."""
+    bare: Tally
+    prefixed: tuple[int, ...]
+    """Those of LIKE_HEX and LIKE_BINARY that do start with a prefix."""
+    notes: tuple[str, ...] = ()
+
+
+def notation_of(source: Source, survey: Survey, given: int | None, widths: tuple[int, ...]) -> Notation:
+    """`widths` are the bits that a word is expected to have; the first is that of one number."""
+    stated = given or source.radix or _SUFFIX_RADIXES.get(suffix_of(source.path))
+    plain = bare = survey.tallies[digits.PLAIN]
+    prefixed = []
+    for kind, trait in ((digits.LIKE_HEX, digits.UNKNOWN), (digits.LIKE_BINARY, digits.LETTER)):
+        if not (unprefixed := survey.tallies[kind].lengthened(2, trait | digits.BIT)):
+            continue
+        if plain:
+            is_digits = plain.shortest <= unprefixed.shortest and unprefixed.longest <= plain.longest
+            is_digits &= stated != 10 and not plain.traits & (digits.NEGATIVE | digits.REAL)
+            is_digits &= kind == digits.LIKE_HEX or stated != 2
+        else:
+            is_digits = kind == digits.LIKE_BINARY and stated != 2 and unprefixed.width in _hex_widths(widths)
+            if is_digits and not stated:
+                _ask(source, kind, "hex or binary")
+        if is_digits or (kind == digits.LIKE_BINARY and (given or source.radix) == 16):
+            bare |= unprefixed
+        else:
+            prefixed.append(kind)
+    if stated:
+        return Notation(stated, bare, tuple(prefixed))
+    if not bare:
+        blank = survey.tallies[digits.BLANK]
+        return Notation(2 if blank.width in widths else 10 if source.cells else 16, bare, tuple(prefixed))
+    radix = _by_digits(source, bare, widths)
+    is_evident = bare.traits & (digits.LETTER | digits.REAL | digits.NEGATIVE) or (source.cells and radix == 10)
+    notes = () if is_evident or bare.longest == 1 else (f"read as {NAMES[radix]}",)
+    return Notation(radix, bare, tuple(prefixed), notes)
+
+
+def _by_digits(source: Source, bare: Tally, widths: tuple[int, ...]) -> int:
+    traits, width = bare.traits, bare.width or 0
+    if traits & digits.REAL:
+        return 10
+    if traits & digits.LETTER:
+        return 16
+    if traits & digits.NEGATIVE or bare.longest == 1:
+        return 10
+    only_bits = not traits & digits.DIGIT
+    # In a table, 10 and 11 are far more likely to be decimal than two bits.
+    is_spelt_out = not source.cells or traits & digits.PADDED or width >= 8
+    if only_bits and is_spelt_out and (width >= widths[0] if widths else width in _CONTAINERS or width > 16):
+        return 16 if width in _hex_widths(widths[1:]) and width not in widths else 2
+    if traits & digits.PADDED and width in _hex_widths(widths):
+        return 16
+    if source.cells and not (width and traits & digits.PADDED):
+        return 10
+    # As hex or binary, these would be too long for the word.
+    if widths and not width and not only_bits and max(_hex_widths(widths)) < bare.longest <= len(str(1 << widths[0])):
+        return 10
+    _ask(source, digits.PLAIN, "hex, decimal or binary" if only_bits else "hex or decimal")
+
+
+def _hex_widths(widths: tuple[int, ...]) -> list[int]:
+    return [-(-bits // 4) for bits in widths]
+
+
+def _ask(source: Source, kind: int, choices: str) -> NoReturn:
+    flags = "|".join(name[:3] for name in ("hex", "decimal", "binary") if name in choices)
+    for batch in source.batches():
+        spelling = Spelling(batch)
+        if (found := (spelling.kinds == kind) & (batch.ends - batch.starts > 1)).any():
+            batch.refuse(np.argmax(found), f"could be {choices}; give --radix {flags}")
+    raise DataError(f"{source.path} changed while it was read")

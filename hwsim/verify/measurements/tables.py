@@ -1,0 +1,137 @@
+"""Bench logs with named columns, and plain matrices."""
+
+import os
+from abc import ABC, abstractmethod
+from functools import cached_property
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.errors import DataError
+from hwsim.files import StrPath
+from hwsim.verify.measurements import array_files, text
+from hwsim.verify.measurements.contents import Numbers, Patterns
+from hwsim.verify.measurements.layout import column_of, find_layout
+from hwsim.verify.measurements.meaning import Meaning
+from hwsim.verify.measurements.parsing import parse
+from hwsim.verify.measurements.reading import NO_FLAGS, RADIXES, Reading
+
+
+class Table(ABC):
+    """Columns go by their heading in any case, or by their position from 0."""
+
+    path: str
+    names: tuple[str, ...]
+    """In lower case; empty without a header."""
+    width: int
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def numbers(self, column: str | int) -> Array:
+        """As float64. A bad or empty cell is an error."""
+
+    @abstractmethod
+    def texts(self, column: str | int) -> Array: ...
+
+    @abstractmethod
+    def where(self, row: int) -> str: ...
+
+    def has(self, name: str) -> bool:
+        return name.strip().lower() in self.names
+
+    def _position(self, column: str | int) -> int:
+        return column_of(self.path, self.names, self.width, column)
+
+
+class _TextTable(Table):
+    def __init__(self, path: str, reading: Reading) -> None:
+        self._layout, self._reading = find_layout(path, reading), reading
+        self.path, self.names, self.width = path, self._layout.names, self._layout.width
+
+    @cached_property
+    def _length(self) -> int:
+        return sum(len(batch) for batch in self._layout.source(0).batches())
+
+    def __len__(self) -> int:
+        return self._length
+
+    def numbers(self, column: str | int) -> Array:
+        return _floats(self.contents(self._position(column)), self._reading, allows_nan=False)
+
+    def contents(self, position: int | None) -> Patterns | Numbers:
+        return parse(self._layout.source(position), RADIXES[self._reading.radix or "dec"], ())
+
+    def texts(self, column: str | int) -> Array:
+        batches = self._layout.source(self._position(column)).batches()
+        cells = (text.decoded(b"\n".join(batch.words())).replace('""', '"').split("\n") for batch in batches)
+        return np.concatenate([np.array(piece, np.dtypes.StringDType()) for piece in cells])
+
+    def where(self, row: int) -> str:
+        return self._layout.source(0).where(row)
+
+
+class _ArrayTable(Table):
+    def __init__(self, path: str) -> None:
+        found = {key: _vector(array_files.loaded(path, load)) for key, load in array_files.arrays_in(path).items()}
+        # Single numbers beside the vectors are settings, and no columns.
+        longest = max(array.size for array in found.values())
+        self._columns = [(key, array) for key, array in found.items() if array.size > 1 or longest == 1]
+        if not longest or any(array.shape != (longest,) for _, array in self._columns):
+            shapes = ", ".join(f"{key} {array.shape}" for key, array in self._columns[:12])
+            raise DataError(f"{path} is no table, which is named vectors of one length; it has {shapes.strip()}")
+        self.path, self.width = path, len(self._columns)
+        self.names = tuple(key.strip().lower() for key, _ in self._columns)
+
+    def __len__(self) -> int:
+        return len(self._columns[0][1])
+
+    def numbers(self, column: str | int) -> Array:
+        key, array = self._columns[self._position(column)]
+        return _floats(array_files.load(self.path, key, lambda: array), NO_FLAGS, allows_nan=False)
+
+    def texts(self, column: str | int) -> Array:
+        array = self._columns[self._position(column)][1]
+        if array.dtype == object:  # A MATLAB cell array.
+            array = np.array(["".join(map(str, np.ravel(cell))) for cell in array])
+        return np.strings.strip(array.astype(np.dtypes.StringDType()))
+
+    def where(self, row: int) -> str:
+        return f"{self.path}, index {row}"
+
+
+def read_table(path: StrPath, reading: Reading = NO_FLAGS) -> Table:
+    """Delimited text, or a file of arrays that are vectors of one length."""
+    name = os.fspath(path)
+    return _ArrayTable(name) if text.suffix_of(name) in array_files.ARRAY_SUFFIXES else _TextTable(name, reading)
+
+
+def read_array(path: StrPath, reading: Reading = NO_FLAGS) -> Array:
+    """An array in its own shape, or a table's cells as a matrix, in float64."""
+    name = os.fspath(path)
+    if text.suffix_of(name) in array_files.ARRAY_SUFFIXES:
+        contents: Patterns | Numbers = array_files.read_numbers(name, reading.name)
+    else:
+        table = _TextTable(name, reading)
+        contents = table.contents(None if reading.name is None else table._position(reading.name))
+    return _floats(contents, reading, allows_nan=True).reshape(contents.shape)
+
+
+def _vector(found: object) -> Array:
+    array = np.asarray(found)
+    return array.reshape(-1) if array.size in array.shape or not array.ndim else array
+
+
+def _floats(contents: Patterns | Numbers, reading: Reading, allows_nan: bool) -> Array:
+    if isinstance(contents, Patterns):
+        _, contents = Meaning(None, reading, rounds=False).of(contents)
+    if contents.unknown is not None and contents.unknown.any():
+        contents.refuse(contents.unknown, lambda _: "a cell is empty or unknown, where a number is needed")
+    try:
+        values = contents.items.astype(np.float64)
+    except OverflowError as error:
+        raise DataError(f"{contents.path} holds a number too large for float64") from error
+    if not allows_nan and not np.isfinite(values).all():
+        contents.refuse(~np.isfinite(values), lambda i: f"{values[i]} is not a finite number")
+    return values

@@ -1,0 +1,176 @@
+"""The samples of one signal in a VCD file."""
+
+import re
+from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from hwsim.errors import DataError, FileError, HwsimError, first_line, suggest
+from hwsim.verify.measurements.contents import Numbers, Patterns
+from hwsim.verify.measurements.reading import MAX_WORD_BITS, Reading, check_size
+from hwsim.verify.measurements.text import opened
+
+# A number, or digits of which some are not 0 or 1.
+_Value = int | float | str
+_REAL_TYPES = ("real", "realtime", "shortreal", "real_parameter")
+# VHDL's weak levels have a value; its other states have none.
+_WEAK_LEVELS = str.maketrans("lLhH", "0011")
+
+
+@dataclass(frozen=True)
+class _Signal:
+    path: str
+    span: str
+    code: str
+    bits: int
+    is_real: bool
+
+
+def read_signal(path: str, reading: Reading) -> Patterns | Numbers:
+    tokens = _tokens(path)
+    signals = _declared(tokens)
+    if reading.name is None:
+        raise DataError(f"{path} has {len(signals)} signals; give --name, and {suggest('', _names(signals))}")
+    signal = _find(path, signals, reading.name)
+    clock, valid = (
+        _control(path, signals, name, flag) for name, flag in ((reading.clock, "clock"), (reading.valid, "valid"))
+    )
+    size = 8 if signal.is_real else -(-signal.bits // 8)
+    times, data, masks, reals = array("Q"), bytearray(), bytearray(), array("d")
+    for time, value in _samples(tokens, signal.code, clock, valid):
+        if not 0 <= time < 1 << 64:
+            raise DataError(f"{path}: the time {time} is past the limit of 64 bits")
+        times.append(time)
+        check_size(path, len(times), size)
+        if signal.is_real:
+            reals.append(0 if isinstance(value, str) else value)
+            masks.append(isinstance(value, str))
+            continue
+        known, mask = _bits(value, signal.bits)
+        if isinstance(value, float) or (known | mask) >> signal.bits:
+            raise DataError(f"{path}, time {time}: the value does not fit the {signal.bits} bits of {signal.path}")
+        data += known.to_bytes(size, "big")
+        masks += mask.to_bytes(size, "big")
+    if not times:
+        raise DataError(f"{path} has no samples of {signal.path}{'; check --clock and --valid' * bool(clock or valid)}")
+    common: dict[str, Any] = {
+        "path": path,
+        "shape": (len(times),),
+        "where": lambda index: f"{path}, time {times[index]}",
+        "notes": () if clock else ("sampled at each change, so a repeated value counts once; see --clock",),
+    }
+    if signal.is_real:
+        return Numbers(items=np.array(reals), unknown=np.frombuffer(masks, bool), **common)
+    rows, unknown = (np.frombuffer(buffer, np.uint8).reshape(-1, size) for buffer in (data, masks))
+    return Patterns(items=rows, unknown=unknown, bits=signal.bits, **common)
+
+
+def _tokens(path: str) -> Iterator[tuple[str, Any]]:
+    try:
+        from vcd.reader import VCDParseError, tokenize
+    except ImportError as error:
+        raise FileError(f'reading {path} needs pyvcd: pip install ".[rtl]"') from error
+    with opened(path) as file:
+        try:
+            for token in tokenize(file):
+                yield token.kind.name, token.data
+        except VCDParseError as error:
+            problem = first_line(error).partition(": ")[2]
+            raise DataError(f"{path}, line {error.loc.line}: this is not VCD ({problem})") from error
+        except ValueError as error:
+            if isinstance(error, HwsimError):
+                raise
+            raise DataError(f"{path} is not VCD ({first_line(error)})") from error
+
+
+def _declared(tokens: Iterator[tuple[str, Any]]) -> list[_Signal]:
+    scopes: list[str] = []
+    signals = []
+    for kind, data in tokens:
+        if kind == "ENDDEFINITIONS":
+            break
+        if kind == "SCOPE":
+            scopes.append(data.ident)
+        elif kind == "UPSCOPE":
+            del scopes[-1:]
+        elif kind == "VAR":
+            name, span = ".".join([*scopes, data.reference]), data.ref_str.removeprefix(data.reference)
+            signals.append(_Signal(name, span, data.id_code, data.size, data.type_.value in _REAL_TYPES))
+    return signals
+
+
+def _names(signals: list[_Signal]) -> list[str]:
+    return [signal.path + signal.span for signal in signals]
+
+
+def _find(path: str, signals: list[_Signal], name: str) -> _Signal:
+    wanted = re.sub(r"\s", "", name)
+    spellings = [(signal, spelt) for signal in signals for spelt in (signal.path, signal.path + signal.span)]
+    matches = [signal for signal, spelt in spellings if spelt == wanted]
+    matches = matches or [signal for signal, spelt in spellings if spelt.endswith(f".{wanted}")]
+    if not signals:
+        raise DataError(f"{path} declares no signals")
+    if not matches:
+        leaves = {signal.path.rpartition(".")[2]: signal for signal in signals}
+        near = suggest(wanted, leaves if "." not in wanted else _names(signals))
+        raise DataError(f"{path} has no signal {name!r}; {near}")
+    # A port and the net on it are one signal under two names.
+    if len({signal.code for signal in matches}) > 1:
+        raise DataError(f"{path} has several signals called {name!r}; {suggest('', _names(matches))}")
+    if not 0 < matches[0].bits <= MAX_WORD_BITS:
+        raise DataError(f"{path}: {matches[0].path} must have from 1 to {MAX_WORD_BITS:,} bits")
+    return matches[0]
+
+
+def _control(path: str, signals: list[_Signal], name: str | None, flag: str) -> str | None:
+    if name is None:
+        return None
+    if (signal := _find(path, signals, name)).bits != 1:
+        raise DataError(f"{path}: --{flag} takes a signal of 1 bit, and {signal.path} has {signal.bits}")
+    return signal.code
+
+
+def _samples(
+    tokens: Iterator[tuple[str, Any]], code: str, clock: str | None, valid: str | None
+) -> Iterator[tuple[int, _Value]]:
+    """Only the values that stand at the end of a time step count, as their order within it means nothing."""
+    before: dict[str | None, _Value | None] = {}
+    for time, now in _steps(tokens, {code, clock, valid}):
+        if clock:
+            # A clock that starts at 1 has not risen.
+            is_due, seen = before.get(clock) == 0 and now.get(clock) == 1, before
+        else:
+            is_due, seen = code in now and any(now.get(key) != before.get(key) for key in (code, valid)), now
+        if is_due and (valid is None or seen.get(valid) == 1):
+            value = seen.get(code)
+            yield time, "x" if value is None else value
+        before = dict(now)
+
+
+def _steps(tokens: Iterator[tuple[str, Any]], codes: set[str | None]) -> Iterator[tuple[int, dict[Any, _Value]]]:
+    time, now, has_changed = 0, dict[Any, _Value](), False
+    for kind, data in tokens:
+        if kind == "CHANGE_TIME":
+            if has_changed and data != time:
+                yield time, now
+                has_changed = False
+            time = data
+        elif kind in ("CHANGE_SCALAR", "CHANGE_VECTOR", "CHANGE_REAL") and data.id_code in codes:
+            value, has_changed = data.value, True
+            if isinstance(value, str):
+                value = value.translate(_WEAK_LEVELS)
+                value = value if value.strip("01") else int(value or "0", 2)
+            now[data.id_code] = value
+    if has_changed:
+        yield time, now
+
+
+def _bits(value: _Value, bits: int) -> tuple[int, int]:
+    """The known bits, and a mask of the others."""
+    if not isinstance(value, str):
+        return (value if isinstance(value, int) else 0), 0
+    full = value.rjust(bits, "0" if value[0] in "01" else "x")
+    return int(re.sub("[^01]", "0", full), 2), int(re.sub("[^0]", "1", full.replace("1", "0")), 2)
