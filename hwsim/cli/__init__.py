@@ -10,6 +10,7 @@ import typer
 
 from hwsim import __version__
 from hwsim.cli.demo import demo
+from hwsim.cli.export import export
 from hwsim.cli.formats import formats
 from hwsim.cli.presets import presets
 from hwsim.cli.run import run
@@ -17,7 +18,7 @@ from hwsim.cli.terminal import BAD_INPUT, Plugins, tell
 from hwsim.errors import HwsimError, HwsimWarning, SlowPathWarning
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, presets, demo):
+for command in (run, export, presets, demo):
     app.command()(command)
 app.add_typer(formats, name="formats")
 

@@ -1,6 +1,8 @@
 """From the names on a command line to a simulation and its data."""
 
+import contextlib
 import os
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +12,7 @@ import torch
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.threads import set_threads
+from hwsim.cli.options import sample_numbers
 from hwsim.cli.terminal import progress
 from hwsim.engine.accelerator import accelerator
 from hwsim.errors import DataError, HwsimWarning
@@ -21,6 +24,8 @@ from hwsim.models.dataset import Dataset
 from hwsim.models.preprocess import Preprocess
 from hwsim.models.sources import load_model
 from hwsim.models.zoo import BUILTIN
+from hwsim.spec.rules import matching
+from hwsim.verify.vectors import Workload
 
 _SELF_CALIBRATION = 64
 
@@ -82,6 +87,25 @@ def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Datas
     }
     sim.program.metadata.update(about_data, builtin=request.model if request.model in BUILTIN else None)
     return sim, model.module, data
+
+
+def chosen_samples(data: Dataset, numbers: Sequence[int]) -> Iterator[tuple[int, Array]]:
+    """Each as a batch of one, with its number. `numbers` ascend."""
+    wanted = set(numbers)
+    return ((i, batch) for i, (batch, _) in enumerate(data.take(numbers[-1] + 1).batches(1)) if i in wanted)
+
+
+def traced(
+    request: Request, patterns: list[str] | None, samples: str, save: str | None = None
+) -> tuple[int, Iterator[Workload]]:
+    """How many layers the patterns match, and those layers on some samples."""
+    with contextlib.redirect_stdout(sys.stderr):
+        sim, _, data = prepare(request)
+    names = matching(patterns, {node.name: node.kind for node in sim.program.layers})
+    trace = sim.trace_samples(chosen_samples(data, sample_numbers(samples, len(data))), names)
+    if save is not None:
+        sim.save(save)
+    return len(names), (Workload.from_trace(trace.pop(name)) for name in names)
 
 
 def _saved(request: Request) -> tuple[Simulation, None, Dataset]:

@@ -6,40 +6,28 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from hwsim.cli import options
 from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
 
 if TYPE_CHECKING:
     from hwsim.models.evaluate import Evaluation
 
-_MODEL_HELP = (
-    "A built-in name (digits-resnet, digits-vit), a Hugging Face id or folder, file.py:function, a .pt2 file, "
-    "or a saved program. file.py:function and .pt2 files run code: use only ones that you trust."
-)
-_DATA_HELP = "An image folder (with labels.csv, class subfolders or no labels), or a .npy or .npz file."
-
 
 def run(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL_HELP)],
-    hw: Annotated[
-        str | None,
-        typer.Option(metavar="PRESET|FILE", help="The accelerator: int8, or a saved program's own, unless given."),
-    ] = None,
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
+    hw: options.Hardware = None,
     settings: Settings = None,
-    data: Annotated[str | None, typer.Option(metavar="PATH", help=_DATA_HELP)] = None,
-    calibration: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Samples to choose scales on, in the same forms.")
-    ] = None,
+    data: options.Data = None,
+    calibration: options.Calibration = None,
     limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run only the first N samples.")] = None,
-    calibration_limit: Annotated[int, typer.Option(min=1, metavar="N", help="Calibrate on at most N samples.")] = 512,
+    calibration_limit: options.CalibrationLimit = 512,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")] = 16,
-    image_size: Annotated[
-        int, typer.Option(min=1, max=4096, metavar="N", help="For a model that does not say how to preprocess images.")
-    ] = 224,
+    image_size: options.ImageSize = 224,
     threads: Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")] = None,
     kernels: Annotated[
         str, typer.Option(metavar="PATH_NAME", help="vector, portable or reference. All give the same bits.")
     ] = "vector",
-    save: Annotated[str | None, typer.Option(metavar="FILE", help="Save the compiled program.")] = None,
+    save: options.Save = None,
     plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:

@@ -45,10 +45,7 @@ class RealResult(Result):
             return (
                 bit_patterns(self.registers, bits) if bits <= 64 else np.asarray(self.registers % (1 << bits), object)
             )
-        codes = exact_codes(fmt, self.values, "values")
-        if self.spec.accumulator.nan is NanCode.ALL_ONES and np.isnan(fmt.decode(ones := (1 << (bits - 1)) - 1)):
-            codes = np.where(np.isnan(self.values), codes.dtype.type(ones), codes)
-        return codes
+        return accumulator_codes(self.spec, self.values)
 
     @cached_property
     def nans(self) -> int:
@@ -72,6 +69,16 @@ class RealResult(Result):
             return np.asarray(
                 self._with_one_nan() * (self.scale.reshape(()) if self.scale.size == 1 else self.scale), np.float64
             )
+
+
+def accumulator_codes(spec: Spec, values: Array) -> Array:
+    """Of an accumulator that has a format."""
+    fmt = spec.registers.accumulator.format
+    assert fmt is not None
+    codes = exact_codes(fmt, values, "values")
+    if spec.accumulator.nan is NanCode.ALL_ONES and np.isnan(fmt.decode(ones := (1 << (fmt.bits - 1)) - 1)):
+        codes = np.where(np.isnan(values), codes.dtype.type(ones), codes)
+    return codes
 
 
 def exact_start(spec: Spec, c: object) -> Array:

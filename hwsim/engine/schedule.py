@@ -5,9 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.engine.tiling import Sizes, Tiling
 from hwsim.kernels.layout import CONTINUES, ENDS_PARTIAL, ENDS_TREE
 from hwsim.spec import Spec
-from hwsim.spec.sections import Convolution, Dataflow, Timing
+from hwsim.spec.sections import Convolution
 
 
 class Gemm(NamedTuple):
@@ -70,21 +71,7 @@ def sum_ends(spec: Spec, slots: Array) -> Array:
 
 
 def cycles(spec: Spec, gemm: Gemm) -> int | None:
-    """Without stalls. The systolic counts are SCALE-Sim's, which prints one less."""
-    array = spec.array
-    if array.timing is Timing.UNMODELLED:
-        return None
-    if gemm.macs == 0:
-        return 0
-    down, across, streamed = {
-        Dataflow.WEIGHT_STATIONARY: (gemm.slots, gemm.n, gemm.m),
-        Dataflow.OUTPUT_STATIONARY: (gemm.m, gemm.n, gemm.slots),
-        Dataflow.INPUT_STATIONARY: (gemm.slots, gemm.m, gemm.n),
-    }[array.dataflow]
-    if array.timing is Timing.SYSTOLIC:
-        preload = 0 if array.dataflow is Dataflow.OUTPUT_STATIONARY else array.rows
-        streamed += preload + array.rows + array.cols - 2
-    return gemm.count * -(-down // array.rows) * -(-across // array.cols) * streamed
+    return Tiling(spec.array, Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles
 
 
 def utilization(spec: Spec, gemm: Gemm) -> float | None:

@@ -20,6 +20,7 @@ from hwsim.graph.executor import Executor
 from hwsim.graph.program import Program, map_leaves
 from hwsim.graph.report import Report, Tally
 from hwsim.graph.storage import load_program, save_program
+from hwsim.graph.substitutes import Substitutes
 from hwsim.graph.trace import Recorder, Trace
 
 if TYPE_CHECKING:
@@ -29,10 +30,16 @@ if TYPE_CHECKING:
 class Simulation(torch.nn.Module):
     """Takes and returns what the model does. Calls add to the report, and nothing else lasts between them."""
 
-    def __init__(self, program: Program, kernels: str = "vector", twin: "FloatTwin | None" = None) -> None:
+    def __init__(
+        self,
+        program: Program,
+        kernels: str = "vector",
+        twin: "FloatTwin | None" = None,
+        substitutes: Substitutes | None = None,
+    ) -> None:
         super().__init__()
         self.program, self.chip, self._twin = program, Accelerator(program.spec, kernels), twin
-        self._executor, self._tally = Executor(program, self.chip.backend), Tally(program)
+        self._executor, self._tally = Executor(program, self.chip.backend, substitutes), Tally(program)
         self.training = False
 
     def forward(self, *args: Any, first_sample: int = 0, **kwargs: Any) -> Any:
@@ -51,6 +58,13 @@ class Simulation(torch.nn.Module):
         self._executor.run(self._inputs(args, kwargs), first_sample, recorder)
         return recorder.trace()
 
+    def trace_samples(self, samples: Iterable[tuple[int, Any]], layers: Iterable[str] | None = None) -> Trace:
+        """One trace of samples from anywhere in a data set: (index, a batch of one) pairs, for a model of one input."""
+        recorder = Recorder(self.program, layers)
+        for index, batch in samples:
+            self._executor.run(self._inputs((), {self.program.inputs[0].name: batch}), index, recorder)
+        return recorder.trace()
+
     def sqnr(self, *args: Any, **kwargs: Any) -> dict[str, float | None]:
         """Each layer's output against the float model's on these inputs, in dB. The report then shows it."""
         if self._twin is None:
@@ -67,7 +81,14 @@ class Simulation(torch.nn.Module):
 
     def using(self, kernels: str) -> "Simulation":
         """The same program on the `vector`, `portable` or `reference` path. All give the same bits."""
-        return Simulation(self.program, kernels, self._twin)
+        return Simulation(self.program, kernels, self._twin, self._executor.substitutes)
+
+    def substituting(self, outputs: Substitutes) -> "Simulation":
+        """The same program, in which layers give these outputs in place of their own, such as a chip's.
+
+        Each is indexed by sample, and holds integer steps or floats, as a trace does. Masked elements stay simulated.
+        """
+        return Simulation(self.program, self.chip.kernels, self._twin, outputs)
 
     def on(self, chip: Accelerator | StrPath | Mapping[str, Any]) -> "Simulation":
         """The same scales and codes on another accelerator, or on this one with overrides. No calibration."""
@@ -78,7 +99,7 @@ class Simulation(torch.nn.Module):
         overall = slow_path_warning(spec) if isinstance(chip, Mapping) else None
         for warning in filter(None, [overall, *slow_path_warnings(changed)]):
             warnings.warn(warning, SlowPathWarning, stacklevel=2)
-        return Simulation(changed, self.chip.kernels, self._twin)
+        return Simulation(changed, self.chip.kernels, self._twin, self._executor.substitutes)
 
     def save(self, path: StrPath) -> None:
         save_program(self.program, path)
@@ -90,7 +111,7 @@ class Simulation(torch.nn.Module):
         return f"{len(self.program.layers)} layers on {self.chip.summary}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Simulation, (self.program, self.chip.kernels)
+        return Simulation, (self.program, self.chip.kernels, None, self._executor.substitutes)
 
     def __deepcopy__(self, memo: Any) -> "Simulation":
         return self.using(self.chip.kernels)

@@ -18,6 +18,7 @@ from hwsim.graph.layer import run_layer
 from hwsim.graph.moves import MOVES
 from hwsim.graph.program import Node, Place, Program, Ref, map_leaves, refs
 from hwsim.graph.step import Step
+from hwsim.graph.substitutes import Substitutes, checked_substitutes, substituted
 from hwsim.spec import Spec
 
 
@@ -74,8 +75,8 @@ def spec_of(program: Program, node: Node) -> Spec:
 
 
 class Executor:
-    def __init__(self, program: Program, backend: Backend) -> None:
-        self.program, self.backend = program, backend
+    def __init__(self, program: Program, backend: Backend, substitutes: Substitutes | None = None) -> None:
+        self.program, self.backend, self.substitutes = program, backend, checked_substitutes(program, substitutes)
         self._specs = [spec_of(program, node) for node in program.nodes]
         self._packed: dict[str, Any] = {}
         last_use = {ref.index: i for i, node in enumerate(program.nodes) for ref in refs(node.args)}
@@ -85,7 +86,8 @@ class Executor:
             if index not in kept:
                 self._dead_after[position].append(index)
         # A scale for a whole tensor, or a random draw, must not depend on which samples share a batch.
-        self._one_at_a_time = any(
+        # A substitute needs to know which part of a tensor is whose.
+        self._one_at_a_time = bool(self.substitutes) or any(
             (node.op == "quantize_dynamically" and node.args[2] is None)
             or (node.op == "encode_blocks" and node.args[4] is None)
             or (
@@ -122,6 +124,9 @@ class Executor:
             args = map_leaves(resolve, node.args)
             try:
                 values.append(OPS[node.op](step, *args))
+                if node.name in self.substitutes:
+                    numbers = range(first_sample, first_sample + samples)
+                    values[-1] = substituted(values[-1], self.substitutes[node.name], numbers, size)
             except HwsimError as error:
                 raise type(error)(f"{node.name}: {error}") from error
             except (ValueError, IndexError) as error:

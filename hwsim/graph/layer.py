@@ -8,6 +8,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.random import Noise, stream_key
 from hwsim.engine import output
+from hwsim.engine.backend import Backend
 from hwsim.engine.bounds import Columns, proven_bits, proven_real_bits
 from hwsim.engine.convolution import Convolution
 from hwsim.engine.grid import Grid
@@ -48,24 +49,31 @@ class Layer:
         return self.bias if self.bias is not None and self.bias.dtype == np.float32 else None
 
 
+def layer_product(backend: Backend, spec: Spec, b: QTensor, layer: Layer) -> MatrixProduct | Convolution:
+    if layer.window is None:
+        return MatrixProduct(backend, spec, b)
+    return Convolution(backend, spec, b, layer.window, layer.groups)
+
+
+def layer_noise(spec: Spec, name: str, sample: int, *purpose: str) -> Noise:
+    """A layer that draws runs one sample at a time."""
+    return Noise(stream_key(spec.seed, name, sample, *purpose), 0)
+
+
 def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Array:
     product = step.packed.get(step.name)
     if product is None:
-        if layer.window is None:
-            product = MatrixProduct(step.backend, step.spec, b)
-        else:
-            product = Convolution(step.backend, step.spec, b, layer.window, layer.groups)
+        product = layer_product(step.backend, step.spec, b, layer)
         if layer.kind != "matmul":
             step.packed[step.name] = product
-    step.result = result = product(
-        a, bias=layer.array_bias, noise=Noise(stream_key(step.spec.seed, step.name, step.first_sample, "sums"), 0)
-    )
+    noise = layer_noise(step.spec, step.name, step.first_sample, "sums")
+    step.result = result = product(a, bias=layer.array_bias, noise=noise)
 
     is_in_float = layer.grid is None or not product.is_integer
     if layer.grid is None or is_in_float:
         out = output.to_float32(step.backend, result)
     else:
-        noise = Noise(stream_key(step.spec.seed, step.name, step.first_sample), 0)
+        noise = layer_noise(step.spec, step.name, step.first_sample)
         out = output.requantize(step.backend, result, result.scale / layer.grid.unit, layer.grid, noise)
     step.clipped = out.clipped
     step.overflows = Overflows(result.overflows.by_stage | {"readout": out.readout_overflows})

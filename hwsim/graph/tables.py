@@ -39,11 +39,14 @@ def short(count: int | None) -> str:
     return f"{count:,}"
 
 
+def gemm_text(count: int, m: int, k: int, n: int) -> str:
+    return f"{count}×({m}×{k}×{n})" if count != 1 else f"{m}×{k}×{n}"
+
+
 def _cells(layer: "LayerReport") -> dict[str, str]:
-    count, m, k, n = layer.shape.values()
     return {
         "layer": layer.name,
-        "M×K×N": f"{count}×({m}×{k}×{n})" if count != 1 else f"{m}×{k}×{n}",
+        "M×K×N": gemm_text(*layer.shape.values()),
         "MACs": short(layer.macs),
         "cycles": short(layer.cycles),
         "util.": "-" if layer.utilization is None else f"{layer.utilization:.0%}",

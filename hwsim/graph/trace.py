@@ -17,7 +17,7 @@ from hwsim.graph.executor import Event
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Place, Program, Ref, map_leaves
 from hwsim.spec import Spec
-from hwsim.spec.rules import LayerRule
+from hwsim.spec.rules import matching
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,6 +54,11 @@ class LayerTrace:
     nans: int
     _events: Sequence[Event] = field(repr=False)
 
+    @property
+    def samples(self) -> tuple[int, ...]:
+        """The index of each sample, as `first_sample` counts them."""
+        return tuple(event.step.first_sample + i for event in self._events for i in range(event.samples))
+
     def overflow_map(self) -> Array:
         """The overflow events of each accumulator."""
         return np.asarray(_joined(self._events, [e.step.result.overflow_map() for e in self._events if e.step.result]))
@@ -71,13 +76,7 @@ class Recorder:
 
     def __init__(self, program: Program, patterns: Iterable[str] | None) -> None:
         kinds = {node.name: node.kind for node in program.nodes if node.place is not Place.LAYOUT}
-        wanted: set[str] = set()
-        for pattern in ["*"] if patterns is None else patterns:
-            matched = {name for name, kind in kinds.items() if LayerRule(pattern, ()).matches(name, kind)}
-            if not matched:
-                raise UnknownNameError(f"no layer matches '{pattern}'; {suggest(pattern, kinds)}")
-            wanted |= matched
-        self._events: dict[str, list[Event]] = {name: [] for name in kinds if name in wanted}
+        self._events: dict[str, list[Event]] = {name: [] for name in matching(patterns, kinds)}
 
     def __call__(self, event: Event) -> None:
         if event.node.name in self._events:

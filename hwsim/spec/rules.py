@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
-from hwsim.errors import SpecError, suggest
+from hwsim.errors import SpecError, UnknownNameError, suggest
 from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid
 
 _KINDS = ("kind:conv", "kind:linear", "kind:matmul")
@@ -21,6 +21,19 @@ class LayerRule(NamedTuple):
         if self.pattern.startswith("kind:"):
             return self.pattern == f"kind:{kind}"
         return any(fnmatchcase(name, self.pattern + tail) for tail in ("", ".*", ":*"))
+
+
+def matching(patterns: Iterable[str] | None, kinds: Mapping[str, str]) -> list[str]:
+    """Of layers' names, each with its kind, those that any pattern matches; all, for None."""
+    wanted: set[str] = set()
+    for pattern in ["*"] if patterns is None else patterns:
+        matched = {
+            name for name, kind in kinds.items() if pattern == name or LayerRule(pattern, ()).matches(name, kind)
+        }
+        if not matched:
+            raise UnknownNameError(f"no layer matches '{pattern}'; {suggest(pattern, kinds)}")
+        wanted |= matched
+    return [name for name in kinds if name in wanted]
 
 
 def apply_layer_changes(rules: Iterable[LayerRule], changes: Mapping[Any, Any]) -> tuple[Settings, dict[str, Settings]]:

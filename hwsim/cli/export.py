@@ -1,0 +1,133 @@
+"""`hwsim export`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hwsim.cli import options
+from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
+from hwsim.errors import OperandError
+
+if TYPE_CHECKING:
+    from hwsim.verify.exports import Export
+    from hwsim.verify.vectors import Workload
+
+_LAYOUT_HELP = "whole: each layer's own tensors. matrices: convolutions unrolled. tiles: as the array takes them."
+_BY_TENSOR = "TENSOR=N sets it for one tensor. Repeatable."
+
+
+def export(
+    out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
+    model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=options.MODEL_HELP)] = None,
+    directed: Annotated[
+        bool, typer.Option("--directed", help="Make vectors from the spec alone: ties, extremes and overflows.")
+    ] = False,
+    seed: Annotated[int, typer.Option(metavar="N", help="Chooses among directed vectors.")] = 0,
+    hw: options.Hardware = None,
+    settings: Settings = None,
+    data: options.Data = None,
+    calibration: options.Calibration = None,
+    layers: options.Layers = None,
+    samples: Annotated[str, typer.Option(metavar="0,4:8", help="Which samples of the data.")] = "0",
+    groups: Annotated[str | None, typer.Option(metavar="A:B", help="Only these groups or attention heads.")] = None,
+    rows: Annotated[str | None, typer.Option(metavar="A:B", help="Only these pixels or tokens: rows of M.")] = None,
+    cols: Annotated[str | None, typer.Option(metavar="A:B", help="Only these output channels: columns of N.")] = None,
+    layout: Annotated[str, typer.Option(metavar="NAME", help=_LAYOUT_HELP)] = "whole",
+    skew: Annotated[bool, typer.Option("--skew", help="Delay lane i of the streamed tiles by i cycles.")] = False,
+    orders: Annotated[
+        list[str] | None, typer.Option("--order", metavar="AXES", help="Such as nhwc, ohwi or nk. Repeatable.")
+    ] = None,
+    file_types: Annotated[
+        list[str] | None,
+        typer.Option("--as", metavar="TYPE", help="hex (the default), bin, coe, mif, raw, npy or c. Repeatable."),
+    ] = None,
+    word_bits: Annotated[
+        list[str] | None, typer.Option(metavar="N", help=f"The width of a memory word. {_BY_TENSOR}")
+    ] = None,
+    lanes: Annotated[
+        list[str] | None,
+        typer.Option(metavar="N|row", help=f"Numbers in one word; row takes a whole one. {_BY_TENSOR}"),
+    ] = None,
+    lane_order: Annotated[str, typer.Option(metavar="lsb|msb", help="Where a word's first number lies.")] = "lsb",
+    byte_order: Annotated[str, typer.Option(metavar="little|big", help="Of raw files.")] = "little",
+    force: options.Force = False,
+    calibration_limit: options.CalibrationLimit = 512,
+    image_size: options.ImageSize = 224,
+    save: options.Save = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Write golden vectors for a test bench: a model's layers, or directed ones for a spec."""
+    from hwsim.spec import load_spec
+    from hwsim.verify.exports import Layout, write_export
+    from hwsim.verify.exports.staging import check_target
+
+    if directed == (model is not None):
+        raise OperandError("name a MODEL, or give --directed" + ", but not both" * directed)
+    changes, types = overrides(settings), tuple(file_types or ["hex"])
+    spec = load_spec(hw or "int8", changes if hw or directed else None)
+    packing = _by_tensor(word_bits), _by_tensor(lanes), lane_order, byte_order
+    chosen = Layout(layout, skew, tuple(orders or ()), types, *packing)
+    part = [options.span(text, f"--{flag}") for flag, text in (("groups", groups), ("rows", rows), ("cols", cols))]
+    options.sample_numbers(samples)
+    check_target(Path(out), force)
+
+    source: dict[str, Any]
+    workloads: Iterable[Workload]
+    if model is None:
+        workloads, source = _directed(spec, seed, layers), {"directed": True, "seed": seed}
+        count = len(workloads)
+    else:
+        from hwsim.cli.preparation import Request, traced
+
+        request = Request(model, hw, changes, data, calibration, calibration_limit, image_size)
+        count, workloads = traced(request, layers, samples, save)
+        source = {"model": model, "data": data}
+    with progress("Writing and reading back", count) as advance:
+        parts = (workload.part(*part) for workload in workloads)
+        written = write_export(out, parts, chosen, force=force, source=source, advance=advance)
+    if as_json:
+        show_json(written.manifest.model_dump(mode="json"))
+    else:
+        print_export(written)
+
+
+def _directed(spec: Any, seed: int, patterns: list[str] | None) -> list["Workload"]:
+    from hwsim.engine.accelerator import accelerator
+    from hwsim.spec.rules import matching
+    from hwsim.verify.vectors import directed
+
+    cases = directed(accelerator(spec), seed)
+    names = matching(patterns, {case.name: "" for case in cases})
+    return [case for case in cases if case.name in names]
+
+
+def _by_tensor(given: list[str] | None) -> dict[str, Any]:
+    pairs = (part.rpartition("=") for text in given or () for part in text.split(","))
+    return {name.strip().lower() or "*": value.strip().lower() for name, _, value in pairs}
+
+
+def print_export(written: "Export") -> None:
+    from rich.console import Group
+    from rich.text import Text
+
+    from hwsim.graph.tables import gemm_text, plain_table, short
+
+    cases = written.manifest.cases
+    has_purpose = any(case.purpose for case in cases)
+    table = plain_table("layer", "folder", "M×K×N", "tiles", "cycles", "overflows", left=2)
+    if has_purpose:
+        table.add_column("aim")
+    for case in cases:
+        overflows = ", ".join(f"{stage} {n:,}" for stage, n in case.overflows.items() if n) or "0"
+        cells = case.name, case.folder, gemm_text(*vars(case.sizes).values()), short(case.tiles), short(case.cycles)
+        table.add_row(*map(Text, (*cells, overflows, *[case.purpose] * has_purpose)))
+    files = len(written.manifest.files) + 1
+    show(
+        Group(
+            table,
+            Text(f"\nWrote {files:,} files to {written.root}, read them back, and got the same results from them."),
+        )
+    )

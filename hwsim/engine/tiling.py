@@ -1,0 +1,95 @@
+"""Where and when the array works on each product."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from hwsim.spec.sections import Dataflow, PeArray, Timing
+
+_AXES = {Dataflow.WEIGHT_STATIONARY: "knm", Dataflow.OUTPUT_STATIONARY: "mnk", Dataflow.INPUT_STATIONARY: "kmn"}
+
+
+class Sizes(NamedTuple):
+    """g products of an (m, k) and a (k, n) matrix; or one position in them."""
+
+    g: int
+    m: int
+    k: int
+    n: int
+
+    def along(self, axes: str) -> tuple[int, ...]:
+        return tuple(getattr(self, axis) for axis in axes)
+
+
+class Placement(NamedTuple):
+    tile: int
+    row: int
+    col: int
+    cycle: int | None
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles follow each other for each product, then across the array, and innermost down it."""
+
+    array: PeArray
+    sizes: Sizes
+
+    @property
+    def axes(self) -> str:
+        """Which of m, k and n runs down the array, which across it, and which streams through."""
+        return _AXES[self.array.dataflow]
+
+    @property
+    def edges(self) -> dict[str, int]:
+        """The PEs along each of the two axes that lie on the array."""
+        return {self.axes[0]: self.array.rows, self.axes[1]: self.array.cols}
+
+    def tiles_along(self, axis: str) -> int:
+        return -(-self.sizes.along(axis)[0] // self.edges[axis])
+
+    @property
+    def count(self) -> int:
+        return self.sizes.g * self.tiles_along(self.axes[0]) * self.tiles_along(self.axes[1])
+
+    @property
+    def padded(self) -> Sizes:
+        return self.sizes._replace(**{axis: self.tiles_along(axis) * edge for axis, edge in self.edges.items()})
+
+    @property
+    def _preload(self) -> int:
+        return 0 if self.array.dataflow is Dataflow.OUTPUT_STATIONARY else self.array.rows
+
+    @property
+    def cycles_per_tile(self) -> int | None:
+        """Without stalls. The systolic counts are SCALE-Sim's, which prints one less in all."""
+        array, (streamed,) = self.array, self.sizes.along(self.axes[2])
+        if array.timing is Timing.UNMODELLED:
+            return None
+        return streamed + (self._preload + array.rows + array.cols - 2 if array.timing is Timing.SYSTOLIC else 0)
+
+    @property
+    def cycles(self) -> int | None:
+        return None if self.cycles_per_tile is None else self.count * self.cycles_per_tile * all(self.sizes)
+
+    def place(self, at: Sizes) -> Placement:
+        """Of one product. Cycles count from 0."""
+        down, across, streamed = at.along(self.axes)
+        (tile_row, row), (tile_col, col) = divmod(down, self.array.rows), divmod(across, self.array.cols)
+        tile = (at.g * self.tiles_along(self.axes[1]) + tile_col) * self.tiles_along(self.axes[0]) + tile_row
+        if self.cycles_per_tile is None:
+            return Placement(tile, row, col, None)
+        delay = self._preload + row + col if self.array.timing is Timing.SYSTOLIC else 0
+        return Placement(tile, row, col, tile * self.cycles_per_tile + delay + streamed)
+
+    def last_place(self, g: int, m: int, n: int) -> Placement:
+        """Where an output is finished: at the foot of its column, or in the PE that holds it."""
+        return self.place(Sizes(g, m, self.padded.k - 1, n))
+
+    def extent(self, tile: int) -> tuple[int, dict[str, range]]:
+        """The product that a tile belongs to, and its share of m, k and n, without padding."""
+        rest, tile_row = divmod(tile, self.tiles_along(self.axes[0]))
+        g, tile_col = divmod(rest, self.tiles_along(self.axes[1]))
+        shares = {axis: range(getattr(self.sizes, axis)) for axis in "mkn"}
+        for (axis, edge), number in zip(self.edges.items(), (tile_row, tile_col), strict=True):
+            shares[axis] = shares[axis][number * edge : (number + 1) * edge]
+        return g, shares

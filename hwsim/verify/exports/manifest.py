@@ -1,0 +1,134 @@
+"""manifest.json: what each file of an export holds. docs/export.md describes it."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+
+from hwsim.errors import FileError
+from hwsim.files import read_text
+from hwsim.formats.packing import BitOrder
+from hwsim.verify.exports.layout import MAX_WORD_BITS, Arrangement, FileType
+from hwsim.verify.words import ByteOrder
+
+NAME, VERSION = "manifest.json", 1
+KIND = "hwsim export"
+_MAX_BYTES = 256 << 20
+
+Length = Annotated[int, Field(ge=1)]
+Bits = Annotated[int, Field(ge=1, le=MAX_WORD_BITS)]
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class FileEntry(_Entry):
+    # An edited manifest must not lead a reader, or --force, out of the folder.
+    path: Annotated[str, StringConstraints(pattern=r"^([A-Za-z0-9_]+/)?[A-Za-z0-9_]+\.[a-z]+$")]
+    sha256: str
+
+
+class TensorEntry(_Entry):
+    format: str
+    bits: Bits
+    signed: bool
+    fraction_bits: int
+    axes: tuple[str, ...]
+    shape: tuple[Length, ...]
+    lane_bits: Bits
+    lanes: Bits
+    words: Length
+    files: Annotated[dict[FileType, FileEntry], Field(min_length=1)]
+
+
+class SizesEntry(_Entry):
+    g: Length
+    m: Length
+    k: Length
+    n: Length
+
+
+class OutputStageEntry(_Entry):
+    format: str
+    scale: float
+    zero_point: int
+    low: int
+    high: int
+
+
+class WindowEntry(_Entry):
+    size: tuple[Length, Length]
+    stride: tuple[Length, Length]
+    padding: tuple[tuple[int, int], tuple[int, int]]
+    dilation: tuple[Length, Length]
+
+
+class LayerEntry(_Entry):
+    output_shape: tuple[Length, ...]
+    groups: Length
+    window: WindowEntry | None
+    corner: tuple[int, int, int]
+
+
+class CaseEntry(_Entry):
+    name: str
+    folder: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_]+$")]
+    purpose: str
+    samples: tuple[int, ...]
+    arrangement: Arrangement
+    sizes: SizesEntry
+    tiles: int
+    cycles: int | None
+    overflows: dict[str, int]
+    blocks: tuple[Length | None, Length | None]
+    layer: LayerEntry | None
+    output_stage: OutputStageEntry | None
+    tensors: dict[str, TensorEntry]
+    multiplier_table: FileEntry | None
+    spec: dict[str, Any]
+
+
+class LayoutEntry(_Entry):
+    arrangement: Arrangement
+    skew: bool
+    lane_order: BitOrder
+    byte_order: ByteOrder
+
+
+class Manifest(_Entry):
+    kind: str = KIND
+    version: int = VERSION
+    hwsim: str
+    source: dict[str, Any]
+    layout: LayoutEntry
+    topology: FileEntry
+    cases: tuple[CaseEntry, ...]
+
+    @property
+    def files(self) -> list[FileEntry]:
+        tables = [case.multiplier_table for case in self.cases if case.multiplier_table]
+        listed = [file for case in self.cases for tensor in case.tensors.values() for file in tensor.files.values()]
+        return [*listed, *tables, self.topology]
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / NAME
+    if not path.is_file():
+        raise FileError(f"{folder} is no export: it has no {NAME}" if folder.exists() else f"there is no {folder}")
+    try:
+        document = json.loads(read_text(path, _MAX_BYTES))
+    except json.JSONDecodeError as error:
+        raise FileError(f"{path}, line {error.lineno}: {error.msg}") from error
+    except (RecursionError, ValueError) as error:
+        raise FileError(f"{path} is damaged") from error
+    if not isinstance(document, dict) or document.get("kind") != KIND:
+        raise FileError(f"{path} was not written by hwsim export")
+    if document.get("version") != VERSION:
+        raise FileError(f"this hwsim reads exports of version {VERSION}, and {path} has {document.get('version')}")
+    try:
+        return Manifest.model_validate(document)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        raise FileError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None

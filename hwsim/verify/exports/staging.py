@@ -1,0 +1,75 @@
+"""Putting an export's files in place all together, or not at all."""
+
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from hwsim.errors import FileError
+from hwsim.verify.exports.manifest import NAME, read_manifest
+
+
+def check_target(folder: Path, force: bool) -> None:
+    """What can be refused before any work is done."""
+    if folder.exists() and not folder.is_dir():
+        raise FileError(f"{folder} is a file, and an export is a folder")
+    if os.path.lexists(folder / NAME) and not force:
+        raise FileError(f"{folder / NAME} exists; give --force to replace that export, or choose another folder")
+
+
+@contextmanager
+def staged(folder: Path, force: bool) -> Iterator[Path]:
+    """Yield a scratch folder, whose files move into `folder` once the block has succeeded.
+
+    With `force` they replace files of their names, and those of an earlier export go. Other files stay.
+    """
+    check_target(folder, force)
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    scratch = folder / f".hwsim-{secrets.token_hex(6)}.part"
+    try:
+        try:
+            (scratch / "new").mkdir(parents=True)
+            yield scratch / "new"
+            _swap(scratch, folder, force)
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            _remove_if_empty(missing)
+    except OSError as error:
+        raise FileError(f"cannot write {folder}: {error.strerror or error}") from error
+
+
+def _swap(scratch: Path, folder: Path, force: bool) -> None:
+    check_target(folder, force)
+    new = [path.relative_to(scratch / "new") for path in (scratch / "new").rglob("*") if path.is_file()]
+    earlier: list[Path] = []
+    with suppress(FileError):  # Then nothing says which files were its own.
+        earlier = [Path(file.path) for file in read_manifest(folder).files]
+    old = [path for path in dict.fromkeys([Path(NAME), *new, *earlier]) if os.path.lexists(folder / path)]
+    for path in old:
+        if (folder / path).is_dir() or not force:
+            advice = "it is a folder" if (folder / path).is_dir() else "give --force to replace it"
+            raise FileError(f"{folder / path} exists; {advice}")
+    # The manifest leaves first and comes last, so that a crash in between leaves nothing that passes for an export.
+    moves = [(folder / path, scratch / "old" / path) for path in old]
+    moves += [(scratch / "new" / path, folder / path) for path in sorted(new, key=lambda path: path == Path(NAME))]
+    made = {folder / path.parent for path in new if not (folder / path.parent).exists()}
+    done = []
+    try:
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(source, target)
+            done.append((source, target))
+    except BaseException:
+        for source, target in reversed(done):
+            os.replace(target, source)
+        _remove_if_empty(list(made))
+        raise
+    _remove_if_empty(list({folder / path.parent for path in old if path.parent.name}))
+
+
+def _remove_if_empty(folders: list[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()

@@ -1,0 +1,201 @@
+"""Writing workloads as an export, and proving the files before anyone can see them."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hwsim import __version__
+from hwsim.arith.arrays import Array, locate
+from hwsim.errors import FileError, OperandError
+from hwsim.files import StrPath
+from hwsim.formats.multipliers import knows_formats
+from hwsim.spec.sections import Timing
+from hwsim.verify.exports import manifest as entries
+from hwsim.verify.exports.filetypes import SUFFIXES, Memory, write_file
+from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, FileType, Layout, Tiles, reordered
+from hwsim.verify.exports.manifest import CaseEntry, FileEntry, Manifest, TensorEntry
+from hwsim.verify.exports.names import safe_name
+from hwsim.verify.exports.reading import Case, Export, checksum
+from hwsim.verify.exports.staging import staged
+from hwsim.verify.vectors.layers import MAX_ELEMENTS
+from hwsim.verify.vectors.signals import AXES, BY_BLOCK, RESULTS, Signal
+from hwsim.verify.vectors.workload import Workload
+
+TOPOLOGY = "topology.csv"
+_Arranged = tuple[str, Signal, tuple[str, ...]]
+
+
+def write_export(
+    folder: StrPath,
+    workloads: Iterable[Workload],
+    layout: Layout | None = None,
+    *,
+    force: bool = False,
+    source: Mapping[str, Any] | None = None,
+    advance: Callable[[int], None] | None = None,
+) -> Export:
+    """Each file is read back, and each result worked out again from the files. `source` goes into the manifest."""
+    layout, taken, cases = layout or Layout(), set[str](), list[CaseEntry]()
+    with staged(Path(folder), force) as scratch:
+        blank = Manifest(
+            hwsim=__version__,
+            source=dict(source or {}),
+            layout=entries.LayoutEntry.model_validate(vars(layout)),
+            topology=FileEntry(path=TOPOLOGY, sha256=""),
+            cases=(),
+        )
+        for workload in workloads:
+            cases.append(_write_case(scratch, safe_name(workload.name, taken), workload, layout, blank))
+            if advance is not None:
+                advance(1)
+        if not cases:
+            raise OperandError("there is nothing to export")
+        (scratch / TOPOLOGY).write_text("".join(_topology(cases)), newline="\n")
+        manifest = blank.model_copy(update={"cases": tuple(cases), "topology": _listed(scratch, TOPOLOGY)})
+        (scratch / entries.NAME).write_text(json.dumps(manifest.model_dump(mode="json"), indent=1) + "\n", newline="\n")
+    return Export(Path(folder), manifest)
+
+
+def _topology(cases: Iterable[CaseEntry]) -> Iterator[str]:
+    """SCALE-Sim's GEMM topology, with a line for each of a case's products."""
+    yield "Layer,M,N,K,\n"
+    for case in cases:
+        sizes = case.sizes
+        for g in range(sizes.g):
+            yield f"{case.folder}{f'_g{g}' if sizes.g > 1 else ''},{sizes.m},{sizes.n},{sizes.k},\n"
+
+
+def _listed(root: Path, path: str) -> FileEntry:
+    return FileEntry(path=path, sha256=checksum(root / path))
+
+
+def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, manifest: Manifest) -> CaseEntry:
+    if "accumulators" not in workload.tensors:
+        workload = workload.solved()
+    arrangement, spec, grid, geometry = Arrangement(layout.arrangement), workload.spec, workload.grid, workload.geometry
+    if arrangement is Arrangement.WHOLE and not workload.images:
+        arrangement = Arrangement.MATRICES
+    (root / folder).mkdir()
+    written, tensors, table = {}, {}, None
+    for name, signal, axes in (
+        _tiles(workload, layout) if arrangement is Arrangement.TILES else _whole(workload, layout)
+    ):
+        packing = layout.packing(name, signal, signal.stored.shape[-1])
+        memory = Memory(f"{folder}_{name}", signal.word, axes, signal.stored.shape, packing)
+        written[name], tensors[name] = signal.stored, _write_tensor(root, f"{folder}/{name}", memory, signal, layout)
+    if (multiplier := spec.product.multiplier) and not knows_formats(multiplier):
+        np.save(
+            root / folder / "multiplier.npy", multiplier.table(spec.inputs.number_format, spec.weights.number_format)[0]
+        )
+        table = _listed(root, f"{folder}/multiplier.npy")
+    entry = CaseEntry.model_validate(
+        {
+            "name": workload.name,
+            "folder": folder,
+            "purpose": workload.purpose,
+            "samples": workload.samples,
+            "arrangement": arrangement,
+            "sizes": workload.sizes._asdict(),
+            "tiles": workload.tiling.count,
+            "cycles": workload.tiling.cycles,
+            "overflows": {},
+            "blocks": workload.blocks,
+            "layer": geometry and asdict(geometry),
+            "output_stage": grid and vars(grid) | {"format": replace(grid.format, name="").name},
+            "tensors": tensors,
+            "multiplier_table": table,
+            "spec": spec.model_copy(update={"layers": ()}).to_dict(without_code=True),
+        }
+    )
+    return entry.model_copy(update={"overflows": _prove(Case(root, manifest, entry), written, workload)})
+
+
+def _write_tensor(root: Path, stem: str, memory: Memory, signal: Signal, layout: Layout) -> TensorEntry:
+    files, word = {}, signal.word
+    for kind in map(FileType, layout.file_types):
+        write_file(root / (stem + SUFFIXES[kind]), kind, memory, signal.stored)
+        files[kind] = _listed(root, stem + SUFFIXES[kind])
+    return TensorEntry(
+        format=str(word),
+        bits=word.bits,
+        signed=word.signed,
+        fraction_bits=word.fraction_bits,
+        axes=memory.axes,
+        shape=memory.shape,
+        lane_bits=memory.packing.lane_bits,
+        lanes=memory.packing.lanes,
+        words=memory.depth,
+        files=files,
+    )
+
+
+def _spelled_out(workload: Workload) -> Iterator[tuple[str, Signal]]:
+    """A setting has an entry for each product and column. Only one that varies by row has one for each of those too."""
+    for name in (name for name in AXES if name in workload.tensors):
+        signal = workload.tensors[name]
+        lengths = dict(zip(AXES[name], signal.stored.shape, strict=True)) | {"g": workload.sizes.g}
+        lengths |= {"n": workload.sizes.n} if "n" in lengths else {}
+        yield name, signal.holding(np.broadcast_to(signal.stored, tuple(lengths.values())))
+
+
+def _whole(workload: Workload, layout: Layout) -> Iterator[_Arranged]:
+    tensors = {name: (signal, AXES[name]) for name, signal in _spelled_out(workload)}
+    if layout.arrangement is Arrangement.WHOLE and workload.images and workload.geometry:
+        tensors |= {name: (signal, IMAGE_AXES[name]) for name, signal in workload.images.items()}
+        for name in RESULTS:
+            signal = workload.tensors[name]
+            tensors[name] = signal.holding(workload.geometry.as_outputs(signal.stored)), IMAGE_AXES[name]
+    for name, (signal, axes) in tensors.items():
+        order = layout.order_of(axes)
+        yield name, signal.holding(reordered(signal.stored, axes, order)), tuple(order)
+
+
+def _tiles(workload: Workload, layout: Layout) -> Iterator[_Arranged]:
+    tiling = workload.tiling
+    if layout.skew and workload.spec.array.timing is not Timing.SYSTOLIC:
+        raise OperandError(f"--skew is for a systolic array, and this one has array.timing: {tiling.array.timing}")
+    g, m, k, n = tiling.padded
+    most = g * max(m * k, k * n, m * n) + layout.skew * tiling.count * max(tiling.edges.values()) ** 2
+    if most > MAX_ELEMENTS:
+        raise OperandError(
+            f"{workload.name} has {most:,} numbers in one tensor's tiles, past the limit of {MAX_ELEMENTS:,}"
+        )
+    padded = workload if tiling.padded == tiling.sizes else workload.padded(tiling.padded).solved()
+    for name in (name for name in RESULTS if name in workload.tensors):
+        own = workload.tensors[name].stored
+        if (bad := padded.tensors[name].stored[tuple(map(slice, own.shape))] != own).any():
+            raise OperandError(
+                f"{workload.name}: filling its tiles with zeros changes {locate(bad, own, name)} on this datapath; "
+                "use --layout matrices"
+            )
+    for name, signal in _spelled_out(padded):
+        tiles = Tiles(tiling, name, layout.skew)
+        axes = ["k_block" if axis == "k" and name in BY_BLOCK else axis for axis in tiles.axes]
+        if tiles.is_skewed:
+            axes[-2] = "cycle"
+        yield name, signal.holding(tiles.arranged(signal.stored)), tuple(axes)
+
+
+def _prove(case: Case, written: Mapping[str, Array], original: Workload) -> dict[str, int]:
+    """Gives the overflows by stage."""
+    for name, tensor in case.entry.tensors.items():
+        for kind, file in tensor.files.items():
+            if not np.array_equal(case.in_file_order(name, kind), written[name]):
+                raise FileError(f"{file.path} does not read back as it was written")
+    read = case.workload()
+    result = read.sums()
+    again = {"accumulators": Signal.of_result(result)}
+    if read.has_output_stage:
+        again["outputs"] = read.outputs_of(again["accumulators"])
+    for name, signal in again.items():
+        for expected in (read.tensors[name].stored, original.tensors[name].stored):
+            if (bad := np.asarray(signal.stored != expected)).any():
+                raise OperandError(
+                    f"{case.name} was not exported: from its files, {locate(bad, signal.stored, name)}, "
+                    f"and not {expected[bad][0]}"
+                )
+    return result.overflows.by_stage

@@ -1,0 +1,155 @@
+"""What the recipes for directed vectors share: operands worth trying, and turning them into a workload."""
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hwsim.arith.arrays import Array
+from hwsim.arith.modes import Overflow, Rounding
+from hwsim.arith.random import hashed, stream_key
+from hwsim.engine.grid import Grid
+from hwsim.formats import BlockFormat, Format
+from hwsim.formats.spans import element_of, least_normal
+from hwsim.spec import Spec
+from hwsim.verify.vectors.signals import AXES, FLOAT32, PATTERN64, Signal
+from hwsim.verify.vectors.workload import Workload
+from hwsim.verify.words import Word
+
+MOST_EDGE, MOST_GROUP = 256, 2048
+
+
+class Dice:
+    """Draws that no version of numpy changes."""
+
+    def __init__(self, *name: int | str) -> None:
+        self._key, self._drawn = stream_key(*name), 0
+
+    def bits(self, *shape: int) -> Array:
+        self._drawn += math.prod(shape)
+        return hashed(self._key, shape, self._drawn - math.prod(shape))
+
+    def uniform(self, *shape: int) -> Array:
+        return np.ldexp((self.bits(*shape) >> np.uint64(11)).astype(np.float64), -53)
+
+    def between(self, low: int, high: int, *shape: int) -> Array:
+        """Both ends included."""
+        return low + (self.uniform(*shape) * (high - low + 1)).astype(np.int64)
+
+    def choice(self, options: ArrayLike, *shape: int) -> Array:
+        return np.asarray(np.asarray(options)[self.between(0, np.size(options) - 1, *shape)])
+
+    def signs(self, *shape: int) -> Array:
+        return self.choice([-1.0, 1.0], *shape)
+
+
+@dataclass(frozen=True)
+class Palette:
+    """The values of one operand."""
+
+    format: Format
+
+    @property
+    def exponents(self) -> tuple[int, int]:
+        """Of its least and its largest magnitude."""
+        fmt = self.format
+        most = max(fmt.max_value, -fmt.min_value)
+        least = fmt.least_positive if fmt.max_value > 0 else most
+        return math.frexp(least)[1] - 1, math.frexp(most)[1] - 1
+
+    @cached_property
+    def corners(self) -> Array:
+        fmt, unit = self.format, 2.0 ** self.exponents[0]
+        inner = [0, unit, 1, least_normal(fmt), least_normal(fmt) - unit, fmt.max_value / 2, fmt.max_value - unit]
+        return np.unique(self.nearest([fmt.min_value, fmt.max_value, *inner, *np.negative(inner), -fmt.max_value]))
+
+    def nearest(self, x: ArrayLike) -> Array:
+        return self.format.decode(self.format.encode(np.asarray(x, np.float64)))
+
+    def of_patterns(self, patterns: Array) -> Array:
+        """From the low bits of any numbers. What is no finite value becomes the largest."""
+        fmt = self.format
+        codes = (patterns & np.uint64((1 << fmt.bits) - 1)).astype(np.int64)
+        values = fmt.decode(np.where(fmt.is_code(codes), codes, fmt.encode(fmt.max_value)))
+        return np.where(np.isfinite(values), values, fmt.max_value)
+
+    def signal(self, x: Array) -> Signal:
+        fmt, word, is_number = self.format, Word.of(self.format), np.isfinite(x)
+        codes = fmt.encode(np.where(is_number, x, 0))
+        specials = zip(
+            (x == np.inf, x == -np.inf, x != x), (*fmt.infinity_codes, (fmt.nan_codes or [None])[0]), strict=True
+        )
+        for where, code in specials:
+            codes = codes if code is None else np.where(where, codes.dtype.type(code), codes)
+        return Signal(word.stored(codes)[None], word)
+
+
+class Bench:
+    """Makes the cases of one spec. All have one product, and settings by column."""
+
+    def __init__(self, spec: Spec, seed: int) -> None:
+        self.spec, self.dice = spec.model_copy(update={"layers": ()}), Dice("directed", seed)
+        self.a, self.b = (Palette(element_of(port.number_format)) for port in (spec.inputs, spec.weights))
+        self.edge = min(max(spec.array.rows, spec.array.cols), MOST_EDGE)
+        groups = (spec.tree.size, spec.partial_terms or 1, spec.inputs.block_size or 1, spec.weights.block_size or 1)
+        self.depth = 2 * min(max(min(spec.array.rows, MOST_EDGE), 16, *groups), MOST_GROUP) + 3
+        """Two of the longest group along k, and a ragged end."""
+
+    def runs(self, rows: int, depth: int) -> Array:
+        """±1 in runs, from very short ones to whole rows."""
+        lengths = np.ldexp(1.0, self.dice.between(0, depth.bit_length() + 1, rows, 1))
+        turns = np.cumsum(self.dice.uniform(rows, depth) * lengths < 1, axis=1)
+        return np.asarray(np.where(turns % 2, -1.0, 1.0) * self.dice.signs(rows, 1))
+
+    def case(
+        self,
+        name: str,
+        purpose: str,
+        a: Array,
+        b: Array,
+        grid: Grid | None = None,
+        spread: int = 0,
+        **by_column: Signal,
+    ) -> Workload | None:
+        """Block scales lie within 2**±spread. None if a register whose overflow is an error leaves nothing."""
+        spec, shape = self.spec, (1, len(a), b.shape[1])
+        tensors = {"inputs": self.a.signal(a), "weights": self.b.signal(b)}
+        tensors |= {key: x.holding(x.stored.reshape(1, 1, -1)) for key, x in by_column.items()}
+        blocks = [port.block_size and min(port.block_size, max(len(b), 2)) for port in (spec.inputs, spec.weights)]
+        for side, block in zip(("inputs", "weights"), blocks, strict=True):
+            if block is not None:
+                fmt = getattr(spec, side).number_format
+                scales = Palette(fmt.scale if isinstance(fmt, BlockFormat) else FLOAT32.format)  # type: ignore[arg-type]
+                counts = [
+                    -(-n // block) if x == "k" else n
+                    for x, n in zip(AXES[side], tensors[side].stored.shape, strict=True)
+                ]
+                fractions = 1 + bool(spread) * self.dice.uniform(*counts[1:])
+                powers = self.dice.between(-spread, spread, *counts[1:])
+                tensors[f"{side[:-1]}_scales"] = scales.signal(np.ldexp(fractions, powers))
+        if grid is not None and spec.requantize.rounding is Rounding.STOCHASTIC:
+            drawn = np.clip(self.dice.between(-(1 << 29), 9 << 29, *shape), 0, (1 << 32) - 1)  # Often at an end.
+            tensors["draws"] = Signal(drawn, Word(32, signed=False))
+        if Rounding.STOCHASTIC in (spec.partial.rounding, spec.accumulator.rounding):
+            tensors["keys"] = Signal(self.dice.bits(*shape), PATTERN64)
+        return _without_errors(Workload(name, spec, tensors, grid, (blocks[0], blocks[1]), purpose=purpose))
+
+
+def _without_errors(workload: Workload) -> Workload | None:
+    """Leaves out the columns, and then the rows, that would overflow where a spec forbids it."""
+    spec = workload.spec
+    strict = [
+        stage
+        for stage in ("product", "tree", "partial", "accumulator")
+        if getattr(spec, stage).overflow is Overflow.ERROR
+    ]
+    if not strict:
+        return workload
+    lenient = {stage: getattr(spec, stage).model_copy(update={"overflow": Overflow.SATURATE}) for stage in strict}
+    overflows = replace(workload, spec=spec.model_copy(update=lenient)).sums().overflow_map()[0] > 0
+    shares = overflows.mean(axis=0)
+    cols = np.flatnonzero(shares <= np.median(shares))
+    rows = np.flatnonzero(~overflows[:, cols].any(axis=1))
+    return workload.taken({"m": rows, "n": cols}) if len(rows) else None

@@ -1,0 +1,239 @@
+"""Directed vectors for an integer datapath."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.arith.rounding import signed_range
+from hwsim.engine.grid import Grid
+from hwsim.engine.multipliers import requantizer_settings
+from hwsim.errors import OperandError
+from hwsim.formats import IntegerFormat
+from hwsim.formats.spans import span_of
+from hwsim.spec.sections import BiasPosition, Method, ZeroPoints
+from hwsim.verify.vectors.bench import Bench, Palette
+from hwsim.verify.vectors.layers import requantizer_tensors
+from hwsim.verify.vectors.signals import Signal, accumulator_word
+from hwsim.verify.vectors.workload import Workload
+from hwsim.verify.words import Word
+
+MOST_DEPTH = 4096
+_NEARBY = (-1, 0, 1)
+
+
+class IntegerCases(Bench):
+    def cases(self) -> Iterator[Workload | None]:
+        yield from (self._products(), self._pes(), self._extremes(), self._runs(), self._limits(), self._bias())
+        yield from (self._random(), *self._zero_points(), *self._readout())
+        for number, grid in enumerate(self._grids()):
+            yield self._requantize("requantize" + "_wide" * number, grid)
+
+    def _products(self) -> Workload | None:
+        def few_bits(palette: Palette) -> Array:
+            powers = np.ldexp(1.0, np.arange(palette.exponents[0], palette.exponents[1] + 1))
+            sparse = np.outer([1, -1, 3, -3], powers[:: 1 + len(powers) // 24]).ravel()
+            return np.unique(np.concatenate([palette.corners, palette.nearest(sparse)]))
+
+        purpose = "single products of corner values and of one or two bits: signs, ties, the product register"
+        return self._summed("products", purpose, few_bits(self.a)[:, None], few_bits(self.b)[None])
+
+    def _pes(self) -> Workload | None:
+        def toggling(palette: Palette, *shape: int) -> Array:
+            bits = self.dice.bits(*shape)
+            return np.concatenate([palette.of_patterns(bits), palette.of_patterns(~bits)])
+
+        rows = min(self.spec.array.rows, self.edge)
+        a = np.tile(np.eye(2 * rows), (2, 1)) * toggling(self.a, 2 * rows, 1)
+        purpose = "one product at a time in each PE, with each operand bit at 0 and at 1"
+        return self._summed("pes", purpose, a, toggling(self.b, rows, self.edge))
+
+    def _extremes(self) -> Workload | None:
+        def vectors(palette: Palette) -> Array:
+            ends = [palette.format.min_value, palette.format.max_value]
+            steady = np.repeat(palette.corners[:, None], self.depth, 1)
+            alternating = [np.resize(ends, self.depth), np.resize(ends[::-1], self.depth)]
+            return np.concatenate([steady, alternating, self.dice.choice(palette.corners, 6, self.depth)])
+
+        return self._summed("extremes", "whole vectors of corner values", vectors(self.a), vectors(self.b).T)
+
+    def _swinging(self, rows: int, cols: int, depth: int) -> tuple[Array, Array]:
+        """Sums that run far one way and come back. Runs lie in an operand that has both signs, if there is one."""
+        if self.a.format.min_value >= 0 > self.b.format.min_value:
+            return self._steady(self.a, rows, depth), self._running(self.b, cols, depth).T
+        return self._running(self.a, rows, depth), self._steady(self.b, cols, depth).T
+
+    def _running(self, palette: Palette, count: int, depth: int) -> Array:
+        ends = np.where(self.runs(count, depth) > 0, palette.format.max_value, palette.format.min_value)
+        return np.asarray(ends * (1 - self.dice.choice([0, 0.25, 1], count, 1) * self.dice.uniform(count, depth)))
+
+    def _steady(self, palette: Palette, count: int, depth: int) -> Array:
+        fmt = palette.format
+        ends = np.resize([fmt.max_value or fmt.min_value, fmt.min_value or fmt.max_value], count)
+        sizes = np.resize([1, 1, 0.9, 0.7, 0.5, 0.3, 0.12, 0.03], count)
+        return np.asarray((ends * sizes)[:, None] * (1 - (sizes < 1)[:, None] * self.dice.uniform(count, depth) / 4))
+
+    def _runs(self) -> Workload | None:
+        spec, point, depth = self.spec, self.spec.fraction_bits, self.depth
+        product = math.prod(span_of(palette.format).most for palette in (self.a, self.b))
+        for bits, fraction_bits in ((spec.partial.bits, point.partial), (spec.accumulator.bits, point.accumulator)):
+            terms = math.ceil(math.ldexp(3, (bits or 0) - 1 - fraction_bits + point.exact_product) / product)
+            depth = max(depth, terms if terms <= MOST_DEPTH else 0)
+        purpose = "long runs of large products of one sign, then of the other: overflow of each sum from zero"
+        size = 32 if depth <= 256 else 12
+        return self._summed("runs", purpose, *self._swinging(size, size * 2 // 3, depth))
+
+    def _limits(self) -> Workload | None:
+        """A step up and a step down at neighbouring k leave a mark at a limit only if a register lies between."""
+        spec, depth = self.spec, self.depth
+        edges = np.add.outer([spec.tree.size, spec.partial_terms or 1], [-2, -1, 0]).ravel()
+        at = np.unique(np.clip([*range(min(depth - 1, 66)), *edges], 0, depth - 2))
+        steps = np.zeros((len(at), depth))
+        steps[np.arange(len(at)), at], steps[np.arange(len(at)), at + 1] = 1, -1
+        a, b = self._swinging(8, 8, depth)
+        if self.a.format.min_value < 0:
+            a = np.concatenate([a, steps * self.a.format.max_value])
+        elif self.b.format.min_value < 0:
+            a = np.concatenate([a, np.abs(steps) * self.a.format.max_value])
+            b = np.concatenate([b[:, :4], np.outer(np.resize([1, -1], depth), [1, -1]) * self.b.format.max_value], 1)
+        low, high = signed_range(spec.accumulator.bits)
+        starts = [low, high, low + 1, high - 1, low // 2, high // 2]
+        purpose = (
+            "sums that begin at the accumulator's limits: saturation, wrapping, and where trees and partial sums end"
+        )
+        loaded = self._loaded(start for start in starts for _ in range(b.shape[1]))
+        return self._summed("limits", purpose, a, np.tile(b, len(starts)), **loaded)
+
+    def _bias(self) -> Workload | None:
+        spec = self.spec
+        bits = min(spec.bias.bits, spec.accumulator.bits + 2)
+        biases = [sign * ((1 << bit) - less) for bit in range(bits) for sign, less in ((1, 1), (-1, 0))]
+        a, b = self._swinging(8, len(biases), self.depth)
+        a[0] = 0
+        purpose = "a bias at each power of two: carries, register widths, and when the bias joins"
+        return self._summed("bias", purpose, a, b, bias=self._bias_of(biases))
+
+    def _random_operands(self) -> tuple[Array, Array]:
+        size = max(self.edge, 16) + 1
+        return self.a.of_patterns(self.dice.bits(size, self.depth)), self.b.of_patterns(
+            self.dice.bits(self.depth, size)
+        )
+
+    def _random(self) -> Workload | None:
+        a, b = self._random_operands()
+        reach = math.ldexp(np.abs(a @ b).mean(), self.spec.fraction_bits.bias)
+        biases = [int(x) for x in (2 * self.dice.uniform(b.shape[1]) - 1) * reach]
+        return self._summed(
+            "random", "operands from the whole range, in ragged tiles", a, b, bias=self._bias_of(biases)
+        )
+
+    def _zero_points(self) -> Iterator[Workload | None]:
+        spec, (a, b) = self.spec, self._random_operands()
+        ports = {"input": (spec.inputs, self.a, len(a)), "weight": (spec.weights, self.b, b.shape[1])}
+        zeros = {
+            f"{side}_zero_points": palette.signal(
+                np.resize(palette.corners, (count, 1) if side == "input" else (1, count))
+            )
+            for side, (port, palette, count) in ports.items()
+            if spec.zero_points is ZeroPoints.SUBTRACT and not port.rule.symmetric
+        }
+        strict = any(getattr(spec, stage).overflow == "error" for stage in ("product", "partial", "accumulator"))
+        if zeros and not strict:
+            case = self._summed("zero_points", "zero points at their corners, which widen the multipliers", a, b)
+            yield case and case.with_tensors(**zeros)
+
+    def _grids(self) -> list[Grid]:
+        spec, grids = self.spec, {}
+        for port in (spec.inputs, spec.outputs):
+            if isinstance(fmt := port.number_format, IntegerFormat) and fmt not in grids:
+                zero = 0 if port.rule.symmetric else (3 * fmt.low + 2 * fmt.high) // 5 | (fmt.bits > 2)
+                grids[fmt] = Grid.whole(fmt, 1, zero)
+        return list(grids.values())
+
+    def _readout(self) -> Iterator[Workload | None]:
+        stage, grids = self.spec.requantize, self._grids()
+        shift, width = stage.readout_shift, self.spec.accumulator.bits - stage.readout_shift
+        if not grids or (shift <= 0 and stage.readout_bits >= width):
+            return
+        ties = [(((2 * q + 1) << shift) // 2 + d, 1.0) for q in range(-4, 4) for d in _NEARBY] if shift > 0 else []
+        limit, scale = 1 << max(stage.readout_bits - 1 + shift, 0), math.ldexp(grids[-1].high, -stage.readout_bits - 1)
+        ends = [(sign * (limit * halves // 2 + d), scale) for sign in (1, -1) for halves in (1, 2, 3) for d in _NEARBY]
+        sums, scales = zip(*ties, *ends, strict=True)
+        purpose = "ties and saturation as the accumulator is read"
+        yield self._scaled("readout", purpose, grids[-1], np.array(scales), self._loaded(sums))
+
+    def _requantize(self, name: str, grid: Grid) -> Workload | None:
+        spec, stage, dice = self.spec, self.spec.requantize, self.dice
+        is_late = spec.bias.position is BiasPosition.OUTPUT
+        room = spec.bias.bits if is_late else min(spec.accumulator.bits - stage.readout_shift, stage.readout_bits)
+        longest, reach = max(min(room, 62) - 4, 1), max(min(grid.high - grid.zero_point, grid.zero_point - grid.low), 2)
+        pairs: list[tuple[int, float]] = []
+        for shift in sorted({1, min(2, longest), (longest + 1) // 2, longest}):
+            pairs += [(((2 * q + 1) << shift - 1) + d, 2.0**-shift) for q in range(-3, 3) for d in _NEARBY]
+        # Near a tie, the last bits of the multiplier and of the product decide.
+        for power in dice.between(0, max(longest + 3 - reach.bit_length(), 0), 48).tolist():
+            scale = self._usable(math.ldexp(1 + dice.uniform(1).item(), -power - 1))
+            tie = (dice.between(-reach, reach - 1, 1).item() + 0.5) / (scale or 1)
+            pairs += [(math.floor(tie), scale), (math.floor(tie) + 1, scale)]
+        pairs += [(2 * (end - grid.zero_point) + d, 0.5) for end in (grid.low, grid.high) for d in (-2, -1, 1, 2)]
+        pairs += [(end, scale) for end in signed_range(max(room, 2)) for scale in (1.0, math.ldexp(reach, -room))]
+        pairs += [(x, scale) for x in (-3, 1, 5) for scale in (1.5, 4.0)]
+        sums, scales = zip(*pairs, strict=True)
+        if is_late:
+            loaded = {"bias": self._bias_of(sums)}
+        else:
+            shift = stage.readout_shift
+            loaded = self._loaded((x << shift if shift >= 0 else x >> -shift for x in sums), is_last_fine=True)
+        purpose = f"ties, near ties and clamps of the requantizer, to {grid.format}"
+        return self._scaled(name, purpose, grid, np.array(scales), loaded)
+
+    def _scaled(self, name: str, purpose: str, grid: Grid, scales: Array, loaded: dict[str, Signal]) -> Workload | None:
+        """The first row adds nothing to what each column is loaded with, and the others a little."""
+        a = np.ldexp([[0.0], [1.0], [-2.0]], self.a.exponents[0])
+        b = np.full((1, len(scales)), 2.0 ** self.b.exponents[0])
+        stage = requantizer_tensors(self.spec, np.array([self._usable(scale) for scale in scales]), grid)
+        return self.case(name, purpose, a, b, grid, 0, **{"bias": self._bias_of([0])} | loaded | stage)
+
+    def _usable(self, scale: float) -> float:
+        """The nearest scale that the requantizer has a setting for."""
+        stage = self.spec.requantize
+        while True:
+            try:
+                multiplier, shift = requantizer_settings(stage, np.asarray(scale))
+            except OperandError:
+                scale /= 2
+            else:
+                return float(multiplier) if stage.method is Method.FLOAT32 else math.ldexp(int(multiplier), -int(shift))
+
+    def _summed(self, name: str, purpose: str, a: Array, b: Array, **loaded: Signal) -> Workload | None:
+        """With scales that leave most outputs inside their format, so that wrong sums show there too."""
+        spec, loaded, grids = self.spec, {"bias": self._bias_of([0])} | loaded, self._grids()
+        bare = self.case(name, purpose, a, b, None, 0, **loaded)
+        if bare is None or not grids:
+            return bare
+        result, grid = bare.sums(), grids[-1]
+        read = np.ldexp(result.registers.astype(np.float64), -spec.requantize.readout_shift) + result.output_bias
+        sizes = np.maximum(np.abs(read).max(axis=(0, 1)), 1)
+        wanted = np.minimum((grid.high - grid.low) / 2 / sizes, 1) * (0.5 + self.dice.uniform(len(sizes)) / 2)
+        stage = requantizer_tensors(spec, np.array([self._usable(scale) for scale in wanted]), grid)
+        kept = {key: bare.tensors[key] for key in loaded}
+        return self.case(
+            name, purpose, bare.tensors["inputs"].values[0], bare.tensors["weights"].values[0], grid, 0, **kept | stage
+        )
+
+    def _bias_of(self, biases: Iterable[int]) -> Signal:
+        return _held(biases, Word(self.spec.bias.bits))
+
+    def _loaded(self, sums: Iterable[int], is_last_fine: bool = False) -> dict[str, Signal]:
+        """Accumulators begin at these: by the bias where that can do it, and else by `start`."""
+        spec, signal = self.spec, _held(sums, accumulator_word(self.spec))
+        positions = (BiasPosition.FIRST, *[BiasPosition.LAST] * is_last_fine)
+        if spec.bias.position in positions and spec.bias.bits >= spec.accumulator.bits:
+            return {"bias": self._bias_of(signal.stored.tolist())}
+        return {"start": signal}
+
+
+def _held(numbers: Iterable[int], word: Word) -> Signal:
+    low, high = word.limits
+    return Signal(np.array([max(low, min(x, high)) for x in numbers], np.int64), word)

@@ -1,0 +1,75 @@
+"""The tensors that a test bench loads and checks."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from hwsim.arith.arrays import Array, integer_dtype
+from hwsim.engine.result import Result
+from hwsim.formats import Format, IntegerFormat, get_format
+from hwsim.spec import Spec
+from hwsim.verify.words import Word
+
+FLOAT32 = Word.of(get_format("fp32"))
+PATTERN64 = Word(64, signed=False)
+RESULTS = ("accumulators", "outputs")
+AXES = {
+    **dict.fromkeys(("inputs", "input_zero_points", "input_scales"), "gmk"),
+    **dict.fromkeys(("weights", "weight_zero_points", "weight_scales"), "gkn"),
+    **dict.fromkeys(("start", "bias", "keys", "multipliers", "shifts", "scales", "float64_scales"), "gmn"),
+    **dict.fromkeys(("offsets", "draws", *RESULTS), "gmn"),
+}
+"""Every tensor that a workload can have. All but operands and results may have length 1 where they do not vary."""
+BY_BLOCK = ("input_zero_points", "input_scales", "weight_zero_points", "weight_scales")
+"""These have one entry along k for each block."""
+
+
+@dataclass(frozen=True, eq=False)
+class Signal:
+    stored: Array
+    word: Word
+
+    @classmethod
+    def of(cls, storage: Array, fmt: Format) -> "Signal":
+        """From what a `QTensor` stores."""
+        word = Word.of(fmt)
+        return cls(storage if isinstance(fmt, IntegerFormat) else word.stored(fmt.from_storage(storage)), word)
+
+    @classmethod
+    def of_floats(cls, x: Array) -> "Signal":
+        """float32, with one code for all NaNs."""
+        with np.errstate(over="ignore"):
+            floats = np.asarray(x, np.float32)
+        return cls(np.where(np.isnan(floats), np.uint32(0x7FC00000), floats.view(np.uint32)), FLOAT32)
+
+    @classmethod
+    def of_result(cls, result: Result) -> "Signal":
+        word = accumulator_word(result.spec)
+        return cls(result.registers if word.format is None else result.codes, word)
+
+    def storage(self, fmt: Format) -> Array:
+        """For a `QTensor` of a format of this width, which need not read the bits as this word does."""
+        if not isinstance(fmt, IntegerFormat):
+            return fmt.to_storage(self.word.patterns(self.stored))
+        stored = self.stored if fmt.signed == self.word.signed else Word.of(fmt).stored(self.word.patterns(self.stored))
+        return stored.astype(integer_dtype(fmt.low, fmt.high), copy=False)
+
+    @property
+    def values(self) -> Array:
+        return self.word.values(self.stored)
+
+    def holding(self, stored: Array) -> "Signal":
+        return replace(self, stored=stored)
+
+
+def accumulator_word(spec: Spec) -> Word:
+    register = spec.registers.accumulator
+    return Word(register.bits, True, register.fraction_bits) if register.format is None else Word.of(register.format)
+
+
+def compact(x: Array) -> Array:
+    """With length 1 along each axis where nothing varies."""
+    for axis in range(x.ndim):
+        if x.shape[axis] > 1 and (x == (first := x.take([0], axis))).all():
+            x = first
+    return x
