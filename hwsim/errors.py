@@ -1,7 +1,8 @@
 """Errors that a user can cause. Each message is one line that names the cause."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class HwsimError(Exception):
@@ -59,6 +60,15 @@ def suggest(name: str, known: Iterable[str]) -> str:
         return f"did you mean '{by_lower_case[nearest[0]]}'?"
     shown = ", ".join(choices[:12])
     return f"choose from {shown}{', ...' if len(choices) > 12 else ''}"
+
+
+@contextmanager
+def needing_extra(extra: str, task: str) -> Iterator[None]:
+    """Around the import of a package that only an extra installs."""
+    try:
+        yield
+    except ImportError as error:
+        raise HwsimError(f'{task} needs the {extra} extra: pip install ".[{extra}]" in hwsim\'s folder') from error
 
 
 def first_line(error: BaseException) -> str:

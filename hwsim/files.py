@@ -32,6 +32,11 @@ def read_text(path: StrPath, max_bytes: int) -> str:
     raise FileError(f"{path} is not a text file; save it as UTF-8")
 
 
+def refuse_to_overwrite(path: StrPath) -> None:
+    if os.path.lexists(path):
+        raise FileError(f"{path} exists; give --force to replace it")
+
+
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block has succeeded."""

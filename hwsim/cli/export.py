@@ -83,8 +83,8 @@ def export(
         from hwsim.cli.preparation import Request, traced
 
         request = Request(model, hw, changes, data, calibration, calibration_limit, image_size)
-        count, workloads = traced(request, layers, samples, save)
-        source = {"model": model, "data": data}
+        names, workloads = traced(request, layers, samples, save)
+        source, count = {"model": model, "data": data}, len(names)
     with progress("Writing and reading back", count) as advance:
         parts = (workload.part(*part) for workload in workloads)
         written = write_export(out, parts, chosen, force=force, source=source, advance=advance)

@@ -1,10 +1,13 @@
 """Options that several commands take."""
 
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hwsim.errors import OperandError
+
+if TYPE_CHECKING:
+    from hwsim.spec import Spec
 
 MODEL_HELP = (
     "A built-in name (digits-resnet, digits-vit), a Hugging Face id or folder, file.py:function, a .pt2 file, "
@@ -36,6 +39,22 @@ Layers = Annotated[
     typer.Option("--layer", metavar="PATTERN", help="A layer's name, or a glob. Repeatable; all unless given."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier run wrote.")]
+
+
+def respecified(exported: "Spec", hw: str | None, changes: dict[str, Any]) -> "Spec":
+    """Other hardware for an export's bits."""
+    from hwsim.spec import load_spec
+
+    spec = load_spec(hw or exported, changes)
+    for side in ("inputs", "weights"):
+        was, now = (getattr(x, side) for x in (exported, spec))
+        if (was.number_format.bits, was.block_size) != (now.number_format.bits, now.block_size):
+            raise OperandError(f"the export's {side} are {was.format}, which {side}.format: {now.format} cannot take")
+    if spec.is_integer != exported.is_integer:
+        raise OperandError(
+            f"the export is for {'an integer' if exported.is_integer else 'a float'} datapath, and this is not one"
+        )
+    return spec
 
 
 def numbers(text: str, flag: str) -> list[int]:

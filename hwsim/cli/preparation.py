@@ -97,15 +97,15 @@ def chosen_samples(data: Dataset, numbers: Sequence[int]) -> Iterator[tuple[int,
 
 def traced(
     request: Request, patterns: list[str] | None, samples: str, save: str | None = None
-) -> tuple[int, Iterator[Workload]]:
-    """How many layers the patterns match, and those layers on some samples."""
+) -> tuple[list[str], Iterator[Workload]]:
+    """The names of the layers that the patterns match, and those layers on some samples."""
     with contextlib.redirect_stdout(sys.stderr):
         sim, _, data = prepare(request)
     names = matching(patterns, {node.name: node.kind for node in sim.program.layers})
     trace = sim.trace_samples(chosen_samples(data, sample_numbers(samples, len(data))), names)
     if save is not None:
         sim.save(save)
-    return len(names), (Workload.from_trace(trace.pop(name)) for name in names)
+    return names, (Workload.from_trace(trace.pop(name)) for name in names)
 
 
 def _saved(request: Request) -> tuple[Simulation, None, Dataset]:

@@ -3,7 +3,7 @@
 import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any, TextIO
 
@@ -76,7 +76,11 @@ def overrides(settings: list[str] | None) -> dict[str, Any]:
 
 def tell(message: str) -> None:
     """One line, whatever a file's name may hold."""
-    print("".join(c if c.isprintable() else " " for c in message), file=sys.stderr, flush=True)
+    print(_printable(message), file=sys.stderr, flush=True)
+
+
+def _printable(text: str) -> str:
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def show(view: RenderableType) -> None:
@@ -87,6 +91,12 @@ def show(view: RenderableType) -> None:
     else:
         encoding = sys.stdout.encoding or "utf-8"
         print(as_text(view).encode(encoding, "replace").decode(encoding))
+
+
+def show_lines(lines: Iterable[str]) -> None:
+    """As they are, but for what a layer's or a file's name could do to a terminal."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n".join(map(_printable, lines)).encode(encoding, "replace").decode(encoding))
 
 
 def show_json(document: Any) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from fractions import Fraction
 from functools import cached_property, partial
 
@@ -81,8 +81,7 @@ class RealReference:
         remainders = np.zeros(shape) if sums.remainders is None else np.array(sums.remainders)
         starts, keys = np.broadcast_to(start, shape), np.broadcast_to(0 if streams is None else streams, shape)
         for at in outputs:
-            draw = partial(_draw, int(keys[at]) % (1 << 64))
-            dot = datapath.dot(self._terms(left, at), real(starts.item(at)), draw)
+            dot = datapath.dot(self._terms(left, at), real(starts.item(at)), partial(draw, int(keys[at])))
             registers[at] = nearest = _nearest_float(dot.register)
             rest = dot.register - Fraction(nearest) if isinstance(dot.register, Fraction) else 0
             if rest != _nearest_float(rest):
@@ -92,6 +91,10 @@ class RealReference:
         overflows = {stage: sums.overflows[stage] + events[stage] for stage in REAL_STAGES}
         underflows = sums.underflows + events["underflow"]
         return Sums(registers, sums.output_bias, overflows, bits, counts, underflows, remainders if is_fixed else None)
+
+    def terms(self, a: Reals, outputs: Iterable[Index]) -> Iterator[list[Term]]:
+        left = _Side(a, self.table is not None)
+        return (self._terms(left, at) for at in outputs)
 
     def _terms(self, left: _Side, at: Index) -> list[Term]:
         right, window = self._right, self.window
@@ -122,8 +125,8 @@ class RealReference:
         ]
 
 
-def _draw(key: int, number: int) -> int:
-    return int(rounding_noise(key, (), first=number))
+def draw(key: int, number: int) -> int:
+    return int(rounding_noise(key % (1 << 64), (), first=number))
 
 
 def _nearest_float(x: Fraction | float) -> float:

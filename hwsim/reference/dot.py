@@ -28,14 +28,20 @@ def dot(
     start: int = 0,
     bias: int = 0,
     multiply: Callable[[int, int], int] = operator.mul,
+    watch: Callable[[str, int, int], None] | None = None,
 ) -> Dot:
-    """`start` and `bias` are what the accumulator and the bias register are loaded with."""
+    """`start` and `bias` are what the accumulator and the bias register are loaded with.
+
+    `watch` hears of each write to a register: its stage, the number, and what the register made of it.
+    """
     overflows: Counter[str] = Counter()
     point = spec.fraction_bits
 
     def written(stage: str, x: int, bits: int | None, mode: Overflow) -> int:
         held = x if bits is None else fit(x, bits, mode)
         overflows[stage] += held != x
+        if watch is not None:
+            watch(stage, x, held)
         return held
 
     a_zero, b_zero = zero_points

@@ -94,10 +94,15 @@ class Datapath:
 
     def _fused(self, tree: list[Term], c: Real, c_least_normal: float) -> Real:
         """The sum of the products and c, each first cut to the alignment bits below the largest exponent."""
-        unit, addends = self.spec.fused, [multiply(real(term.a), real(term.b)) for term in tree] + [c]
-        assert unit.alignment_bits is not None
+        addends = [multiply(real(term.a), real(term.b)) for term in tree] + [c]
         if not all(map(is_finite, addends)):
             return reduce(add, addends)
+        return sum(self._aligned(tree, addends, c_least_normal)[0]) or 0.0
+
+    def _aligned(self, tree: list[Term], addends: list[Real], c_least_normal: float) -> tuple[list[Fraction], Fraction]:
+        """The products and c as they are cut, and their last place."""
+        unit = self.spec.fused
+        assert unit.alignment_bits is not None
 
         def power(x: Real, least: float) -> Fraction:
             return max(power_of_two(exponent(Fraction(x)) - 1), Fraction(least)) if x else Fraction(0)
@@ -106,8 +111,8 @@ class Datapath:
             powers = [power(product, 0) for product in addends[:-1]]
         else:
             powers = [power(term.a, self.least_normals[0]) * power(term.b, self.least_normals[1]) for term in tree]
-        step = max([*powers, power(c, c_least_normal)]) / 2**unit.alignment_bits
-        return (step and sum(round_to_integer(Fraction(x) / step, unit.rounding) for x in addends) * step) or 0.0
+        step = max([*powers, power(addends[-1], c_least_normal)]) / 2**unit.alignment_bits
+        return [step and round_to_integer(Fraction(x) / step, unit.rounding) * step for x in addends], step
 
     def _added(self, stage: str, held: Real, x: Real, step: int) -> Real:
         register = getattr(self.registers, stage)

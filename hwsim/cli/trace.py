@@ -1,0 +1,134 @@
+"""`hwsim trace`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hwsim.cli import options
+from hwsim.cli.terminal import Json, Plugins, Settings, overrides, show_json, show_lines
+from hwsim.errors import OperandError
+
+if TYPE_CHECKING:
+    from hwsim.verify.tracing import Activity
+    from hwsim.verify.vectors import Workload
+
+_OUTPUT_HELP = "One output: m,n or g,m,n in the layer's matrices, or its index in the layer's own tensor of four axes."
+_HEADINGS = {"last_place": "cut at 2^", "aligned_register": "aligned sum"}
+_NUMBERS = ("a", "b", "product", "last_place", "aligned", "aligned_register", "tree", "scale", "partial", "accumulator")
+
+
+def trace(
+    source: Annotated[str, typer.Argument(metavar="EXPORT|MODEL", help="An export's folder, or a model as for run.")],
+    layer: Annotated[str | None, typer.Option(metavar="NAME", help="Needed where there are several.")] = None,
+    output: Annotated[str | None, typer.Option(metavar="INDEX", help=_OUTPUT_HELP)] = None,
+    tile: Annotated[int | None, typer.Option(min=0, metavar="N", help="All PEs during one tile.")] = None,
+    stream: Annotated[
+        str | None, typer.Option(metavar="A:B", help="Only these of the vectors that stream through the tile.")
+    ] = None,
+    vcd: Annotated[str | None, typer.Option(metavar="FILE", help="Write a waveform in place of the table.")] = None,
+    as_hex: Annotated[bool, typer.Option("--hex", help="Print numbers in hexadecimal.")] = False,
+    hw: options.Hardware = None,
+    settings: Settings = None,
+    data: options.Data = None,
+    calibration: options.Calibration = None,
+    sample: Annotated[int, typer.Option(min=0, metavar="N", help="Which sample of a model's data.")] = 0,
+    force: options.Force = False,
+    calibration_limit: options.CalibrationLimit = 512,
+    image_size: options.ImageSize = 224,
+    plugins: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Show each PE's operands, product and sum, cycle by cycle, for one output or one tile."""
+    from hwsim.files import refuse_to_overwrite
+    from hwsim.verify.exports import is_export, open_export
+    from hwsim.verify.tracing import trace_output, trace_tile
+
+    if (output is None) == (tile is None):
+        raise OperandError("give either --output m,n or --tile N")
+    if stream is not None and tile is None:
+        raise OperandError("--stream belongs to --tile")
+    index, streamed = options.numbers(output or "0", "--output"), options.span(stream, "--stream")
+    patterns, changes = None if layer is None else [layer], overrides(settings)
+    if vcd is not None and not force:
+        refuse_to_overwrite(vcd)
+    if is_export(source):
+        cases = open_export(source).matching(patterns)
+        workload = _the_one(layer, [case.name for case in cases], lambda i: cases[i].workload())
+        if hw or changes:
+            workload = workload.on(options.respecified(workload.spec, hw, changes))
+    else:
+        from hwsim.cli.preparation import Request, traced
+
+        request = Request(source, hw, changes, data, calibration, calibration_limit, image_size)
+        names, workloads = traced(request, patterns, str(sample))
+        workload = _the_one(layer, names, lambda i: list(workloads)[i])
+
+    activity = (
+        trace_output(workload, *_position(workload, index)) if tile is None else trace_tile(workload, tile, streamed)
+    )
+    if vcd is not None:
+        activity.save_vcd(vcd)
+    if as_json:
+        show_json(activity.to_dict())
+    else:
+        show_lines(
+            [f"Wrote {len(activity.events):,} products to {vcd}."] if vcd else _lines(activity, tile is None, as_hex)
+        )
+
+
+def _the_one(layer: str | None, names: list[str], load: Callable[[int], "Workload"]) -> "Workload":
+    if layer not in names and len(names) > 1:
+        raise OperandError(f"name one layer with --layer: {', '.join(names[:12])}{', ...' * (len(names) > 12)}")
+    return load(names.index(layer) if layer in names else 0)
+
+
+def _position(workload: "Workload", index: list[int]) -> tuple[int, ...]:
+    geometry = workload.geometry
+    if len(index) in (2, 3):
+        return (0, *index)[-3:]
+    if geometry is None or len(index) != len(shape := geometry.output_shape):
+        raise OperandError(f"--output takes m,n or g,m,n{', or an index into the layer' * bool(geometry)}, not {index}")
+    if any(i >= n for i, n in zip(index, shape, strict=True)):
+        raise OperandError(f"--output {index} lies outside the layer's shape, {shape}")
+    return geometry.position(tuple(index))
+
+
+def _lines(activity: "Activity", is_one_output: bool, as_hex: bool) -> list[str]:
+    """A plain table, since a tile has tens of thousands of rows."""
+    from hwsim.engine.accelerator import Accelerator
+
+    def text(x: Any, is_data: bool = True) -> str:
+        if as_hex and is_data and isinstance(x, int | float):
+            return hex(x) if isinstance(x, int) else x.hex()
+        return "" if x is None else str(x)
+
+    document, workload = activity.to_dict(), activity.workload
+    steps = document.pop("steps")
+    places = ("cycle", "tile", "row", "col", "k") if is_one_output else ("cycle", "row", "col", "m", "k", "n")
+    columns = [
+        [_HEADINGS.get(key, key), *(text(step[key], key not in (*places, "last_place")) for step in steps)]
+        for key in (*places, *_NUMBERS)
+        if any(step[key] is not None for step in steps)
+    ]
+    if any(step["overflows"] for step in steps):
+        columns.append(["overflow", *(" ".join(step["overflows"]) for step in steps)])
+    widths = [max(map(len, column)) for column in columns]
+    rows = ["  ".join(map(str.rjust, cells, widths)).rstrip() for cells in zip(*columns, strict=True)]
+    first, around = activity.events[0], {key: text(x, key != "shift") for key, x in document.items() if key != "layer"}
+    what = f"tile {first.place.tile}"
+    if is_one_output:
+        position = first.at.along("gmn")
+        what = f"output g,m,n = {','.join(map(str, position))}"
+        what += f", which is {list(workload.geometry.index(*position))}" if workload.geometry else ""
+    head = [f"{workload.name}, {what}, on {Accelerator(workload.spec).summary}", ""]
+    if not is_one_output:
+        return head + rows
+    start = around.pop("start")
+    return [
+        *head,
+        f"The accumulator starts at {start}.",
+        *rows,
+        "",
+        ", ".join(f"{key} {x}" for key, x in around.items()),
+    ]

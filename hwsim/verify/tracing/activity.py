@@ -1,0 +1,128 @@
+"""The steps of one output or one tile, each in its PE and its cycle."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from decimal import Decimal, localcontext
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hwsim.engine.steps import Number, Step, Walk, walks
+from hwsim.engine.tiling import Placement, Sizes
+from hwsim.errors import OperandError
+from hwsim.files import StrPath
+from hwsim.formats import QTensor
+from hwsim.formats.qtensor import block_counts
+from hwsim.spec.sections import BiasPosition
+from hwsim.verify.vectors.signals import AXES, RESULTS
+from hwsim.verify.vectors.workload import Workload
+
+MOST_INTEGER_PRODUCTS, MOST_REAL_PRODUCTS = 4_000_000, 500_000
+
+
+class Event(NamedTuple):
+    place: Placement
+    at: Sizes
+    step: Step
+
+    def to_dict(self) -> dict[str, Any]:
+        step = {key: plain(x) for key, x in vars(self.step).items() if key != "overflows"}
+        return (
+            self.place._asdict()
+            | self.at._asdict()
+            | step
+            | {"sum": plain(self.step.sum), "overflows": self.step.overflows}
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Activity:
+    workload: Workload
+    events: list[Event]
+    """In the order of their cycles."""
+    around: dict[str, Number] = field(default_factory=dict)
+    """Of a single output: where its accumulator starts and ends, and its output stage's settings and result."""
+
+    def to_dict(self) -> dict[str, Any]:
+        around = {key: plain(x) for key, x in self.around.items()}
+        return {"layer": self.workload.name, **around, "steps": [event.to_dict() for event in self.events]}
+
+    def save_vcd(self, path: StrPath) -> None:
+        from hwsim.verify.tracing.waveform import write_vcd
+
+        write_vcd(path, self)
+
+
+def plain(x: Number | None) -> int | float | str | None:
+    """Exactly, as JSON can hold it."""
+    if isinstance(x, Fraction) and not (abs(x) < 1 << 1023 and float(x) == x):
+        with localcontext(prec=x.numerator.bit_length() + x.denominator.bit_length()):
+            return str(Decimal(x.numerator) / x.denominator)
+    if isinstance(x, Fraction | float):
+        return float(x) if math.isfinite(x) else str(x)
+    return x
+
+
+def trace_output(workload: Workload, g: int, m: int, n: int) -> Activity:
+    sizes, tiling = workload.sizes, workload.tiling
+    if not all(0 <= i < size for i, size in zip((g, m, n), sizes.along("gmn"), strict=True)):
+        raise OperandError(f"{workload.name} has no output {g},{m},{n}: its g, m and n are {sizes.along('gmn')}")
+    [walk] = _walks(workload, [(g, m, n)], sizes.k)
+    one = workload.dots(*(np.array([i]) for i in (g, m, n))).solved()
+    around: dict[str, Number] = {"start": walk.start, "accumulator": walk.end}
+    for name, signal in one.tensors.items():
+        is_used_up = name == "bias" and (not one.spec.is_integer or one.spec.bias.position is BiasPosition.FIRST)
+        if AXES[name] == "gmn" and name not in ("start", "keys", RESULTS[0]) and not is_used_up:
+            x = signal.stored.astype(np.uint64).view(np.float64) if name == "float64_scales" else signal.stored
+            around[name if name == "bias" else name[:-1]] = (signal.values if signal.word.format else x).item()
+    places = (Sizes(g, m, step.k, n) for step in walk.steps)
+    return Activity(
+        workload, [Event(tiling.place(at), at, x) for at, x in zip(places, walk.steps, strict=True)], around
+    )
+
+
+def trace_tile(workload: Workload, tile: int, streamed: slice = slice(None)) -> Activity:
+    """`streamed` takes some of the rows, or whatever else streams through the array. Padding is left out."""
+    tiling, spec = workload.tiling, workload.spec
+    if not 0 <= tile < tiling.count:
+        raise OperandError(f"{workload.name} has {tiling.count:,} tiles, numbered from 0, so there is no tile {tile}")
+    g, shares = tiling.extent(tile)
+    whole = shares[tiling.axes[2]]
+    shares[tiling.axes[2]] = whole[streamed]
+    if not all(shares.values()):
+        raise OperandError(f"{len(whole):,} vectors stream through this tile, and --stream takes none of them")
+    # A sum must not seem to end with the tile, and a fused unit looks at all of its products.
+    depth = min(shares["k"].stop + max(spec.tree.size, *(block or 1 for block in workload.blocks)), workload.sizes.k)
+    outputs, events = [(g, m, n) for m in shares["m"] for n in shares["n"]], []
+    for (_, m, n), walk in zip(outputs, _walks(workload, outputs, depth), strict=True):
+        for step in walk.steps[shares["k"].start : shares["k"].stop]:
+            events.append(Event(tiling.place(at := Sizes(g, m, step.k, n)), at, step))
+    return Activity(workload, sorted(events, key=lambda event: (event.place.cycle or 0, event.at)))
+
+
+def _walks(workload: Workload, outputs: list[tuple[int, int, int]], depth: int) -> Iterator[Walk]:
+    spec, count = workload.spec, len(outputs)
+    most = MOST_INTEGER_PRODUCTS if spec.is_integer else MOST_REAL_PRODUCTS
+    if count * depth > most:
+        raise OperandError(
+            f"this trace needs {count * depth:,} products, past the limit of {most:,}; take fewer with --stream A:B"
+        )
+    dots = workload.dots(*np.array(outputs).T)
+
+    def each(*names: str) -> np.ndarray[Any, Any]:
+        signal = next((dots.tensors[name] for name in names if name in dots.tensors), None)
+        if signal is None:
+            return np.zeros(count, np.int64)
+        return (signal.stored if spec.is_integer or names == ("keys",) else signal.values).reshape(count)
+
+    a, b = _first(dots.operand("inputs"), 2, depth), _first(dots.operand("weights"), 1, depth)
+    return walks(spec, a, b, each("start") if spec.is_integer else each("start", "bias"), each("bias"), each("keys"))
+
+
+def _first(x: QTensor, axis: int, count: int) -> QTensor:
+    stored = x.stored.take(range(count), axis)
+    blocks = block_counts(stored.shape, x.block)[axis] if x.block else 1
+    scale, zero = (y.take(range(min(blocks, y.shape[axis])), axis) if y.ndim else y for y in (x.scale, x.zero_point))
+    return QTensor.from_storage(stored, x.format, scale, zero, x.block)
