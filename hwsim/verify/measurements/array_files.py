@@ -92,6 +92,7 @@ def read_raw(path: str, packing: Packing | None) -> Patterns:
         items=rows[:, ::-1] if packing.byte_order is ByteOrder.LITTLE else rows,
         shape=(len(rows),),
         where=lambda index: f"{path}, byte {index * size}",
+        notes=(f"read as raw {packing.byte_order}-endian words of {size} bytes",) if size > 1 else (),
         bits=8 * size,
         spare_bits=8 * size - packing.word_bits,
     )

@@ -14,6 +14,7 @@ BIT, DIGIT, LETTER, UNKNOWN, MALFORMED, NEGATIVE, PADDED, SIGNED = (1 << n for n
 POINT, COMMA, REAL, BARE_EXPONENT, GROUPED, UNGROUPED, WHOLE = (1 << n for n in range(8, 15))
 MAX_INT64_DIGITS = 18
 
+_FULL = 10 ** (MAX_INT64_DIGITS - 1)
 _PLUS, _COMMA, _MINUS, _POINT, _ZERO, _NINE, _TICK, _UNDERSCORE = b"+,-.09'_"
 _A, _B, _D, _E, _F, _H, _I, _N, _O, _S, _X = b"abdefhinosx"
 _UNKNOWN_DIGIT, _NO_DIGIT = 16, 17
@@ -93,7 +94,8 @@ def describe(
                 if (first == _N and second == _A and third == _N) or (first == _I and second == _N and third == _F):
                     seen = REAL
         elif kind == PLAIN:
-            seen |= WHOLE
+            # Only a float prints as -0, and an integer would lose the sign.
+            seen |= REAL if marks == NEGATIVE and count == 1 and text[at] == _ZERO else WHOLE
         firsts[i], kinds[i], traits[i], digits[i], extents[i] = at, kind, marks | seen, count, extent
     return 0
 
@@ -134,11 +136,13 @@ def fill_patterns(
 
 @kernel
 def fill_integers(text: Array, firsts: Array, ends: Array, traits: Array, integers: Array) -> int:
-    """Decimals of up to MAX_INT64_DIGITS digits."""
+    """The first MAX_INT64_DIGITS digits of each decimal, whatever its point and exponent."""
     for i in range(len(firsts)):
         number = 0
         for k in range(firsts[i], ends[i]):
-            if _ZERO <= text[k] <= _NINE:
+            if _ZERO <= text[k] <= _NINE and number < _FULL:
                 number = 10 * number + text[k] - _ZERO
+            elif text[k] | 32 == _E:
+                break
         integers[i] = -number if traits[i] & NEGATIVE else number
     return 0

@@ -48,7 +48,7 @@ def unpacked(words: Patterns, packing: Packing) -> Patterns:
             "check --lanes and --bits"
         )
     spare_bytes, spare_bits = divmod(max(8 * words.items.shape[1] - bits, 0), 8)
-    too_wide = words.items[:, :spare_bytes].any(axis=1)
+    too_wide = np.asarray(words.items[:, :spare_bytes].any(axis=1))
     if spare_bits:
         too_wide |= words.items[:, spare_bytes] >> (8 - spare_bits) != 0
     if too_wide.any():

@@ -7,7 +7,7 @@ import numpy as np
 from hwsim.arith.arrays import Array, integer_dtype, pattern_dtype
 from hwsim.formats import Format, get_format
 from hwsim.verify.measurements import reals
-from hwsim.verify.measurements.contents import Contents, Numbers, Patterns
+from hwsim.verify.measurements.contents import Numbers, Patterns
 from hwsim.verify.measurements.reading import Reading
 from hwsim.verify.words import Word, as_bytes, from_bytes
 
@@ -75,9 +75,8 @@ class Meaning:
                 found.refuse(found.items >> fmt.bits != 0, lambda i: f"{found.items[i]:#x} is too wide for {fmt}")
             found = replace(found, items=codes)
         codes = found.items.astype(pattern_dtype(fmt.bits), copy=False)
-        bad = ~fmt.is_code(codes)
-        if (bad if found.unknown is None else bad & ~found.unknown).any():
-            bad = bad if found.unknown is None else bad & ~found.unknown
+        is_fine = fmt.is_code(codes) if found.unknown is None else fmt.is_code(codes) | found.unknown
+        if (bad := ~is_fine).any():
             found.refuse(bad, lambda i: f"{codes[i]:#x} is a bit pattern that {fmt} leaves out")
         return replace(found, items=codes)
 
@@ -94,24 +93,24 @@ class Meaning:
             if self.reading.decimals is None and (low or high):
                 given = given.noting(f"integers are read as {'codes' if word.format else 'last places'} of {word}")
         bits = self.reading.bits or word.bits
-        is_unsigned_type = not given.is_text and items.dtype.kind == "u"
-        could_be_patterns = word.signed and low >= 0 and high.bit_length() == bits
-        if could_be_patterns and signed is None and not is_unsigned_type:
-            given.refuse(
-                items >> (bits - 1) != 0,
-                lambda i: (
-                    f"{items[i]} is too large for {bits} signed bits, and no number has a minus sign; "
-                    "give --unsigned if they are bit patterns, or --signed if they are not"
-                ),
-            )
-        if word.format is None and not (word.signed and signed is False) and (signed or not could_be_patterns):
-            return word, given
-        if word.format is None and signed is None:
-            given = given.noting(f"unsigned integers are read as bit patterns of {word}")
-        patterns = as_patterns(
-            given, max(bits, _container(low, high, low < 0) if high >> bits or ~low >> bits > 0 else 0)
-        )
-        return replace(self, reading=replace(self.reading, signed=None))._of_patterns(patterns)
+        if word.format is None:
+            if not word.signed or signed or low < 0 or not high >> (bits - 1):
+                return word, given
+            if signed is None and not given.is_text and items.dtype.kind == "u":
+                given = given.noting(f"unsigned integers are read as bit patterns of {word}")
+            elif signed is None and high >> bits:
+                return word, given
+            elif signed is None:
+                given.refuse(
+                    items >> (bits - 1) != 0,
+                    lambda i: (
+                        f"{items[i]} is too large for {bits} signed bits, and no number has a minus sign; "
+                        "give --unsigned if they are bit patterns, or --signed if they are not"
+                    ),
+                )
+        if high >= 1 << bits or low < -(1 << (bits - 1)):
+            bits = max(bits, _container(low, high, low < 0))
+        return replace(self, reading=replace(self.reading, signed=None))._of_patterns(as_patterns(given, bits))
 
     def _own_word(self, given: Numbers, low: int, high: int) -> Word:
         signed, bits, dtype = self.reading.signed, self.reading.bits, given.items.dtype
@@ -144,6 +143,8 @@ class Meaning:
         word = self.word
         if self.reading.decimals == "codes":
             return self._of_integers(reals.as_stored(given, Word(64), self.rounds))
+        if word and word.fraction_bits and reals.are_integers_and_nans(given):
+            return self._of_integers(reals.as_stored(given, Word(64), False))
         if word is None:
             if given.format is None and reals.are_integers_beyond_float32(given):
                 return self._of_integers(replace(reals.as_stored(given, Word(64), False), is_text=True))
@@ -162,19 +163,15 @@ def as_patterns(given: Numbers, bits: int) -> Patterns:
     )
 
 
-def as_numbers_like(given: Contents, items: Array, unknown: Array | None) -> Numbers:
-    return Numbers(
-        path=given.path, items=items, unknown=unknown, shape=given.shape, where=given.where, notes=given.notes
-    )
-
-
 def _as_numbers(given: Patterns) -> Numbers:
     """Unsigned, and 0 where any bit is unknown."""
     items, unknown = from_bytes(given.items), None
     if given.unknown is not None:
         unknown = from_bytes(given.unknown) != 0 if given.bits <= 64 else np.asarray(given.unknown.any(axis=1))
         items[unknown] = 0
-    return as_numbers_like(given, items, unknown)
+    return Numbers(
+        path=given.path, items=items, unknown=unknown, shape=given.shape, where=given.where, notes=given.notes
+    )
 
 
 def _twos_complement(found: Numbers, bits: int) -> Numbers:

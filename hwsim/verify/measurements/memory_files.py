@@ -30,7 +30,7 @@ def coe_source(path: str) -> Source:
 
 
 def c_source(path: str, name: str | None) -> Source:
-    body = re.sub(rb"(?s)//[^\n]*|/\*.*?\*/|(?m:^[ \t]*#[^\n]*)", _line_ends, text.whole(path))
+    body = re.sub(rb"(?s)//[^\n]*|/\*.*?(?:\*/|\Z)|(?m:^[ \t]*#[^\n]*)", _line_ends, text.whole(path))
     arrays = {found[1].decode(): found.end() for found in _C_ARRAY.finditer(body)}
     if not arrays:
         raise DataError(f"{path} holds no array such as x[] = {{ 0x12, 0x34 }};")
@@ -40,8 +40,8 @@ def c_source(path: str, name: str | None) -> Source:
     if (end := body.find(b";", start)) < 0:
         raise DataError(f"{_at(path, body, len(body.rstrip()))}: the array ends without its '}};'; is it cut short?")
     words = _only(path, body, start, end).translate(bytes.maketrans(b"{}", b"  "))
-    words = re.sub(rb"(?<=[\da-fA-F])[uUlL]{1,3}\b", b"", words)
-    words = re.sub(rb"(?<![\w.+-])([+-]?)0(?=\d+\b(?!\.))", rb"\1'o", words)
+    words = re.sub(rb"(?<=[\da-fA-F])[uUlL]{1,3}\b|\(\w+_t\)", b"", words)  # Suffixes and casts.
+    words = re.sub(rb"(?<![\w.+-])([+-]?)0(?=\d+\b(?!\.))", rb"\1'o", words)  # A leading zero means octal.
     return Source(path, words, separator=",", radix=10)
 
 

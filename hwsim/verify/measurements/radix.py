@@ -1,11 +1,9 @@
 """Choosing the radix of the words that do not state their own."""
 
 from dataclasses import dataclass
-from typing import NoReturn
 
 import numpy as np
 
-from hwsim.errors import DataError
 from hwsim.verify.measurements import digits
 from hwsim.verify.measurements.survey import Survey, Tally
 from hwsim.verify.measurements.text import suffix_of
@@ -28,33 +26,45 @@ class Notation:
 
 def notation_of(source: Source, survey: Survey, given: int | None, widths: tuple[int, ...]) -> Notation:
     """`widths` are the bits that a word is expected to have; the first is that of one number."""
-    stated = given or source.radix or _SUFFIX_RADIXES.get(suffix_of(source.path))
+    ordered = source.radix or given
+    stated = ordered or _SUFFIX_RADIXES.get(suffix_of(source.path))
     plain = bare = survey.tallies[digits.PLAIN]
     prefixed = []
-    for kind, trait in ((digits.LIKE_HEX, digits.UNKNOWN), (digits.LIKE_BINARY, digits.LETTER)):
+    for kind, trait in ((digits.LIKE_BINARY, digits.LETTER), (digits.LIKE_HEX, digits.UNKNOWN)):
         if not (unprefixed := survey.tallies[kind].lengthened(2, trait | digits.BIT)):
             continue
-        if plain:
-            is_digits = plain.shortest <= unprefixed.shortest and unprefixed.longest <= plain.longest
-            is_digits &= stated != 10 and not plain.traits & (digits.NEGATIVE | digits.REAL)
-            is_digits &= kind == digits.LIKE_HEX or stated != 2
+        if kind == digits.LIKE_HEX:
+            is_digits = _is_among(unprefixed, bare) and bool(bare.width or plain.traits & digits.PADDED)
+            is_digits |= stated == 2 and not unprefixed.traits & (digits.DIGIT | digits.LETTER)
         else:
-            is_digits = kind == digits.LIKE_BINARY and stated != 2 and unprefixed.width in _hex_widths(widths)
-            if is_digits and not stated:
+            could_be_words = not plain and unprefixed.width in _hex_widths(widths)
+            if could_be_words and not stated:
                 _ask(source, kind, "hex or binary")
-        if is_digits or (kind == digits.LIKE_BINARY and (given or source.radix) == 16):
+            is_digits = stated != 2 and (ordered == 16 or could_be_words or _is_among(unprefixed, plain))
+        if is_digits and stated != 10:
             bare |= unprefixed
         else:
             prefixed.append(kind)
+    # A simulator writes 0x12 for a word of 16 bits whose second digit is unknown.
+    like_hex = survey.tallies[digits.LIKE_HEX].lengthened(2, 0)
+    is_doubtful = (
+        not bare and digits.LIKE_HEX in prefixed and like_hex.width in _hex_widths(widths) and not source.radix
+    )
+    notes = ("0x is read as a prefix, and not as a zero and an unknown digit",) if is_doubtful else ()
     if stated:
-        return Notation(stated, bare, tuple(prefixed))
+        return Notation(stated, bare, tuple(prefixed), notes)
     if not bare:
         blank = survey.tallies[digits.BLANK]
-        return Notation(2 if blank.width in widths else 10 if source.cells else 16, bare, tuple(prefixed))
+        return Notation(2 if blank.width in widths else 10 if source.cells else 16, bare, tuple(prefixed), notes)
     radix = _by_digits(source, bare, widths)
     is_evident = bare.traits & (digits.LETTER | digits.REAL | digits.NEGATIVE) or (source.cells and radix == 10)
     notes = () if is_evident or bare.longest == 1 else (f"read as {NAMES[radix]}",)
     return Notation(radix, bare, tuple(prefixed), notes)
+
+
+def _is_among(some: Tally, plain: Tally) -> bool:
+    fits = plain.shortest <= some.shortest and some.longest <= plain.longest
+    return fits and not plain.traits & (digits.NEGATIVE | digits.REAL)
 
 
 def _by_digits(source: Source, bare: Tally, widths: tuple[int, ...]) -> int:
@@ -70,7 +80,7 @@ def _by_digits(source: Source, bare: Tally, widths: tuple[int, ...]) -> int:
     is_spelt_out = not source.cells or traits & digits.PADDED or width >= 8
     if only_bits and is_spelt_out and (width >= widths[0] if widths else width in _CONTAINERS or width > 16):
         return 16 if width in _hex_widths(widths[1:]) and width not in widths else 2
-    if traits & digits.PADDED and width in _hex_widths(widths):
+    if (traits & digits.PADDED and width in _hex_widths(widths)) or (traits & digits.UNKNOWN and not only_bits):
         return 16
     if source.cells and not (width and traits & digits.PADDED):
         return 10
@@ -78,16 +88,18 @@ def _by_digits(source: Source, bare: Tally, widths: tuple[int, ...]) -> int:
     if widths and not width and not only_bits and max(_hex_widths(widths)) < bare.longest <= len(str(1 << widths[0])):
         return 10
     _ask(source, digits.PLAIN, "hex, decimal or binary" if only_bits else "hex or decimal")
+    return 16
 
 
 def _hex_widths(widths: tuple[int, ...]) -> list[int]:
     return [-(-bits // 4) for bits in widths]
 
 
-def _ask(source: Source, kind: int, choices: str) -> NoReturn:
+def _ask(source: Source, kind: int, choices: str) -> None:
+    """Returns if every word has a single digit after its zeros, which all radixes read alike."""
     flags = "|".join(name[:3] for name in ("hex", "decimal", "binary") if name in choices)
     for batch in source.batches():
-        spelling = Spelling(batch)
-        if (found := (spelling.kinds == kind) & (batch.ends - batch.starts > 1)).any():
-            batch.refuse(np.argmax(found), f"could be {choices}; give --radix {flags}")
-    raise DataError(f"{source.path} changed while it was read")
+        is_bare = Spelling(batch).kinds == kind
+        for index, word in zip(np.flatnonzero(is_bare), batch.words(is_bare), strict=True):
+            if len(word.lstrip(b"+0_")) > 1:
+                batch.refuse(index, f"could be {choices}; give --radix {flags}")

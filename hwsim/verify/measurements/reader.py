@@ -57,7 +57,12 @@ def read_measurement(
     name, layout = os.fspath(path), lanes.packing_of(reading, packing, word)
     suffix = text.suffix_of(name)
     is_raw = suffix == ".raw" or (suffix == ".bin" and _is_raw(name, layout, count))
-    contents = array_files.read_raw(name, layout) if is_raw else _contents(name, word, reading, layout, count)
+    if is_raw:
+        # Nothing tells whether 18 bits were kept in three bytes or in four.
+        is_open = layout is not None and not (packing or reading.bits) and layout.lane_bits not in (8, 16, 32, 64)
+        contents: Patterns | Numbers = array_files.read_raw(name, None if is_open else layout)
+    else:
+        contents = _contents(name, word, reading, layout, count)
     if reading.skip >= len(contents):
         raise DataError(f"{contents.where(len(contents) - 1)}: the file ends here, before --skip {reading.skip} does")
     contents = contents.span(reading.skip, len(contents))
@@ -91,12 +96,15 @@ def _narrow_lane(packing: Packing, word: Word | None) -> int | None:
 def _is_raw(path: str, packing: Packing | None, count: int | None) -> bool:
     if not text.is_text(path):
         return True
-    # A few raw bytes can all be printable. Text never has just a byte for every eight bits, line ends included.
-    if packing is None or count is None or os.path.getsize(path) != -(-count // packing.lanes) * packing.word_bytes:
+    if packing is None or count is None:
         return False
-    return not re.fullmatch(rb"([\da-fxz_+-]+\s+)+", text.whole(path)[:4096].rpartition(b"\n")[0] + b"\n", re.I) or (
-        len(text.whole(path).split()) not in (count, -(-count // packing.lanes))
-    )
+    # A few raw bytes may all be printable. Text of just their length gives itself away by its words.
+    words = -(-count // packing.lanes)
+    if os.path.getsize(path) != words * packing.word_bytes:
+        return False
+    with text.opened(path) as file:
+        content = file.read()
+    return not content.endswith(b"\n") or len(content.split()) not in (count, words)
 
 
 def _contents(
@@ -107,9 +115,9 @@ def _contents(
         return waveforms.read_signal(path, reading)
     if suffix in array_files.ARRAY_SUFFIXES:
         return array_files.read_numbers(path, reading.name)
-    widths = (reading.bits or word.bits,) if word else ()
+    widths: tuple[int, ...] = ()
     if packing:
-        widths = tuple(dict.fromkeys((*widths, packing.lane_bits, packing.word_bits)))
+        widths = (reading.bits or (word.bits if word else packing.lane_bits), packing.lane_bits, packing.word_bits)
     exact = word is not None and word.format is None and word.bits > 50
     return parse(_source(path, suffix, reading, count), RADIXES.get(reading.radix or ""), widths, exact)
 
@@ -125,7 +133,7 @@ def _source(path: str, suffix: str, reading: Reading, count: int | None) -> Sour
         start = re.sub(r"(?s)(//|#)[^\n]*|/\*.*?(\*/|\Z)", "", "\n".join(text.head(path, 20)))
         if re.match(r"\s*:[\dA-F]{10,}\s", start + "\n", re.I):
             raise DataError(f"{path} is Intel HEX, which is not read; convert it with objcopy -I ihex -O verilog")
-        if not re.search(r'[;"]|,', start):
+        if not re.search(r'[;",]', start):
             return Source(path)
         if not re.search(r'[;"]', start) and re.match(r"\s*(@|0[xX]|-?\d*')", start):
             return Source(path, separator=",")
@@ -141,7 +149,7 @@ def _source(path: str, suffix: str, reading: Reading, count: int | None) -> Sour
 def _is_packed(contents: Patterns | Numbers, reading: Reading, packing: Packing | None, count: int | None) -> bool:
     if isinstance(contents, Numbers):
         return reading.lanes is not None and contents.is_whole and len(contents) != count
-    if packing is None or contents.bits >= packing.word_bits:
+    if packing is None or (contents.bits >= packing.word_bits and (contents.is_fixed_width or len(contents) != count)):
         return True
     if count is None:
         return reading.lanes is not None or contents.bits - contents.spare_bits > packing.lane_bits

@@ -52,6 +52,11 @@ def as_codes(given: Numbers, fmt: Format, rounds: bool) -> Numbers:
     return _settled(given, codes, is_nan, is_off, fmt.name, rounds)
 
 
+def are_integers_and_nans(given: Numbers) -> bool:
+    """Whether text is real only for its NaNs."""
+    return given.last_places is not None and not given.last_places.any() and bool((given.items != given.items).any())
+
+
 def are_integers_beyond_float32(given: Numbers) -> bool:
     items = given.items
     with np.errstate(all="ignore"):

@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -44,8 +45,7 @@ def is_text(path: str) -> bool:
     if start.startswith(_UTF16_MARKS):
         start = start.decode("utf-16", "replace").encode()
     # Only comments may have letters beyond ASCII.
-    lines = start.removeprefix(codecs.BOM_UTF8).splitlines()
-    bare = b"".join(line.partition(b"//")[0].partition(b"#")[0] for line in lines)
+    bare = re.sub(rb"(?s)(//|#)[^\r\n]*|/\*.*?(\*/|\Z)", b"", start.removeprefix(codecs.BOM_UTF8))
     return b"\0" not in start and not bare.translate(None, _TEXT_BYTES)
 
 

@@ -1,5 +1,6 @@
 """The words of a text file, a batch at a time, so that nothing is kept for each line."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import NoReturn
@@ -14,6 +15,7 @@ from hwsim.verify.measurements.interpreting import run
 from hwsim.verify.measurements.reading import MAX_WORDS
 
 BATCH_WORDS = 1 << 15
+_TOTAL_ROW = re.compile(rb'(?i)[\r\n]([ "]*(?:(?:grand )?totals?|sum|mean|average):?"?[,;\t |][^\r\n]*[\s,;]*)\Z')
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Batch:
         spans = zip(self.starts[chosen].tolist(), self.ends[chosen].tolist(), strict=True)
         return [self.text[start:end] for start, end in spans]
 
+    def check(self, bad: Array, problem: str) -> None:
+        if bad.any():
+            self.refuse(np.argmax(bad != 0), problem)
+
     def refuse(self, index: int | np.integer, problem: str) -> NoReturn:
         word = text.decoded(self.text[self.starts[index] : self.ends[index]][:200])
         shown = word if len(word) <= 40 else word[:37] + "..."
@@ -44,9 +50,8 @@ class Spelling:
     """How each word of a batch is written; see `digits.describe`."""
 
     def __init__(self, batch: Batch) -> None:
-        self.firsts, self.kinds, self.traits, self.digits, self.extents = fields = [
-            np.empty(len(batch), dtype) for dtype in (np.int64, np.uint8, np.uint16, np.int32, np.int32)
-        ]
+        fields: list[Array] = [np.empty(len(batch), dtype) for dtype in ("i8", "u1", "u2", "i4", "i4")]
+        self.firsts, self.kinds, self.traits, self.digits, self.extents = fields
         run(describe, batch.text, batch.starts, batch.ends, *fields)
 
 
@@ -88,6 +93,7 @@ class Source:
             layout = np.array([ord(cells.delimiter), cells.first_line, cells.width, columns.start, columns.stop])
         fields = [np.empty(room, np.int64) for _ in range(4)]
         chunks: Iterable[bytes] = text.chunks(self.path) if self.rewritten is None else [self.rewritten + b"\n"]
+        chunk = b""
         for chunk in chunks:
             state[splitting.POSITION] = 0
             while state[splitting.POSITION] < len(chunk):
@@ -95,6 +101,9 @@ class Source:
                     yield Batch(self.path, chunk, *(field[:count] for field in fields))
                 if state[splitting.PROBLEM]:
                     raise DataError(f"{self.path}, line {state[splitting.LINE]}: {self._problem(state)}")
+        if cells and (total := _TOTAL_ROW.search(chunk[-4096:])):
+            line = state[splitting.LINE] - len(total[1].splitlines())
+            raise DataError(f"{self.path}, line {line}: this row sums up the others; delete it")
         if state[splitting.COMMENT]:
             raise DataError(f"{self.path}, line {state[splitting.COMMENT]}: this /* comment never ends")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hwsim.errors import DataError, FileError, HwsimError, first_line, suggest
+from hwsim.errors import DataError, FileError, first_line, suggest
 from hwsim.verify.measurements.contents import Numbers, Patterns
 from hwsim.verify.measurements.reading import MAX_WORD_BITS, Reading, check_size
 from hwsim.verify.measurements.text import opened
@@ -81,8 +81,6 @@ def _tokens(path: str) -> Iterator[tuple[str, Any]]:
             problem = first_line(error).partition(": ")[2]
             raise DataError(f"{path}, line {error.loc.line}: this is not VCD ({problem})") from error
         except ValueError as error:
-            if isinstance(error, HwsimError):
-                raise
             raise DataError(f"{path} is not VCD ({first_line(error)})") from error
 
 
@@ -137,7 +135,7 @@ def _samples(
     tokens: Iterator[tuple[str, Any]], code: str, clock: str | None, valid: str | None
 ) -> Iterator[tuple[int, _Value]]:
     """Only the values that stand at the end of a time step count, as their order within it means nothing."""
-    before: dict[str | None, _Value | None] = {}
+    before: dict[str | None, _Value] = {}
     for time, now in _steps(tokens, {code, clock, valid}):
         if clock:
             # A clock that starts at 1 has not risen.
