@@ -15,7 +15,9 @@ NUMBER = re.compile(rf"[+-]?({_DECIMAL}|(0x|\d*'s?[hbdo])?[\da-fxz?_]+)", re.I)
 _BARE_HEX = re.compile(r"(?!0[xb].|[\d.]+e\d+$)[\dxz_]*[a-f][\da-fxz_]*", re.I)
 # What stands in a cell that should have had a number.
 _FAILED = re.compile(r"(?=.*\d)[\W\d]+|#[A-Z/]+.*|n/?a|null|none|err(or)?|ovld|overload", re.I)
-_UNIT = re.compile(r"[-%#]|[(\[].*[)\]]|[gkmnpuµμ]?([vasωΩwf]|hz|ohms?)|°?c|db|lsbs?|ulps?|volts?|amps?|sec(onds?)?|codes|counts", re.I)
+_UNIT = re.compile(
+    r"[-%#]|[(\[].*[)\]]|[gkmnpuµμ]?([vasωΩwf]|hz|ohms?)|°?c|db|lsbs?|ulps?|volts?|amps?|sec(onds?)?|codes|counts", re.I
+)
 
 
 class Row(NamedTuple):
