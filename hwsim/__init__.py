@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from hwsim.frontend.compiler import compile
     from hwsim.frontend.simulation import Simulation, load
     from hwsim.spec import Spec
+    from hwsim.verify.identification import identify
 
 __version__ = "0.1.0"
 __all__ = [
@@ -56,6 +57,7 @@ __all__ = [
     "compile",
     "get_format",
     "get_threads",
+    "identify",
     "load",
     "load_plugin",
     "pack",
@@ -95,6 +97,7 @@ _HOMES = {
     "engine.accelerator": ("Accelerator", "accelerator"),
     "engine.result": ("Result",),
     "arith.threads": ("get_threads", "set_threads"),
+    "verify.identification": ("identify",),
     "frontend.compiler": ("compile",),
     "frontend.simulation": ("Simulation", "load"),
 }

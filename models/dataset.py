@@ -1,6 +1,6 @@
 """Samples and their labels, read a batch at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -57,6 +57,11 @@ class Dataset:
             raise DataError(f"the batch size must be at least 1, not {batch_size}")
         batches = zip(spans(self.count, batch_size), self.read(self.count, batch_size), strict=True)
         return ((inputs, None if self.labels is None else self.labels[span].copy()) for span, inputs in batches)
+
+    def chosen(self, numbers: Sequence[int]) -> Iterator[tuple[int, NDArray[Any]]]:
+        """Each of these samples as a batch of one, with its number, in ascending order."""
+        wanted, batches = set(numbers), self.take(max(numbers) + 1).batches(1)
+        return ((number, inputs) for number, (inputs, _) in enumerate(batches) if number in wanted)
 
 
 def spans(count: int, batch_size: int) -> Iterator[slice]:

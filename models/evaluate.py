@@ -63,7 +63,7 @@ def logits_of(output: Any) -> Array:
     return output.detach().float().numpy()
 
 
-def _classes(logits: Array, count: int, labels: Array | None) -> Array | None:
+def classes_of(logits: Array, count: int, labels: Array | None) -> Array | None:
     """Each sample's best class, or −1 if it has a NaN; None if the output is not one row of scores for each."""
     if logits.ndim < 2 or len(logits) != count or logits.size != count * max(logits.shape[1:]):
         if labels is not None:
@@ -103,7 +103,7 @@ class _Side:
         return logits
 
     def classify(self, logits: Array, count: int, labels: Array | None) -> Array | None:
-        chosen = _classes(logits, count, labels)
+        chosen = classes_of(logits, count, labels)
         self.right += 0 if labels is None else int(np.sum(chosen == labels))
         return chosen
 

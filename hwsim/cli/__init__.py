@@ -9,9 +9,11 @@ from typing import Annotated, NoReturn
 import typer
 
 from hwsim import __version__
+from hwsim.cli.compare import compare
 from hwsim.cli.demo import demo
 from hwsim.cli.export import export
 from hwsim.cli.formats import formats
+from hwsim.cli.identify import identify
 from hwsim.cli.presets import presets
 from hwsim.cli.run import run
 from hwsim.cli.terminal import BAD_INPUT, Plugins, tell
@@ -19,7 +21,7 @@ from hwsim.cli.trace import trace
 from hwsim.errors import HwsimError, HwsimWarning, SlowPathWarning
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, export, trace, presets, demo):
+for command in (run, export, trace, compare, identify, presets, demo):
     app.command()(command)
 app.add_typer(formats, name="formats")
 

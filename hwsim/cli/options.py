@@ -1,5 +1,6 @@
 """Options that several commands take."""
 
+import dataclasses
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -8,6 +9,7 @@ from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
     from hwsim.spec import Spec
+    from hwsim.verify.measurements import Reading
 
 MODEL_HELP = (
     "A built-in name (digits-resnet, digits-vit), a Hugging Face id or folder, file.py:function, a .pt2 file, "
@@ -39,6 +41,31 @@ Layers = Annotated[
     typer.Option("--layer", metavar="PATTERN", help="A layer's name, or a glob. Repeatable; all unless given."),
 ]
 Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier run wrote.")]
+
+
+def _dump_option(flag: str, metavar: str | None, text: str, **limits: Any) -> Any:
+    return typer.Option(flag, metavar=metavar, help=text, **limits)
+
+
+Tensor = Annotated[str | None, _dump_option("--tensor", "NAME", "accumulators or outputs; both unless given.")]
+Radix = Annotated[str | None, _dump_option("--radix", "hex|bin|dec", "Where a dump's digits leave it open.")]
+Signed = Annotated[bool | None, _dump_option("--signed/--unsigned", None, "Whether a dump's integers have a sign.")]
+Bits = Annotated[int | None, _dump_option("--bits", "N", "The width of one number in a dump.", min=1)]
+Decimals = Annotated[str | None, _dump_option("--decimals", "values|codes", "What whole decimals stand for.")]
+Name = Annotated[str | None, _dump_option("--name", "NAME", "A CSV's column, an archive's array or a VCD's signal.")]
+Clock = Annotated[str | None, _dump_option("--clock", "SIGNAL", "Sample a VCD at this clock's rising edges.")]
+Valid = Annotated[str | None, _dump_option("--valid", "SIGNAL", "Only while this signal of a VCD is 1.")]
+Skip = Annotated[int, _dump_option("--skip", "N", "Drop a dump's first N words.", min=0)]
+Lanes = Annotated[int | None, _dump_option("--lanes", "N", "The numbers in one word of a dump.", min=1)]
+LaneOrder = Annotated[str | None, _dump_option("--lane-order", "lsb|msb", "Where a word's first number lies.")]
+ByteOrder = Annotated[str | None, _dump_option("--byte-order", "little|big", "Of a raw dump.")]
+
+
+def reading_of(arguments: dict[str, Any]) -> "Reading":
+    """From a command's own arguments, which have the names of its fields."""
+    from hwsim.verify.measurements import Reading
+
+    return Reading(**{field.name: arguments[field.name] for field in dataclasses.fields(Reading)})
 
 
 def respecified(exported: "Spec", hw: str | None, changes: dict[str, Any]) -> "Spec":

@@ -89,12 +89,6 @@ def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Datas
     return sim, model.module, data
 
 
-def chosen_samples(data: Dataset, numbers: Sequence[int]) -> Iterator[tuple[int, Array]]:
-    """Each as a batch of one, with its number. `numbers` ascend."""
-    wanted = set(numbers)
-    return ((i, batch) for i, (batch, _) in enumerate(data.take(numbers[-1] + 1).batches(1)) if i in wanted)
-
-
 def traced(
     request: Request, patterns: list[str] | None, samples: str, save: str | None = None
 ) -> tuple[list[str], Iterator[Workload]]:
@@ -102,7 +96,7 @@ def traced(
     with contextlib.redirect_stdout(sys.stderr):
         sim, _, data = prepare(request)
     names = matching(patterns, {node.name: node.kind for node in sim.program.layers})
-    trace = sim.trace_samples(chosen_samples(data, sample_numbers(samples, len(data))), names)
+    trace = sim.trace_samples(data.chosen(sample_numbers(samples, len(data))), names)
     if save is not None:
         sim.save(save)
     return names, (Workload.from_trace(trace.pop(name)) for name in names)

@@ -67,7 +67,7 @@ class Accelerator:
 
     def matmul(self, a: ArrayLike, b: ArrayLike, c: ArrayLike | None = None, *, first_sample: int = 0) -> Result:
         """a @ b + c, broadcast as in numpy. c is where the accumulators start."""
-        spec, left, right = self._operands(a, b, (-1,), (-2,))
+        spec, left, right = self.operands(a, b)
         return MatrixProduct(self.backend, spec, right)(left, _start(spec, c), noise=self._noise("sums", first_sample))
 
     def conv2d(
@@ -83,7 +83,7 @@ class Accelerator:
         first_sample: int = 0,
     ) -> Result:
         """As torch's conv2d, of NCHW images and OIHW filters. A c with one axis has a start for each filter."""
-        spec, images, filters = self._operands(a, b, (1, 2, 3), (1, 2, 3))
+        spec, images, filters = self.operands(a, b, (1, 2, 3), (1, 2, 3))
         if filters.ndim != 4 or 0 in filters.shape:
             raise OperandError(f"filters have the shape (O, C / groups, h, w), all above 0, not {filters.shape}")
         window, start = Window.of(filters.shape[2:], stride, padding, dilation), _start(spec, c)
@@ -145,10 +145,10 @@ class Accelerator:
         with replacing(path) as scratch:
             scratch.write_text(spec_to_yaml(self.spec), encoding="utf-8")
 
-    def _operands(
-        self, a: ArrayLike, b: ArrayLike, a_axes: tuple[int, ...], b_axes: tuple[int, ...]
+    def operands(
+        self, a: ArrayLike, b: ArrayLike, a_axes: tuple[int, ...] = (-1,), b_axes: tuple[int, ...] = (-2,)
     ) -> tuple[Spec, QTensor, QTensor]:
-        """With the spec to run them on: a datapath on real numbers takes scales by group as they come."""
+        """As its ports take them, with the spec to run them on: real datapaths take scales by group as they come."""
         spec, operands = self.spec, []
         for x, name, section, axes in ((a, "a", "inputs", a_axes), (b, "b", "weights", b_axes)):
             port = getattr(spec, section)

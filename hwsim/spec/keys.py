@@ -21,6 +21,11 @@ def datapath_keys() -> tuple[str, ...]:
     return tuple(keys)
 
 
+def as_typed(value: object) -> str:
+    """A setting's value as a file or a command line has it."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def flatten(given: Mapping[Any, Any], allowed: tuple[str, ...] = ()) -> Settings:
     """Dotted keys from a mapping that may mix both forms. Keys are datapath keys, or else `allowed`."""
     flat: Settings = {}

@@ -1,12 +1,13 @@
 """What the bits in a test bench's memory mean, and how several numbers share one memory word."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from hwsim.arith.arrays import Array, integer_dtype, pattern_dtype
 from hwsim.arith.modes import Choice
-from hwsim.formats import Format, IntegerFormat
+from hwsim.formats import Format, IntegerFormat, get_format
 from hwsim.formats.packing import BitOrder
 from hwsim.formats.spans import element_of
 
@@ -37,6 +38,13 @@ class Word:
         if isinstance(fmt, IntegerFormat):
             return cls(fmt.bits, fmt.signed, fmt.fraction_bits)
         return cls(fmt.bits, False, 0, fmt)
+
+    @classmethod
+    def named(cls, name: str) -> "Word":
+        """A format, or an integer of any width, such as int48."""
+        if match := re.fullmatch(r"(u?)int([1-9]\d{0,3})", name.strip().lower()):
+            return cls(int(match[2]), not match[1])
+        return cls.of(get_format(name))
 
     @property
     def limits(self) -> tuple[int, int]:

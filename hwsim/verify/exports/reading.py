@@ -20,7 +20,7 @@ from hwsim.formats.multipliers import Multiplier, Stored
 from hwsim.spec import Spec
 from hwsim.spec.rules import matching
 from hwsim.verify.exports.filetypes import Memory, read_file
-from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, FileType, Tiles, reordered
+from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, FileType, Layout, Tiles, reordered
 from hwsim.verify.exports.manifest import NAME, CaseEntry, FileEntry, Manifest, read_manifest
 from hwsim.verify.vectors.geometry import Geometry, Unrolling
 from hwsim.verify.vectors.signals import AXES, BY_BLOCK, RESULTS, Signal
@@ -174,6 +174,23 @@ class Export:
     def cases(self) -> tuple[Case, ...]:
         """In the order in which the layers run."""
         return tuple(Case(self.root, self.manifest, entry) for entry in self.manifest.cases)
+
+    @property
+    def layout(self) -> Layout:
+        """For further vectors that the same bench is to read. Words are those of the first case."""
+        tensors, layout = self.manifest.cases[0].tensors, self.manifest.layout
+        is_tiled = layout.arrangement is Arrangement.TILES
+        packed = {name: x for name, x in tensors.items() if x.lanes > 1 or x.lane_bits != x.bits}
+        return Layout(
+            layout.arrangement,
+            layout.skew,
+            () if is_tiled else tuple({"".join(x.axes) for x in tensors.values() if "g" in x.axes}),
+            tuple(tensors["inputs"].files),
+            {name: x.lanes * x.lane_bits for name, x in packed.items()},
+            {name: x.lanes for name, x in packed.items()},
+            layout.lane_order,
+            layout.byte_order,
+        )
 
     def matching(self, patterns: Iterable[str] | None) -> list[Case]:
         """By name, glob or folder; all, without a pattern."""

@@ -1,7 +1,7 @@
 """What the recipes for directed vectors share: operands worth trying, and turning them into a workload."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -137,18 +137,17 @@ class Bench:
         return _without_errors(Workload(name, spec, tensors, grid, (blocks[0], blocks[1]), purpose=purpose))
 
 
+def saturating(spec: Spec) -> Spec:
+    """Its twin that saturates where it would raise; the spec itself if it never does."""
+    strict = [key for key, value in spec.flat().items() if key.endswith(".overflow") and value == Overflow.ERROR]
+    return spec.updated(dict.fromkeys(strict, Overflow.SATURATE)) if strict else spec
+
+
 def _without_errors(workload: Workload) -> Workload | None:
     """Leaves out the columns, and then the rows, that would overflow where a spec forbids it."""
-    spec = workload.spec
-    strict = [
-        stage
-        for stage in ("product", "tree", "partial", "accumulator")
-        if getattr(spec, stage).overflow is Overflow.ERROR
-    ]
-    if not strict:
+    if (lenient := saturating(workload.spec)) is workload.spec:
         return workload
-    lenient = {stage: getattr(spec, stage).model_copy(update={"overflow": Overflow.SATURATE}) for stage in strict}
-    overflows = replace(workload, spec=spec.model_copy(update=lenient)).sums().overflow_map()[0] > 0
+    overflows = workload.on(lenient).sums().overflow_map()[0] > 0
     shares = overflows.mean(axis=0)
     cols = np.flatnonzero(shares <= np.median(shares))
     rows = np.flatnonzero(~overflows[:, cols].any(axis=1))

@@ -13,7 +13,7 @@ from hwsim.errors import OperandError
 from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import span_of
 from hwsim.spec.sections import BiasPosition, Method, ZeroPoints
-from hwsim.verify.vectors.bench import Bench, Palette
+from hwsim.verify.vectors.bench import Bench, Palette, saturating
 from hwsim.verify.vectors.layers import requantizer_tensors
 from hwsim.verify.vectors.signals import Signal, accumulator_word
 from hwsim.verify.vectors.workload import Workload
@@ -138,8 +138,7 @@ class IntegerCases(Bench):
             for side, (port, palette, count) in ports.items()
             if spec.zero_points is ZeroPoints.SUBTRACT and not port.rule.symmetric
         }
-        strict = any(getattr(spec, stage).overflow == "error" for stage in ("product", "partial", "accumulator"))
-        if zeros and not strict:
+        if zeros and saturating(spec) is spec:
             case = self._summed("zero_points", "zero points at their corners, which widen the multipliers", a, b)
             yield case and case.with_tensors(**zeros)
 
@@ -170,12 +169,15 @@ class IntegerCases(Bench):
         longest, reach = max(min(room, 62) - 4, 1), max(min(grid.high - grid.zero_point, grid.zero_point - grid.low), 2)
         pairs: list[tuple[int, float]] = []
         for shift in sorted({1, min(2, longest), (longest + 1) // 2, longest}):
-            pairs += [(((2 * q + 1) << shift - 1) + d, 2.0**-shift) for q in range(-3, 3) for d in _NEARBY]
-        # Near a tie, the last bits of the multiplier and of the product decide.
-        for power in dice.between(0, max(longest + 3 - reach.bit_length(), 0), 48).tolist():
-            scale = self._usable(math.ldexp(1 + dice.uniform(1).item(), -power - 1))
-            tie = (dice.between(-reach, reach - 1, 1).item() + 0.5) / (scale or 1)
-            pairs += [(math.floor(tie), scale), (math.floor(tie) + 1, scale)]
+            pairs += [((half << shift - 1) + d, 2.0**-shift) for half in (-5, -3, -2, -1, 1, 2, 3, 5) for d in _NEARBY]
+        # Within the scale's last bit of a tie or a whole number, every bit of the multiplier and the product counts.
+        for bits in dice.between(min(reach.bit_length(), longest), longest + 3, 96).tolist():
+            x, goal = (
+                int(math.ldexp(1 + dice.uniform(1).item(), bits - 1)),
+                dice.between(1, 2 * reach - 2, 1).item() / 2,
+            )
+            scale = self._usable(goal / x)
+            pairs.append((round(goal / (scale or 1)) * int(dice.signs(1).item()), scale))
         pairs += [(2 * (end - grid.zero_point) + d, 0.5) for end in (grid.low, grid.high) for d in (-2, -1, 1, 2)]
         pairs += [(end, scale) for end in signed_range(max(room, 2)) for scale in (1.0, math.ldexp(reach, -room))]
         pairs += [(x, scale) for x in (-3, 1, 5) for scale in (1.5, 4.0)]

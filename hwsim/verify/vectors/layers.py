@@ -46,7 +46,7 @@ def lowered(trace: LayerTrace) -> Workload:
     def as_floats(x: Array) -> Signal:
         return per_output(Signal.of_floats(x).stored, FLOAT32)
 
-    result = layer_product(backend_named("vector"), _keeping_the_bias(spec), trace.weights, layer)(
+    result = layer_product(backend_named("vector"), keeping_the_bias(spec), trace.weights, layer)(
         trace.inputs, bias=layer.array_bias
     )
     tensors, accumulator, scale = {}, accumulator_word(spec), result.scale
@@ -80,7 +80,7 @@ def lowered(trace: LayerTrace) -> Workload:
     return Workload(trace.name, spec, tensors, layer.grid, bare.blocks, geometry, bare.images, trace.samples)
 
 
-def _keeping_the_bias(spec: Spec) -> Spec:
+def keeping_the_bias(spec: Spec) -> Spec:
     """A twin whose result shows the bias register, with the zero points folded in."""
     if not spec.is_integer or spec.bias.position is BiasPosition.OUTPUT:
         return spec

@@ -10,7 +10,7 @@ from hwsim.engine.real_result import nearest_start
 from hwsim.formats.spans import least_normal
 from hwsim.spec.sections import EXACT
 from hwsim.spec.stages import Register, has_blocks
-from hwsim.verify.vectors.bench import Bench, Palette
+from hwsim.verify.vectors.bench import Bench, Palette, saturating
 from hwsim.verify.vectors.layers import in_accumulator
 from hwsim.verify.vectors.workload import Workload
 
@@ -123,7 +123,7 @@ class RealCases(Bench):
     def _has_specials(self) -> bool:
         fmt = self.spec.registers.accumulator.format
         operands = (palette.format for palette in (self.a, self.b))
-        is_strict = any(register and register.overflow == "error" for register in self.spec.registers)
+        is_strict = saturating(self.spec) is not self.spec
         return bool(
             fmt and fmt.nan_codes and any(x.nan_codes or x.infinity_codes[0] for x in operands) and not is_strict
         )

@@ -1,0 +1,177 @@
+"""`hwsim compare`."""
+
+import contextlib
+import math
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from hwsim.cli import options
+from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show, show_json, show_lines
+from hwsim.errors import OperandError
+
+if TYPE_CHECKING:
+    from hwsim.models.feedback import Feedback
+    from hwsim.verify.comparison import Comparison, Difference
+
+_SHOWN_COLUMNS, _SHOWN_FINDINGS = 16, 5
+_MODEL_HELP = "Feed the measured layers back into this model, named as for export, and score it."
+
+
+def compare(
+    expected: Annotated[str, typer.Argument(metavar="EXPORT|FILE", help="What hwsim export wrote, or any file.")],
+    measured: Annotated[
+        str, typer.Argument(metavar="DUMPS|FILE", help="A folder laid out as the export is, or a file.")
+    ],
+    layers: options.Layers = None,
+    tensor: options.Tensor = None,
+    tolerance: Annotated[
+        float | None, typer.Option(min=0, metavar="E", help="Allow errors up to E LSBs or ULPs.")
+    ] = None,
+    max_bias: Annotated[
+        float | None, typer.Option(min=0, metavar="E", help="Allow each column this mean error.")
+    ] = None,
+    min_snr: Annotated[float | None, typer.Option(metavar="DB", help="Ask this SNR of each column.")] = None,
+    number_format: Annotated[
+        str | None, typer.Option("--format", metavar="NAME", help="Of a plain file's numbers, such as int24 or fp16.")
+    ] = None,
+    shape: Annotated[
+        str | None, typer.Option(metavar="M,N", help="Of a plain file; its last axis is the columns.")
+    ] = None,
+    explain: Annotated[bool, typer.Option(help="Look for the cause of a difference.")] = True,
+    radix: options.Radix = None,
+    signed: options.Signed = None,
+    bits: options.Bits = None,
+    decimals: options.Decimals = None,
+    name: options.Name = None,
+    clock: options.Clock = None,
+    valid: options.Valid = None,
+    skip: options.Skip = 0,
+    lanes: options.Lanes = None,
+    lane_order: options.LaneOrder = None,
+    byte_order: options.ByteOrder = None,
+    model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)] = None,
+    hw: options.Hardware = None,
+    settings: Settings = None,
+    data: options.Data = None,
+    calibration: options.Calibration = None,
+    calibration_limit: options.CalibrationLimit = 512,
+    image_size: options.ImageSize = 224,
+    plugins: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Compare measured with simulated outputs: where they first differ, by how much, and why."""
+    reading = options.reading_of(locals())
+    from hwsim.verify import comparison
+    from hwsim.verify.words import Word
+
+    if model is None and (hw or settings or data or calibration):
+        raise OperandError("--hw, --set, --data and --calibration belong to --model; an export holds its own spec")
+    if any(limit is not None and math.isnan(limit) for limit in (tolerance, max_bias, min_snr)):
+        raise OperandError("a tolerance cannot be NaN")
+    found = comparison.compare(
+        expected,
+        measured,
+        layers=layers or None,
+        tensor=tensor,
+        reading=reading,
+        tolerance=comparison.Tolerance(tolerance, max_bias, min_snr),
+        word=None if number_format is None else Word.named(number_format),
+        shape=None if shape is None else tuple(options.numbers(shape.lower().replace("x", ","), "--shape")),
+        explain=explain,
+    )
+    feedback = None
+    if model is not None:
+        from hwsim.cli.preparation import Request, prepare
+        from hwsim.models.feedback import feed_back
+
+        request = Request(model, hw, overrides(settings), data, calibration, calibration_limit, image_size)
+        with contextlib.redirect_stdout(sys.stderr):
+            sim, _, samples = prepare(request)
+            feedback = feed_back(sim, samples, (dump.read(reading) for dump in found.dumps))
+    if as_json:
+        show_json(found.to_dict() | {"feedback": feedback and vars(feedback)})
+    else:
+        _print(found, feedback)
+    if not found.passes:
+        raise typer.Exit(FOUND_A_DIFFERENCE)
+
+
+def _print(found: "Comparison", feedback: "Feedback | None") -> None:
+    from rich.text import Text
+
+    from hwsim.graph.tables import plain_table, share
+
+    table = plain_table("layer", "tensor", "numbers", "mismatches", "unknown", "largest error", "RMS error", "", left=2)
+    for one in found.differences:
+        counts = (f"{n:,}" for n in (one.total, one.mismatches, one.unknown))
+        errors = f"{one.largest_error:,.0f} {one.unit}", f"{one.rms_error:,.2f}"
+        cells = one.name, one.tensor, *counts, *errors, "ok" if one.passes else "DIFFERS"
+        table.add_row(*(Text(cell, "" if one.passes else "red") for cell in cells))
+    show(table)
+    noisy = found.first or next((one for one in found.differences if one.largest_error), None)
+    if noisy is not None and noisy.channels:
+        _print_columns(noisy)
+    lines = ["", *_verdict(found)]
+    lines += dict.fromkeys(f"Note: {note}" for one in found.differences for note in one.notes)
+    if feedback is not None:
+        sqnr = "" if feedback.sqnr_db is None else f"; the outputs keep an SQNR of {feedback.sqnr_db:.1f} dB"
+        lines += [
+            "",
+            f"With the measured {', '.join(feedback.layers)} in the network, on {feedback.samples:,} samples:",
+            f"  top-1 {share(feedback.measured_top1)}, against {share(feedback.simulated_top1)} simulated; "
+            f"agreement {share(feedback.agreement)}{sqnr}",
+        ]
+    show_lines(lines)
+
+
+def _print_columns(one: "Difference") -> None:
+    from hwsim.graph.tables import plain_table
+
+    by_channel = not one.columns or (
+        all(line.passes for line in one.columns) and not all(x.passes for x in one.channels)
+    )
+    lines = one.channels if by_channel else one.columns
+    worst = sorted(lines, key=lambda line: (line.passes, -math.hypot(line.bias, line.spread)))[:_SHOWN_COLUMNS]
+    table = plain_table("output column" if by_channel else "array column", "numbers", "bias", "spread", "SNR dB", "")
+    for line in sorted(worst):
+        snr = "-" if line.snr_db is None else f"{line.snr_db:.1f}"
+        table.add_row(
+            str(line.column),
+            f"{line.count:,}",
+            f"{line.bias:+.2f}",
+            f"{line.spread:.2f}",
+            snr,
+            "" if line.passes else "FAILS",
+        )
+    which = f", the worst {len(worst)} of {len(lines):,}" * (len(worst) < len(lines))
+    show_lines(["", f"Errors of {one.name} {one.tensor} in {one.unit}s{which}:"])
+    show(table)
+
+
+def _verdict(found: "Comparison") -> Iterator[str]:
+    if found.missing:
+        yield f"Not compared, since they have no dump: {', '.join(found.missing)}"
+    if (one := found.first) is None:
+        is_exact = not any(one.largest_error for one in found.differences)
+        total = sum(one.total for one in found.differences)
+        yield f"All {total:,} numbers {'match' if is_exact else 'are within the tolerance'}."
+        return
+    if (first := one.first) is None:
+        yield f"The first to fail is {one.name} {one.tensor}, by the bias or SNR of its columns."
+    else:
+        yield f"First difference: {one.name} {one.tensor}{list(first.index)} ({first.where})"
+        error = "" if first.error is None else f", off by {first.error:+,.0f} {one.unit}"
+        measured = "x or z (unknown)" if first.measured is None else first.measured
+        yield f"  expected {first.expected}, measured {measured}{error}"
+        if first.position and first.pe:
+            when = "" if first.cycle is None else f", cycle {first.cycle:,}"
+            output = ",".join(map(str, first.position.values()))
+            yield f"  finished in tile {first.tile}, PE {first.pe}{when}; hwsim trace shows it with --output {output}"
+    for finding in found.findings[:_SHOWN_FINDINGS]:
+        share = f" ({finding.explains:.0%} of the mismatches)" if finding.explains else ""
+        yield f"{'Cause' if finding.explains >= 0.5 else 'Clue'}: {finding.text}{share}"
+    if any(one.is_diagnosed for one in found.differences) and not any(x.explains >= 0.5 for x in found.findings):
+        yield "No known pattern explains this." + " hwsim identify searches further." * bool(found.dumps)

@@ -1,0 +1,162 @@
+"""`hwsim identify`."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from hwsim.cli import options
+from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show_json, show_lines
+from hwsim.errors import OperandError
+
+if TYPE_CHECKING:
+    from hwsim.spec import Spec
+    from hwsim.verify.identification import Evidence, Identification
+    from hwsim.verify.measurements import Reading
+
+_FILES_HELP = "EXPORT DUMPS, as for compare; or the files A B MEASURED. FILE:NAME picks an array or a column."
+_HW_HELP = "Where the search starts, and the formats of operands and results: an export's own spec, or else int8."
+
+
+def identify(
+    files: Annotated[list[str] | None, typer.Argument(metavar="FILES", help=_FILES_HELP)] = None,
+    a: Annotated[Path | None, typer.Option("--a", metavar="FILE", help="The left operands.")] = None,
+    b: Annotated[Path | None, typer.Option("--b", metavar="FILE", help="The right operands.")] = None,
+    c: Annotated[Path | None, typer.Option("--c", metavar="FILE", help="Where the accumulators start.")] = None,
+    measured: Annotated[Path | None, typer.Option(metavar="FILE", help="The accumulators that the chip gave.")] = None,
+    depth: Annotated[
+        int | None, typer.Option(min=1, metavar="K", help="The products in one sum, if lines do not say.")
+    ] = None,
+    hw: Annotated[str | None, typer.Option(metavar="PRESET|FILE", help=_HW_HELP)] = None,
+    settings: Settings = None,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the spec as YAML.")] = None,
+    vectors: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Export vectors that settle what is left open.")
+    ] = None,
+    force: options.Force = False,
+    layers: options.Layers = None,
+    tensor: options.Tensor = None,
+    radix: options.Radix = None,
+    signed: options.Signed = None,
+    bits: options.Bits = None,
+    decimals: options.Decimals = None,
+    name: options.Name = None,
+    clock: options.Clock = None,
+    valid: options.Valid = None,
+    skip: options.Skip = 0,
+    lanes: options.Lanes = None,
+    lane_order: options.LaneOrder = None,
+    byte_order: options.ByteOrder = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Find the datapath that explains a chip's outputs, and say what they leave open."""
+    reading = options.reading_of(locals())
+    from hwsim.files import refuse_to_overwrite
+    from hwsim.spec import load_spec
+    from hwsim.verify.exports import Layout, open_export, write_export
+    from hwsim.verify.exports.staging import check_target
+    from hwsim.verify.identification import explain
+    from hwsim.verify.identification.files import read_evidence
+
+    files, changes, named, layout = files or [], overrides(settings), [a, b, measured], Layout()
+    if out is not None and not force:
+        refuse_to_overwrite(out)
+    if vectors is not None:
+        check_target(Path(vectors), force)
+    if len(files) == 2 and not any([*named, c, depth]):
+        start, evidence, notes = _from_export(files[0], files[1], layers or None, tensor, reading)
+        start, layout = options.respecified(start, hw, changes), open_export(files[0]).layout
+    elif (len(files) == 3 and not any(named)) or (not files and all(named)):
+        start = load_spec(hw or "int8", changes)
+        paths = dict(zip(("a", "b", "measured"), map(Path, files) if files else named, strict=True))
+        one, notes = read_evidence(start, paths | {"c": c}, reading, depth)
+        evidence = [one]
+    else:
+        raise OperandError("give EXPORT DUMPS, or A B MEASURED, or --a, --b and --measured")
+
+    found, written = explain(start, evidence, notes=notes), None
+    if out is not None:
+        found.accelerator.save(out)
+    if vectors is not None and found.vectors:
+        written = write_export(vectors, found.vectors, layout, force=force, source={"separates": list(found.ambiguous)})
+    inseparable = found.inseparable if vectors is not None else None
+    if as_json:
+        show_json(found.to_dict() | {"inseparable": inseparable, "vectors": written and vectors})
+    else:
+        show_lines(_lines(found, inseparable, out, vectors if written else None))
+    if not found.fits:
+        raise typer.Exit(FOUND_A_DIFFERENCE)
+
+
+def _from_export(
+    folder: str, dumps: str, layers: list[str] | None, tensor: str | None, reading: "Reading"
+) -> tuple["Spec", list["Evidence"], list[str]]:
+    from itertools import groupby
+
+    from hwsim.verify.comparison.causes import arithmetic_of, evidence_of
+    from hwsim.verify.comparison.dumps import find_dumps
+    from hwsim.verify.exports import open_export
+
+    found, missing = find_dumps(open_export(folder), Path(dumps), layers, tensor)
+    start, evidence, others = found[0].case.spec, [], []
+    for case, own in groupby(found, lambda dump: dump.case):
+        if arithmetic_of(case.spec) == arithmetic_of(start):
+            evidence.append(evidence_of([dump.read(reading) for dump in own], case.workload()))
+        else:
+            others.append(case.name)
+    unknown = sum(int((~one.known).sum()) for one in evidence if one.known is not None)
+    reasons = {"have no dump": missing, f"have another spec than {found[0].case.name}": others}
+    notes = [f"left out, since they {why}: {', '.join(names)}" for why, names in reasons.items() if names]
+    return start, evidence, notes + [f"{unknown:,} unknown results were left out"] * bool(unknown)
+
+
+def _values(values: tuple[Any, ...]) -> str:
+    """With runs of whole numbers as their ends."""
+    from hwsim.spec.keys import as_typed
+
+    runs: list[list[Any]] = []
+    for x in values:
+        if runs and type(x) is int and type(runs[-1][-1]) is int and x == runs[-1][-1] + 1:
+            runs[-1].append(x)
+        else:
+            runs.append([x])
+    texts = (f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(as_typed, run)) for run in runs)
+    return ", ".join(texts)
+
+
+def _lines(
+    found: "Identification", inseparable: dict[str, tuple[Any, ...]] | None, out: str | None, vectors: str | None
+) -> Iterator[str]:
+    if found.fits:
+        yield f"All {found.total:,} outputs match {found.accelerator.summary}" + (
+            ", with:" if found.changes else ", as it was given."
+        )
+    else:
+        yield f"No datapath that was searched ({found.tried:,} specs) explains these outputs."
+        yield f"The nearest matches {found.matched:,} of {found.total:,}" + (
+            ", with:" if found.changes else ", and is the one that was given."
+        )
+    yield from (f"  {key}: {_values((value,))}" for key, value in found.changes.items())
+    if not found.fits:
+        yield "A fault that no spec describes, such as a stuck bit, is for hwsim compare to find."
+    if found.ambiguous:
+        yield from ("", "The data cannot tell these apart:")
+        for key, values in found.ambiguous.items():
+            rest = (inseparable or {}).get(key)
+            remark = (
+                ""
+                if rest is None
+                else " (nor can the vectors)"
+                if rest == values
+                else f" (nor can the vectors: {_values(rest)})"
+            )
+            yield f"  {key}: {_values(values)}{remark}"
+        if inseparable is None:
+            yield "--vectors DIR writes vectors that can."
+    yield from (f"Note: {note}" for note in found.notes)
+    if out is not None:
+        yield f"Wrote the {'spec' if found.fits else 'nearest spec'} to {out}."
+    if vectors is not None:
+        yield f"Wrote vectors to {vectors}. Run them, and give them and their dumps to hwsim identify."

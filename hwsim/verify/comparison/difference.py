@@ -1,0 +1,189 @@
+"""How far one measured tensor is from the simulated one."""
+
+import math
+from dataclasses import asdict, dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.verify.comparison.pair import Finding, Pair, distance
+from hwsim.verify.comparison.places import folded
+
+_PIECE = 1 << 20
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """For a noisy chip. With none of these set, every bit must be the same."""
+
+    error: float | None = None
+    """Of each number, in LSBs or ULPs."""
+    bias: float | None = None
+    """Of each column's mean error."""
+    snr_db: float | None = None
+    """The least that a column may have."""
+
+    @property
+    def is_exact(self) -> bool:
+        return self == Tolerance()
+
+
+class Line(NamedTuple):
+    """The errors of one column, in LSBs or ULPs. `snr_db` is None where there is no error."""
+
+    column: int
+    count: int  # type: ignore[assignment]
+    bias: float
+    spread: float
+    snr_db: float | None
+    passes: bool
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    index: tuple[int, ...]
+    """In the layer's own tensor, or in a plain file's shape."""
+    where: str
+    expected: int | float | str
+    measured: int | float | str | None
+    error: float | None
+    position: dict[str, int] | None = None
+    """Its g, m and n."""
+    tile: int | None = None
+    pe: tuple[int, int] | None = None
+    cycle: int | None = None
+
+
+@dataclass
+class Difference:
+    name: str
+    tensor: str
+    file: str
+    unit: str
+    total: int
+    mismatches: int
+    """Known numbers that differ; with a tolerance for each, those beyond it."""
+    unknown: int
+    passes: bool
+    largest_error: float | None = 0.0
+    rms_error: float | None = 0.0
+    first: Mismatch | None = None
+    columns: list[Line] = field(default_factory=list)
+    """Of the array, where outputs have one."""
+    channels: list[Line] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    is_diagnosed: bool = False
+    """Whether causes were looked for. Outputs of wrong accumulators have none of their own."""
+    notes: tuple[str, ...] = ()
+
+    def to_dict(self) -> dict[str, Any]:
+        lines = {key: [line._asdict() for line in getattr(self, key)] for key in ("columns", "channels")}
+        findings = [finding.to_dict() for finding in self.findings]
+        return vars(self) | lines | {"first": self.first and asdict(self.first), "findings": findings}
+
+
+def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
+    wrong, unknown = pair.wrong, 0 if pair.known is None else int(np.count_nonzero(~pair.known))
+    found = Difference(
+        name,
+        pair.tensor,
+        pair.source.path,
+        pair.word.unit,
+        wrong.size,
+        0,
+        unknown,
+        not unknown,
+        notes=pair.source.notes,
+    )
+    if tolerance.is_exact and not unknown and not wrong.any():
+        return found
+    errors, is_differing = np.zeros(wrong.shape, np.float64), wrong.any()
+    flat = np.flatnonzero(wrong)
+    for first in range(0, len(flat), _PIECE):
+        at = np.unravel_index(flat[first : first + _PIECE], wrong.shape)
+        errors[at] = distance(pair.word, pair.matrices[0][at], pair.matrices[1][at])
+    del flat
+    is_far = np.isnan(errors)
+    errors[is_far] = 0
+    if tolerance.error is not None:
+        is_far |= (errors > tolerance.error) | (errors < -tolerance.error)
+    beyond = wrong if tolerance.is_exact else is_far
+    found.mismatches = int(np.count_nonzero(beyond))
+    if is_differing:
+        found.largest_error = float(max(errors.max(), -errors.min()))
+        found.rms_error = math.sqrt(float(np.vdot(errors, errors)) / max(wrong.size - unknown, 1))
+    if found.mismatches or unknown:
+        found.first = _first(pair, beyond if pair.known is None else beyond | ~pair.known)
+    if not tolerance.is_exact:
+        found.channels, found.columns = _lines(pair, errors, tolerance)
+    lines = (*found.channels, *found.columns)
+    found.passes = not (found.mismatches or unknown) and all(line.passes for line in lines)
+    return found
+
+
+def _first(pair: Pair, bad: Array) -> Mismatch:
+    """In the file, which for tiles is in time."""
+    positions, word, case = pair.positions, pair.word, pair.case
+    flat = int(positions[bad].min())
+    g, m, n = map(int, np.unravel_index(np.argmax(positions == flat), positions.shape))
+    expected, measured = (x.reshape(-1)[flat : flat + 1] for x in (pair.expected, pair.measured))
+    is_known = pair.unknown is None or not pair.unknown.reshape(-1)[flat]
+
+    def shown(x: Array) -> int | float | str:
+        if word.format is None:
+            return int(x[0])
+        value = word.values(x).item()
+        return value if math.isfinite(value) else f"{value} (0x{int(x[0]):x})"
+
+    error = distance(word, expected, measured).item() if is_known else math.nan
+    lanes, row = pair.packing.lanes, pair.expected.shape[-1]
+    in_file = flat // row * (row + -row % lanes) + flat % row if len(pair.source.stored) > pair.expected.size else flat
+    numbers = (
+        pair.source.where(in_file),
+        shown(expected),
+        shown(measured) if is_known else None,
+        error if error == error else None,
+    )
+    if case is None:
+        return Mismatch(tuple(map(int, np.unravel_index(flat, pair.expected.shape))), *numbers)
+    place, geometry = case.tiling.last_place(g, m, n), case.geometry
+    index = (g, m, n) if geometry is None else geometry.index(g, m, n)
+    return Mismatch(index, *numbers, {"g": g, "m": m, "n": n}, place.tile, (place.row, place.col), place.cycle)
+
+
+def _lines(pair: Pair, errors: Array, tolerance: Tolerance) -> tuple[list[Line], list[Line]]:
+    """By output channel, and by column of the array. SNR sets the spread of the values against their errors."""
+    word, (expected, measured) = pair.word, pair.matrices
+    known = np.broadcast_to(True, errors.shape) if pair.known is None else pair.known
+    if word.format is None:
+        signal, noise = expected.astype(np.float64), errors
+    else:
+        signal = word.values(expected)
+        with np.errstate(invalid="ignore"):
+            noise = word.values(measured) - signal
+        known = known & np.isfinite(noise)
+        noise = np.where(known, noise, 0)
+    signal[~known] = 0
+
+    def along(axis: int, period: int, groups: int) -> list[Line]:
+        def total(x: Array) -> Array:
+            return x.sum(axis=1).ravel() if groups > 1 else folded(x, axis, period)
+
+        counts = total(known)
+        n = np.maximum(counts, 1)
+        bias, mean = total(errors) / n, total(signal) / n
+        spread, power = (np.maximum(total(x * x) / n - centre**2, 0) for x, centre in ((errors, bias), (signal, mean)))
+        lines = []
+        for i, noise_power in enumerate((total(noise * noise) / n).tolist()):
+            snr = 10 * math.log10(power[i] / noise_power) if noise_power and power[i] else None
+            is_biased = tolerance.bias is not None and abs(bias[i]) > tolerance.bias
+            is_noisy = tolerance.snr_db is not None and snr is not None and snr < tolerance.snr_db
+            lines.append(
+                Line(i, int(counts[i]), float(bias[i]), math.sqrt(spread[i]), snr, not (is_biased or is_noisy))
+            )
+        return lines
+
+    geometry, on_array = pair.case and pair.case.geometry, pair.array_index("col")
+    channels = along(2, errors.shape[2], len(errors) if geometry and geometry.window else 1)
+    return channels, [] if on_array is None else along(*on_array, 1)

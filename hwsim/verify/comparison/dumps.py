@@ -1,0 +1,126 @@
+"""Finding the measured files that belong to an export, and reading each beside its simulated twin."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from hwsim.errors import DataError, FileError, OperandError
+from hwsim.verify.comparison.pair import Pair
+from hwsim.verify.exports import Case, Export, is_export, open_export
+from hwsim.verify.exports.reading import checksum
+from hwsim.verify.measurements import SUFFIXES, Reading, read_measurement
+from hwsim.verify.vectors.signals import RESULTS
+from hwsim.verify.words import Packing, Word
+
+
+@dataclass(frozen=True)
+class Dump:
+    case: Case
+    tensor: str
+    path: Path
+
+    def read(self, reading: Reading) -> Pair:
+        memory = self.case.memory(self.tensor)
+        packing, size = memory.packing, int(np.prod(memory.shape))
+        try:
+            found = read_measurement(
+                self.path, memory.word, reading, packing=packing, count=memory.depth * packing.lanes
+            )
+        except DataError as error:
+            try:  # One number a word needs nothing to fill a row's last word.
+                found = read_measurement(self.path, memory.word, reading, packing=replace(packing, lanes=1), count=size)
+            except DataError:
+                raise error from None
+        measured, unknown = (x if x is None else memory.shaped(x) for x in (found.stored, found.unknown))
+        expected = self.case.in_file_order(self.tensor)
+        assert measured is not None
+        return Pair(self.tensor, memory.word, expected, measured, unknown, found, packing, self.case)
+
+
+def find_dumps(
+    export: Export, measured: Path, patterns: Iterable[str] | None, tensor: str | None
+) -> tuple[list[Dump], list[str]]:
+    """In the order in which they were computed; and the names of the layers that have none."""
+    if tensor not in (None, *RESULTS):
+        raise OperandError(f"--tensor is {' or '.join(RESULTS)}, not '{tensor}'")
+    if not measured.exists():
+        raise FileError(f"there is no {measured}")
+    cases, tensors = export.matching(patterns), RESULTS if tensor is None else (tensor,)
+    if not measured.is_dir():
+        return [_the_only(cases, tensors, measured)], []
+    dumps = [dump for case in cases for dump in _in_folder(case, tensors, measured, len(cases) == 1)]
+    if not dumps:
+        example = measured / cases[0].entry.folder / f"{tensors[0]}.hex"
+        raise FileError(f"{measured} has no dump of {' or '.join(tensors)}, such as {example}")
+    return dumps, [case.name for case in cases if all(dump.case is not case for dump in dumps)]
+
+
+def _the_only(cases: list[Case], tensors: tuple[str, ...], path: Path) -> Dump:
+    """A single file's name and folder may say what the flags do not."""
+    stem = path.stem.lower()
+    stems = [
+        stem,
+        *(stem.removesuffix(tensor).rstrip("_.-") for tensor in RESULTS),
+        path.absolute().parent.name.lower(),
+    ]
+    cases = next(filter(None, ([case for case in cases if case.entry.folder.lower() == x] for x in stems)), cases)
+    if len(cases) > 1:
+        raise OperandError(f"which layer is {path}? Give --layer, such as {cases[0].name}")
+    there = [tensor for tensor in tensors if tensor in cases[0].entry.tensors] or list(tensors)
+    there = [tensor for tensor in there if stem.endswith(tensor)] or there
+    if len(there) > 1:
+        raise OperandError(f"what does {path} hold? Give --tensor {' or --tensor '.join(there)}")
+    return Dump(cases[0], there[0], path)
+
+
+def _in_folder(case: Case, tensors: tuple[str, ...], folder: Path, is_alone: bool) -> Iterator[Dump]:
+    name = case.entry.folder
+    for tensor in (tensor for tensor in tensors if tensor in case.entry.tensors):
+        stems = [f"{name}{joint}{tensor}" for joint in "/_."] + [tensor] * is_alone
+        found = [path for stem in stems for suffix in SUFFIXES if (path := folder / (stem + suffix)).is_file()]
+        if len(found) > 1:  # In a copy of an export, the dump is the file that is no longer as it was written.
+            own = open_export(folder).manifest.files if is_export(folder) else []
+            sums = {file.sha256 for file in own}
+            found = [path for path in found if checksum(path) not in sums] or found[:1]
+        if len(found) > 1:
+            raise FileError(f"both {found[0]} and {found[1]} could be the {tensor} of {case.name}; name one")
+        yield from (Dump(case, tensor, path) for path in found)
+
+
+def exported_as(path: Path) -> tuple[Case, str] | None:
+    """The case and tensor of a file that hwsim export wrote and that is still in its place."""
+    root = path.absolute().parent.parent
+    if path.stem not in RESULTS or not is_export(root):
+        return None
+    relative = f"{path.absolute().parent.name}/{path.name}"
+    for case in open_export(root).cases:
+        if path.stem in case.entry.tensors and any(
+            file.path == relative for file in case.entry.tensors[path.stem].files.values()
+        ):
+            return case, path.stem
+    return None
+
+
+def plain_pair(
+    expected: Path, measured: Path, word: Word | None, reading: Reading, shape: tuple[int, ...] | None
+) -> Pair:
+    """Two files with no manifest. What the flags say of the dump holds for the other too, where that needs it."""
+    count = None if shape is None else int(np.prod(shape))
+    meaning = Reading(signed=reading.signed, bits=reading.bits)
+    attempts = (meaning, replace(meaning, radix=reading.radix), replace(reading, skip=0))
+    for number, attempt in enumerate(attempts[-1:] if reading.lanes else attempts):
+        try:
+            golden = read_measurement(expected, word, attempt, count=count)
+            break
+        except DataError:
+            if reading.lanes or number == len(attempts) - 1:
+                raise
+    if golden.unknown is not None:
+        raise DataError(f"{golden.where(int(golden.unknown.argmax()))}: an expected number is unknown")
+    found = read_measurement(measured, golden.word, reading, count=len(golden.stored))
+    shape = shape or golden.shape
+    unknown = None if found.unknown is None else found.unknown.reshape(shape)
+    packing = Packing(reading.bits or golden.word.bits, reading.lanes or 1)
+    return Pair("data", golden.word, golden.stored.reshape(shape), found.stored.reshape(shape), unknown, found, packing)

@@ -1,0 +1,108 @@
+"""One tensor as it was simulated and as it was measured."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.formats.base import MAX_TABLE_BITS
+from hwsim.verify.exports import Case
+from hwsim.verify.measurements import Measurement
+from hwsim.verify.words import Packing, Word
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A pattern in the differences, or their cause."""
+
+    kind: str
+    text: str
+    explains: float = 0.0
+    """The share of the mismatches that it accounts for, bit for bit; 0 for a mere observation."""
+    details: dict[str, Any] = field(default_factory=dict)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"kind": self.kind, "text": self.text, "explains": self.explains, **self.details}
+
+
+@dataclass(frozen=True, eq=False)
+class Pair:
+    """`expected`, `measured` and `unknown` have the shape of the file, in which the numbers lie in C order."""
+
+    tensor: str
+    word: Word
+    expected: Array
+    measured: Array
+    unknown: Array | None
+    source: Measurement
+    packing: Packing
+    case: Case | None = None
+
+    def as_matrices(self, in_file: Array) -> Array:
+        """(g, m, n), without padding. A plain file's last axis is its columns."""
+        if self.case is not None:
+            return self.case.as_matrices(self.tensor, in_file)
+        return in_file.reshape(1, -1, in_file.shape[-1] if in_file.ndim > 1 else 1)
+
+    @cached_property
+    def matrices(self) -> tuple[Array, Array]:
+        return self.as_matrices(self.expected), self.as_matrices(self.measured)
+
+    @cached_property
+    def known(self) -> Array | None:
+        return None if self.unknown is None else ~self.as_matrices(self.unknown)
+
+    @cached_property
+    def wrong(self) -> Array:
+        """Known, and not the same bits."""
+        differs = np.asarray(self.matrices[0] != self.matrices[1], bool)
+        return differs if self.known is None else differs & self.known
+
+    @cached_property
+    def positions(self) -> Array:
+        """Where each of the matrices' numbers lies in the file."""
+        size = self.expected.size
+        return self.as_matrices(np.arange(size, dtype=np.min_scalar_type(size)).reshape(self.expected.shape))
+
+    def array_index(self, edge: str) -> tuple[int, int] | None:
+        """For the array's `row` or `col`: which axis of the matrices runs along it, and its PEs. None if k does."""
+        if self.case is None:
+            return None
+        tiling = self.case.tiling
+        axis = tiling.axes[edge == "col"]
+        return None if axis == "k" else ("gmn".index(axis), tiling.edges[axis])
+
+
+def distance(word: Word, expected: Array, measured: Array) -> Array:
+    """measured − expected in LSBs, or in steps between a format's values, as float64. NaN beside a NaN."""
+    if word.format is not None:
+        return np.asarray(_rank(word, measured) - _rank(word, expected))
+    if max(expected.itemsize, measured.itemsize) < 8:
+        return np.asarray(np.subtract(measured, expected, dtype=np.float64))
+    near = np.subtract(measured.astype(np.float64), expected.astype(np.float64))
+    if object in (expected.dtype, measured.dtype):
+        return np.asarray((measured.astype(object) - expected.astype(object)).astype(np.float64))
+    return np.where(np.abs(near) < 2.0**52, measured.astype(np.int64) - expected.astype(np.int64), near)
+
+
+def _rank(word: Word, codes: Array) -> Array:
+    fmt = word.format
+    assert fmt is not None
+    if fmt.bits <= MAX_TABLE_BITS:
+        table = fmt.value_table
+        ranks = np.searchsorted(np.unique(table[~np.isnan(table)]), table)
+        return np.asarray(np.where(np.isnan(table), np.nan, ranks)[codes])
+    patterns, sign = codes.astype(np.int64), 1 << (fmt.bits - 1)
+    negative = {"sign_magnitude": sign - patterns, "twos_complement": patterns - 2 * sign}.get(
+        fmt.code_order or "", patterns
+    )
+    return np.where(np.isnan(fmt.decode(codes)), np.nan, np.where(patterns >= sign, negative, patterns))
+
+
+def spaced(flat: Array, most: int) -> Array:
+    """Some of these, from end to end. The stride is irregular, so that it keeps in step with no tile."""
+    if len(flat) <= most:
+        return flat
+    return np.asarray(flat[np.unique((np.arange(most) * 0.6180339887498949 % 1 * len(flat)).astype(np.int64))])

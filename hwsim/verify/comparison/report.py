@@ -1,0 +1,99 @@
+"""Measured against simulated, for a file or a whole export, with the likeliest causes."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from hwsim.files import StrPath
+from hwsim.verify.comparison import causes
+from hwsim.verify.comparison.difference import Difference, Tolerance, measure
+from hwsim.verify.comparison.dumps import Dump, exported_as, find_dumps, plain_pair
+from hwsim.verify.comparison.pair import Finding, Pair
+from hwsim.verify.exports import is_export, open_export
+from hwsim.verify.measurements import Reading
+from hwsim.verify.words import Word
+
+_EXPLAINED_LAYERS, _KEPT_NUMBERS = 16, 1 << 22
+
+
+@dataclass
+class Comparison:
+    differences: list[Difference] = field(default_factory=list)
+    """In the order in which the tensors were computed."""
+    missing: list[str] = field(default_factory=list)
+    """The layers that have no dump."""
+    findings: list[Finding] = field(default_factory=list)
+    """Of all tensors together, the most telling first."""
+    dumps: list[Dump] = field(default_factory=list, repr=False)
+
+    @property
+    def passes(self) -> bool:
+        return all(difference.passes for difference in self.differences)
+
+    @property
+    def first(self) -> Difference | None:
+        return next((difference for difference in self.differences if not difference.passes), None)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "passes": self.passes,
+            **{key: sum(getattr(one, key) for one in self.differences) for key in ("total", "mismatches", "unknown")},
+            "first_layer": self.first and self.first.name,
+            "findings": [finding.to_dict() for finding in self.findings],
+            "missing": self.missing,
+            "cases": [difference.to_dict() for difference in self.differences],
+        }
+
+
+def compare(
+    expected: StrPath,
+    measured: StrPath,
+    *,
+    layers: Iterable[str] | None = None,
+    tensor: str | None = None,
+    reading: Reading | None = None,
+    tolerance: Tolerance | None = None,
+    word: Word | None = None,
+    shape: tuple[int, ...] | None = None,
+    explain: bool = True,
+) -> Comparison:
+    """`expected` is an export, one of its files, or any file; `word` and `shape` are for the last."""
+    reading, tolerance, found = reading or Reading(), tolerance or Tolerance(), Comparison()
+    if is_export(expected) or Path(expected).is_dir():
+        found.dumps, found.missing = find_dumps(open_export(expected), Path(measured), layers, tensor)
+    elif own := exported_as(Path(expected)):
+        found.dumps = [Dump(*own, Path(measured))]
+    else:
+        pair = plain_pair(Path(expected), Path(measured), word, reading, shape)
+        found.differences.append(measure(pair, Path(expected).name, tolerance))
+        if explain and _diagnose([pair], found.differences):
+            found.findings = causes.overall(found.differences)
+        return found
+
+    # Layers that pass rule causes out, so the search for a datapath hears of some of those too.
+    failing, passing = list[list[Pair]](), list[list[Pair]]()
+    for case, dumps in groupby(found.dumps, lambda dump: dump.case):
+        pairs = [dump.read(reading) for dump in dumps]
+        found.differences += (differences := [measure(pair, case.name, tolerance) for pair in pairs])
+        held = sum(layer[0].expected.size for layer in (*failing, *passing))
+        if explain and len(failing) < _EXPLAINED_LAYERS and (held < _KEPT_NUMBERS or not failing):
+            if _diagnose(pairs, differences):
+                failing.append(pairs)
+            elif len(passing) < _EXPLAINED_LAYERS and pairs[0].expected.size < _KEPT_NUMBERS // _EXPLAINED_LAYERS:
+                passing.append(pairs)
+    found.findings = causes.overall(found.differences)
+    if failing and tolerance.is_exact and not causes.is_settled(found.findings):
+        datapath = causes.other_datapath([*failing, *passing])
+        found.findings = sorted([*filter(None, [datapath]), *found.findings], key=lambda one: -round(one.explains, 2))
+    return found
+
+
+def _diagnose(pairs: Sequence[Pair], differences: Sequence[Difference]) -> bool:
+    """The first tensor of a layer that has wrong numbers. Gives whether there is one."""
+    for pair, difference in zip(pairs, differences, strict=True):
+        if not difference.passes and pair.wrong.any():
+            difference.findings, difference.is_diagnosed = causes.patterns(pair), True
+            return True
+    return False

@@ -1,0 +1,200 @@
+"""Measurements beside their operands, and how well a spec explains them."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.arith.rounding import signed_width
+from hwsim.engine.output import scale_after_readout
+from hwsim.errors import OperandError
+from hwsim.spec import Spec
+from hwsim.verify.vectors.signals import AXES, RESULTS, Signal
+from hwsim.verify.vectors.workload import Workload
+
+_SHORT = 128
+
+
+class Outcome(NamedTuple):
+    """For each output."""
+
+    matches: Array
+    likeness: Array
+    """From 0 to 1. It shows the way where nothing matches yet."""
+    predicted: Array
+
+
+@dataclass(frozen=True, eq=False)
+class Evidence:
+    """A workload whose `accumulators`, `outputs` or both are what a chip gave."""
+
+    workload: Workload
+    known: Array | None = None
+    in_values: bool = False
+    """Whether its numbers keep their values when a spec moves the binary point. Otherwise they keep their bits."""
+    takes_sums: bool = False
+    """Whether the output stage reads the measured accumulators, so that only it is on trial."""
+
+    @property
+    def count(self) -> int:
+        return int(np.prod(self.workload.sizes.along("gmn")) if self.known is None else self.known.sum())
+
+    def of_the_array(self) -> "Evidence | None":
+        """Its accumulators; or its outputs, where those are all that was measured."""
+        tensors = self.workload.tensors
+        if "accumulators" not in tensors:
+            return self
+        kept = {
+            name: x for name, x in tensors.items() if "k" in AXES[name] or name in ("start", "bias", "keys", RESULTS[0])
+        }
+        return replace(self, workload=replace(self.workload, tensors=kept, grid=None))
+
+    def of_the_output_stage(self) -> "Evidence | None":
+        return replace(self, takes_sums=True) if all(name in self.workload.tensors for name in RESULTS) else None
+
+    def predicted(self, spec: Spec) -> dict[str, Signal]:
+        """Raises where the spec cannot take these numbers."""
+        measured, workload = self.workload.tensors, self._on(spec)
+        if self.takes_sums:
+            return {"outputs": workload.outputs_of(measured["accumulators"])}
+        found = {"accumulators": (sums := Signal.of_result(workload.sums()))}
+        if "outputs" in measured:
+            found["outputs"] = workload.outputs_of(sums)
+        if self.in_values and "accumulators" in measured and sums.word.format is None:
+            found["accumulators"] = _at_point(sums, measured["accumulators"].word.fraction_bits)
+        return {name: signal for name, signal in found.items() if name in measured}
+
+    def _on(self, spec: Spec) -> Workload:
+        workload = self.workload.on(spec)
+        if not (self.in_values and spec.is_integer):
+            return workload
+        changed = {}
+        if start := workload.tensors.get("start"):
+            changed["start"] = _at_point(start, spec.fraction_bits.accumulator)
+        if scales := workload.tensors.get("float64_scales"):
+            real = scale_after_readout(spec, scales.stored.view(np.float64))
+            changed["float64_scales"] = scales.holding(real.view(np.uint64))
+        return workload.with_tensors(**changed)
+
+    def outcome(self, spec: Spec) -> Outcome:
+        matches, likeness, predicted = np.asarray(True), np.asarray(0.0), self.predicted(spec)
+        for name, signal in predicted.items():
+            measured = self.workload.tensors[name]
+            is_same = np.asarray(signal.stored == measured.stored, bool)
+            if self.in_values and signal.word.format is not None:  # A value has no payload.
+                is_same |= np.isnan(signal.values) & np.isnan(measured.values)
+            matches, likeness = matches & is_same, likeness + _likeness(signal, measured) / len(predicted)
+        return Outcome(matches if self.known is None else matches & self.known, likeness, signal.stored)
+
+    def missed(self, spec: Spec) -> Array:
+        """The flat positions of the known outputs that the spec gets wrong."""
+        wrong = ~self.outcome(spec).matches
+        return np.flatnonzero(wrong if self.known is None else wrong & self.known)
+
+    def at(self, flat: Array) -> "Evidence":
+        dots = self.workload.dots(*np.unravel_index(flat, self.workload.sizes.along("gmn")))
+        return replace(self, workload=dots, known=None)
+
+
+def _at_point(signal: Signal, fraction_bits: int) -> Signal:
+    shift, x = fraction_bits - signal.word.fraction_bits, signal.stored
+    if shift == 0:
+        return signal
+    x = x if x.dtype == object else x.astype(np.int64 if int(np.abs(x).max()).bit_length() + shift < 63 else object)
+    if shift < 0 and (x & (1 << -shift) - 1).any():
+        raise OperandError("these numbers have bits below this spec's last place")
+    return Signal(x << shift if shift > 0 else x >> -shift, replace(signal.word, fraction_bits=fraction_bits))
+
+
+def _likeness(predicted: Signal, measured: Signal) -> Array:
+    """The share of bits that agree, from the top or the bottom: rounding spoils the one end, wrapping the other."""
+    x, y = predicted.stored, measured.stored
+    if x.dtype == object or y.dtype == object:
+        return np.zeros(x.shape)
+    x, y = x.astype(np.int64), y.astype(np.int64)
+    difference = x - y
+    length = np.frexp(np.abs(difference.astype(np.float64)))[1]
+    if predicted.word.format is not None:
+        return np.asarray(1 - length / (predicted.word.bits + 1))
+    size = np.frexp(np.maximum(np.abs(x.astype(np.float64)), np.abs(y.astype(np.float64))))[1] + 1
+    low = _lowest_one(difference) - _lowest_one(x | y)  # Zeros at the end of both prove nothing.
+    return np.where(difference == 0, 1, np.maximum(size - length, low) / size)
+
+
+def _lowest_one(x: Array) -> Array:
+    return np.asarray(np.frexp((x & -x).astype(np.float64))[1])
+
+
+def merged(parts: Iterable[Evidence]) -> list[Evidence]:
+    """Single dot products in as few workloads as can hold them, since each costs a call of the engine."""
+    alike: dict[object, list[Evidence]] = defaultdict(list)
+    for part in parts:
+        workload, spec = part.workload, part.workload.spec
+        pads = spec.is_integer and spec.product.multiplier is None
+        depth = workload.sizes.k > _SHORT and not part.takes_sums if pads else workload.sizes.k
+        words = tuple(
+            sorted((name, str(x.word)) for name, x in workload.tensors.items() if name not in ("start", "bias"))
+        )
+        loaded = None if spec.is_integer else ("start" in workload.tensors, "bias" in workload.tensors)
+        alike[depth, words, loaded, workload.grid, workload.blocks, part.in_values, part.takes_sums].append(part)
+    return [replace(group[0], workload=_joined([part.workload for part in group])) for group in alike.values()]
+
+
+def _joined(workloads: Sequence[Workload]) -> Workload:
+    depth = max(workload.sizes.k for workload in workloads)
+
+    def pieces(name: str) -> Iterator[Array]:
+        for workload in workloads:
+            if name in ("inputs", "weights") and workload.sizes.k < depth:
+                workload = workload.padded(workload.sizes._replace(k=depth))
+            found = workload.tensors.get(name)
+            yield np.zeros((workload.sizes.g, 1, 1), np.int64) if found is None else found.stored
+
+    signals = {name: signal for workload in workloads for name, signal in workload.tensors.items()}
+    return replace(
+        workloads[0], tensors={name: x.holding(np.concatenate(list(pieces(name)))) for name, x in signals.items()}
+    )
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What can be read off the evidence, to keep the search to what it could show."""
+
+    depth: int
+    has_sums: bool
+    has_outputs: bool
+    bias_bits: int
+    """Of the largest bias; 0 without one."""
+    sum_bits: int
+    """Of the largest measured accumulator, in fixed point."""
+    zero_bits: int
+    """That end every measured accumulator."""
+    in_values: bool
+    point: int
+    """The fraction bits of the measured accumulators."""
+
+    @classmethod
+    def of(cls, evidence: Sequence[Evidence]) -> "Clues":
+        sums, biases, ored, point = [0], [0], 0, 0
+        for one in evidence:
+            if (signal := one.workload.tensors.get("accumulators")) and one.count:
+                x, point = signal.stored if one.known is None else signal.stored[one.known], signal.word.fraction_bits
+                if signal.word.format is not None:
+                    x = x[np.isfinite(signal.word.values(x))]
+                sums += [int(x.min(initial=0)), int(x.max(initial=0))]
+                ored |= int(np.bitwise_or.reduce(x, None, initial=0))
+            if bias := one.workload.tensors.get("bias"):
+                biases += [int(bias.stored.min()), int(bias.stored.max())]
+        return cls(
+            max(one.workload.sizes.k for one in evidence),
+            all("accumulators" in one.workload.tensors for one in evidence),
+            any("outputs" in one.workload.tensors for one in evidence),
+            signed_width(min(biases), max(biases)) if any(biases) else 0,
+            signed_width(min(sums), max(sums)),
+            max((ored & -ored).bit_length() - 1, 0),
+            evidence[0].in_values,
+            point,
+        )

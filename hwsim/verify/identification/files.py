@@ -1,0 +1,107 @@
+"""Evidence from loose files of operands and results."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.errors import DataError, OperandError
+from hwsim.spec import Spec
+from hwsim.spec.stages import has_blocks
+from hwsim.verify.identification.evidence import Evidence
+from hwsim.verify.measurements import Measurement, Reading, read_measurement
+from hwsim.verify.vectors import Signal, Workload
+from hwsim.verify.vectors.signals import accumulator_word
+from hwsim.verify.words import Word
+
+
+def read_evidence(
+    spec: Spec, paths: dict[str, Path | None], reading: Reading, depth: int | None = None
+) -> tuple[Evidence, list[str]]:
+    """From the files `a`, `b`, `c` and `measured`, with notes on how they were read. FILE:NAME picks from an archive.
+
+    The counts say whether a and b have a line for each dot product, or are (M, K) and (K, N) matrices.
+    """
+    if has_blocks(spec):
+        raise OperandError("loose files hold no block scales; identify from an export, or with hwsim.identify")
+    words = {"a": Word.of(spec.inputs.number_format), "b": Word.of(spec.weights.number_format)}
+    words |= dict.fromkeys(("c", "measured"), accumulator_word(spec))
+    read = {key: _read(key, path, words[key], reading) for key, path in paths.items() if path is not None}
+    for key, one in read.items():
+        if key != "measured" and one.unknown is not None:
+            raise DataError(f"{one.where(int(one.unknown.argmax()))}: an operand is unknown")
+        low, high = words[key].limits
+        if key in "ab" and (bad := np.asarray((one.stored < low) | (one.stored > high), bool)).any():
+            raise DataError(f"{one.where(int(bad.argmax()))}: {one.stored[bad][0]} is not a value of {words[key]}")
+    a, b = _operands(read["a"], read["b"], read["measured"], depth)
+    shape, measured = (len(a), a.shape[1], b.shape[2]), read["measured"]
+    tensors = {"inputs": Signal(a, words["a"]), "weights": Signal(b, words["b"])}
+    tensors["accumulators"] = Signal(measured.stored.reshape(shape), words["measured"])
+    if c := read.get("c"):
+        if len(c.stored) not in (1, shape[2], len(measured.stored)):
+            raise DataError(
+                f"{c.where(len(c.stored) - 1)}: c ends with {len(c.stored):,} numbers, not {np.prod(shape):,}"
+            )
+        tensors["start"] = Signal(
+            c.stored.reshape(shape if len(c.stored) == len(measured.stored) else (1, 1, -1)), words["c"]
+        )
+    known = None if measured.unknown is None else ~measured.unknown.reshape(shape)
+    notes = [f"{key}: {note}" for key, one in read.items() for note in one.notes]
+    notes += [f"{np.count_nonzero(~known):,} unknown results were left out"] if known is not None else []
+    return Evidence(Workload("operands", spec, tensors), known), notes
+
+
+def _read(key: str, path: Path, word: Word, reading: Reading) -> Measurement:
+    """The flags describe the measured file. Another is read by those on digits and signs only if it needs them."""
+    file, _, name = str(path).rpartition(":")
+    has_name = not path.exists() and Path(file).is_file()
+    own = reading if key == "measured" else Reading()
+    own = replace(own, name=name) if has_name else own
+    try:
+        return read_measurement(file if has_name else path, word, own, rounds=key == "c")
+    except DataError:
+        shared = replace(
+            own,
+            radix=reading.radix,
+            signed=reading.signed,
+            decimals=reading.decimals,
+            bits=reading.bits if key == "c" else own.bits,
+        )
+        if shared == own:
+            raise
+        return read_measurement(file if has_name else path, word, shared, rounds=key == "c")
+
+
+def _operands(a: Measurement, b: Measurement, measured: Measurement, depth: int | None) -> tuple[Array, Array]:
+    results, (left, right) = len(measured.stored), (len(x.stored) for x in (a, b))
+    if depth is None and len(a.shape) > 1 and a.shape[-1] > 1:
+        depth = a.shape[-1]
+    if depth is None:
+        as_dots, as_matrices = left == right and left % results == 0, (left * right / results) ** 0.5
+        fits = {left // results} if as_dots else set()
+        fits |= (
+            {int(as_matrices)}
+            if as_matrices.is_integer() and not (left % as_matrices or right % as_matrices)
+            else set()
+        )
+        if len(fits) != 1:
+            raise DataError(f"{a.path} does not show how many products make one sum; give --depth K")
+        [depth] = fits
+    for one in (a, b):
+        if len(one.stored) % depth:
+            raise DataError(
+                f"{one.where(len(one.stored) - 1)}: {len(one.stored):,} numbers are no whole vectors of {depth}"
+            )
+    rows, cols = left // depth, right // depth
+    if rows == cols == results:
+        return a.stored.reshape(rows, 1, depth), b.stored.reshape(rows, depth, 1)
+    if len(a.shape) == len(b.shape) == 3 and a.shape[0] == b.shape[0] and rows * cols == results * a.shape[0]:
+        if b.shape[1] == depth:
+            return a.stored.reshape(a.shape), b.stored.reshape(b.shape)
+    elif rows * cols == results and (len(b.shape) < 2 or b.shape[-1] in (1, cols)):
+        return a.stored.reshape(1, rows, depth), b.stored.reshape(1, depth, cols)
+    raise DataError(
+        f"{measured.where(results - 1)}: it ends with {results:,} results, but a is {a.shape} and b {b.shape}; "
+        "give each a line for each dot product, or give (M, K) and (K, N)"
+    )

@@ -1,0 +1,120 @@
+"""`hwsim.identify`: evidence from arrays."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from hwsim.arith.arrays import Array, as_float64, as_integers, as_numbers, locate
+from hwsim.engine.accelerator import Accelerator, accelerator
+from hwsim.engine.grid import Grid
+from hwsim.engine.products import broadcastable
+from hwsim.engine.real_result import nearest_start
+from hwsim.errors import OperandError
+from hwsim.files import StrPath
+from hwsim.formats import Format, IntegerFormat, QTensor, get_format
+from hwsim.formats.qtensor import checked_scale, checked_zero_point, exact_codes
+from hwsim.spec import Spec
+from hwsim.spec.sections import ZeroPoints
+from hwsim.verify.identification.evidence import Evidence
+from hwsim.verify.identification.found import Identification, explain
+from hwsim.verify.vectors.bench import saturating
+from hwsim.verify.vectors.layers import in_accumulator, keeping_the_bias, of_matrices
+from hwsim.verify.vectors.signals import PATTERN64, Signal, accumulator_word
+from hwsim.verify.words import Word
+
+
+def identify(
+    a: ArrayLike,
+    b: ArrayLike,
+    measured: ArrayLike,
+    c: ArrayLike | None = None,
+    start: Accelerator | Spec | StrPath | Mapping[str, Any] = "int8",
+    *,
+    scale: ArrayLike | None = None,
+    zero_point: int = 0,
+    format: str | Format | None = None,
+) -> Identification:
+    """The datapath on which `matmul(a, b, c).values` are the measured ones. `start` gives the formats.
+
+    With a `scale`, `measured` holds what `requantize(result, scale, zero_point, format)` gives. Masked elements of it
+    are left out.
+    """
+    chip = accelerator(start)
+    spec, left, right = chip.operands(a, b)
+    lenient = Accelerator(saturating(spec))
+    trial, notes = lenient.matmul(left, right), list[str]()
+    workload = of_matrices("operands", spec, left, right)
+    if not math.prod(workload.sizes):
+        raise OperandError("a and b are empty, so there is nothing to explain")
+    matrices = workload.sizes.along("gmn")
+
+    def per_output(x: Array, what: str) -> Array:
+        return np.broadcast_to(broadcastable(x, trial.shape, what), trial.shape).reshape(matrices)
+
+    known, measured = _unmasked(measured)
+    if measured.squeeze().shape != trial.held.squeeze().shape:
+        raise OperandError(f"measured has shape {measured.shape}, but a @ b has {trial.shape}")
+    measured, tensors, grid = measured.reshape(matrices), {}, None
+    if spec.is_integer and spec.zero_points is ZeroPoints.FOLD and (left.zero_point.any() or right.zero_point.any()):
+        folded = Accelerator(keeping_the_bias(lenient.spec))
+        tensors["bias"] = Signal(per_output(folded.matmul(left, right).output_bias, "the bias"), Word(spec.bias.bits))
+    if c is not None:
+        tensors["start"] = _start(spec, per_output(as_numbers(c, "c"), "c"), notes)
+    if scale is None:
+        tensors["accumulators"] = _in_register(spec, measured, "measured")
+    else:
+        fmt = get_format(format or spec.inputs.format)
+        if not (spec.is_integer and isinstance(fmt, IntegerFormat)):
+            raise OperandError(
+                "a requantizer is identified on an integer datapath with an integer format; leave out scale"
+            )
+        grid = Grid.whole(fmt, 1, checked_zero_point(zero_point, fmt).item())
+        tensors["float64_scales"] = Signal(
+            np.array(per_output(checked_scale(scale) / fmt.step, "scale")).view(np.uint64), PATTERN64
+        )
+        tensors["outputs"] = Signal.of(fmt.exact_steps(measured, "measured"), fmt)
+    workload = replace(workload.with_tensors(**tensors), grid=grid)
+    evidence = Evidence(workload, None if known is None else known.reshape(matrices), in_values=True)
+    found = explain(spec, [evidence], notes=notes)
+    return replace(found, accelerator=Accelerator(found.accelerator.spec, chip.kernels))
+
+
+def _unmasked(measured: Any) -> tuple[Array | None, Array]:
+    if np.ma.isMaskedArray(measured):
+        return ~np.ma.getmaskarray(measured), as_numbers(measured.filled(0), "measured")
+    return None, measured.values if isinstance(measured, QTensor) else as_numbers(measured, "measured")
+
+
+def _start(spec: Spec, c: Array, notes: list[str]) -> Signal:
+    """Hardware with a narrow float accumulator is often handed a float32."""
+    if (fmt := spec.registers.accumulator.format) is None:
+        return _in_register(spec, c, "c")
+    wide = as_float64(c)
+    held = np.where(np.isfinite(wide), nearest_start(spec, np.where(np.isfinite(wide), wide, 0))[0], wide)
+    if rounded := np.count_nonzero((held != wide) & np.isfinite(wide)):
+        notes.append(f"{rounded:,} values of c were rounded to the nearest {fmt}")
+    return in_accumulator(spec, held)
+
+
+def _in_register(spec: Spec, values: Array, what: str) -> Signal:
+    """Fixed point has no set width yet, and the finest last place that a spec of these formats has."""
+    word = accumulator_word(spec)
+    if word.format is not None:
+        return Signal(exact_codes(word.format, values, what), word)
+    word = Word(max(word.bits, 64), True, max(word.fraction_bits, spec.fraction_bits.exact_product))
+    if not spec.is_integer:
+        if (bad := ~np.isfinite(steps := np.ldexp(as_float64(values), word.fraction_bits))).any():
+            raise OperandError(f"{locate(bad, values, what)}, and a fixed-point accumulator has no infinity or NaN")
+        if not (bad := steps != np.rint(steps)).any():
+            return Signal(np.array([int(x) for x in steps.flat], object).reshape(steps.shape), word)
+    else:
+        steps, bad = as_integers(values, *word.limits, word.fraction_bits)  # type: ignore[assignment]
+    if bad is not None:
+        raise OperandError(
+            f"{locate(bad, values, what)} is no multiple of {2.0**-word.fraction_bits:g} that a register holds"
+        )
+    return Signal(steps.astype(np.int64), word)
