@@ -30,6 +30,7 @@ IMPLEMENTED = {
     "requantize.readout_shift": [0],
     "requantize.readout_bits": [64],
     "requantize.method": ["multiplier"],
+    "requantize.multiplier_bits": [32],
     "requantize.double_rounding": [False],
     "requantize.rounding": ["nearest_even", "nearest_away", "nearest_up", "toward_zero", "floor", "ceil", "odd"],
 }

@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -144,11 +144,12 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("dumps", type=Path, help="the folder for the design's results")
     parser.add_argument("--design", type=Path, default=DESIGN, help="a folder of .v files to run in its place")
     parser.add_argument("--trace", action="store_true", help="also save every PE's registers in every cycle")
+    parser.add_argument("--json", action="store_true", help="print a line of JSON for each case")
     options = parser.parse_args(arguments)
     status = 0
     try:
         for outcome in run_export(options.export, options.dumps, options.design, options.trace):
-            print(outcome, flush=True)
+            print(json.dumps(asdict(outcome)) if options.json else outcome, flush=True)
             status |= not outcome.passed
     except (Unsupported, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

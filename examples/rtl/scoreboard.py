@@ -10,7 +10,6 @@ import os
 import random
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import cocotb
@@ -128,7 +127,7 @@ async def random_products_match_hwsim(dut: Any) -> None:
         cocotb.log.info(f"{job.a.shape} by {job.b.shape}: {cycles} cycles, {int(result.overflows)} overflows")
 
 
-def main(arguments: list[str], design: Path = DESIGN) -> int:
+def main(arguments: list[str]) -> int:
     settings = SMALL_ARRAY | {key: value for key, _, value in (argument.partition("=") for argument in arguments)}
     try:
         spec = hwsim.accelerator("int8", settings).spec
@@ -140,8 +139,10 @@ def main(arguments: list[str], design: Path = DESIGN) -> int:
     runner = get_runner("icarus")
     with tempfile.TemporaryDirectory() as build:
         common = {"hdl_toplevel": "accelerator", "build_dir": build}
-        runner.build(sources=sorted(design.glob("*.v")), parameters=parameters, timescale=("1ns", "1ns"), **common)
-        report = runner.test("scoreboard", extra_env={"SCOREBOARD_SETTINGS": json.dumps(settings)}, **common)
+        runner.build(sources=sorted(DESIGN.glob("*.v")), parameters=parameters, timescale=("1ns", "1ns"), **common)
+        # Left alone, cocotb spends seconds rewriting the asserts of every library that hwsim imports.
+        environment = {"SCOREBOARD_SETTINGS": json.dumps(settings), "COCOTB_REWRITE_ASSERTION_FILES": "scoreboard.py"}
+        report = runner.test("scoreboard", extra_env=environment, **common)
         tests, failures = get_results(report)
     return int(failures > 0 or tests == 0)
 
