@@ -99,11 +99,12 @@ def test_real_layers_pass_in_the_predicted_cycles(layer, is_narrow, request, tmp
 
 @pytest.fixture(scope="module")
 def vectors(tmp_path_factory):
-    """Exports of the directed vectors: one of each case by its name, and one of them all."""
+    """Exports of the directed vectors: all of them, and by its name each case that a bug needs."""
     folder, cases = tmp_path_factory.mktemp("directed"), list(directed(hwsim.accelerator("int8", SETTINGS).spec))
     write_export(folder / "all", cases, TILES)
     for case in cases:
-        write_export(folder / case.name, [case], TILES)
+        if any(case.name == bug.case for bug in BUGS.values()):
+            write_export(folder / case.name, [case], TILES)
     return folder
 
 

@@ -21,6 +21,7 @@ from cocotb_tools.runner import get_runner
 from design_parameters import DESIGN, Unsupported, design_parameters, integer_format
 
 import hwsim
+from hwsim.spec import load_spec
 
 JOBS, MOST_ROWS = 12, 8
 SMALL_ARRAY = {"array.rows": 4, "array.cols": 6}
@@ -130,7 +131,7 @@ async def random_products_match_hwsim(dut: Any) -> None:
 def main(arguments: list[str]) -> int:
     settings = SMALL_ARRAY | {key: value for key, _, value in (argument.partition("=") for argument in arguments)}
     try:
-        spec = hwsim.accelerator("int8", settings).spec
+        spec = load_spec("int8", settings)
         formats = spec.inputs.format, spec.weights.format, spec.outputs.format
         parameters = design_parameters(spec.to_dict(), *map(integer_format, formats), MOST_ROWS)
     except (hwsim.HwsimError, Unsupported) as error:
