@@ -16,11 +16,14 @@ lint: .venv/.dev
 	$(BIN)/mypy -p hwsim
 	$(BIN)/lint-imports
 
-# PHOTOS is a folder that holds eval/ and calibration/.
+# PHOTOS is a folder that holds eval/ and calibration/, and TENSOR_CORES one that holds the recordings.
 benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.datapaths
+	$(BIN)/python -m benchmarks.dumps
+	$(BIN)/python -m benchmarks.identify $(TENSOR_CORES)
+	$(BIN)/python -m benchmarks.rtl $(PHOTOS)
 	$(BIN)/python -m benchmarks.accuracy $(PHOTOS)
 	$(BIN)/python -m benchmarks.format_accuracy $(PHOTOS)
 	$(BIN)/python -m benchmarks.pt2e $(PHOTOS)

@@ -68,7 +68,7 @@ def needing_extra(extra: str, task: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise HwsimError(f'{task} needs the {extra} extra: pip install ".[{extra}]" in hwsim\'s folder') from error
+        raise HwsimError(f'{task} needs an extra: run pip install ".[{extra}]" in a clone of hwsim') from error
 
 
 def first_line(error: BaseException) -> str:

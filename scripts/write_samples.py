@@ -12,6 +12,9 @@ from hwsim.models.resnet import ResNet
 from hwsim.models.vit import VisionTransformer
 from hwsim.models.zoo import load_digits
 from hwsim.spec.model import VERSION as SPEC_VERSION
+from hwsim.verify.exports import Layout, write_export
+from hwsim.verify.exports.manifest import VERSION as EXPORT_VERSION
+from hwsim.verify.vectors import Workload
 
 SAMPLES = Path(__file__).parent.parent / "tests" / "samples"
 
@@ -30,10 +33,20 @@ class Both(nn.Module):
         return self.resnet(x) + self.vit(x)
 
 
+def write_export_sample(folder: Path) -> None:
+    sim, image = hwsim.load(SAMPLES / "program-v1.hwsim"), load_digits("test")[0][:1]
+    trace = sim.trace(image, layers=["resnet.conv1", "*.scores"])
+    write_export(folder, map(Workload.from_trace, trace.layers), Layout(word_bits=128))
+
+
 def main() -> None:
-    program = SAMPLES / f"program-v{PROGRAM_VERSION}.hwsim"
-    if program.exists():
-        raise SystemExit(f"{program} exists")
+    if not (export := SAMPLES / f"export-v{EXPORT_VERSION}").exists():
+        write_export_sample(export)
+    if not (program := SAMPLES / f"program-v{PROGRAM_VERSION}.hwsim").exists():
+        write_program_sample(program)
+
+
+def write_program_sample(program: Path) -> None:
     torch.manual_seed(0)
     rules = {"resnet.layer2": {"accumulator.bits": 16}, "*.fc1": {"inputs.dynamic": True, "weights.format": "int6"}}
     chip = hwsim.accelerator("int8", {"layers": rules})

@@ -50,8 +50,8 @@ def recover(start, chip):
 def mispredicted(found, chip, seed=99):
     """Of fresh directed vectors, made for either spec: (outputs that the find gets wrong, all)."""
     wrong = total = 0
-    for case in (*directed(chip, seed), *directed(found.accelerator, seed)):
-        ours, theirs = (case.on(spec).solved().tensors for spec in (found.accelerator.spec, chip.spec))
+    for case in (*directed(chip, seed), *directed(found, seed)):
+        ours, theirs = (case.on(spec).solved().tensors for spec in (found.spec, chip.spec))
         differs = np.any([ours[name].stored != theirs[name].stored for name in RESULTS if name in ours], axis=0)
         wrong, total = wrong + int(differs.sum()), total + differs.size
     return wrong, total

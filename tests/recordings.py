@@ -58,3 +58,11 @@ def read_all(folder):
         if entry["layout"] == "vector":
             a, b, c, d = a[:, None], b[:, None], c[:, None, None], d[:, None, None]
         yield Recording(entry["file"], "ada-fp8", settings, a, b.swapaxes(1, 2), c, d)
+
+
+def identify_flags(results):
+    """For `hwsim identify`: a set's raw files, and a start that has nothing but its formats."""
+    kind, files = results.parent.name, results.parent.glob("[abc]_*")
+    formats = {f"{side}.format": TYPES.get(kind, kind) for side in ("inputs", "weights")}
+    settings = (f"--set={key}={name}" for key, name in (formats | {"accumulator.format": results.stem[-4:]}).items())
+    return [*(f"--{file.name[0]}={file}" for file in files), f"--measured={results}", "--hw=fp16", *settings]

@@ -173,5 +173,7 @@ def _verdict(found: "Comparison") -> Iterator[str]:
     for finding in found.findings[:_SHOWN_FINDINGS]:
         share = f" ({finding.explains:.0%} of the mismatches)" if finding.explains else ""
         yield f"{'Cause' if finding.explains >= 0.5 else 'Clue'}: {finding.text}{share}"
+    if any(finding.kind == "datapath" for finding in found.findings):
+        yield "hwsim identify says which other settings would fit as well."
     if any(one.is_diagnosed for one in found.differences) and not any(x.explains >= 0.5 for x in found.findings):
         yield "No known pattern explains this." + " hwsim identify searches further." * bool(found.dumps)

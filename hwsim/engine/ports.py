@@ -98,7 +98,7 @@ class Reals:
     def of(cls, x: QTensor, port: Operands, name: str, k_axes: tuple[int, ...]) -> tuple["Reals", Array]:
         """With the scale that is left for after the sum. The first of `k_axes` is the one that blocks run along."""
         size, length = group_size(x, k_axes), x.shape[k_axes[0]]
-        if size == 1 and port.block_size != 1 and x.stored.size:
+        if size == 1 and port.block_size != 1 and x.stored.size and x.block != (1,) * x.ndim:
             raise OperandError(f"the blocks of {name} do not run along k; quantize it with axis={k_axes[0]}")
         if not x.stored.size:
             return cls(QTensor.from_storage(x.stored, x.format, 1.0, 0), port, None), np.ones((1,) * x.ndim)

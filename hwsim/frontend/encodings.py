@@ -39,7 +39,9 @@ def encoded(
         if not getattr(port, "dynamic", False):
             seen = builder.distribution(node, name)
             outer = fmt.tensor_scale_for(np.asarray(headroom * float(max(-seen.low, seen.high)))).item()
-    size = math.gcd(size, channels) if channels > 1 and channels % size else size
+    if channels > 1 and channels % size:
+        common = math.gcd(size, channels)
+        size = common if common > 1 else max(n for n in range(1, min(size, channels) + 1) if channels % n == 0)
     rule = replace(port.rule, calibration=Calibration.MINMAX)
     return builder.emit("encode_blocks", what, Place.CONVERSION, floats, rule, axis, size, outer), outer
 

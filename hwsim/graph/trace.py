@@ -67,6 +67,10 @@ class LayerTrace:
 class Trace(dict[str, Any]):
     """`LayerTrace`s and `OpTrace`s by name, in the order in which they ran."""
 
+    @property
+    def layers(self) -> list[LayerTrace]:
+        return [one for one in self.values() if isinstance(one, LayerTrace)]
+
     def __missing__(self, name: str) -> Any:
         raise UnknownNameError(f"nothing is called '{name}' in this trace; {suggest(str(name), self)}")
 

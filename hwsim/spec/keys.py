@@ -39,12 +39,13 @@ def flatten(given: Mapping[Any, Any], allowed: tuple[str, ...] = ()) -> Settings
 def _leaves(given: Mapping[Any, Any], prefix: str, known: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
-        inner = [candidate for candidate in known if candidate.startswith(key + ".")]
         if key in known:
             if isinstance(value, Mapping | list | set):
                 raise SpecError(f"{key} takes a single value, not a list or a section")
             yield key, value
-        elif inner and isinstance(value, Mapping):
+            continue
+        inner = [candidate for candidate in known if candidate.startswith(key + ".")]
+        if inner and isinstance(value, Mapping):
             yield from _leaves(value, key + ".", known)
         elif inner:
             raise SpecError(f"{key} is a section; set one of its keys, such as {inner[0]}")

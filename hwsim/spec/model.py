@@ -128,7 +128,14 @@ class Spec(Datapath):
 
     def flat(self) -> Settings:
         """Every setting but the layer rules and the formats' definitions, by dotted key."""
-        return flatten(self.model_dump(mode="json", exclude=_BESIDE_THE_KEYS), DOCUMENT_KEYS)
+        return dict(self._flat)
+
+    @cached_property
+    def _flat(self) -> Settings:
+        settings: Settings = {}
+        for name, value in self.model_dump(mode="json", exclude=_BESIDE_THE_KEYS).items():
+            settings |= {f"{name}.{key}": x for key, x in value.items()} if isinstance(value, dict) else {name: value}
+        return settings
 
     def for_layer(self, name: str, kind: str) -> "Spec":
         """The spec that one layer runs on. A product of two activations has `inputs.format` on both sides."""

@@ -71,7 +71,7 @@ class Word:
     def patterns(self, stored: Array) -> Array:
         """The low `bits` of two's complement."""
         if self.bits > 64 or stored.dtype == object:
-            wide = np.asarray(stored.astype(object) % (1 << self.bits), object)
+            wide = np.array([int(x) % (1 << self.bits) for x in stored.flat], object).reshape(stored.shape)
             return wide if self.bits > 64 else wide.astype(pattern_dtype(self.bits))
         return np.asarray(stored.astype(pattern_dtype(self.bits)) & (1 << self.bits) - 1)
 

@@ -18,24 +18,16 @@ from hwsim.verify.vectors import Signal, Workload
 
 _EFFORT, _MOST_OUTPUTS, _MOST_PRODUCTS = 400, 4096, 2_000_000
 _SURE, _LIKELY = 0.99, 0.9
-_BEYOND_A_SPEC = (
-    "transposed",
-    "shifted",
-    "lane_order",
-    "byte_order",
-    "bit_order",
-    "constant",
-    "dead_row",
-    "dead_column",
-)
+_LIKE_A_SPEC = ("clamped", "wrapped", "offset", "bit_shift", "zero_sign", "nan_code")
 
 
 def patterns(pair: Pair) -> list[Finding]:
     """The most telling first. Observations are left out where something accounts for every mismatch."""
     found = [finding for look in (places.dead_lines, mishandling, places.stuck_bits) if (finding := look(pair))]
-    is_sure = any(one.explains >= _SURE and one.kind != "stuck_bit" for one in found)
+    # In few outputs, a fault inside the array can pass for one of these.
+    is_sure = any(one.explains >= _SURE and one.kind not in ("stuck_bit", "dead_row", "constant") for one in found)
     if not is_sure and pair.case is not None and pair.tensor == "accumulators":
-        found += filter(None, [array_fault(pair, pair.case.workload())])
+        found = [*filter(None, [array_fault(pair, pair.case.workload())]), *found]
     if not any(one.explains >= _SURE for one in found):
         found += [*places.confinement(pair), *places.sizes(pair)]
     return sorted(found, key=lambda one: -round(one.explains, 2))
@@ -58,7 +50,7 @@ def overall(differences: Iterable[Difference]) -> list[Finding]:
 
 def is_settled(findings: Sequence[Finding]) -> bool:
     """Whether the cause is known to be one that no setting of a spec gives."""
-    return any(one.explains >= _SURE and one.kind in _BEYOND_A_SPEC for one in findings)
+    return any(one.explains >= _SURE and one.kind not in _LIKE_A_SPEC for one in findings)
 
 
 def arithmetic_of(spec: Spec) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """Faults inside an integer array, found by what each would add to the sums of these operands."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,12 +9,15 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.engine import ports
 from hwsim.formats import IntegerFormat
+from hwsim.formats.spans import span_of
+from hwsim.spec import Spec
 from hwsim.verify.comparison.pair import Finding, Pair, spaced
-from hwsim.verify.vectors import Workload
+from hwsim.verify.vectors import Signal, Workload
+from hwsim.verify.vectors.bench import saturating
 from hwsim.verify.words import Word
 
-_MOST_OUTPUTS, _MOST_PRODUCTS = 512, 200_000
-_LEAST_SHARE, _LEAST_OUTPUTS = 0.7, 4
+_MOST_OUTPUTS, _MOST_PRODUCTS = 256, 50_000
+_LEAST_SHARE, _FOLLOWED = 0.7, 3
 
 
 class Fault(NamedTuple):
@@ -24,29 +28,57 @@ class Fault(NamedTuple):
     details: dict[str, Any]
 
 
+class _Suspect(NamedTuple):
+    fault: Fault
+    where: str
+    place: dict[str, int]
+    outputs: Array | bool
+    """Those that it touches."""
+    slots: slice
+
+
 def array_fault(pair: Pair, workload: Workload) -> Finding | None:
-    """Outputs that overflow are left out, since a register's limit hides what a fault adds."""
+    """Suspects are ranked as if nothing overflowed. The likeliest are then run through the registers."""
     spec, sizes, point = workload.spec, workload.sizes, workload.spec.fraction_bits
-    is_narrow = sum(workload.tensors[side].word.bits for side in ("inputs", "weights")) + sizes.k.bit_length() < 58
-    if not spec.is_integer or spec.product.multiplier or len(set(point[:4])) > 1 or not is_narrow:
+    bits = sum(span_of(port.number_format).most.bit_length() + 1 for port in (spec.inputs, spec.weights))
+    if not spec.is_integer or spec.product.multiplier or len(set(point[:4])) > 1 or bits + sizes.k.bit_length() > 60:
         return None
     most = max(min(_MOST_OUTPUTS, _MOST_PRODUCTS // sizes.k), 16)
     right = ~pair.wrong if pair.known is None else ~pair.wrong & pair.known
-    flat = np.concatenate([spaced(np.flatnonzero(mask), most) for mask in (pair.wrong, right)])
-    at = np.unravel_index(flat, pair.wrong.shape)
+    at = np.unravel_index(np.concatenate([spaced(np.flatnonzero(x), most) for x in (pair.wrong, right)]), right.shape)
     expected, measured = (x[at].astype(np.int64) for x in pair.matrices)
-    is_clean = (workload.dots(*at).sums().overflow_map().ravel() == 0) & ~np.isin(measured, pair.word.limits)
-    at, errors = tuple(index[is_clean] for index in at), (measured - expected)[is_clean]
-    if np.count_nonzero(errors) < _LEAST_OUTPUTS:
-        return None
-    dots, best = workload.dots(*at), None
-    for fault in _faults(dots):
-        for where, place, added in _placed(pair, fault.change, at, errors != 0):
-            is_hit = added == errors
-            share = float(is_hit[errors != 0].mean())
-            if share >= _LEAST_SHARE and is_hit.mean() >= _LEAST_SHARE and (best is None or is_hit.mean() > best[0]):
-                best = is_hit.mean(), _finding(fault, where, place, share)
-    return best and best[1]
+    dots, is_wrong = workload.dots(*at), measured != expected
+    products, faults = _faults(dots)
+    suspects = [suspect for fault in faults for suspect in _placed(pair, fault, at, is_wrong)]
+    hits = [
+        np.count_nonzero(expected + one.fault.change[:, one.slots].sum(1) * one.outputs == measured) for one in suspects
+    ]
+    likeliest = {*np.argsort(np.negative(hits), kind="stable")[:_FOLLOWED].tolist()}
+    best, fewest = None, (1 - _LEAST_SHARE) * int(is_wrong.sum())
+    for number, one in enumerate(suspects):
+        if number in likeliest or not (one.place or one.fault.kind == "stuck_bit"):
+            change = np.zeros_like(products)
+            change[:, one.slots] = one.fault.change[:, one.slots] * np.reshape(one.outputs, (-1, 1))
+            is_missed = _through_the_registers(dots, products, change, expected) != measured
+            if is_missed.sum() < fewest and len(set(measured[is_wrong & ~is_missed].tolist())) > 1:
+                best, fewest = _finding(*one[:3], float(np.mean(~is_missed[is_wrong]))), int(is_missed.sum())
+    return best
+
+
+def _through_the_registers(dots: Workload, products: Array, change: Array, expected: Array) -> Array:
+    """Each product becomes an operand that meets a 1. Those too wide for that are taken not to overflow."""
+    if np.abs(faulty := products + change).max() >= 1 << 31:
+        return np.asarray(expected + change.sum(axis=1))
+    tensors = {name: dots.tensors[name] for name in ("start", "bias") if name in dots.tensors}
+    tensors["inputs"] = Signal(faulty[:, None], Word(32))
+    tensors["weights"] = Signal(np.ones((*faulty.shape, 1), np.int8), Word(2))
+    return Workload(dots.name, _adding(dots.spec), tensors).sums().registers.ravel()
+
+
+@lru_cache(maxsize=16)
+def _adding(spec: Spec) -> Spec:
+    formats = {"inputs.format": "int32", "weights.format": "int2"}
+    return saturating(spec).updated(formats | {"accumulator.fraction_bits": None, "partial.fraction_bits": None})
 
 
 def _finding(fault: Fault, where: str, place: dict[str, int], share: float) -> Finding:
@@ -56,13 +88,11 @@ def _finding(fault: Fault, where: str, place: dict[str, int], share: float) -> F
     return Finding(kind, f"{where or 'the whole array'} is dead: it adds none of its products", share, place)
 
 
-def _placed(
-    pair: Pair, change: Array, at: tuple[Array, ...], is_wrong: Array
-) -> Iterator[tuple[str, dict[str, int], Array]]:
-    """What a fault adds to each output if it is everywhere, in one row or column of the array, or in one PE."""
+def _placed(pair: Pair, fault: Fault, at: tuple[Array, ...], is_wrong: Array) -> Iterator[_Suspect]:
+    """A fault may be everywhere, in one row or column of the array, or in one PE."""
     assert pair.case is not None
-    rows, whole = pair.case.spec.array.rows, change.sum(axis=1)
-    yield "", {}, whole
+    rows, all_of_k = pair.case.spec.array.rows, slice(None)
+    yield _Suspect(fault, "", {}, True, all_of_k)
 
     def suspect(edge: str) -> tuple[int, Array]:
         axis, period = pair.array_index(edge)  # type: ignore[misc]
@@ -70,18 +100,20 @@ def _placed(
         return line, at[axis] % period == line
 
     col, in_col = suspect("col")
-    yield f"array column {col}", {"col": col}, whole * in_col
+    yield _Suspect(fault, f"array column {col}", {"col": col}, in_col, all_of_k)
+    by_row: dict[int, tuple[Array | bool, slice]]
     if pair.array_index("row") is None:
-        by_row = {row: change[:, row::rows].sum(axis=1) for row in range(min(rows, change.shape[1]))}
+        by_row = {row: (True, slice(row, None, rows)) for row in range(min(rows, fault.change.shape[1]))}
     else:
         row, in_row = suspect("row")
-        by_row = {row: whole * in_row}
-    for row, added in by_row.items():
-        yield f"array row {row}", {"row": row}, added
-        yield f"PE ({row}, {col})", {"row": row, "col": col}, added * in_col
+        by_row = {row: (in_row, all_of_k)}
+    for row, (outputs, slots) in by_row.items():
+        yield _Suspect(fault, f"array row {row}", {"row": row}, outputs, slots)
+        yield _Suspect(fault, f"PE ({row}, {col})", {"row": row, "col": col}, outputs & in_col, slots)
 
 
-def _faults(dots: Workload) -> Iterator[Fault]:
+def _faults(dots: Workload) -> tuple[Array, Iterator[Fault]]:
+    """With the products as they should be."""
     spec, count = dots.spec, dots.sizes.g
     tensors = {side: dots.operand(side) for side in ("inputs", "weights")}
     codes = {
@@ -89,7 +121,11 @@ def _faults(dots: Workload) -> Iterator[Fault]:
         for side, x in tensors.items()
     }
     a, b = (codes[side] - x.zero_point.reshape(-1, 1) for side, x in tensors.items())
-    products, k = a * b, np.arange(a.shape[1])
+    return a * b, _changes(dots, codes, a, b)
+
+
+def _changes(dots: Workload, codes: dict[str, Array], a: Array, b: Array) -> Iterator[Fault]:
+    spec, products, k = dots.spec, a * b, np.arange(a.shape[1])
     yield Fault("dead", "", -products, {})
     yield Fault(
         "missing_product", "the last product of each sum is missing", -products * (k == k[-1]), {"k": int(k[-1])}
@@ -99,7 +135,7 @@ def _faults(dots: Workload) -> Iterator[Fault]:
         bias, rows = dots.tensors["bias"].stored.reshape(-1, 1).astype(np.int64), spec.array.rows
         yield Fault("bias", "the bias is missing", -bias * (k == 0), {})
         yield Fault("bias", "the bias is added again with each tile along k", bias * (k % rows == 0) * (k > 0), {})
-    width = sum(dots.tensors[side].word.bits for side in tensors)
+    width = sum(dots.tensors[side].word.bits for side in codes)
     for bits in (width, width + 1, width - 1):
         text = f"negative products are not sign-extended from {bits} bits"
         yield Fault("sign_extension", text, (products < 0).astype(np.int64) << bits, {"bits": bits})

@@ -12,8 +12,9 @@ _LISTED, _LEAST_MISMATCHES = 8, 3
 _EDGES = {"row": "row", "col": "column"}
 
 
-def listed(numbers: list[int]) -> str:
-    return ", ".join(map(str, numbers[:_LISTED])) + f" and {len(numbers) - _LISTED} more" * (len(numbers) > _LISTED)
+def named(name: str, numbers: list[int]) -> str:
+    more = f" and {len(numbers) - _LISTED} more" * (len(numbers) > _LISTED)
+    return f"{name}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_LISTED]))}{more}"
 
 
 def lines_of(pair: Pair) -> Iterator[tuple[str, str, int, int]]:
@@ -48,7 +49,7 @@ def dead_lines(pair: Pair) -> Finding | None:
             (folded(differs, axis, period) == 0) & (counts >= min(_LEAST_MISMATCHES, max(expected.size // period, 2)))
         )
         if (share := counts[dead].sum() / total) >= 0.5:
-            text = f"{name} {listed(dead.tolist())} is dead: it gives {value} throughout"
+            text = f"{named(name, dead.tolist())} {'are' if len(dead) > 1 else 'is'} dead, at {value} throughout"
             return Finding(f"dead_{kind}", text, float(share), {f"{kind}s": dead.tolist(), "of": name.split()[0]})
     return None
 
@@ -70,14 +71,17 @@ def stuck_bits(pair: Pair) -> Finding | None:
         within = np.isin(np.arange(wrong.shape[axis]) % period, lines).reshape(
             [-1 if i == axis else 1 for i in range(3)]
         )
-        scopes.append((f" in {name} {listed(lines.tolist())}", {f"{kind}s": lines.tolist()}, within))
+        scopes.append((f", in {named(name, lines.tolist())}", {f"{kind}s": lines.tolist()}, within))
     for where, details, within in scopes:
         held = measured[known & within] & flipped
         if (held == held[0]).all() and len(held) > 2 * _LEAST_MISMATCHES:
             levels = [int(held[0]) >> bit & 1 for bit in bits]
             at = ", ".join(f"bit {bit} is stuck at {level}" for bit, level in zip(bits[:_LISTED], levels, strict=False))
             return Finding(
-                "stuck_bit", f"{at}{where} of the {pair.tensor}", 1.0, {"bits": bits, "levels": levels, **details}
+                "stuck_bit",
+                f"of the {pair.tensor}, {at}{where}",
+                1.0,
+                {"of": pair.tensor, "bits": bits, "levels": levels, **details},
             )
     return None
 
@@ -92,7 +96,7 @@ def confinement(pair: Pair) -> Iterator[Finding]:
             seen.add(kind)
             yield Finding(
                 f"confined_to_{kind}s",
-                f"all mismatches lie in {name} {listed(lines)}",
+                f"all mismatches lie in {named(name, lines)}",
                 0,
                 {f"{kind}s": lines, "of": name.split()[0]},
             )

@@ -120,7 +120,7 @@ def _results(case: Workload, spec: Spec, names: Sequence[str]) -> object:
 
 
 def explain(
-    start: Spec, evidence: Sequence[Evidence], effort: int = EFFORT, notes: Sequence[str] = ()
+    start: Spec, evidence: Sequence[Evidence], effort: int | None = None, notes: Sequence[str] = ()
 ) -> Identification:
     """The spec that explains the evidence with the fewest changes from `start` that the search comes upon."""
     evidence = [one for one in evidence if one.count]
@@ -133,7 +133,7 @@ def explain(
             part for one in evidence if (part := one.of_the_array() if stage == "array" else one.of_the_output_stage())
         ]
         if parts and (stage == "array" or spec.is_integer):
-            search = Search(start if stage == "array" else spec, parts, effort)
+            search = Search(start if stage == "array" else spec, parts, EFFORT if effort is None else effort)
             spec = search.run(spec, space.parts_of(spec, search.clues) if stage == "array" else space.OUTPUT_STAGE)
             tried += search.tried
     total = sum(one.count for one in evidence)

@@ -7,9 +7,10 @@ from typing import Any
 
 from hwsim.arith.modes import Rounding
 from hwsim.formats import IntegerFormat
+from hwsim.formats.spans import span_of
 from hwsim.spec import Spec
 from hwsim.spec.keys import Settings
-from hwsim.spec.sections import EXACT
+from hwsim.spec.sections import EXACT, ZeroPoints
 from hwsim.spec.stages import product_span
 from hwsim.verify.identification.evidence import Clues
 
@@ -38,7 +39,10 @@ def _all_sizes(depth: int) -> list[int]:
 
 
 def _product_bits(spec: Spec) -> int:
-    return product_span(spec).most.bit_length() + 1 - spec.product.drop_bits
+    most = product_span(spec).most
+    if spec.zero_points is not ZeroPoints.SUBTRACT and spec.product.multiplier is None:
+        most = span_of(spec.inputs.number_format).most * span_of(spec.weights.number_format).most
+    return most.bit_length() + 1 - spec.product.drop_bits
 
 
 def _sum_bits(spec: Spec, terms: int) -> int:
@@ -68,10 +72,12 @@ def _drops(spec: Spec, clues: Clues) -> range:
 def _product_rounding(spec: Spec, clues: Clues) -> Iterator[Settings]:
     for move in ({"product.drop_bits": 0}, *each(product__drop_bits=_drops(spec, clues), product__rounding=ROUNDINGS)):
         yield move
-        # A width that was read off the values was in the old last place.
-        moved = spec.accumulator.bits + spec.product.drop_bits - move["product.drop_bits"]
-        if clues.in_values and moved != spec.accumulator.bits and spec.accumulator.format is None:
-            yield move | {"accumulator.bits": moved}
+        # Widths that were found so far were counted from the old last place.
+        if clues.in_values and (fewer := move["product.drop_bits"] - spec.product.drop_bits):
+            widths = {"product.bits": spec.product.bits, "partial.bits": spec.partial.bits}
+            narrower = {key: bits - fewer for key, bits in widths.items() if bits}
+            yield move | narrower
+            yield move | narrower | {"accumulator.bits": spec.accumulator.bits - fewer}
 
 
 def _product_register(spec: Spec, clues: Clues) -> Iterator[Settings]:

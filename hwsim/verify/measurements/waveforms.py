@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hwsim.errors import DataError, FileError, first_line, suggest
+from hwsim.errors import DataError, first_line, needing_extra, suggest
 from hwsim.verify.measurements.contents import Numbers, Patterns
 from hwsim.verify.measurements.reading import MAX_WORD_BITS, Reading, check_size
 from hwsim.verify.measurements.text import opened
@@ -69,10 +69,8 @@ def read_signal(path: str, reading: Reading) -> Patterns | Numbers:
 
 
 def _tokens(path: str) -> Iterator[tuple[str, Any]]:
-    try:
+    with needing_extra("rtl", f"reading {path}"):
         from vcd.reader import VCDParseError, tokenize
-    except ImportError as error:
-        raise FileError(f'reading {path} needs pyvcd: pip install ".[rtl]"') from error
     with opened(path) as file:
         try:
             for token in tokenize(file):

@@ -78,12 +78,12 @@ class Unrolling:
         taps = convolution_taps(spec.convolution, *filter_shape[1:])
         if not blocks:
             return cls(taps, convolution_slots(spec.convolution, *filter_shape[1:]), None, window, groups)
-        # Blocks start again at each tap. Those of matrices have one length, of 2 or more, so short ones are filled.
+        # Blocks start again at each tap. Those of matrices have one length, so short ones are filled.
         names = np.array([taps.row, taps.col, *(taps.channel // size for size in blocks)])
         is_first = np.append(True, (names[:, 1:] != names[:, :-1]).any(axis=0))
         number = np.cumsum(is_first) - 1
         within = np.arange(len(number)) - np.flatnonzero(is_first)[number]
-        length = max(int(within.max()) + 1, 2)
+        length = int(within.max()) + 1
         slots = number * length + within
         return cls(taps._replace(slot=slots), int(slots[-1]) + 1, length, window, groups)
 

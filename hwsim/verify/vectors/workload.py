@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array, as_float64
+from hwsim.arith.rounding import signed_range
 from hwsim.engine.accelerator import backend_named
 from hwsim.engine.grid import Grid
 from hwsim.engine.matmul import MatrixProduct
@@ -109,6 +110,7 @@ class Workload:
         if self.spec.is_integer:
             waits = self.spec.bias.position is BiasPosition.OUTPUT and "bias" in tensors
             bias = tensors["bias"].stored.astype(np.int64) if waits else np.zeros((1, 1, 1), np.int64)
+            bias = np.clip(bias, *signed_range(self.spec.bias.bits))
             x = backend.read_out(stage, accumulators.stored.astype(np.int64), bias)[0]
             if grid is not None:
                 draws = tensors["draws"].stored.astype(np.int64) if "draws" in tensors else None
