@@ -80,12 +80,14 @@ BUGS = {
         {"kind": "sign_extension", "bits": 16},
     ),
     "inputs read as unsigned": Bug(
-        "products", [("pe.v", "INPUT_SIGNED != 0 && a_in[INPUT_BITS-1]", "1'b0")], datapath("inputs.format", "uint8")
+        "products",
+        [("pe.v", "INPUT_SIGNED != 0 && a_in[INPUT_BITS-1]", "1'b0")],
+        {"kind": "signedness", "of": "inputs"},
     ),
     "weights read as unsigned": Bug(
         "products",
         [("pe.v", "WEIGHT_SIGNED != 0 && weight[WEIGHT_BITS-1]", "1'b0")],
-        datapath("weights.format", "uint8"),
+        {"kind": "signedness", "of": "weights"},
     ),
     "result bus bit stuck at 1": Bug(
         "random",
