@@ -252,7 +252,7 @@ def test_c_headers_compile_together(tmp_path):
     [
         (lambda m: m.update(version=2), "exports of version 1"),
         (lambda m: m["topology"].update(path="../x.csv"), "damaged: topology.path"),
-        (lambda m: m["cases"][0]["tensors"]["inputs"].update(shape=[1, 3, 3]), "inputs.hex"),
+        (lambda m: m["cases"][0]["tensors"]["inputs"].update(shape=[1, 3, 4]), "does not fit the files"),
         (lambda m: m["cases"][0]["tensors"]["inputs"]["files"]["hex"].update(sha256="0"), "has changed"),
     ],
 )

@@ -103,7 +103,7 @@ def _from_export(
     start, evidence, others = found[0].case.spec, [], []
     for case, own in groupby(found, lambda dump: dump.case):
         if arithmetic_of(case.spec) == arithmetic_of(start):
-            evidence.append(evidence_of([dump.read(reading) for dump in own], case.workload()))
+            evidence.append(evidence_of([dump.read(reading) for dump in own], case.workload(with_results=False)))
         else:
             others.append(case.name)
     unknown = sum(int((~one.known).sum()) for one in evidence if one.known is not None)

@@ -54,7 +54,7 @@ def trace(
         refuse_to_overwrite(vcd)
     if is_export(source):
         cases = open_export(source).matching(patterns)
-        workload = _the_one(layer, [case.name for case in cases], lambda i: cases[i].workload())
+        workload = _the_one(layer, [case.name for case in cases], lambda i: cases[i].workload(with_results=False))
         if hw or changes:
             workload = workload.on(options.respecified(workload.spec, hw, changes))
     else:

@@ -27,7 +27,7 @@ def patterns(pair: Pair) -> list[Finding]:
     # In few outputs, a fault inside the array can pass for one of these.
     is_sure = any(one.explains >= _SURE and one.kind not in ("stuck_bit", "dead_row", "constant") for one in found)
     if not is_sure and pair.case is not None and pair.tensor == "accumulators":
-        found = [*filter(None, [array_fault(pair, pair.case.workload())]), *found]
+        found = [*filter(None, [array_fault(pair, pair.case.workload(with_results=False))]), *found]
     if not any(one.explains >= _SURE for one in found):
         found += [*places.confinement(pair), *places.sizes(pair)]
     return sorted(found, key=lambda one: -round(one.explains, 2))
@@ -80,7 +80,10 @@ def other_datapath(layers: Sequence[Sequence[Pair]]) -> Finding | None:
     start, evidence = cases[0].spec, []
     for case, pairs in zip(cases, layers, strict=True):
         if case is not None and arithmetic_of(case.spec) == arithmetic_of(start):
-            whole, wrong = evidence_of(pairs, case.workload()), np.any([pair.wrong for pair in pairs], axis=0)
+            whole, wrong = (
+                evidence_of(pairs, case.workload(with_results=False)),
+                np.any([pair.wrong for pair in pairs], axis=0),
+            )
             known = True if whole.known is None else whole.known
             most = max(min(_MOST_OUTPUTS, _MOST_PRODUCTS // whole.workload.sizes.k) // 2, 16)
             flat = np.concatenate([spaced(np.flatnonzero(mask & known), most) for mask in (wrong, ~wrong)])

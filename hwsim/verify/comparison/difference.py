@@ -99,11 +99,9 @@ def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
     if tolerance.is_exact and not unknown and not wrong.any():
         return found
     errors, is_differing = np.zeros(wrong.shape, np.float64), wrong.any()
-    flat = np.flatnonzero(wrong)
-    for first in range(0, len(flat), _PIECE):
-        at = np.unravel_index(flat[first : first + _PIECE], wrong.shape)
-        errors[at] = distance(pair.word, pair.matrices[0][at], pair.matrices[1][at])
-    del flat
+    step = max(_PIECE // wrong[:, 0].size, 1)
+    for rows in (np.s_[:, first : first + step] for first in range(0, wrong.shape[1], step)):
+        np.copyto(errors[rows], distance(pair.word, *(x[rows] for x in pair.matrices)), where=wrong[rows])
     is_far = np.isnan(errors)
     errors[is_far] = 0
     if tolerance.error is not None:

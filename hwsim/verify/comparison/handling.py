@@ -25,11 +25,11 @@ class Guess(NamedTuple):
 
 def mishandling(pair: Pair) -> Finding | None:
     """The guess that accounts for most mismatches, if it is right more often than the simulation is."""
-    wrong = pair.positions[pair.wrong].astype(np.int64)
+    wrong = pair.positions[pair.wrong]
     if len(wrong) < _LEAST_MISMATCHES:
         return None
     everywhere = pair.positions.reshape(-1) if pair.known is None else pair.positions[pair.known]
-    wrong, everywhere = spaced(wrong, _SAMPLE), spaced(everywhere, _SAMPLE).astype(np.int64)
+    wrong, everywhere = spaced(wrong, _SAMPLE).astype(np.int64), spaced(everywhere, _SAMPLE).astype(np.int64)
     expected, measured = pair.expected.reshape(-1), pair.measured.reshape(-1)
     plain, best = np.mean(expected[everywhere] == measured[everywhere]), None
     for guess in (*_other_numbers(pair, wrong, everywhere), *_other_places(pair, wrong)):

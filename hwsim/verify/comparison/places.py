@@ -67,7 +67,9 @@ def stuck_bits(pair: Pair) -> Finding | None:
     known = np.ones(wrong.shape, bool) if pair.known is None else pair.known
     scopes: list[tuple[str, dict[str, list[int]], Array]] = [("", {}, known)]
     for kind, name, axis, period in lines_of(pair):
-        lines = np.flatnonzero(folded(wrong, axis, period))
+        lines = np.flatnonzero(counts := folded(wrong, axis, period))
+        if len(lines) == len(counts):
+            continue
         within = np.isin(np.arange(wrong.shape[axis]) % period, lines).reshape(
             [-1 if i == axis else 1 for i in range(3)]
         )

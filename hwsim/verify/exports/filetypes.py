@@ -1,5 +1,6 @@
 """One tensor as a file of each type, and back. All text in them is ours: names come from `names.py`."""
 
+import binascii
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -62,8 +63,10 @@ def write_file(path: Path, kind: FileType, memory: Memory, stored: Array) -> Non
             file.writelines(_WRITERS[kind](memory, stored))
 
 
-def read_file(path: Path, kind: FileType, memory: Memory) -> Array:
-    """A file that `write_file` wrote, in stored form. Text goes through the reader that dumps go through."""
+def read_file(path: Path, kind: FileType, memory: Memory, as_a_dump: bool = False) -> Array:
+    """A file that `write_file` wrote, in stored form. `as_a_dump`, text is read with no knowledge of how it was."""
+    if kind is FileType.HEX and not as_a_dump:
+        return memory.unpacked(_from_hex(path, memory))
     if kind is FileType.NPY:
         array = np.load(path, allow_pickle=False)
         if memory.word.bits > 64:
@@ -90,6 +93,16 @@ def _as_npy(memory: Memory, stored: Array) -> Array:
 def _hex(words: Array, bits: int) -> Array:
     digits = _HEX_DIGITS[np.stack([words >> 4, words & 15], -1)].reshape(len(words), -1)
     return np.asarray(digits[:, -((bits + 3) // 4) :])
+
+
+def _from_hex(path: Path, memory: Memory) -> Array:
+    with open(path, "rb") as file:
+        file.readline()
+        lines = np.fromfile(file, np.uint8).reshape(memory.depth, -1)
+    digits = np.full((memory.depth, 2 * memory.packing.word_bytes), ord("0"), np.uint8)
+    digits[:, 1 - lines.shape[1] :] = lines[:, :-1]
+    del lines
+    return np.frombuffer(binascii.unhexlify(digits.data), np.uint8).reshape(memory.depth, -1)
 
 
 def _binary(words: Array, bits: int) -> Array:

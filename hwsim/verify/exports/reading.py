@@ -79,18 +79,19 @@ class Case:
         return Memory(f"{self.entry.folder}_{tensor}", word, entry.axes, entry.shape, packing)
 
     def in_file_order(self, tensor: str, kind: FileType | None = None) -> Array:
+        """A file of a given `kind` is read as a bench would read it."""
         memory, files = self.memory(tensor), self.entry.tensors[tensor].files
-        kind = kind or next(one for one in _QUICKEST_FIRST if one in files)
+        chosen = kind or next(one for one in _QUICKEST_FIRST if one in files)
         with self._trusting_the_manifest():
-            return read_file(self._checked(files[kind]), kind, memory)
+            return read_file(self._checked(files[chosen]), chosen, memory, as_a_dump=kind is not None)
 
-    def as_matrices(self, tensor: str, in_file: Array, keep_padding: bool = False) -> Array:
+    def as_matrices(self, tensor: str, in_file: Array) -> Array:
         """A tensor of a workload, from its file's order. A whole convolution's operands come back as NCHW and OIHW."""
         axes = "".join(self.entry.tensors[tensor].axes)
         with self._trusting_the_manifest():
             if self.entry.arrangement is Arrangement.TILES:
                 padded = Tiles(self.tiling, tensor, self.manifest.layout.skew).restored(in_file)
-                return padded if keep_padding else padded[self._unpadded(tensor)]
+                return padded[self._unpadded(tensor)]
             if self.entry.arrangement is Arrangement.MATRICES or tensor not in IMAGE_AXES:
                 return reordered(in_file, axes, AXES[tensor])
             own = reordered(in_file, axes, IMAGE_AXES[tensor])
@@ -102,10 +103,11 @@ class Case:
             sizes = sizes._replace(k=-(-sizes.k // (block or sizes.k)))
         return tuple(map(slice, sizes.along(AXES[tensor])))
 
-    def workload(self, keep_padding: bool = False) -> Workload:
+    def workload(self, with_results: bool = True) -> Workload:
         tensors = {
-            name: Signal(self.as_matrices(name, self.in_file_order(name), keep_padding), self.memory(name).word)
+            name: Signal(self.as_matrices(name, self.in_file_order(name)), self.memory(name).word)
             for name in self.entry.tensors
+            if with_results or name not in RESULTS
         }
         entry, images = self.entry, {}
         with self._trusting_the_manifest():
