@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from hwsim.frontend.compiler import compile
     from hwsim.frontend.simulation import Simulation, load
     from hwsim.spec import Spec
+    from hwsim.spec.devices import Device, register_device
     from hwsim.verify.identification import identify
 
 __version__ = "0.1.0"
@@ -40,6 +41,7 @@ __all__ = [
     "Accelerator",
     "BlockFormat",
     "Codebook",
+    "Device",
     "FloatFormat",
     "Format",
     "HwsimError",
@@ -62,6 +64,7 @@ __all__ = [
     "load_plugin",
     "pack",
     "quantize",
+    "register_device",
     "register_format",
     "register_multiplier",
     "set_threads",
@@ -94,6 +97,7 @@ _HOMES = {
         "unpack",
     ),
     "spec": ("Spec",),
+    "spec.devices": ("Device", "register_device"),
     "engine.accelerator": ("Accelerator", "accelerator"),
     "engine.result": ("Result",),
     "arith.threads": ("get_threads", "set_threads"),

@@ -27,11 +27,12 @@ from hwsim.engine.result import Overflows, Result
 from hwsim.engine.slow import ReferenceBackend
 from hwsim.engine.window import Window
 from hwsim.errors import HwsimError, OperandError, SlowPathWarning, SpecError, suggest
-from hwsim.files import StrPath, replacing
+from hwsim.files import StrPath
 from hwsim.formats import BlockFormat, Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.multipliers import is_findable
 from hwsim.formats.qtensor import checked_scale, checked_zero_point
-from hwsim.spec import Spec, load_spec, spec_to_yaml
+from hwsim.spec import Spec, load_spec
+from hwsim.spec.reading import save_spec
 from hwsim.spec.sections import ZeroPoints
 
 
@@ -142,8 +143,7 @@ class Accelerator:
                 raise SpecError(
                     f"a file can only name a multiplier, so register {multiplier} or save its table as .npy"
                 )
-        with replacing(path) as scratch:
-            scratch.write_text(spec_to_yaml(self.spec), encoding="utf-8")
+        save_spec(self.spec, path)
 
     def operands(
         self, a: ArrayLike, b: ArrayLike, a_axes: tuple[int, ...] = (-1,), b_axes: tuple[int, ...] = (-2,)

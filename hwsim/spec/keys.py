@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from hwsim.errors import SpecError, suggest
+from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.sections import Datapath, Section
 
 DOCUMENT_KEYS = ("version", "name", "description", "evidence")
@@ -40,7 +41,7 @@ def _leaves(given: Mapping[Any, Any], prefix: str, known: tuple[str, ...]) -> It
     for name, value in given.items():
         key = prefix + str(name).strip().lower().replace("-", "_")
         if key in known:
-            if isinstance(value, Mapping | list | set):
+            if isinstance(value, Mapping | set) or (isinstance(value, list) and key not in ARRAY_KEYS):
                 raise SpecError(f"{key} takes a single value, not a list or a section")
             yield key, value
             continue

@@ -11,12 +11,14 @@ from hwsim.formats import Format
 from hwsim.formats.definitions import read_definitions, write_definitions
 from hwsim.formats.multipliers import Multiplier, knows_formats
 from hwsim.formats.registry import key_of
-from hwsim.spec import stages
+from hwsim.spec import analog, stages
+from hwsim.spec.arrays import spelled_out
 from hwsim.spec.formats import EXACT_NAMES, BoundName, FormatName, MultiplierName, Scope, with_used
 from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest, overlaid
 from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, apply_layer_changes
 from hwsim.spec.sections import EXACT, Dataflow, Datapath, Section
+from hwsim.spec.slicing import Slicing, slicing_of
 
 VERSION = 1
 _BESIDE_THE_KEYS = {"layers", "formats", "multipliers"}
@@ -54,6 +56,15 @@ class Spec(Datapath):
         """Whether it runs as integer arithmetic. Otherwise its stages are defined on real numbers."""
         return stages.is_integer(self)
 
+    @property
+    def is_analog(self) -> bool:
+        return self.array.compute is analog.Compute.ANALOG
+
+    @cached_property
+    def slicing(self) -> Slicing:
+        """Of an analog array."""
+        return slicing_of(self)
+
     @cached_property
     def fraction_bits(self) -> stages.FractionBits:
         return stages.fraction_bits(self)
@@ -90,9 +101,15 @@ class Spec(Datapath):
         for stage in ("product", "partial", "accumulator"):
             if settings[stage]["format"] is not None:  # Its width follows, and would contradict an edited format.
                 settings[stage]["bits"] = None
+        for name in analog.SECTIONS:
+            settings[name] = _spelled_out(settings[name])
+            if not self.is_analog and getattr(self, name) == getattr(_DEFAULTS, name):
+                del settings[name]
         if definitions := write_definitions(self.scope.values(), without_code):
             heading["formats"] = definitions
-        return heading | settings | {"layers": {rule.pattern: dict(rule.settings) for rule in self.layers}}
+        return (
+            heading | settings | {"layers": {rule.pattern: _spelled_out(dict(rule.settings)) for rule in self.layers}}
+        )
 
     def updated(self, changes: Mapping[Any, Any]) -> "Spec":
         """A copy with settings changed. Keys are dotted or nested; layers.PATTERN.KEY adds a layer rule."""
@@ -108,7 +125,7 @@ class Spec(Datapath):
         if str(settings["version"]) != str(VERSION):
             raise SpecError(f"this hwsim reads specs of version {VERSION}, not {settings['version']}")
         plain = _validated(settings, scope)
-        _check_all_count(given, plain)
+        _check_all_count(given, plain, has_analog_layers=any("array.compute" in rule for rule in rules.values()))
         checked, after = list(_checked_rules(rules, settings, scope)), plain.flat()
         layers = tuple(rule for rule, _ in checked)
         names = [name for spec in (plain, *(applied for _, applied in checked)) for name in spec._names]
@@ -146,6 +163,13 @@ class Spec(Datapath):
             raise SpecError(f"layer {name}: {error}") from error
 
 
+_DEFAULTS = Datapath()
+
+
+def _spelled_out(settings: Settings) -> Settings:
+    return {key: spelled_out(value) for key, value in settings.items()}
+
+
 @lru_cache(maxsize=256)
 def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -> Spec:
     plain = spec.model_copy(update={"layers": ()})
@@ -161,6 +185,7 @@ def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -
         changes = overlaid(changes, dict(rule.settings))
         if "product.multiplier" in dict(rule.settings):
             meant_for = operands(rule.pattern == "kind:matmul")
+    changes.setdefault("array.compute", "digital" if two_activations else before["array.compute"])
     if two_activations:
         inputs = before | changes
         is_grouped = isinstance(inputs["inputs.granularity"], int)
@@ -199,14 +224,35 @@ def _merged(before: Settings, given: Settings) -> Settings:
             settings |= {key: value for name, value in fresh.items() if (key := f"{stage}.{name}") in settings}
         if fmt in given and given[fmt] is not None and given.get(bits) is None:
             given.pop(bits, None)
-    return settings | given
+    return _with_one_adc(settings, given)
+
+
+def _with_one_adc(before: Settings, given: Settings) -> Settings:
+    """An ADC's levels can be stated in several ways. A new statement drops the old one."""
+    stated = {key.removeprefix("adc.") for key, value in given.items() if key.startswith("adc.") and value is not None}
+    dropped: set[str] = set()
+    if stated & {"bits", "levels"}:
+        dropped |= {"levels", "thresholds", "values"}
+    if stated & {"low", "high"}:
+        dropped |= {"thresholds", "values"}
+    if "thresholds" in stated:
+        dropped |= {"levels", "low", "high", "values"}
+    if "range" in stated and key_of(given["adc.range"]) != "fixed":
+        dropped |= {"low", "high", "thresholds", "values"}
+    settings = before | {f"adc.{name}": None for name in dropped} | given
+    if "range" not in stated:
+        is_fixed = any(settings[f"adc.{name}"] is not None for name in ("low", "high", "thresholds"))
+        settings["adc.range"] = (
+            "fixed" if is_fixed else "full" if before["adc.range"] == "fixed" else before["adc.range"]
+        )
+    return settings
 
 
 def _kind(fmt: object) -> str:
     return "fixed" if fmt is None else EXACT if key_of(fmt) in EXACT_NAMES else "float"
 
 
-def _check_all_count(given: Settings, spec: Spec) -> None:
+def _check_all_count(given: Settings, spec: Spec, has_analog_layers: bool) -> None:
     for stage in ("product", "partial", "accumulator"):
         level, bits = getattr(spec, stage), given.get(f"{stage}.bits")
         if f"{stage}.overflow" in given and f"{stage}.bits" not in given and level.bits is None:
@@ -215,6 +261,9 @@ def _check_all_count(given: Settings, spec: Spec) -> None:
             raise SpecError(
                 f"{stage} has either bits or a format, and {level.format} has {level.bits} bits, not {bits}"
             )
+    idle = [key for key in given if key.partition(".")[0] in analog.SECTIONS]
+    if idle and not (spec.is_analog or has_analog_layers or "array.compute" in given):
+        raise SpecError(f"{idle[0]} does nothing until array.compute is analog")
     for keys, switches, is_on in _switched(spec):
         idle = [
             key for key, value in given.items() if key.startswith(keys) and value is not None and key != "tree.size"

@@ -1,5 +1,6 @@
 """Specs as YAML: presets, users' files, and KEY=VALUE settings."""
 
+import hashlib
 import os
 import re
 from collections.abc import Mapping
@@ -7,16 +8,20 @@ from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import yaml
 
 from hwsim.errors import SpecError, first_line, suggest
-from hwsim.files import StrPath, read_text
+from hwsim.files import StrPath, read_text, replacing
+from hwsim.spec.analog import ARRAY_KEYS
+from hwsim.spec.arrays import FILE_NAME, array_of, is_packed
 from hwsim.spec.keys import datapath_keys
 from hwsim.spec.model import Spec
 
 MAX_BYTES = 256_000
 MAX_DEPTH = 16
 _PRESETS = Path(__file__).parent / "presets"
+_TABLE_NAMES = {"multiplier", *(key.rpartition(".")[2] for key in ARRAY_KEYS)}
 
 
 class _Loader(yaml.SafeLoader):
@@ -42,14 +47,10 @@ class _Loader(yaml.SafeLoader):
             if key.value in seen:
                 raise SpecError(f"line {key.start_mark.line + 1}: '{key.value}' is set twice")
             seen.add(key.value)
-            if (
-                key.value.lower().endswith("multiplier")
-                and isinstance(value, yaml.ScalarNode)
-                and value.value.lower().endswith(".npy")
-            ):
-                value.value = os.path.abspath(
-                    self.folder / os.path.expanduser(value.value)
-                )  # A table lies beside the file that names it.
+            names_a_table = key.value.lower().rpartition(".")[2] in _TABLE_NAMES
+            if names_a_table and isinstance(value, yaml.ScalarNode) and FILE_NAME.fullmatch(value.value):
+                # It lies beside the file that names it.
+                value.value = os.path.abspath(self.folder / os.path.expanduser(value.value))
         return super().construct_mapping(node, deep)
 
 
@@ -136,5 +137,38 @@ def parse_assignment(assignment: str) -> tuple[str, str | None]:
     return key, None if value.lower() in ("null", "none", "~") else value
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_list(self, data: Any) -> Any:
+        is_flat = not any(isinstance(item, list | dict) for item in data)
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_flat)
+
+
+_Dumper.add_representer(list, _Dumper.represent_list)
+
+
+def _as_yaml(document: Mapping[str, Any]) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=110)
+
+
 def spec_to_yaml(spec: Spec) -> str:
-    return yaml.safe_dump(spec.to_dict(), sort_keys=False, allow_unicode=True, width=110)
+    return _as_yaml(spec.to_dict())
+
+
+def save_spec(spec: Spec, path: StrPath) -> None:
+    """Long arrays go into files beside it, named by their contents so that none replaces another spec's."""
+
+    def placed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: placed(item) for key, item in value.items()}
+        if not is_packed(value):
+            return value
+        name = f"{Path(path).stem}-{hashlib.sha256(value.encode()).hexdigest()[:12]}.npy"
+        with replacing(Path(path).with_name(name)) as scratch, open(scratch, "wb") as file:
+            np.save(file, array_of(value))
+        return name
+
+    text = _as_yaml(placed(spec.to_dict()))
+    if len(text.encode()) > MAX_BYTES:
+        raise SpecError(f"this spec's file would pass the limit of {MAX_BYTES:,} bytes")
+    with replacing(path) as scratch:
+        scratch.write_text(text, encoding="utf-8")

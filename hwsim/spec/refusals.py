@@ -6,6 +6,8 @@ from hwsim.arith.modes import Overflow, Rounding
 from hwsim.formats import BlockFormat, IntegerFormat
 from hwsim.formats.spans import is_cast, least_normal
 from hwsim.spec import stages
+from hwsim.spec.analog import Compute
+from hwsim.spec.analog_refusals import analog_refusals
 from hwsim.spec.sections import EXACT, Addend, BiasPosition, Datapath, ZeroPoints
 
 MAX_ROUNDED_TREE = 1 << 12
@@ -30,6 +32,8 @@ def refusals(spec: Datapath) -> Iterator[str]:
         spec.product.multiplier.table(spec.inputs.number_format, spec.weights.number_format)  # It raises if unfit.
     for stage in ("product", "tree", "partial", "accumulator"):
         yield from (f"{stage}.{reason}" for reason in _of_one_stage(spec, stage))
+    if spec.array.compute is Compute.ANALOG:
+        yield from analog_refusals(spec)
     yield from _of_the_fused_unit(spec)
     yield from _of_integers(spec) if stages.is_integer(spec) else _of_reals(spec)
 

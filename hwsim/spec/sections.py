@@ -1,12 +1,10 @@
 """The sections of a spec. docs/spec.md explains each key, and docs/arithmetic.md what it does to the bits."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     PlainSerializer,
     PlainValidator,
@@ -16,6 +14,9 @@ from pydantic import (
 from hwsim.arith.modes import Choice, Overflow, Rounding
 from hwsim.formats import BlockFormat, Format, IntegerFormat
 from hwsim.formats.scaling import Calibration, ScaleRule
+from hwsim.spec.analog import Adc, Cells, Columns, Compute, Macro, Reads
+from hwsim.spec.base import Count, between
+from hwsim.spec.base import Section as Section
 from hwsim.spec.formats import EXACT as EXACT
 from hwsim.spec.formats import FormatName, FormatOrExact, MultiplierName, named
 
@@ -79,18 +80,6 @@ class NanCode(Choice):
     ALL_ONES = "all_ones"
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_booleans_as_numbers(cls, given: Any) -> Any:
-        for key, value in given.items() if isinstance(given, dict) else ():
-            if isinstance(value, bool) and key in cls.model_fields and cls.model_fields[key].annotation is not bool:
-                raise ValueError(f"{key} cannot be {str(value).lower()}")
-        return given
-
-
 def _not_stochastic(mode: Rounding) -> Rounding:
     if mode is Rounding.STOCHASTIC:
         raise ValueError(
@@ -107,18 +96,9 @@ def _grouping(given: object) -> Granularity | int:
     return int(str(given))
 
 
-def between(low: int, high: int) -> AfterValidator:
-    def check(value: float) -> float:
-        if not low <= value <= high:
-            raise ValueError(f"must be from {low} to {high}, not {value}")
-        return value
-
-    return AfterValidator(check)
-
-
 Width = Annotated[int, between(2, 64)]
 SumWidth = Annotated[int, between(2, MAX_SUM_BITS)]
-Count = Annotated[int, between(1, 1 << 24)]
+Seed = Annotated[int, between(0, (1 << 64) - 1)]
 Shift = Annotated[int, between(0, 62)]
 Headroom = Annotated[float, between(1, 1 << 16)]
 AnyRounding = Annotated[Rounding, BeforeValidator(Rounding.parse)]
@@ -132,6 +112,7 @@ class PeArray(Section):
     cols: Count = 16
     dataflow: Annotated[Dataflow, BeforeValidator(Dataflow.parse)] = Dataflow.WEIGHT_STATIONARY
     timing: Annotated[Timing, BeforeValidator(Timing.parse)] = Timing.SYSTOLIC
+    compute: Annotated[Compute, BeforeValidator(Compute.parse)] = Compute.DIGITAL
 
 
 class Tensors(Section):
@@ -310,4 +291,10 @@ class Datapath(Section):
     convolution: Convolution = Field(default_factory=Convolution)
     requantize: Requantize = Field(default_factory=Requantize)
     elementwise: Elementwise = Field(default_factory=Elementwise)
-    seed: Annotated[int, between(0, (1 << 64) - 1)] = 0
+    macro: Macro = Field(default_factory=Macro)
+    cells: Cells = Field(default_factory=Cells)
+    columns: Columns = Field(default_factory=Columns)
+    reads: Reads = Field(default_factory=Reads)
+    adc: Adc = Field(default_factory=Adc)
+    seed: Seed = 0
+    read_seed: Seed = 0

@@ -1,0 +1,1 @@
+"""An analog in-memory array: its cells, columns and ADCs."""

@@ -1,0 +1,150 @@
+"""The sections of a spec that describe an analog macro. docs/analog.md explains each key."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator
+
+from hwsim.arith.modes import Choice
+from hwsim.spec.arrays import NumberOrArray, array_of
+from hwsim.spec.base import Count, Section, between
+from hwsim.spec.devices import known_device
+
+IDEAL: Literal["ideal"] = "ideal"
+MAX_ADC_BITS = 22
+_MOST = 1e9
+
+
+class Compute(Choice):
+    DIGITAL = "digital"
+    ANALOG = "analog"
+
+
+class WeightMapping(Choice):
+    DIFFERENTIAL = "differential"
+    OFFSET = "offset"
+    TWOS_COMPLEMENT = "twos_complement"
+    XNOR = "xnor"
+
+
+class SignedInputs(Choice):
+    BIPOLAR = "bipolar"
+    TWOS_COMPLEMENT = "twos_complement"
+
+
+class AdcRange(Choice):
+    FULL = "full"
+    CALIBRATED = "calibrated"
+    FIXED = "fixed"
+
+
+def _adc_bits(given: Any) -> Any:
+    if str(given).strip().lower() == IDEAL:
+        return IDEAL
+    if not str(given).strip().isdecimal() or not 1 <= int(str(given)[:9]) <= MAX_ADC_BITS:
+        raise ValueError(f"must be from 1 to {MAX_ADC_BITS}, or ideal, not {given}")
+    return int(given)
+
+
+def _within(low: float, high: float = _MOST, allows_nan: bool = False) -> AfterValidator:
+    def check(value: Any) -> Any:
+        x = array_of(value)
+        if (bad := ~((x >= low) & (x <= high)) & ~(allows_nan & np.isnan(x))).any():
+            what = "cannot be negative" if low == 0 > x[bad].flat[0] else f"must be from {low:g} to {high:g}"
+            raise ValueError(f"{what}, and {x[bad].flat[0]:g} is given")
+        return value
+
+    return AfterValidator(check)
+
+
+Amount = Annotated[float, _within(0)]
+Factor = Annotated[float, _within(0, 100)]
+Share = Annotated[float, _within(0, 1)]
+Values = Annotated[NumberOrArray, _within(-_MOST)]
+Amounts = Annotated[NumberOrArray, _within(0)]
+DigitBits = Annotated[int, between(1, 14)]
+
+
+class Macro(Section):
+    """Its rows and columns are the array's."""
+
+    count: Count | None = None
+    active_rows: Count | None = None
+    mapping: Annotated[WeightMapping, BeforeValidator(WeightMapping.parse)] = WeightMapping.DIFFERENTIAL
+    cell_bits: DigitBits | None = None
+    dac_bits: DigitBits | None = None
+    signed_inputs: Annotated[SignedInputs, BeforeValidator(SignedInputs.parse)] = SignedInputs.BIPOLAR
+    wire_resistance: Amount = 0.0
+    effects: bool = True
+
+
+class Cells(Section):
+    """Conductances are in µS, and times in seconds."""
+
+    model: Annotated[str, BeforeValidator(known_device)] = "linear"
+    g_min: Amount = 0.0
+    g_max: Annotated[float, _within(1e-6)] = 25.0
+    programming_error: Factor = 0.0
+    mismatch: Share = 0.0
+    stuck_low: Share = 0.0
+    stuck_high: Share = 0.0
+    time: Annotated[float, _within(0, 1e12)] = 0.0
+    drift: Factor = 0.0
+    flicker_noise: Factor = 0.0
+    compensate_drift: bool = False
+    faults: Annotated[NumberOrArray, _within(-1, 1)] | None = None
+    conductances: Annotated[NumberOrArray, _within(0, allows_nan=True)] | None = None
+    table_levels: Amounts | None = None
+    table_times: Amounts | None = None
+    table_shifts: Values | None = None
+    table_spreads: Amounts | None = None
+
+
+class Columns(Section):
+    """Each array has a number for each column, or a row of them for each macro. Amounts are in units of the sum."""
+
+    gain: Annotated[NumberOrArray, _within(-100, 100)] = 1.0
+    offset: Values = 0.0
+    bow: Values = 0.0
+    bend: Values = 0.0
+    gain_spread: Share = 0.0
+    offset_spread: Amount = 0.0
+    inl_spread: Amount = 0.0
+
+
+class Reads(Section):
+    noise: Amounts = 0.0
+    adc_noise: Amount = 0.0
+    cell_noise: Share = 0.0
+
+
+class Adc(Section):
+    bits: Annotated[int | Literal["ideal"], PlainValidator(_adc_bits), PlainSerializer(lambda x: x)] = 8
+    levels: Annotated[int, between(2, 1 << MAX_ADC_BITS)] | None = None
+    range: Annotated[AdcRange, BeforeValidator(AdcRange.parse)] = AdcRange.FULL
+    low: Values | None = None
+    high: Values | None = None
+    thresholds: Values | None = None
+    values: Values | None = None
+    table: Annotated[NumberOrArray, _within(0, 1)] | None = None
+    table_sums: Values | None = None
+    measured: Values | None = None
+
+    @property
+    def level_count(self) -> int | None:
+        """None for an ideal one."""
+        if self.thresholds is not None:
+            return array_of(self.thresholds).size + 1
+        return self.levels or (None if self.bits == IDEAL else 1 << self.bits)
+
+
+SECTIONS = ("macro", "cells", "columns", "reads", "adc")
+ARRAY_KEYS = (
+    *(
+        f"cells.{name}"
+        for name in ("faults", "conductances", "table_levels", "table_times", "table_shifts", "table_spreads")
+    ),
+    *(f"columns.{name}" for name in ("gain", "offset", "bow", "bend")),
+    "reads.noise",
+    *(f"adc.{name}" for name in ("low", "high", "thresholds", "values", "table", "table_sums", "measured")),
+)
