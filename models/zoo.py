@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from hwsim.errors import ModelError, suggest
+from hwsim.models.bnn import BinaryNetwork
 from hwsim.models.resnet import ResNet
 from hwsim.models.vit import VisionTransformer
 
@@ -47,6 +48,16 @@ BUILTIN: dict[str, Builtin] = {
             depth=3,
             heads=3,
             mlp_width=96,
+            num_classes=10,
+        ),
+    ),
+    "digits-bnn": Builtin(
+        "a binary network of three 256-input layers for 8×8 handwritten digits",
+        partial(
+            BinaryNetwork,
+            pixels=64,
+            thresholds=tuple(ink / FULL_INK for ink in (2.5, 5.5, 8.5, 12.5)),
+            depth=2,
             num_classes=10,
         ),
     ),

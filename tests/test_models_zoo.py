@@ -7,7 +7,7 @@ from hwsim.models.sources import load_model
 from hwsim.models.zoo import ASSETS, BUILTIN, load_digits
 
 
-@pytest.mark.parametrize(("name", "documented"), [("digits-resnet", 497), ("digits-vit", 495)])
+@pytest.mark.parametrize(("name", "documented"), [("digits-resnet", 497), ("digits-vit", 495), ("digits-bnn", 491)])
 def test_accuracy_is_as_documented(name, documented):
     model = load_model(name)
     [(inputs, labels)] = model.data.batches(500)
@@ -25,6 +25,15 @@ def test_exports_with_a_dynamic_batch(name):
     program = torch.export.export(module, (inputs[:2],), dynamic_shapes=[{0: torch.export.Dim("batch")}])
     for size in (1, 7):
         torch.testing.assert_close(program.module()(inputs[:size]), module(inputs[:size]))
+
+
+def test_every_layer_of_the_binary_network_multiplies_256_signs_by_signs():
+    module, operands = load_model("digits-bnn").module, []
+    for layer in module.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.register_forward_pre_hook(lambda layer, inputs: operands.extend([inputs[0], layer.weight]))
+    module(torch.from_numpy(load_digits("test")[0]))
+    assert [(x.shape[1], x.unique().tolist()) for x in operands] == [(256, [-1, 1])] * 6
 
 
 def test_no_calibration_digit_is_a_test_digit():

@@ -2,11 +2,12 @@
 
 from hwsim.cli.terminal import progress, show, tell
 
+_MODELS = ("digits-resnet", "digits-vit")
 _WIDTHS = (32, 24, 20, 19, 18, 17, 16, 14)
 
 
 def demo() -> None:
-    """Narrow the accumulator under the two built-in networks, and watch accuracy hold and then collapse."""
+    """Narrow the accumulator under two built-in networks, and watch accuracy hold and then collapse."""
     tell("Running the built-in networks. The first run also compiles kernels, which takes a moment.")
 
     from rich.console import Group
@@ -17,7 +18,7 @@ def demo() -> None:
     from hwsim.models.evaluate import evaluate
     from hwsim.models.zoo import BUILTIN
 
-    for name, builtin in BUILTIN.items():
+    for name in _MODELS:
         sim, model, data = prepare(Request(name))
         wide = evaluate(sim, data, model, len(data))
         table = plain_table("accumulator", "saturating\ntop-1", "\noverflows", "wrapping\ntop-1", "\noverflows")
@@ -37,5 +38,5 @@ def demo() -> None:
             f"On the int8 array they need {max(layer.observed_bits or 0 for layer in layers)} accumulator bits; "
             f"{max(layer.proven_bits or 0 for layer in layers)} are proven safe for any input.\n"
         )
-        show(Group(Text(f"\n{name}: {builtin.description}", "bold"), Text(summary), table))
+        show(Group(Text(f"\n{name}: {BUILTIN[name].description}", "bold"), Text(summary), table))
     print("\nSee each layer with: hwsim run digits-resnet --set accumulator.bits=18")

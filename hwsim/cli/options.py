@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from hwsim.verify.measurements import Reading
 
 MODEL_HELP = (
-    "A built-in name (digits-resnet, digits-vit), a Hugging Face id or folder, file.py:function, a .pt2 file, "
-    "or a saved program. file.py:function and .pt2 files run code: use only ones that you trust."
+    "A built-in name (digits-resnet, digits-vit, digits-bnn), a Hugging Face id or folder, file.py:function, "
+    "a .pt2 file, or a saved program. file.py:function and .pt2 files run code: use only ones that you trust."
 )
 _DATA_HELP = "An image folder (with labels.csv, class subfolders or no labels), or a .npy or .npz file."
 _MOST_SAMPLES = 1 << 20
