@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,12 +17,16 @@ def stream_key(*parts: int | str) -> int:
 
 
 def hashed(key: int, shape: tuple[int, ...], first: int = 0) -> NDArray[np.uint64]:
-    """SplitMix64 (Steele, Lea and Flood, 2014), evaluated at each position from `first` on."""
-    positions = np.arange(math.prod(shape), dtype=np.uint64) + np.uint64((first + 1) % (1 << 64))
-    state = positions * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
+    """At each position from `first` on."""
+    return hashed_at(key, np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(first % (1 << 64))).reshape(shape)
+
+
+def hashed_at(key: int, positions: NDArray[Any]) -> NDArray[np.uint64]:
+    """SplitMix64 (Steele, Lea and Flood, 2014), evaluated at any positions."""
+    state = (positions.astype(np.uint64).ravel() + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> np.uint64(shift))) * np.uint64(factor)
-    return np.asarray(state ^ (state >> np.uint64(31))).reshape(shape)
+    return np.asarray(state ^ (state >> np.uint64(31))).reshape(positions.shape)
 
 
 def rounding_noise(
@@ -31,6 +35,11 @@ def rounding_noise(
     """Uniform NOISE_BITS-bit integers, of which only the top `random_bits` vary, from position `first` on."""
     drawn = (hashed(key, shape, first) >> np.uint64(64 - random_bits)).astype(np.int64)
     return np.asarray(drawn << (NOISE_BITS - random_bits))
+
+
+class Keyed(Protocol):
+    def keys(self, shape: tuple[int, ...]) -> NDArray[np.int64]:
+        """The key of each element's own stream."""
 
 
 class Noise(NamedTuple):

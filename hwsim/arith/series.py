@@ -38,3 +38,13 @@ ERFC = (
     0.16968305536235373,
     -0.14600629930694897,
 )
+
+# A normal draw, in float32: with p the tail's probability, |z| is NORMAL(√(NORMAL_SHIFT − log2 2p)). Both polynomials
+# are least-squares fits, and z is within 0.001 of the true quantile out to 5σ.
+LOG2 = (-2.5056798458099365, 4.049773216247559, -2.0995373725891113, 0.6355605125427246, -0.08001724630594254)
+NORMAL = (-1.3984826803207397, 1.7229456901550293, -0.14278019964694977, 0.02043747901916504, -0.001202717307023704)
+NORMAL_SHIFT = 0.75
+# The multipliers of Wellons's lowbias32 hash.
+MIXERS = (0x7FEB352D, 0x846CA68B)
+# The share of a column's far current that IR drop takes, in powers of its load: AIHWKit's approximation.
+IR_DROP = (0.0, 0.5, -0.2, 0.05)

@@ -98,3 +98,8 @@ def to_integer(e: Emitter, x: Any) -> Any:
 @primitive(lambda shape: types.float32 if shape.bits == 32 else types.float64)
 def first_float(e: Emitter, x: Any) -> Any:
     return e.builder.extract_element(e.as_floats(e.vectors(x)[0]), ir.IntType(32)(0))
+
+
+@primitive()
+def square_root(e: Emitter, x: Any) -> Any:
+    return _on_floats(e, _named(e, "sqrt"), x)

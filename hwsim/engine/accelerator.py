@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -14,13 +14,17 @@ from hwsim.arith.random import Noise, stream_key
 from hwsim.arith.rounding import signed_range
 from hwsim.arith.tile import instruction_sets
 from hwsim.engine import output
+from hwsim.engine.analog.cells import conductances
+from hwsim.engine.analog.placement import Placement, Site
+from hwsim.engine.analog.programmed import programmed
+from hwsim.engine.analog.summation import check_digits
 from hwsim.engine.backend import Backend
 from hwsim.engine.convolution import Convolution
 from hwsim.engine.fast import KernelBackend
 from hwsim.engine.grid import Grid
 from hwsim.engine.matmul import MatrixProduct
-from hwsim.engine.ports import group_size, on_port
-from hwsim.engine.products import NOTHING, broadcastable
+from hwsim.engine.ports import group_size, integers, on_port
+from hwsim.engine.products import NOTHING, broadcastable, read_noise
 from hwsim.engine.real_plan import slow_path_warning
 from hwsim.engine.real_result import RealResult, exact_start
 from hwsim.engine.result import Overflows, Result
@@ -69,7 +73,8 @@ class Accelerator:
     def matmul(self, a: ArrayLike, b: ArrayLike, c: ArrayLike | None = None, *, first_sample: int = 0) -> Result:
         """a @ b + c, broadcast as in numpy. c is where the accumulators start."""
         spec, left, right = self.operands(a, b)
-        return MatrixProduct(self.backend, spec, right)(left, _start(spec, c), noise=self._noise("sums", first_sample))
+        product = programmed(partial(MatrixProduct, self.backend, spec), spec, right, self.kernels)
+        return product(left, _start(spec, c), noise=self._noise("sums", first_sample))
 
     def conv2d(
         self,
@@ -88,7 +93,8 @@ class Accelerator:
         if filters.ndim != 4 or 0 in filters.shape:
             raise OperandError(f"filters have the shape (O, C / groups, h, w), all above 0, not {filters.shape}")
         window, start = Window.of(filters.shape[2:], stride, padding, dilation), _start(spec, c)
-        convolution = Convolution(self.backend, spec, filters, window, groups)
+        make = partial(Convolution, self.backend, spec, window=window, groups=groups)
+        convolution = programmed(make, spec, filters, self.kernels, window, repr(groups))
         return convolution(
             images, start.reshape(-1, 1, 1) if start.ndim == 1 else start, noise=self._noise("sums", first_sample)
         )
@@ -136,6 +142,25 @@ class Accelerator:
         tensor.overflows, tensor.clipped = Overflows({"readout": out.readout_overflows}), out.clipped
         return tensor
 
+    def placement(self, depth: int, outputs: int, layer: str = "") -> Site:
+        """The tile, macro, row and column of each weight of a (depth, outputs) matrix, and of each of its slices."""
+        if not self.spec.is_analog:
+            raise SpecError("only an analog array has macros and conductances; set array.compute: analog")
+        at = np.ogrid[:depth, :outputs, : len(self.spec.slicing.weights.digits)]
+        return Site(*np.broadcast_arrays(*Placement(self.spec, layer, depth, outputs).site(0, *at)))
+
+    def conductances(self, b: ArrayLike, layer: str = "") -> Array:
+        """A matrix's cells in µS, as they are read: by its axes, slice, and cell of a pair, the positive first."""
+        weights = on_port(b, "b", self.spec.weights, "weights", -2)
+        if weights.ndim != 2:
+            raise OperandError(f"b must be a matrix, and has the shape {weights.shape}")
+        site, cut = self.placement(*weights.shape, layer), self.spec.slicing.weights  # type: ignore[call-arg,arg-type]
+        steps = integers(weights, self.spec.weights, "b")
+        steps = steps - weights.spread(weights.zero_point) if self.spec.zero_points is ZeroPoints.SUBTRACT else steps
+        check_digits(cut, steps, "weights")
+        placement = Placement(self.spec, layer, *weights.shape)
+        return np.array(conductances(placement, np.moveaxis(cut.of(steps), 0, -1), site)[1])
+
     def save(self, path: StrPath) -> None:
         """Write every setting as a YAML file that `hwsim.accelerator` reads."""
         for multiplier in self.spec.multipliers:
@@ -164,6 +189,8 @@ class Accelerator:
         return spec, operands[0], operands[1]
 
     def _noise(self, stage: str, first_sample: int) -> Noise:
+        if stage == "sums" and self.spec.is_analog:
+            return read_noise(self.spec, "", output.checked_first_sample(first_sample))
         return Noise(stream_key(self.spec.seed, stage), output.checked_first_sample(first_sample))
 
     @property
@@ -171,10 +198,11 @@ class Accelerator:
         spec, array = self.spec, self.spec.array
         operands = f"{spec.inputs.format}×{spec.weights.format}"
         parts = [
-            f"{array.rows}×{array.cols} {array.dataflow}"
+            f"{array.rows}×{array.cols} {'analog' if spec.is_analog else array.dataflow}"
             if spec.fused.alignment_bits is None
             else f"fused blocks of {spec.tree.size}",
             f"{operands} by {spec.product.multiplier}" if spec.product.multiplier else operands,
+            *[f"{_adc_name(spec)} ADC"] * spec.is_analog,
             f"{spec.accumulator_name} accumulator",
             spec.accumulator.overflow,
         ]
@@ -196,6 +224,11 @@ def accelerator(
     if chip.kernels != "reference" and (warning := slow_path_warning(chip.spec)):
         warnings.warn(warning, SlowPathWarning, stacklevel=2)
     return chip
+
+
+def _adc_name(spec: Spec) -> str:
+    levels = spec.adc.level_count
+    return "ideal" if levels is None else f"{levels}-level" if levels & levels - 1 else f"{levels.bit_length() - 1}-bit"
 
 
 def _start(spec: Spec, c: ArrayLike | None) -> Array:

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from hwsim.arith.arrays import Array
 from hwsim.engine.grid import Grid
 from hwsim.engine.ports import Reals
@@ -12,6 +14,22 @@ from hwsim.spec.sections import Elementwise, Requantize
 
 STAGES = ("bias", "product", "partial", "accumulator")
 REAL_STAGES = ("bias", "product", "tree", "partial", "accumulator")
+
+
+class Reads(NamedTuple):
+    """What an analog array needs beside its operands."""
+
+    keys: Array
+    """For each left vector's draws. They have the result's axes, with length 1 for its columns."""
+    records: bool = False
+
+
+class AdcCounts(NamedTuple):
+    conversions: int
+    clipped: int
+    unmeasured: int
+    codes: Array | None
+    """By conversion, and then as the registers."""
 
 
 class Sums(NamedTuple):
@@ -24,11 +42,16 @@ class Sums(NamedTuple):
     underflows: int = 0
     remainders: Array | None = None
     """What float64 `registers` lack of a wide fixed-point accumulator: floats, or else fractions."""
+    adc: AdcCounts | None = None
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Sums":
         counts, rests = (None if x is None else move(x) for x in (self.overflow_map, self.remainders))
         moved = self._replace(registers=move(self.registers), output_bias=move(self.output_bias))
-        return moved._replace(overflow_map=counts, remainders=rests)
+        if (adc := self.adc) is not None and adc.codes is not None:
+            adc = adc._replace(
+                codes=np.array([*map(move, adc.codes)], np.int32).reshape(len(adc.codes), *moved.registers.shape)
+            )
+        return moved._replace(overflow_map=counts, remainders=rests, adc=adc)
 
 
 class Term(NamedTuple):

@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from hwsim.arith.arrays import Array, with_axes
-from hwsim.arith.random import Noise
-from hwsim.engine.backend import Backend, Sums
+from hwsim.arith.random import Keyed
+from hwsim.engine.analog.ranging import RANDOM_ROWS, ideal_twin, needs_ranges, random_operand
+from hwsim.engine.backend import Backend, Reads, Sums
 from hwsim.engine.bounds import Columns, proven_bits, proven_real_bits
+from hwsim.engine.operands import Matrices
 from hwsim.engine.products import NOTHING, Product, broadcastable
 from hwsim.engine.result import Result
 from hwsim.engine.schedule import Gemm
@@ -32,13 +34,23 @@ class MatrixProduct(Product):
 
     is_convolution = False
 
-    def __init__(self, backend: Backend, spec: Spec, b: QTensor) -> None:
+    def __init__(self, backend: Backend, spec: Spec, b: QTensor, layer: str = "", probe: QTensor | None = None) -> None:
+        """On an analog array, `layer` picks the macros, and `probe` has the rows that set calibrated ADC ranges."""
         if b.ndim == 0:
             raise OperandError("b is a single number; matmul needs at least one axis")
-        super().__init__(backend, spec, b, "b", (-2 if b.ndim > 1 else -1,))
+        super().__init__(backend, spec, b, "b", (-2 if b.ndim > 1 else -1,), layer)
         self.b_shape = b.shape
         self.scale, self.zero = map(self._as_matrix, (self.scale, self.zero))
         self._loaded: dict[tuple[int, ...], Any] = {}
+        if needs_ranges(spec):
+            depth = b.shape[-2 if b.ndim > 1 else -1]
+            # Ranges must not depend on which matrices share a call.
+            typical = b if b.ndim <= 2 else random_operand(spec.weights, (depth, RANDOM_ROWS))
+            ideal = MatrixProduct(backend, ideal_twin(spec), typical)
+            self._fix_ranges(ideal, probe or random_operand(spec.inputs, (RANDOM_ROWS, depth)))
+
+    def _on(self, spec: Spec) -> "MatrixProduct":
+        return MatrixProduct(self.backend, spec, self._right, self._layer)
 
     def _as_matrix(self, x: Array) -> Array:
         return x[:, None] if len(self.b_shape) == 1 else x
@@ -47,7 +59,7 @@ class MatrixProduct(Product):
     def columns(self) -> Columns:
         return Columns.of(self.spec, self._as_matrix(self.b), self.zero, -2)
 
-    def __call__(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Noise | None = None) -> Result:
+    def __call__(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Result:
         if a.ndim == 0:
             raise OperandError("a is a single number; matmul needs at least one axis")
         a_shape, b_shape = (1, *a.shape)[a.ndim > 1 :], (*self.b_shape, 1)[: max(len(self.b_shape), 2)]
@@ -93,8 +105,12 @@ class MatrixProduct(Product):
 
         key = () if is_one_b else batch
         if key not in self._loaded and self.is_integer:
-            self._loaded[key] = self.backend.load_matrices(
-                self.spec, as_right(self.b), self.zero[None] if is_one_b else stacked(self.zero)
+            right, (isa, where) = (
+                (self.spec, as_right(self.b), self.zero[None] if is_one_b else stacked(self.zero)),
+                self._analog,
+            )
+            self._loaded[key] = (
+                Matrices(isa, *right, where) if self.spec.is_analog else self.backend.load_matrices(*right)
             )
         elif key not in self._loaded:
             self._loaded[key] = self.backend.load_reals(self.spec, self.b.moved(as_right), None, 1)
@@ -112,11 +128,14 @@ class MatrixProduct(Product):
                 lambda _: sums, scales, gemm, lambda: proven_real_bits(self.spec, gemm.k, first), is_clipped
             )
 
-        def run(map_overflows: bool) -> Sums:
+        def run(map_overflows: bool, *reads: Reads) -> Sums:
+            keyed = (one._replace(keys=stacked(one.keys, True)) for one in reads)
             sums: Sums = loaded.multiply(
-                stacked(left, True), stacked(zero), as_outputs(start), as_outputs(bias), map_overflows
+                stacked(left, True), stacked(zero), as_outputs(start), as_outputs(bias), map_overflows, *keyed
             )
             return sums.rearranged(unstacked)
 
+        if self.spec.is_analog:
+            return self._analog_result(run, full[:-1], scales, gemm, (a, start, bias, noise))
         terms = [np.expand_dims(x, added) for x in (start, bias)]
         return self._result(run, scales, gemm, lambda: proven_bits(self.spec, self.columns, zero, *terms))

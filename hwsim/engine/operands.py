@@ -1,13 +1,15 @@
 """Presenting matrices and convolutions to the kernels: layout, zero points and the bias register."""
 
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 
 import numpy as np
 
 from hwsim.arith.arrays import Array, integer_dtype
 from hwsim.arith.buffers import flat, largest_magnitude, padded_channels_last
 from hwsim.arith.rounding import shift_to_even, signed_range
-from hwsim.engine.backend import Sums
+from hwsim.engine.analog.summation import AnalogSummation, Assignment
+from hwsim.engine.backend import Reads, Sums
 from hwsim.engine.patches import Patches
 from hwsim.engine.schedule import sum_ends
 from hwsim.engine.summation import Summation
@@ -19,6 +21,7 @@ from hwsim.spec.sections import BiasPosition, ZeroPoints
 
 _NOTHING = np.zeros((1, 1, 1), np.int64)
 _EXACT = Spec().updated({"accumulator.bits": 64})
+_Program = Callable[[str, Spec, Array, Array], AnalogSummation]
 
 
 def _port(spec: Spec, x: Array, zero: Array, fmt: Span) -> tuple[Array, Array, int]:
@@ -38,12 +41,24 @@ def _kernel_dtype(x: Array) -> type:
 class _Array:
     """The (G, K, N) right operand with its zero points."""
 
-    def __init__(self, isa: str, spec: Spec, b: Array, b_zero: Array, slots: Array, lanewise: bool) -> None:
+    def __init__(
+        self,
+        isa: str,
+        spec: Spec,
+        b: Array,
+        b_zero: Array,
+        slots: Array,
+        lanewise: bool,
+        analog: _Program | None = None,
+    ) -> None:
         self.spec = spec
         b, self.b_zero, _ = _port(spec, b, b_zero, span_of(spec.weights.number_format))
         self.summation = Summation(isa, spec, b, sum_ends(spec, slots), lanewise)
+        self.analog = analog and analog(isa, spec, b, slots)
 
-    def run(self, a: Rows, a_zero: Array, a_most: int, start: Array, bias: Array, map_overflows: bool) -> Sums:
+    def run(
+        self, a: Rows, a_zero: Array, a_most: int, start: Array, bias: Array, map_overflows: bool, reads: Reads | None
+    ) -> Sums:
         shape = (len(a.batches), len(a.rows), self.summation.b.shape[2])
         if a_zero.any() or self.b_zero.any():
             bias = self._with_zero_points(bias, a, a_zero, a_most)
@@ -54,11 +69,15 @@ class _Array:
             exact = np.int64 if largest_magnitude(start) + largest_magnitude(first) < 1 << 63 else object
             first, more = _saturated(start.astype(exact) + first.astype(exact), 64)
             clipped = clipped + more
-        totals = self.summation.run(a, a_most, first, placed[BiasPosition.LAST], map_overflows)
+        if self.analog is not None and reads is not None:
+            totals = self.analog.run(a, first, placed[BiasPosition.LAST], map_overflows, reads)
+        else:
+            totals = self.summation.run(a, a_most, first, placed[BiasPosition.LAST], map_overflows)
         events = int(np.broadcast_to(clipped, shape).sum()) if clipped.any() else 0
         counts = None if totals.overflow_map is None else totals.overflow_map + clipped
         output_bias = placed[BiasPosition.OUTPUT].astype(np.int64)
-        return Sums(totals.registers, output_bias, {"bias": events, **totals.overflows}, totals.observed_bits, counts)
+        overflows = {"bias": events, **totals.overflows}
+        return Sums(totals.registers, output_bias, overflows, totals.observed_bits, counts, adc=totals.adc)
 
     def _with_zero_points(self, bias: Array, a: Rows, a_zero: Array, a_most: int) -> Array:
         """Σ(a − za)(b − zb) = Σab − za·Σ(b − zb) − zb·Σa."""
@@ -98,15 +117,21 @@ def _saturated(x: Array, bits: int) -> tuple[Array, Array]:
 
 
 class Matrices:
-    def __init__(self, isa: str, spec: Spec, b: Array, b_zero: Array) -> None:
+    def __init__(self, isa: str, spec: Spec, b: Array, b_zero: Array, where: Assignment | None = None) -> None:
+        """`where` is for an analog array."""
         # Many separate dot products would each fill one lane; side by side they fill them all.
-        self.lanewise = b.shape[2] == 1 and len(b) > 1
-        self.array = _Array(isa, spec, self._turned(b), self._turned(b_zero), np.arange(b.shape[1]), self.lanewise)
+        self.lanewise = b.shape[2] == 1 and len(b) > 1 and where is None
+        analog = where and partial(AnalogSummation, where=where, is_grouped=False)
+        self.array = _Array(
+            isa, spec, self._turned(b), self._turned(b_zero), np.arange(b.shape[1]), self.lanewise, analog
+        )
 
     def _turned(self, x: Array) -> Array:
         return x.T if self.lanewise else x
 
-    def multiply(self, a: Array, a_zero: Array, start: Array, bias: Array, map_overflows: bool) -> Sums:
+    def multiply(
+        self, a: Array, a_zero: Array, start: Array, bias: Array, map_overflows: bool, reads: Reads | None = None
+    ) -> Sums:
         spec = self.array.spec
         a, a_zero, a_most = _port(spec, a, a_zero, span_of(spec.inputs.number_format))
         count, rows, depth = a.shape
@@ -116,22 +141,36 @@ class Matrices:
             data, offsets = a, ((count, rows * depth), (rows, depth), (depth, 1))
         source = Rows(flat(data, _kernel_dtype(a)), *(flat(np.arange(n) * stride) for n, stride in offsets))
         turned = self._turned
-        sums = self.array.run(source, turned(a_zero), a_most, turned(start), turned(bias), map_overflows)
+        reads = reads and reads._replace(keys=reads.keys[..., 0])
+        sums = self.array.run(source, turned(a_zero), a_most, turned(start), turned(bias), map_overflows, reads)
         return sums.rearranged(turned)
 
 
 class Filters:
-    def __init__(self, isa: str, spec: Spec, filters: Array, zero: Array, window: Window, groups: int) -> None:
-        is_depthwise = groups > 1 and filters.shape[:2] == (groups, 1)
+    def __init__(
+        self,
+        isa: str,
+        spec: Spec,
+        filters: Array,
+        zero: Array,
+        window: Window,
+        groups: int,
+        where: Assignment | None = None,
+    ) -> None:
+        is_depthwise = groups > 1 and filters.shape[:2] == (groups, 1) and where is None
+        analog = where and partial(AnalogSummation, where=where, is_grouped=True)
         self.patches = patches = Patches(spec.convolution, filters.shape, window, 1 if is_depthwise else groups)
         zeros = zero.reshape(patches.groups, 1, -1)
-        self.array = _Array(isa, spec, patches.matrices(filters), zeros, patches.taps.slot, is_depthwise)
+        self.array = _Array(isa, spec, patches.matrices(filters), zeros, patches.taps.slot, is_depthwise, analog)
 
-    def multiply(self, a: Array, a_zero: Array, start: Array, bias: Array, map_overflows: bool) -> Sums:
+    def multiply(
+        self, a: Array, a_zero: Array, start: Array, bias: Array, map_overflows: bool, reads: Reads | None = None
+    ) -> Sums:
         spec, patches = self.array.spec, self.patches
         a, a_zero, a_most = _port(spec, a, a_zero, span_of(spec.inputs.number_format))
         source = patches.rows(padded_channels_last(a, patches.window.padding, a_zero, _kernel_dtype(a)))
         pixels = (len(a), *patches.window.output_size(*a.shape[2:]))
         zeros, starts, biases = (patches.by_group(x, pixels) for x in (a_zero, start, bias))
-        sums = self.array.run(source, zeros, a_most, starts, biases, map_overflows)
+        reads = reads and reads._replace(keys=reads.keys.reshape(1, -1))
+        sums = self.array.run(source, zeros, a_most, starts, biases, map_overflows, reads)
         return sums.rearranged(lambda grouped: patches.by_pixel(grouped, pixels))

@@ -1,5 +1,8 @@
 """What matrix products and convolutions share: operands, scales, and the `Result`."""
 
+import math
+import warnings
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -7,14 +10,17 @@ import numpy as np
 
 from hwsim.arith.arrays import Array, locate, with_axes
 from hwsim.arith.modes import Overflow, Rounding
-from hwsim.arith.random import Noise, stream_key
+from hwsim.arith.random import Keyed, Noise, stream_key
 from hwsim.engine import ports
-from hwsim.engine.backend import Backend, Sums
+from hwsim.engine.analog.conversions import Conversions, summed_squares
+from hwsim.engine.analog.ranging import digital_twin, ideal_twin, ranged
+from hwsim.engine.analog.summation import Assignment
+from hwsim.engine.backend import Backend, Reads, Sums
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_result import RealResult, nearest_start
 from hwsim.engine.result import Overflows, Result
 from hwsim.engine.schedule import Gemm
-from hwsim.errors import OperandError, RegisterOverflowError
+from hwsim.errors import HwsimWarning, OperandError, RegisterOverflowError
 from hwsim.formats import QTensor
 from hwsim.spec import Spec
 from hwsim.spec.sections import Operands, ZeroPoints
@@ -35,6 +41,11 @@ def _scaling(x: QTensor, name: str, k_axes: tuple[int, ...]) -> tuple[Array, Arr
     return scale, zero
 
 
+def read_noise(spec: Spec, layer: str, first_sample: int) -> Noise:
+    """Each chip has reads of its own."""
+    return Noise(stream_key(spec.seed, spec.read_seed, layer, "reads"), first_sample)
+
+
 def broadcastable(x: Array, shape: tuple[int, ...], name: str) -> Array:
     """x with as many axes as `shape`, to which it must broadcast."""
     if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
@@ -42,14 +53,83 @@ def broadcastable(x: Array, shape: tuple[int, ...], name: str) -> Array:
     return with_axes(x, len(shape))
 
 
-class Product:
+class Product(ABC):
     """What both kinds of product share. A subclass lays the operands out, and its `_loaded` multiplies them."""
 
     is_convolution: bool
 
-    def __init__(self, backend: Backend, spec: Spec, b: QTensor, name: str, k_axes: tuple[int, ...]) -> None:
+    def __init__(
+        self, backend: Backend, spec: Spec, b: QTensor, name: str, k_axes: tuple[int, ...], layer: str
+    ) -> None:
         self.backend, self.spec, self.is_integer = backend, spec, spec.is_integer
         self.b, self.scale, self.zero = self._operand(b, spec.weights, name, k_axes)
+        self._right, self._layer, self._twins = b, layer, dict[object, Any]()
+
+    @abstractmethod
+    def __call__(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Result:
+        """`noise` keys stochastic sums, or an analog array's reads."""
+
+    @abstractmethod
+    def _on(self, spec: Spec) -> "Product":
+        """The same right operand on other hardware."""
+
+    @property
+    def _analog(self) -> tuple[str, Assignment]:
+        """The reference takes the operands as the kernels lay them out, on any instruction set."""
+        isa = getattr(self.backend, "isa", None)
+        return isa or "portable", Assignment(self._layer, isa is None)
+
+    def _fix_ranges(self, ideal: "Product", probe: QTensor) -> None:
+        def sums_of(rows: slice) -> Array:
+            zeros = probe.zero_point[rows] if probe.zero_point.ndim else probe.zero_point
+            conversions = ideal(QTensor.from_storage(probe.stored[rows], probe.format, 1.0, zeros)).conversions
+            assert conversions is not None
+            return conversions.codes()
+
+        self.spec = ranged(self.spec, sums_of, probe.shape[0])
+
+    def _analog_result(
+        self,
+        multiply: Callable[[bool, Reads], Sums],
+        rows: tuple[int, ...],
+        scale: Array,
+        gemm: Gemm,
+        arguments: tuple[QTensor, Array, Array, Keyed | None],
+    ) -> Result:
+        """`rows` counts the left vectors, and `arguments` are those of the call."""
+        spec = self.spec
+        keys = (arguments[3] or read_noise(spec, self._layer, 0)).keys(rows)[..., None]
+
+        def on(twin: Callable[[Spec], Spec]) -> Result:
+            if twin not in self._twins:
+                self._twins[twin] = self._on(twin(spec))
+            result: Result = self._twins[twin](*arguments)
+            return result
+
+        def codes() -> Array:
+            adc = multiply(False, Reads(keys, records=True)).adc
+            assert adc is not None
+            assert adc.codes is not None
+            by_digit = tuple(len(cut.digits) for cut in spec.slicing[:2])
+            return np.moveaxis(adc.codes, 0, -1).reshape(
+                *adc.codes.shape[1:], len(adc.codes) // math.prod(by_digit), *by_digit
+            )
+
+        def conversions(sums: Sums) -> Conversions:
+            def powers() -> tuple[float, float]:
+                exact = on(digital_twin)
+                whole = exact.registers + np.ldexp(
+                    exact.output_bias.astype(np.float64), spec.fraction_bits.accumulator - spec.fraction_bits.bias
+                )
+                return summed_squares(whole), summed_squares(sums.registers - exact.registers)
+
+            assert sums.adc is not None
+            if sums.adc.unmeasured:
+                where = f"layer {self._layer}" if self._layer else "this product"
+                warnings.warn(f"{where} reaches sums that were never measured on this chip", HwsimWarning, stacklevel=5)
+            return Conversions(*sums.adc[:3], codes, lambda: on(ideal_twin).conversions.codes(), powers)  # type: ignore[union-attr]
+
+        return self._result(lambda maps: multiply(maps, Reads(keys)), scale, gemm, lambda: None, None, conversions)
 
     def _operand(self, x: QTensor, port: Operands, name: str, k_axes: tuple[int, ...]) -> tuple[Any, Array, Array]:
         """Integers or `Reals`, the scale that is left for after the sum, and the zero point that is still in it."""
@@ -59,7 +139,7 @@ class Product:
             return ports.integers(x, port, name), *_scaling(x, name, k_axes)
         return *Reals.of(x, port, name, k_axes), np.zeros((1,) * x.ndim, np.int64)
 
-    def _streams(self, noise: Noise | None, shape: tuple[int, ...]) -> Array | None:
+    def _streams(self, noise: Keyed | None, shape: tuple[int, ...]) -> Array | None:
         if Rounding.STOCHASTIC not in (self.spec.partial.rounding, self.spec.accumulator.rounding):
             return None
         return (noise or Noise(stream_key(self.spec.seed), 0)).keys(shape)
@@ -78,6 +158,7 @@ class Product:
         gemm: Gemm,
         prove: Callable[[], int | None],
         is_clipped: Array | None = None,
+        conversions: Callable[[Sums], Conversions] | None = None,
     ) -> Result:
         spec, sums = self.spec, run(False)
         if is_clipped is not None:
@@ -106,6 +187,7 @@ class Product:
             overflow_map,
             sums.underflows,
             sums.remainders,
+            conversions and conversions(sums),
         )
         if (
             not self.is_integer

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from hwsim.arith.arrays import Array, bit_patterns, locate
 from hwsim.arith.buffers import largest_magnitude
 from hwsim.engine import schedule
+from hwsim.engine.analog.conversions import Conversions
 from hwsim.errors import OperandError, UnknownNameError
 from hwsim.spec import Spec
 
@@ -54,6 +55,8 @@ class Result:
     underflows: int = 0
     """How often a stage lost bits of a number below its least normal one."""
     remainders: Array | None = None
+    conversions: Conversions | None = None
+    """Of an analog array."""
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The order of products along k, where sums end, and how long the array takes."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +9,7 @@ from hwsim.arith.arrays import Array
 from hwsim.engine.tiling import Sizes, Tiling
 from hwsim.kernels.layout import CONTINUES, ENDS_PARTIAL, ENDS_TREE
 from hwsim.spec import Spec
-from hwsim.spec.sections import Convolution
+from hwsim.spec.sections import Convolution, Timing
 
 
 class Gemm(NamedTuple):
@@ -71,10 +72,16 @@ def sum_ends(spec: Spec, slots: Array) -> Array:
 
 
 def cycles(spec: Spec, gemm: Gemm) -> int | None:
-    return Tiling(spec.array, Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles
+    """An analog array reads one group of active rows of one macro in a cycle."""
+    if spec.is_analog and spec.array.timing is not Timing.UNMODELLED:
+        slicing = spec.slicing
+        reads = -(-gemm.slots // slicing.active_rows) * -(-gemm.n // slicing.outputs_per_macro)
+        return gemm.count * gemm.m * reads * len(slicing.inputs.digits)
+    return Tiling.of(spec, Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles
 
 
 def utilization(spec: Spec, gemm: Gemm) -> float | None:
     """The share of PE cycles that do a multiply-accumulate."""
     taken = cycles(spec, gemm)
-    return gemm.macs / (taken * spec.array.rows * spec.array.cols) if taken else None
+    digits = math.prod(len(cut.digits) for cut in spec.slicing[:2]) if spec.is_analog else 1
+    return gemm.macs * digits / (taken * spec.array.rows * spec.array.cols) if taken else None

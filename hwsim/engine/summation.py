@@ -9,6 +9,7 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat, largest_magnitude
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.arith.threads import over_rows, run_all
+from hwsim.engine.backend import AdcCounts
 from hwsim.engine.jobs import as_panels, as_terms, check_depth, jobs
 from hwsim.kernels import paired, staged
 from hwsim.kernels.layout import ENDS_PARTIAL, Job, Rows, Terms
@@ -25,6 +26,7 @@ class Totals(NamedTuple):
     overflows: dict[str, int]
     observed_bits: int
     overflow_map: Array | None
+    adc: AdcCounts | None = None
 
 
 class Summation:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from hwsim.spec import Spec
 from hwsim.spec.sections import Dataflow, PeArray, Timing
 
 _AXES = {Dataflow.WEIGHT_STATIONARY: "knm", Dataflow.OUTPUT_STATIONARY: "mnk", Dataflow.INPUT_STATIONARY: "kmn"}
@@ -33,6 +34,13 @@ class Tiling:
 
     array: PeArray
     sizes: Sizes
+
+    @classmethod
+    def of(cls, spec: Spec, sizes: Sizes) -> "Tiling":
+        """An analog macro holds its weights, and has as many columns as it has whole outputs."""
+        if not spec.is_analog:
+            return cls(spec.array, sizes)
+        return cls(PeArray(rows=spec.array.rows, cols=spec.slicing.outputs_per_macro, timing=Timing.UNMODELLED), sizes)
 
     @property
     def axes(self) -> str:

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, count
+from itertools import chain, count, islice
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.accelerator import Accelerator, accelerator
+from hwsim.engine.accelerator import Accelerator, accelerator, backend_named
 from hwsim.errors import DataError, HwsimError, HwsimWarning, SlowPathWarning, first_line
 from hwsim.files import StrPath
 from hwsim.frontend.axes import NO_BATCH_NOTE, batch_axes, with_least_lengths
@@ -29,6 +29,7 @@ from hwsim.frontend.support import check_supported
 from hwsim.frontend.twin import FloatTwin
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.checks import bias_warnings, check_layer_rules, range_warnings, slow_path_warnings
+from hwsim.graph.probes import MOST_BATCHES, with_probes
 from hwsim.graph.program import Input, Program, Ref, map_leaves, refs
 from hwsim.spec import Spec
 
@@ -65,11 +66,12 @@ def compile(
         check_supported(network)
         program = _interface(module, signature, call, network, chip.spec)
 
-    seen = None
+    seen, kept = None, [checked_inputs(program.inputs, flatten_call(program, call))] if first is None else []
     if first is not None:
         arrays = (flatten_call(program, each) for each in chain([first], calls))
         batches = _calibration_batches(network, program.inputs, arrays)
-        seen = calibrate(network, tensors_to_calibrate(network), batches)
+        kept = list(islice(batches, MOST_BATCHES))
+        seen = calibrate(network, tensors_to_calibrate(network), chain(kept, batches))
     builder = Builder(network, chip.spec, seen)
     batch_sizes = (shape_of(node)[0] for node, x in zip(network.inputs, program.inputs, strict=True) if x.is_batched)
     Lowering(builder, next(batch_sizes, 1)).run()
@@ -78,6 +80,7 @@ def compile(
     program = replace(program, nodes=tuple(builder.nodes), outputs=outputs, notes=notes, metadata=metadata)
 
     check_layer_rules(program)
+    program = with_probes(program, kept, backend_named("vector"))
     if not program.layers:
         warnings.warn("no operation of this model runs on the array", HwsimWarning, stacklevel=2)
     for warning in [*bias_warnings(program), *range_warnings(program)]:

@@ -20,6 +20,7 @@ from hwsim.graph.program import Node, Place, Program, Ref, map_leaves, refs
 from hwsim.graph.step import Step
 from hwsim.graph.substitutes import Substitutes, checked_substitutes, substituted
 from hwsim.spec import Spec
+from hwsim.spec.analog_refusals import draws_on_each_read
 
 
 def _move(move: Callable[..., Array], step: Step, x: QTensor | Array, *arguments: Any) -> QTensor | Array:
@@ -94,6 +95,7 @@ class Executor:
                 node.op == "layer"
                 and Rounding.STOCHASTIC in (spec.requantize.rounding, spec.partial.rounding, spec.accumulator.rounding)
             )
+            or (node.op == "layer" and draws_on_each_read(spec) and not node.args[2].is_sample_major)
             for node, spec in zip(program.nodes, self._specs, strict=True)
         )
 
@@ -120,7 +122,7 @@ class Executor:
             return values[leaf.index] if isinstance(leaf, Ref) else leaf
 
         for node, spec, dead in zip(self.program.nodes, self._specs, self._dead_after, strict=True):
-            step = Step(node.name, spec, self.backend, first_sample, self._packed)
+            step = Step(node.name, spec, self.backend, first_sample, self._packed, size)
             args = map_leaves(resolve, node.args)
             try:
                 values.append(OPS[node.op](step, *args))

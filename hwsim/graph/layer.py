@@ -1,23 +1,26 @@
 """A layer on the array: a product, its bias and its output stage."""
 
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.random import Noise, stream_key
+from hwsim.arith.random import Keyed, Noise, stream_key
 from hwsim.engine import output
+from hwsim.engine.analog.ranging import needs_ranges
 from hwsim.engine.backend import Backend
 from hwsim.engine.bounds import Columns, proven_bits, proven_real_bits
 from hwsim.engine.convolution import Convolution
 from hwsim.engine.grid import Grid
 from hwsim.engine.matmul import MatrixProduct
 from hwsim.engine.ports import integers
-from hwsim.engine.products import NOTHING
+from hwsim.engine.products import NOTHING, read_noise
 from hwsim.engine.result import Overflows
 from hwsim.engine.schedule import Gemm
 from hwsim.engine.window import Window
+from hwsim.errors import SpecError
 from hwsim.formats import QTensor
 from hwsim.formats.spans import span_of
 from hwsim.graph import elementwise
@@ -39,6 +42,10 @@ class Layer:
     """Of the left operand, and of a right one that is an activation. None where they change from call to call."""
     window: Window | None = None
     groups: int = 1
+    probe: QTensor | None = None
+    """On an analog array: some of its calibration inputs, from which calibrated ADCs take their ranges."""
+    is_sample_major: bool = False
+    """Known to have its samples one after the other, so that a batch can key their reads."""
 
     @property
     def array_bias(self) -> Array:
@@ -49,10 +56,24 @@ class Layer:
         return self.bias if self.bias is not None and self.bias.dtype == np.float32 else None
 
 
-def layer_product(backend: Backend, spec: Spec, b: QTensor, layer: Layer) -> MatrixProduct | Convolution:
+def layer_product(backend: Backend, spec: Spec, name: str, b: QTensor, layer: Layer) -> MatrixProduct | Convolution:
+    if needs_ranges(spec) and layer.probe is None and layer.kind != "matmul":
+        raise SpecError(
+            "it was compiled for a digital array, and so has no inputs for adc.range: calibrated; compile it again"
+        )
     if layer.window is None:
-        return MatrixProduct(backend, spec, b)
-    return Convolution(backend, spec, b, layer.window, layer.groups)
+        return MatrixProduct(backend, spec, b, name, layer.probe)
+    return Convolution(backend, spec, b, layer.window, layer.groups, name, layer.probe)
+
+
+class LayerReads(NamedTuple):
+    """Keys a layer's left vectors by sample, whatever axes they have."""
+
+    noise: Noise
+    samples: int
+
+    def keys(self, shape: tuple[int, ...]) -> Array:
+        return self.noise.keys((self.samples, math.prod(shape) // self.samples)).reshape(shape)
 
 
 def layer_noise(spec: Spec, name: str, sample: int, *purpose: str) -> Noise:
@@ -63,11 +84,15 @@ def layer_noise(spec: Spec, name: str, sample: int, *purpose: str) -> Noise:
 def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Array:
     product = step.packed.get(step.name)
     if product is None:
-        product = layer_product(step.backend, step.spec, b, layer)
+        product = layer_product(step.backend, step.spec, step.name, b, layer)
         if layer.kind != "matmul":
             step.packed[step.name] = product
-    noise = layer_noise(step.spec, step.name, step.first_sample, "sums")
-    step.result = result = product(a, bias=layer.array_bias, noise=noise)
+    keyed: Keyed = layer_noise(step.spec, step.name, step.first_sample, "sums")
+    if step.spec.is_analog:
+        keyed = LayerReads(
+            read_noise(step.spec, step.name, step.first_sample), step.size if layer.is_sample_major else 1
+        )
+    step.result = result = product(a, bias=layer.array_bias, noise=keyed)
 
     is_in_float = layer.grid is None or not product.is_integer
     if layer.grid is None or is_in_float:
@@ -86,6 +111,8 @@ def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Arr
 
 def layer_proven_bits(spec: Spec, b: Any, layer: Layer, depth: int) -> int | None:
     """A width that no input can overflow. `b` is the weights, unless the layer multiplies two activations."""
+    if spec.is_analog:
+        return None
     if not spec.is_integer:
         return proven_real_bits(spec, depth, layer.array_bias)
     formats = span_of(spec.inputs.number_format), span_of(spec.weights.number_format)

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hwsim.engine import schedule
+from hwsim.engine.analog.conversions import decibels
 from hwsim.engine.backend import REAL_STAGES, STAGES
 from hwsim.engine.schedule import Gemm
 from hwsim.graph.checks import bias_warnings
@@ -39,6 +40,13 @@ class LayerReport:
     clipped: int
     """Outputs that fell outside their format. Unlike overflow, a little of it is what calibration intends."""
     sqnr_db: float | None
+    conversions: int | None = None
+    """This and the rest are for an analog layer."""
+    adc_clipped: int | None = None
+    unmeasured: int | None = None
+    """Conversions of sums outside those that the chip was measured on."""
+    snr_db: float | None = None
+    """Its accumulators against a digital array's on the same inputs."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +111,9 @@ class _Counts:
     nans: int = 0
     observed_bits: int | None = None
     gemm: Gemm | None = None
+    adc: Counter[str] = field(default_factory=Counter)
+    signal: float = 0.0
+    noise: float = 0.0
 
 
 class Tally:
@@ -116,7 +127,12 @@ class Tally:
 
     def __call__(self, event: Event) -> None:
         step, counts = event.step, self._counts[event.node.name]
+        adc = step.result and step.result.conversions
+        signal, noise = adc.powers if adc else (0, 0)
         with self._lock:
+            if adc:
+                counts.adc.update(conversions=adc.count, adc_clipped=adc.clipped, unmeasured=adc.unmeasured)
+                counts.signal, counts.noise = counts.signal + signal, counts.noise + noise
             self.samples += event.samples * (event.node is self.program.nodes[-1])
             counts.clipped += step.clipped
             if step.result is not None:
@@ -172,4 +188,6 @@ class Tally:
             nans=None if spec.is_integer else counts.nans,
             clipped=counts.clipped,
             sqnr_db=self.sqnr_db.get(node.name),
+            snr_db=decibels(counts.signal, counts.noise),
+            **{key: counts.adc[key] for key in ("conversions", "adc_clipped", "unmeasured") if spec.is_analog},
         )

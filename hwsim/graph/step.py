@@ -17,6 +17,8 @@ class Step:
     first_sample: int
     packed: dict[str, Any]
     """Lasts from call to call, for weights that have been laid out for the kernels."""
+    size: int = 1
+    """The samples in the batch."""
     clipped: int = 0
     result: Result | None = None
     overflows: Overflows = field(default_factory=lambda: Overflows({}))

@@ -24,7 +24,7 @@ from hwsim.formats.scaling import ScaleRule
 from hwsim.graph.executor import OPS
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Axis, Input, Node, Place, Program, Ref, refs
-from hwsim.spec import Spec
+from hwsim.spec import Spec, devices
 
 VERSION = 1
 KIND = "hwsim program"
@@ -50,6 +50,11 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
     if isinstance(value, Format):
         return {"Format": (dataclasses.replace(value, name="") if type(value) is IntegerFormat else value).name}
     if isinstance(value, Spec):
+        models = [value.cells.model, *(dict(rule.settings).get("cells.model", "linear") for rule in value.layers)]
+        if plugged := [model for model in models if model not in devices.BUILT_IN]:
+            raise FileError(
+                f"the device '{plugged[0]}' is code, which a program cannot hold; save it on a built-in one"
+            )
         tables = {
             str(one): {key[:2]: table for key, (table, _) in one.tables.items()}
             for one in value.multipliers

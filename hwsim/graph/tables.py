@@ -55,6 +55,12 @@ def _cells(layer: "LayerReport") -> dict[str, str]:
         "overflows": short(layer.overflows),
         "underflows": short(layer.underflows),
         "NaNs": short(layer.nans),
+        "conversions": short(layer.conversions),
+        "ADC\nclipped": share(
+            layer.adc_clipped / layer.conversions if layer.conversions and layer.adc_clipped is not None else None
+        ),
+        "never\nmeasured": short(layer.unmeasured or None),
+        "SNR\ndB": "-" if layer.snr_db is None else f"{layer.snr_db:.1f}",
         "SQNR\ndB": "-" if layer.sqnr_db is None else f"{layer.sqnr_db:.1f}",
     }
 
@@ -66,6 +72,7 @@ def report_view(report: "Report") -> RenderableType:
         "layer": "all layers",
         "MACs": short(report.macs),
         "cycles": short(report.cycles),
+        "conversions": short(sum(layer.conversions or 0 for layer in report.layers)),
         "bits\nneeded": short(max(filter(None, (layer.observed_bits for layer in report.layers)), default=None)),
         "bits\nproven": short(max(filter(None, (layer.proven_bits for layer in report.layers)), default=None)),
         **{heading: short(getattr(report, heading.lower())) for heading in ("overflows", "underflows", "NaNs")},

@@ -11,7 +11,7 @@ from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.output import scale_after_readout
 from hwsim.engine.real_result import nearest_start
 from hwsim.engine.result import Overflows
-from hwsim.errors import UnknownNameError, suggest
+from hwsim.errors import OperandError, UnknownNameError, suggest
 from hwsim.formats import QTensor
 from hwsim.graph.executor import Event
 from hwsim.graph.layer import Layer
@@ -58,6 +58,13 @@ class LayerTrace:
     def samples(self) -> tuple[int, ...]:
         """The index of each sample, as `first_sample` counts them."""
         return tuple(event.step.first_sample + i for event in self._events for i in range(event.samples))
+
+    def adc_codes(self, ideal: bool = False) -> Array:
+        """By output, group of active rows, pass and weight slice. If `ideal`, the sums that they stand for."""
+        found = [event.step.result and event.step.result.conversions for event in self._events]
+        if not all(found):
+            raise OperandError(f"{self.name} runs on the digital array, which has no ADC")
+        return np.asarray(_joined(self._events, [one.sums() if ideal else one.codes() for one in found if one]))
 
     def overflow_map(self) -> Array:
         """The overflow events of each accumulator."""

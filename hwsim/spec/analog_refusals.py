@@ -7,7 +7,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.formats.spans import span_of
 from hwsim.spec import stages
-from hwsim.spec.analog import IDEAL, AdcRange, WeightMapping
+from hwsim.spec.analog import IDEAL, AdcRange, Compute, WeightMapping
 from hwsim.spec.arrays import array_of
 from hwsim.spec.sections import Datapath
 from hwsim.spec.slicing import MOST_CELL, Slicing, slicing_of
@@ -66,6 +66,12 @@ def has_cell_effects(spec: Datapath) -> bool:
         cells.flicker_noise,
     )
     return spec.macro.effects and (any(amounts) or cells.faults is not None or cells.conductances is not None)
+
+
+def draws_on_each_read(spec: Datapath) -> bool:
+    reads = spec.reads
+    is_noisy = array_of(reads.noise).any() or reads.adc_noise or reads.cell_noise or spec.adc.table is not None
+    return spec.array.compute is Compute.ANALOG and spec.macro.effects and bool(is_noisy)
 
 
 def _misshapen(spec: Datapath, key: str, shape: tuple[int, ...], allowed: list[tuple[int, ...]]) -> Iterator[str]:

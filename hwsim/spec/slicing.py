@@ -45,6 +45,19 @@ class Digits(NamedTuple):
         return np.asarray(digits * np.sign(wide) if self.has_signs else 2 * digits - 1 if self.is_xnor else digits)
 
     @property
+    def range(self) -> tuple[int, int]:
+        """Of the numbers that it can stand for."""
+        top = self.digits[-1]
+        if self.has_signs:
+            most = (max(-top.low, top.high) + 1 << top.shift) - 1
+            return -most * (top.low < 0), most * (top.high > 0)
+        return (
+            (top.weight, -top.weight - 1)
+            if top.weight < 0
+            else (self.base, self.base + (top.high + 1 << top.shift) - 1)
+        )
+
+    @property
     def most(self) -> int:
         return max(max(-digit.low, digit.high) for digit in self.digits)
 

@@ -46,7 +46,7 @@ def lowered(trace: LayerTrace) -> Workload:
     def as_floats(x: Array) -> Signal:
         return per_output(Signal.of_floats(x).stored, FLOAT32)
 
-    result = layer_product(backend_named("vector"), keeping_the_bias(spec), trace.weights, layer)(
+    result = layer_product(backend_named("vector"), keeping_the_bias(spec), trace.name, trace.weights, layer)(
         trace.inputs, bias=layer.array_bias
     )
     tensors, accumulator, scale = {}, accumulator_word(spec), result.scale

@@ -8,6 +8,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array, as_float64
 from hwsim.arith.rounding import signed_range
+from hwsim.engine import schedule
 from hwsim.engine.accelerator import backend_named
 from hwsim.engine.grid import Grid
 from hwsim.engine.matmul import MatrixProduct
@@ -69,7 +70,7 @@ class Workload:
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling(self.spec.array, self.sizes)
+        return Tiling.of(self.spec, self.sizes)
 
     @property
     def has_output_stage(self) -> bool:
@@ -95,14 +96,19 @@ class Workload:
         )
 
     def sums(self, kernels: str = "vector") -> Result:
-        product = MatrixProduct(backend_named(kernels), self.spec, self.operand("weights"))
+        product = MatrixProduct(backend_named(kernels), self.spec, self.operand("weights"), self.name)
         start, bias, keys = (self.tensors.get(name) for name in ("start", "bias", "keys"))
         if self.spec.is_integer:
             first, loaded = (NOTHING if x is None else x.stored.astype(np.int64, copy=False) for x in (start, bias))
             return product(self.operand("inputs"), first, loaded)
         preloaded = start or bias
         noise = None if keys is None else _GivenKeys(keys.stored)
-        return product(self.operand("inputs"), NOTHING if preloaded is None else preloaded.values, noise=noise)  # type: ignore[arg-type]
+        return product(self.operand("inputs"), NOTHING if preloaded is None else preloaded.values, noise=noise)
+
+    @property
+    def cycles(self) -> int | None:
+        g, m, k, n = self.sizes
+        return schedule.cycles(self.spec, schedule.Gemm(g, m, n, k, k))
 
     def outputs_of(self, accumulators: Signal, kernels: str = "vector") -> Signal:
         """What the output stage makes of these accumulators."""
