@@ -1,0 +1,8 @@
+"""Analog specs from bench measurements. See docs/fit.md."""
+
+from hwsim.verify.fitting.adc_fit import AdcFit
+from hwsim.verify.fitting.cell_fit import CellFit
+from hwsim.verify.fitting.dumps import fit_dumps
+from hwsim.verify.fitting.sources import fit
+
+__all__ = ["AdcFit", "CellFit", "fit", "fit_dumps"]

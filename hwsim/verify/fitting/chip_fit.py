@@ -1,0 +1,209 @@
+"""The fit of one chip under one condition: the simplest model that its reads call for, and its score."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import chdtrc, ndtr
+
+from hwsim.arith.arrays import Array
+from hwsim.errors import DataError
+from hwsim.spec import Spec
+from hwsim.verify.fitting.code_tables import CodeTables
+from hwsim.verify.fitting.converter import Converter
+from hwsim.verify.fitting.faults import Fault, Trends, find_faults, follows_input
+from hwsim.verify.fitting.likelihood import (
+    GAIN,
+    NAMES,
+    OFFSET,
+    SIGMA,
+    Estimate,
+    code_ends,
+    maximize,
+    mean_input,
+    straight_start,
+)
+from hwsim.verify.fitting.reads import Reads
+from hwsim.verify.fitting.scoring import MOST_MISFIT, Score, score
+
+SIGNIFICANCE = 1e-3
+LEAST_CURVE = 0.1
+"""A nonlinearity must also move the ADC's input from the best line by so many sigmas, RMS, to be kept."""
+LEAST_READS, LEAST_COLUMN_READS, LEAST_TABLE_READS = 20, 30, 10
+
+
+def named(values: Array) -> dict[str, float | None]:
+    return {name: float(x) if np.isfinite(x) else None for name, x in zip(NAMES, values, strict=True)}
+
+
+@dataclass(frozen=True)
+class ChipFit:
+    """Arrays have a row for each column of each macro, of gain, offset, bow, bend and sigma."""
+
+    reads: Reads
+    cols: int
+    pooled: Estimate
+    """One model for all sound columns, whose sigma takes in their differences."""
+    columns: Estimate
+    """NaN for a column that could not be fitted alone."""
+    model: Array
+    """What a spec gets."""
+    is_sound: Array
+    columns_differ: bool
+    is_curved: bool
+    faults: dict[int, Fault]
+    tables: CodeTables | None
+    score: Score
+    correlation: float
+    problems: tuple[str, ...]
+    """Why it is not adequate."""
+    notes: tuple[str, ...]
+
+    @property
+    def typical(self) -> tuple[Array, Array]:
+        """The mean of the sound columns, with its standard errors."""
+        if not self.columns_differ:
+            return self.pooled.values[0], self.pooled.errors[0]
+        own = ~np.isnan(self.columns.values[:, GAIN])
+        return self.model[own].mean(0), np.sqrt((self.columns.errors[own] ** 2).sum(0)) / own.sum()
+
+    def place(self, unit: int) -> dict[str, int]:
+        return {"macro": unit // self.cols, "column": unit % self.cols}
+
+    def to_dict(self) -> dict[str, Any]:
+        def estimate(values: Array, errors: Array) -> dict[str, Any]:
+            return named(values) | {"errors": named(errors) if self.reads.is_counted else None}
+
+        own = np.flatnonzero(~np.isnan(self.columns.values[:, GAIN])).tolist()
+        return estimate(*self.typical) | {
+            "adequate": not self.problems,
+            "misfit": self.score.misfit,
+            "misfit_error": self.score.error,
+            "correlation": self.correlation,
+            "reads": round(self.reads.count.sum()) if self.reads.is_counted else None,
+            "nonlinear": self.is_curved,
+            "columns_differ": self.columns_differ,
+            "pooled": estimate(self.pooled.values[0], self.pooled.errors[0]),
+            "columns": [self.place(k) | estimate(self.columns.values[k], self.columns.errors[k]) for k in own],
+            "faults": [self.place(unit) | {"kind": kind} for unit, kind in self.faults.items()],
+            "problems": list(self.problems),
+            "notes": list(self.notes),
+        }
+
+
+def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
+    adc, units = Converter.of(spec), spec.array.cols * ((spec.macro.count or 1) if reads.names_macros else 1)
+    if reads.count.sum() < LEAST_READS or np.ptp(reads.ideal) == 0:
+        found = f"{reads.count.sum():.0f} at {len(np.unique(reads.ideal))}"
+        raise DataError(f"a fit needs {LEAST_READS} reads or more, at two ideal sums or more, and there are {found}")
+    faults = find_faults(adc, reads, units)
+    is_sound = (reads.total(1.0, units) > 0) & ~np.isin(np.arange(units), list(faults))
+    sound = reads[is_sound[reads.unit]]
+    follows, correlation = follows_input(adc, sound)
+    is_own = is_sound & _has_enough(adc, sound, units) & (reads.names_columns and follows)
+    is_own &= is_own.sum() > 1
+
+    pooled, is_curved = _line_or_curve(adc, together := sound.pooled(), straight_start(adc, together, 1), follows)
+    shared, own = np.repeat(pooled.values, units, axis=0), sound[is_own[sound.unit]]
+    columns, curves = _line_or_curve(adc, own, straight_start(adc, own, units), bool(is_own.any()))
+    differ = False
+    if is_own.any():
+        rival = maximize(adc, own.pooled(), pooled.values, curves or is_curved)
+        differ = _is_significant(columns, rival, (is_own.sum() - 1) * (5 if curves else 3))
+    is_curved = curves if differ else is_curved
+
+    def assembled(fitted: Estimate) -> Array:
+        """Columns without a fit of their own get the mean of those with one."""
+        if not differ:
+            return np.repeat(fitted.values, units, axis=0)
+        return np.where(is_own[:, None], _with_shared_noise(fitted, is_own), fitted.values[is_own].mean(0))
+
+    training, held_out = sound.split()
+    if differ:
+        trial = assembled(maximize(adc, training[is_own[training.unit]], columns.values, is_curved))
+    else:
+        trial = assembled(maximize(adc, training.pooled(), shared[:1], is_curved))
+    position = adc.position(mean_input(adc, held_out, trial)[0], held_out.slice)
+    below, up_to = map(ndtr, code_ends(adc, held_out, trial))
+
+    tables, notes = None, _column_notes(reads, is_own, is_sound, differ)
+    if tabular:
+        has_own = (is_own & differ) | (is_sound & (not adc.is_shared))
+        below, up_to = CodeTables.of(adc, training if reads.is_counted else sound, has_own, is_sound).cumulative(
+            held_out
+        )
+        notes += ["the table is the matrix itself, so nothing was held out"] * (not reads.is_counted)
+        tables = CodeTables.of(adc, reads, has_own | np.isin(np.arange(units), list(faults)), is_sound)
+        if tables.reads_in_a_row < LEAST_TABLE_READS:
+            notes.append(f"a row of the table rests on about {tables.reads_in_a_row:.0f} reads, so it is coarse")
+    scored = score(held_out, below, up_to, position)
+
+    problems = [f"the codes do not follow the ideal sums: their correlation is {correlation:.2f}"] * (not follows)
+    if follows and not scored.is_good:
+        advice = "more reads of each sum may help" if tabular else "--tabular assumes no shape"
+        problems.append(f"its misfit on held-out reads is {scored.misfit:.2f}, above {MOST_MISFIT:g}; {advice}")
+    if len(faults) >= is_sound.sum():
+        problems.append(f"{len(faults)} of the {len(faults) + is_sound.sum()} columns that were read are faulty")
+    model = assembled(columns if differ else pooled)
+    model[list(faults)] = _faulty(adc, reads, units, faults)
+    columns = replace(columns, values=np.where(is_own[:, None], columns.values, np.nan))
+    found_out = faults, tables, scored, correlation, tuple(problems), tuple(notes)
+    return ChipFit(reads, spec.array.cols, pooled, columns, model, is_sound, differ, is_curved, *found_out)
+
+
+def _has_enough(adc: Converter, reads: Reads, units: int) -> Array:
+    """Only reads within the ADC's range say much, and one threshold alone cannot tell gain from noise."""
+    inside = reads[np.abs(adc.position(reads.ideal, reads.slice)) <= 1]
+    trends = Trends(adc, inside, units)
+    return np.asarray((trends.reads >= LEAST_COLUMN_READS) & (trends.asked >= 0.25) & (adc.levels > 2))
+
+
+def _is_significant(richer: Estimate, simpler: Estimate, more_parameters: int) -> bool:
+    """The likelihood-ratio test."""
+    gained = richer.log_likelihood.sum() - simpler.log_likelihood.sum()
+    return bool(chdtrc(more_parameters, max(2 * gained, 0)) < SIGNIFICANCE)
+
+
+def _line_or_curve(adc: Converter, reads: Reads, start: Array, may_curve: bool) -> tuple[Estimate, bool]:
+    line = maximize(adc, reads, start, is_curved=False)
+    if not may_curve or adc.levels < 5:  # A curve has four parameters, and needs as many thresholds.
+        return line, False
+    curve = maximize(adc, reads, line.values, is_curved=True)
+    inside = reads[np.abs(adc.position(reads.ideal, reads.slice)) <= 1]
+    apart = mean_input(adc, inside, curve.values)[0] - mean_input(adc, inside, line.values)[0]
+    matters = inside.count @ apart**2 > inside.count @ (LEAST_CURVE * line.values[inside.unit, SIGMA]) ** 2
+    is_kept = bool(matters) and _is_significant(curve, line, 2 * len(np.unique(reads.unit)))
+    return curve if is_kept else line, is_kept
+
+
+def _with_shared_noise(columns: Estimate, is_own: Array) -> Array:
+    """Sigmas that differ only by chance, by Cochran's Q, are replaced by their RMS."""
+    values, sigma, error = columns.values.copy(), columns.values[is_own, SIGMA], columns.errors[is_own, SIGMA]
+    common = np.sqrt(np.mean(sigma**2))
+    if sigma.all() and chdtrc(len(sigma) - 1, ((np.log(sigma / common) * sigma / error) ** 2).sum()) >= SIGNIFICANCE:
+        values[:, SIGMA] = common
+    return values
+
+
+def _faulty(adc: Converter, reads: Reads, units: int, faults: dict[int, Fault]) -> Array:
+    """A line and noise, fitted to each. One that never moves gets no gain, and an offset well inside its code."""
+    own = reads[np.isin(reads.unit, list(faults))]
+    trends, rows = Trends(adc, own, units), list(faults)
+    start = straight_start(adc, own, units)
+    start[:, GAIN], start[:, OFFSET] = 0, trends.level * adc.step
+    start[:, SIGMA] = np.sqrt(trends.given + 0.25) * adc.step
+    values = maximize(adc, own, start, is_curved=False).values
+    values[[unit for unit in rows if faults[unit] != "scrambled"], GAIN] = 0
+    return np.asarray(np.where(trends.given[:, None] < 1e-9, start * [0, 1, 0, 0, 0], values)[rows])
+
+
+def _column_notes(reads: Reads, is_own: Array, is_sound: Array, differ: bool) -> list[str]:
+    if not reads.names_columns:
+        return ["the data names no columns, so sigma takes in their differences"]
+    if not is_own.any():
+        return [f"columns were not fitted alone, which takes {LEAST_COLUMN_READS} reads each across the ADC's steps"]
+    rest = int((is_sound & ~is_own).sum() + (reads.total(1.0, len(is_own)) == 0).sum())
+    notes = [f"{rest} columns have too few reads within the ADC's range, or none, and get the others' mean"] * bool(
+        rest
+    )
+    return notes + ["the columns do not differ significantly, so they share one model"] * (not differ)
