@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.engine.analog.conversions import decibels, summed_squares
 from hwsim.errors import DataError
 from hwsim.frontend.simulation import Simulation
 from hwsim.models.dataset import Dataset
@@ -17,9 +18,9 @@ from hwsim.verify.vectors import Signal, Workload
 
 @dataclass
 class Feedback:
-    """Shares are None without labels, or where the outputs are no class scores."""
+    """The network with one layer's measured outputs. Shares are None without labels, or without class scores."""
 
-    layers: list[str]
+    layer: str
     samples: int
     simulated_top1: float | None
     measured_top1: float | None
@@ -28,32 +29,44 @@ class Feedback:
     """Of the network's outputs; None if they are unchanged."""
 
 
-def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[Pair]) -> Feedback:
-    """A layer's `outputs` win over its `accumulators`. What is unknown, or was not exported, stays simulated."""
+def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[Pair]) -> list[Feedback]:
+    """Each layer that differs, on its own: a bench gives every layer golden inputs, so a later dump hides the earlier.
+
+    A layer's `outputs` win over its `accumulators`. What is unknown, or was not exported, stays simulated.
+    """
     by_layer = {pair.case.name: (pair.case, pair) for pair in pairs if pair.case is not None}
     numbers = next((case.entry.samples for case, _ in by_layer.values()), ())
     if not numbers:
         raise DataError("only the layers of a model's export can be fed back into it")
     if numbers[-1] >= len(data):
         raise DataError(f"the export has sample {numbers[-1]}, and the data only {len(data):,}")
-    samples, substitutes = list(data.chosen(numbers)), {}
-    for name, (case, pair) in by_layer.items():
-        own = Workload.from_trace(sim.trace_samples(samples, [name])[name])
-        outputs = _in_its_layer(own, case.workload(), pair)
-        substitutes[name] = dict(zip(numbers, np.split(outputs, len(numbers)), strict=True))
+    samples, labels = list(data.chosen(numbers)), None if data.labels is None else data.labels[list(numbers)]
 
     def run(one: Simulation) -> Array:
         name = sim.program.inputs[0].name
         return np.concatenate([logits_of(one(**{name: batch}, first_sample=number)) for number, batch in samples])
 
-    labels = None if data.labels is None else data.labels[list(numbers)]
-    before, after = run(sim), run(sim.substituting(substitutes))
-    chosen = [classes_of(logits, len(numbers), labels) for logits in (before, after)]
-    top1 = [None if labels is None else float(np.mean(classes == labels)) for classes in chosen]
-    signal, noise = (float(np.square(x, dtype=np.float64).sum()) for x in (before, after - before))
-    sqnr = 10 * math.log10(signal / noise) if 0 < signal < math.inf and 0 < noise < math.inf else None
-    agreement = None if chosen[0] is None else float(np.mean(chosen[0] == chosen[1]))
-    return Feedback(list(by_layer), len(numbers), top1[0], top1[1], agreement, sqnr)
+    before, found = run(sim), []
+    for name, (case, pair) in by_layer.items():
+        if not pair.wrong.any():
+            continue
+        outputs = _in_its_layer(Workload.from_trace(sim.trace_samples(samples, [name])[name]), case.workload(), pair)
+        after = run(sim.substituting({name: dict(zip(numbers, np.split(outputs, len(numbers)), strict=True))}))
+        chosen = [classes_of(logits, len(numbers), labels) for logits in (before, after)]
+        top1 = [None if labels is None else float(np.mean(classes == labels)) for classes in chosen]
+        agreement = None if chosen[0] is None else float(np.mean(chosen[0] == chosen[1]))
+        powers = summed_squares(before), summed_squares(after - before)
+        found.append(
+            Feedback(
+                name,
+                len(numbers),
+                top1[0],
+                top1[1],
+                agreement,
+                decibels(*powers) if math.isfinite(sum(powers)) else None,
+            )
+        )
+    return found
 
 
 def _in_its_layer(own: Workload, exported: Workload, pair: Pair) -> Array:

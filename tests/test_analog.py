@@ -12,6 +12,7 @@ from hwsim.arith.tile import instruction_sets
 from hwsim.errors import HwsimWarning, SpecError
 from tests.strategies import operand
 
+pytestmark = pytest.mark.filterwarnings("ignore:macro.wire_resistance loads")
 ANALOG = {"array.compute": "analog"}
 CELL_EFFECTS = {
     "cells.programming_error": 1,

@@ -203,9 +203,11 @@ def test_measured_layers_are_fed_back(hwsim_cli, digits, tmp_path):
     np.savez(tmp_path / "d.npz", x=digits.images[:12], y=digits.labels[:12])
     model, broken = f"{tmp_path}/p.hwsim --data {tmp_path}/d.npz", {"layers.layer1.0.conv2.accumulator.bits": 13}
     hwsim_cli(f"export {model} --out {tmp_path}/v --layer layer1.0.conv2 --layer fc --samples 2:12 --layout tiles")
-    layer = open_export(tmp_path / "v").cases[0].workload()
+    layer, last = (case.workload() for case in open_export(tmp_path / "v").cases)
     write_export(
-        tmp_path / "chip", [layer.on(layer.spec.updated({"accumulator.bits": 13}))], Layout("tiles", file_types="npy")
+        tmp_path / "chip",
+        [layer.on(layer.spec.updated({"accumulator.bits": 13})), last],
+        Layout("tiles", file_types="npy"),
     )
     x = digits.images[2:12]
     right, wrong = sim(x).double(), sim.on(broken)(x).double()
@@ -213,10 +215,34 @@ def test_measured_layers_are_fed_back(hwsim_cli, digits, tmp_path):
         found = json.loads(
             hwsim_cli(f"compare {tmp_path}/v {tmp_path}/chip --tensor {tensor} --no-explain --json --model {model}").out
         )
-        assert (found["first_layer"], found["missing"]) == ("layer1.0.conv2", ["fc"])
-        assert found["feedback"]["measured_top1"] == (wrong.argmax(1) == digits.labels[2:12]).double().mean()
-        assert found["feedback"]["sqnr_db"] == pytest.approx(
+        assert [cost["layer"] for cost in found["feedback"]] == [found["first_layer"]] == ["layer1.0.conv2"]
+        assert found["feedback"][0]["measured_top1"] == (wrong.argmax(1) == digits.labels[2:12]).double().mean()
+        assert found["feedback"][0]["sqnr_db"] == pytest.approx(
             10 * (right.square().sum() / (right - wrong).square().sum()).log10().item()
         )
     done = hwsim_cli(f"compare {tmp_path}/v {tmp_path}/chip --no-explain --model {model} --set accumulator.bits=14")
     assert "other numbers in layer1.0.conv2" in done.err
+
+
+def test_an_snr_never_passes_what_it_cannot_measure(tmp_path):
+    np.save(tmp_path / "one_row.npy", np.arange(6)[None])
+    np.save(tmp_path / "garbage.npy", np.full((1, 6), 999))
+    x = np.arange(8, dtype=np.float16).reshape(4, 2)
+    np.save(tmp_path / "x.npy", x)
+    np.save(tmp_path / "infinite.npy", np.where(x > 5, np.float16(np.inf), x))
+    for expected, measured in (("one_row", "garbage"), ("x", "infinite")):
+        assert not compare(
+            tmp_path / f"{expected}.npy", tmp_path / f"{measured}.npy", tolerance=Tolerance(snr_db=0)
+        ).passes
+
+
+def test_a_stuck_bit_is_no_offset(tmp_path):
+    x = np.maximum(np.random.default_rng(0).integers(-100, 100, (50, 8)), 0)
+    np.save(tmp_path / "x.npy", x)
+    np.save(tmp_path / "y.npy", x | 4)
+    assert compare(tmp_path / "x.npy", tmp_path / "y.npy").findings[0].kind == "stuck_bit"
+
+
+def test_an_export_is_no_dump_of_itself(golden):
+    with pytest.raises(hwsim.HwsimError, match="has no dump"):
+        compare(golden, golden)

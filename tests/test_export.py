@@ -251,6 +251,8 @@ def test_c_headers_compile_together(tmp_path):
     ("damage", "message"),
     [
         (lambda m: m.update(version=2), "exports of version 1"),
+        (lambda m: m["cases"][0]["tensors"].pop("inputs"), "lists no inputs"),
+        (lambda m: m["cases"][0]["sizes"].update(n=3), "sizes of case do not fit"),
         (lambda m: m["topology"].update(path="../x.csv"), "damaged: topology.path"),
         (lambda m: m["cases"][0]["tensors"]["inputs"].update(shape=[1, 3, 4]), "does not fit the files"),
         (lambda m: m["cases"][0]["tensors"]["inputs"]["files"]["hex"].update(sha256="0"), "has changed"),
@@ -281,6 +283,7 @@ def test_the_command(hwsim_cli, tmp_path):
     assert "--force" in hwsim_cli(line).err
     for flags, message in [("--samples 9999", "the data has"), ("--layer conv9", "did you mean 'conv1'")]:
         assert message in hwsim_cli(f"export {tmp_path}/p.hwsim --out {tmp_path}/w {flags}").err
+    assert "p.hwsim exists" in hwsim_cli(f"export digits-vit --out {tmp_path}/w --save {tmp_path}/p.hwsim").err
     assert not (tmp_path / "w").exists()
 
 
@@ -296,6 +299,8 @@ def test_the_command(hwsim_cli, tmp_path):
         ("--directed --lanes input=2", "did you mean 'inputs'"),
         ("--directed --lanes 0", "from 1 to"),
         ("--directed --order xyz", "letters"),
+        ("--directed --order nhwc", "fits no tensor"),
+        ("--directed --samples 3", "belong to a MODEL"),
         ("--directed --rows 1-4", "A:B"),
         ("--directed --layout tiles --set array.rows=16000000", "limit"),
     ],

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import hwsim
-from hwsim.verify.exports import open_export, write_export
+from hwsim.verify.exports import Layout, open_export, write_export
+from hwsim.verify.vectors import directed
 from tests.hidden_chips import mispredicted, random_chip, recover
 from tests.recordings import TYPES, identify_flags
 
@@ -94,7 +95,7 @@ def test_float_datapaths_that_are_not_fused(hidden):
     a, b = (np.random.default_rng(seed).normal(size=(24, 24)).astype(np.float16) for seed in (0, 1))
     found = hwsim.identify(a, b, hwsim.accelerator("fp16", hidden).matmul(a, b).values, start="fp16")
     assert found.fits
-    assert hidden.items() <= found.changes.items()
+    assert hwsim.accelerator("fp16", found.changes).spec.registers == hwsim.accelerator("fp16", hidden).spec.registers
 
 
 def test_what_is_left_open_is_said_and_the_vectors_settle_it(hwsim_cli, tmp_path):
@@ -145,3 +146,23 @@ def test_bad_input(hwsim_cli, tmp_path):
     ]:
         done = hwsim_cli("identify " + " ".join(f"{tmp_path}/{name}.txt" for name in names.split()))
         assert (done.status, message in done.err) == (2, True), done.err
+
+
+def test_a_layer_that_differs_is_never_left_out(hwsim_cli, tmp_path):
+    chip = hwsim.accelerator("int8", {"array.rows": 2, "array.cols": 3})
+    products, *_, ties = directed(chip)
+    ties = ties.on(chip.spec.updated({"requantize.rounding": "floor"}))
+    write_export(tmp_path / "v", [products, ties], Layout("tiles", lanes="row"))
+    write_export(tmp_path / "chip", [products, ties.on(chip.spec)], Layout("tiles", lanes="row"))
+    found = json.loads(hwsim_cli(f"identify {tmp_path}/v {tmp_path}/chip --vectors {tmp_path}/more --json").out)
+    assert found["changes"] == {"requantize.rounding": "nearest_even"}
+    assert {case.entry.tensors["outputs"].lanes for case in open_export(tmp_path / "more").cases} == {3}
+
+
+def test_files_keep_their_shapes(hwsim_cli, tmp_path):
+    a, b = (x.reshape(6, 6) for x in operands(6, 6))
+    for name, x in (("a", a), ("b", b), ("c", a[:, :1]), ("d", a @ b + a[:, :1]), ("wide", (a @ b).reshape(4, 9))):
+        np.save(tmp_path / f"{name}.npy", x)
+    operand_files = f"identify {tmp_path}/a.npy {tmp_path}/b.npy --c {tmp_path}/c.npy"
+    assert "All 36 outputs match" in hwsim_cli(f"{operand_files} {tmp_path}/d.npy").out
+    assert "has the shape (4, 9)" in hwsim_cli(f"{operand_files} {tmp_path}/wide.npy").err

@@ -92,14 +92,14 @@ def compare(
             sim, _, samples = prepare(request)
             feedback = feed_back(sim, samples, (dump.read(reading) for dump in found.dumps))
     if as_json:
-        show_json(found.to_dict() | {"feedback": feedback and vars(feedback)})
+        show_json(found.to_dict() | {"feedback": None if feedback is None else [vars(cost) for cost in feedback]})
     else:
         _print(found, feedback)
     if not found.passes:
         raise typer.Exit(FOUND_A_DIFFERENCE)
 
 
-def _print(found: "Comparison", feedback: "Feedback | None") -> None:
+def _print(found: "Comparison", feedback: "list[Feedback] | None") -> None:
     from rich.text import Text
 
     from hwsim.graph.tables import plain_table, share
@@ -116,15 +116,17 @@ def _print(found: "Comparison", feedback: "Feedback | None") -> None:
         _print_columns(noisy)
     lines = ["", *_verdict(found)]
     lines += dict.fromkeys(f"Note: {note}" for one in found.differences for note in one.notes)
-    if feedback is not None:
-        sqnr = "" if feedback.sqnr_db is None else f"; the outputs keep an SQNR of {feedback.sqnr_db:.1f} dB"
-        lines += [
-            "",
-            f"With the measured {', '.join(feedback.layers)} in the network, on {feedback.samples:,} samples:",
-            f"  top-1 {share(feedback.measured_top1)}, against {share(feedback.simulated_top1)} simulated; "
-            f"agreement {share(feedback.agreement)}{sqnr}",
-        ]
     show_lines(lines)
+    if feedback:
+        table = plain_table("measured layer", "top-1", "agreement", "SQNR dB")
+        table.add_row("none", share(feedback[0].simulated_top1))
+        for cost in feedback:
+            sqnr = "-" if cost.sqnr_db is None else f"{cost.sqnr_db:.1f}"
+            table.add_row(Text(cost.layer), share(cost.measured_top1), share(cost.agreement), sqnr)
+        show_lines(["", f"The network on {feedback[0].samples:,} samples, with one measured layer at a time:"])
+        show(table)
+    elif feedback is not None:
+        show_lines(["No layer differs, so the network's outputs stay the same."])
 
 
 def _print_columns(one: "Difference") -> None:

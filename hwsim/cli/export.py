@@ -15,15 +15,14 @@ if TYPE_CHECKING:
     from hwsim.verify.vectors import Workload
 
 _LAYOUT_HELP = "whole: each layer's own tensors. matrices: convolutions unrolled. tiles: as the array takes them."
+_DIRECTED_HELP = "Make vectors from the spec alone: ties, extremes and overflows, or every sum of an analog array."
 _BY_TENSOR = "TENSOR=N sets it for one tensor. Repeatable."
 
 
 def export(
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=options.MODEL_HELP)] = None,
-    directed: Annotated[
-        bool, typer.Option("--directed", help="Make vectors from the spec alone: ties, extremes and overflows.")
-    ] = False,
+    directed: Annotated[bool, typer.Option("--directed", "--characterize", help=_DIRECTED_HELP)] = False,
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses among directed vectors.")] = 0,
     hw: options.Hardware = None,
     settings: Settings = None,
@@ -52,6 +51,7 @@ def export(
     ] = None,
     lane_order: Annotated[str, typer.Option(metavar="lsb|msb", help="Where a word's first number lies.")] = "lsb",
     byte_order: Annotated[str, typer.Option(metavar="little|big", help="Of raw files.")] = "little",
+    adc_codes: Annotated[bool, typer.Option("--adc-codes", help="Of analog layers, with their ideal sums.")] = False,
     force: options.Force = False,
     calibration_limit: options.CalibrationLimit = 512,
     image_size: options.ImageSize = 224,
@@ -60,6 +60,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write golden vectors for a test bench: a model's layers, or directed ones for a spec."""
+    from hwsim.files import refuse_to_overwrite
     from hwsim.spec import load_spec
     from hwsim.verify.exports import Layout, write_export
     from hwsim.verify.exports.staging import check_target
@@ -69,10 +70,14 @@ def export(
     changes, types = overrides(settings), tuple(file_types or ["hex"])
     spec = load_spec(hw or "int8", changes if hw or directed else None)
     packing = _by_tensor(word_bits), _by_tensor(lanes), lane_order, byte_order
-    chosen = Layout(layout, skew, tuple(orders or ()), types, *packing)
+    chosen = Layout(layout, skew, tuple(orders or ()), types, *packing, adc_codes)
     part = [options.span(text, f"--{flag}") for flag, text in (("groups", groups), ("rows", rows), ("cols", cols))]
     options.sample_numbers(samples)
     check_target(Path(out), force)
+    if directed and (save or data or calibration or samples != "0"):
+        raise OperandError("--save, --data, --calibration and --samples belong to a MODEL, not to --directed")
+    if save is not None and not force:
+        refuse_to_overwrite(save)
 
     source: dict[str, Any]
     workloads: Iterable[Workload]
@@ -83,11 +88,13 @@ def export(
         from hwsim.cli.preparation import Request, traced
 
         request = Request(model, hw, changes, data, calibration, calibration_limit, image_size)
-        names, workloads = traced(request, layers, samples, save)
+        sim, names, workloads = traced(request, layers, samples)
         source, count = {"model": model, "data": data}, len(names)
     with progress("Writing and reading back", count) as advance:
         parts = (workload.part(*part) for workload in workloads)
         written = write_export(out, parts, chosen, force=force, source=source, advance=advance)
+    if save is not None:
+        sim.save(save)
     if as_json:
         show_json(written.manifest.model_dump(mode="json"))
     else:

@@ -1,6 +1,7 @@
 """`hwsim identify`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -67,7 +68,7 @@ def identify(
         check_target(Path(vectors), force)
     if len(files) == 2 and not any([*named, c, depth]):
         start, evidence, notes = _from_export(files[0], files[1], layers or None, tensor, reading)
-        start, layout = options.respecified(start, hw, changes), open_export(files[0]).layout
+        start, layout = options.respecified(start, hw, changes), replace(open_export(files[0]).layout, orders=())
     elif (len(files) == 3 and not any(named)) or (not files and all(named)):
         start = load_spec(hw or "int8", changes)
         paths = dict(zip(("a", "b", "measured"), map(Path, files) if files else named, strict=True))
@@ -100,14 +101,21 @@ def _from_export(
     from hwsim.verify.exports import open_export
 
     found, missing = find_dumps(open_export(folder), Path(dumps), layers, tensor)
-    start, evidence, others = found[0].case.spec, [], []
-    for case, own in groupby(found, lambda dump: dump.case):
-        if arithmetic_of(case.spec) == arithmetic_of(start):
-            evidence.append(evidence_of([dump.read(reading) for dump in own], case.workload(with_results=False)))
+    layers_by_case = {
+        case: [dump.read(reading) for dump in own] for case, own in groupby(found, lambda dump: dump.case)
+    }
+    differing = [case for case, pairs in layers_by_case.items() if any(pair.wrong.any() for pair in pairs)]
+    first, evidence, others = (differing or [found[0].case])[0], [], []
+    for case, pairs in layers_by_case.items():
+        if arithmetic_of(case.spec) == arithmetic_of(first.spec):
+            evidence.append(evidence_of(pairs, case.workload(with_results=False)))
+        elif case in differing:
+            raise OperandError(f"{first.name} and {case.name} both differ, and have two specs; choose with --layer")
         else:
             others.append(case.name)
+    start = first.spec
     unknown = sum(int((~one.known).sum()) for one in evidence if one.known is not None)
-    reasons = {"have no dump": missing, f"have another spec than {found[0].case.name}": others}
+    reasons = {"have no dump": missing, f"match, on another spec than that of {first.name}": others}
     notes = [f"left out, since they {why}: {', '.join(names)}" for why, names in reasons.items() if names]
     return start, evidence, notes + [f"{unknown:,} unknown results were left out"] * bool(unknown)
 

@@ -10,6 +10,7 @@ from hwsim.errors import OperandError
 if TYPE_CHECKING:
     from hwsim.spec import Spec
     from hwsim.verify.measurements import Reading
+    from hwsim.verify.vectors import Workload
 
 MODEL_HELP = (
     "A built-in name (digits-resnet, digits-vit, digits-bnn), a Hugging Face id or folder, file.py:function, "
@@ -68,11 +69,16 @@ def reading_of(arguments: dict[str, Any]) -> "Reading":
     return Reading(**{field.name: arguments[field.name] for field in dataclasses.fields(Reading)})
 
 
-def respecified(exported: "Spec", hw: str | None, changes: dict[str, Any]) -> "Spec":
-    """Other hardware for an export's bits."""
+def respecified(exported: "Spec", hw: str | None, changes: dict[str, Any], layer: "Workload | None" = None) -> "Spec":
+    """Other hardware for an export's bits, with its rules for one of the export's layers."""
     from hwsim.spec import load_spec
 
     spec = load_spec(hw or exported, changes)
+    if layer is not None and layer.geometry is not None:
+        is_batched = layer.sizes.g > 1 or layer.geometry.groups > 1
+        spec = spec.for_layer(layer.name, "conv" if layer.is_grouped else "matmul" if is_batched else "linear")
+        if layer.is_grouped and spec.convolution != exported.convolution:
+            raise OperandError("the export's convolutions lie in another order along k; trace the model instead")
     for side in ("inputs", "weights"):
         was, now = (getattr(x, side) for x in (exported, spec))
         if (was.number_format.bits, was.block_size) != (now.number_format.bits, now.block_size):

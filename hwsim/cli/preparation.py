@@ -90,16 +90,14 @@ def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Datas
 
 
 def traced(
-    request: Request, patterns: list[str] | None, samples: str, save: str | None = None
-) -> tuple[list[str], Iterator[Workload]]:
+    request: Request, patterns: list[str] | None, samples: str
+) -> tuple[Simulation, list[str], Iterator[Workload]]:
     """The names of the layers that the patterns match, and those layers on some samples."""
     with contextlib.redirect_stdout(sys.stderr):
         sim, _, data = prepare(request)
     names = matching(patterns, {node.name: node.kind for node in sim.program.layers})
     trace = sim.trace_samples(data.chosen(sample_numbers(samples, len(data))), names)
-    if save is not None:
-        sim.save(save)
-    return names, (Workload.from_trace(trace.pop(name)) for name in names)
+    return sim, names, (Workload.from_trace(trace.pop(name)) for name in names)
 
 
 def _saved(request: Request) -> tuple[Simulation, None, Dataset]:

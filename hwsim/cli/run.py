@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hwsim.cli import options
-from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
+from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json, show_lines
+from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
+    from hwsim.models.chips import Population
     from hwsim.models.evaluate import Evaluation
 
 
@@ -27,6 +29,11 @@ def run(
     kernels: Annotated[
         str, typer.Option(metavar="PATH_NAME", help="vector, portable or reference. All give the same bits.")
     ] = "vector",
+    chips: Annotated[int | None, typer.Option(min=2, metavar="N", help="Run N instances of an analog chip.")] = None,
+    min_top1: Annotated[
+        float | None,
+        typer.Option(min=0, max=1, metavar="SHARE", help="With --chips: the yield at this top-1, such as 0.9."),
+    ] = None,
     save: options.Save = None,
     plugins: Plugins = None,
     as_json: Json = False,
@@ -34,6 +41,8 @@ def run(
     """Run a model on an accelerator: accuracy beside float, and each layer's cycles, bits and overflows."""
     from hwsim.spec import load_spec
 
+    if min_top1 is not None and chips is None:
+        raise OperandError("--min-top1 belongs to --chips")
     changes = overrides(settings)
     load_spec(hw or "int8", changes if hw else None)  # A slip is reported before torch has loaded.
 
@@ -48,12 +57,38 @@ def run(
         if save is not None:
             sim.save(save)
         samples = samples.take(limit)
-        with progress("Simulating", len(samples)) as advance:
+        population = None
+        with progress("Simulating", len(samples) * (chips or 1)) as advance:
+            if chips is not None:
+                from hwsim.models.chips import check_population, evaluate_chips
+
+                check_population(sim, samples, chips)
             evaluation = evaluate(sim, samples, float_model, batch_size, advance)
+            if chips is not None:
+                population = evaluate_chips(
+                    sim, samples, chips, min_top1, batch_size, advance, evaluation.simulated.top1
+                )
     if as_json:
-        show_json(evaluation.to_dict() | {"model": model, "spec": sim.program.spec.to_dict()})
+        about = {"chips": population and population.to_dict(), "model": model, "spec": sim.program.spec.to_dict()}
+        show_json(evaluation.to_dict() | about)
     else:
         _print(f"{model} on {sim.chip.summary}", evaluation)
+        if population is not None:
+            show_lines(_population_lines(population))
+
+
+def _population_lines(chips: "Population") -> list[str]:
+    (low, high), count = chips.interval, len(chips.top1)
+    lines = [
+        "",
+        f"All of the above is the chip of seed {chips.seeds[0]}. Over {count:,} chips:",
+        f"  top-1 {chips.mean:.2%} on average (95% interval {low:.2%} to {high:.2%})",
+        f"  one chip's σ {chips.spread:.2%}, worst {min(chips.top1):.2%}, best {max(chips.top1):.2%}",
+    ]
+    if chips.passing is not None and (interval := chips.yield_interval):
+        ends = f"95% interval {interval[0]:.0%} to {interval[1]:.0%}"
+        lines.append(f"  yield at {chips.min_top1:.2%}: {chips.passing / count:.0%} ({chips.passing} chips; {ends})")
+    return lines
 
 
 def _print(title: str, evaluation: "Evaluation") -> None:

@@ -42,7 +42,7 @@ def trace(
     """Show each PE's operands, product and sum, cycle by cycle, for one output or one tile."""
     from hwsim.files import refuse_to_overwrite
     from hwsim.verify.exports import is_export, open_export
-    from hwsim.verify.tracing import trace_output, trace_tile
+    from hwsim.verify.tracing import trace_conversions, trace_output, trace_tile
 
     if (output is None) == (tile is None):
         raise OperandError("give either --output m,n or --tile N")
@@ -56,14 +56,18 @@ def trace(
         cases = open_export(source).matching(patterns)
         workload = _the_one(layer, [case.name for case in cases], lambda i: cases[i].workload(with_results=False))
         if hw or changes:
-            workload = workload.on(options.respecified(workload.spec, hw, changes))
+            workload = workload.on(options.respecified(workload.spec, hw, changes, workload))
     else:
         from hwsim.cli.preparation import Request, traced
 
         request = Request(source, hw, changes, data, calibration, calibration_limit, image_size)
-        names, workloads = traced(request, patterns, str(sample))
+        _, names, workloads = traced(request, patterns, str(sample))
         workload = _the_one(layer, names, lambda i: list(workloads)[i])
 
+    if workload.spec.is_analog and tile is None and vcd is None:
+        found = trace_conversions(workload, *_position(workload, index))
+        show_json(found) if as_json else show_lines(_conversion_lines(found))
+        return
     activity = (
         trace_output(workload, *_position(workload, index)) if tile is None else trace_tile(workload, tile, streamed)
     )
@@ -94,6 +98,17 @@ def _position(workload: "Workload", index: list[int]) -> tuple[int, ...]:
     return geometry.position(tuple(index))
 
 
+def _aligned(columns: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in columns]
+    return ["  ".join(map(str.rjust, cells, widths)).rstrip() for cells in zip(*columns, strict=True)]
+
+
+def _conversion_lines(found: dict[str, Any]) -> list[str]:
+    steps = found["conversions"]
+    table = _aligned([[key, *(str(step[key]) for step in steps)] for key in steps[0]])
+    return [f"{found['layer']}: {len(steps):,} conversions", "", *table, "", f"accumulator {found['accumulator']}"]
+
+
 def _lines(activity: "Activity", is_one_output: bool, as_hex: bool) -> list[str]:
     """A plain table, since a tile has tens of thousands of rows."""
     from hwsim.engine.accelerator import Accelerator
@@ -113,8 +128,7 @@ def _lines(activity: "Activity", is_one_output: bool, as_hex: bool) -> list[str]
     ]
     if any(step["overflows"] for step in steps):
         columns.append(["overflow", *(" ".join(step["overflows"]) for step in steps)])
-    widths = [max(map(len, column)) for column in columns]
-    rows = ["  ".join(map(str.rjust, cells, widths)).rstrip() for cells in zip(*columns, strict=True)]
+    rows = _aligned(columns)
     first, around = activity.events[0], {key: text(x, key != "shift") for key, x in document.items() if key != "layer"}
     what = f"tile {first.place.tile}"
     if is_one_output:

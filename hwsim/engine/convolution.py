@@ -30,7 +30,7 @@ def convolution_gemm(spec: Spec, pixels: int, filter_shape: tuple[int, ...], gro
 class Convolution(Product):
     """Convolves NCHW images with one set of (O, C / groups, h, w) filters, which are packed once."""
 
-    is_convolution = True
+    is_convolution = is_grouped = True
 
     def __init__(
         self,

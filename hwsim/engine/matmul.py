@@ -32,7 +32,7 @@ def matmul_gemm(a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Gemm:
 class MatrixProduct(Product):
     """Multiplies by one right operand, which is packed once."""
 
-    is_convolution = False
+    is_convolution = is_grouped = False
 
     def __init__(self, backend: Backend, spec: Spec, b: QTensor, layer: str = "", probe: QTensor | None = None) -> None:
         """On an analog array, `layer` picks the macros, and `probe` has the rows that set calibrated ADC ranges."""
@@ -50,7 +50,7 @@ class MatrixProduct(Product):
             self._fix_ranges(ideal, probe or random_operand(spec.inputs, (RANDOM_ROWS, depth)))
 
     def _on(self, spec: Spec) -> "MatrixProduct":
-        return MatrixProduct(self.backend, spec, self._right, self._layer)
+        return type(self)(self.backend, spec, self._right, self._layer)
 
     def _as_matrix(self, x: Array) -> Array:
         return x[:, None] if len(self.b_shape) == 1 else x
@@ -139,3 +139,9 @@ class MatrixProduct(Product):
             return self._analog_result(run, full[:-1], scales, gemm, (a, start, bias, noise))
         terms = [np.expand_dims(x, added) for x in (start, bias)]
         return self._result(run, scales, gemm, lambda: proven_bits(self.spec, self.columns, zero, *terms))
+
+
+class UnrolledConvolution(MatrixProduct):
+    """Its matrices are a convolution's groups, which on an analog array have tiles of their own."""
+
+    is_grouped = True

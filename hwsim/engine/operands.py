@@ -121,7 +121,7 @@ class Matrices:
         """`where` is for an analog array."""
         # Many separate dot products would each fill one lane; side by side they fill them all.
         self.lanewise = b.shape[2] == 1 and len(b) > 1 and where is None
-        analog = where and partial(AnalogSummation, where=where, is_grouped=False)
+        analog = where and partial(AnalogSummation, where=where)
         self.array = _Array(
             isa, spec, self._turned(b), self._turned(b_zero), np.arange(b.shape[1]), self.lanewise, analog
         )
@@ -158,7 +158,7 @@ class Filters:
         where: Assignment | None = None,
     ) -> None:
         is_depthwise = groups > 1 and filters.shape[:2] == (groups, 1) and where is None
-        analog = where and partial(AnalogSummation, where=where, is_grouped=True)
+        analog = where and partial(AnalogSummation, where=where)
         self.patches = patches = Patches(spec.convolution, filters.shape, window, 1 if is_depthwise else groups)
         zeros = zero.reshape(patches.groups, 1, -1)
         self.array = _Array(isa, spec, patches.matrices(filters), zeros, patches.taps.slot, is_depthwise, analog)

@@ -57,6 +57,7 @@ class Product(ABC):
     """What both kinds of product share. A subclass lays the operands out, and its `_loaded` multiplies them."""
 
     is_convolution: bool
+    is_grouped: bool
 
     def __init__(
         self, backend: Backend, spec: Spec, b: QTensor, name: str, k_axes: tuple[int, ...], layer: str
@@ -77,7 +78,7 @@ class Product(ABC):
     def _analog(self) -> tuple[str, Assignment]:
         """The reference takes the operands as the kernels lay them out, on any instruction set."""
         isa = getattr(self.backend, "isa", None)
-        return isa or "portable", Assignment(self._layer, isa is None)
+        return isa or "portable", Assignment(self._layer, isa is None, self.is_grouped)
 
     def _fix_ranges(self, ideal: "Product", probe: QTensor) -> None:
         def sums_of(rows: slice) -> Array:

@@ -73,7 +73,8 @@ class LayerReads(NamedTuple):
     samples: int
 
     def keys(self, shape: tuple[int, ...]) -> Array:
-        return self.noise.keys((self.samples, math.prod(shape) // self.samples)).reshape(shape)
+        samples = 1 if math.prod(shape) % self.samples else self.samples
+        return self.noise.keys((samples, math.prod(shape) // samples)).reshape(shape)
 
 
 def layer_noise(spec: Spec, name: str, sample: int, *purpose: str) -> Noise:
@@ -89,9 +90,7 @@ def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Arr
             step.packed[step.name] = product
     keyed: Keyed = layer_noise(step.spec, step.name, step.first_sample, "sums")
     if step.spec.is_analog:
-        keyed = LayerReads(
-            read_noise(step.spec, step.name, step.first_sample), step.size if layer.is_sample_major else 1
-        )
+        keyed = LayerReads(read_noise(step.spec, step.name, step.first_sample), step.size)
     step.result = result = product(a, bias=layer.array_bias, noise=keyed)
 
     is_in_float = layer.grid is None or not product.is_integer

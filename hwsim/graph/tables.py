@@ -67,14 +67,14 @@ def _cells(layer: "LayerReport") -> dict[str, str]:
 
 def report_view(report: "Report") -> RenderableType:
     """Without the columns that mean nothing on this datapath."""
-    rows = [_cells(layer) for layer in report.layers]
+    rows, proven = [_cells(layer) for layer in report.layers], [layer.proven_bits for layer in report.layers]
     totals = {
         "layer": "all layers",
         "MACs": short(report.macs),
         "cycles": short(report.cycles),
         "conversions": short(sum(layer.conversions or 0 for layer in report.layers)),
         "bits\nneeded": short(max(filter(None, (layer.observed_bits for layer in report.layers)), default=None)),
-        "bits\nproven": short(max(filter(None, (layer.proven_bits for layer in report.layers)), default=None)),
+        "bits\nproven": short(max(filter(None, proven), default=None) if all(proven) else None),
         **{heading: short(getattr(report, heading.lower())) for heading in ("overflows", "underflows", "NaNs")},
     }
     headings = [heading for heading in (rows or [totals])[0] if any(row[heading] != "-" for row in rows or [totals])]

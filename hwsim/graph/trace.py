@@ -59,6 +59,12 @@ class LayerTrace:
         """The index of each sample, as `first_sample` counts them."""
         return tuple(event.step.first_sample + i for event in self._events for i in range(event.samples))
 
+    @property
+    def ranged_spec(self) -> Spec:
+        """With the ranges that calibrated ADCs took."""
+        result = self._events[0].step.result
+        return self.spec if result is None else result.spec
+
     def adc_codes(self, ideal: bool = False) -> Array:
         """By output, group of active rows, pass and weight slice. If `ideal`, the sums that they stand for."""
         found = [event.step.result and event.step.result.conversions for event in self._events]

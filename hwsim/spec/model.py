@@ -79,7 +79,8 @@ class Spec(Datapath):
         level = self.accumulator
         if level.format is not None:
             return f"exact {level.bits}-bit" if level.format == EXACT else str(level.format)
-        is_plain = stages.has_integer_operands(self) and self.is_integer and level.fraction_bits is None
+        is_whole = stages.has_integer_operands(self) or not self.fraction_bits.accumulator
+        is_plain = is_whole and self.is_integer and level.fraction_bits is None
         return f"{level.bits}-bit" if is_plain else f"{level.bits}-bit ({self.fraction_bits.accumulator} fraction bits)"
 
     @property

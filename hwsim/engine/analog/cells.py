@@ -31,7 +31,11 @@ def conductances(placement: Placement, digits: Array, site: Site) -> tuple[Array
     )
     device, target.flags.writeable = device_named(cells.model), False
 
+    unclipped = target
+
     def after(before: Array, effect: str, *arguments: Array, stream: tuple[int | str, ...] = ()) -> Array:
+        """Errors add up first, so that a cell near 0 is not clipped twice."""
+        nonlocal unclipped
         if not (amount := getattr(cells, effect)):
             return before
 
@@ -41,7 +45,8 @@ def conductances(placement: Placement, digits: Array, site: Site) -> tuple[Array
         added = _checked(
             partial(getattr(device, effect), cells, *arguments, normal), target.shape, f"{cells.model}.{effect}"
         )
-        found = np.maximum(before + np.float32(amount) * added, 0)
+        unclipped = unclipped + np.float32(amount) * added
+        found = np.maximum(unclipped, 0)
         found.flags.writeable = False
         return np.asarray(found)
 

@@ -1,5 +1,6 @@
 """A right operand that has been programmed into analog macros, and running left ones through it."""
 
+import warnings
 from functools import cached_property
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ from hwsim.engine.analog.placement import Placement
 from hwsim.engine.backend import AdcCounts, Reads
 from hwsim.engine.jobs import as_terms, check_depth, jobs
 from hwsim.engine.summation import Totals
-from hwsim.errors import OperandError
+from hwsim.errors import HwsimWarning, OperandError
 from hwsim.kernels import analog
 from hwsim.kernels.conversion import COLUMN_FIELDS, Converter, Readings
 from hwsim.kernels.layout import Job, Rows, Terms
@@ -26,6 +27,7 @@ from hwsim.spec.slicing import MOST_SUM, Digits
 
 MAX_RECORDED_CODES = 1 << 29
 _STRIP_BYTES = 256_000
+_MOST_LOAD = 2
 
 
 class Assignment(NamedTuple):
@@ -33,23 +35,34 @@ class Assignment(NamedTuple):
 
     layer: str
     on_reference: bool
+    is_grouped: bool
+    """Whether each of its G matrices has tiles of its own. Otherwise they take turns in the same ones."""
 
 
 class AnalogSummation:
-    """If `is_grouped`, each of the G matrices has tiles of its own. Otherwise they take turns in the same ones."""
-
-    def __init__(self, isa: str, spec: Spec, b: Array, slots: Array, where: Assignment, is_grouped: bool) -> None:
+    def __init__(self, isa: str, spec: Spec, b: Array, slots: Array, where: Assignment) -> None:
         check_depth(b.shape[1])
         self.isa, self.spec, self.b, self.slots, self.on_reference = isa, spec, b, slots, where.on_reference
         self.b_most, slicing = largest_magnitude(b), spec.slicing
         check_digits(slicing.weights, b, "weights")
         placement = Placement(spec, where.layer, int(slots.max(initial=-1)) + 1, b.shape[2])
-        self.groups, places = -(-placement.slots // slicing.active_rows), np.arange(len(b)) * is_grouped
+        self.groups, places = -(-placement.slots // slicing.active_rows), np.arange(len(b)) * where.is_grouped
         cells, compensation = program(placement, b, slots, places)
         self.macro, self.tables = macro_settings(spec), code_tables(spec)
         self.columns = column_settings(placement, places, self.groups, compensation)
         planes = [cells]
-        if self.macro.load_scale:
+        if self.macro.load_scale and b.size:
+            usual = (
+                self.macro.load_scale
+                * slicing.inputs.most
+                / 2
+                * np.abs(cells).mean()
+                * min(slicing.active_rows, len(slots))
+            )
+            if usual > _MOST_LOAD:
+                warnings.warn(
+                    "macro.wire_resistance loads the columns past where its approximation holds", HwsimWarning, 2
+                )
             nearness = 1 - slots % spec.array.rows / spec.array.rows
             planes += [np.abs(cells), np.rint(cells * (1 - nearness * nearness)[:, None]).astype(np.int16)]
         self._planes = planes if self.on_reference else []

@@ -16,8 +16,8 @@ from hwsim.verify.comparison.pair import Finding, Pair, spaced
 from hwsim.verify.identification import Evidence, explain
 from hwsim.verify.vectors import Signal, Workload
 
-_EFFORT, _MOST_OUTPUTS, _MOST_PRODUCTS = 400, 4096, 2_000_000
-_SURE, _LIKELY = 0.99, 0.9
+_EFFORT, _MOST_OUTPUTS, _MOST_PRODUCTS = 500, 4096, 2_000_000
+_SURE, _LIKELY, _WORTH_TELLING = 0.99, 0.9, 0.2
 _LIKE_A_SPEC = ("clamped", "wrapped", "offset", "bit_shift", "zero_sign", "nan_code")
 
 
@@ -26,7 +26,7 @@ def patterns(pair: Pair) -> list[Finding]:
     found = [finding for look in (places.dead_lines, mishandling, places.stuck_bits) if (finding := look(pair))]
     # In few outputs, a fault inside the array can pass for one of these.
     is_sure = any(one.explains >= _SURE and one.kind not in ("stuck_bit", "dead_row", "constant") for one in found)
-    if not is_sure and pair.case is not None and pair.tensor == "accumulators":
+    if not is_sure and pair.case is not None and pair.tensor == "accumulators" and not pair.case.spec.is_analog:
         found = [*filter(None, [array_fault(pair, pair.case.workload(with_results=False))]), *found]
     if not any(one.explains >= _SURE for one in found):
         found += [*places.confinement(pair), *places.sizes(pair)]
@@ -45,6 +45,8 @@ def overall(differences: Iterable[Difference]) -> list[Finding]:
         for group in alike.values()
         if group[0][0].explains or len(group) == len(diagnosed)
     ]
+    # What one tensor of many happens to show is no clue to the rest.
+    found = [one for one in found if not 0 < one.explains < _WORTH_TELLING]
     return sorted(found, key=lambda one: -one.explains)
 
 
@@ -78,6 +80,8 @@ def other_datapath(layers: Sequence[Sequence[Pair]]) -> Finding | None:
     cases = [pairs[0].case for pairs in layers]
     assert cases[0] is not None
     start, evidence = cases[0].spec, []
+    if start.is_analog:
+        return None
     for case, pairs in zip(cases, layers, strict=True):
         if case is not None and arithmetic_of(case.spec) == arithmetic_of(start):
             whole, wrong = (

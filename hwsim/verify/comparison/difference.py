@@ -30,7 +30,7 @@ class Tolerance:
 
 
 class Line(NamedTuple):
-    """The errors of one column, in LSBs or ULPs. `snr_db` is None where there is no error."""
+    """The errors of one column, in LSBs or ULPs. `snr_db` is None without an error, or without a signal."""
 
     column: int
     count: int  # type: ignore[assignment]
@@ -104,6 +104,8 @@ def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
         np.copyto(errors[rows], distance(pair.word, *(x[rows] for x in pair.matrices)), where=wrong[rows])
     is_far = np.isnan(errors)
     errors[is_far] = 0
+    if pair.word.format is not None and tolerance.error is None:  # No mean or SNR can vouch for an infinity.
+        is_far[wrong] |= ~np.isfinite([pair.word.values(x[wrong]) for x in pair.matrices]).all(axis=0)
     if tolerance.error is not None:
         is_far |= (errors > tolerance.error) | (errors < -tolerance.error)
     beyond = wrong if tolerance.is_exact else is_far
@@ -164,6 +166,8 @@ def _lines(pair: Pair, errors: Array, tolerance: Tolerance) -> tuple[list[Line],
         noise = np.where(known, noise, 0)
     signal[~known] = 0
 
+    overall = float(signal.var(where=known)) or float(np.square(signal).max()) if known.any() else 0.0
+
     def along(axis: int, period: int, groups: int) -> list[Line]:
         def total(x: Array) -> Array:
             return x.sum(axis=1).ravel() if groups > 1 else folded(x, axis, period)
@@ -172,11 +176,12 @@ def _lines(pair: Pair, errors: Array, tolerance: Tolerance) -> tuple[list[Line],
         n = np.maximum(counts, 1)
         bias, mean = total(errors) / n, total(signal) / n
         spread, power = (np.maximum(total(x * x) / n - centre**2, 0) for x, centre in ((errors, bias), (signal, mean)))
-        lines = []
+        # A column of one number, or of one value, has no variance of its own.
+        power, lines = np.where(power > 0, power, overall), []
         for i, noise_power in enumerate((total(noise * noise) / n).tolist()):
             snr = 10 * math.log10(power[i] / noise_power) if noise_power and power[i] else None
             is_biased = tolerance.bias is not None and abs(bias[i]) > tolerance.bias
-            is_noisy = tolerance.snr_db is not None and snr is not None and snr < tolerance.snr_db
+            is_noisy = tolerance.snr_db is not None and noise_power > 0 and (snr is None or snr < tolerance.snr_db)
             lines.append(
                 Line(i, int(counts[i]), float(bias[i]), math.sqrt(spread[i]), snr, not (is_biased or is_noisy))
             )

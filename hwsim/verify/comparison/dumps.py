@@ -80,6 +80,8 @@ def _in_folder(case: Case, tensors: tuple[str, ...], folder: Path, is_alone: boo
     for tensor in (tensor for tensor in tensors if tensor in case.entry.tensors):
         stems = [f"{name}{joint}{tensor}" for joint in "/_."] + [tensor] * is_alone
         found = [path for stem in stems for suffix in SUFFIXES if (path := folder / (stem + suffix)).is_file()]
+        golden = [case.root / file.path for file in case.entry.tensors[tensor].files.values()]
+        found = [path for path in found if not any(own.exists() and path.samefile(own) for own in golden)]
         if len(found) > 1:  # In a copy of an export, the dump is the file that is no longer as it was written.
             own = open_export(folder).manifest.files if is_export(folder) else []
             sums = {file.sha256 for file in own}

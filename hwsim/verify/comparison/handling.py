@@ -24,17 +24,21 @@ class Guess(NamedTuple):
 
 
 def mishandling(pair: Pair) -> Finding | None:
-    """The guess that accounts for most mismatches, if it is right more often than the simulation is."""
+    """The guess that accounts for most mismatches."""
     wrong = pair.positions[pair.wrong]
     if len(wrong) < _LEAST_MISMATCHES:
         return None
     everywhere = pair.positions.reshape(-1) if pair.known is None else pair.positions[pair.known]
+    mismatches, known = len(wrong), len(everywhere)
     wrong, everywhere = spaced(wrong, _SAMPLE).astype(np.int64), spaced(everywhere, _SAMPLE).astype(np.int64)
     expected, measured = pair.expected.reshape(-1), pair.measured.reshape(-1)
-    plain, best = np.mean(expected[everywhere] == measured[everywhere]), None
+    is_same, best = np.asarray(expected[everywhere] == measured[everywhere], bool), None
     for guess in (*_other_numbers(pair, wrong, everywhere), *_other_places(pair, wrong)):
-        explains, overall = (float(np.mean(guess.predict(at) == measured[at])) for at in (wrong, everywhere))
-        if explains >= 0.6 and overall >= plain + (1 - plain) / 2 and (best is None or explains > best.explains):
+        is_right = np.asarray(guess.predict(everywhere) == measured[everywhere], bool)
+        # Each right number that the guess would spoil counts against it.
+        spoilt = np.mean(is_same & ~is_right) * known / mismatches
+        explains = float(np.mean(guess.predict(wrong) == measured[wrong]) - spoilt)
+        if explains >= 0.6 and (best is None or explains > best.explains):
             best = Finding(guess.kind, guess.text, explains, guess.details)
     return best
 
@@ -81,12 +85,9 @@ def _other_numbers(pair: Pair, wrong: Array, everywhere: Array) -> Iterator[Gues
         text = f"negative numbers are {usual.bit_length() - 1}-bit patterns, read as unsigned or not sign-extended"
         yield Guess("signedness", text, of_each(lambda x: x + usual * (x < 0)), {"bits": usual.bit_length() - 1})
     yield Guess("offset", f"each number is off by {usual:+}", of_each(lambda x: x + usual), {"offset": usual})
-    yield Guess(
-        "clamped",
-        f"numbers are clamped to {low} and {high}",
-        of_each(lambda x: max(low, min(x, high))),
-        {"low": low, "high": high},
-    )
+    if low < high:
+        clamped = of_each(lambda x: max(low, min(x, high)))
+        yield Guess("clamped", f"numbers are clamped to {low} and {high}", clamped, {"low": low, "high": high})
     if (width := max(~low, high).bit_length() + word.signed) in range(1, bits):
         yield Guess(
             "wrapped",

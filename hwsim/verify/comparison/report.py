@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+from hwsim.errors import OperandError
 from hwsim.files import StrPath
 from hwsim.verify.comparison import causes
 from hwsim.verify.comparison.difference import Difference, Tolerance, measure
@@ -61,9 +62,15 @@ def compare(
 ) -> Comparison:
     """`expected` is an export, one of its files, or any file; `word` and `shape` are for the last."""
     reading, tolerance, found = reading or Reading(), tolerance or Tolerance(), Comparison()
-    if is_export(expected) or Path(expected).is_dir():
+    is_folder = is_export(expected) or Path(expected).is_dir()
+    own = None if is_folder else exported_as(Path(expected))
+    if (is_folder or own) and (word or shape):
+        raise OperandError(f"the manifest says what {expected} holds, so --format and --shape do not apply")
+    if not is_folder and (layers or tensor):
+        raise OperandError("--layer and --tensor choose from an export's folder, not from a file")
+    if is_folder:
         found.dumps, found.missing = find_dumps(open_export(expected), Path(measured), layers, tensor)
-    elif own := exported_as(Path(expected)):
+    elif own:
         found.dumps = [Dump(*own, Path(measured))]
     else:
         pair = plain_pair(Path(expected), Path(measured), word, reading, shape)

@@ -11,7 +11,7 @@ from hwsim.arith.modes import Choice
 from hwsim.engine.tiling import Tiling
 from hwsim.errors import OperandError, suggest
 from hwsim.formats.packing import BitOrder
-from hwsim.verify.vectors.signals import AXES, BY_BLOCK, Signal
+from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, Signal
 from hwsim.verify.words import ByteOrder, Packing
 
 MAX_WORD_BITS = 1 << 16
@@ -49,6 +49,8 @@ class Layout:
     lanes: Mapping[str, int | str] | int | str = field(default_factory=dict)
     lane_order: BitOrder | str = BitOrder.LSB
     byte_order: ByteOrder | str = ByteOrder.LITTLE
+    adc_codes: bool = False
+    """Whether a model's analog layers have them too. Patterns always do."""
 
     def __post_init__(self) -> None:
         settled: dict[str, Any] = {
@@ -111,7 +113,7 @@ def _checked_order(order: str) -> str:
 def _by_tensor(given: Any, flag: str) -> dict[str, Any]:
     settings = dict(given) if isinstance(given, Mapping) else {ALL_TENSORS: given}
     for name, value in settings.items():
-        if name not in (ALL_TENSORS, *AXES, *IMAGE_AXES):
+        if name not in (ALL_TENSORS, *AXES, *IMAGE_AXES, *CONVERSIONS):
             raise OperandError(f"{flag}: there is no tensor '{name}'; {suggest(str(name), AXES)}")
         if (value, flag) != (ROW, "--lanes"):
             if not str(value).isdecimal() or not 1 <= int(str(value)[:9]) <= MAX_WORD_BITS:

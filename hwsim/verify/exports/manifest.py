@@ -1,15 +1,17 @@
 """manifest.json: what each file of an export holds. docs/export.md describes it."""
 
 import json
+import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 
 from hwsim.errors import FileError
 from hwsim.files import read_text
 from hwsim.formats.packing import BitOrder
 from hwsim.verify.exports.layout import MAX_WORD_BITS, Arrangement, FileType
+from hwsim.verify.vectors.signals import AXES, CONVERSIONS
 from hwsim.verify.words import ByteOrder
 
 NAME, VERSION = "manifest.json", 1
@@ -89,12 +91,40 @@ class CaseEntry(_Entry):
     multiplier_table: FileEntry | None
     spec: dict[str, Any]
 
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        names, layer, sizes = self.tensors.keys(), self.layer, self.sizes
+        needed = {"inputs", "weights", "accumulators", *["padding"] * (self.arrangement is Arrangement.WHOLE)}
+        needed |= {"multipliers", "shifts"} if names & {"multipliers", "shifts"} else set()
+        if missing := needed - names:
+            raise ValueError(f"it lists no {min(missing)}")
+        if unknown := names - {*AXES, *CONVERSIONS, "padding"}:
+            raise ValueError(f"it lists an unknown tensor, {min(unknown)}")
+        if any(not 0 < len(tensor.shape) == len(tensor.axes) for tensor in self.tensors.values()):
+            raise ValueError("a tensor's shape does not fit its axes")
+        if layer is not None:
+            shape, window = layer.output_shape, layer.window
+            cols = shape[-1] if window is None and shape else shape[1] // layer.groups if len(shape) == 4 else 0
+            rows = math.prod(shape) // (layer.groups * cols) if cols else 0
+            extents = zip(layer.corner, (sizes.g, sizes.m, sizes.n), (layer.groups, rows, cols), strict=True)
+            if layer.groups * rows * cols != math.prod(shape) or any(
+                not 0 <= first <= n - size for first, size, n in extents
+            ):
+                raise ValueError("its sizes do not lie within its layer")
+        return self
+
 
 class LayoutEntry(_Entry):
     arrangement: Arrangement
     skew: bool
     lane_order: BitOrder
     byte_order: ByteOrder
+    orders: tuple[str, ...] = ()
+    """This and the rest are what was asked for. Each tensor says what came of it."""
+    file_types: tuple[FileType, ...] = (FileType.HEX,)
+    word_bits: dict[str, int] = {}
+    lanes: dict[str, int | str] = {}
+    adc_codes: bool = False
 
 
 class Manifest(_Entry):

@@ -1,6 +1,7 @@
 """An export on disk, as workloads again."""
 
 import hashlib
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -23,7 +24,7 @@ from hwsim.verify.exports.filetypes import Memory, read_file
 from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, FileType, Layout, Tiles, reordered
 from hwsim.verify.exports.manifest import NAME, CaseEntry, FileEntry, Manifest, read_manifest
 from hwsim.verify.vectors.geometry import Geometry, Unrolling
-from hwsim.verify.vectors.signals import AXES, BY_BLOCK, RESULTS, Signal
+from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, RESULTS, Signal
 from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Packing, Word
 
@@ -56,9 +57,14 @@ class Case:
                 multipliers = (Multiplier(self.entry.spec["product"]["multiplier"], stored),)  # type: ignore[assignment]
             return Spec().model_copy(update={"multipliers": multipliers}).updated(self.entry.spec)
 
-    @property
+    @cached_property
     def tiling(self) -> Tiling:
-        return Tiling(self.spec.array, Sizes(**vars(self.entry.sizes)))
+        tiling = Tiling.of(self.spec, Sizes(**vars(self.entry.sizes)))
+        count = math.prod(self.entry.tensors["accumulators"].shape)
+        sizes = tiling.padded if self.entry.arrangement is Arrangement.TILES else tiling.sizes
+        if (tiling.count, math.prod(sizes.along("gmn"))) != (self.entry.tiles, count):
+            raise FileError(f"{self.root / NAME} is damaged: the sizes of {self.name} do not fit its tensors")
+        return tiling
 
     @property
     def geometry(self) -> Geometry | None:
@@ -87,10 +93,10 @@ class Case:
 
     def as_matrices(self, tensor: str, in_file: Array) -> Array:
         """A tensor of a workload, from its file's order. A whole convolution's operands come back as NCHW and OIHW."""
-        axes = "".join(self.entry.tensors[tensor].axes)
+        axes, tiling = "".join(self.entry.tensors[tensor].axes), self.tiling
         with self._trusting_the_manifest():
             if self.entry.arrangement is Arrangement.TILES:
-                padded = Tiles(self.tiling, tensor, self.manifest.layout.skew).restored(in_file)
+                padded = Tiles(tiling, tensor, self.manifest.layout.skew).restored(in_file)
                 return padded[self._unpadded(tensor)]
             if self.entry.arrangement is Arrangement.MATRICES or tensor not in IMAGE_AXES:
                 return reordered(in_file, axes, AXES[tensor])
@@ -107,7 +113,7 @@ class Case:
         tensors = {
             name: Signal(self.as_matrices(name, self.in_file_order(name)), self.memory(name).word)
             for name in self.entry.tensors
-            if with_results or name not in RESULTS
+            if name not in CONVERSIONS and (with_results or name not in RESULTS)
         }
         entry, images = self.entry, {}
         with self._trusting_the_manifest():
@@ -179,20 +185,8 @@ class Export:
 
     @property
     def layout(self) -> Layout:
-        """For further vectors that the same bench is to read. Words are those of the first case."""
-        tensors, layout = self.manifest.cases[0].tensors, self.manifest.layout
-        is_tiled = layout.arrangement is Arrangement.TILES
-        packed = {name: x for name, x in tensors.items() if x.lanes > 1 or x.lane_bits != x.bits}
-        return Layout(
-            layout.arrangement,
-            layout.skew,
-            () if is_tiled else tuple({"".join(x.axes) for x in tensors.values() if "g" in x.axes}),
-            tuple(tensors["inputs"].files),
-            {name: x.lanes * x.lane_bits for name, x in packed.items()},
-            {name: x.lanes for name, x in packed.items()},
-            layout.lane_order,
-            layout.byte_order,
-        )
+        """For further vectors that the same bench is to read."""
+        return Layout(**vars(self.manifest.layout))
 
     def matching(self, patterns: Iterable[str] | None) -> list[Case]:
         """By name, glob or folder; all, without a pattern."""

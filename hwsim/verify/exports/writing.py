@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +23,9 @@ from hwsim.verify.exports.names import safe_name
 from hwsim.verify.exports.reading import Case, Export, checksum
 from hwsim.verify.exports.staging import staged
 from hwsim.verify.vectors.layers import MAX_ELEMENTS
-from hwsim.verify.vectors.signals import AXES, BY_BLOCK, RESULTS, Signal
+from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, RESULTS, Signal
 from hwsim.verify.vectors.workload import Workload
+from hwsim.verify.words import Word
 
 TOPOLOGY = "topology.csv"
 _Arranged = tuple[str, Signal, tuple[str, ...]]
@@ -54,6 +56,9 @@ def write_export(
                 advance(1)
         if not cases:
             raise OperandError("there is nothing to export")
+        used = {"".join(tensor.axes) for case in cases for tensor in case.tensors.values()}
+        for order in (order for order in layout.orders if not {order, "g" + order} & used):
+            raise OperandError(f"--order {order} fits no tensor; these have the axes {', '.join(sorted(used))}")
         (scratch / TOPOLOGY).write_text("".join(_topology(cases)), newline="\n")
         manifest = blank.model_copy(update={"cases": tuple(cases), "topology": _listed(scratch, TOPOLOGY)})
         (scratch / entries.NAME).write_text(json.dumps(manifest.model_dump(mode="json"), indent=1) + "\n", newline="\n")
@@ -81,9 +86,8 @@ def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, man
         arrangement = Arrangement.MATRICES
     (root / folder).mkdir()
     written, tensors, table = {}, {}, None
-    for name, signal, axes in (
-        _tiles(workload, layout) if arrangement is Arrangement.TILES else _whole(workload, layout)
-    ):
+    arranged = (_tiles if arrangement is Arrangement.TILES else _whole)(workload, layout)
+    for name, signal, axes in chain(arranged, _conversions(workload, layout)):
         packing = layout.packing(name, signal, signal.stored.shape[-1])
         memory = Memory(f"{folder}_{name}", signal.word, axes, signal.stored.shape, packing)
         written[name], tensors[name] = signal.stored, _write_tensor(root, f"{folder}/{name}", memory, signal, layout)
@@ -101,7 +105,7 @@ def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, man
             "arrangement": arrangement,
             "sizes": workload.sizes._asdict(),
             "tiles": workload.tiling.count,
-            "cycles": workload.tiling.cycles,
+            "cycles": workload.cycles,
             "overflows": {},
             "blocks": workload.blocks,
             "layer": geometry and asdict(geometry),
@@ -154,9 +158,20 @@ def _whole(workload: Workload, layout: Layout) -> Iterator[_Arranged]:
         yield name, signal.holding(reordered(signal.stored, axes, order)), tuple(order)
 
 
+def _conversions(workload: Workload, layout: Layout) -> Iterator[_Arranged]:
+    if workload.spec.is_analog and (layout.adc_codes or workload.geometry is None):
+        conversions, levels = workload.sums().conversions, workload.spec.adc.level_count
+        assert conversions is not None
+        codes = Signal(
+            conversions.codes(), Word(32) if levels is None else Word((levels - 1).bit_length(), signed=False)
+        )
+        for name, signal in zip(CONVERSIONS, (codes, Signal(conversions.sums(), Word(32))), strict=True):
+            yield name, signal, ("g", "m", "n", "group", "pass", "slice")
+
+
 def _tiles(workload: Workload, layout: Layout) -> Iterator[_Arranged]:
     tiling = workload.tiling
-    if layout.skew and workload.spec.array.timing is not Timing.SYSTOLIC:
+    if layout.skew and tiling.array.timing is not Timing.SYSTOLIC:
         raise OperandError(f"--skew is for a systolic array, and this one has array.timing: {tiling.array.timing}")
     g, m, k, n = tiling.padded
     most = g * max(m * k, k * n, m * n) + layout.skew * tiling.count * max(tiling.edges.values()) ** 2
@@ -191,6 +206,12 @@ def _prove(case: Case, written: Mapping[str, Array], original: Workload) -> dict
     again = {"accumulators": Signal.of_result(result)}
     if read.has_output_stage:
         again["outputs"] = read.outputs_of(again["accumulators"])
+    if (
+        result.conversions
+        and CONVERSIONS[0] in written
+        and not np.array_equal(result.conversions.codes(), written[CONVERSIONS[0]])
+    ):
+        raise OperandError(f"{case.name} was not exported: its files give other ADC codes")
     for name, signal in again.items():
         for expected in (read.tensors[name].stored, original.tensors[name].stored):
             if (bad := np.asarray(signal.stored != expected)).any():

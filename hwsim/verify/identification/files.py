@@ -37,19 +37,30 @@ def read_evidence(
     a, b = _operands(read["a"], read["b"], read["measured"], depth)
     shape, measured = (len(a), a.shape[1], b.shape[2]), read["measured"]
     tensors = {"inputs": Signal(a, words["a"]), "weights": Signal(b, words["b"])}
+    if _has_rows(measured) and len(a) == 1 and 1 not in shape[1:] and measured.shape[-1] != shape[2]:
+        raise DataError(f"{measured.path} has the shape {measured.shape}, and a @ b has {shape[1:]}")
     tensors["accumulators"] = Signal(measured.stored.reshape(shape), words["measured"])
     if c := read.get("c"):
-        if len(c.stored) not in (1, shape[2], len(measured.stored)):
-            raise DataError(
-                f"{c.where(len(c.stored) - 1)}: c ends with {len(c.stored):,} numbers, not {np.prod(shape):,}"
-            )
-        tensors["start"] = Signal(
-            c.stored.reshape(shape if len(c.stored) == len(measured.stored) else (1, 1, -1)), words["c"]
-        )
+        tensors["start"] = Signal(_broadcastable(c, shape), words["c"])
     known = None if measured.unknown is None else ~measured.unknown.reshape(shape)
     notes = [f"{key}: {note}" for key, one in read.items() for note in one.notes]
     notes += [f"{np.count_nonzero(~known):,} unknown results were left out"] if known is not None else []
     return Evidence(Workload("operands", spec, tensors), known), notes
+
+
+def _has_rows(file: Measurement) -> bool:
+    return len(file.shape) > 1 and file.shape[-1] > 1
+
+
+def _broadcastable(c: Measurement, shape: tuple[int, int, int]) -> Array:
+    """One for each result, for each column or for each row. A list that could be either says which by its lines."""
+    count, (_, rows, cols) = len(c.stored), shape
+    if count == np.prod(shape):
+        return c.stored.reshape(shape)
+    is_column = count == rows and (count != cols or c.shape[-1] == 1)
+    if not is_column and count not in (1, cols):
+        raise DataError(f"{c.where(count - 1)}: c ends with {count:,} numbers, not {np.prod(shape):,}")
+    return c.stored.reshape((1, -1, 1) if is_column else (1, 1, -1))
 
 
 def _read(key: str, path: Path, word: Word, reading: Reading) -> Measurement:

@@ -9,7 +9,7 @@ import numpy as np
 
 from hwsim.arith.modes import Rounding
 from hwsim.engine.accelerator import Accelerator
-from hwsim.errors import DataError, HwsimError
+from hwsim.errors import DataError, HwsimError, SpecError
 from hwsim.spec import Spec
 from hwsim.spec.keys import Settings
 from hwsim.verify.identification import space
@@ -123,6 +123,8 @@ def explain(
     start: Spec, evidence: Sequence[Evidence], effort: int | None = None, notes: Sequence[str] = ()
 ) -> Identification:
     """The spec that explains the evidence with the fewest changes from `start` that the search comes upon."""
+    if start.is_analog:
+        raise SpecError("identify matches bits, which an analog array does not repeat; use hwsim fit")
     evidence = [one for one in evidence if one.count]
     if not evidence:
         raise DataError("no measured output is known, so there is nothing to explain")

@@ -72,7 +72,9 @@ def identify(
             raise OperandError(
                 "a requantizer is identified on an integer datapath with an integer format; leave out scale"
             )
-        grid = Grid.whole(fmt, 1, checked_zero_point(zero_point, fmt).item())
+        if (zero := checked_zero_point(zero_point, fmt)).size != 1:
+            raise OperandError("the output stage takes one zero point")
+        grid = Grid.whole(fmt, 1, zero.item())
         tensors["float64_scales"] = Signal(
             np.array(per_output(checked_scale(scale) / fmt.step, "scale")).view(np.uint64), PATTERN64
         )

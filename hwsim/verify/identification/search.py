@@ -18,6 +18,7 @@ from hwsim.verify.vectors.bench import Dice
 
 _SAMPLE_OUTPUTS, _SAMPLE_PRODUCTS = 768, 200_000
 _FOLLOWED = 3
+_SWITCHES = ("fused.alignment_bits", "tree.format", "product.drop_bits")
 
 
 class Score(NamedTuple):
@@ -125,10 +126,12 @@ class Search:
         """Takes back each change, or whole section of changes, that the evidence does not call for."""
         before = self.start.flat()
         while True:
-            keys = list(changes(self.start, spec))
+            keys, now = list(changes(self.start, spec)), spec.flat()
             sections = [list(group) for _, group in groupby(keys, lambda key: key.partition(".")[0])]
             for undone in [*sections, *([key] for key in keys)]:
-                simpler = moved(spec, {key: before[key] for key in undone})
+                # A key that does nothing can only be set beside its switch.
+                switches = {key: now[key] for key in _SWITCHES}
+                simpler = moved(spec, switches | {key: before[key] for key in undone})
                 if (
                     simpler
                     and len(changes(self.start, simpler)) < len(keys)

@@ -262,8 +262,8 @@ def _fixed_point(spec: Spec, clues: Clues) -> Iterator[Settings]:
 OUTPUT_STAGE: tuple[Moves, ...] = (_requantizer, _multiplier, _readout)
 _INTEGER = (_accumulator, _signedness, _tree, _bias, _product_register, _product_rounding, _partial)
 _RARE_INTEGER = (_partial_and_tree, _any_tree, _partial_length, _sum_rounding)
-_REAL = (_result, _tree_and_result, _alignment, _edges, _tree_and_alignment, _fused_details, _fixed_point)
-_RARE_REAL = (_rounded_product, _rounded_tree, _promotion, _any_tree)
+_REAL = (_result, _tree_and_result, _rounded_product, _alignment, _edges, _tree_and_alignment, _fused_details)
+_RARE_REAL = (_fixed_point, _rounded_tree, _promotion, _any_tree)
 
 
 def parts_of(spec: Spec, clues: Clues) -> tuple[Moves, ...]:
@@ -294,8 +294,13 @@ def single_settings(spec: Spec, clues: Clues) -> dict[str, Iterable[Any]]:
         options["partial.bits"] = range(2, min(_sum_bits(spec, terms), 65))
         options |= {f"{stage}.overflow": _FIXED for stage in ("product", "partial") if getattr(spec, stage).bits}
         options |= {"product.rounding": ROUNDINGS} if spec.product.drop_bits else {}
-        options |= {"bias.position": ("first", "last")} if clues.bias_bits else {}
+        options |= (
+            {"bias.position": ("first", "last"), "bias.bits": range(clues.bias_bits, 65)} if clues.bias_bits else {}
+        )
+        for key in ("inputs.format", "weights.format"):
+            options[key] = list(dict.fromkeys(move[key] for move in _signedness(spec, clues)))
         if clues.has_outputs:
+            options["requantize.readout_bits"] = range(2, min(spec.accumulator.bits, spec.requantize.readout_bits + 1))
             options |= {"requantize.rounding": ROUNDINGS, "requantize.method": ("multiplier", "float32")}
             if spec.requantize.method == "multiplier":
                 options |= {"requantize.double_rounding": flags, "requantize.multiplier_bits": range(2, 33)}
@@ -307,6 +312,7 @@ def single_settings(spec: Spec, clues: Clues) -> dict[str, Iterable[Any]]:
             options[f"{stage}.rounding"] = ROUNDINGS
         if register is not None and register.mantissa_bits is not None:
             options |= {f"{stage}.flush_subnormals": flags, f"{stage}.overflow": ("ieee", "saturate")}
+    options |= {"accumulator.nan": ("quiet", "all_ones")} if spec.accumulator.format and not clues.in_values else {}
     options["fused.alignment_bits"] = [*range(_MOST_ALIGNMENT + 1), None]
     if spec.fused.alignment_bits is not None:
         options |= {"fused.rounding": ROUNDINGS, "fused.normalize": flags, "fused.addend": ("early", "late")}

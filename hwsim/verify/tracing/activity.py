@@ -65,11 +65,15 @@ def plain(x: Number | None) -> int | float | str | None:
     return x
 
 
-def trace_output(workload: Workload, g: int, m: int, n: int) -> Activity:
-    sizes, tiling = workload.sizes, workload.tiling
+def check_output(workload: Workload, g: int, m: int, n: int) -> None:
+    sizes = workload.sizes
     if not all(0 <= i < size for i, size in zip((g, m, n), sizes.along("gmn"), strict=True)):
         raise OperandError(f"{workload.name} has no output {g},{m},{n}: its g, m and n are {sizes.along('gmn')}")
-    [walk] = _walks(workload, [(g, m, n)], sizes.k)
+
+
+def trace_output(workload: Workload, g: int, m: int, n: int) -> Activity:
+    check_output(workload, g, m, n)
+    tiling, [walk] = workload.tiling, _walks(workload, [(g, m, n)], workload.sizes.k)
     one = workload.dots(*(np.array([i]) for i in (g, m, n))).solved()
     around: dict[str, Number] = {"start": walk.start, "accumulator": walk.end}
     for name, signal in one.tensors.items():
@@ -104,6 +108,8 @@ def trace_tile(workload: Workload, tile: int, streamed: slice = slice(None)) -> 
 
 def _walks(workload: Workload, outputs: list[tuple[int, int, int]], depth: int) -> Iterator[Walk]:
     spec, count = workload.spec, len(outputs)
+    if spec.is_analog:
+        raise OperandError(f"{workload.name} is analog, and has no PEs or waveform; --output shows its conversions")
     most = MOST_INTEGER_PRODUCTS if spec.is_integer else MOST_REAL_PRODUCTS
     if count * depth > most:
         raise OperandError(

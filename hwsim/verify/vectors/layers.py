@@ -8,6 +8,7 @@ import numpy as np
 from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.engine.accelerator import backend_named
+from hwsim.engine.analog.ranging import digital_twin
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.output import scale_after_readout
@@ -33,7 +34,7 @@ _Lower = Callable[[Array, Array | int], Array]
 def lowered(trace: LayerTrace) -> Workload:
     if not isinstance(trace, LayerTrace):
         raise OperandError(f"{getattr(trace, 'name', trace)} does not run on the array, so it has no vectors")
-    spec, layer, shape = trace.spec, trace.layer, trace.accumulators.shape
+    spec, layer, shape = trace.ranged_spec, trace.layer, trace.accumulators.shape
     if layer.window is None:
         bare = of_matrices(trace.name, spec, trace.inputs, trace.weights)
     else:
@@ -67,6 +68,13 @@ def lowered(trace: LayerTrace) -> Workload:
     if spec.is_integer and layer.grid is not None and spec.requantize.rounding is Rounding.STOCHASTIC:
         draws = [layer_noise(spec, trace.name, sample).of_shape(one_sample) for sample in trace.samples]
         tensors["draws"] = Signal(geometry.as_matrices(np.concatenate(draws)), Word(32, signed=False))
+    if spec.is_analog:
+        count, grouped = (
+            math.prod(geometry.matrix_shape[layer.window is not None : 2]) // len(trace.samples),
+            layer.window is not None,
+        )
+        numbers = np.add.outer(np.multiply(trace.samples, count), np.arange(count)).astype(np.uint64)
+        tensors["read_numbers"] = Signal(numbers.reshape(1 if grouped else geometry.groups, -1, 1), PATTERN64)
     if Rounding.STOCHASTIC in (spec.partial.rounding, spec.accumulator.rounding):
         keys = [layer_noise(spec, trace.name, sample, "sums").keys(one_sample) for sample in trace.samples]
         tensors["keys"] = Signal(geometry.as_matrices(np.concatenate(keys).view(np.uint64)), PATTERN64)
@@ -82,6 +90,7 @@ def lowered(trace: LayerTrace) -> Workload:
 
 def keeping_the_bias(spec: Spec) -> Spec:
     """A twin whose result shows the bias register, with the zero points folded in."""
+    spec = digital_twin(spec) if spec.is_analog else spec
     if not spec.is_integer or spec.bias.position is BiasPosition.OUTPUT:
         return spec
     changes = {"bias.position": "output", "requantize.readout_shift": 0}

@@ -13,15 +13,17 @@ from hwsim.verify.words import Word
 FLOAT32 = Word.of(get_format("fp32"))
 PATTERN64 = Word(64, signed=False)
 RESULTS = ("accumulators", "outputs")
+CONVERSIONS = ("adc_codes", "ideal_sums")
+"""An export of an analog array can have these too. They have more axes, and are no part of a workload."""
 AXES = {
-    **dict.fromkeys(("inputs", "input_zero_points", "input_scales"), "gmk"),
+    **dict.fromkeys(("inputs", "input_zero_points", "input_scales", "read_numbers"), "gmk"),
     **dict.fromkeys(("weights", "weight_zero_points", "weight_scales"), "gkn"),
     **dict.fromkeys(("start", "bias", "keys", "multipliers", "shifts", "scales", "float64_scales"), "gmn"),
     **dict.fromkeys(("offsets", "draws", *RESULTS), "gmn"),
 }
 """Every tensor that a workload can have. All but operands and results may have length 1 where they do not vary."""
-BY_BLOCK = ("input_zero_points", "input_scales", "weight_zero_points", "weight_scales")
-"""These have one entry along k for each block."""
+BY_BLOCK = ("read_numbers", "input_zero_points", "input_scales", "weight_zero_points", "weight_scales")
+"""These have one entry along k for each block, or for all of it."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array, as_float64
+from hwsim.arith.random import hashed_at
 from hwsim.arith.rounding import signed_range
 from hwsim.engine import schedule
 from hwsim.engine.accelerator import backend_named
+from hwsim.engine.analog.ranging import needs_ranges
 from hwsim.engine.grid import Grid
-from hwsim.engine.matmul import MatrixProduct
-from hwsim.engine.products import NOTHING
+from hwsim.engine.matmul import MatrixProduct, UnrolledConvolution
+from hwsim.engine.products import NOTHING, read_noise
 from hwsim.engine.result import Result
 from hwsim.engine.tiling import Sizes, Tiling
 from hwsim.errors import DataError, OperandError
@@ -21,7 +23,7 @@ from hwsim.formats.spans import element_of
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasPosition
 from hwsim.verify.vectors.geometry import Geometry
-from hwsim.verify.vectors.signals import AXES, BY_BLOCK, RESULTS, Signal
+from hwsim.verify.vectors.signals import AXES, BY_BLOCK, PATTERN64, RESULTS, Signal
 
 if TYPE_CHECKING:
     from hwsim.graph.trace import LayerTrace
@@ -77,8 +79,26 @@ class Workload:
         return any(name in self.tensors for name in ("multipliers", "scales", "float64_scales"))
 
     def on(self, spec: Spec) -> "Workload":
-        """The same bits for other hardware, without results."""
+        """The same bits for other hardware, without results. ADCs that it would calibrate keep their ranges."""
+        own = self.spec
+        if (
+            needs_ranges(spec)
+            and own.adc.low is not None
+            and (spec.slicing, spec.adc.level_count) == (own.slicing, own.adc.level_count)
+        ):
+            spec = spec.updated({"adc.low": own.adc.low, "adc.high": own.adc.high})
         return replace(self, spec=spec, tensors={k: x for k, x in self.tensors.items() if k not in RESULTS})
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.geometry is not None and self.geometry.window is not None
+
+    def numbered(self) -> "Workload":
+        """With the number of each read of an analog array, which keys its noise."""
+        if "read_numbers" in self.tensors:
+            return self
+        g, m, _, _ = self.sizes
+        return self.with_tensors(read_numbers=Signal(np.arange(g * m, dtype=np.uint64).reshape(g, m, 1), PATTERN64))
 
     def with_tensors(self, **tensors: Signal) -> "Workload":
         return replace(self, tensors={**self.tensors, **tensors})
@@ -96,11 +116,16 @@ class Workload:
         )
 
     def sums(self, kernels: str = "vector") -> Result:
-        product = MatrixProduct(backend_named(kernels), self.spec, self.operand("weights"), self.name)
+        kind = UnrolledConvolution if self.is_grouped else MatrixProduct
+        product = kind(backend_named(kernels), self.spec, self.operand("weights"), self.name)
         start, bias, keys = (self.tensors.get(name) for name in ("start", "bias", "keys"))
         if self.spec.is_integer:
             first, loaded = (NOTHING if x is None else x.stored.astype(np.int64, copy=False) for x in (start, bias))
-            return product(self.operand("inputs"), first, loaded)
+            reads = None
+            if self.spec.is_analog:
+                numbers = self.numbered().tensors["read_numbers"].stored[..., 0]
+                reads = _GivenKeys(hashed_at(read_noise(self.spec, self.name, 0).key, numbers))
+            return product(self.operand("inputs"), first, loaded, reads)
         preloaded = start or bias
         noise = None if keys is None else _GivenKeys(keys.stored)
         return product(self.operand("inputs"), NOTHING if preloaded is None else preloaded.values, noise=noise)
@@ -144,6 +169,8 @@ class Workload:
 
     def solved(self, kernels: str = "vector") -> "Workload":
         """With its `accumulators` and `outputs` worked out."""
+        if self.spec.is_analog and "read_numbers" not in self.tensors:
+            return self.numbered().solved(kernels)
         accumulators = Signal.of_result(self.sums(kernels))
         outputs = {"outputs": self.outputs_of(accumulators, kernels)} if self.has_output_stage else {}
         return self.with_tensors(accumulators=accumulators, **outputs)
@@ -159,6 +186,8 @@ class Workload:
                 )
         if tuple(map(len, spans.values())) == sizes.along("gmn"):
             return self
+        if self.spec.is_analog and (len(spans["g"]), len(spans["n"])) != sizes.along("gn"):
+            raise OperandError(f"{self.name} is analog, and its weights must keep their columns; take only some rows")
         geometry = self.geometry and replace(
             self.geometry, corner=tuple(np.add(self.geometry.corner, [s.start for s in spans.values()]).tolist())
         )
