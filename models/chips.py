@@ -75,10 +75,8 @@ def evaluate_chips(
 ) -> Population:
     """The chips of the spec's `seed` and those after it. `first_top1` is the first one's, if that has run."""
     check_population(sim, data, count)
-    seeds, found = (
-        [(sim.program.spec.seed + i) % (1 << 64) for i in range(count)],
-        [first_top1] * (first_top1 is not None),
-    )
+    seeds = [(sim.program.spec.seed + i) % (1 << 64) for i in range(count)]
+    found = [first_top1] * (first_top1 is not None)
     found += [
         evaluate(sim.on({"seed": seed}), data, None, batch_size, advance).simulated.top1 for seed in seeds[len(found) :]
     ]

@@ -140,7 +140,7 @@ def imperfect_macros(draw):
 @given(imperfect_macros(), st.integers(0, 99))
 def test_kernels_equal_the_reference(macro, seed):
     chip = chip_or_skip(macro)
-    digits = np.prod([len(cut.digits) for cut in chip.spec.slicing[:2]])
+    digits = np.prod(chip.spec.slicing.counts)
     assume(digits <= 12)
     if chip.spec.adc.range == "calibrated":  # Its ranges are found on the kernels, for the sake of time.
         chip = hwsim.accelerator(products(chip, seed)[0](chip).spec)

@@ -15,9 +15,9 @@ from hwsim.arith.rounding import signed_range
 from hwsim.arith.tile import instruction_sets
 from hwsim.engine import output
 from hwsim.engine.analog.cells import conductances
+from hwsim.engine.analog.macros import check_digits
 from hwsim.engine.analog.placement import Placement, Site
 from hwsim.engine.analog.programmed import programmed
-from hwsim.engine.analog.summation import check_digits
 from hwsim.engine.backend import Backend
 from hwsim.engine.convolution import Convolution
 from hwsim.engine.fast import KernelBackend

@@ -70,12 +70,10 @@ class MatrixProduct(Product):
         if batch is None or a_shape[-1] != b_shape[-2]:
             raise OperandError(f"cannot multiply a of shape {a.shape} by b of shape {self.b_shape}")
         left, scale, zero = self._operand(a, self.spec.inputs, "a", (-1,))
-        scale, zero, gemm, is_one_b = (
-            np.atleast_2d(scale),
-            np.atleast_2d(zero),
-            matmul_gemm(a_shape, b_shape),
-            len(b_shape) == 2,
-        )
+        scale = np.atleast_2d(scale)
+        zero = np.atleast_2d(zero)
+        gemm = matmul_gemm(a_shape, b_shape)
+        is_one_b = len(b_shape) == 2
         full = (*batch, a_shape[-2], gemm.n)
         # As in numpy, a vector's added axis leaves the result again.
         added = tuple(axis for axis, ndim in ((-2, a.ndim), (-1, len(self.b_shape))) if ndim == 1)
@@ -105,10 +103,8 @@ class MatrixProduct(Product):
 
         key = () if is_one_b else batch
         if key not in self._loaded and self.is_integer:
-            right, (isa, where) = (
-                (self.spec, as_right(self.b), self.zero[None] if is_one_b else stacked(self.zero)),
-                self._analog,
-            )
+            right = (self.spec, as_right(self.b), self.zero[None] if is_one_b else stacked(self.zero))
+            (isa, where) = self._analog
             self._loaded[key] = (
                 Matrices(isa, *right, where) if self.spec.is_analog else self.backend.load_matrices(*right)
             )

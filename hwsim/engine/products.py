@@ -111,7 +111,7 @@ class Product(ABC):
             adc = multiply(False, Reads(keys, records=True)).adc
             assert adc is not None
             assert adc.codes is not None
-            by_digit = tuple(len(cut.digits) for cut in spec.slicing[:2])
+            by_digit = spec.slicing.counts
             return np.moveaxis(adc.codes, 0, -1).reshape(
                 *adc.codes.shape[1:], len(adc.codes) // math.prod(by_digit), *by_digit
             )

@@ -111,11 +111,9 @@ class RealKernels:
         dtype, is_scaled = operand_form(spec, a, b, terms)
         right: Callable[[], Array]
         if table is None:
-            left, form, right = (
-                a.numbers(dtype, is_scaled),
-                f"numbers {is_scaled}",
-                cache(partial(b.numbers, dtype, is_scaled)),
-            )
+            left = a.numbers(dtype, is_scaled)
+            form = f"numbers {is_scaled}"
+            right = cache(partial(b.numbers, dtype, is_scaled))
         else:
             left, form, right = a.codes().astype(dtype) * table.shape[1], "codes", b.codes
         extents = (lambda: Extent.of(left)), partial(self._b_extent, right, is_scaled)
@@ -169,11 +167,9 @@ def _launched(tile: Shape, shape: tuple[int, ...], given: _Arguments, tables: tu
     """The overflows include a count of lost outputs."""
     plan, lanes, depth, size = given.plan, given.start.data.dtype, len(given.a.ks), math.prod(shape)
     is_fixed = plan.accumulator.kind == FIXED
-    registers, remainders, overflow_map = (
-        aligned(size, lanes),
-        aligned(size * is_fixed, lanes),
-        np.zeros(size, np.int32),
-    )
+    registers = aligned(size, lanes)
+    remainders = aligned(size * is_fixed, lanes)
+    overflow_map = np.zeros(size, np.int32)
     outputs = [Terms(array, shape[1] * shape[2], shape[2]) for array in (registers, remainders, overflow_map)]
     stride = depth * (1 + (plan.tree.method == trees.FUSED)) + len(given.order.sums) * bool(len(given.scales.b))
     stride = (stride + 15) // 16 * 16 + 8  # The spare part keeps a tile's rows out of one set of the cache.

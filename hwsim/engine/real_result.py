@@ -98,10 +98,8 @@ def nearest_start(spec: Spec, x: Array) -> tuple[Array, Array]:
     accumulator = spec.registers.accumulator
     if (fmt := accumulator.format) is not None:
         return fmt.decode(fmt.encode(x)), np.asarray((x < fmt.min_value) | (x > fmt.max_value))
-    point, (least, most) = (
-        accumulator.fraction_bits,
-        signed_range(min(accumulator.bits, accumulator.fraction_bits + 1000)),
-    )
+    point = accumulator.fraction_bits
+    (least, most) = signed_range(min(accumulator.bits, accumulator.fraction_bits + 1000))
     with np.errstate(all="ignore"):
         steps = np.ldexp(x, point)
         rounded = np.where(np.abs(steps) < 2.0**53, np.ldexp(np.rint(steps), -point), x)

@@ -83,5 +83,5 @@ def cycles(spec: Spec, gemm: Gemm) -> int | None:
 def utilization(spec: Spec, gemm: Gemm) -> float | None:
     """The share of PE cycles that do a multiply-accumulate."""
     taken = cycles(spec, gemm)
-    digits = math.prod(len(cut.digits) for cut in spec.slicing[:2]) if spec.is_analog else 1
+    digits = math.prod(spec.slicing.counts) if spec.is_analog else 1
     return gemm.macs * digits / (taken * spec.array.rows * spec.array.cols) if taken else None

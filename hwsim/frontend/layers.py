@@ -43,11 +43,9 @@ class LayerLowering:
 
     def __init__(self, builder: Builder, node: Node, samples: int) -> None:
         self.builder, self.node, self.samples, self.given = builder, node, samples, arguments(node)
-        self.name, self.kind, self.spec = (
-            builder.names.layers[node],
-            builder.layer_kind(node),
-            builder.layer_spec(node),
-        )
+        self.name = builder.names.layers[node]
+        self.kind = builder.layer_kind(node)
+        self.spec = builder.layer_spec(node)
         self.constants = builder.network.constants
         self.a: Any = node.args[0]
         self.b: Any = node.args[1]

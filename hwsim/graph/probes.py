@@ -26,10 +26,8 @@ def with_probes(program: Program, batches: Sequence[list[Array]], backend: Backe
     if not names:
         return program
     rules = {f"layers.{_exactly(name)}": _DIGITAL for name in names}
-    executor, pieces = (
-        Executor(replace(program, spec=program.spec.updated(rules)), backend),
-        {name: list[QTensor]() for name in names},
-    )
+    executor = Executor(replace(program, spec=program.spec.updated(rules)), backend)
+    pieces = {name: list[QTensor]() for name in names}
 
     def watch(event: Event) -> None:
         if event.node.name in names and event.node.kind != "matmul":
@@ -74,10 +72,8 @@ def _vectors(x: QTensor, layer: Layer, shares: int, number: int) -> QTensor:
         )
     zeros = np.broadcast_to(zeros.reshape(-1), len(x.stored))
     padding = zeros if hasattr(x.format, "signed") else x.format.encode(0.0)
-    padded, places = (
-        padded_channels_last(x.stored, window.padding, padding, x.stored.dtype),
-        (len(zeros), *window.output_size(*x.shape[2:])),
-    )
+    padded = padded_channels_last(x.stored, window.padding, padding, x.stored.dtype)
+    places = (len(zeros), *window.output_size(*x.shape[2:]))
     image, y, z = (at[:, None, None] for at in np.unravel_index(some(int(np.prod(places))), places))
     down, across = np.ogrid[: window.span(0), : window.span(1)]
     patches = padded[image, y * window.stride[0] + down, z * window.stride[1] + across]

@@ -138,10 +138,8 @@ class Tally:
             if step.result is not None:
                 counts.overflows.update(step.overflows.by_stage)
                 counts.observed_bits = max(counts.observed_bits or 0, step.result.observed_bits or 0) or None
-                counts.underflows, counts.nans = (
-                    counts.underflows + step.result.underflows,
-                    counts.nans + step.result.nans,
-                )
+                counts.underflows = counts.underflows + step.result.underflows
+                counts.nans = counts.nans + step.result.nans
                 gemm = step.result.gemm.per_sample(event.size, event.node.kind == "conv")
                 counts.gemm = gemm if counts.gemm is None or gemm.macs > counts.gemm.macs else counts.gemm
 

@@ -122,6 +122,11 @@ class Slicing(NamedTuple):
     cell_limit: int
     """In those units. No sum over the active rows can then pass `MOST_SUM`."""
 
+    @property
+    def counts(self) -> tuple[int, int]:
+        """Of passes, and of weight slices."""
+        return len(self.inputs.digits), len(self.weights.digits)
+
     def sum_range(self, weight_digit: Digit) -> tuple[int, int]:
         """Of an ideal column, over all passes."""
         ends = [x * w for digit in self.inputs.digits for x in digit[3:] for w in weight_digit[3:]]

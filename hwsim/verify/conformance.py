@@ -210,11 +210,9 @@ class _Kit:
         return merged("overflow", checks)
 
     def _overflows(self, x: float, is_negative: bool, mode: Rounding) -> bool:
-        end, gap, sign = (
-            self.survey.ladder[0][0 if is_negative else -1],
-            self.survey.past_the_end(is_negative),
-            1 - 2 * is_negative,
-        )
+        end = self.survey.ladder[0][0 if is_negative else -1]
+        gap = self.survey.past_the_end(is_negative)
+        sign = 1 - 2 * is_negative
         if gap is None and sign * end > 0:
             return False
         if gap is None:  # No value has this sign. Numbers of the other sign only underflow.

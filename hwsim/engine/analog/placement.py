@@ -14,6 +14,8 @@ from hwsim.arith.tile import Shape, instruction_sets
 from hwsim.kernels.normal import normals
 from hwsim.spec import Spec
 
+_PIECE = 1 << 14
+
 
 class Site(NamedTuple):
     tile: Array
@@ -68,9 +70,6 @@ def normal_at(key: int, positions: Array) -> Array:
 
     over_rows(fill, len(places), 4)
     return out.reshape(positions.shape)
-
-
-_PIECE = 1 << 14
 
 
 def top_bits(key: int, positions: Array) -> Array:

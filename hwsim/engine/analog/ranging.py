@@ -65,11 +65,9 @@ def _least_error(by_pass: Iterable[Array], weights: list[float], levels: int) ->
     histograms = [np.unique(sums, return_counts=True) for sums in by_pass]
     values = np.concatenate([x for x, _ in histograms]).astype(np.float64)
     shares = np.concatenate([n * weight for (_, n), weight in zip(histograms, weights, strict=True)])
-    low, high, active = (
-        min(values.min(initial=0), 0),
-        max(values.max(initial=0), 0),
-        math.fsum(shares[values != 0].tolist()),
-    )
+    low = min(values.min(initial=0), 0)
+    high = max(values.max(initial=0), 0)
+    active = math.fsum(shares[values != 0].tolist())
     if low < 0:
         low, high = min(low, -high), max(high, -low)
     best, least = covering(low, high, levels), math.inf

@@ -84,10 +84,8 @@ def other_datapath(layers: Sequence[Sequence[Pair]]) -> Finding | None:
         return None
     for case, pairs in zip(cases, layers, strict=True):
         if case is not None and arithmetic_of(case.spec) == arithmetic_of(start):
-            whole, wrong = (
-                evidence_of(pairs, case.workload(with_results=False)),
-                np.any([pair.wrong for pair in pairs], axis=0),
-            )
+            whole = evidence_of(pairs, case.workload(with_results=False))
+            wrong = np.any([pair.wrong for pair in pairs], axis=0)
             known = True if whole.known is None else whole.known
             most = max(min(_MOST_OUTPUTS, _MOST_PRODUCTS // whole.workload.sizes.k) // 2, 16)
             flat = np.concatenate([spaced(np.flatnonzero(mask & known), most) for mask in (wrong, ~wrong)])

@@ -76,10 +76,8 @@ def _other_numbers(pair: Pair, wrong: Array, everywhere: Array) -> Iterator[Gues
     else:
         yield Guess("signedness", "unsigned numbers were read as signed", of_each(lambda x: x - 2 * top * (x >= top)))
     differences = [y - x for x, y in zip(expected[wrong].tolist(), measured[wrong].tolist(), strict=True)]
-    usual, (low, high) = (
-        max(set(differences[:256]), key=differences[:256].count),
-        (int(f(measured[everywhere])) for f in (np.min, np.max)),
-    )
+    usual = max(set(differences[:256]), key=differences[:256].count)
+    (low, high) = (int(f(measured[everywhere])) for f in (np.min, np.max))
     low, high = min(low, int(measured[wrong].min())), max(high, int(measured[wrong].max()))
     if word.signed and usual > 1 and usual.bit_count() == 1:
         text = f"negative numbers are {usual.bit_length() - 1}-bit patterns, read as unsigned or not sign-extended"

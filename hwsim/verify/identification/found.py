@@ -14,6 +14,7 @@ from hwsim.spec import Spec
 from hwsim.spec.keys import Settings
 from hwsim.verify.identification import space
 from hwsim.verify.identification.evidence import Clues, Evidence
+from hwsim.verify.identification.integer_space import OUTPUT_STAGE
 from hwsim.verify.identification.search import Search, changes, moved
 from hwsim.verify.vectors import Workload, directed
 from hwsim.verify.vectors.bench import saturating
@@ -136,7 +137,7 @@ def explain(
         ]
         if parts and (stage == "array" or spec.is_integer):
             search = Search(start if stage == "array" else spec, parts, EFFORT if effort is None else effort)
-            spec = search.run(spec, space.parts_of(spec, search.clues) if stage == "array" else space.OUTPUT_STAGE)
+            spec = search.run(spec, space.parts_of(spec, search.clues) if stage == "array" else OUTPUT_STAGE)
             tried += search.tried
     total = sum(one.count for one in evidence)
     matched = total - sum(map(len, Search(start, evidence, 0).missed(spec)))

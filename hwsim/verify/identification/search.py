@@ -13,7 +13,7 @@ from hwsim.errors import HwsimError
 from hwsim.spec import Spec
 from hwsim.spec.keys import Settings, datapath_keys
 from hwsim.verify.identification.evidence import Clues, Evidence, merged
-from hwsim.verify.identification.space import Moves
+from hwsim.verify.identification.moves import Moves
 from hwsim.verify.vectors.bench import Dice
 
 _SAMPLE_OUTPUTS, _SAMPLE_PRODUCTS = 768, 200_000

@@ -61,10 +61,8 @@ def load(path: str, key: str, loader: Callable[[], Any]) -> Numbers:
         raise DataError(str(error)) from error
     if not array.size:
         raise DataError(f"{name} holds no numbers: its shape is {array.shape}")
-    own, shape = (
-        _FORMATS.get(getattr(found.dtype, "name", str(found.dtype)).removeprefix("torch.")),
-        array.shape or (1,),
-    )
+    own = _FORMATS.get(getattr(found.dtype, "name", str(found.dtype)).removeprefix("torch."))
+    shape = array.shape or (1,)
     return Numbers(
         path=path,
         items=array.astype(array.dtype.newbyteorder("="), copy=False).reshape(-1),

@@ -172,10 +172,8 @@ class IntegerCases(Bench):
             pairs += [((half << shift - 1) + d, 2.0**-shift) for half in (-5, -3, -2, -1, 1, 2, 3, 5) for d in _NEARBY]
         # Within the scale's last bit of a tie or a whole number, every bit of the multiplier and the product counts.
         for bits in dice.between(min(reach.bit_length(), longest), longest + 3, 96).tolist():
-            x, goal = (
-                int(math.ldexp(1 + dice.uniform(1).item(), bits - 1)),
-                dice.between(1, 2 * reach - 2, 1).item() / 2,
-            )
+            x = int(math.ldexp(1 + dice.uniform(1).item(), bits - 1))
+            goal = dice.between(1, 2 * reach - 2, 1).item() / 2
             scale = self._usable(goal / x)
             pairs.append((round(goal / (scale or 1)) * int(dice.signs(1).item()), scale))
         pairs += [(2 * (end - grid.zero_point) + d, 0.5) for end in (grid.low, grid.high) for d in (-2, -1, 1, 2)]

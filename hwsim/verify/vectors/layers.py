@@ -69,10 +69,8 @@ def lowered(trace: LayerTrace) -> Workload:
         draws = [layer_noise(spec, trace.name, sample).of_shape(one_sample) for sample in trace.samples]
         tensors["draws"] = Signal(geometry.as_matrices(np.concatenate(draws)), Word(32, signed=False))
     if spec.is_analog:
-        count, grouped = (
-            math.prod(geometry.matrix_shape[layer.window is not None : 2]) // len(trace.samples),
-            layer.window is not None,
-        )
+        count = math.prod(geometry.matrix_shape[layer.window is not None : 2]) // len(trace.samples)
+        grouped = layer.window is not None
         numbers = np.add.outer(np.multiply(trace.samples, count), np.arange(count)).astype(np.uint64)
         tensors["read_numbers"] = Signal(numbers.reshape(1 if grouped else geometry.groups, -1, 1), PATTERN64)
     if Rounding.STOCHASTIC in (spec.partial.rounding, spec.accumulator.rounding):

@@ -1,0 +1,107 @@
+"""Programmed macros, laid out for the analog kernel."""
+
+import math
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.arith.buffers import aligned, flat
+from hwsim.arith.modes import Overflow
+from hwsim.arith.threads import run_all
+from hwsim.engine.analog.macros import Macros, Readout
+from hwsim.engine.jobs import as_terms, jobs
+from hwsim.kernels import analog
+from hwsim.kernels.conversion import COLUMN_FIELDS, Converter, Readings
+from hwsim.kernels.layout import Job, Rows, Terms
+from hwsim.kernels.registers import Register
+from hwsim.spec.slicing import Digits
+
+_STRIP_BYTES, _MOST_STRIP_ROWS = 256_000, 64
+_CONVERSION_COST = 64
+_FLOAT_LISTS = ("adcs", "thresholds", "values", "table_edges", "measured")
+
+
+class KernelMacros:
+    def __init__(self, isa: str, macros: Macros) -> None:
+        spec, self.shapes, self.groups = macros.spec, analog.tile_shapes(isa), macros.groups
+        self.passes, self.slices = spec.slicing.counts
+        self.cuts = _cut(spec.slicing.inputs), _cut(spec.slicing.weights)
+        self.grid, self.converter = _grid(macros, self.shapes[0].cols), _converter(macros, self.shapes[0].cols)
+        self.register = Register(0, 0, spec.accumulator.bits, int(spec.accumulator.overflow is Overflow.WRAP))
+        self.length = 2 * int(self.grid.group_pairs[-1])
+
+    def run(self, a: Rows, keys: Array, start: Array, finish: Array, codes: Array, map_overflows: bool) -> Readout:
+        shape = _, rows, cols = codes.shape[1:]
+        out, counts = (Terms(aligned(math.prod(shape) * n, np.int64), rows * cols, cols) for n in (1, map_overflows))
+        # One type for all inputs spares a second compilation.
+        operands = (
+            a._replace(data=flat(a.data, np.int32)),
+            Terms(flat(keys), rows * (len(keys) > 1), 1),
+            *self.cuts,
+            self.grid,
+            self.converter,
+        )
+        first, last = (as_terms(x, shape, np.dtype(np.int64)) for x in (start, finish))
+        registers = first, last, self.register, out, counts, codes.reshape(-1)
+
+        def work(job: Job) -> tuple[int, int, int, int]:
+            arguments = (*self.shapes, job, *operands, *registers, *self._scratch(rows))
+            return analog.accumulate(*arguments)
+
+        cost = (self.length * self.grid.planes + _CONVERSION_COST * self.groups) * self.passes * self.slices
+        outcomes = np.array(run_all(work, jobs(shape, cost, self.shapes[0])), np.int64).reshape(-1, 4)
+        overflows, _, clipped, unmeasured = outcomes.sum(0).tolist()
+        bits, by_output = 1 + int(outcomes[:, 1].max(initial=0)), counts.data.reshape(shape) if map_overflows else None
+        return Readout(out.data.reshape(shape), by_output, overflows, bits, clipped, unmeasured)
+
+    def _scratch(self, most_rows: int) -> tuple[analog.Strip, Readings]:
+        tall, size = self.shapes[0].rows, self.shapes[0].rows * self.shapes[0].cols
+        rows = min(max(_STRIP_BYTES // (2 * self.length * self.passes), 1), _MOST_STRIP_ROWS, most_rows)
+        rows += -rows % tall
+        pairs = aligned(min(self.grid.planes, 2) * self.passes * rows * self.length // 2, np.int32)
+        pairs[:] = 0
+        line, registers = np.zeros(self.length, np.int32), aligned(4 * size, np.int64)
+        energies, sums = np.zeros(rows * self.groups * self.passes, np.float32), np.zeros(rows * self.groups, np.int64)
+        by_row = np.zeros(tall, np.int32), np.zeros(tall, np.float32), np.zeros(tall, np.int32)
+        readings = Readings(aligned(3 * size, np.int32), *by_row, aligned(size, np.float32), aligned(size, np.int32))
+        return analog.Strip(pairs, pairs.view(np.int16), line, energies, sums, registers), readings
+
+
+def _cut(digits: Digits) -> analog.Cut:
+    rows = [(digit.shift, (1 << digit.bits) - 1, digit.weight < 0) for digit in digits.digits]
+    return analog.Cut(flat(np.array(rows, np.int64)), int(digits.has_signs), digits.constant, digits.halvings)
+
+
+def _grid(macros: Macros, wide: int) -> analog.Grid:
+    """Each group of active rows begins a pair, and ends with its last row that is used."""
+    planes, (slices, count, _, cols) = macros.planes, macros.planes[0].shape
+    (group, row), used = np.divmod(macros.slots, macros.spec.slicing.active_rows), np.zeros(macros.groups, np.int64)
+    np.maximum.at(used, group, row // 2 + 1)
+    starts, panels = np.concatenate([[0], np.cumsum(used)]), -(-cols // wide)
+    places = 2 * starts[group] + row
+    cells = aligned(count * panels * len(planes) * slices * int(starts[-1]) * wide, np.int32)
+    halves = cells.view(np.int16).reshape(count, panels, len(planes), slices, -1, wide, 2)
+    padded = np.zeros((count, 2 * starts[-1], panels * wide), np.int16)
+    for plane, digit in np.ndindex(len(planes), slices):
+        padded[:, places, :cols] = planes[plane][digit]
+        halves[:, :, plane, digit] = padded.reshape(count, -1, 2, panels, wide).transpose(0, 3, 1, 4, 2)
+    return analog.Grid(flat(cells), len(planes), flat(starts), flat(places))
+
+
+def _converter(macros: Macros, wide: int) -> Converter:
+    own, shared, (*outer, cols) = macros.columns, macros.shared, macros.columns.gain.shape
+    fields = np.zeros((COLUMN_FIELDS, *outer, cols + -cols % wide), np.int32)
+    table_at = own.table_number * math.prod(macros.tables.shape[1:])
+    for field, x in zip(fields, (*(x.view(np.int32) for x in own[:-1]), table_at, -1), strict=True):
+        field[..., :cols] = x
+    return Converter(
+        columns=flat(fields.reshape(COLUMN_FIELDS, *outer, -1, wide).transpose(1, 4, 2, 3, 0, 5)),
+        fraction_bits=macros.spec.slicing.fraction_bits,
+        top_code=(macros.spec.adc.level_count or 1) - 1,
+        load_scale=shared.load_scale,
+        cell_variance=shared.cell_variance,
+        is_bent=int(own.bow.any() or own.bend.any()),
+        is_noisy=int(own.sigma.any() or shared.cell_variance > 0),
+        table=flat(macros.tables),
+        **{name: flat(np.array(getattr(shared, name)), np.float32) for name in _FLOAT_LISTS},
+    )
