@@ -14,6 +14,7 @@ from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import classes_of, logits_of
 from hwsim.verify.comparison.pair import Pair
 from hwsim.verify.vectors import Signal, Workload
+from hwsim.verify.vectors.signals import RESULTS
 
 
 @dataclass
@@ -36,8 +37,8 @@ def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[Pair]) -> list[Fee
     """
     by_layer = {pair.case.name: (pair.case, pair) for pair in pairs if pair.case is not None}
     numbers = next((case.entry.samples for case, _ in by_layer.values()), ())
-    if not numbers:
-        raise DataError("only the layers of a model's export can be fed back into it")
+    if not numbers or any(pair.tensor not in RESULTS for _, pair in by_layer.values()):
+        raise DataError("only the accumulators or outputs of a model's export can be fed back into it")
     if numbers[-1] >= len(data):
         raise DataError(f"the export has sample {numbers[-1]}, and the data only {len(data):,}")
     samples, labels = list(data.chosen(numbers)), None if data.labels is None else data.labels[list(numbers)]

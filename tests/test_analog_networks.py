@@ -96,6 +96,10 @@ def test_adc_codes_are_traced_and_exported(mixed, hwsim_cli, tmp_path):
     assert [(step["tile"], step["column"]) for step in steps[:3]] == [(6, 4), (6, 5), (7, 4)]
     products = sum(step["ideal"] * step["weight"] for step in steps) + conv.bias[7]
     assert products == sim.on({"array.compute": "digital"}).trace(x[9:10])["conv"].accumulators[0, 7, 0, 3]
+    codes[1, 13, 2, 1, 0, 1] += 1
+    np.save(tmp_path / "codes.npy", codes)
+    [found] = compare(tmp_path / "v", tmp_path / "codes.npy", layers=["conv"], tensor="adc_codes").differences
+    assert (found.mismatches, found.first.index) == (1, (1, 7, 0, 3))
     assert "no PEs" in hwsim_cli(f"trace {tmp_path}/v --layer conv --tile 0").err
 
     case = open_export(tmp_path / "v").cases[0].workload()

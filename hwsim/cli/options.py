@@ -48,7 +48,9 @@ def _dump_option(flag: str, metavar: str | None, text: str, **limits: Any) -> An
     return typer.Option(flag, metavar=metavar, help=text, **limits)
 
 
-Tensor = Annotated[str | None, _dump_option("--tensor", "NAME", "accumulators or outputs; both unless given.")]
+Tensor = Annotated[
+    str | None, _dump_option("--tensor", "NAME", "accumulators, outputs or adc_codes; the first two unless given.")
+]
 Radix = Annotated[str | None, _dump_option("--radix", "hex|bin|dec", "Where a dump's digits leave it open.")]
 Signed = Annotated[bool | None, _dump_option("--signed/--unsigned", None, "Whether a dump's integers have a sign.")]
 Bits = Annotated[int | None, _dump_option("--bits", "N", "The width of one number in a dump.", min=1)]

@@ -15,6 +15,8 @@ from hwsim.graph.executor import Event, spec_of
 from hwsim.graph.layer import layer_proven_bits
 from hwsim.graph.program import Node, Place, Program
 
+SNR_SAMPLES = 16
+
 
 @dataclass(frozen=True)
 class LayerReport:
@@ -46,7 +48,7 @@ class LayerReport:
     unmeasured: int | None = None
     """Conversions of sums outside those that the chip was measured on."""
     snr_db: float | None = None
-    """Its accumulators against a digital array's on the same inputs."""
+    """Its accumulators against a digital array's on the same inputs, in the first batches."""
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,8 @@ class Tally:
     def __call__(self, event: Event) -> None:
         step, counts = event.step, self._counts[event.node.name]
         adc = step.result and step.result.conversions
-        signal, noise = adc.powers if adc else (0, 0)
+        # SNR takes a digital run beside the analog one.
+        signal, noise = adc.powers if adc and self.samples < SNR_SAMPLES else (0, 0)
         with self._lock:
             if adc:
                 counts.adc.update(conversions=adc.count, adc_clipped=adc.clipped, unmeasured=adc.unmeasured)

@@ -147,6 +147,7 @@ def _first(pair: Pair, bad: Array) -> Mismatch:
     )
     if case is None:
         return Mismatch(tuple(map(int, np.unravel_index(flat, pair.expected.shape))), *numbers)
+    m //= positions.shape[1] // case.tiling.sizes.m  # ADC codes have several rows for each of the outputs'.
     place, geometry = case.tiling.last_place(g, m, n), case.geometry
     index = (g, m, n) if geometry is None else geometry.index(g, m, n)
     return Mismatch(index, *numbers, {"g": g, "m": m, "n": n}, place.tile, (place.row, place.col), place.cycle)

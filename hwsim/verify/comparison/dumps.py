@@ -11,7 +11,7 @@ from hwsim.verify.comparison.pair import Pair
 from hwsim.verify.exports import Case, Export, is_export, open_export
 from hwsim.verify.exports.reading import checksum
 from hwsim.verify.measurements import SUFFIXES, Reading, read_measurement
-from hwsim.verify.vectors.signals import RESULTS
+from hwsim.verify.vectors.signals import ADC_CODES, RESULTS
 from hwsim.verify.words import Packing, Word
 
 
@@ -43,8 +43,8 @@ def find_dumps(
     export: Export, measured: Path, patterns: Iterable[str] | None, tensor: str | None
 ) -> tuple[list[Dump], list[str]]:
     """In the order in which they were computed; and the names of the layers that have none."""
-    if tensor not in (None, *RESULTS):
-        raise OperandError(f"--tensor is {' or '.join(RESULTS)}, not '{tensor}'")
+    if tensor not in (None, *RESULTS, ADC_CODES):
+        raise OperandError(f"--tensor is {', '.join(RESULTS)} or {ADC_CODES}, not '{tensor}'")
     if not measured.exists():
         raise FileError(f"there is no {measured}")
     cases, tensors = export.matching(patterns), RESULTS if tensor is None else (tensor,)

@@ -95,6 +95,8 @@ class Case:
         """A tensor of a workload, from its file's order. A whole convolution's operands come back as NCHW and OIHW."""
         axes, tiling = "".join(self.entry.tensors[tensor].axes), self.tiling
         with self._trusting_the_manifest():
+            if tensor in CONVERSIONS:  # An output's conversions become rows.
+                return np.moveaxis(in_file, 2, -1).reshape(len(in_file), -1, in_file.shape[2])
             if self.entry.arrangement is Arrangement.TILES:
                 padded = Tiles(tiling, tensor, self.manifest.layout.skew).restored(in_file)
                 return padded[self._unpadded(tensor)]

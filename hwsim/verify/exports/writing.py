@@ -23,7 +23,7 @@ from hwsim.verify.exports.names import safe_name
 from hwsim.verify.exports.reading import Case, Export, checksum
 from hwsim.verify.exports.staging import staged
 from hwsim.verify.vectors.layers import MAX_ELEMENTS
-from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, RESULTS, Signal
+from hwsim.verify.vectors.signals import ADC_CODES, AXES, BY_BLOCK, CONVERSIONS, RESULTS, Signal
 from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Word
 
@@ -208,8 +208,8 @@ def _prove(case: Case, written: Mapping[str, Array], original: Workload) -> dict
         again["outputs"] = read.outputs_of(again["accumulators"])
     if (
         result.conversions
-        and CONVERSIONS[0] in written
-        and not np.array_equal(result.conversions.codes(), written[CONVERSIONS[0]])
+        and ADC_CODES in written
+        and not np.array_equal(result.conversions.codes(), written[ADC_CODES])
     ):
         raise OperandError(f"{case.name} was not exported: its files give other ADC codes")
     for name, signal in again.items():

@@ -13,7 +13,8 @@ from hwsim.verify.words import Word
 FLOAT32 = Word.of(get_format("fp32"))
 PATTERN64 = Word(64, signed=False)
 RESULTS = ("accumulators", "outputs")
-CONVERSIONS = ("adc_codes", "ideal_sums")
+ADC_CODES = "adc_codes"
+CONVERSIONS = (ADC_CODES, "ideal_sums")
 """An export of an analog array can have these too. They have more axes, and are no part of a workload."""
 AXES = {
     **dict.fromkeys(("inputs", "input_zero_points", "input_scales", "read_numbers"), "gmk"),
