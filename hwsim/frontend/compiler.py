@@ -66,7 +66,10 @@ def compile(
         check_supported(network)
         program = _interface(module, signature, call, network, chip.spec)
 
-    seen, kept = None, [checked_inputs(program.inputs, flatten_call(program, call))] if first is None else []
+    seen = None
+    kept: Iterable[list[Array]] = _calibration_batches(
+        network, program.inputs, (flatten_call(program, x) for x in [call])
+    )
     if first is not None:
         arrays = (flatten_call(program, each) for each in chain([first], calls))
         batches = _calibration_batches(network, program.inputs, arrays)

@@ -1,6 +1,6 @@
 """What a program's analog layers learn from calibration data: some of their own inputs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -20,11 +20,12 @@ _LEAST_VECTORS, _MOST_VECTORS, _NUMBERS = 128, 2048, 1 << 19
 _DIGITAL = {"array.compute": "digital", "accumulator.bits": 64, "accumulator.overflow": "wrap"}
 
 
-def with_probes(program: Program, batches: Sequence[list[Array]], backend: Backend) -> Program:
+def with_probes(program: Program, calibration: Iterable[list[Array]], backend: Backend) -> Program:
     """The inputs are those of an exact digital run, so that no chip's errors enter the program."""
     names = {node.name for node in program.layers if spec_of(program, node).is_analog}
     if not names:
         return program
+    batches = list(calibration)
     rules = {f"layers.{_exactly(name)}": _DIGITAL for name in names}
     executor = Executor(replace(program, spec=program.spec.updated(rules)), backend)
     pieces = {name: list[QTensor]() for name in names}
