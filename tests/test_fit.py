@@ -107,6 +107,14 @@ def test_thresholds_and_slices_with_ranges_of_their_own(rng):
     assert (found.gain, found.sigma) == pytest.approx((0.9, 2), rel=0.04)
 
 
+def test_a_comparator_has_offsets_and_noise_but_no_gain(rng):
+    ideal, offsets = np.tile(SUMS, 40)[:, None], rng.normal(0, 8, 64)
+    codes = ideal + offsets + 5 * rng.normal(size=(len(ideal), 64)) > 0
+    found = fit({"ideal": ideal, "code": codes, "column": np.arange(64)}, load_spec("xnor-sram", {"adc.levels": 2}))
+    assert array_of(found.spec.columns.offset) == pytest.approx(offsets, abs=1.5)
+    assert (found.gain, found.sigma, found.to_dict()["errors"]["gain"]) == (1, pytest.approx(5, rel=0.03), None)
+
+
 @pytest.mark.parametrize(
     ("spoil", "why"),
     [

@@ -48,6 +48,7 @@ def test_a_binary_network_runs_on_the_real_table(sram, digits):
     chip = hwsim.accelerator(fit(sram / "prob.mat", "xnor-sram", tabular=True).spec)
     sim = hwsim.compile(load_builtin("digits-bnn"), chip, calibration=[digits.calibration])
     logits = sim(digits.images)
+    assert "not scored" in chip.spec.evidence
     assert (logits.argmax(1) == digits.labels).float().mean() > 0.93
     assert not torch.equal(logits, sim.on(hwsim.accelerator(chip.spec, {"read_seed": 1}))(digits.images))
 

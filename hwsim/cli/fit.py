@@ -133,7 +133,7 @@ def _lines(key: tuple[str | None, str | None], found: dict[str, Any]) -> Iterato
             yield f"{kind.capitalize()} {'macro:column' if has_macros else 'columns'}: " + (
                 ", ".join(places[:_SHOWN_FAULTS]) + more
             )
-    if found["adequate"]:
+    if found["adequate"] and found["misfit"] is not None:
         yield f"The model is adequate: its misfit on held-out reads is {found['misfit']:.3f}."
     yield from (f"The model is NOT adequate: {problem}." for problem in found["problems"])
     yield from (f"Note: {note}" for note in found["notes"])

@@ -64,8 +64,8 @@ class AdcFit:
         return not any(fit.problems for fit in self.groups.values())
 
     @property
-    def misfit(self) -> float:
-        return max(fit.score.misfit for fit in self.groups.values())
+    def misfit(self) -> float | None:
+        return max((fit.misfit for fit in self.groups.values() if fit.misfit is not None), default=None)
 
     @property
     def measured(self) -> list[list[float]]:
@@ -129,8 +129,9 @@ class AdcFit:
         what = f"{count:,.0f} reads" if fits[0].reads.is_counted else "probabilities"
         which = [f"{len(fits)} chips"] if len(fits) > 1 else [f"chip {chip}"] * (chip is not None)
         which += [f"condition {condition}"] * (condition is not None)
-        parts = [f"{'Counted from' if fits[0].tables else 'Fitted to'} {what} in {', '.join([self.source, *which])}"]
-        parts.append(f"held-out misfit {self.misfit:.3f}" + ", NOT adequate" * (not self.adequate))
+        parts = [f"{'Tabulated from' if fits[0].tables else 'Fitted to'} {what} in {', '.join([self.source, *which])}"]
+        scored = "not scored" if self.misfit is None else f"held-out misfit {self.misfit:.3f}"
+        parts.append(scored + ", NOT adequate" * (not self.adequate))
         if faults := sum(len(fit.faults) for fit in fits):
             parts.append(f"{faults} faulty columns" + " are left out" * (len(fits) > 1))
         return "; ".join([*parts, f"the geometry is that of {self.start.name}"])

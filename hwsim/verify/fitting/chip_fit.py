@@ -19,6 +19,7 @@ from hwsim.verify.fitting.likelihood import (
     SIGMA,
     Estimate,
     code_ends,
+    crosses_one_threshold,
     maximize,
     mean_input,
     straight_start,
@@ -28,7 +29,7 @@ from hwsim.verify.fitting.scoring import MOST_MISFIT, Score, score
 
 SIGNIFICANCE = 1e-3
 LEAST_CURVE = 0.1
-"""A nonlinearity must also move the ADC's input from the best line by so many sigmas, RMS, to be kept."""
+"""A nonlinearity must also move the ADC's input from the best line by this share of a read's error, RMS."""
 LEAST_READS, LEAST_COLUMN_READS, LEAST_TABLE_READS = 20, 30, 10
 
 
@@ -67,6 +68,11 @@ class ChipFit:
         own = ~np.isnan(self.columns.values[:, GAIN])
         return self.model[own].mean(0), np.sqrt((self.columns.errors[own] ** 2).sum(0)) / own.sum()
 
+    @property
+    def misfit(self) -> float | None:
+        """None for a matrix that is kept as a table, of which nothing can be held out."""
+        return None if self.tables and not self.reads.is_counted else self.score.misfit
+
     def place(self, unit: int) -> dict[str, int]:
         return {"macro": unit // self.cols, "column": unit % self.cols}
 
@@ -77,7 +83,7 @@ class ChipFit:
         own = np.flatnonzero(~np.isnan(self.columns.values[:, GAIN])).tolist()
         return estimate(*self.typical) | {
             "adequate": not self.problems,
-            "misfit": self.score.misfit,
+            "misfit": self.misfit,
             "misfit_error": self.score.error,
             "correlation": self.correlation,
             "reads": round(self.reads.count.sum()) if self.reads.is_counted else None,
@@ -127,6 +133,8 @@ def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
     below, up_to = map(ndtr, code_ends(adc, held_out, trial))
 
     tables, notes = None, _column_notes(reads, is_own, is_sound, differ)
+    if follows and crosses_one_threshold(together, 1)[0]:
+        notes.append("the codes cross one threshold, which cannot tell gain from noise, so gain is taken to be 1")
     if tabular:
         has_own = (is_own & differ) | (is_sound & (not adc.is_shared))
         below, up_to = CodeTables.of(adc, training if reads.is_counted else sound, has_own, is_sound).cumulative(
@@ -152,10 +160,10 @@ def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
 
 
 def _has_enough(adc: Converter, reads: Reads, units: int) -> Array:
-    """Only reads within the ADC's range say much, and one threshold alone cannot tell gain from noise."""
+    """Only reads within the ADC's range say much."""
     inside = reads[np.abs(adc.position(reads.ideal, reads.slice)) <= 1]
     trends = Trends(adc, inside, units)
-    return np.asarray((trends.reads >= LEAST_COLUMN_READS) & (trends.asked >= 0.25) & (adc.levels > 2))
+    return np.asarray((trends.reads >= LEAST_COLUMN_READS) & trends.is_exercised)
 
 
 def _is_significant(richer: Estimate, simpler: Estimate, more_parameters: int) -> bool:
@@ -166,12 +174,13 @@ def _is_significant(richer: Estimate, simpler: Estimate, more_parameters: int) -
 
 def _line_or_curve(adc: Converter, reads: Reads, start: Array, may_curve: bool) -> tuple[Estimate, bool]:
     line = maximize(adc, reads, start, is_curved=False)
-    if not may_curve or adc.levels < 5:  # A curve has four parameters, and needs as many thresholds.
+    if not may_curve or np.ptp(reads.code) < 4:  # A curve has four parameters, and needs as many thresholds.
         return line, False
     curve = maximize(adc, reads, line.values, is_curved=True)
     inside = reads[np.abs(adc.position(reads.ideal, reads.slice)) <= 1]
     apart = mean_input(adc, inside, curve.values)[0] - mean_input(adc, inside, line.values)[0]
-    matters = inside.count @ apart**2 > inside.count @ (LEAST_CURVE * line.values[inside.unit, SIGMA]) ** 2
+    variance = line.values[inside.unit, SIGMA] ** 2 + adc.step**2 / 12
+    matters = inside.count @ apart**2 > LEAST_CURVE**2 * (inside.count @ variance)
     is_kept = bool(matters) and _is_significant(curve, line, 2 * len(np.unique(reads.unit)))
     return curve if is_kept else line, is_kept
 

@@ -25,7 +25,7 @@ class CodeTables:
     """The last is that of the sound columns together."""
     of_unit: Array
     reads_in_a_row: float
-    """The median."""
+    """In that of the average read."""
 
     @classmethod
     def of(cls, adc: Converter, reads: Reads, has_own: Array, is_sound: Array) -> "CodeTables":
@@ -50,7 +50,7 @@ class CodeTables:
             source = read[nearest(sums[read], sums)]
             table[:] = table[source] / total[source, None]
         used = totals[of_unit[is_sound]]
-        return cls(sums, counts, of_unit, float(np.median(used[used > 0])))
+        return cls(sums, counts, of_unit, float((used**2).sum() / used.sum()))
 
     @property
     def is_shared(self) -> bool:

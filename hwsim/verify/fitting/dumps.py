@@ -17,8 +17,9 @@ from hwsim.verify.fitting.adc_fit import AdcFit, fit_log
 from hwsim.verify.fitting.converter import Converter, require_analog
 from hwsim.verify.fitting.reads import log_of
 from hwsim.verify.measurements import Reading
+from hwsim.verify.vectors.signals import CONVERSIONS
 
-CODES, SUMS = "adc_codes", "ideal_sums"
+CODES, SUMS = CONVERSIONS
 
 
 def places(spec: Spec, shape: tuple[int, ...]) -> dict[str, Array]:

@@ -25,8 +25,13 @@ class Trends:
         y = adc.values(reads.code, reads.slice) / adc.step
         self.level = reads.total(y, units) / n
         dx, dy = x - (reads.total(x, units) / n)[reads.unit], y - self.level[reads.unit]
-        self.asked, self.given, shared = (reads.total(z, units) / n for z in (dx * dx, dy * dy, dx * dy))
-        self.correlation = np.clip(shared / np.sqrt(np.maximum(self.asked * self.given, 1e-12)), -1 + 1e-9, 1 - 1e-9)
+        asked, self.given, shared = (reads.total(z, units) / n for z in (dx * dx, dy * dy, dx * dy))
+        perfect = adc.codes(reads.ideal, reads.slice)
+        self.is_exercised = (
+            reads.total((perfect - (reads.total(perfect, units) / n)[reads.unit]) ** 2, units) > 0.15 * n
+        )
+        """Whether a perfect ADC's codes would vary enough to judge it by."""
+        self.correlation = np.clip(shared / np.sqrt(np.maximum(asked * self.given, 1e-12)), -1 + 1e-9, 1 - 1e-9)
         self.scatter = self.given * (1 - self.correlation**2)
 
     def z_above(self, correlation: float) -> Array:
@@ -43,7 +48,7 @@ def follows_input(adc: Converter, reads: Reads) -> tuple[bool, float]:
 def find_faults(adc: Converter, reads: Reads, units: int) -> dict[int, Fault]:
     """Columns are judged against the best tenth, so that a noisy chip is not taken for a broken one."""
     trends = Trends(adc, reads, units)
-    is_tried = (trends.reads >= 8) & (trends.asked >= 0.2)
+    is_tried = (trends.reads >= 8) & trends.is_exercised
     if is_tried.sum() < 2 or (good := np.quantile(trends.correlation[is_tried], 0.9)) < LEAST_CORRELATION:
         return {}
     is_constant = trends.given < 1e-9

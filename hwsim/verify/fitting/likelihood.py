@@ -44,6 +44,14 @@ def code_ends(adc: Converter, reads: Reads, values: Array) -> tuple[Array, Array
     return low, high
 
 
+def crosses_one_threshold(reads: Reads, units: int) -> Array:
+    """Such a unit shows only its noise over its gain, so its gain is not estimated."""
+    highest, lowest = np.zeros(units, np.int64), np.full(units, np.iinfo(np.int64).max)
+    np.maximum.at(highest, reads.unit, reads.code)
+    np.minimum.at(lowest, reads.unit, reads.code)
+    return np.asarray(highest - lowest == 1)
+
+
 def straight_start(adc: Converter, reads: Reads, units: int) -> Array:
     """Least squares, leaning on the reads that were not clipped."""
     weights = np.where((reads.code > 0) & (reads.code < adc.levels - 1), 1, 1e-4)
@@ -52,8 +60,8 @@ def straight_start(adc: Converter, reads: Reads, units: int) -> Array:
     mean_x, mean_y = (reads.total(weights * z, units) / n for z in (x, y))
     dx, dy = x - mean_x[reads.unit], y - mean_y[reads.unit]
     xx, xy, yy = (reads.total(weights * z, units) / n for z in (dx * dx, dx * dy, dy * dy))
-    gain = xy / np.maximum(xx, 1e-12)
-    sigma = np.sqrt(np.maximum(yy - gain * xy, adc.step**2 / 4))
+    gain = np.where(crosses_one_threshold(reads, units), np.sign(xy), xy / np.maximum(xx, 1e-12))
+    sigma = np.sqrt(np.maximum(yy - 2 * gain * xy + gain * gain * xx, adc.step**2 / 4))
     return np.column_stack([gain, mean_y - gain * mean_x, 0 * gain, 0 * gain, sigma])
 
 
@@ -63,10 +71,13 @@ def maximize(adc: Converter, reads: Reads, start: Array, is_curved: bool) -> Est
     values, errors = start.copy(), np.full(start.shape, np.nan)
     values[:, SIGMA] = np.maximum(values[:, SIGMA], LEAST_SIGMA * adc.step)
     best, active = _log_likelihood(adc, reads, values), reads
+    keeps_gain = crosses_one_threshold(reads, len(values))
     for _ in range(_MOST_ROUNDS):
         if not len(active):
             break
         units, gradient, information = _derivatives(adc, active, values, free)
+        kept = keeps_gain[units]
+        gradient[kept, GAIN] = information[kept, GAIN, 1:] = information[kept, 1:, GAIN] = 0
         scale = np.sqrt(np.einsum("uii->ui", information) + 1e-100)
         outer = scale[:, :, None] * scale[:, None, :]
         covariance = np.linalg.inv(information / outer + 1e-10 * np.eye(len(free) + 1)) / outer
@@ -83,6 +94,7 @@ def maximize(adc: Converter, reads: Reads, start: Array, is_curved: bool) -> Est
             values[is_better], best[is_better] = tried[is_better], found[is_better]
             trying, steps = trying[~is_better[trying.unit]], steps / 2
         active = active[(best - before > _SETTLED / 4)[active.unit]]
+    errors[keeps_gain, GAIN] = np.nan
     return _without_needless_noise(adc, reads, Estimate(values, errors, best))
 
 

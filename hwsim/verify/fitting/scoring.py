@@ -9,7 +9,7 @@ from hwsim.arith.arrays import Array
 from hwsim.verify.fitting.reads import Reads, run_starts
 
 MOST_MISFIT = 0.1
-_CLASSES, _BANDS, _LEAST_IN_A_BAND = 10, (1, 6, 32), 50
+_CLASSES, _BANDS, _LEAST_IN_A_BAND, _LEAST_SCORED = 10, (1, 6, 32), 50, 5
 
 
 class Score(NamedTuple):
@@ -17,7 +17,6 @@ class Score(NamedTuple):
     """The share of reads that would have to move to another tenth of their predicted distribution, beyond chance."""
     error: float
     """Its standard error, if the model is right."""
-    reads: float
 
     @property
     def is_good(self) -> bool:
@@ -30,11 +29,14 @@ def score(reads: Reads, below: Array, up_to: Array, position: Array) -> Score:
     A right model spreads reads evenly over that probability, at every input. Reads beyond the ADC's range are scored
     apart: nearly any model gets them right, and they would hide a misfit within it.
     """
-    order, scores = np.argsort(position, kind="stable"), [Score(0.0, 0.0, 0.0)]
-    for side in (np.abs(position[order]) <= 1, np.abs(position[order]) > 1):
-        if len(rows := order[side]):
-            scores += _scores(reads[rows], below[rows], up_to[rows], position[rows])
-    return max(scores, key=lambda x: (not x.is_good, x.misfit))._replace(reads=float(reads.count.sum()))
+    order, scores = np.argsort(position, kind="stable"), [Score(0.0, 0.0)]
+    inside, outside = order[np.abs(position[order]) <= 1], order[np.abs(position[order]) > 1]
+    for rows in (inside, outside):
+        if (count := reads.count[rows].sum()) >= _LEAST_SCORED:
+            weight = count / max(count, reads.count[inside].sum())  # A few reads beyond the range count for little.
+            found = _scores(reads[rows], below[rows], up_to[rows], position[rows])
+            scores += [Score(float(weight * x.misfit), float(weight * x.error)) for x in found]
+    return max(scores, key=lambda x: (not x.is_good, x.misfit))
 
 
 def _scores(reads: Reads, below: Array, up_to: Array, position: Array) -> Iterator[Score]:
@@ -51,4 +53,4 @@ def _scores(reads: Reads, below: Array, up_to: Array, position: Array) -> Iterat
         beyond_chance = (np.abs(mean - 1 / _CLASSES) - np.sqrt(2 / np.pi * noise)).sum(0) @ sizes
         # Classes within a band move together, so their errors are added, and not their variances.
         error = np.sqrt((1 - 2 / np.pi) * noise @ sizes**2).sum()
-        yield Score(max(float(beyond_chance), 0.0) / (2 * total), float(error) / (2 * total), total)
+        yield Score(max(float(beyond_chance), 0.0) / (2 * total), float(error) / (2 * total))
