@@ -12,6 +12,7 @@ from hwsim import __version__
 from hwsim.cli.compare import compare
 from hwsim.cli.demo import demo
 from hwsim.cli.export import export
+from hwsim.cli.fit import fit
 from hwsim.cli.formats import formats
 from hwsim.cli.identify import identify
 from hwsim.cli.presets import presets
@@ -21,7 +22,7 @@ from hwsim.cli.trace import trace
 from hwsim.errors import HwsimError, HwsimWarning, SlowPathWarning
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, export, trace, compare, identify, presets, demo):
+for command in (run, export, trace, compare, identify, fit, presets, demo):
     app.command()(command)
 app.add_typer(formats, name="formats")
 
