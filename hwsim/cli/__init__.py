@@ -1,6 +1,7 @@
 """The `hwsim` command. Commands import the simulator when they run, so that --help is quick."""
 
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -48,6 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             if is_urgent:
                 tell(f"warning: {message}")
 
+    if arguments is None:  # A scheduler's SIGTERM then unwinds as Ctrl-C does, and leaves nothing half-written.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         with warnings.catch_warnings():
             warnings.showwarning = keep
@@ -68,4 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except BrokenPipeError:  # The reader has seen enough, as `head` does.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 0
+    except OSError as error:
+        tell(f"error: {error.filename or 'a file'}: {error.strerror or error}")
+        status = BAD_INPUT
     sys.exit(status or 0)
