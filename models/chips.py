@@ -60,6 +60,8 @@ def check_population(sim: Simulation, data: Dataset, count: int) -> None:
         raise DataError(f"a spread needs at least 2 chips, not {count}")
     if not data.labelled:
         raise DataError("accuracy over chips needs data with labels")
+    if any(key == "seed" for rule in sim.program.spec.layers for key, _ in rule.settings):
+        raise SpecError("a layer rule sets the seed, so that layer would be the same on every chip")
     if not any(spec_of(sim.program, node).is_analog for node in sim.program.layers):
         raise SpecError("no layer runs on an analog array, so all chips are the same")
 

@@ -115,7 +115,13 @@ def imperfect_macros(draw):
         "seed": draw(st.integers(0, 9)),
     }
     macro |= {key: amount for key, amount in EFFECTS.items() if draw(st.booleans())}
-    macro |= {"cells.model": "pcm", "cells.time": 1e4, "cells.compensate_drift": draw(st.booleans())}
+    macro |= {
+        "cells.model": "pcm",
+        "cells.time": 1e4,
+        "cells.drift": macro.get("cells.drift", 0),
+        "cells.g_min": 1,
+        "cells.compensate_drift": draw(st.booleans()),
+    }
     rng = np.random.default_rng(macro["seed"])
     tables = rng.dirichlet(np.ones(5), draw(st.sampled_from([(9,), (17, 9), (3, 17, 9)])))
     adcs = [
@@ -161,7 +167,9 @@ def operands(rows=70, depth=300, cols=45):
 
 def noisy(**changes):
     geometry = {"array.rows": 64, "array.cols": 24, "macro.cell_bits": 4, "macro.dac_bits": 4, "adc.bits": 12}
-    return hwsim.accelerator("int8", ANALOG | geometry | {"cells.model": "pcm", "cells.time": 100} | changes)
+    return hwsim.accelerator(
+        "int8", ANALOG | geometry | {"cells.model": "pcm", "cells.time": 100, "cells.drift": 0} | changes
+    )
 
 
 def test_draws_do_not_depend_on_threads_batches_tiles_or_instruction_sets(use_threads):
@@ -264,6 +272,46 @@ def test_drift_compensation_restores_the_gain():
         assert np.polyfit((a @ b).ravel(), values.ravel(), 1)[0] == pytest.approx(gain, 1e-3)
 
 
+def test_a_lone_cells_reference_drifts_with_it():
+    lone = {
+        "macro.mapping": "offset",
+        "cells.g_min": 5,
+        "cells.model": "linear",
+        "cells.drift": 0.05,
+        "adc.bits": "ideal",
+    }
+    a, b = operands()
+    errors = noisy(**lone, **{"cells.compensate_drift": True}).matmul(a, b).values - a @ b
+    assert errors.std() < 1e-3 * (a @ b).std()
+
+
+def test_a_sign_bit_has_the_whole_range_of_its_cell():
+    chip = hwsim.accelerator("pcm", {"macro.mapping": "twos_complement", "macro.effects": False})
+    assert chip.conductances([[-1]]).ravel().tolist() == [25, 25]
+    in_cells = {
+        "macro.mapping": "twos_complement",
+        "macro.cell_bits": None,
+        "reads.cell_noise": 0.1,
+        "adc.bits": "ideal",
+    }
+    codes = noisy(**in_cells).matmul(np.full((4000, 1), 10), [[0]]).conversions.codes()
+    assert codes[:, 0, 0, 0].std(0) == pytest.approx([127, 1], 0.06)
+
+
+def test_halving_adds_no_bias():
+    chip = noisy(
+        **{
+            "macro.mapping": "xnor",
+            "macro.cell_bits": 1,
+            "reads.noise": 2,
+            "adc.bits": "ideal",
+            "weights.format": "int2",
+        }
+    )
+    wide = hwsim.accelerator(chip, {"macro.dac_bits": None})
+    assert abs(wide.matmul(np.zeros((400, 1024)), np.zeros((1024, 20))).values.mean()) < 0.5
+
+
 def test_huge_variation_leaves_conductances_positive_and_results_finite():
     chip, (a, b) = (
         noisy(
@@ -297,6 +345,7 @@ def test_a_device_plugs_in(monkeypatch):
         ({"reads.noise": -1}, "reads.noise: cannot be negative"),
         ({"reads.noise": [1] * 63 + [-2]}, "cannot be negative, and -2"),
         ({"reads.noise": "nan"}, "reads.noise: must be from"),
+        ({"cells.time": 9}, "does nothing until cells.drift"),
         ({"cells.mismatch": 3}, "from 0 to 1"),
         ({"cells.g_min": 25}, "below g_max"),
         ({"cells.model": "pmc"}, "did you mean 'pcm'"),

@@ -40,8 +40,39 @@ def test_layers_go_to_the_array_that_the_rules_name(mixed):
     errors = sim.trace(x)["conv"].accumulators - exact
     assert conv.snr_db == pytest.approx(10 * np.log10(np.square(exact).sum() / np.square(errors).sum()))
     assert "ADC" in str(sim.report())
-    attention = sim.on({"layers.kind:matmul.array.compute": "analog", "array.cols": 16})
+    attention = sim.on({"layers.kind:matmul.array.compute": "analog", "array.cols": 16, "adc.range": "full"})
     assert digest(attention(x[5:], first_sample=5)) == digest(attention(x)[5:]) != digest(sim(x)[5:])
+
+
+def test_attention_on_the_macros_has_ranges_of_its_own(tmp_path):
+    x, rules = torch.randn(12, 6, 3, 3), {"layers.kind:matmul.array.compute": "analog", "macro.effects": False}
+    compiled(Mixed(), x, rules, "pcm").save(tmp_path / "p.hwsim")
+    sim = hwsim.load(tmp_path / "p.hwsim")
+    sim(x)
+    assert [layer.snr_db > 30 for layer in sim.report().layers if layer.kind == "matmul"] == [True, True]
+
+
+class TokensFirst(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.transpose(0, 1)).transpose(0, 1)
+
+
+class OneSize(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.view(4, 2, 8))
+
+
+@pytest.mark.parametrize("kind", [TokensFirst, OneSize])
+def test_other_batch_layouts_repeat_too(kind):
+    calibration, x = torch.randn(2, 4, 2, 8)
+    calibration[1, 0] = calibration[0, 1]
+    sim = compiled(kind(8, 3), calibration, {}, "sram-imc")
+    assert digest(torch.cat([sim(x[:3]), sim(x[3:], first_sample=3)])) == digest(sim(x))
+
+
+def test_ranges_from_an_example_come_with_a_warning():
+    with pytest.warns(hwsim.HwsimWarning, match="ranges from the example"):
+        hwsim.compile(nn.Linear(4, 2), hwsim.accelerator("pcm", {"inputs.dynamic": True}), example=torch.zeros(2, 4))
 
 
 def test_noise_is_keyed_by_seed_layer_and_sample(mixed, tmp_path, use_threads):

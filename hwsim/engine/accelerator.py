@@ -159,7 +159,8 @@ class Accelerator:
         steps = steps - weights.spread(weights.zero_point) if self.spec.zero_points is ZeroPoints.SUBTRACT else steps
         check_digits(cut, steps, "weights")
         placement = Placement(self.spec, layer, *weights.shape)
-        return np.array(conductances(placement, np.moveaxis(cut.of(steps), 0, -1), site)[1])
+        by_slice = Site(*(np.moveaxis(x, -1, 0) for x in site))
+        return np.moveaxis(conductances(placement, cut.of(steps), by_slice)[1], 0, 2).copy()
 
     def save(self, path: StrPath) -> None:
         """Write every setting as a YAML file that `hwsim.accelerator` reads."""

@@ -13,7 +13,7 @@ from hwsim.arith.modes import Overflow, Rounding
 from hwsim.arith.random import Keyed, Noise, stream_key
 from hwsim.engine import ports
 from hwsim.engine.analog.conversions import Conversions, summed_squares
-from hwsim.engine.analog.ranging import digital_twin, ideal_twin, ranged
+from hwsim.engine.analog.ranging import digital_twin, ideal_twin, ranged, some_of
 from hwsim.engine.analog.summation import Assignment
 from hwsim.engine.backend import Backend, Reads, Sums
 from hwsim.engine.ports import Reals
@@ -82,8 +82,7 @@ class Product(ABC):
 
     def _fix_ranges(self, ideal: "Product", probe: QTensor) -> None:
         def sums_of(rows: slice) -> Array:
-            zeros = probe.zero_point[rows] if probe.zero_point.ndim else probe.zero_point
-            conversions = ideal(QTensor.from_storage(probe.stored[rows], probe.format, 1.0, zeros)).conversions
+            conversions = ideal(some_of(probe, rows)).conversions
             assert conversions is not None
             return conversions.codes()
 

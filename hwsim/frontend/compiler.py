@@ -12,6 +12,7 @@ from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
 from hwsim.engine.accelerator import Accelerator, accelerator, backend_named
+from hwsim.engine.analog.ranging import needs_ranges
 from hwsim.errors import DataError, HwsimError, HwsimWarning, SlowPathWarning, first_line
 from hwsim.files import StrPath
 from hwsim.frontend.axes import NO_BATCH_NOTE, batch_axes, with_least_lengths
@@ -29,12 +30,16 @@ from hwsim.frontend.support import check_supported
 from hwsim.frontend.twin import FloatTwin
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.checks import bias_warnings, check_layer_rules, range_warnings, slow_path_warnings
+from hwsim.graph.executor import spec_of
 from hwsim.graph.probes import MOST_BATCHES, with_probes
 from hwsim.graph.program import Input, Program, Ref, map_leaves, refs
 from hwsim.spec import Spec
 
 # Calibration holds all of a batch's activations in float32.
 CALIBRATION_BATCH = 8
+_RANGED_ON_THE_EXAMPLE = (
+    "calibrated ADCs took their ranges from the example; unless that is typical data, pass calibration="
+)
 
 
 def compile(
@@ -84,6 +89,9 @@ def compile(
 
     check_layer_rules(program)
     program = with_probes(program, kept, backend_named("vector"))
+    if first is None and any(needs_ranges(spec_of(program, node)) for node in program.layers):
+        program = replace(program, notes=(*program.notes, _RANGED_ON_THE_EXAMPLE))
+        warnings.warn(_RANGED_ON_THE_EXAMPLE, HwsimWarning, stacklevel=2)
     if not program.layers:
         warnings.warn("no operation of this model runs on the array", HwsimWarning, stacklevel=2)
     for warning in [*bias_warnings(program), *range_warnings(program)]:

@@ -9,7 +9,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.random import Keyed, Noise, stream_key
 from hwsim.engine import output
-from hwsim.engine.analog.ranging import needs_ranges
+from hwsim.engine.analog.ranging import ideal_twin, needs_ranges, ranged, some_of
 from hwsim.engine.backend import Backend
 from hwsim.engine.bounds import Columns, proven_bits, proven_real_bits
 from hwsim.engine.convolution import Convolution
@@ -43,7 +43,8 @@ class Layer:
     window: Window | None = None
     groups: int = 1
     probe: QTensor | None = None
-    """On an analog array: some of its calibration inputs, from which calibrated ADCs take their ranges."""
+    right_probe: QTensor | None = None
+    """On an analog array: some of its calibration operands, from which calibrated ADCs take their ranges."""
     is_sample_major: bool = False
     """Known to have its samples one after the other, so that a batch can key their reads."""
 
@@ -57,13 +58,31 @@ class Layer:
 
 
 def layer_product(backend: Backend, spec: Spec, name: str, b: QTensor, layer: Layer) -> MatrixProduct | Convolution:
-    if needs_ranges(spec) and layer.probe is None and layer.kind != "matmul":
+    if needs_ranges(spec) and layer.probe is None:
         raise SpecError(
             "it was compiled for a digital array, and so has no inputs for adc.range: calibrated; compile it again"
         )
     if layer.window is None:
         return MatrixProduct(backend, spec, b, name, layer.probe)
     return Convolution(backend, spec, b, layer.window, layer.groups, name, layer.probe)
+
+
+def _with_ranges(step: Step, layer: Layer) -> Spec:
+    """For a product of two activations, which is programmed anew on each call."""
+    a, b, key = layer.probe, layer.right_probe, f"{step.name} ranges"
+    if a is None or b is None or not needs_ranges(step.spec):
+        return step.spec
+    if key not in step.packed:
+        ideal = ideal_twin(step.spec)
+
+        def sums_of(matrices: slice) -> Array:
+            conversions = MatrixProduct(step.backend, ideal, some_of(b, matrices))(some_of(a, matrices)).conversions
+            assert conversions is not None
+            return conversions.codes()
+
+        step.packed[key] = ranged(step.spec, sums_of, a.shape[0])
+    spec: Spec = step.packed[key]
+    return spec
 
 
 class LayerReads(NamedTuple):
@@ -85,7 +104,7 @@ def layer_noise(spec: Spec, name: str, sample: int, *purpose: str) -> Noise:
 def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Array:
     product = step.packed.get(step.name)
     if product is None:
-        product = layer_product(step.backend, step.spec, step.name, b, layer)
+        product = layer_product(step.backend, _with_ranges(step, layer), step.name, b, layer)
         if layer.kind != "matmul":
             step.packed[step.name] = product
     keyed: Keyed = layer_noise(step.spec, step.name, step.first_sample, "sums")

@@ -1,5 +1,6 @@
 """What a program's analog layers learn from calibration data: some of their own inputs."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -17,6 +18,7 @@ from hwsim.graph.program import Node, Program
 
 MOST_BATCHES = 4
 _LEAST_VECTORS, _MOST_VECTORS, _NUMBERS = 128, 2048, 1 << 19
+_LEAST_MATRICES, _ORDER_SAMPLES = 4, 3
 _DIGITAL = {"array.compute": "digital", "accumulator.bits": 64, "accumulator.overflow": "wrap"}
 
 
@@ -28,12 +30,16 @@ def with_probes(program: Program, calibration: Iterable[list[Array]], backend: B
     batches = list(calibration)
     rules = {f"layers.{_exactly(name)}": _DIGITAL for name in names}
     executor = Executor(replace(program, spec=program.spec.updated(rules)), backend)
-    pieces = {name: list[QTensor]() for name in names}
+    pieces = {name: list[list[QTensor]]() for name in names}
 
     def watch(event: Event) -> None:
-        if event.node.name in names and event.node.kind != "matmul":
-            found = pieces[event.node.name]
-            found.append(_vectors(event.args[0], event.args[2], len(batches), len(found)))
+        if (found := pieces.get(event.node.name)) is not None:
+            (a, b, layer), number = event.args, len(found)
+            found.append(
+                _matrices(a, b, len(batches), number)
+                if layer.kind == "matmul"
+                else [_vectors(a, layer, len(batches), number)]
+            )
 
     for batch in batches:
         executor.run(batch, 0, watch)
@@ -42,7 +48,8 @@ def with_probes(program: Program, calibration: Iterable[list[Array]], backend: B
     def informed(node: Node) -> Node:
         if node.name not in names:
             return node
-        layer = replace(node.args[2], probe=_joined(pieces[node.name]), is_sample_major=node.name in ordered)
+        probes = dict(zip(("probe", "right_probe"), map(_joined, zip(*pieces[node.name], strict=True)), strict=False))
+        layer = replace(node.args[2], **probes, is_sample_major=node.name in ordered)
         return replace(node, args=(*node.args[:2], layer))
 
     return replace(program, nodes=tuple(map(informed, program.nodes)))
@@ -57,17 +64,9 @@ def _vectors(x: QTensor, layer: Layer, shares: int, number: int) -> QTensor:
     """Rows of a linear layer's input; of a convolution's, images that are one window large."""
     count = -(-min(max(_NUMBERS // (layer.gemm.k * layer.groups), _LEAST_VECTORS), _MOST_VECTORS) // shares)
     zeros, window = x.spread(x.zero_point), layer.window
-
-    def some(total: int) -> Array:
-        return (
-            np.arange(total)
-            if total <= count
-            else (hashed(stream_key("probe", number), (count,)) % np.uint64(total)).astype(np.int64)
-        )
-
     if window is None:
         rows = x.stored.reshape(-1, x.shape[-1])
-        chosen = some(len(rows))
+        chosen = _some(len(rows), count, number)
         return QTensor.from_storage(
             rows[chosen], x.format, 1.0, np.broadcast_to(zeros, (*x.shape[:-1], 1)).reshape(-1, 1)[chosen]
         )
@@ -75,38 +74,60 @@ def _vectors(x: QTensor, layer: Layer, shares: int, number: int) -> QTensor:
     padding = zeros if hasattr(x.format, "signed") else x.format.encode(0.0)
     padded = padded_channels_last(x.stored, window.padding, padding, x.stored.dtype)
     places = (len(zeros), *window.output_size(*x.shape[2:]))
-    image, y, z = (at[:, None, None] for at in np.unravel_index(some(int(np.prod(places))), places))
+    image, y, z = (at[:, None, None] for at in np.unravel_index(_some(math.prod(places), count, number), places))
     down, across = np.ogrid[: window.span(0), : window.span(1)]
     patches = padded[image, y * window.stride[0] + down, z * window.stride[1] + across]
     return QTensor.from_storage(patches.transpose(0, 3, 1, 2), x.format, 1.0, zeros[image][..., None])
 
 
-def _joined(pieces: Sequence[QTensor]) -> QTensor | None:
-    if not pieces:
-        return None
-    stored, zeros = (np.concatenate([getattr(x, part) for x in pieces]) for part in ("stored", "zero_point"))
+def _some(total: int, count: int, number: int) -> Array:
+    if total <= count:
+        return np.arange(total)
+    return (hashed(stream_key("probe", number), (count,)) % np.uint64(total)).astype(np.int64)
+
+
+def _matrices(a: QTensor, b: QTensor, shares: int, number: int) -> list[QTensor]:
+    """A few of the pairs in which two activations meet."""
+    batch, pair = np.broadcast_shapes(a.shape[:-2], b.shape[:-2], (1,)), []
+    count = max(_NUMBERS // (shares * sum(math.prod(x.shape[-2:]) for x in (a, b))), _LEAST_MATRICES)
+    chosen = np.unravel_index(_some(math.prod(batch), count, number), batch)
+    for x in (a, b):
+        parts = (np.atleast_2d(part) for part in (x.stored, x.spread(x.zero_point)))
+        stored, zeros = (np.broadcast_to(part, (*batch, *part.shape[-2:]))[chosen] for part in parts)
+        pair.append(QTensor.from_storage(stored, x.format, 1.0, zeros))
+    return pair
+
+
+def _joined(pieces: Sequence[QTensor]) -> QTensor:
+    """Those of the first one's size, since sequences may differ in length."""
+    alike = [x for x in pieces if x.shape[1:] == pieces[0].shape[1:]]
+    stored, zeros = (np.concatenate([getattr(x, part) for x in alike]) for part in ("stored", "zero_point"))
     return QTensor.from_storage(stored, pieces[0].format, 1.0, zeros)
 
 
 def _sample_major(executor: Executor, batch: list[Array], names: set[str]) -> set[str]:
     """The layers whose input has one sample after the other. Only those can key their noise in a batch."""
-    specs, seen = executor.program.inputs, list[dict[str, Array]]()
-    if sample_count(specs, batch) < 2:
+    specs = executor.program.inputs
+
+    def inputs_of(samples: Sequence[int]) -> dict[str, Array]:
+        found: dict[str, Array] = {}
+
+        def keep(event: Event) -> None:
+            if event.node.name in names:
+                found[event.node.name] = event.args[0].stored
+
+        chosen = [x[list(samples)] if spec.is_batched else x for spec, x in zip(specs, batch, strict=True)]
+        executor.run_batch(chosen, 0, len(samples), keep)
+        return found
+
+    samples = range(min(sample_count(specs, batch), _ORDER_SAMPLES))
+    if len(samples) < 2 or sample_count(specs, next(split(specs, batch, 1))[1]) > 1:
         return set()
-    _, pair = next(split(specs, batch, 2))
-    for inputs in (pair, *(single for _, single in split(specs, pair, 1))):
-        seen.append(found := dict[str, Array]())
-        size = sample_count(specs, inputs)
-
-        def keep(event: Event, found: dict[str, Array] = found, size: int = size) -> None:
-            if event.node.name in names and len(x := event.args[0].stored) % size == 0:
-                found[event.node.name] = x.reshape(size, -1)
-
-        executor.run_batch(inputs, 0, size, keep)
-    together, first, second = seen[:3]
-    return {
-        name
-        for name in together.keys() & first.keys() & second.keys()
-        if np.array_equal(together[name][:2], [first[name][0], second[name][0]])
-        and (first[name][0] != second[name][0]).any()
-    }
+    alone = [inputs_of([sample]) for sample in samples]
+    ordered = {name for name in names if not np.array_equal(alone[0][name], alone[1][name])}
+    for order in (samples, samples[::-1]):
+        together = inputs_of(order)
+        ordered &= {
+            name for name in names if np.array_equal(together[name], np.concatenate([alone[i][name] for i in order]))
+        }
+    return ordered

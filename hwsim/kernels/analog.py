@@ -175,7 +175,7 @@ def accumulate(
             count = min(strip_rows, job.end_row - top)
             for row in range(count):
                 at = a.batches[batch] + a.rows[top + row]
-                _cut_row(a, at, inputs, grid, strip, row, strip_rows, adc.cell_variance != 0)
+                _cut_row(a, at, inputs, grid, strip, row, strip_rows, adc.has_cell_noise != 0)
             for col in range(job.first_col, job.end_col, wide):
                 panel = batch * panels + col // wide
                 is_live = across(long, adc.columns, ((panel * groups * slices + 1) * COLUMN_FIELDS - 1) * wide)
@@ -235,7 +235,8 @@ def accumulate(
                                     )
                         for i in range(rows):
                             known = weights.constant * strip.input_sums[(row + i) * groups + group]
-                            addend = (across(long, registers, i * wide) + known) >> weights.halvings
+                            addend = across(long, registers, i * wide) + known
+                            addend = (addend + ((addend >> 1) & weights.halvings)) >> weights.halvings  # Ties to even.
                             seen = max(seen, _add(long, addend, register, registers, i * wide, is_live))
                         registers[:size] = 0
 

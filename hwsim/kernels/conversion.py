@@ -24,9 +24,9 @@ from hwsim.kernels.normal import mixed, normal
 # What each column has, a tile's width of each after the other. The first seven are float32.
 GAIN, OFFSET, BOW, BEND, SIGMA, VALUE_STEP, VALUE_LOW, NOISE_KEY, TABLE_KEY, TABLE_AT, IS_LIVE = range(11)
 COLUMN_FIELDS = 11
-# What the ADC of each weight slice has.
-LOW_EDGE, HIGH_EDGE, STEP, MIDDLE, PER_HALF_RANGE = range(5)
-ADC_FIELDS = 5
+# What the columns of each weight slice share.
+LOW_EDGE, HIGH_EDGE, STEP, MIDDLE, PER_HALF_RANGE, LOAD_SCALE, CELL_VARIANCE = range(7)
+ADC_FIELDS = 7
 _SIGN, _MOST_VALUE = -(1 << 31), float(1 << 30)
 
 
@@ -38,8 +38,8 @@ class Converter(NamedTuple):
     fraction_bits: int
     top_code: int
     """0 for an ideal ADC."""
-    load_scale: float
-    cell_variance: float
+    has_ir_drop: int
+    has_cell_noise: int
     is_bent: int
     is_noisy: int
     thresholds: Array
@@ -112,8 +112,11 @@ def convert(
             minus(s, constant(s, adc.measured[i])) | minus(constant(s, adc.measured[i + 1]), s)
         )
 
-    if adc.load_scale:
-        a = times(to_float(load(like, scratch.sums, plane + row * wide, wide, tall, wide)), constant(s, adc.load_scale))
+    if adc.has_ir_drop:
+        a = times(
+            to_float(load(like, scratch.sums, plane + row * wide, wide, tall, wide)),
+            constant(s, adc.adcs[ends + LOAD_SCALE]),
+        )
         share = multiply_add(
             multiply_add(constant(a, IR_DROP[3]), a, constant(a, IR_DROP[2])), a, constant(a, IR_DROP[1])
         )
@@ -129,9 +132,9 @@ def convert(
     keys = down(like, scratch.keys, row, 1)
     if adc.is_noisy:
         sigma = across(like, own, column + SIGMA * wide)
-        if adc.cell_variance:
+        if adc.has_cell_noise:
             energy = down(like, scratch.energies, row, 1)
-            sigma = square_root(multiply_add(energy, constant(y, adc.cell_variance), times(sigma, sigma)))
+            sigma = square_root(multiply_add(energy, constant(y, adc.adcs[ends + CELL_VARIANCE]), times(sigma, sigma)))
         y = multiply_add(normal(mixed(keys ^ across(like, own, column + NOISE_KEY * wide))), sigma, y)
 
     value_step = across(like, own, column + VALUE_STEP * wide)

@@ -35,19 +35,21 @@ class Column(NamedTuple):
 
 
 class Adc(NamedTuple):
+    """What the columns of one weight slice share."""
+
     low_edge: float
     high_edge: float
     step: float
     middle: float
     per_half_range: float
+    load_scale: float
+    cell_variance: float
 
 
 class Macro(NamedTuple):
     """What all columns share."""
 
     adcs: Sequence[Adc]
-    load_scale: float
-    cell_variance: float
     thresholds: Sequence[float]
     values: Sequence[float]
     table_edges: Sequence[float]
@@ -116,17 +118,17 @@ def _dot(x: Sequence[int], y: Sequence[int]) -> int:
     return sum(u * v for u, v in zip(x, y, strict=True))
 
 
-def _adc_input(macro: Macro, adc: Adc, column: Column, x: Sequence[int], unit: Fraction, z: Fraction) -> Fraction:
+def _adc_input(adc: Adc, column: Column, x: Sequence[int], unit: Fraction, z: Fraction) -> Fraction:
     s = _f32(_dot(x, column.cells)) * unit
-    if macro.load_scale:
-        load = _fma(_f32(_dot([*map(abs, x)], [*map(abs, column.cells)])), macro.load_scale)
+    if adc.load_scale:
+        load = _fma(_f32(_dot([*map(abs, x)], [*map(abs, column.cells)])), adc.load_scale)
         s = _fma(-_within(_polynomial(series.IR_DROP, load), 1), _f32(_dot(x, column.far_cells)) * unit, s)
     y = _fma(s, column.gain, column.offset)
     u = _within(_fma(_f32(y - Fraction(adc.middle)), adc.per_half_range), 1)
     y = _fma(_fma(-u, u, 1), _fma(column.bend, u, column.bow), y)
     sigma = Fraction(column.sigma)
-    if macro.cell_variance:
-        sigma = _root(_fma(_f32(_dot(x, x)), macro.cell_variance, _fma(sigma, sigma)))
+    if adc.cell_variance:
+        sigma = _root(_fma(_f32(_dot(x, x)), adc.cell_variance, _fma(sigma, sigma)))
     return _fma(z, sigma, y)
 
 
@@ -155,7 +157,7 @@ def analog_dot(
         for step, input_digit in enumerate(slicing.inputs.digits):
             x = [digits[step] for digits in by_row]
             for weight_digit, adc, column in zip(slicing.weights.digits, macro.adcs, slices, strict=True):
-                y = _adc_input(macro, adc, column, x, unit, normal(draw(read_key, len(codes), column.noise_key)))
+                y = _adc_input(adc, column, x, unit, normal(draw(read_key, len(codes), column.noise_key)))
                 exact = _dot(x, column.cells)
                 unmeasured += bool(macro.measured) and not any(
                     low <= _f32(exact) * unit <= high for low, high in macro.measured
@@ -170,7 +172,7 @@ def analog_dot(
                     clipped += not adc.low_edge <= y <= adc.high_edge
                 codes.append(code)
                 total += value * input_digit.weight * weight_digit.weight
-        addends.append(total // 2**slicing.weights.halvings)
+        addends.append(round(Fraction(total, 2**slicing.weights.halvings)))
 
     register = unlimited = overflows = 0
     widest = 1

@@ -87,5 +87,7 @@ def _switched(spec: Datapath) -> list[tuple[str, list[str], object]]:
         ("partial.rounding", ["partial.bits", "partial.format"], spec.partial.bits),
         ("partial.random_bits", ["partial.rounding"], spec.partial.rounding == "stochastic"),
         ("accumulator.random_bits", ["accumulator.rounding"], spec.accumulator.rounding == "stochastic"),
+        ("cells.time", ["cells.drift", "cells.flicker_noise"], spec.cells.drift or spec.cells.flicker_noise),
+        ("cells.compensate_drift", ["cells.drift"], spec.cells.drift or not spec.cells.compensate_drift),
         ("accumulator.nan", ["accumulator.format"], spec.accumulator.format),
     ]

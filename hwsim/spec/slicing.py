@@ -58,8 +58,13 @@ class Digits(NamedTuple):
         )
 
     @property
+    def full_scales(self) -> list[int]:
+        """Each digit's largest magnitude."""
+        return [max(-digit.low, digit.high) for digit in self.digits]
+
+    @property
     def most(self) -> int:
-        return max(max(-digit.low, digit.high) for digit in self.digits)
+        return max(self.full_scales)
 
 
 def _cut(most: int, bits: int | None, low: int = 0, high: int = 1) -> tuple[Digit, ...]:

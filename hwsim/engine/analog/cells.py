@@ -18,9 +18,10 @@ _PIECE = 1 << 19
 
 
 def conductances(placement: Placement, digits: Array, site: Site) -> tuple[Array, Array]:
-    """In µS, as programmed and at `cells.time`, with a last axis for the cells of a column. `site` broadcasts."""
+    """In µS, as programmed and at `cells.time`, of digits by slice. A last axis has the cells of a column."""
     spec, count = placement.spec, placement.spec.slicing.cells_per_column
-    cells, shares = spec.cells, np.stack([digits, -digits][:count], -1).astype(np.float32) / spec.slicing.weights.most
+    cells, signed = spec.cells, np.stack([digits, -digits][:count], -1).astype(np.float32)
+    shares = signed / _full_scales(spec, signed.ndim).astype(np.float32)
     target = cells.g_min + np.maximum(shares, 0) * (cells.g_max - cells.g_min)
     if not has_cell_effects(spec):
         return target, target
@@ -64,6 +65,20 @@ def conductances(placement: Placement, digits: Array, site: Site) -> tuple[Array
     return first, now
 
 
+def _full_scales(spec: Spec, ndim: int) -> Array:
+    """Each slice fills the range of conductances, or a sign bit would drown in its cell's errors."""
+    return np.reshape(spec.slicing.weights.full_scales, (-1,) + (1,) * (ndim - 1))
+
+
+def _reference(spec: Spec) -> float:
+    """What a lone cell is read against by now: one at `g_min` that has drifted as the median cell does."""
+    cells, target = spec.cells, np.full(1, spec.cells.g_min, np.float32)
+    if not cells.drift:
+        return target.item()
+    call = partial(device_named(cells.model).drift, cells, target, target, lambda _: np.zeros(1, np.float32))
+    return float(np.maximum(target + np.float32(cells.drift) * _checked(call, (1,), f"{cells.model}.drift"), 0).item())
+
+
 def _checked(call: Callable[[], Array | float], shape: tuple[int, ...], what: str) -> Array:
     try:
         with np.errstate(all="ignore"):
@@ -102,11 +117,11 @@ def _forced(placement: Placement, site: Site, line: Array, in_macro: Array) -> A
     return forced
 
 
-def in_fixed_point(spec: Spec, g: Array) -> Array:
-    """The digit that a column's cells stand for. A lone cell is read against an ideal reference at `g_min`."""
+def in_fixed_point(spec: Spec, g: Array, reference: float) -> Array:
+    """The digit that a column's cells stand for."""
     cells, slicing = spec.cells, spec.slicing
-    net = g[..., 0].astype(np.float64) - (g[..., 1] if g.shape[-1] == 2 else np.float32(cells.g_min))
-    scaled = np.rint(net * ((slicing.weights.most << slicing.fraction_bits) / (cells.g_max - cells.g_min)))
+    net = g[..., 0].astype(np.float64) - (g[..., 1] if g.shape[-1] == 2 else reference)
+    scaled = np.rint(net * ((_full_scales(spec, net.ndim) << slicing.fraction_bits) / (cells.g_max - cells.g_min)))
     return np.asarray(np.clip(scaled, -slicing.cell_limit, slicing.cell_limit), np.int16)
 
 
@@ -126,9 +141,9 @@ def program(placement: Placement, b: Array, slots: Array, groups: Array) -> tupl
             continue
         site = placement.site(groups[:, None, None], slots[rows, None], outputs, np.arange(slices)[:, None, None, None])
         first, now = conductances(placement, digits, site)
-        cells[:, :, rows] = in_fixed_point(spec, now)
+        cells[:, :, rows] = in_fixed_point(spec, now, _reference(spec) if slicing.cells_per_column == 1 else 0)
         if spec.cells.compensate_drift:
             owners = (site.tile % tiles + tiles * np.arange(len(b))[:, None, None]).ravel()
-            for total, x in zip(sizes, (in_fixed_point(spec, first), cells[:, :, rows]), strict=True):
+            for total, x in zip(sizes, (in_fixed_point(spec, first, spec.cells.g_min), cells[:, :, rows]), strict=True):
                 total += np.bincount(owners, np.abs(x).sum(0).ravel(), len(total))
     return cells, np.where(sizes.all(0), sizes[0] / np.maximum(sizes[1], 1), 1).reshape(len(b), tiles)

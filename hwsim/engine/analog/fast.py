@@ -94,14 +94,15 @@ def _converter(macros: Macros, wide: int) -> Converter:
     table_at = own.table_number * math.prod(macros.tables.shape[1:])
     for field, x in zip(fields, (*(x.view(np.int32) for x in own[:-1]), table_at, -1), strict=True):
         field[..., :cols] = x
+    has_cell_noise = any(adc.cell_variance for adc in shared.adcs)
     return Converter(
         columns=flat(fields.reshape(COLUMN_FIELDS, *outer, -1, wide).transpose(1, 4, 2, 3, 0, 5)),
         fraction_bits=macros.spec.slicing.fraction_bits,
         top_code=(macros.spec.adc.level_count or 1) - 1,
-        load_scale=shared.load_scale,
-        cell_variance=shared.cell_variance,
+        has_ir_drop=int(len(macros.planes) > 1),
+        has_cell_noise=int(has_cell_noise),
         is_bent=int(own.bow.any() or own.bend.any()),
-        is_noisy=int(own.sigma.any() or shared.cell_variance > 0),
+        is_noisy=int(own.sigma.any() or has_cell_noise),
         table=flat(macros.tables),
         **{name: flat(np.array(getattr(shared, name)), np.float32) for name in _FLOAT_LISTS},
     )

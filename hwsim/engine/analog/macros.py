@@ -49,11 +49,12 @@ class Macros:
         groups, places = -(-placement.slots // spec.slicing.active_rows), np.arange(len(b)) * is_grouped
         cells, compensation = program(placement, b, slots, places)
         shared, planes = macro_settings(spec), [cells]
-        if shared.load_scale and b.size:
+        load_scales = np.array([adc.load_scale for adc in shared.adcs])
+        if load_scales.any() and b.size:
             nearness = 1 - slots % spec.array.rows / spec.array.rows
             planes += [np.abs(cells), np.rint(cells * (1 - nearness * nearness)[:, None]).astype(np.int16)]
-            column_sum = planes[1].mean() * min(spec.slicing.active_rows, len(slots))
-            if shared.load_scale * column_sum * spec.slicing.inputs.most / 2 > _MOST_LOAD:
+            column_sums = planes[1].mean((1, 2, 3)) * min(spec.slicing.active_rows, len(slots))
+            if (load_scales * column_sums).max() * spec.slicing.inputs.most / 2 > _MOST_LOAD:
                 message = "macro.wire_resistance loads the columns past where its approximation holds"
                 warnings.warn(message, HwsimWarning, stacklevel=2)
         columns = column_settings(placement, places, groups, compensation)

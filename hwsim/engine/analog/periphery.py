@@ -48,16 +48,15 @@ def macro_settings(spec: Spec) -> Macro:
             np.minimum(2 * low - thresholds[0], thresholds[0]),
             np.maximum(2 * high - thresholds[-1], thresholds[-1]),
         )
-    adcs = np.transpose([*edges, step, (low + high) / 2, 2 / (high - low)])
     sums = array_of(adc.table_sums) if effects and adc.table_sums is not None else np.empty(0)
     measured = array_of(adc.measured) if effects and adc.measured is not None else sums[[0, -1]] if len(sums) else sums
-    cell_sigma = spec.reads.cell_noise * slicing.weights.most * effects
-    full_load = slicing.inputs.most * slicing.weights.most << slicing.fraction_bits
+    full_scales = np.array(slicing.weights.full_scales)
+    cell_variance = np.square(spec.reads.cell_noise * full_scales * effects) * slicing.cells_per_column
+    full_load = slicing.inputs.most * full_scales << slicing.fraction_bits
     load_scale = spec.array.rows * spec.macro.wire_resistance * spec.cells.g_max * 1e-6 / full_load * effects
+    adcs = np.transpose([*edges, step, (low + high) / 2, 2 / (high - low), load_scale, cell_variance])
     return Macro(
         [Adc(*_floats(row)) for row in adcs],
-        float(np.float32(load_scale)),
-        float(np.float32(cell_sigma * cell_sigma * slicing.cells_per_column)),
         _floats(thresholds),
         _floats(values),
         _floats((sums[1:] + sums[:-1]) / 2),

@@ -44,6 +44,11 @@ def random_operand(port: Operands, shape: tuple[int, ...]) -> QTensor:
     return QTensor(codes[hashed(stream_key("ranging"), shape) % np.uint64(len(codes))], fmt)
 
 
+def some_of(probe: QTensor, first_axis: slice) -> QTensor:
+    zeros = probe.zero_point[first_axis] if probe.zero_point.ndim else probe.zero_point
+    return QTensor.from_storage(probe.stored[first_axis], probe.format, 1.0, zeros)
+
+
 def ranged(spec: Spec, sums_of: Callable[[slice], Array], rows: int) -> Spec:
     """With fixed ranges. `sums_of` gives the ideal sums of some of the rows, by pass and slice on its last axes."""
     one = sums_of(slice(1))
