@@ -126,7 +126,7 @@ def _lines(key: tuple[str | None, str | None], found: dict[str, Any]) -> Iterato
         spread = f"columns from {min(each):.4g} to {max(each):.4g}" if found["columns_differ"] else ""
         yield f"  {name:<7}{found[name]:>10.4g} {'' if error is None else f'± {error:.2g}':<11}{spread}".rstrip()
     has_macros = any(place["macro"] for place in (*found["faults"], *found["columns"]))
-    for kind in ("dead", "stuck", "scrambled"):
+    for kind in ("dead", "stuck", "scrambled", "misshapen"):
         places = [f"{x['macro']}:" * has_macros + str(x["column"]) for x in found["faults"] if x["kind"] == kind]
         more = f", and {len(places) - _SHOWN_FAULTS} more" * (len(places) > _SHOWN_FAULTS)
         if places:

@@ -4,14 +4,21 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from scipy.special import chdtrc, ndtr
+from scipy.special import ndtr
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError
 from hwsim.spec import Spec
 from hwsim.verify.fitting.code_tables import CodeTables
+from hwsim.verify.fitting.column_fits import (
+    LEAST_COLUMN_READS,
+    Candidates,
+    informative_reads,
+    is_significant,
+    with_shared_noise,
+)
 from hwsim.verify.fitting.converter import Converter
-from hwsim.verify.fitting.faults import Fault, Trends, find_faults, follows_input
+from hwsim.verify.fitting.faults import IGNORE_THE_SUM, Fault, Trends, find_faults, follows_input
 from hwsim.verify.fitting.likelihood import (
     GAIN,
     NAMES,
@@ -26,11 +33,9 @@ from hwsim.verify.fitting.likelihood import (
 )
 from hwsim.verify.fitting.reads import Reads
 from hwsim.verify.fitting.scoring import MOST_MISFIT, Score, score
+from hwsim.verify.fitting.shapes import find_misshapen
 
-SIGNIFICANCE = 1e-3
-LEAST_CURVE = 0.1
-"""A nonlinearity must also move the ADC's input from the best line by this share of a read's error, RMS."""
-LEAST_READS, LEAST_COLUMN_READS, LEAST_TABLE_READS = 20, 30, 10
+LEAST_READS, LEAST_TABLE_READS = 20, 10
 
 
 def named(values: Array) -> dict[str, float | None]:
@@ -106,23 +111,31 @@ def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
     is_sound = (reads.total(1.0, units) > 0) & ~np.isin(np.arange(units), list(faults))
     sound = reads[is_sound[reads.unit]]
     follows, correlation = follows_input(adc, sound)
-    is_own = is_sound & _has_enough(adc, sound, units) & (reads.names_columns and follows)
+    pooled, is_curved = Candidates.of(adc, together := sound.pooled(), 1, follows).chosen(adc)
+    informative = informative_reads(adc, sound, pooled.values[0], units)
+    is_own = (informative > 0) & (reads.names_columns and follows)
     is_own &= is_own.sum() > 1
 
-    pooled, is_curved = _line_or_curve(adc, together := sound.pooled(), straight_start(adc, together, 1), follows)
-    shared, own = np.repeat(pooled.values, units, axis=0), sound[is_own[sound.unit]]
-    columns, curves = _line_or_curve(adc, own, straight_start(adc, own, units), bool(is_own.any()))
+    each = Candidates.of(adc, sound[is_own[sound.unit]], units, bool(is_own.any()))
+    if (is_misshapen := find_misshapen(adc, each.reads, (each.curve or each.line).values, informative)).any():
+        faults |= dict.fromkeys(np.flatnonzero(is_misshapen).tolist(), "misshapen")
+        faults, is_sound, is_own = dict(sorted(faults.items())), is_sound & ~is_misshapen, is_own & ~is_misshapen
+        sound, each = reads[is_sound[reads.unit]], each.only(is_own)
+        is_own &= is_own.sum() > 1
+        follows, correlation = follows_input(adc, sound)
+        pooled, is_curved = Candidates.of(adc, together := sound.pooled(), 1, follows).chosen(adc)
+    shared, (columns, curves) = np.repeat(pooled.values, units, axis=0), each.chosen(adc)
     differ = False
     if is_own.any():
-        rival = maximize(adc, own.pooled(), pooled.values, curves or is_curved)
-        differ = _is_significant(columns, rival, (is_own.sum() - 1) * (5 if curves else 3))
+        rival = maximize(adc, each.reads.pooled(), pooled.values, curves or is_curved)
+        differ = is_significant(columns, rival, (is_own.sum() - 1) * (5 if curves else 3))
     is_curved = curves if differ else is_curved
 
     def assembled(fitted: Estimate) -> Array:
         """Columns without a fit of their own get the mean of those with one."""
         if not differ:
             return np.repeat(fitted.values, units, axis=0)
-        return np.where(is_own[:, None], _with_shared_noise(fitted, is_own), fitted.values[is_own].mean(0))
+        return np.where(is_own[:, None], with_shared_noise(fitted, is_own), fitted.values[is_own].mean(0))
 
     training, held_out = sound.split()
     if differ:
@@ -159,41 +172,6 @@ def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
     return ChipFit(reads, spec.array.cols, pooled, columns, model, is_sound, differ, is_curved, *found_out)
 
 
-def _has_enough(adc: Converter, reads: Reads, units: int) -> Array:
-    """Only reads within the ADC's range say much."""
-    inside = reads[np.abs(adc.position(reads.ideal, reads.slice)) <= 1]
-    trends = Trends(adc, inside, units)
-    return np.asarray((trends.reads >= LEAST_COLUMN_READS) & trends.is_exercised)
-
-
-def _is_significant(richer: Estimate, simpler: Estimate, more_parameters: int) -> bool:
-    """The likelihood-ratio test."""
-    gained = richer.log_likelihood.sum() - simpler.log_likelihood.sum()
-    return bool(chdtrc(more_parameters, max(2 * gained, 0)) < SIGNIFICANCE)
-
-
-def _line_or_curve(adc: Converter, reads: Reads, start: Array, may_curve: bool) -> tuple[Estimate, bool]:
-    line = maximize(adc, reads, start, is_curved=False)
-    if not may_curve or np.ptp(reads.code) < 4:  # A curve has four parameters, and needs as many thresholds.
-        return line, False
-    curve = maximize(adc, reads, line.values, is_curved=True)
-    inside = reads[np.abs(adc.position(reads.ideal, reads.slice)) <= 1]
-    apart = mean_input(adc, inside, curve.values)[0] - mean_input(adc, inside, line.values)[0]
-    variance = line.values[inside.unit, SIGMA] ** 2 + adc.step**2 / 12
-    matters = inside.count @ apart**2 > LEAST_CURVE**2 * (inside.count @ variance)
-    is_kept = bool(matters) and _is_significant(curve, line, 2 * len(np.unique(reads.unit)))
-    return curve if is_kept else line, is_kept
-
-
-def _with_shared_noise(columns: Estimate, is_own: Array) -> Array:
-    """Sigmas that differ only by chance, by Cochran's Q, are replaced by their RMS."""
-    values, sigma, error = columns.values.copy(), columns.values[is_own, SIGMA], columns.errors[is_own, SIGMA]
-    common = np.sqrt(np.mean(sigma**2))
-    if sigma.all() and chdtrc(len(sigma) - 1, ((np.log(sigma / common) * sigma / error) ** 2).sum()) >= SIGNIFICANCE:
-        values[:, SIGMA] = common
-    return values
-
-
 def _faulty(adc: Converter, reads: Reads, units: int, faults: dict[int, Fault]) -> Array:
     """A line and noise, fitted to each. One that never moves gets no gain, and an offset well inside its code."""
     own = reads[np.isin(reads.unit, list(faults))]
@@ -202,7 +180,7 @@ def _faulty(adc: Converter, reads: Reads, units: int, faults: dict[int, Fault]) 
     start[:, GAIN], start[:, OFFSET] = 0, trends.level * adc.step
     start[:, SIGMA] = np.sqrt(trends.given + 0.25) * adc.step
     values = maximize(adc, own, start, is_curved=False).values
-    values[[unit for unit in rows if faults[unit] != "scrambled"], GAIN] = 0
+    values[[unit for unit in rows if faults[unit] in IGNORE_THE_SUM], GAIN] = 0
     return np.asarray(np.where(trends.given[:, None] < 1e-9, start * [0, 1, 0, 0, 0], values)[rows])
 
 
@@ -210,7 +188,7 @@ def _column_notes(reads: Reads, is_own: Array, is_sound: Array, differ: bool) ->
     if not reads.names_columns:
         return ["the data names no columns, so sigma takes in their differences"]
     if not is_own.any():
-        return [f"columns were not fitted alone, which takes {LEAST_COLUMN_READS} reads each across the ADC's steps"]
+        return [f"columns were not fitted alone, which takes {LEAST_COLUMN_READS} reads each around a threshold"]
     rest = int((is_sound & ~is_own).sum() + (reads.total(1.0, len(is_own)) == 0).sum())
     notes = [f"{rest} columns have too few reads within the ADC's range, or none, and get the others' mean"] * bool(
         rest

@@ -60,6 +60,9 @@ class Converter:
         """−1 at the lowest level, and 1 at the highest."""
         return np.asarray((2 * y - (self.low + self.high)[slices]) / (self.high - self.low)[slices])
 
+    def holds(self, y: Array, slices: Array) -> Array:
+        return np.asarray(np.abs(self.position(y, slices)) <= 1)
+
     def codes(self, y: Array, slices: Array) -> Array:
         codes = np.empty(len(y), np.int64)
         for number, edges in enumerate(self.edges):

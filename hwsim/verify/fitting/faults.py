@@ -9,7 +9,8 @@ from hwsim.arith.arrays import Array
 from hwsim.verify.fitting.converter import Converter
 from hwsim.verify.fitting.reads import Reads
 
-Fault = Literal["dead", "stuck", "scrambled"]
+Fault = Literal["dead", "stuck", "scrambled", "misshapen"]
+IGNORE_THE_SUM = ("dead", "stuck")
 LEAST_CORRELATION = 0.3
 _SCATTER = 4
 """A column is scrambled if its codes lie so many times as far from their line as the median column's."""

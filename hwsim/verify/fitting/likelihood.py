@@ -15,6 +15,8 @@ GLITCHES = 1e-6
 """The likelihood lets this share of reads give any code, so that one wild read cannot set the noise."""
 LEAST_SIGMA = 1e-4
 """In steps."""
+_MOST_CURVE = 0.25
+"""Of the ADC's range. A larger bow or bend turns the curve back, and can mimic a broken column."""
 _MOST_ROUNDS, _MOST_HALVINGS, _SETTLED, _FAR = 60, 12, 2e-3, 40
 
 
@@ -72,6 +74,8 @@ def maximize(adc: Converter, reads: Reads, start: Array, is_curved: bool) -> Est
     values[:, SIGMA] = np.maximum(values[:, SIGMA], LEAST_SIGMA * adc.step)
     best, active = _log_likelihood(adc, reads, values), reads
     keeps_gain = crosses_one_threshold(reads, len(values))
+    most = np.zeros((len(values), 1))
+    most[reads.unit, 0] = _MOST_CURVE * (adc.high - adc.low)[reads.slice]
     for _ in range(_MOST_ROUNDS):
         if not len(active):
             break
@@ -89,6 +93,7 @@ def maximize(adc: Converter, reads: Reads, start: Array, is_curved: bool) -> Est
             if not len(trying):
                 break
             tried = _moved(values, steps, LEAST_SIGMA * adc.step)
+            tried[:, [BOW, BEND]] = np.clip(tried[:, [BOW, BEND]], -most, most)
             found = _log_likelihood(adc, trying, tried)
             is_better = (found > best) & (trying.total(1.0, len(values)) > 0)
             values[is_better], best[is_better] = tried[is_better], found[is_better]

@@ -1,0 +1,65 @@
+"""A broken or barely read column, or chip, is named, and does not spoil the figures of the others."""
+
+import numpy as np
+import pytest
+
+from hwsim.spec import load_spec
+from hwsim.spec.arrays import array_of
+from hwsim.verify.fitting import fit
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def convert(y):
+    return np.clip(np.floor((y + 66) / 12), 0, 10).astype(int)
+
+
+def bench(rng, columns=32, reads=1000, noise=4):
+    """The sums, the ADC's inputs and the planted offsets."""
+    ideal, offsets = 2 * rng.integers(-40, 41, (reads, columns)), rng.normal(0, 4, columns)
+    return ideal, rng.normal(1, 0.05, columns) * ideal + offsets + rng.normal(0, noise, ideal.shape), offsets
+
+
+def fit_columns(ideal, codes, hw="xnor-sram", **flags):
+    return fit({"ideal": ideal, "code": codes, "column": np.arange(codes.shape[1])}, hw, **flags)
+
+
+def faults_of(found):
+    return {fault["column"]: fault["kind"] for fault in found.to_dict()["faults"]}
+
+
+def test_stuck_bits_and_early_clipping_are_faults(rng):
+    ideal, y, offsets = bench(rng)
+    codes = convert(y)
+    codes[:, :4] &= ~1
+    codes[:, 4] &= ~2
+    codes[:, 5] = np.minimum(codes[:, 5], 6)
+    found = fit_columns(ideal, codes)
+    assert faults_of(found) == dict.fromkeys(range(6), "misshapen")
+    assert (found.offset, found.sigma) == pytest.approx((offsets[6:].mean(), 4), abs=0.15)
+    assert (found.adequate, found.to_dict()["nonlinear"]) == (True, False)
+    assert array_of(found.spec.columns.gain)[:6].min() > 0.4
+
+
+def test_a_misfit_that_all_columns_share_is_no_fault(rng):
+    ideal, y, _ = bench(rng, 16)
+    found = fit_columns(ideal, convert(y + rng.choice([-14, 14], y.shape)))
+    assert (faults_of(found), found.adequate) == ({}, False)
+
+
+def test_bow_and_bend_are_bounded(rng):
+    ideal, y, _ = bench(rng, 1)
+    found = fit({"ideal": ideal, "code": np.minimum(convert(y), 6)}, "xnor-sram").to_dict()
+    assert max(abs(found["bow"]), abs(found["bend"])) <= 30
+    assert found["gain"] > 0.3
+
+
+def test_comparators_with_a_narrow_range_are_fitted_alone(rng):
+    ideal, offsets = 2 * rng.integers(-40, 41, (1000, 16)), rng.normal(0, 4, 16)
+    codes = ideal + offsets + rng.normal(0, 5, ideal.shape) >= 0
+    found = fit_columns(ideal, codes, load_spec("xnor-sram", {"adc.thresholds": [0], "adc.values": [-1, 1]}))
+    assert array_of(found.spec.columns.offset)[:16] == pytest.approx(offsets, abs=2)
+    assert found.sigma == pytest.approx(5, rel=0.1)
