@@ -63,3 +63,16 @@ def test_comparators_with_a_narrow_range_are_fitted_alone(rng):
     found = fit_columns(ideal, codes, load_spec("xnor-sram", {"adc.thresholds": [0], "adc.values": [-1, 1]}))
     assert array_of(found.spec.columns.offset)[:16] == pytest.approx(offsets, abs=2)
     assert found.sigma == pytest.approx(5, rel=0.1)
+
+
+def test_a_table_takes_the_pooled_rows_where_its_column_was_not_read(rng):
+    ideal, y, _ = bench(rng, 8)
+    codes, column = convert(y + 12 * (np.arange(8) == 5)), np.broadcast_to(np.arange(8), y.shape)
+    codes[:, 6] = 5
+    kept = ~np.isin(column, (5, 6)) | (np.abs(ideal) <= 14)
+    found = fit({"ideal": ideal[kept], "code": codes[kept], "column": column[kept]}, "xnor-sram", tabular=True)
+    means, sums = array_of(found.spec.adc.table) @ np.arange(11), array_of(found.spec.adc.table_sums)
+    assert means[5, sums == 50] == pytest.approx(5 + 50 / 12, abs=0.4)
+    assert means[5, np.abs(sums) <= 14].mean() == pytest.approx(codes[kept[:, 5], 5].mean(), abs=0.2)
+    assert (means[6] == 5).all()  # A dead column stays dead.
+    assert any(note.startswith("1 columns were not read near") for note in found.to_dict()["notes"])

@@ -150,11 +150,13 @@ def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
         notes.append("the codes cross one threshold, which cannot tell gain from noise, so gain is taken to be 1")
     if tabular:
         has_own = (is_own & differ) | (is_sound & (not adc.is_shared))
-        below, up_to = CodeTables.of(adc, training if reads.is_counted else sound, has_own, is_sound).cumulative(
-            held_out
-        )
+        is_deaf = np.isin(np.arange(units), [unit for unit, kind in faults.items() if kind in IGNORE_THE_SUM])
+        tried = CodeTables.of(adc, training if reads.is_counted else sound, has_own, is_sound, is_deaf)
+        below, up_to = tried.cumulative(held_out)
         notes += ["the table is the matrix itself, so nothing was held out"] * (not reads.is_counted)
-        tables = CodeTables.of(adc, reads, has_own | np.isin(np.arange(units), list(faults)), is_sound)
+        tables = CodeTables.of(adc, reads, has_own | np.isin(np.arange(units), list(faults)), is_sound, is_deaf)
+        if tables.borrowers:
+            notes.append(f"{tables.borrowers} columns were not read near some sums, and take the pooled table's rows")
         if tables.reads_in_a_row < LEAST_TABLE_READS:
             notes.append(f"a row of the table rests on about {tables.reads_in_a_row:.0f} reads, so it is coarse")
     scored = score(held_out, below, up_to, position)
