@@ -76,3 +76,31 @@ def test_a_table_takes_the_pooled_rows_where_its_column_was_not_read(rng):
     assert means[5, np.abs(sums) <= 14].mean() == pytest.approx(codes[kept[:, 5], 5].mean(), abs=0.2)
     assert (means[6] == 5).all()  # A dead column stays dead.
     assert any(note.startswith("1 columns were not read near") for note in found.to_dict()["notes"])
+
+
+def fit_chips(ideal, codes):
+    chips = np.arange(len(codes))[:, None, None]
+    return fit({"ideal": ideal, "code": codes, "column": np.arange(codes.shape[2]), "chip": chips}, "xnor-sram")
+
+
+@pytest.mark.parametrize("apart", [0, 8])
+def test_a_term_that_a_whole_chip_shares_is_reported(rng, apart):
+    ideal, whole = 2 * rng.integers(-40, 41, (4, 200, 16)), apart * np.array([-1, -0.5, 0.5, 1])
+    y = ideal + whole[:, None, None] + rng.normal(0, 3, (4, 1, 16)) + rng.normal(0, 3, ideal.shape)
+    found = fit_chips(ideal, convert(y))
+    report = found.to_dict()
+    assert report["spreads"]["between_chips"]["offset"] == pytest.approx(whole.std(ddof=1), abs=1)
+    assert report["spreads"]["within_chips"]["offset"] == pytest.approx(3, rel=0.2)
+    assert ["fit each --chip" in text for text in (str(report["notes"]), found.spec.evidence)] == [apart > 0] * 2
+
+
+@pytest.mark.parametrize("chips", [2, 3])
+def test_a_dead_chip_is_left_out(rng, chips):
+    ideal = 2 * rng.integers(-40, 41, (chips, 300, 4))
+    codes = convert(ideal + rng.normal(0, 3, ideal.shape))
+    codes[0] = 5
+    found = fit_chips(ideal, codes)
+    assert (found.spec.columns.gain, found.spec.columns.gain_spread) == pytest.approx((1, 0), abs=0.02)
+    assert found.notes == ("left out, since their codes do not follow the ideal sums: 0",)
+    assert found.notes[0] in found.spec.evidence
+    assert not found.adequate

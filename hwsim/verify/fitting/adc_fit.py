@@ -1,6 +1,6 @@
 """A whole log's fit, by chip and condition, and the spec that follows from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from hwsim.spec import Spec
 from hwsim.verify.fitting.chip_fit import ChipFit, fit_chip, named
 from hwsim.verify.fitting.converter import Converter
 from hwsim.verify.fitting.likelihood import BEND, BOW, GAIN, OFFSET, SIGMA
+from hwsim.verify.fitting.population import Spreads
 from hwsim.verify.fitting.reads import Log
 
 _KEYS = ("columns.gain", "columns.offset", "columns.bow", "columns.bend", "reads.noise")
@@ -44,8 +45,26 @@ class AdcFit:
     notes: tuple[str, ...] = ()
 
     @property
+    def working(self) -> dict[tuple[str | None, str | None], ChipFit]:
+        """The groups whose codes follow their input, or all if none does."""
+        return {key: fit for key, fit in self.groups.items() if fit.follows_input} or self.groups
+
+    @property
+    def spreads(self) -> Spreads | None:
+        """For several chips under one condition."""
+        if len(self.working) < 2 or len({when for _, when in self.groups}) > 1:
+            return None
+        return Spreads.of(Converter.of(self.start), list(self.working.values()))
+
+    @property
+    def chip_notes(self) -> list[str]:
+        dead = [" at ".join(filter(None, key)) for key in self.groups if key not in self.working]
+        notes = [f"left out, since their codes do not follow the ideal sums: {', '.join(dead)}"] * bool(dead)
+        return notes + (spreads.notes if (spreads := self.spreads) else [])
+
+    @property
     def typical(self) -> Array:
-        return np.asarray(np.mean([fit.typical[0] for fit in self.groups.values()], axis=0))
+        return np.asarray(np.mean([fit.typical[0] for fit in self.working.values()], axis=0))
 
     @property
     def gain(self) -> float:
@@ -65,12 +84,12 @@ class AdcFit:
 
     @property
     def misfit(self) -> float | None:
-        return max((fit.misfit for fit in self.groups.values() if fit.misfit is not None), default=None)
+        return max((fit.misfit for fit in self.working.values() if fit.misfit is not None), default=None)
 
     @property
     def measured(self) -> list[list[float]]:
         """The ranges of sums that were read, with no gap of more than a step."""
-        sums = np.unique(np.concatenate([fit.reads.ideal for fit in self.groups.values()]))
+        sums = np.unique(np.concatenate([fit.reads.ideal for fit in self.working.values()]))
         gaps = np.diff(sums)
         widest = np.argsort(-gaps, kind="stable")[: _MOST_RANGES - 1]
         ends = np.sort(widest[gaps[widest] > max(Converter.of(self.start).step, 2)])
@@ -80,19 +99,20 @@ class AdcFit:
         groups = [{"chip": chip, "condition": when} | fit.to_dict() for (chip, when), fit in self.groups.items()]
         whole = named(self.typical) | {"adequate": self.adequate, "misfit": self.misfit, "measured": self.measured}
         rest: dict[str, Any] = groups[0] if len(groups) == 1 else {"groups": groups}
+        rest |= {"spreads": spreads.to_dict()} if (spreads := self.spreads) else {}
         return whole | rest | {"notes": [*rest.get("notes", ()), *self.notes]}
 
     @property
     def spec(self) -> Spec:
         """With several chips, it describes their population."""
-        fits, conditions = list(self.groups.values()), list(dict.fromkeys(str(when) for _, when in self.groups))
+        fits, conditions = list(self.working.values()), list(dict.fromkeys(str(when) for _, when in self.groups))
         if len(conditions) > 1:
             raise DataError(f"a spec describes one condition; give --condition, and {suggest('', conditions)}")
-        if len(fits) > 1 and fits[0].tables:
+        if len(self.groups) > 1 and fits[0].tables:
             raise DataError(
                 f"a table describes one chip; give --chip, and {suggest('', [str(x) for x, _ in self.groups])}"
             )
-        changes = self._spreads(fits) if len(fits) > 1 else self._of_one(fits[0])
+        changes = self._of_many(spreads.total) if (spreads := self.spreads) else self._of_one(fits[0])
         words = {"name": f"{self.start.name.removesuffix('-fitted')}-fitted", "evidence": self._evidence(fits)}
         words["description"] = f"{self.start.name}, with the errors that its ADC codes showed"
         ruled = [key for rule in self.start.layers for key, _ in rule.settings if key in _ALREADY_IN_THE_LOG]
@@ -111,13 +131,7 @@ class AdcFit:
         columns = (rounded(x) for x in fit.model.T)
         return {key: x.reshape(shape) if np.ptp(x) else float(x[0]) for key, x in zip(_KEYS, columns, strict=True)}
 
-    def _spreads(self, fits: list[ChipFit]) -> dict[str, Any]:
-        """Over the sound columns of all chips, less what the estimates' own errors add."""
-        values = np.concatenate([fit.model[fit.is_sound] for fit in fits])
-        errors = np.concatenate(
-            [fit.columns.errors[fit.is_sound] if fit.columns_differ else fit.pooled.errors for fit in fits]
-        )
-        spreads = np.sqrt(np.maximum(values.var(0, ddof=1) - np.mean(np.nan_to_num(errors) ** 2, axis=0), 0))
+    def _of_many(self, spreads: Array) -> dict[str, Any]:
         found = dict(zip(_KEYS, self.typical, strict=True))
         found["columns.gain_spread"] = min(spreads[GAIN] / max(abs(self.gain), 1e-9), 1)
         found["columns.offset_spread"] = spreads[OFFSET]
@@ -125,7 +139,7 @@ class AdcFit:
         return {key: float(rounded(x)) for key, x in found.items()}
 
     def _evidence(self, fits: list[ChipFit]) -> str:
-        (chip, condition), count = next(iter(self.groups)), sum(fit.reads.count.sum() for fit in fits)
+        (chip, condition), count = next(iter(self.working)), sum(fit.reads.count.sum() for fit in fits)
         what = f"{count:,.0f} reads" if fits[0].reads.is_counted else "probabilities"
         which = [f"{len(fits)} chips"] if len(fits) > 1 else [f"chip {chip}"] * (chip is not None)
         which += [f"condition {condition}"] * (condition is not None)
@@ -134,7 +148,7 @@ class AdcFit:
         parts.append(scored + ", NOT adequate" * (not self.adequate))
         if faults := sum(len(fit.faults) for fit in fits):
             parts.append(f"{faults} faulty columns" + " are left out" * (len(fits) > 1))
-        return "; ".join([*parts, f"the geometry is that of {self.start.name}"])
+        return "; ".join([*parts, *self.chip_notes, f"the geometry is that of {self.start.name}"])
 
 
 def fit_log(spec: Spec, log: Log, source: str, tabular: bool, chip: str | None, condition: str | None) -> AdcFit:
@@ -151,4 +165,5 @@ def fit_log(spec: Spec, log: Log, source: str, tabular: bool, chip: str | None, 
             groups[key] = fit_chip(spec, reads, tabular)
         except DataError as error:
             raise DataError(f"{', '.join([source, *filter(None, key)])}: {error}") from error
-    return AdcFit(spec, groups, source)
+    found = AdcFit(spec, groups, source)
+    return replace(found, notes=tuple(found.chip_notes))

@@ -60,6 +60,7 @@ class ChipFit:
     faults: dict[int, Fault]
     tables: CodeTables | None
     score: Score
+    follows_input: bool
     correlation: float
     problems: tuple[str, ...]
     """Why it is not adequate."""
@@ -170,7 +171,7 @@ def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
     model = assembled(columns if differ else pooled)
     model[list(faults)] = _faulty(adc, reads, units, faults)
     columns = replace(columns, values=np.where(is_own[:, None], columns.values, np.nan))
-    found_out = faults, tables, scored, correlation, tuple(problems), tuple(notes)
+    found_out = faults, tables, scored, follows, correlation, tuple(problems), tuple(notes)
     return ChipFit(reads, spec.array.cols, pooled, columns, model, is_sound, differ, is_curved, *found_out)
 
 

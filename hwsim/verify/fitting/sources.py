@@ -60,7 +60,8 @@ def fit(
     if is_cells:
         cells = fit_cells(spec, data, source)
         return replace(cells, notes=(*cells.notes, *notes))
-    return replace(fit_log(spec, log_of(spec, data, where), source, tabular, chip, condition), notes=tuple(notes))
+    found = fit_log(spec, log_of(spec, data, where), source, tabular, chip, condition)
+    return replace(found, notes=(*found.notes, *notes))
 
 
 def _check_roles(data: Mapping[str, ArrayLike], source: str, is_cells: bool) -> None:
