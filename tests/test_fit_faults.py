@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from hwsim.errors import DataError
 from hwsim.spec import load_spec
 from hwsim.spec.arrays import array_of
 from hwsim.verify.fitting import fit
@@ -104,3 +105,20 @@ def test_a_dead_chip_is_left_out(rng, chips):
     assert found.notes == ("left out, since their codes do not follow the ideal sums: 0",)
     assert found.notes[0] in found.spec.evidence
     assert not found.adequate
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"ideal": [-200, 200] * 30, "code": [0, 10] * 30}, "clipped, so gain, offset and sigma cannot be estimated"),
+        ({"ideal": ["a"] * 30, "code": [1] * 30}, "ideal holds something that is not a number"),
+        ({"ideal": [1j] * 30, "code": 1}, "ideal holds complex numbers"),
+        ({"ideal": [[1], [1, 2]], "code": [1, 2]}, "ideal has rows of different lengths"),
+        ({"ideal": [1, 2, 3], "code": [1, 2]}, "shapes differ"),
+        ({"time": ["soon"], "conductance": [1], "target": [1]}, "time holds something that is not a number"),
+        ([[1], [0, 1]], "rows of different lengths"),
+    ],
+)
+def test_arrays_that_cannot_be_fitted_say_why(data, message):
+    with pytest.raises(DataError, match=message):
+        fit(data, "xnor-sram")

@@ -36,6 +36,8 @@ from hwsim.verify.fitting.scoring import MOST_MISFIT, Score, score
 from hwsim.verify.fitting.shapes import find_misshapen
 
 LEAST_READS, LEAST_TABLE_READS = 20, 10
+_LEAST_UNCLIPPED = 3
+"""One each for gain, offset and sigma."""
 
 
 def named(values: Array) -> dict[str, float | None]:
@@ -105,9 +107,7 @@ class ChipFit:
 
 def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
     adc, units = Converter.of(spec), spec.array.cols * ((spec.macro.count or 1) if reads.names_macros else 1)
-    if reads.count.sum() < LEAST_READS or np.ptp(reads.ideal) == 0:
-        found = f"{reads.count.sum():.0f} at {len(np.unique(reads.ideal))}"
-        raise DataError(f"a fit needs {LEAST_READS} reads or more, at two ideal sums or more, and there are {found}")
+    _require_enough(adc, reads)
     faults = find_faults(adc, reads, units)
     is_sound = (reads.total(1.0, units) > 0) & ~np.isin(np.arange(units), list(faults))
     sound = reads[is_sound[reads.unit]]
@@ -173,6 +173,18 @@ def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
     columns = replace(columns, values=np.where(is_own[:, None], columns.values, np.nan))
     found_out = faults, tables, scored, follows, correlation, tuple(problems), tuple(notes)
     return ChipFit(reads, spec.array.cols, pooled, columns, model, is_sound, differ, is_curved, *found_out)
+
+
+def _require_enough(adc: Converter, reads: Reads) -> None:
+    if reads.count.sum() < LEAST_READS or np.ptp(reads.ideal) == 0:
+        found = f"{reads.count.sum():.0f} at {len(np.unique(reads.ideal))}"
+        raise DataError(f"a fit needs {LEAST_READS} reads or more, at two ideal sums or more, and there are {found}")
+    is_clipped = ~adc.holds(reads.ideal, reads.slice) & (reads.code == adc.codes(reads.ideal, reads.slice))
+    if reads.count[~is_clipped].sum() < _LEAST_UNCLIPPED:
+        raise DataError(
+            "the reads are clipped, so gain, offset and sigma cannot be estimated; "
+            f"log sums within the ADC's range, from {adc.low.min():g} to {adc.high.max():g}"
+        )
 
 
 def _faulty(adc: Converter, reads: Reads, units: int, faults: dict[int, Fault]) -> Array:

@@ -15,6 +15,7 @@ HELD_OUT = 0.25
 NOMINAL_READS = 1000
 """What a row of probabilities is taken to rest on, where a test of significance needs a number."""
 MOST_GROUPS = 1024
+LABELS = ("chip", "condition", "cell", "level")
 _MOST_COUNT, _ROUNDING = 1e12, 0.02
 
 
@@ -71,8 +72,26 @@ def run_starts(*keys: Array) -> Array:
     return np.flatnonzero(is_new)
 
 
+def as_array(given: ArrayLike, name: str, is_numeric: bool = True) -> Array:
+    try:
+        x = np.asarray(given)
+    except ValueError:
+        raise DataError(f"{name} has rows of different lengths") from None
+    if is_numeric and x.dtype.kind == "c":
+        raise DataError(f"{name} holds complex numbers")
+    try:
+        return np.asarray(x, np.float64) if is_numeric else x
+    except (ValueError, TypeError, OverflowError):
+        raise DataError(f"{name} holds something that is not a number") from None
+
+
 def flattened(columns: Mapping[str, ArrayLike]) -> dict[str, Array]:
-    together = np.broadcast_arrays(*map(np.asarray, columns.values()))
+    """Broadcast together. All but the `LABELS` become floats."""
+    arrays = [as_array(x, f"the column {role}", role not in LABELS) for role, x in columns.items()]
+    try:
+        together = np.broadcast_arrays(*arrays)
+    except ValueError:
+        raise DataError(f"the columns' shapes differ: {', '.join(str(x.shape) for x in arrays)}") from None
     return {role: x.ravel() for role, x in zip(columns, together, strict=True)}
 
 
@@ -84,14 +103,14 @@ def log_of(spec: Spec, columns: Mapping[str, ArrayLike], where: Callable[[int], 
     """From `ideal` and `code`, and any of `count`, `column`, `macro`, `chip` and `condition`, which broadcast."""
     adc, slices = Converter.of(spec), len(spec.slicing.weights.digits)
     given = flattened(columns)
-    ideal = given["ideal"].astype(np.float64)
+    ideal = given["ideal"]
 
     def refuse(name: str, bad: Array, why: str) -> None:
         if bad.any():
             raise DataError(f"{where(int(bad.argmax()))}: {name} is {given[name][bad.argmax()]:.12g}, but {why}")
 
     def whole(name: str, default: int, end: float, why: str) -> Array:
-        x = given[name].astype(np.float64) if name in given else np.full(len(ideal), default)
+        x = given[name] if name in given else np.full(len(ideal), default)
         refuse(name, ~((x >= 0) & (x < end)), why)
         refuse(name, x % 1 != 0, "it must be a whole number")
         return x.astype(np.int64)
@@ -128,7 +147,7 @@ def _labels(texts: Array | None, rows: int) -> tuple[list[str | None], Array]:
 
 def log_of_matrix(spec: Spec, matrix: ArrayLike, sums: tuple[float, float] | None, name: str = "the matrix") -> Log:
     """P(code | ideal sum), for the macro or for each column. Its rows are evenly spaced from sums[0] to sums[1]."""
-    table, levels = np.asarray(matrix, np.float64), Converter.of(spec).levels
+    table, levels = as_array(matrix, name), Converter.of(spec).levels
     if table.ndim not in (2, 3) or table.shape[-2] < 2:
         raise DataError(f"{name} has the shape {table.shape}, and not sums by codes, or columns by sums by codes")
     if table.shape[-1] != levels:

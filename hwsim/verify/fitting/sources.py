@@ -17,13 +17,12 @@ from hwsim.verify.fitting.adc_fit import AdcFit, fit_log
 from hwsim.verify.fitting.cell_fit import CellFit, fit_cells
 from hwsim.verify.fitting.converter import require_analog
 from hwsim.verify.fitting.headings import ADC_ROLES, CELL_ROLES
-from hwsim.verify.fitting.reads import log_of, log_of_matrix
+from hwsim.verify.fitting.reads import LABELS, log_of, log_of_matrix
 from hwsim.verify.measurements import Reading, Table, array_files, read_array, read_table, text
 
 _MICROSIEMENS = {"s": 1e6, "ms": 1e3, "us": 1.0, "µs": 1.0, "μs": 1.0}
 _OHMS = ("ohm", "ohms", "ω")
 _SECONDS = {None: 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "min": 60.0, "h": 3600.0}
-_LABELS = ("chip", "condition", "cell", "level")
 
 
 def fit(
@@ -71,10 +70,6 @@ def _check_roles(data: Mapping[str, ArrayLike], source: str, is_cells: bool) -> 
     for choices in (["time"], ["target", "first", "cell"]) if is_cells else (["ideal"], ["code"]):
         if not data.keys() & choices:
             raise DataError(f"{source} has no column {' or '.join(choices)}")
-    try:
-        np.broadcast_shapes(*map(np.shape, data.values()))
-    except ValueError:
-        raise DataError(f"the columns' shapes differ: {', '.join(str(np.shape(x)) for x in data.values())}") from None
 
 
 def _table(spec: Spec, path: str, name: str | None, stated: Mapping[str, str]) -> Table | None:
@@ -96,7 +91,7 @@ def _read_columns(table: Table, stated: Mapping[str, str], unit: str | None) -> 
     )
     found = headings.find_columns(table, CELL_ROLES if is_cells else ADC_ROLES, stated)
     headings.require(table, found, *(("time", "conductance") if is_cells else ("ideal", "code")))
-    data = {role: table.texts(k) if role in _LABELS else table.numbers(k) for role, k in found.items()}
+    data = {role: table.texts(k) if role in LABELS else table.numbers(k) for role, k in found.items()}
     for role in data.keys() & {"time", "conductance", "target", "first"}:
         heading = table.names[found[role]] if table.names else ""
         base, own = headings.split_unit(heading)
