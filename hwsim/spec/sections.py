@@ -19,6 +19,7 @@ from hwsim.spec.base import Count, between
 from hwsim.spec.base import Section as Section
 from hwsim.spec.formats import EXACT as EXACT
 from hwsim.spec.formats import FormatName, FormatOrExact, MultiplierName, named
+from hwsim.spec.nonlinear import Nonlinear
 
 MAX_LEFT_SHIFT = 16
 MAX_SUM_BITS = 8192
@@ -291,6 +292,7 @@ class Datapath(Section):
     convolution: Convolution = Field(default_factory=Convolution)
     requantize: Requantize = Field(default_factory=Requantize)
     elementwise: Elementwise = Field(default_factory=Elementwise)
+    nonlinear: Nonlinear = Field(default_factory=Nonlinear)
     macro: Macro = Field(default_factory=Macro)
     cells: Cells = Field(default_factory=Cells)
     columns: Columns = Field(default_factory=Columns)
