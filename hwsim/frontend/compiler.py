@@ -21,6 +21,7 @@ from hwsim.frontend.calibration import calibrate
 from hwsim.frontend.calls import Call, Signature, by_name, flatten_call, is_tensor, to_torch
 from hwsim.frontend.export import export, in_exported_batch, prepared
 from hwsim.frontend.folding import simplify
+from hwsim.frontend.importers import as_module, with_own_quantizers
 from hwsim.frontend.lowering import Lowering
 from hwsim.frontend.naming import Names
 from hwsim.frontend.network import Network
@@ -43,28 +44,29 @@ _RANGED_ON_THE_EXAMPLE = (
 
 
 def compile(
-    model: torch.nn.Module | ExportedProgram,
+    model: torch.nn.Module | ExportedProgram | StrPath,
     chip: Accelerator | StrPath = "int8",
     calibration: Iterable[Any] | None = None,
     *,
     example: Any = None,
 ) -> Simulation:
-    """Map a model to an accelerator. The model is left as it is.
+    """Map a model to an accelerator. The model, which may also be an ONNX file, is left as it is.
 
     `calibration` is an iterable of batches, read once: tensors, dicts of keyword inputs, or (input, label)
     pairs. A model that is already quantized, or an accelerator with dynamic scales, needs only an `example`
     input: a tensor, a tuple of positional inputs or a dict.
     """
-    chip = accelerator(chip)
-    with prepared(model.module() if isinstance(model, ExportedProgram) else model) as module:
-        signature = Signature.of(module)
-        calls = iter(()) if calibration is None else signature.calibration_calls(calibration)
-        first = next(calls, None)
-        if first is None and calibration is not None:
-            raise DataError("the calibration data is empty")
-        call = first if example is None else signature.example_call(example)
-        if call is None:
-            raise DataError("the model needs sample inputs: pass calibration=batches, or example=x if it is quantized")
+    chip, (source, stated) = accelerator(chip), as_module(model)
+    signature = Signature.of(source)
+    calls = iter(()) if calibration is None else signature.calibration_calls(calibration)
+    first = next(calls, None)
+    if first is None and calibration is not None:
+        raise DataError("the calibration data is empty")
+    example = stated if example is None and first is None else example
+    call = first if example is None else signature.example_call(example)
+    if call is None:
+        raise DataError("the model needs sample inputs: pass calibration=batches, or example=x if it is quantized")
+    with prepared(with_own_quantizers(source, call)) as module:
         call = in_exported_batch(module, call)
         network = Network.of(export(module, call))
         simplify(network)
