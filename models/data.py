@@ -7,9 +7,12 @@ from pathlib import Path
 from hwsim.errors import DataError
 from hwsim.files import StrPath
 from hwsim.models.arrays import open_npy, open_npz
-from hwsim.models.dataset import Dataset
+from hwsim.models.dataset import Dataset, check_limit
 from hwsim.models.folders import open_images
 from hwsim.models.preprocess import Preprocess
+from hwsim.models.text_files import TEXT_SUFFIXES, holds_text
+from hwsim.models.texts import open_texts
+from hwsim.models.tokenizer import Tokenizer
 
 __all__ = ["Dataset", "open_dataset"]
 
@@ -20,16 +23,34 @@ def open_dataset(
     class_names: Sequence[str] | None = None,
     *,
     for_calibration: bool = False,
+    tokenizer: Tokenizer | None = None,
+    limit: int | None = None,
 ) -> Dataset:
-    """A folder of images, a .csv table that lists images, or a .npy or .npz file.
+    """A folder of images, a .csv table that lists images, a .npy or .npz file, or with a `tokenizer`, a file of text.
 
     Labels are checked, and missing files found, here; inputs are read as they are used. Data `for_calibration`
     needs no labels, and its NaNs are left for `hwsim.compile`, which can name the layer that they reach.
+    `limit` does what `take` does, and spares tokenizing the rest.
     """
     source = Path(os.path.expanduser(path))
     suffix = source.suffix.lower()
     if not os.fspath(path) or not os.path.exists(source):
         raise DataError(f"there is no file or folder '{path}'")
+    check_limit(limit)
+    if tokenizer is None:
+        return _open_tensors(source, preprocess, class_names, for_calibration).take(limit)
+    if source.is_file() and suffix in TEXT_SUFFIXES:
+        return open_texts(source, tokenizer, class_names, not for_calibration, limit)
+    raise DataError(f"the model takes text, and {source} is not a .tsv, .csv, .jsonl or .txt file")
+
+
+def _open_tensors(
+    source: Path, preprocess: Preprocess | None, class_names: Sequence[str] | None, for_calibration: bool
+) -> Dataset:
+    suffix = source.suffix.lower()
+    if holds_text(source):
+        takes = "takes images" if preprocess else "has no tokenizer"
+        raise DataError(f"{source} holds text, but the model {takes}; pass a folder of images, or a .npy or .npz file")
     if source.is_dir() or (source.is_file() and suffix == ".csv"):
         return open_images(source, preprocess, class_names, not for_calibration)
     if source.is_file() and suffix == ".npy":

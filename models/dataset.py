@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,8 +10,18 @@ from numpy.typing import NDArray
 from hwsim.errors import DataError
 
 Labels = NDArray[np.int64]
+# A batch: one array, or several by the names of a model's arguments.
+Inputs = NDArray[Any] | dict[str, NDArray[Any]]
 # Takes a number of samples and a batch size, and yields the inputs of that many samples from the first on.
-Reader = Callable[[int, int], Iterator[NDArray[Any]]]
+Reader = Callable[[int, int], Iterator[Inputs]]
+
+
+class Group(NamedTuple):
+    """A batch, with the place of each of its samples in the data."""
+
+    numbers: Sequence[int]
+    inputs: Inputs
+    labels: Labels | None
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +31,7 @@ class Dataset:
     read: Reader = field(repr=False)
     count: int
     sample_shape: tuple[int, ...]
+    """Of the largest sample, where they differ."""
     labels: Labels | None = field(default=None, repr=False)
 
     @classmethod
@@ -46,22 +57,40 @@ class Dataset:
         """The first `limit` samples, or all of them if there are fewer or `limit` is None."""
         if limit is None:
             return self
-        if limit < 1:
-            raise DataError(f"the number of samples must be at least 1, not {limit}")
+        check_limit(limit)
         labels = None if self.labels is None else self.labels[:limit]
         return replace(self, count=min(limit, self.count), labels=labels)
 
-    def batches(self, batch_size: int) -> Iterator[tuple[NDArray[Any], Labels | None]]:
-        """(inputs, labels) in order. The last batch may be short."""
-        if batch_size < 1:
-            raise DataError(f"the batch size must be at least 1, not {batch_size}")
-        batches = zip(spans(self.count, batch_size), self.read(self.count, batch_size), strict=True)
-        return ((inputs, None if self.labels is None else self.labels[span].copy()) for span, inputs in batches)
+    def batches(self, batch_size: int) -> Iterator[tuple[Inputs, Labels | None]]:
+        """(inputs, labels) in order. A batch ends early at the end, or where the samples' length changes."""
+        _check_batch_size(batch_size)
+        return ((group.inputs, group.labels) for group in self._in_order(batch_size))
 
-    def chosen(self, numbers: Sequence[int]) -> Iterator[tuple[int, NDArray[Any]]]:
+    def groups(self, batch_size: int, in_order: bool = False) -> Iterator[Group]:
+        """Every sample once. Unless `in_order`, a batch may gather samples of one length from anywhere."""
+        _check_batch_size(batch_size)
+        return self._in_order(batch_size)
+
+    def _in_order(self, batch_size: int) -> Iterator[Group]:
+        end = 0
+        for inputs in self.read(self.count, batch_size):
+            start, end = end, end + len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
+            yield Group(range(start, end), inputs, None if self.labels is None else self.labels[start:end].copy())
+
+    def chosen(self, numbers: Sequence[int]) -> Iterator[tuple[int, Inputs]]:
         """Each of these samples as a batch of one, with its number, in ascending order."""
         wanted, batches = set(numbers), self.take(max(numbers) + 1).batches(1)
         return ((number, inputs) for number, (inputs, _) in enumerate(batches) if number in wanted)
+
+
+def check_limit(limit: int | None) -> None:
+    if limit is not None and limit < 1:
+        raise DataError(f"the number of samples must be at least 1, not {limit}")
+
+
+def _check_batch_size(batch_size: int) -> None:
+    if batch_size < 1:
+        raise DataError(f"the batch size must be at least 1, not {batch_size}")
 
 
 def spans(count: int, batch_size: int) -> Iterator[slice]:

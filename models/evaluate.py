@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,11 +12,11 @@ import torch
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, ModelError
-from hwsim.frontend.calls import to_torch
+from hwsim.frontend.calls import Call, as_keywords, flatten_call, to_torch
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.report import Report
-from hwsim.models.dataset import Dataset
+from hwsim.models.dataset import Dataset, Inputs
 
 SQNR_SAMPLES = 8
 
@@ -75,17 +75,19 @@ def classes_of(logits: Array, count: int, labels: Array | None) -> Array | None:
     return np.where(np.isnan(scores).any(axis=1), -1, scores.argmax(axis=1))
 
 
-def _run_float(model: torch.nn.Module, sim: Simulation, inputs: Array) -> Array:
+def _run_float(model: torch.nn.Module, sim: Simulation, inputs: Inputs) -> Array:
     """In the batches that the program takes, since an exported model may take only one size."""
     specs = sim.program.inputs
     weights = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     parts = []
-    for count, [batch] in split(specs, checked_inputs(specs, [inputs]), None):
-        x = to_torch(batch)
+    arrays = flatten_call(sim.program, Call((), as_keywords(sim.program, inputs)))
+    for count, batch in split(specs, checked_inputs(specs, arrays), None):
+        tensors = [x.to(weights.dtype) if x.is_floating_point() else x for x in map(to_torch, batch)]
+        named = {spec.name: x for spec, x in zip(specs, tensors, strict=True)}
         with torch.no_grad():
-            logits = logits_of(model(x.to(weights.dtype) if x.is_floating_point() else x))
+            logits = logits_of(model(**named) if isinstance(inputs, dict) else model(*tensors))
         # A model that ends in squeeze() drops the axis of a batch of one.
-        parts.append(logits.reshape(len(batch), -1)[:count] if specs[0].is_batched else logits)
+        parts.append(logits.reshape(len(batch[0]), -1)[:count] if specs[0].is_batched else logits)
     return np.concatenate(parts)
 
 
@@ -111,6 +113,20 @@ class _Side:
         return Score(self.right / len(data) if data.labelled else None, self.seconds)
 
 
+class _Digest:
+    """Hashes logits in the order of their samples, whatever order they come in."""
+
+    def __init__(self) -> None:
+        self.sha256, self._next = hashlib.sha256(), 0
+        self._waiting: dict[int, Array] = {}
+
+    def add(self, numbers: Sequence[int], logits: Array) -> None:
+        self._waiting.update(zip(numbers, np.array_split(logits.astype("<f4").ravel(), len(numbers)), strict=True))
+        while self._next in self._waiting:
+            self.sha256.update(self._waiting.pop(self._next).tobytes())
+            self._next += 1
+
+
 def evaluate(
     sim: Simulation,
     data: Dataset,
@@ -118,32 +134,29 @@ def evaluate(
     batch_size: int = 16,
     advance: Callable[[int], None] | None = None,
 ) -> Evaluation:
-    """With a float model, SQNR is measured too, on the first samples. `advance` hears of each finished batch."""
-    if len(sim.program.inputs) != 1:
-        raise ModelError(
-            f"the model takes {len(sim.program.inputs)} tensors, but a data set gives one; run it from Python"
-        )
+    """With a float model, SQNR is measured too, on one batch. `advance` hears of each finished batch."""
     sim.reset()
-    name = sim.program.inputs[0].name
     if float_model is not None:
-        sim.sqnr(**{name: next(data.take(SQNR_SAMPLES).batches(SQNR_SAMPLES))[0]})
+        # Not --batch-size, so that the figure is the same for all.
+        sim.sqnr(**as_keywords(sim.program, next(data.groups(SQNR_SAMPLES)).inputs))
 
-    def simulate(inputs: Array, first_sample: int) -> Array:
-        return logits_of(sim(**{name: inputs}, first_sample=first_sample))
+    def simulate(inputs: Inputs, first_sample: int) -> Array:
+        return logits_of(sim(**as_keywords(sim.program, inputs), first_sample=first_sample))
 
-    simulated, exact, digest, done = _Side(), _Side(), hashlib.sha256(), 0
+    simulated, exact, digest, done = _Side(), _Side(), _Digest(), 0
     agreed = None if float_model is None else 0
-    for inputs, labels in data.batches(batch_size):
-        logits = simulated.timed(partial(simulate, inputs, done))
-        digest.update(logits.astype("<f4").tobytes())
-        chosen = simulated.classify(logits, len(inputs), labels)
+    # A call numbers its samples in a row, so they may be regrouped only where the numbers key nothing.
+    for numbers, inputs, labels in data.groups(batch_size, in_order=sim.uses_sample_numbers):
+        logits = simulated.timed(partial(simulate, inputs, numbers[0]))
+        digest.add(numbers, logits)
+        chosen = simulated.classify(logits, len(numbers), labels)
         if float_model is not None:
             expected = exact.timed(partial(_run_float, float_model, sim, inputs)).reshape(logits.shape)
-            same = exact.classify(expected, len(inputs), labels) == chosen
+            same = exact.classify(expected, len(numbers), labels) == chosen
             agreed = None if chosen is None or agreed is None else agreed + int(np.sum(same))
-        done += len(inputs)
+        done += len(numbers)
         if advance is not None:
-            advance(len(inputs))
+            advance(len(numbers))
 
     float_score, agreement = None if float_model is None else exact.score(data), agreed and agreed / done
-    return Evaluation(done, float_score, simulated.score(data), agreement, digest.hexdigest(), sim.report())
+    return Evaluation(done, float_score, simulated.score(data), agreement, digest.sha256.hexdigest(), sim.report())

@@ -9,6 +9,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.engine.analog.conversions import decibels, summed_squares
 from hwsim.errors import DataError
+from hwsim.frontend.calls import as_keywords
 from hwsim.frontend.simulation import Simulation
 from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import classes_of, logits_of
@@ -44,8 +45,8 @@ def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[Pair]) -> list[Fee
     samples, labels = list(data.chosen(numbers)), None if data.labels is None else data.labels[list(numbers)]
 
     def run(one: Simulation) -> Array:
-        name = sim.program.inputs[0].name
-        return np.concatenate([logits_of(one(**{name: batch}, first_sample=number)) for number, batch in samples])
+        outputs = (one(**as_keywords(sim.program, batch), first_sample=number) for number, batch in samples)
+        return np.concatenate([logits_of(output) for output in outputs])
 
     before, found = run(sim), []
     for name, (case, pair) in by_layer.items():

@@ -1,4 +1,4 @@
-"""Image classifiers from the Hugging Face hub, or from a folder that save_pretrained wrote."""
+"""Image and text classifiers from the Hugging Face hub, or from a folder that save_pretrained wrote."""
 
 import os
 import warnings
@@ -13,6 +13,7 @@ from hwsim.errors import HwsimWarning, ModelError, first_line
 from hwsim.models.loaded import LoadedModel
 from hwsim.models.preprocess import Preprocess
 from hwsim.models.quiet import quietly
+from hwsim.models.tokenizer import Tokenizer
 
 
 def load_hugging_face(name: str) -> LoadedModel:
@@ -21,15 +22,20 @@ def load_hugging_face(name: str) -> LoadedModel:
         transformers = import_transformers(name)
         with _no_progress_bars(transformers):
             config = _config(transformers, name)
-            module = _classifier(transformers, name, config)
+            takes_text = _takes_text(transformers, name, config)
+            module = _classifier(transformers, name, config, takes_text)
+            preprocess = tokenizer = obstacle = None
             try:
-                preprocess, obstacle = _preprocess(transformers, name, config), None
+                if takes_text:
+                    tokenizer = load_tokenizer(transformers, name, module)
+                else:
+                    preprocess = _preprocess(transformers, name, config)
             except ModelError as error:
-                preprocess, obstacle = None, error
+                obstacle = error
     if obstacle:  # Not fatal, or the arrays that the message asks for could never be run.
         warnings.warn(f"{name}: {obstacle}", HwsimWarning, stacklevel=3)
     class_names = tuple(str(config.id2label.get(index, index)) for index in range(config.num_labels))
-    return LoadedModel(module, preprocess, class_names)
+    return LoadedModel(module, preprocess, class_names, tokenizer=tokenizer)
 
 
 def import_transformers(needed_by: str) -> Any:
@@ -59,13 +65,25 @@ def _config(transformers: Any, name: str) -> Any:
         raise _not_loaded(name, error) from error
 
 
-def _classifier(transformers: Any, name: str, config: Any) -> nn.Module:
-    if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
-        raise ModelError(
-            f"{name} is a {config.model_type} model, not an image classifier; build it in file.py:function"
-        )
+def _takes_text(transformers: Any, name: str, config: Any) -> bool:
+    """A family may have both kinds of classifier, and then the checkpoint says which it is."""
+    is_for_text = any(one.endswith("ForSequenceClassification") for one in config.architectures or ())
+    if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING and not is_for_text:
+        return False
+    if is_for_text and type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return True
+    raise ModelError(
+        f"{name} is a {config.model_type} model, not an image classifier or a text classifier; "
+        "build it in file.py:function"
+    )
+
+
+def _classifier(transformers: Any, name: str, config: Any, takes_text: bool) -> nn.Module:
+    kind = "AutoModelForSequenceClassification" if takes_text else "AutoModelForImageClassification"
+    if takes_text:
+        config.use_cache = False  # A decoder would return its cache, which is no tensor.
     try:
-        module, report = transformers.AutoModelForImageClassification.from_pretrained(
+        module, report = getattr(transformers, kind).from_pretrained(
             name,
             config=config,
             dtype=torch.float32,
@@ -79,8 +97,9 @@ def _classifier(transformers: Any, name: str, config: Any) -> nn.Module:
     # transformers fills in random weights, which would pass for a model with poor accuracy.
     untrained = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if untrained := {key for key in untrained if not key.endswith("num_batches_tracked")}:
+        what = "text" if takes_text else "images"
         raise ModelError(
-            f"{name} has no weights that fit {min(untrained)}; pass a checkpoint trained to classify images"
+            f"{name} has no weights that fit {min(untrained)}; pass a checkpoint trained to classify {what}"
         )
     classifier: nn.Module = module.eval()
     return classifier
@@ -96,6 +115,27 @@ def _preprocess(transformers: Any, name: str, config: Any) -> Preprocess:
             "pass preprocessed images as .npy or .npz data"
         ) from error
     return Preprocess.from_processor(processor, channels=getattr(config, "num_channels", 3))
+
+
+def load_tokenizer(transformers: Any, name: str, module: Any) -> Tokenizer:
+    advice = "save the tokenizer beside the model, or pass token ids as .npy or .npz data"
+    try:
+        source = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:
+        raise ModelError(f"its tokenizer is missing or does not load; {advice}") from error
+    # Without its files, transformers makes up a tokenizer that knows no words.
+    if not source.get_vocab().keys() - set(source.all_special_tokens):
+        raise ModelError(f"its tokenizer is missing; {advice}")
+    return Tokenizer.from_transformers(source, _positions(module))
+
+
+def _positions(module: Any) -> int | None:
+    count: int | None = getattr(module.config, "max_position_embeddings", None)
+    for name, table in module.named_modules():
+        # RoBERTa and its kin number their positions from after the padding index.
+        if count and name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            return int(count - table.padding_idx - 1)
+    return count
 
 
 def _not_loaded(name: str, error: Exception) -> ModelError:

@@ -17,15 +17,15 @@ from hwsim.models.images import IMAGE_SUFFIXES
 
 MAX_BYTES = 256 << 20
 _DELIMITERS = ",;\t| "
-_MAX_TITLE_ROWS = 50
+MAX_TITLE_ROWS = 50
 # Headings without case, spaces or punctuation. Where a file has several, the earliest here wins.
-_PATH_HEADINGS = (
+PATH_HEADINGS = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile"),
     *("image", "imagename", "img", "imageid"),
 )
-_INDEX_HEADINGS = ("classindex", "classidx", "classid", "labelindex", "labelidx", "labelid")
-_LABEL_HEADINGS = (
-    *_INDEX_HEADINGS,
+INDEX_HEADINGS = ("classindex", "classidx", "classid", "labelindex", "labelidx", "labelid")
+LABEL_HEADINGS = (
+    *INDEX_HEADINGS,
     *("label", "labels", "truelabel", "class", "classname", "labelname", "target", "category"),
 )
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
@@ -44,7 +44,7 @@ class _Layout:
 
     @property
     def holds_indices(self) -> bool:
-        return bool(self.header) and self.header[self.label_column] in _INDEX_HEADINGS
+        return bool(self.header) and self.header[self.label_column] in INDEX_HEADINGS
 
 
 def read_labels(
@@ -95,7 +95,7 @@ def _rows(table: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[st
 
 
 def _find_layout(table: Path, text: str) -> _Layout:
-    tops = {mark: list(islice(_rows(table, text, mark), _MAX_TITLE_ROWS)) for mark in _DELIMITERS}
+    tops = {mark: list(islice(_rows(table, text, mark), MAX_TITLE_ROWS)) for mark in _DELIMITERS}
     if not tops[","]:
         raise DataError(f"{table} is empty")
     for find in (_by_header, _by_content):
@@ -109,9 +109,9 @@ def _by_header(delimiter: str, rows: Sequence[tuple[int, list[str]]]) -> _Layout
     for line, cells in rows:
         # A title split at its spaces could pass for a header.
         if _is_header(cells) and (delimiter != " " or len(cells) == 2):
-            header = _headings(cells)
-            path_column = next(header.index(name) for name in _PATH_HEADINGS if name in header)
-            label_column = next(header.index(name) for name in _LABEL_HEADINGS if name in header)
+            header = headings(cells)
+            path_column = next(header.index(name) for name in PATH_HEADINGS if name in header)
+            label_column = next(header.index(name) for name in LABEL_HEADINGS if name in header)
             return _Layout(delimiter, line + 1, path_column, label_column, len(header), header)
         if any(map(_is_image, cells)):
             break
@@ -126,8 +126,8 @@ def _by_content(delimiter: str, rows: Sequence[tuple[int, list[str]]]) -> _Layou
     line, cells = rows[first]
     path_column = next(column for column, cell in enumerate(cells) if _is_image(cell))
     others = [column for column, cell in enumerate(cells) if cell and column != path_column]
-    header = _headings(rows[first - 1][1]) if first else []
-    if headed := [header.index(name) for name in _LABEL_HEADINGS if name in header]:
+    header = headings(rows[first - 1][1]) if first else []
+    if headed := [header.index(name) for name in LABEL_HEADINGS if name in header]:
         return _Layout(delimiter, line, path_column, headed[0], max(len(header), len(cells)), header)
     if len(cells) == 1 and any(len(row) == 2 and _is_image(row[0]) for _, row in rows):
         return _Layout(delimiter, line, 0, 1, 2)  # The first sample lacks its label.
@@ -146,7 +146,7 @@ def _samples(table: Path, text: str, layout: _Layout) -> Iterator[tuple[int, str
     """The line, file name and label of each sample."""
     for line, cells in _rows(table, text, layout.delimiter):
         # The header comes again where tables were joined.
-        if line < layout.first_line or (layout.header and _headings(cells) == layout.header):
+        if line < layout.first_line or (layout.header and headings(cells) == layout.header):
             continue
         if any("\n" in cell and any(map(_is_image, re.split(r"[,;|\s]", cell))) for cell in cells):
             raise DataError(f"{table}, line {line}: a cell runs over other rows; is a quotation mark missing?")
@@ -177,13 +177,13 @@ def _spellings(name: str) -> Iterator[str]:
     yield from (name + spelt for suffix in IMAGE_SUFFIXES for spelt in (suffix, suffix.upper()))
 
 
-def _headings(cells: Sequence[str]) -> list[str]:
+def headings(cells: Sequence[str]) -> list[str]:
     return [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
 
 
 def _is_header(cells: Sequence[str]) -> bool:
-    headings = set(_headings(cells))
-    return not headings.isdisjoint(_PATH_HEADINGS) and not headings.isdisjoint(_LABEL_HEADINGS)
+    names = set(headings(cells))
+    return not names.isdisjoint(PATH_HEADINGS) and not names.isdisjoint(LABEL_HEADINGS)
 
 
 def _is_image(cell: str) -> bool:

@@ -7,6 +7,7 @@ from torch import nn
 
 from hwsim.models.dataset import Dataset
 from hwsim.models.preprocess import Preprocess
+from hwsim.models.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -18,3 +19,4 @@ class LoadedModel:
     class_names: Sequence[str] | None = field(default=None, repr=False)
     data: Dataset | None = None
     calibration: Dataset | None = None
+    tokenizer: Tokenizer | None = None

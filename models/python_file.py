@@ -10,6 +10,7 @@ from hwsim.errors import ModelError
 from hwsim.models.exported import from_program
 from hwsim.models.loaded import LoadedModel
 from hwsim.models.preprocess import Preprocess
+from hwsim.models.tokenizer import Tokenizer
 from hwsim.usercode import function_in, import_file, running
 
 
@@ -23,17 +24,19 @@ def load_function(path: Path, function_name: str) -> LoadedModel:
         with running(path, ModelError, label):
             result = function()
 
-    model, preprocess = result, None
-    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Preprocess | None):
-        model, preprocess = result
+    model, reader = result, None
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Preprocess | Tokenizer | None):
+        model, reader = result
     if not isinstance(model, nn.Module | ExportedProgram):
         raise ModelError(
             f"{label} returned {type(model).__name__}; return an nn.Module, an ExportedProgram, "
-            "or one of them paired with a Preprocess"
+            "or one of them paired with a Preprocess or a Tokenizer"
         )
     with running(path, ModelError, label):
         loaded = from_program(model) if isinstance(model, ExportedProgram) else LoadedModel(_in_eval(model))
-    return replace(loaded, preprocess=preprocess or loaded.preprocess)
+    if isinstance(reader, Tokenizer):
+        return replace(loaded, tokenizer=reader)
+    return replace(loaded, preprocess=reader or loaded.preprocess)
 
 
 def _in_eval(module: nn.Module) -> nn.Module:

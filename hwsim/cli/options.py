@@ -14,9 +14,13 @@ if TYPE_CHECKING:
 
 MODEL_HELP = (
     "A built-in name (digits-resnet, digits-vit, digits-bnn), a Hugging Face id or folder, file.py:function, "
-    "a .pt2 file, or a saved program. file.py:function and .pt2 files run code: use only ones that you trust."
+    "a .pt2 or .onnx file, or a saved program. "
+    "file.py:function and .pt2 files run code: use only ones that you trust."
 )
-_DATA_HELP = "An image folder (with labels.csv, class subfolders or no labels), or a .npy or .npz file."
+_DATA_HELP = (
+    "An image folder (with labels.csv, class subfolders or no labels), a .npy or .npz file, "
+    "or text in a .tsv, .csv, .jsonl or .txt file."
+)
 _MOST_SAMPLES = 1 << 20
 
 Hardware = Annotated[

@@ -52,7 +52,7 @@ def run(
     use_threads(threads)
     # What a user's model prints must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr):
-        request = Request(model, hw, changes, data, calibration, calibration_limit, image_size, kernels)
+        request = Request(model, hw, changes, data, calibration, calibration_limit, image_size, kernels, limit)
         sim, float_model, samples = prepare(request)
         if save is not None:
             sim.save(save)

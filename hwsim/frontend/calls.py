@@ -10,7 +10,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array, as_numbers
-from hwsim.errors import DataError, OperandError, suggest
+from hwsim.errors import DataError, ModelError, OperandError, suggest
 from hwsim.graph.program import Program, Ref, map_leaves
 
 _LABEL_KEYS = ("label", "labels")
@@ -91,6 +91,15 @@ def by_name(positional: Sequence[str], call: Call) -> dict[str, Any]:
     if len(call.args) > len(positional):
         raise OperandError(f"the model takes at most {len(positional)} positional inputs, not {len(call.args)}")
     return dict(zip(positional, call.args, strict=False)) | call.kwargs
+
+
+def as_keywords(program: Program, batch: Any) -> dict[str, Any]:
+    """A data set's batch, which is one tensor or several by name, as keyword inputs."""
+    if isinstance(batch, Mapping):
+        return dict(batch)
+    if len(program.inputs) != 1:
+        raise ModelError(f"the model takes {len(program.inputs)} tensors, but a data set gives one; run it from Python")
+    return {program.inputs[0].name: batch}
 
 
 def flatten_call(program: Program, call: Call) -> list[Array]:

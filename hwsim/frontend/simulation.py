@@ -10,18 +10,21 @@ import torch
 from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.modes import Rounding
 from hwsim.engine.accelerator import Accelerator, accelerator
 from hwsim.engine.real_plan import slow_path_warning
-from hwsim.errors import ModelError, SlowPathWarning
+from hwsim.errors import DataError, ModelError, SlowPathWarning
 from hwsim.files import StrPath
-from hwsim.frontend.calls import Call, flatten_call, to_torch
+from hwsim.frontend.calls import Call, as_keywords, flatten_call, to_torch
 from hwsim.graph.checks import check_layer_rules, check_same_codes, slow_path_warnings
-from hwsim.graph.executor import Executor
-from hwsim.graph.program import Program, map_leaves
+from hwsim.graph.executor import Event, Executor, spec_of
+from hwsim.graph.program import Place, Program, map_leaves
 from hwsim.graph.report import Report, Tally
 from hwsim.graph.storage import load_program, save_program
 from hwsim.graph.substitutes import Substitutes
 from hwsim.graph.trace import Recorder, Trace
+from hwsim.spec.analog_refusals import draws_on_each_read
+from hwsim.spec.rules import matching
 
 if TYPE_CHECKING:
     from hwsim.frontend.twin import FloatTwin
@@ -59,11 +62,39 @@ class Simulation(torch.nn.Module):
         return recorder.trace()
 
     def trace_samples(self, samples: Iterable[tuple[int, Any]], layers: Iterable[str] | None = None) -> Trace:
-        """One trace of samples from anywhere in a data set: (index, a batch of one) pairs, for a model of one input."""
+        """One trace of samples from anywhere in a data set: (index, a batch of one) pairs.
+
+        A batch is a tensor or a dict of keyword inputs. Their lengths may differ if the traced tensors' do not.
+        """
+        layers = None if layers is None else list(layers)
         recorder = Recorder(self.program, layers)
+        traced = set(matching(layers, {x.name: x.kind for x in self.program.nodes if x.place is not Place.LAYOUT}))
+        first_seen: dict[str, tuple[int, list[Any]]] = {}
+
+        def watch(event: Event) -> None:
+            name, sample = event.node.name, event.step.first_sample
+            if name in traced:
+                shapes = [getattr(x, "shape", None) for x in (*event.args, event.output)]
+                first, expected = first_seen.setdefault(name, (sample, shapes))
+                if shapes != expected:
+                    raise DataError(
+                        f"samples {first} and {sample} differ in length, so {name} has no one tensor for both; "
+                        "take one sample at a time, or samples of one length"
+                    )
+            recorder(event)
+
         for index, batch in samples:
-            self._executor.run(self._inputs((), {self.program.inputs[0].name: batch}), index, recorder)
+            self._executor.run(self._inputs((), as_keywords(self.program, batch)), index, watch)
         return recorder.trace()
+
+    @property
+    def uses_sample_numbers(self) -> bool:
+        """Whether `first_sample` can change a result."""
+        return bool(self._executor.substitutes) or any(
+            draws_on_each_read(spec)
+            or Rounding.STOCHASTIC in (spec.requantize.rounding, spec.partial.rounding, spec.accumulator.rounding)
+            for spec in (spec_of(self.program, node) for node in self.program.layers)
+        )
 
     def sqnr(self, *args: Any, **kwargs: Any) -> dict[str, float | None]:
         """Each layer's output against the float model's on these inputs, in dB. The report then shows it."""

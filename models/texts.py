@@ -1,0 +1,86 @@
+"""Data sets of text. Samples are never padded: a batch holds samples of one length."""
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+
+from hwsim.errors import DataError, HwsimWarning
+from hwsim.models.classes import ClassLookup
+from hwsim.models.dataset import Dataset, Group, Labels, spans
+from hwsim.models.text_columns import TextRow
+from hwsim.models.text_files import read_rows
+from hwsim.models.tokenizer import Tokenizer, Tokens
+
+
+@dataclass(frozen=True, eq=False)
+class TokenDataset(Dataset):
+    samples: Sequence[Tokens] = field(default=(), repr=False)
+
+    @classmethod
+    def of(cls, samples: Sequence[Tokens], labels: Labels | None = None) -> "TokenDataset":
+        def read(count: int, batch_size: int) -> Iterator[Tokens]:
+            for _, alike in groupby(samples[:count], _length):
+                run = list(alike)
+                yield from (_stacked(run[span]) for span in spans(len(run), batch_size))
+
+        return cls(read, len(samples), (max(map(_length, samples)),), labels, samples)
+
+    def groups(self, batch_size: int, in_order: bool = False) -> Iterator[Group]:
+        if in_order or batch_size <= 1:
+            yield from super().groups(batch_size)
+            return
+        by_length = defaultdict(list)
+        for number in range(self.count):
+            by_length[_length(self.samples[number])].append(number)
+        # By their first samples, so that the earliest batches are as varied as the data.
+        for numbers in sorted(alike[span] for alike in by_length.values() for span in spans(len(alike), batch_size)):
+            labels = None if self.labels is None else self.labels[numbers]
+            yield Group(numbers, _stacked([self.samples[number] for number in numbers]), labels)
+
+
+def _length(sample: Tokens) -> int:
+    return len(sample["input_ids"])
+
+
+def _stacked(samples: Sequence[Tokens]) -> Tokens:
+    return {name: np.stack([sample[name] for sample in samples], dtype=np.int64) for name in samples[0]}
+
+
+def open_texts(
+    path: Path, tokenizer: Tokenizer, class_names: Sequence[str] | None, with_labels: bool, limit: int | None
+) -> Dataset:
+    """The whole file is checked, but only the first `limit` samples are tokenized."""
+    rows = read_rows(path, class_names)
+    labels = _labels(path, rows, class_names) if with_labels else None
+    samples, cut_lines = [], []
+    for row in rows[:limit]:
+        tokens, was_cut = tokenizer.encode(*row.texts)
+        if not _length(tokens):
+            raise DataError(f"{path}, line {row.line}: the tokenizer finds no tokens in this text")
+        samples.append(tokens)
+        cut_lines += [row.line] * was_cut
+    if cut_lines:
+        warnings.warn(
+            f"{path}: truncated {len(cut_lines):,} of {len(samples):,} samples to the model's "
+            f"{tokenizer.context:,} tokens, the first on line {cut_lines[0]}",
+            HwsimWarning,
+            stacklevel=3,
+        )
+    return TokenDataset.of(samples, None if labels is None else labels[:limit])
+
+
+def _labels(path: Path, rows: Sequence[TextRow], class_names: Sequence[str] | None) -> Labels | None:
+    if all(row.label is None for row in rows):
+        return None
+    lookup = ClassLookup(class_names, (row.label for row in rows if row.label and not row.holds_index))
+    labels = []
+    for row in rows:
+        if not row.label:
+            raise DataError(f"{path}, line {row.line}: the label is missing")
+        labels.append(lookup.index(row.label, f"{path}, line {row.line}"))
+    return np.array(labels, np.int64)

@@ -1,0 +1,98 @@
+"""Turning text into a model's input tensors, by rules that are plain data."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hwsim.errors import ModelError, first_line
+
+Tokens = dict[str, NDArray[Any]]
+_ENCODING_FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
+_PROBES = (("A naïve <b>café</b>, 12.5 km away!",), ("Isn't it  ODD?", "It is."))
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    """`definition` is the text of a tokenizer.json. `context` is the most tokens in a sample, if there is a limit."""
+
+    definition: str = field(repr=False)
+    input_names: tuple[str, ...] = ("input_ids", "attention_mask")
+    context: int | None = None
+    pad_id: int = 0
+    truncation_side: str = "right"
+
+    @classmethod
+    def from_transformers(cls, source: Any, positions: int | None = None) -> Self:
+        """A copy of a Hugging Face tokenizer, checked on probe texts, for a model with this many positions."""
+        names = tuple(source.model_input_names)
+        if not hasattr(source, "backend_tokenizer") or not set(names) <= _ENCODING_FIELDS.keys():
+            raise ModelError(f"{type(source).__name__} cannot be stored as a tokenizer.json")
+        # transformers writes "no limit" as 1e30.
+        context = min((int(n) for n in (source.model_max_length, positions) if n and 0 < n < 1 << 31), default=None)
+        copy = cls(source.backend_tokenizer.to_str(), names, context, source.pad_token_id or 0, source.truncation_side)
+        for texts in _PROBES:
+            expected, (found, _) = source(*texts, truncation=bool(context), max_length=context), copy.encode(*texts)
+            if any(found[name].tolist() != expected.get(name) for name in names):
+                raise ModelError(f"{type(source).__name__} has steps that its tokenizer.json does not hold")
+        return copy
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"input_names": list(self.input_names)}
+
+    @classmethod
+    def from_dict(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(**{**settings, "input_names": tuple(settings["input_names"])})
+
+    def ids(self, text: str) -> NDArray[np.int32]:
+        """Of the text alone: no special tokens are added, and nothing is cut."""
+        return np.array(self._whole.encode(text, add_special_tokens=False).ids, np.int32)
+
+    def encode(self, *texts: str) -> tuple[Tokens, bool]:
+        """One sample's tensors, from a text or a pair, and whether it was cut to fit the context."""
+        parts = [self._whole.encode(text, add_special_tokens=False) for text in texts]
+        lengths = [len(part) for part in parts]
+        whole = sum(lengths) + self._whole.num_special_tokens_to_add(len(parts) == 2)
+        if self.context is not None:
+            # The library pairs every leftover piece of one text with every one of the other, so leave it few.
+            for part, length in zip(parts, lengths, strict=True):
+                part.truncate(self.context + (length > min(lengths)), direction=self.truncation_side)
+        encoding = self._cutting.post_process(*parts)
+        tokens = {name: np.array(getattr(encoding, _ENCODING_FIELDS[name]), np.int32) for name in self.input_names}
+        return tokens, len(encoding) < whole
+
+    def padded(self, texts: Sequence[str | tuple[str, str]]) -> Tokens:
+        """One batch, padded on the right."""
+        samples = [self.encode(*((text,) if isinstance(text, str) else text))[0] for text in texts]
+        shape = len(samples), max(len(sample["input_ids"]) for sample in samples)
+        batch = {name: np.full(shape, self.pad_id * (name == "input_ids"), np.int64) for name in self.input_names}
+        for row, sample in enumerate(samples):
+            for name, values in sample.items():
+                batch[name][row, : len(values)] = values
+        return batch
+
+    @cached_property
+    def _whole(self) -> Any:
+        return self._built()
+
+    @cached_property
+    def _cutting(self) -> Any:
+        backend = self._built()
+        if self.context is not None:
+            backend.enable_truncation(self.context, direction=self.truncation_side)
+        return backend
+
+    def _built(self) -> Any:
+        try:
+            backend = importlib.import_module("tokenizers").Tokenizer.from_str(self.definition)
+        except ImportError as error:
+            raise ModelError('text needs tokenizers; run pip install ".[hf]" in a clone of hwsim') from error
+        except Exception as error:  # The library has no class of its own for errors.
+            raise ModelError(f"cannot read the model's tokenizer: {first_line(error)}") from error
+        backend.no_padding()
+        backend.no_truncation()
+        return backend
