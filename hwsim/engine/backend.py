@@ -10,7 +10,7 @@ from hwsim.engine.grid import Grid
 from hwsim.engine.ports import Reals
 from hwsim.engine.window import Window
 from hwsim.spec import Spec
-from hwsim.spec.sections import Elementwise, Requantize
+from hwsim.spec.sections import Average, Elementwise, Quantizer, Requantize, Sum
 
 STAGES = ("bias", "product", "partial", "accumulator")
 REAL_STAGES = ("bias", "product", "tree", "partial", "accumulator")
@@ -62,6 +62,14 @@ class Term(NamedTuple):
     ratio: Array | float
 
 
+class Codes(NamedTuple):
+    """They stand for (x − zero_point)·unit."""
+
+    x: Array
+    zero_point: int
+    unit: float
+
+
 class Loaded(Protocol):
     """A right operand, ready to meet any number of left ones. Operands are integers of their formats."""
 
@@ -97,8 +105,17 @@ class Backend(Protocol):
     def combine(self, unit: Elementwise, terms: Sequence[Term], offset: Array | float, grid: Grid) -> tuple[Array, int]:
         """The sum of one or two terms of the same shape, and an offset that is shaped like a ratio."""
 
-    def quantize(self, x: Array, grid: Grid) -> tuple[Array, int]:
-        """nearest_even(f32(x·f32(1 / unit))), of float32 numbers that are not NaN."""
+    def quantize(self, x: Array, grid: Grid, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
+        """Of float32 numbers that are not NaN. By default, nearest_even(f32(x·f32(1 / unit)))."""
+
+    def add_offsets(self, x: Array, offsets: Array) -> Array:
+        """f32(f32(x) + offset), of integers and float64 offsets that broadcast against them."""
+
+    def add(self, unit: Elementwise, method: Sum, terms: Sequence[Codes], grid: Grid) -> tuple[Array, int]:
+        """One or two terms of the same shape, by any method but `multiplier`."""
+
+    def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: Grid) -> tuple[Array, int]:
+        """In float32, of sums of distances from a zero point. The counts broadcast against them."""
 
     def function(self, name: str, x: Array) -> Array:
         """This and the rest take and give float32. The rest work along the last axis."""

@@ -10,43 +10,21 @@ from hwsim.arith.buffers import aligned, flat, largest_magnitude
 from hwsim.arith.modes import Rounding
 from hwsim.arith.rounding import signed_range
 from hwsim.arith.threads import over_rows
-from hwsim.engine.backend import Loaded, LoadedReals, Term
+from hwsim.engine import runtimes
+from hwsim.engine.backend import Codes, Loaded, LoadedReals, Term
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import elementwise_settings, requantizer_settings
 from hwsim.engine.operands import Filters, Matrices
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_fast import RealKernels
+from hwsim.engine.rows import Rows
 from hwsim.engine.window import Window
 from hwsim.kernels import floats, output
 from hwsim.spec import Spec
-from hwsim.spec.sections import Elementwise, Method, Requantize
+from hwsim.spec.sections import Average, Elementwise, Method, Quantizer, Requantize, Sum
 
-# Where one setting serves a whole tensor, the tensor is cut into rows of this length.
-_FLAT_COLS = 512
 _ONE, _ZERO = np.array(1), np.array(0)
 _NONE = flat(np.empty(0, np.int64))
-
-
-@dataclass(frozen=True)
-class _Rows:
-    """A tensor seen as rows, so that settings which broadcast against it repeat on each or have their own."""
-
-    shape: tuple[int, ...]
-    count: int
-    cols: int
-    stride: int
-
-    @classmethod
-    def of(cls, x: Array, *settings: Array) -> "_Rows":
-        varied = np.broadcast_shapes(*(setting.shape for setting in settings))
-        by_column = x.ndim > 0 and x.shape[-1] > 1 and np.prod(varied) == np.prod(varied[-1:]) > 1
-        cols = x.shape[-1] if by_column else _FLAT_COLS
-        return cls(x.shape, -(-x.size // cols), cols, 0 if by_column or np.prod(varied) == 1 else cols)
-
-    def spread(self, setting: Array, dtype: type = np.int64) -> Array:
-        if self.stride:
-            return flat(np.broadcast_to(setting, self.shape), dtype)
-        return flat(np.broadcast_to(setting.reshape(-1), self.cols), dtype)
 
 
 def _clamp(grid: Grid) -> output.Clamp:
@@ -122,7 +100,7 @@ class KernelBackend:
             reach += (_magnitude(term.x) + abs(term.zero_point)) * largest_magnitude(multiplier)
         tile = output.tile_shape(self.isa, 64 if reach < 1 << 63 else 128)
 
-        rows = _Rows.of(terms[0].x, *multipliers, offset, shift)
+        rows = Rows.of(terms[0].x, *multipliers, offset, shift)
         common = np.result_type(np.int16, *(term.x for term in terms))
         x = flat(terms[0].x, common)
         other = flat(terms[1].x, common) if len(terms) > 1 else x[:0]
@@ -145,8 +123,33 @@ class KernelBackend:
         )
         return out.reshape(rows.shape), sum(clipped)
 
-    def quantize(self, x: Array, grid: Grid) -> tuple[Array, int]:
-        return _scale_in_float32(x, np.array(1 / grid.unit, np.float32), Rounding.NEAREST_EVEN, _NONE, grid)
+    def quantize(self, x: Array, grid: Grid, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
+        if method is Quantizer.FUSED:
+            return _nearest_codes(runtimes.multiply_add(x, runtimes.reciprocal(grid.unit), _zero_point(grid)), grid)
+        if method is Quantizer.DIVIDE:
+            with np.errstate(over="ignore"):
+                return _nearest_steps(np.asarray(x / runtimes.single(grid.unit)), 1.0, grid)
+        return _nearest_steps(x, 1 / grid.unit, grid)
+
+    def add_offsets(self, x: Array, offsets: Array) -> Array:
+        return runtimes.multiply_add(x, 1.0, offsets)
+
+    def add(self, unit: Elementwise, method: Sum, terms: Sequence[Codes], grid: Grid) -> tuple[Array, int]:
+        if method is Sum.DEQUANTIZED:
+            return _nearest_steps(runtimes.dequantized_sum(terms), runtimes.reciprocal(grid.unit), grid)
+        if method is Sum.FUSED:
+            return _nearest_codes(runtimes.fused_sum(terms, grid), grid)
+        multipliers, shift = runtimes.ratio_multipliers(unit, terms, grid)
+        scaled = [Term(term.x, term.zero_point, m) for term, m in zip(terms, multipliers, strict=True)]
+        return self._rescale(scaled, _ZERO, shift, unit.rounding, _clamp(grid), grid.dtype)
+
+    def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: Grid) -> tuple[Array, int]:
+        own, target, sizes = runtimes.single(unit), runtimes.single(grid.unit), counts.astype(np.float32)
+        if method is Average.FLOAT32:
+            return _nearest_steps(sums, own / (target * sizes), grid)
+        # The ratio may vary, so the exact product is the addend.
+        products = np.asarray(sums.astype(np.float32).astype(np.float64) * (own / target / sizes))
+        return _nearest_codes(runtimes.multiply_add(np.full(sums.shape, _zero_point(grid)), 1.0, products), grid)
 
     def function(self, name: str, x: Array) -> Array:
         number, source, out = floats.FUNCTIONS.index(name), flat(x), np.empty(x.size, np.float32)
@@ -163,8 +166,10 @@ class KernelBackend:
         return _along_rows(floats.normalize, x, x.shape[-1], float(epsilon))
 
 
-def _scale_in_float32(x: Array, scale: Array, rounding: Rounding, noise: Array, grid: Grid) -> tuple[Array, int]:
-    rows, source, clamp = _Rows.of(x, scale), flat(x), _clamp(grid)
+def _scale_in_float32(
+    x: Array, scale: Array, rounding: Rounding, noise: Array, grid: Grid, other_clamp: output.Clamp | None = None
+) -> tuple[Array, int]:
+    rows, source, clamp = Rows.of(x, scale), flat(x), other_clamp or _clamp(grid)
     scales, out = rows.spread(scale, np.float32), aligned(x.size, grid.dtype)
     clipped = over_rows(
         lambda first, end: output.scale_in_float32(
@@ -174,6 +179,21 @@ def _scale_in_float32(x: Array, scale: Array, rounding: Rounding, noise: Array, 
         rows.cols,
     )
     return out.reshape(x.shape), sum(clipped)
+
+
+def _nearest_steps(x: Array, scale: Array | np.float32 | float, grid: Grid) -> tuple[Array, int]:
+    return _scale_in_float32(x, np.asarray(scale, np.float32), Rounding.NEAREST_EVEN, _NONE, grid)
+
+
+def _nearest_codes(x: Array, grid: Grid) -> tuple[Array, int]:
+    """Of floats that already include the zero point."""
+    return _scale_in_float32(
+        x, np.ones((), np.float32), Rounding.NEAREST_EVEN, _NONE, grid, _clamp(grid)._replace(zero_point=0)
+    )
+
+
+def _zero_point(grid: Grid) -> np.float32:
+    return np.float32(grid.zero_point)
 
 
 def _along_rows(kernel: Callable[..., None], x: Array, out_cols: int, *settings: float) -> Array:

@@ -15,9 +15,11 @@ from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.real_result import RealResult
 from hwsim.engine.result import Overflows, Result
+from hwsim.engine.runtimes import divided, product_scale
 from hwsim.errors import HwsimWarning, OperandError
 from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.spec import Spec
+from hwsim.spec.sections import Division
 
 
 class Output(NamedTuple):
@@ -45,8 +47,19 @@ def scale_after_readout(spec: Spec, scale: Array) -> Array:
     return np.asarray(np.ldexp(scale, spec.requantize.readout_shift - spec.fraction_bits.accumulator))
 
 
-def requantize(backend: Backend, result: Result, scale: Array, grid: Grid, draws: Noise) -> Output:
-    """Multiply the result's values by `scale` and round them to the grid's steps."""
+def scale_to_grid(result: Result, left: QTensor, grid: Grid) -> Array:
+    """What takes a layer's values to the grid's steps. Its left operand has one scale."""
+    division = result.spec.requantize.division
+    if division is Division.FLOAT64:
+        return np.asarray(result.scale / grid.unit)
+    own = left.scale.item()
+    return divided(division, product_scale(division, own, np.asarray(result.scale / own)), grid.unit)
+
+
+def requantize(
+    backend: Backend, result: Result, scale: Array, grid: Grid, draws: Noise, offsets: Array | None = None
+) -> Output:
+    """Multiply the result's values by `scale` and round them to the grid's steps. `offsets` join the readout."""
     stage, scale = result.spec.requantize, scale_after_readout(result.spec, scale)
     largest = np.asarray(scale.max(initial=0.0))
     if requantizer_settings(stage, largest)[0] == 0 and largest:  # This also refuses what is too large.
@@ -59,6 +72,8 @@ def requantize(backend: Backend, result: Result, scale: Array, grid: Grid, draws
         return with_axes(x, len(order)).transpose(order)
 
     x, overflows = backend.read_out(stage, in_memory_order(result.registers), in_memory_order(result.output_bias))
+    if offsets is not None:
+        x = backend.add_offsets(x, in_memory_order(offsets))
     is_stochastic = stage.rounding is Rounding.STOCHASTIC
     noise = in_memory_order(draws.of_shape(result.shape)) if is_stochastic else None
     stored, clipped = backend.requantize(stage, x, in_memory_order(scale), grid, noise)

@@ -9,17 +9,16 @@ from typing import Any
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.modes import Rounding
-from hwsim.engine.backend import STAGES, Loaded, LoadedReals, Sums, Term
+from hwsim.engine.backend import STAGES, Codes, Loaded, LoadedReals, Sums, Term
 from hwsim.engine.grid import Grid
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_slow import RealReference
 from hwsim.engine.window import Window
-from hwsim.reference import floats, output
+from hwsim.reference import floats, output, runtimes
 from hwsim.reference.convolution import window_pairs
 from hwsim.reference.dot import Pair, dot
 from hwsim.spec import Spec
-from hwsim.spec.sections import Elementwise, Requantize
+from hwsim.spec.sections import Average, Elementwise, Quantizer, Requantize, Sum
 from hwsim.spec.stages import product_table
 
 _Operands = Callable[..., tuple[Sequence[Pair], tuple[int, int]]]
@@ -127,10 +126,24 @@ class ReferenceBackend:
         results = _each(one, offset, *(part for term in terms for part in (term.x, term.ratio)))
         return _on_grid(results, terms[0].x.shape, grid)
 
-    def quantize(self, x: Array, grid: Grid) -> tuple[Array, int]:
+    def quantize(self, x: Array, grid: Grid, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
         finite = np.clip(x, -_FLOAT32_MAX, _FLOAT32_MAX)
-        results = _each(lambda v: output.scale_in_float32(v, 1 / grid.unit, Rounding.NEAREST_EVEN, 0), finite)
+        results = _each(lambda v: runtimes.quantize(method, v, grid.unit, grid.zero_point), finite)
         return _on_grid(results, x.shape, grid)
+
+    def add_offsets(self, x: Array, offsets: Array) -> Array:
+        return np.array([*map(float, _each(runtimes.add_offset, x, offsets))], np.float32).reshape(x.shape)
+
+    def add(self, unit: Elementwise, method: Sum, terms: Sequence[Codes], grid: Grid) -> tuple[Array, int]:
+        def one(*numbers: int) -> int:
+            codes = [(x, term.zero_point, term.unit) for x, term in zip(numbers, terms, strict=True)]
+            return runtimes.add(unit, method, codes, grid.unit, grid.zero_point)
+
+        return _on_grid(_each(one, *(term.x for term in terms)), terms[0].x.shape, grid)
+
+    def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: Grid) -> tuple[Array, int]:
+        results = _each(lambda x, n: runtimes.average(method, x, n, unit, grid.unit, grid.zero_point), sums, counts)
+        return _on_grid(results, sums.shape, grid)
 
     def function(self, name: str, x: Array) -> Array:
         return _by_row(lambda row: [floats.FUNCTIONS[name](row[0])], x[..., None], 1)[..., 0]

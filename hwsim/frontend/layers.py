@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,21 +12,24 @@ from hwsim.arith.arrays import Array, locate
 from hwsim.engine.convolution import convolution_gemm
 from hwsim.engine.grid import Grid
 from hwsim.engine.matmul import matmul_gemm
+from hwsim.engine.runtimes import product_scale
 from hwsim.engine.window import Window
-from hwsim.errors import ModelError
+from hwsim.errors import ModelError, OperandError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import ScaleRule
 from hwsim.frontend import imported
 from hwsim.frontend.builder import Builder, Value
 from hwsim.frontend.encodings import encoded, rounded_outputs
 from hwsim.frontend.operators import DEQUANTIZERS, arguments, is_float, kind, shape_of
-from hwsim.frontend.weights import quantize_bias, quantize_weights
+from hwsim.frontend.weights import bias_offsets, in_bias_register, quantize_bias, quantize_weights
 from hwsim.graph.layer import Layer
 from hwsim.graph.moves import MOVES
 from hwsim.graph.program import Place, Ref
-from hwsim.spec.sections import BiasPosition, Granularity, ZeroPoints
+from hwsim.spec.sections import BiasMethod, BiasPosition, Division, Granularity, ZeroPoints
 
 _ROWS, _COLUMNS, _WINDOW = (-1,), (-2,), (-3, -2, -1)
+# Anything wider is a grid that stands in for a tensor which the model left in float.
+_WIDEST_OWN_CODES = 16
 Moves = Sequence[tuple[Any, ...]]
 """Operations of `MOVES`, each with its arguments."""
 _NO_MOVES: Moves = ()
@@ -81,18 +85,18 @@ class LayerLowering:
         a, zero, scale = self._activation(
             self.a, _WINDOW, [("unsqueeze", axis) for axis in added], shape[1] * (given["groups"] > 1)
         )
-        filters, bias = self._weights([("reshape", shape)], _WINDOW, scale)
+        filters, sum_scale = self._weights([("reshape", shape)], _WINDOW, scale)
         gemm = convolution_gemm(self.spec, math.prod(shape_of(self.node)) // shape[0], shape, given["groups"])
         layer = Layer(
             "conv",
             gemm.per_sample(self.samples, True),
             self._grid(scale is not None),
-            bias,
+            None,
             (zero, 0),
             window,
             given["groups"],
         )
-        return self._emit(a, filters, layer, [("squeeze", axis) for axis in added])
+        return self._emit(a, filters, self._with_bias(layer, sum_scale), [("squeeze", axis) for axis in added])
 
     def _product(self) -> Value:
         has_bias, turns_b = self.given.get("bias") is not None, kind(self.node) == "linear"
@@ -113,16 +117,15 @@ class LayerLowering:
         b: Ref | QTensor
         if self.kind == "matmul":
             b, b_zero, b_scale = self._activation(self.b, _COLUMNS, b_moves)
-            scale = None if a_scale is None or b_scale is None else np.array(a_scale * b_scale)
-            bias, is_static = self._bias(scale) if has_bias else None, scale is not None
+            scale = None if a_scale is None or b_scale is None else self._sum_scale(a_scale, np.array(b_scale))
         else:
-            b, bias = self._weights(b_moves, _COLUMNS, a_scale)
-            b_zero, is_static = 0, a_scale is not None
+            (b, scale), b_zero = self._weights(b_moves, _COLUMNS, a_scale), 0
         a_shape, b_shape = (
             _apply(moves, np.broadcast_to(0, shape_of(x))).shape for x, moves in ((self.a, a_moves), (self.b, b_moves))
         )
         gemm = matmul_gemm((1, *a_shape), b_shape).per_sample(self.samples, False)
-        return self._emit(a, b, Layer(self.kind, gemm, self._grid(is_static), bias, (a_zero, b_zero)), after)
+        layer = Layer(self.kind, gemm, self._grid(scale is not None), None, (a_zero, b_zero))
+        return self._emit(a, b, self._with_bias(layer, scale), after)
 
     def _grid(self, is_static: bool) -> Grid | None:
         """Dynamic scales are applied in float."""
@@ -177,6 +180,7 @@ class LayerLowering:
     def _weights(
         self, moves: Moves, k_axes: tuple[int, ...], input_scale: float | None
     ) -> tuple[QTensor, Array | None]:
+        """With the accumulators' scale, if that is static."""
         network, has_bias = self.builder.network, self.given.get("bias") is not None
         if self.b in network.codes:
             parts = [_apply(moves, part.numpy()) for part in network.codes[self.b]]
@@ -197,18 +201,58 @@ class LayerLowering:
             if self.spec.zero_points is ZeroPoints.UNSUPPORTED and weights.zero_point.any():
                 raise self.refuse(f"its weights need a zero point in {weights.format}, but zero_points is unsupported")
         outer = weights.scale if weights.block is None else weights.tensor_scale
-        scale = None if input_scale is None else input_scale * outer.reshape(-1)
-        return weights, self._bias(scale) if has_bias else None
+        return weights, None if input_scale is None else self._sum_scale(input_scale, outer.reshape(-1))
+
+    def _sum_scale(self, left: float, right: Array) -> Array:
+        return product_scale(self.spec.requantize.division, left, right)
 
     @property
     def _joins_the_sum(self) -> bool:
         """Whether a bias takes the accumulator's units. If not, it is added to the floats."""
         return self.spec.is_integer or self.spec.bias.position is BiasPosition.FIRST
 
-    def _bias(self, scale: Array | None) -> Array:
-        bias = self._finite(self.given["bias"], "bias").reshape(-1)
-        bias = bias.copy() if scale is None or not self._joins_the_sum else quantize_bias(bias, scale, self.spec)
-        return bias.reshape(-1, 1, 1) if self.kind == "conv" else bias
+    def _with_bias(self, layer: Layer, scale: Array | None) -> Layer:
+        """`scale` is the accumulators'."""
+        if self.given.get("bias") is None:
+            return layer
+        spec, bias = self.spec, self._finite(self.given["bias"], "bias").reshape(-1)
+        shape, is_float_bias = (-1, 1, 1) if self.kind == "conv" else (-1,), spec.bias.method is not BiasMethod.INTEGER
+        if scale is None or not self._joins_the_sum or (is_float_bias and layer.grid is None):
+            return replace(layer, bias=bias.reshape(shape).copy())
+        if spec.is_integer and not is_float_bias and (steps := self._own_bias_steps(scale)) is not None:
+            return replace(layer, bias=in_bias_register(steps, spec).reshape(shape))
+        try:
+            if is_float_bias:
+                return replace(layer, offsets=bias_offsets(bias, scale, spec, self._is_per_channel).reshape(shape))
+            held = quantize_bias(bias, scale, spec)
+        except OperandError as error:
+            raise self.refuse(str(error)) from error
+        return replace(layer, bias=held.reshape(shape), bias_error=self._bias_error(bias, held, scale, layer.grid))
+
+    def _own_bias_steps(self, scale: Array) -> Array | None:
+        """The codes of a bias that came quantized at the accumulators' scale. float32 cannot hold all their bits."""
+        if (parts := self.builder.network.codes.get(self.given["bias"])) is None:
+            return None
+        codes, own, zero = (part.double().numpy().reshape(-1) for part in parts)
+        return codes - zero if np.allclose(own, scale, rtol=2.0**-22, atol=0) else None
+
+    def _bias_error(self, bias: Array, held: Array, scale: Array, grid: Grid | None) -> float:
+        """Nothing where the model has no codes to be compared with, or the spec rounds as a runtime does."""
+        spec = self.spec
+        has_own_codes = self.builder.is_imported and grid is not None and grid.format.bits <= _WIDEST_OWN_CODES
+        if grid is None or not (has_own_codes and spec.is_integer and spec.requantize.division is Division.FLOAT64):
+            return 0.0
+        return float(
+            np.abs(np.ldexp(held.astype(np.float64), -spec.fraction_bits.bias) * scale - bias).mean() / grid.unit
+        )
+
+    @property
+    def _is_per_channel(self) -> bool:
+        """As the model or the spec declares it, even where all channels have the same scale."""
+        if (parts := self.builder.network.codes.get(self.b)) is not None:
+            # A folded constant keeps the name of the operation that made it.
+            return self.b.name.startswith("dequantize_per_channel") or bool(parts[1].min() < parts[1].max())
+        return self.kind != "matmul" and self.spec.weights.granularity is Granularity.CHANNEL
 
     def _emit(self, a: Ref, b: Ref | QTensor, layer: Layer, moves: Moves) -> Value:
         ref = self.builder.emit("layer", self.name, Place.ARRAY, a, b, layer)

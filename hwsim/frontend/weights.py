@@ -3,13 +3,14 @@
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.engine.runtimes import divided
 from hwsim.formats import BlockFormat, QTensor
 from hwsim.formats.qtensor import along_axis
 from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
 from hwsim.formats.scaling import float32_scale
 from hwsim.formats.spans import is_cast, working_magnitude
 from hwsim.spec import Spec
-from hwsim.spec.sections import Granularity
+from hwsim.spec.sections import BiasMethod, Division, Granularity
 
 # As multiples of the largest product of the operand formats.
 _SMALL_BIAS, _LARGEST_BIAS = 1 << 4, 1 << 12
@@ -50,5 +51,18 @@ def quantize_bias(bias: Array, scale: Array, spec: Spec) -> Array:
     """To the nearest unit of the bias register, ties to even. The register's own limit applies as it is loaded."""
     if not spec.is_integer:  # It is rounded to the accumulator as that is loaded.
         return np.asarray(bias.astype(np.float64) / scale)
-    units = np.rint(np.ldexp(bias.astype(np.float64) / scale, spec.fraction_bits.bias))
+    return in_bias_register(divided(spec.requantize.division, bias, scale), spec)
+
+
+def in_bias_register(steps: Array, spec: Spec) -> Array:
+    """From multiples of the accumulator's scale."""
+    units = np.rint(np.ldexp(steps, spec.fraction_bits.bias))
     return np.asarray(np.clip(units, -(2.0**63), np.nextafter(2.0**63, 0)), np.int64)
+
+
+def bias_offsets(bias: Array, scale: Array, spec: Spec, is_per_channel: bool) -> Array:
+    """What a float32 output stage adds to the readout. A fused product is not rounded, and float64 holds it."""
+    steps = divided(Division.FLOAT32, bias, scale)
+    if spec.bias.method is BiasMethod.FUSED and not is_per_channel:
+        steps = bias.astype(np.float64) * divided(Division.FLOAT32, np.ones(1), scale)
+    return np.asarray(np.ldexp(steps, spec.fraction_bits.bias))

@@ -14,6 +14,8 @@ from hwsim.graph.program import Place, Program
 from hwsim.spec import Spec, stages
 from hwsim.spec.sections import BiasPosition, ZeroPoints
 
+_NOTABLE_BIAS_ERROR = 1e-3
+
 
 def check_layer_rules(program: Program) -> None:
     """A pattern that matches nothing is a slip that would otherwise pass for a result."""
@@ -26,6 +28,22 @@ def check_layer_rules(program: Program) -> None:
 
 
 def bias_warnings(program: Program) -> list[str]:
+    return [*_misfit_biases(program), *_coarse_biases(program)]
+
+
+def _coarse_biases(program: Program) -> list[str]:
+    """One line if rounding a quantized model's float biases moves a notable share of some layer's outputs."""
+    worst = max(program.layers, key=lambda node: node.args[2].bias_error, default=None)
+    if worst is None or (error := worst.args[2].bias_error) <= _NOTABLE_BIAS_ERROR:
+        return []
+    return [
+        f"{worst.name}: its float bias is rounded to the accumulator's unit, which moves about {min(error, 1):.2%} "
+        "of its outputs by one code; bias.position: output with requantize.readout_shift: -12 keeps it finer, "
+        "as in the fake-quant preset"
+    ]
+
+
+def _misfit_biases(program: Program) -> list[str]:
     """One line on the layers whose bias does not fit the register that takes it, if there are any."""
     misfits = []
     for node in program.layers:
@@ -88,6 +106,8 @@ def check_same_codes(program: Program, changed: Program) -> None:
             if spec.is_integer
             else None,
             "bias.position": None if spec.is_integer else spec.bias.position,
+            "bias.method": spec.bias.method,
+            "requantize.division": spec.requantize.division,
         }
 
     for node in program.nodes:

@@ -7,13 +7,14 @@ import numpy as np
 from hwsim.arith.arrays import Array, locate, with_axes
 from hwsim.arith.buffers import memory_order
 from hwsim.arith.threads import over_rows
-from hwsim.engine.backend import Term
+from hwsim.engine.backend import Codes, Term
 from hwsim.engine.grid import Grid
 from hwsim.errors import DataError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.quantize import apply_scales, choose_ranges
 from hwsim.formats.scaling import ScaleRule
 from hwsim.graph.step import Step
+from hwsim.spec.sections import Rescale, Sum
 
 
 def unit_of(x: QTensor) -> float:
@@ -40,11 +41,27 @@ def weighted_sum(
     step: Step, tensors: Sequence[QTensor], factors: Sequence[Array | float], offset: Array | float, grid: Grid
 ) -> QTensor:
     """Σ factor·tensor + offset in real terms: a residual add, a change of scale, or an unfolded BatchNorm."""
+    unit = step.spec.elementwise
+    if all(np.ndim(x) == 0 and x == 1 for x in factors) and np.ndim(offset) == 0 and offset == 0:
+        if len(tensors) == 2 and unit.add is not Sum.MULTIPLIER:
+            return _added(step, unit.add, tensors, grid)
+        if len(tensors) == 1 and unit.rescale is Rescale.DEQUANTIZED:
+            return _added(step, Sum.DEQUANTIZED, tensors, grid)
+        if len(tensors) == 1 and unit.rescale is Rescale.QUANTIZER:
+            return quantize(step, dequantize(step, tensors[0]), grid)
     terms = [
         Term(x.stored, x.zero_point.item(), np.float64(1) * factor * unit_of(x) / grid.unit)
         for x, factor in zip(tensors, factors, strict=True)
     ]
     return combine(step, terms, np.float64(1) * offset / grid.unit, grid)
+
+
+def _added(step: Step, method: Sum, tensors: Sequence[QTensor], grid: Grid) -> QTensor:
+    shape = np.broadcast_shapes(*(x.shape for x in tensors))
+    order, back = memory_order(with_axes(max((x.stored for x in tensors), key=np.size), len(shape)))
+    terms = [Codes(np.broadcast_to(x.stored, shape).transpose(order), x.zero_point.item(), unit_of(x)) for x in tensors]
+    stored, step.clipped = step.backend.add(step.spec.elementwise, method, terms, grid)
+    return grid.tensor(stored.transpose(back))
 
 
 def relabel(step: Step, x: QTensor, grid: Grid) -> QTensor:
@@ -66,7 +83,8 @@ def quantize(step: Step, x: Array, grid: Grid) -> QTensor:
     if np.isnan(x.min(initial=0)):
         raise DataError(f"{locate(np.isnan(x), x, 'its input')}, which {grid.format} cannot hold")
     order, back = memory_order(x)
-    stored, step.clipped = step.backend.quantize(x.transpose(order).astype(np.float32, copy=False), grid)
+    floats = x.transpose(order).astype(np.float32, copy=False)
+    stored, step.clipped = step.backend.quantize(floats, grid, step.spec.elementwise.quantize)
     return grid.tensor(stored.transpose(back))
 
 

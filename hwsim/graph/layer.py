@@ -47,6 +47,10 @@ class Layer:
     """On an analog array: some of its calibration operands, from which calibrated ADCs take their ranges."""
     is_sample_major: bool = False
     """Known to have its samples one after the other, so that a batch can key their reads."""
+    offsets: Array | None = None
+    """In place of `bias`, where a float32 output stage adds it: float64, in the units of the readout."""
+    bias_error: float = 0.0
+    """How far rounding an imported model's float bias moves the outputs, in codes, on average."""
 
     @property
     def array_bias(self) -> Array:
@@ -117,7 +121,8 @@ def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Arr
         out = output.to_float32(step.backend, result)
     else:
         noise = layer_noise(step.spec, step.name, step.first_sample)
-        out = output.requantize(step.backend, result, result.scale / layer.grid.unit, layer.grid, noise)
+        scale = output.scale_to_grid(result, a, layer.grid)
+        out = output.requantize(step.backend, result, scale, layer.grid, noise, layer.offsets)
     step.clipped = out.clipped
     step.overflows = Overflows(result.overflows.by_stage | {"readout": out.readout_overflows})
     if layer.float_bias is not None:

@@ -15,6 +15,7 @@ from hwsim.engine.window import Window
 from hwsim.formats import QTensor
 from hwsim.graph.elementwise import combine, unit_of
 from hwsim.graph.step import Step
+from hwsim.spec.sections import Average
 
 Tensor = QTensor | Array
 
@@ -64,6 +65,9 @@ def _addends(x: Tensor) -> Array:
 def _divided(step: Step, x: Tensor, sums: Array, counts: Array | int, grid: Grid | None) -> Tensor:
     if isinstance(x, QTensor):
         assert grid is not None
+        if (method := step.spec.elementwise.average) is not Average.MULTIPLIER:
+            stored, step.clipped = step.backend.average(method, np.asarray(sums), np.asarray(counts), unit_of(x), grid)
+            return grid.tensor(stored)
         return combine(step, [Term(np.asarray(sums), 0, unit_of(x) / grid.unit / counts)], 0.0, grid)
     return np.asarray(sums / counts, np.float32)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array, with_axes
 from hwsim.engine.multipliers import requantizer_settings
-from hwsim.engine.output import scale_after_readout
+from hwsim.engine.output import scale_after_readout, scale_to_grid
 from hwsim.engine.real_result import nearest_start
 from hwsim.engine.result import Overflows
 from hwsim.errors import OperandError, UnknownNameError, suggest
@@ -41,7 +41,10 @@ class LayerTrace:
     weights: QTensor
     """The right operand: (K, N) for a linear layer, OIHW for a convolution, or an activation."""
     bias: Array | None = field(repr=False)
-    """What the array is loaded with, before zero points are folded in; float32 where it is added after the array."""
+    """What the array is loaded with, before zero points are folded in; float32 where it is added after the array.
+
+    Under a float `bias.method`, float64 in the units of the readout.
+    """
     accumulators: Array = field(repr=False)
     """Before the output stage: signed integers in fixed point, and otherwise values."""
     multiplier: Array | None = field(repr=False)
@@ -114,11 +117,12 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     results = [event.step.result for event in events if event.step.result is not None]
     multiplier = shift = None
     if layer.grid is not None and spec.is_integer:
-        scale = scale_after_readout(spec, results[0].scale / layer.grid.unit)
+        scale = scale_after_readout(spec, scale_to_grid(results[0], events[0].args[0], layer.grid))
         multiplier, shift = requantizer_settings(spec.requantize, scale.reshape(-1))
     registers = _joined(events, [result.registers for result in results])
     is_preloaded = layer.bias is not None and layer.bias.dtype == np.float64
     bias = nearest_start(spec, layer.array_bias)[0] if is_preloaded else layer.bias
+    bias = layer.offsets if bias is None else bias
     stages = events[0].step.overflows.by_stage
     return LayerTrace(
         node.name,

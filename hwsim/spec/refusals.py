@@ -8,7 +8,7 @@ from hwsim.formats.spans import is_cast, least_normal
 from hwsim.spec import stages
 from hwsim.spec.analog import Compute
 from hwsim.spec.analog_refusals import analog_refusals
-from hwsim.spec.sections import EXACT, Addend, BiasPosition, Datapath, ZeroPoints
+from hwsim.spec.sections import EXACT, Addend, BiasMethod, BiasPosition, Datapath, Division, Method, ZeroPoints
 
 MAX_ROUNDED_TREE = 1 << 12
 
@@ -36,6 +36,23 @@ def refusals(spec: Datapath) -> Iterator[str]:
         yield from analog_refusals(spec)
     yield from _of_the_fused_unit(spec)
     yield from _of_integers(spec) if stages.is_integer(spec) else _of_reals(spec)
+    if spec.nonlinear.is_integer and not isinstance(spec.outputs.number_format, IntegerFormat):
+        yield f"nonlinear.method: {spec.nonlinear.method} needs an integer outputs.format, not {spec.outputs.format}"
+    if not spec.nonlinear.allow_float:
+        yield from (f"nonlinear.allow_float is false, but {step} computes in float" for step in _float_steps(spec))
+
+
+def _float_steps(spec: Datapath) -> Iterator[str]:
+    if not spec.nonlinear.is_integer:
+        yield "nonlinear.method: float"
+    for section in ("inputs", "outputs"):
+        if not isinstance(getattr(spec, section).number_format, IntegerFormat):
+            yield f"{section}.format: {getattr(spec, section).format}"
+    if spec.inputs.dynamic:
+        yield "inputs.dynamic: true"
+    if not stages.is_integer(spec):
+        yield "a datapath with float registers, wide operands or scales by group"
+    yield from stages.float32_settings(spec)
 
 
 def _of_one_stage(spec: Datapath, stage: str) -> Iterator[str]:
@@ -82,9 +99,14 @@ def _of_integers(spec: Datapath) -> Iterator[str]:
         yield reason
     if spec.product.multiplier and spec.zero_points is ZeroPoints.SUBTRACT:
         yield "a multiplier's table is indexed by codes, so zero_points must be fold or unsupported, not subtract"
+    is_float32_stage = spec.requantize.method is Method.FLOAT32 and spec.bias.position is BiasPosition.OUTPUT
+    if spec.bias.method is not BiasMethod.INTEGER and not is_float32_stage:
+        yield f"bias.method: {spec.bias.method} needs bias.position: output and requantize.method: float32"
 
 
 def _of_reals(spec: Datapath) -> Iterator[str]:
+    if spec.bias.method is not BiasMethod.INTEGER or spec.requantize.division is not Division.FLOAT64:
+        yield "bias.method and requantize.division belong to integer datapaths; here, leave them integer and float64"
     if spec.product.drop_bits or (spec.product.bits and not spec.product.format):
         yield "product.drop_bits and product.bits belong to integer datapaths; here, set product.format"
     if spec.bias.position is BiasPosition.LAST:

@@ -65,6 +65,45 @@ class Method(Choice):
     FLOAT32 = "float32"
 
 
+class Division(Choice):
+    """How a layer's scale and bias are divided by a scale."""
+
+    FLOAT64 = "float64"
+    FLOAT32 = "float32"
+    RECIPROCAL = "reciprocal"
+
+
+class BiasMethod(Choice):
+    INTEGER = "integer"
+    FLOAT32 = "float32"
+    FUSED = "fused"
+
+
+class Quantizer(Choice):
+    RECIPROCAL = "reciprocal"
+    FUSED = "fused"
+    DIVIDE = "divide"
+
+
+class Sum(Choice):
+    MULTIPLIER = "multiplier"
+    FLOAT32_RATIOS = "float32_ratios"
+    DEQUANTIZED = "dequantized"
+    FUSED = "fused"
+
+
+class Rescale(Choice):
+    MULTIPLIER = "multiplier"
+    DEQUANTIZED = "dequantized"
+    QUANTIZER = "quantizer"
+
+
+class Average(Choice):
+    MULTIPLIER = "multiplier"
+    FLOAT32 = "float32"
+    FUSED = "fused"
+
+
 class Granularity(Choice):
     TENSOR = "tensor"
     CHANNEL = "channel"
@@ -242,6 +281,7 @@ class Accumulator(Level):
 class Bias(Section):
     position: Annotated[BiasPosition, BeforeValidator(BiasPosition.parse)] = BiasPosition.FIRST
     bits: Width = 64
+    method: Annotated[BiasMethod, BeforeValidator(BiasMethod.parse)] = BiasMethod.INTEGER
 
 
 class Convolution(Section):
@@ -251,6 +291,7 @@ class Convolution(Section):
 
 class Requantize(Section):
     method: Annotated[Method, BeforeValidator(Method.parse)] = Method.MULTIPLIER
+    division: Annotated[Division, BeforeValidator(Division.parse)] = Division.FLOAT64
     rounding: AnyRounding = Rounding.NEAREST_EVEN
     multiplier_bits: Annotated[int, between(2, 32)] = 32
     shift: Shift | None = None
@@ -273,6 +314,10 @@ class Elementwise(Section):
 
     multiplier_bits: Annotated[int, between(2, 32)] = 23
     rounding: FixedRounding = Rounding.NEAREST_EVEN
+    add: Annotated[Sum, BeforeValidator(Sum.parse)] = Sum.MULTIPLIER
+    rescale: Annotated[Rescale, BeforeValidator(Rescale.parse)] = Rescale.MULTIPLIER
+    average: Annotated[Average, BeforeValidator(Average.parse)] = Average.MULTIPLIER
+    quantize: Annotated[Quantizer, BeforeValidator(Quantizer.parse)] = Quantizer.RECIPROCAL
 
 
 class Datapath(Section):

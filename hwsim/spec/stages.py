@@ -9,7 +9,7 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.formats import BlockFormat, FloatFormat, Format, IntegerFormat, PositFormat
 from hwsim.formats.spans import Span, least_normal, span_of, working_magnitude
-from hwsim.spec.sections import EXACT, BiasPosition, Datapath, Operands
+from hwsim.spec.sections import EXACT, Average, BiasMethod, BiasPosition, Datapath, Method, Operands, Rescale, Sum
 
 MAX_DEPTH_BITS = 24
 # Together with 33-bit operands and any K, this keeps every sum inside the widest integer kernel's 128 bits.
@@ -121,6 +121,19 @@ def is_integer(spec: Datapath) -> bool:
         return True
     fits = max(a.most, b.most) < 1 << 32 and max(spec.accumulator.bits, spec.partial.bits or 0) <= 64
     return fits and misplaced_point(spec) is None
+
+
+def float32_settings(spec: Datapath) -> list[str]:
+    """Those that put a float32 step between one tensor of codes and the next, on an integer datapath."""
+    unit = spec.elementwise
+    settings = (
+        ("requantize.method", spec.requantize.method, (Method.MULTIPLIER,)),
+        ("bias.method", spec.bias.method, (BiasMethod.INTEGER,)),
+        ("elementwise.add", unit.add, (Sum.MULTIPLIER, Sum.FLOAT32_RATIOS)),
+        ("elementwise.rescale", unit.rescale, (Rescale.MULTIPLIER,)),
+        ("elementwise.average", unit.average, (Average.MULTIPLIER,)),
+    )
+    return [f"{key}: {value}" for key, value, in_integers in settings if value not in in_integers]
 
 
 def misplaced_point(spec: Datapath) -> str | None:

@@ -11,7 +11,7 @@ from hwsim.engine.accelerator import backend_named
 from hwsim.engine.analog.ranging import digital_twin
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
-from hwsim.engine.output import scale_after_readout
+from hwsim.engine.output import scale_after_readout, scale_to_grid
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_result import accumulator_codes
 from hwsim.errors import OperandError
@@ -53,7 +53,9 @@ def lowered(trace: LayerTrace) -> Workload:
     tensors, accumulator, scale = {}, accumulator_word(spec), result.scale
     if spec.is_integer:
         tensors["bias"] = per_output(result.output_bias, Word(spec.bias.bits))
-        scale = scale_after_readout(spec, scale if layer.grid is None else scale / layer.grid.unit)
+        scale = scale_after_readout(
+            spec, scale if layer.grid is None else scale_to_grid(result, trace.inputs, layer.grid)
+        )
         stage = requantizer_tensors(spec, scale, layer.grid)
         tensors |= {name: per_output(signal.stored, signal.word) for name, signal in stage.items()}
     else:
@@ -63,6 +65,11 @@ def lowered(trace: LayerTrace) -> Workload:
         tensors["scales"] = as_floats(scale)
     if layer.float_bias is not None:
         tensors["offsets"] = as_floats(layer.float_bias)
+    if layer.offsets is not None:
+        is_single = (layer.offsets == layer.offsets.astype(np.float32)).all()
+        tensors["offsets"] = (
+            as_floats(layer.offsets) if is_single else per_output(layer.offsets.view(np.uint64), PATTERN64)
+        )
 
     one_sample = (shape[0] // len(trace.samples), *shape[1:])
     if spec.is_integer and layer.grid is not None and spec.requantize.rounding is Rounding.STOCHASTIC:

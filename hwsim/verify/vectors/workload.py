@@ -21,7 +21,7 @@ from hwsim.errors import DataError, OperandError
 from hwsim.formats import QTensor
 from hwsim.formats.spans import element_of
 from hwsim.spec import Spec
-from hwsim.spec.sections import BiasPosition
+from hwsim.spec.sections import BiasPosition, Method
 from hwsim.verify.vectors.geometry import Geometry
 from hwsim.verify.vectors.signals import AXES, BY_BLOCK, PATTERN64, RESULTS, Signal
 
@@ -144,6 +144,8 @@ class Workload:
             bias = np.clip(bias, *signed_range(self.spec.bias.bits))
             x = backend.read_out(stage, accumulators.stored.astype(np.int64), bias)[0]
             if grid is not None:
+                if "offsets" in tensors:
+                    x = backend.add_offsets(x, self._offsets(stage.method))
                 draws = tensors["draws"].stored.astype(np.int64) if "draws" in tensors else None
                 return Signal.of(backend.requantize(stage, x, self._scales(), grid, draws)[0], grid.format)
             floats = np.asarray(x * self._scales(), np.float32)
@@ -157,7 +159,16 @@ class Workload:
             return Signal.of_floats(floats)
         if np.isnan(floats).any():
             raise DataError(f"{self.name}: an accumulator is NaN, which {grid.format} cannot hold")
-        return Signal.of(backend.quantize(floats, grid)[0], grid.format)
+        return Signal.of(backend.quantize(floats, grid, self.spec.elementwise.quantize)[0], grid.format)
+
+    def _offsets(self, method: Method) -> Array:
+        """A float bias that joins the readout: float32, or the bits of a float64 where its product is fused."""
+        if method is not Method.FLOAT32:
+            raise OperandError(
+                f"{self.name} has a float bias in its output stage, so requantize.method must be float32"
+            )
+        offsets = self.tensors["offsets"]
+        return offsets.values if offsets.word.format else offsets.stored.astype(np.uint64).view(np.float64)
 
     def _scales(self) -> Array:
         tensors = self.tensors
