@@ -126,7 +126,7 @@ def load_tokenizer(transformers: Any, name: str, module: Any) -> Tokenizer:
     # Without its files, transformers makes up a tokenizer that knows no words.
     if not source.get_vocab().keys() - set(source.all_special_tokens):
         raise ModelError(f"its tokenizer is missing; {advice}")
-    return Tokenizer.from_transformers(source, _positions(module))
+    return Tokenizer.from_transformers(source, _positions(module)).for_model(module.forward)
 
 
 def _positions(module: Any) -> int | None:

@@ -35,7 +35,7 @@ def load_function(path: Path, function_name: str) -> LoadedModel:
     with running(path, ModelError, label):
         loaded = from_program(model) if isinstance(model, ExportedProgram) else LoadedModel(_in_eval(model))
     if isinstance(reader, Tokenizer):
-        return replace(loaded, tokenizer=reader)
+        return replace(loaded, tokenizer=reader.for_model(loaded.module.forward))
     return replace(loaded, preprocess=reader or loaded.preprocess)
 
 

@@ -20,9 +20,14 @@ class Row(NamedTuple):
 
 def split_rows(path: Path, text: str, delimiter: str, quoted: bool, strict: bool = True) -> Iterator[Row]:
     """Each row that holds something, with the line it starts on, and without empty cells at its end."""
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     source = io.StringIO(re.sub(r'" +$', '"', text, flags=re.MULTILINE) if quoted else text)
-    reader = csv.reader(source, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+    reader = csv.reader(
+        source,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=True,
+        strict=strict,
+    )
     line = 1
     try:
         for row in reader:

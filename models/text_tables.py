@@ -84,7 +84,7 @@ def _by_content(path: Path, tops: dict[str, list[Row]], lookup: ClassLookup) -> 
 
 def _refuse_row_numbers(path: Path, labels: Sequence[str]) -> None:
     numbers = list(map(whole_number, labels))
-    if len(numbers) == MAX_TITLE_ROWS and numbers in (list(range(n, n + len(numbers))) for n in (0, 1)):
+    if len(numbers) == MAX_TITLE_ROWS and any(numbers == list(range(n, n + len(numbers))) for n in (0, 1)):
         raise DataError(f"{path}: cannot tell labels from row numbers; head the columns 'label' or 'index', and 'text'")
 
 

@@ -1,8 +1,9 @@
 """Turning text into a model's input tensors, by rules that are plain data."""
 
 import importlib
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -40,6 +41,13 @@ class Tokenizer:
             if any(found[name].tolist() != expected.get(name) for name in names):
                 raise ModelError(f"{type(source).__name__} has steps that its tokenizer.json does not hold")
         return copy
+
+    def for_model(self, forward: Callable[..., Any]) -> Self:
+        """With only the tensors that `forward` names: DistilBERT has BERT's tokenizer, but no token types."""
+        named = inspect.signature(forward).parameters
+        if "input_ids" not in named:
+            raise ModelError("a model that takes text needs an argument called input_ids")
+        return replace(self, input_names=tuple(name for name in self.input_names if name in named))
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self) | {"input_names": list(self.input_names)}
