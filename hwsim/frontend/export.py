@@ -38,6 +38,8 @@ def export(model: torch.nn.Module, call: Call) -> ExportedProgram:
                     return decompose(program)
         try:
             return decompose(_export(model, call, 0))
+        except ModelError:  # An importer's own refusal.
+            raise
         except Exception as error:
             raise ModelError(_explain(model, call, error)) from error
 
@@ -95,8 +97,11 @@ def _refuse_unconverted(model: torch.nn.Module) -> None:
     if not isinstance(model, torch.nn.Module):
         raise ModelError(f"compile takes a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
     for name, module in model.named_modules():
-        if any(base.__name__ in ("FakeQuantizeBase", "ObserverBase") for base in type(module).__mro__):
-            raise ModelError(f"{name} is an observer or fake quantizer; finish the PT2E flow with convert_pt2e first")
+        if any(base.__name__ == "ObserverBase" for base in type(module).__mro__):
+            raise ModelError(
+                f"{name} is an observer, so the model is not quantized yet; "
+                "finish its flow with convert, convert_fx or convert_pt2e first"
+            )
 
 
 def _as_float32(model: torch.nn.Module) -> torch.nn.Module:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from hwsim.errors import ModelError
+from hwsim.frontend.inheritance import inherit_grids
 from hwsim.frontend.naming import module_path
 from hwsim.frontend.network import Network, evaluate
 from hwsim.frontend.operators import (
@@ -31,6 +32,9 @@ from hwsim.frontend.operators import (
 aten = torch.ops.aten
 # A constant past this is a mask, which no integer grid can hold beside the numbers that it masks.
 _MASK_SIZE = 1e4
+# Factors whose product is this near 1 differ only by float32's rounding.
+_CANCELLED = 2.0**-22
+_NO_STEP = torch.ones((), dtype=torch.float64), torch.zeros((), dtype=torch.float64)
 
 
 def simplify(network: Network) -> None:
@@ -58,6 +62,7 @@ def simplify(network: Network) -> None:
         if kind(node) in PRODUCTS and node not in network.constants:
             _fold_affine_into(network, node)
     _remove_dead(network)
+    inherit_grids(network)
 
 
 def _fix_squeezed_axes(node: Node) -> None:
@@ -166,18 +171,39 @@ def _fold_affine_into(network: Network, layer: Node) -> None:
         )
         return x.reshape(-1).expand(channels) if fits else None
 
-    while (user := only_consumer(layer)) is not None and (parts := affine_parts(network, user)) is not None:
+    # Weight codes cannot take a factor, so steps wait until their factors cancel, as those of a QAT ConvBn do.
+    waiting: list[Node] = []
+    factor, offset = _NO_STEP
+    while (user := only_consumer(waiting[-1] if waiting else layer)) and (parts := affine_parts(network, user)):
         given = arguments(layer)
-        factor, offset = per_channel(parts[1]), per_channel(parts[2])
-        if factor is None or offset is None or (given["bias"] is not None and given["bias"] not in constants):
+        more, added = per_channel(parts[1]), per_channel(parts[2])
+        if more is None or added is None or (given["bias"] is not None and given["bias"] not in constants):
             return
-        if (factor != 1).any():
-            if weights in network.codes:
-                return
+        if given["bias"] in network.codes:
+            return
+        waiting.append(user)
+        factor, offset = factor * more, offset * more + added
+        if weights in network.codes:
+            if ((factor - 1).abs() > _CANCELLED * (len(waiting) > 1)).any():
+                continue
+        elif (factor != 1).any():
             scaled = constants[weights] * factor.reshape(-1, *(1,) * (constants[weights].ndim - 1))
             weights = given["weight"] = network.add_constant(scaled.float(), weights)
+        codes = _added_codes(network, user) if given["bias"] is None and len(waiting) == 1 else None
         bias = offset if given["bias"] is None else constants[given["bias"]] * factor + offset
         given["bias"] = network.add_constant(bias.float(), weights)
+        if codes is not None:
+            network.codes[given["bias"]] = tuple(part.reshape(-1).expand(channels) for part in codes)
         layer.args, layer.kwargs = tuple(given.values()), {}
-        user.replace_all_uses_with(layer)
-        network.graph.erase_node(user)
+        while waiting:
+            step = waiting.pop()
+            step.replace_all_uses_with(layer)
+            network.graph.erase_node(step)
+        factor, offset = _NO_STEP
+
+
+def _added_codes(network: Network, node: Node) -> tuple[Tensor, ...] | None:
+    """Those of a bias that came quantized, if the node just adds it."""
+    if kind(node) != "add" or arguments(node)["alpha"] != 1:
+        return None
+    return next((network.codes[x] for x in node.all_input_nodes if x in network.codes), None)

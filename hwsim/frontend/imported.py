@@ -1,5 +1,6 @@
-"""Scales and codes that a PT2E model brings with it."""
+"""Scales and codes that a quantized model brings with it."""
 
+import math
 import operator
 from collections import deque
 from dataclasses import replace
@@ -13,12 +14,14 @@ from hwsim.engine.grid import Grid
 from hwsim.errors import ModelError
 from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.formats.scaling import ScaleRule
+from hwsim.frontend.folding import affine_parts
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import AFFINE, AVERAGES, CLAMPS, MOVE_NAMES, QUANTIZERS, arguments, consumers, kind
 from hwsim.spec import Spec
 from hwsim.spec.sections import Operands, Tensors, ZeroPoints
 
 _FINE_FORMAT, _FINE_BITS = IntegerFormat(32), 12
+_MOST_GAIN_BITS = 6
 _INTEGER_OPS = AFFINE | AVERAGES | CLAMPS | set(MOVE_NAMES) | {"max_pool2d", "cat", "constant_pad_nd"}
 
 
@@ -50,9 +53,13 @@ def refuse_groups(port: Operands, where: str, section: str) -> None:
 def dynamic_rule(chooser: Node, port: Tensors, where: str) -> ScaleRule:
     low, high = chooser.args[1:3]
     fmt = integer_format(port, where, "inputs")
+    is_symmetric = "symmetric" in kind(chooser)
+    # torch's x86 kernels leave the top bit unused.
+    if (low, high) == (0, 127) and fmt.high >= 127 and fmt.bits > 7 and fmt.step == 1 and not is_symmetric:
+        return ScaleRule(IntegerFormat(7, False), symmetric=False)
     if high - low != fmt.high - fmt.low:  # type: ignore[operator]
         raise ModelError(f"{where} quantizes its input to {low}..{high} as it runs, but inputs.format is {fmt}")
-    return ScaleRule(fmt, symmetric="symmetric" in kind(chooser))
+    return ScaleRule(fmt, symmetric=is_symmetric)
 
 
 def static_grid(network: Network, node: Node, preferred: Format) -> Grid | None:
@@ -84,15 +91,24 @@ def refitted(grid: Grid, fmt: IntegerFormat) -> Grid | None:
 
 def fine_grid(network: Network, node: Node) -> Grid | None:
     """For a tensor that the model left in float: 2**12 steps for each of the next quantizer's, in 32 bits."""
-    waiting, seen = deque([node]), set()
+    waiting, seen = deque([(node, 1.0)]), set()
     while waiting:
-        for user in consumers(waiting.popleft()):
+        source, gain = waiting.popleft()
+        for user in consumers(source):
             if (grid := static_grid(network, user, _FINE_FORMAT)) is not None:
-                return replace(Grid.whole(_FINE_FORMAT, 1), scale=grid.unit / (1 << _FINE_BITS))
+                # The bits of a PT2E program stay as they were released.
+                bits = _FINE_BITS + (_bits_of(gain) if str(user.target).startswith("hwsim.") else 0)
+                return replace(Grid.whole(_FINE_FORMAT, 1), scale=math.ldexp(grid.unit, -bits))
             if kind(user) in _INTEGER_OPS and user not in seen:
                 seen.add(user)
-                waiting.append(user)
+                parts = affine_parts(network, user)
+                waiting.append((user, gain * (1 if parts is None else float(parts[1].abs().max()))))
     return None
+
+
+def _bits_of(gain: float) -> int:
+    """An unfolded BatchNorm magnifies the steps before it. A dead channel's huge factor must not clip the others."""
+    return min(math.ceil(math.log2(gain)), _MOST_GAIN_BITS) if gain else 0
 
 
 def imported_weights(parts: list[Array], k_axes: tuple[int, ...], spec: Spec, where: str) -> QTensor:

@@ -8,8 +8,10 @@ from torch.fx import Node
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import CONVOLUTIONS, PRODUCTS, RESHAPES, SOFTMAXES, feeds_softmax, kind
 
-# Pruning, weight norm and parametrizations keep a layer's weights under other names.
-_WEIGHT_SUFFIX = re.compile(r"(\.|^)parametrizations\..*|[._]?weight(_orig|_mask|_g|_v)?$")
+# Pruning, weight norm, parametrizations and torch.ao keep a layer's weights under other names.
+_WEIGHT_SUFFIX = re.compile(
+    r"(\.|^)(parametrizations|_packed_params|_packed_weight_\d+)\..*|[._]?weight(_orig|_mask|_g|_v)?$"
+)
 
 
 def module_path(node: Node) -> str:

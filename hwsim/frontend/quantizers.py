@@ -10,9 +10,17 @@ _STORAGE = (torch.uint8, torch.int8, torch.int16, torch.int32)
 
 @torch.library.custom_op("hwsim::quantize_per_tensor", mutates_args=())
 def quantize_per_tensor(
-    input: Tensor, scale: float, zero_point: int, quant_min: int, quant_max: int, dtype: torch.dtype
+    input: Tensor,
+    scale: float,
+    zero_point: int,
+    quant_min: int,
+    quant_max: int,
+    dtype: torch.dtype,
+    by_reciprocal: bool = False,
 ) -> Tensor:
-    return ((input / scale).round().double() + zero_point).clamp(quant_min, quant_max).to(dtype)
+    """torch.ao multiplies by the scale's reciprocal, which can round a weight near a tie the other way."""
+    steps = input * (1 / scale) if by_reciprocal else input / scale
+    return (steps.round().double() + zero_point).clamp(quant_min, quant_max).to(dtype)
 
 
 @torch.library.custom_op("hwsim::dequantize_per_tensor", mutates_args=())
@@ -26,7 +34,7 @@ def dequantize_per_channel(input: Tensor, scales: Tensor, zero_points: Tensor, a
     return (input.long() - zero_points.reshape(shape)).float() * scales.reshape(shape).float()
 
 
-quantize_per_tensor.register_fake(lambda x, scale, zero, low, high, dtype: torch.empty_like(x, dtype=dtype))
+quantize_per_tensor.register_fake(lambda x, scale, zero, low, high, dtype, *_: torch.empty_like(x, dtype=dtype))
 for _op in (dequantize_per_tensor, dequantize_per_channel):
     _op.register_fake(lambda x, *_: torch.empty_like(x, dtype=torch.float32))
 
@@ -38,8 +46,8 @@ def storage_for(low: int, high: int) -> torch.dtype:
     raise ModelError(f"codes from {low} to {high} need more than 32 bits")
 
 
-def on_grid(x: Tensor, scale: float, zero_point: int, low: int, high: int) -> Tensor:
+def on_grid(x: Tensor, scale: float, zero_point: int, low: int, high: int, by_reciprocal: bool = False) -> Tensor:
     """An activation's nearest values with codes from `low` to `high`, as floats."""
-    codes = quantize_per_tensor(x, scale, zero_point, low, high, storage_for(low, high))
+    codes = quantize_per_tensor(x, scale, zero_point, low, high, storage_for(low, high), by_reciprocal)
     values: Tensor = dequantize_per_tensor(codes, scale, zero_point)
     return values
