@@ -135,7 +135,7 @@ def test_presets_are_listed_and_printed_ready_to_edit(hwsim_cli, folder, tmp_pat
 def test_bad_input_gets_one_line_and_status_2(line, message, hwsim_cli, folder):
     done = hwsim_cli(line)
     assert (done.status, done.out) == (2, "")
-    [said] = (text for text in done.err.splitlines() if text != "building")
+    [said] = (text for text in done.err.splitlines() if not re.fullmatch(r"building|\w+: \d+ of \d+", text))
     assert re.match(f"error: .*{message}", said)
 
 
