@@ -145,10 +145,11 @@ class KernelBackend:
 
     def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: Grid) -> tuple[Array, int]:
         own, target, sizes = runtimes.single(unit), runtimes.single(grid.unit), counts.astype(np.float32)
-        if method is Average.FLOAT32:
-            return _nearest_steps(sums, own / (target * sizes), grid)
+        ratios = own / (target * sizes) if method is Average.FLOAT32 else own / target / sizes
+        if method is not Average.FUSED:
+            return _nearest_steps(sums, ratios, grid)
         # The ratio may vary, so the exact product is the addend.
-        products = np.asarray(sums.astype(np.float32).astype(np.float64) * (own / target / sizes))
+        products = np.asarray(sums.astype(np.float32).astype(np.float64) * ratios)
         return _nearest_codes(runtimes.multiply_add(np.full(sums.shape, _zero_point(grid)), 1.0, products), grid)
 
     def function(self, name: str, x: Array) -> Array:

@@ -62,10 +62,10 @@ def _addends(x: Tensor) -> Array:
     return np.asarray(x.stored - x.zero_point) if isinstance(x, QTensor) else x.astype(np.float64)
 
 
-def _divided(step: Step, x: Tensor, sums: Array, counts: Array | int, grid: Grid | None) -> Tensor:
+def _divided(step: Step, method: Average, x: Tensor, sums: Array, counts: Array | int, grid: Grid | None) -> Tensor:
     if isinstance(x, QTensor):
         assert grid is not None
-        if (method := step.spec.elementwise.average) is not Average.MULTIPLIER:
+        if method is not Average.MULTIPLIER:
             stored, step.clipped = step.backend.average(method, np.asarray(sums), np.asarray(counts), unit_of(x), grid)
             return grid.tensor(stored)
         return combine(step, [Term(np.asarray(sums), 0, unit_of(x) / grid.unit / counts)], 0.0, grid)
@@ -80,7 +80,8 @@ def average_pool(
     overhang = tuple((0, far[1] - near[1]) for far, near in zip(reach.padding, window.padding, strict=True))
     counts = _reduce_windows(counted[None], replace(window, padding=(overhang[0], overhang[1])), np.add, 0)[0]
     same = counts.flat[0] if (counts == counts.flat[0]).all() else counts
-    return _divided(step, x, _reduce_windows(_addends(x), reach, np.add, 0), divisor or same, grid)
+    sums = _reduce_windows(_addends(x), reach, np.add, 0)
+    return _divided(step, step.spec.elementwise.window_average, x, sums, divisor or same, grid)
 
 
 def _summed(step: Step, addends: Array, axes: Sequence[int]) -> Array:
@@ -99,7 +100,7 @@ def adaptive_average_pool(step: Step, x: Tensor, size: Sequence[int], grid: Grid
     )
     sums = np.block([[_summed(step, addends[..., row, col], (-2, -1)) for col in cols] for row in rows])
     counts = np.array([[(row.stop - row.start) * (col.stop - col.start) for col in cols] for row in rows])
-    return _divided(step, x, sums, counts, grid)
+    return _divided(step, step.spec.elementwise.average, x, sums, counts, grid)
 
 
 def reduce_sum(step: Step, x: Tensor, axes: Sequence[int], keepdims: bool, mean: bool, grid: Grid | None) -> Tensor:
@@ -107,4 +108,4 @@ def reduce_sum(step: Step, x: Tensor, axes: Sequence[int], keepdims: bool, mean:
     sums = _summed(step, np.asarray(x) if is_counting else _addends(x), axes)
     sums = sums if keepdims else sums.squeeze(tuple(axes))
     count = int(np.prod([x.shape[axis] for axis in axes])) if mean else 1
-    return sums if is_counting else _divided(step, x, sums, count, grid)
+    return sums if is_counting else _divided(step, step.spec.elementwise.average, x, sums, count, grid)

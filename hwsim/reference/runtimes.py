@@ -57,7 +57,10 @@ def add(unit: Elementwise, method: Sum, codes: Sequence[Code], scale: float, zer
 
 def average(method: Average, total: int, count: int, own_scale: float, scale: float, zero_point: int) -> int:
     """`total` sums the codes' distances from their zero point."""
-    if method is Average.FUSED:
+    if method is Average.FLOAT32:
+        ratio = _f32(_f32(own_scale) / _f32(_f32(scale) * _f32(count)))
+    else:
         ratio = _f32(divided(Division.FLOAT32, own_scale, scale) / _f32(count))
+    if method is Average.FUSED:
         return _nearest(_f32(_f32(total) * ratio + _f32(zero_point))) - zero_point
-    return _nearest(_f32(_f32(total) * _f32(_f32(own_scale) / _f32(_f32(scale) * _f32(count)))))
+    return _nearest(_f32(_f32(total) * ratio))

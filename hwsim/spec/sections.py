@@ -101,6 +101,7 @@ class Rescale(Choice):
 class Average(Choice):
     MULTIPLIER = "multiplier"
     FLOAT32 = "float32"
+    QUOTIENTS = "quotients"
     FUSED = "fused"
 
 
@@ -317,6 +318,7 @@ class Elementwise(Section):
     add: Annotated[Sum, BeforeValidator(Sum.parse)] = Sum.MULTIPLIER
     rescale: Annotated[Rescale, BeforeValidator(Rescale.parse)] = Rescale.MULTIPLIER
     average: Annotated[Average, BeforeValidator(Average.parse)] = Average.MULTIPLIER
+    window_average: Annotated[Average, BeforeValidator(Average.parse)] = Average.MULTIPLIER
     quantize: Annotated[Quantizer, BeforeValidator(Quantizer.parse)] = Quantizer.RECIPROCAL
 
 

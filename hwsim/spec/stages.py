@@ -132,6 +132,7 @@ def float32_settings(spec: Datapath) -> list[str]:
         ("elementwise.add", unit.add, (Sum.MULTIPLIER, Sum.FLOAT32_RATIOS)),
         ("elementwise.rescale", unit.rescale, (Rescale.MULTIPLIER,)),
         ("elementwise.average", unit.average, (Average.MULTIPLIER,)),
+        ("elementwise.window_average", unit.window_average, (Average.MULTIPLIER,)),
     )
     return [f"{key}: {value}" for key, value, in_integers in settings if value not in in_integers]
 

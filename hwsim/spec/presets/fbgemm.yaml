@@ -1,4 +1,5 @@
-# The arithmetic of PyTorch's fbgemm and x86 engines. docs/runtimes.md has the formulas, and what does not match.
+# The arithmetic of PyTorch's fbgemm engine, and of its x86 engine but for convolutions on a CPU with VNNI.
+# docs/runtimes.md has the formulas, and what does not match.
 version: 1
 name: fbgemm
 description: PyTorch's fbgemm engine; bias, scale and adds in float32
@@ -25,4 +26,5 @@ elementwise:
   quantize: fused
   add: dequantized
   average: fused
+  window_average: quotients
   rescale: dequantized

@@ -23,4 +23,5 @@ elementwise:
   quantize: divide
   add: fused
   average: float32
+  window_average: float32
   rescale: quantizer

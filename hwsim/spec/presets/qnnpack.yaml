@@ -24,4 +24,5 @@ elementwise:
   add: float32_ratios
   rounding: nearest_away
   average: float32
+  window_average: float32
   rescale: dequantized
