@@ -9,26 +9,29 @@ from hwsim.models.dataset import Dataset
 from hwsim.models.exported import load_pt2
 from hwsim.models.hugging_face import load_hugging_face
 from hwsim.models.loaded import LoadedModel
+from hwsim.models.onnx_file import load_onnx
 from hwsim.models.preprocess import Preprocess
 from hwsim.models.python_file import load_function
 from hwsim.models.zoo import BUILTIN, DIGIT_NAMES, DIGIT_SHAPE, load_builtin, load_digits
 
 __all__ = ["LoadedModel", "load_model"]
 
-_FORMS = "a built-in name, a Hugging Face owner/name or folder, file.py:function, a .pt2 file or a saved program"
+_FORMS = (
+    "a built-in name, a Hugging Face owner/name or folder, file.py:function, a .pt2 or .onnx file or a saved program"
+)
 _HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)
 _REBUILD = "pass file.py:function, where the function builds the model"
 _CHECKPOINT = f"is a checkpoint; {_REBUILD} and loads it, or a .pt2 file from torch.export.save"
-_OTHER_RUNTIME = f"is not a PyTorch model; {_REBUILD}, or a .pt2 file from torch.export.save"
+_OTHER_RUNTIME = f"is for another runtime; {_REBUILD}, an .onnx file, or a .pt2 file"
 _ADVICE = {
     **dict.fromkeys([".pt", ".pth", ".ckpt", ".bin", ".pkl"], _CHECKPOINT),
-    **dict.fromkeys([".onnx", ".tflite", ".h5", ".keras", ".pb"], _OTHER_RUNTIME),
+    **dict.fromkeys([".tflite", ".h5", ".keras", ".pb"], _OTHER_RUNTIME),
     ".safetensors": f"holds only weights; pass its Hugging Face folder, or {_REBUILD.removeprefix('pass ')}",
 }
 
 
 def load_model(name: str) -> LoadedModel:
-    """A built-in model, a Hugging Face id or folder, `file.py:function` or a .pt2 file.
+    """A built-in model, a Hugging Face id or folder, an .onnx file, `file.py:function` or a .pt2 file.
 
     The last two run code. Only a name of the form owner/name that is not a path reaches the network.
     """
@@ -48,6 +51,8 @@ def load_model(name: str) -> LoadedModel:
         raise ModelError(f"name the function that builds the model, as in {name.removesuffix(':')}:build")
     if suffix == ".pt2":
         return load_pt2(_existing(location))
+    if suffix == ".onnx":
+        return load_onnx(_existing(location))
     if suffix in _ADVICE:
         raise ModelError(f"{name} {_ADVICE[suffix]}")
     if os.path.exists(location):

@@ -1,0 +1,154 @@
+"""Operators on single elements, and reductions."""
+
+import math
+from collections.abc import Callable
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hwsim.frontend.importers.onnx.files import numpy_type
+from hwsim.frontend.importers.onnx.layout import flatten
+from hwsim.frontend.importers.onnx.nodes import MICROSOFT, Node, operator, torch_type
+
+_WITHOUT_SETTINGS: dict[str, Callable[..., Tensor]] = {
+    "Abs": torch.abs,
+    "Add": torch.add,
+    "And": torch.bitwise_and,
+    "Ceil": torch.ceil,
+    "Cos": torch.cos,
+    "Div": lambda x, y: x / y if x.is_floating_point() else torch.div(x, y, rounding_mode="trunc"),
+    "Equal": torch.eq,
+    "Erf": torch.erf,
+    "Exp": torch.exp,
+    "Floor": torch.floor,
+    "Greater": torch.gt,
+    "GreaterOrEqual": torch.ge,
+    "HardSwish": functional.hardswish,
+    "IsNaN": lambda x: x != x,
+    "Less": torch.lt,
+    "LessOrEqual": torch.le,
+    "Log": torch.log,
+    "Max": lambda *parts: reduce(torch.maximum, parts),
+    "Mean": lambda *parts: reduce(torch.add, parts) / len(parts),
+    "Min": lambda *parts: reduce(torch.minimum, parts),
+    "Mish": functional.mish,
+    "Mul": torch.mul,
+    "Neg": torch.neg,
+    "Not": torch.bitwise_not,
+    "Or": torch.bitwise_or,
+    "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
+    "Reciprocal": torch.reciprocal,
+    "Relu": torch.relu,
+    "Round": torch.round,
+    "Sigmoid": torch.sigmoid,
+    "Sign": torch.sign,
+    "Sin": torch.sin,
+    "Softplus": functional.softplus,
+    "Sqrt": torch.sqrt,
+    "Sub": torch.sub,
+    "Sum": lambda *parts: reduce(torch.add, parts),
+    "Tanh": torch.tanh,
+    "Where": torch.where,
+    "Xor": torch.bitwise_xor,
+    f"{MICROSOFT}.BiasGelu": lambda x, bias: functional.gelu(x + bias),
+    f"{MICROSOFT}.FastGelu": lambda *parts: functional.gelu(reduce(torch.add, parts), approximate="tanh"),
+    f"{MICROSOFT}.Gelu": functional.gelu,
+}
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "ReduceL2": lambda x, axes, keep: (x * x).sum(axes, keep).sqrt(),
+    "ReduceMax": torch.amax,
+    "ReduceMean": torch.mean,
+    "ReduceMin": torch.amin,
+    "ReduceProd": lambda x, axes, keep: reduce(lambda y, axis: y.prod(axis, keep), sorted(axes, reverse=True), x),
+    "ReduceSum": torch.sum,
+}
+
+
+def _apply(function: Callable[..., Tensor], node: Node) -> Tensor:
+    return function(*node.tensors())
+
+
+def _reduce(function: Callable[..., Tensor], node: Node) -> Tensor:
+    x, axes = node.tensor(), node.numbers(1, "axes")
+    if not axes:
+        node.choice("noop_with_empty_axes", 0)
+    return function(x, [axis % x.ndim for axis in axes or range(x.ndim)], bool(node.get("keepdims", 1)))
+
+
+def _place_of(function: Callable[..., Tensor], node: Node) -> Tensor:
+    node.choice("select_last_index", 0)
+    return function(node.tensor(), node.get("axis", 0), bool(node.get("keepdims", 1)))
+
+
+def _along_axis(function: Callable[..., Tensor], node: Node) -> Tensor:
+    """Before opset 13, the softmaxes take all axes from theirs on as one."""
+    x, is_old = node.tensor(), node.step.opset < 13
+    axis = node.get("axis", 1 if is_old else -1) % x.ndim
+    return function(flatten(node), -1).reshape(x.shape) if is_old and axis < x.ndim - 1 else function(x, axis)
+
+
+for _op, _function in _WITHOUT_SETTINGS.items():
+    operator(_op)(partial(_apply, _function))
+for _op, _function in _REDUCTIONS.items():
+    operator(_op, "axes keepdims noop_with_empty_axes")(partial(_reduce, _function))
+operator("ArgMax", "axis keepdims select_last_index")(partial(_place_of, torch.argmax))
+operator("ArgMin", "axis keepdims select_last_index")(partial(_place_of, torch.argmin))
+operator("Softmax", "axis")(partial(_along_axis, torch.softmax))
+operator("LogSoftmax", "axis")(partial(_along_axis, torch.log_softmax))
+operator("Cast", "to saturate round_mode")(lambda node: node.tensor().to(torch_type(numpy_type(node["to"]))))
+operator("CastLike", "saturate round_mode")(lambda node: node.tensor().to(node.tensor(1).dtype))
+operator("Mod", "fmod")(lambda node: (torch.fmod if node.get("fmod") else torch.remainder)(*node.tensors()))
+operator("LeakyRelu", "alpha")(lambda node: functional.leaky_relu(node.tensor(), node.get("alpha", 0.01)))
+operator("Elu", "alpha")(lambda node: functional.elu(node.tensor(), node.get("alpha", 1.0)))
+
+
+@operator("Gelu", "approximate")
+def _gelu(node: Node) -> Tensor:
+    return functional.gelu(node.tensor(), approximate=node.choice("approximate", "none", "tanh"))
+
+
+def _swish(default: float, node: Node) -> Tensor:
+    x, alpha = node.tensor(), node.get("alpha", default)
+    return functional.silu(x) if alpha == 1 else x * torch.sigmoid(x * alpha)
+
+
+operator("Swish", "alpha")(partial(_swish, 1.0))
+operator(f"{MICROSOFT}.QuickGelu", "alpha")(partial(_swish, 1.702))
+
+
+@operator("HardSigmoid", "alpha beta")
+def _hard_sigmoid(node: Node) -> Tensor:
+    return (node.tensor() * node.get("alpha", 0.2) + node.get("beta", 0.5)).clamp(0, 1)
+
+
+def _number_if_known(node: Node, index: int) -> Any:
+    """The lowering recognizes a clamp or a power by plain numbers."""
+    value = node.values[index] if node.has(index) else None
+    return value.item() if isinstance(value, np.ndarray) and value.size == 1 else node.optional(index)
+
+
+@operator("Clip")
+def _clip(node: Node) -> Tensor:
+    x, low, high = node.tensor(), _number_if_known(node, 1), _number_if_known(node, 2)
+    if isinstance(low, Tensor) or isinstance(high, Tensor):
+        return x.clamp(node.optional(1), node.optional(2))
+    low, high = (None if end is None or abs(end) == math.inf else end for end in (low, high))
+    return x if low is None and high is None else x.clamp(low, high)
+
+
+@operator("Pow")
+def _power(node: Node) -> Tensor:
+    x = node.tensor()
+    return torch.pow(x, _number_if_known(node, 1)).to(x.dtype)
+
+
+@operator("CumSum", "exclusive reverse")
+def _cumulative_sum(node: Node) -> Tensor:
+    node.choice("exclusive", 0)
+    node.choice("reverse", 0)
+    x = node.tensor()
+    return x.cumsum(node.number(1)).to(x.dtype)

@@ -1,0 +1,90 @@
+"""Reading an ONNX file and its tensors, trusting none of the sizes and paths in it."""
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto, numpy_helper
+
+from hwsim.arith.arrays import Array
+from hwsim.errors import FileError, ModelError, first_line
+
+_LARGEST_MESSAGE = 1 << 31
+_FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+
+
+def load_proto(source: Any) -> tuple[ModelProto, Path | None]:
+    """From a path, a ModelProto or qonnx's ModelWrapper. The path comes back too, to find external data by."""
+    if not isinstance(source, str | os.PathLike):
+        model = getattr(source, "model", source)
+        if not isinstance(model, ModelProto):
+            raise ModelError(f"an ONNX model is a path, a ModelProto or a ModelWrapper, not {type(source).__name__}")
+        return _complete(model, "the ModelProto"), None
+    path = Path(os.path.expanduser(source))
+    if not os.path.isfile(path):
+        raise FileError(f"there is no file '{source}'")
+    try:
+        if path.stat().st_size >= _LARGEST_MESSAGE:
+            raise ModelError(f"{path} is not an ONNX model: those stay under 2 GiB, with external data beside them")
+        return _complete(ModelProto.FromString(path.read_bytes()), str(path)), path
+    except OSError as error:
+        raise FileError(f"cannot read {path}: {error.strerror}") from error
+    except DecodeError as error:
+        raise ModelError(f"{path} is not an ONNX model, or is truncated or damaged") from error
+
+
+def _complete(model: ModelProto, name: str) -> ModelProto:
+    """A file that was cut between two fields still parses."""
+    if not (model.graph.output and model.opset_import):
+        raise ModelError(f"{name} is not an ONNX model, or is truncated: it lacks a graph with outputs, or an opset")
+    if model.graph.sparse_initializer:
+        raise ModelError(f"{name} has sparse initializers; save them as dense ones")
+    return model
+
+
+def numpy_type(element_type: int) -> np.dtype[Any]:
+    """Every ordinary float becomes float32. Integers keep their type, since it gives a quantizer's range."""
+    if element_type in _FLOATS:
+        return np.dtype(np.float32)
+    name = TensorProto.DataType.Name(element_type) if element_type in TensorProto.DataType.values() else element_type
+    if name != "BOOL" and "INT" not in str(name):
+        raise ModelError(f"the element type {name} is not supported")
+    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+
+
+def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:
+    try:
+        dtype = numpy_type(tensor.data_type)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data = _external_bytes(tensor, model_path)
+            tensor = TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=data)
+        # At most four elements share a byte.
+        if min(tensor.dims, default=0) < 0 or math.prod(tensor.dims) > 4 * tensor.ByteSize():
+            raise ModelError(f"it claims the shape {tuple(tensor.dims)}, but holds too little data for that")
+        return np.array(numpy_helper.to_array(tensor), dtype)
+    except (ModelError, ValueError, TypeError, OSError) as error:
+        raise ModelError(f"cannot read the ONNX tensor {tensor.name!r}: {first_line(error)}") from error
+
+
+def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location = entries.get("location", "")
+    if model_path is None:
+        raise ModelError(f"its data is in the file {location!r}; pass the model's path, so that it can be found")
+    file = Path(os.path.realpath(model_path.parent / location))
+    # In a download cache, the model and its data are both links into one other folder.
+    if not any(file.is_relative_to(folder) for folder in (model_path.parent.resolve(), model_path.resolve().parent)):
+        raise ModelError(f"its external data {location!r} lies outside the model's folder")
+    if not file.is_file():
+        raise ModelError(f"its external data {location!r} is missing from the model's folder")
+    size, offset = file.stat().st_size, int(entries.get("offset", 0))
+    length = int(entries.get("length", size - offset))
+    if min(offset, length) < 0 or offset + length > size:
+        raise ModelError(f"its external data {location!r} is truncated: it has {size:,} bytes of {offset + length:,}")
+    with open(file, "rb") as stream:
+        stream.seek(offset)
+        return stream.read(length)

@@ -1,0 +1,196 @@
+"""Convolutions, matrix products, pools and norms."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hwsim.errors import ModelError
+from hwsim.frontend.importers.onnx.layout import pad_from_itself, pad_with
+from hwsim.frontend.importers.onnx.nodes import Node, operator
+
+WINDOW = "auto_pad dilations kernel_shape pads strides"
+
+
+class _Window(NamedTuple):
+    kernel: list[int]
+    strides: list[int]
+    dilations: list[int]
+    before: list[int]
+    after: list[int]
+
+    @classmethod
+    def of(cls, node: Node, x: Tensor, kernel: Any) -> "_Window":
+        rank = len(kernel)
+        if rank not in (1, 2) or x.ndim != rank + 2:
+            raise ModelError(f"it has a {rank}-D window on a {x.ndim}-D input; only 1-D and 2-D windows are supported")
+        strides, dilations = node.get("strides", [1] * rank), node.get("dilations", [1] * rank)
+        pads, mode = node.get("pads", [0] * 2 * rank), node.choice("auto_pad", "NOTSET", "VALID", *_SAME)
+        window = cls(list(kernel), strides, dilations, pads[:rank], pads[rank:])
+        if mode not in _SAME:
+            return window
+        axes = zip(x.shape[2:], window.spans, strides, strict=True)
+        totals = [max(span - 1 - int((length - 1) % stride), 0) for length, span, stride in axes]
+        less, more = [n // 2 for n in totals], [n - n // 2 for n in totals]
+        return (
+            window._replace(before=less, after=more) if mode == _SAME[0] else window._replace(before=more, after=less)
+        )
+
+    @property
+    def spans(self) -> list[int]:
+        return [(n - 1) * dilation + 1 for n, dilation in zip(self.kernel, self.dilations, strict=True)]
+
+    @property
+    def suits_a_torch_pool(self) -> bool:
+        return self.before == self.after and all(2 * n <= k for n, k in zip(self.before, self.kernel, strict=True))
+
+    def in_two_dimensions(self) -> "_Window":
+        added = 2 - len(self.kernel)
+        return _Window(*([neutral] * added + part for neutral, part in zip((1, 1, 1, 0, 0), self, strict=True)))
+
+
+_SAME = ("SAME_UPPER", "SAME_LOWER")
+
+
+@operator("Conv", f"{WINDOW} group")
+def convolution(node: Node) -> Tensor:
+    x, weights = node.tensor(), node.tensor(1)
+    window = _Window.of(node, x, weights.shape[2:])
+    padding = window.before
+    if window.before != window.after:
+        x, padding = pad_with(x, window.before, window.after), [0] * len(padding)
+    run = torch.conv1d if x.ndim == 3 else torch.conv2d
+    return run(x, weights, node.optional(2), window.strides, padding, window.dilations, node.get("group", 1))
+
+
+@operator("ConvTranspose", f"{WINDOW} group output_padding")
+def _transposed_convolution(node: Node) -> Tensor:
+    node.choice("auto_pad", "NOTSET", "VALID")
+    x, weights = node.tensor(), node.tensor(1)
+    window = _Window.of(node, x, weights.shape[2:])
+    shared = list(map(min, window.before, window.after))
+    run = torch.conv_transpose1d if x.ndim == 3 else torch.conv_transpose2d
+    extra, groups = node.get("output_padding", 0), node.get("group", 1)
+    y = run(x, weights, node.optional(2), window.strides, shared, extra, groups, window.dilations)
+    for axis, (first, last, done) in enumerate(zip(window.before, window.after, shared, strict=True), 2):
+        if first != last:
+            y = y.narrow(axis, first - done, y.shape[axis] - abs(first - last))
+    return y
+
+
+operator("MatMul")(lambda node: node.tensor() @ node.tensor(1))
+operator("Einsum", "equation")(lambda node: torch.einsum(node["equation"], *node.tensors()))
+
+
+@operator("Gemm", "alpha beta transA transB")
+def gemm(node: Node) -> Tensor:
+    a, b, c = node.tensor(), node.tensor(1), node.optional(2)
+    a, b = a.transpose(0, 1) if node.get("transA") else a, b if node.get("transB") else b.transpose(0, 1)
+    alpha, beta = node.get("alpha", 1), node.get("beta", 1)
+    if alpha == beta == 1 and (c is None or c.shape == b.shape[:1]):
+        return functional.linear(a, b, c)
+    product = functional.linear(a, b) if alpha == 1 else functional.linear(a, b) * alpha
+    return product if c is None else product + (c if beta == 1 else c * beta)
+
+
+@operator("Attention", "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision")
+def _attention(node: Node) -> Tensor:
+    node.choice("softcap", 0)
+    if any(map(node.has, range(4, len(node.values)))):
+        raise ModelError("its inputs for a key-value cache are not supported")
+    query, key, value = (node.tensor(index) for index in range(3))
+    if is_flat := query.ndim == 3:
+        query = query.unflatten(-1, (node["q_num_heads"], -1)).transpose(1, 2)
+        key, value = (x.unflatten(-1, (node["kv_num_heads"], -1)).transpose(1, 2) for x in (key, value))
+    mask, is_causal = node.optional(3), bool(node.get("is_causal"))
+    if mask is not None and is_causal:
+        raise ModelError("is_causal is not supported together with a mask")
+    y = functional.scaled_dot_product_attention(
+        query, key, value, mask, 0, is_causal, scale=node.get("scale"), enable_gqa=bool(query.shape[1] != key.shape[1])
+    )
+    return y.transpose(1, 2).flatten(2) if is_flat else y
+
+
+def _pooled(node: Node) -> tuple[Tensor, _Window, bool]:
+    """The input and the window in two dimensions, and whether lengths are rounded up."""
+    x = node.tensor()
+    window = _Window.of(node, x, node["kernel_shape"]).in_two_dimensions()
+    return x if x.ndim == 4 else x.unsqueeze(2), window, bool(node.get("ceil_mode"))
+
+
+@operator("MaxPool", f"{WINDOW} ceil_mode storage_order", keeps_codes=True)
+def _max_pool(node: Node) -> Tensor:
+    x, window, rounds_up = _pooled(node)
+    padding = window.before
+    if not window.suits_a_torch_pool:
+        if rounds_up or max(window.dilations) > 1:
+            raise ModelError("ceil_mode and dilations are not supported together with uneven or wide pads")
+        # A window that reaches into the padding holds the edge too, so copies of that change no maximum.
+        x, padding = pad_from_itself(x, window.before, window.after, "edge"), [0, 0]
+    y = torch.max_pool2d(x, window.kernel, window.strides, padding, window.dilations, rounds_up)
+    return y if len(node["kernel_shape"]) == 2 else y.squeeze(2)
+
+
+@operator("AveragePool", f"{WINDOW} ceil_mode count_include_pad")
+def average_pool(node: Node) -> Tensor:
+    x, window, rounds_up = _pooled(node)
+    node.choice("dilations", [1] * len(node["kernel_shape"]))
+    counts_padding = bool(node.get("count_include_pad"))
+
+    def over_zeros(x: Tensor) -> Tensor:
+        return functional.avg_pool2d(pad_with(x, window.before, window.after), window.kernel, window.strides)
+
+    if window.suits_a_torch_pool:
+        y = functional.avg_pool2d(x, window.kernel, window.strides, window.before, rounds_up, counts_padding)
+    elif rounds_up:
+        raise ModelError("ceil_mode is not supported together with uneven or wide pads")
+    else:
+        y = over_zeros(x) if counts_padding else over_zeros(x) / over_zeros(torch.ones(1, *x.shape[2:]))
+    return y if len(node["kernel_shape"]) == 2 else y.squeeze(2)
+
+
+@operator("GlobalAveragePool")
+def global_average_pool(node: Node) -> Tensor:
+    x = node.tensor()
+    return functional.adaptive_avg_pool2d(x, 1) if x.ndim == 4 else x.mean(list(range(2, x.ndim)), True)
+
+
+@operator("GlobalMaxPool", keeps_codes=True)
+def _global_max_pool(node: Node) -> Tensor:
+    x = node.tensor()
+    return torch.max_pool2d(x, x.shape[2:]) if x.ndim == 4 else x.amax(list(range(2, x.ndim)), True)
+
+
+@operator("BatchNormalization", "epsilon momentum training_mode")
+def _batch_norm(node: Node) -> Tensor:
+    node.choice("training_mode", 0)
+    x, weight, bias, mean, variance = node.tensors()
+    return functional.batch_norm(x, mean, variance, weight, bias, eps=node.get("epsilon", 1e-5))
+
+
+@operator("InstanceNormalization", "epsilon")
+def _instance_norm(node: Node) -> Tensor:
+    x, weight, bias = node.tensors()
+    return torch.group_norm(x, x.shape[1], weight, bias, node.get("epsilon", 1e-5))
+
+
+@operator("GroupNormalization", "epsilon num_groups stash_type")
+def _group_norm(node: Node) -> Tensor:
+    x, weight, bias = node.tensors()
+    return torch.group_norm(x, node["num_groups"], weight, bias, node.get("epsilon", 1e-5))
+
+
+@operator("LayerNormalization", "axis epsilon stash_type")
+def _layer_norm(node: Node) -> Tensor:
+    x = node.tensor()
+    shape = x.shape[node.get("axis", -1) :]
+    weight, bias = (None if part is None else part.expand(shape) for part in (node.tensor(1), node.optional(2)))
+    return torch.layer_norm(x, shape, weight, bias, node.get("epsilon", 1e-5))
+
+
+@operator("RMSNormalization", "axis epsilon stash_type")
+def _rms_norm(node: Node) -> Tensor:
+    x = node.tensor()
+    shape = x.shape[node.get("axis", -1) :]
+    return torch.rms_norm(x, shape, node.tensor(1).expand(shape), node.get("epsilon", 1e-5))

@@ -1,0 +1,177 @@
+"""Operators that make tensors, or move their elements."""
+
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from hwsim.errors import ModelError
+from hwsim.frontend.importers.onnx.nodes import Node, operator, torch_type
+
+_FAR = (1 << 31) - 1
+"""Exporters write "to the end" as the largest int32 or int64."""
+
+operator("Identity", keeps_codes=True)(Node.tensor)
+operator("Concat", "axis")(lambda node: torch.cat(node.tensors(), node["axis"]))
+operator("Tile", keeps_codes=True)(lambda node: node.tensor().repeat(node.numbers(1)))
+
+
+@operator("Dropout", "ratio seed", keeps_codes=True)
+def _dropout(node: Node) -> Tensor:
+    if node.number(2):
+        raise ModelError("it is in training mode; export the model in eval mode")
+    return node.tensor()
+
+
+@operator("Reshape", "allowzero", keeps_codes=True)
+def _reshape(node: Node) -> Tensor:
+    x, shape = node.tensor(), node.numbers(1)
+    if not node.get("allowzero"):
+        shape = [x.shape[axis] if isinstance(n, int) and n == 0 else n for axis, n in enumerate(shape)]
+    return x.reshape(shape)
+
+
+@operator("Flatten", "axis", keeps_codes=True)
+def flatten(node: Node) -> Tensor:
+    x, axis = node.tensor(), node.get("axis", 1)
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+@operator("Transpose", "perm", keeps_codes=True)
+def _transpose(node: Node) -> Tensor:
+    x = node.tensor()
+    return x.permute(node.get("perm", list(reversed(range(x.ndim)))))
+
+
+@operator("Squeeze", "axes", keeps_codes=True)
+def _squeeze(node: Node) -> Tensor:
+    axes = node.numbers(1, "axes")
+    return node.tensor().squeeze(axes) if axes else node.tensor().squeeze()
+
+
+@operator("Unsqueeze", "axes", keeps_codes=True)
+def _unsqueeze(node: Node) -> Tensor:
+    x, axes = node.tensor(), node.numbers(1, "axes")
+    for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
+        x = x.unsqueeze(axis)
+    return x
+
+
+@operator("Expand", keeps_codes=True)
+def _expand(node: Node) -> Tensor:
+    x = node.tensor()
+    return x.expand(torch.broadcast_shapes(x.shape, node.numbers(1)))
+
+
+def slices(node: Node, rank: int) -> tuple[slice, ...]:
+    starts, ends = node.numbers(1), node.numbers(2)
+    axes, strides = node.numbers(3, default=range(len(starts))), node.numbers(4, default=[1] * len(starts))
+    parts = [slice(None)] * rank
+    for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
+        parts[axis] = slice(start, None if isinstance(end, int) and end >= _FAR and stride > 0 else end, stride)
+    return tuple(parts)
+
+
+@operator("Slice", keeps_codes=True)
+def _slice(node: Node) -> Tensor:
+    x = node.tensor()
+    for axis, part in enumerate(slices(node, x.ndim)):
+        if part.step is not None and part.step < 0:
+            last = x.shape[axis] - 1
+            start, end, stride = slice(max(part.start, -last - 1), part.stop, part.step).indices(last + 1)
+            x = torch.ops.aten.slice(x.flip(axis), axis, last - start, last - end, -stride)
+        elif part.step is not None:
+            x = torch.ops.aten.slice(x, axis, part.start, part.stop, part.step)
+    return x
+
+
+@operator("Split", "axis split num_outputs", keeps_codes=True, has_many_outputs=True)
+def _split(node: Node) -> list[Tensor]:
+    x, axis, count = node.tensor(), node.get("axis", 0), len(node.step.outputs)
+    lengths = node.numbers(1, "split") or [(x.shape[axis] + count - 1) // count] * count
+    return [torch.ops.aten.slice(x, axis, end - n, end) for n, end in zip(lengths, accumulate(lengths), strict=True)]
+
+
+@operator("Gather", "axis", keeps_codes=True)
+def _gather(node: Node) -> Tensor:
+    x, indices = node.tensor(), node.value(1)
+    axis = node.get("axis", 0) % x.ndim
+    if isinstance(indices, np.ndarray) and indices.ndim == 0:
+        return x.select(axis, indices.item())
+    return x[(*[slice(None)] * axis, node.tensor(1).long())]
+
+
+@operator("GatherElements", "axis", keeps_codes=True)
+def _gather_elements(node: Node) -> Tensor:
+    x, indices, axis = node.tensor(), node.tensor(1).long(), node.get("axis", 0)
+    return x.gather(axis, torch.where(indices < 0, indices + x.shape[axis], indices))
+
+
+@operator("GatherND", "batch_dims", keeps_codes=True)
+def _gather_nd(node: Node) -> Tensor:
+    node.choice("batch_dims", 0)
+    return node.tensor()[node.tensor(1).unbind(-1)]
+
+
+@operator("DepthToSpace", "blocksize mode", keeps_codes=True)
+def _depth_to_space(node: Node) -> Tensor:
+    x, block = node.tensor(), node["blocksize"]
+    samples, _, height, width = x.shape
+    if node.choice("mode", "DCR", "CRD") == "DCR":
+        x = x.reshape(samples, block, block, -1, height, width).permute(0, 3, 4, 1, 5, 2)
+    else:
+        x = x.reshape(samples, -1, block, block, height, width).permute(0, 1, 4, 2, 5, 3)
+    return x.reshape(samples, -1, height * block, width * block)
+
+
+def pad_with(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
+    """On the last axes."""
+    ends = [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
+    return functional.pad(x, ends, value=value) if any(ends) else x
+
+
+def pad_from_itself(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str) -> Tensor:
+    """On the last axes, by picking elements, so that codes stay codes."""
+    for axis, first, last in zip(range(x.ndim - len(before), x.ndim), before, after, strict=True):
+        if first or last:
+            length = x.shape[axis]
+            places = torch.arange(-first, length + last)
+            if mode == "reflect":
+                places = length - 1 - (places.remainder(max(2 * length - 2, 1)) - length + 1).abs()
+            x = x.index_select(axis, places.remainder(length) if mode == "wrap" else places.clamp(0, length - 1))
+    return x
+
+
+@operator("Pad", "mode")
+def _pad(node: Node) -> Tensor:
+    x, pads = node.tensor(), node.numbers(1)
+    before, after, axes = [0] * x.ndim, [0] * x.ndim, node.numbers(3, default=range(x.ndim))
+    for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        before[axis], after[axis] = first, last
+    mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
+    if mode == "constant":
+        return pad_with(x, before, after, node.number(2, default=0))
+    return pad_from_itself(x, before, after, mode)
+
+
+@operator("Trilu", "upper")
+def _triangle(node: Node) -> Tensor:
+    x, diagonal = node.tensor(), node.number(1, default=0)
+    return x.triu(diagonal) if node.get("upper", 1) else x.tril(diagonal)
+
+
+@operator("ConstantOfShape", "value")
+def _constant_of_shape(node: Node) -> Tensor:
+    value = node.get("value", np.zeros(1, np.float32))
+    return torch.full(node.numbers(0), value.item(), dtype=torch_type(value.dtype))
+
+
+@operator("Range")
+def _range(node: Node) -> Tensor:
+    ends: list[Any] = [node.number(index) for index in range(3)]
+    return torch.arange(*ends, dtype=torch_type(node.array(0).dtype))

@@ -1,0 +1,92 @@
+"""An ONNX graph as a torch module."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from hwsim.errors import OperandError
+from hwsim.frontend.importers.onnx.graph import Graph
+from hwsim.frontend.importers.onnx.nodes import Node, Value, as_tensor, for_torch
+from hwsim.frontend.importers.onnx.steps import run_step
+
+# `naming` calls a layer after its weights unless they have this name, which PT2E gives them.
+_BUFFER = "_frozen_param{}"
+
+
+class _Scope(nn.Module):
+    """torch.export records the path of the module that an operation runs in, and that becomes its name."""
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+
+class OnnxModule(nn.Module):
+    """Interprets the graph with torch's operations and `frontend.quantizers`."""
+
+    example_inputs: tuple[Tensor, ...] | None = None
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self._onnx = graph
+        for number, array in enumerate(graph.constants.values()):
+            self.register_buffer(_BUFFER.format(number), torch.from_numpy(for_torch(array)))
+        for step in graph.steps:
+            self._scope(step.path)
+        self.training = False
+
+    def _scope(self, path: str) -> nn.Module:
+        """Not through attributes, since a node may be called `type` or `to`."""
+        scope: Any = self
+        for part in filter(None, path.split(".")):
+            if part not in scope._modules:
+                scope._modules[part] = _Scope().eval()
+            scope = scope._modules[part]
+        found: nn.Module = scope
+        return found
+
+    @property
+    def graph(self) -> fx.Graph:
+        """A fixed batch size, stated as an exported module states it, so that compiling feeds it such batches."""
+        graph, first = fx.Graph(), self._onnx.ports[0]
+        if first.shape and first.shape[0]:
+            graph.placeholder("batch").meta["val"] = torch.empty(first.shape[0], device="meta")
+        return graph
+
+    def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        graph = self._onnx
+        values: dict[str, Value] = dict(graph.constants)
+        held = {id(x): getattr(self, _BUFFER.format(number)) for number, x in enumerate(graph.constants.values())}
+        for port, x in zip(graph.ports, inputs, strict=True):
+            stated = x.shape if port.shape is None else port.shape
+            if len(stated) != x.ndim or any(n is not None and n != m for n, m in zip(stated, x.shape, strict=True)):
+                raise OperandError(f"the ONNX input {port.name!r} has the shape {stated}, not {tuple(x.shape)}")
+            values[port.name] = x if x.dtype == port.dtype else x.to(port.dtype)
+        last_user = {name: step for step in graph.steps for name in step.inputs if name not in graph.outputs}
+        for step in graph.steps:
+            run = partial(run_step, Node(step, [values[name] if name else None for name in step.inputs], held))
+            values |= self._scope(step.path)(run) if step.path else run()
+            for name in step.inputs:
+                if last_user.get(name) is step:
+                    values.pop(name, None)
+        return [as_tensor(values[name]) for name in graph.outputs]
+
+
+def module_with(
+    graph: Graph,
+    signature: inspect.Signature,
+    inputs_of: Callable[[inspect.BoundArguments], Sequence[Tensor]],
+    result_of: Callable[[list[Tensor]], Any],
+) -> OnnxModule:
+    """A module whose `forward` has this signature, which torch.export and `Signature` both read."""
+
+    class Imported(OnnxModule):
+        def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+            return result_of(self.run(inputs_of(signature.bind(*args, **kwargs))))
+
+    own = inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(Imported.forward)["__signature__"] = signature.replace(parameters=[own, *signature.parameters.values()])
+    return Imported(graph)
