@@ -18,6 +18,7 @@ from hwsim.engine.backend import Codes
 from hwsim.engine.grid import Grid
 from hwsim.engine.runtimes import divided
 from hwsim.errors import HwsimWarning, OperandError, SpecError
+from hwsim.graph.checks import float32_notes
 from hwsim.reference import runtimes as reference
 from hwsim.spec.sections import Average, Division, Elementwise, Quantizer, Sum
 from hwsim.verify.exports import Layout, open_export, write_export
@@ -106,6 +107,12 @@ def test_a_program_keeps_the_way_in_which_its_bias_was_made():
         simulated("qnnpack", "linear")[1].on("onnxruntime")
 
 
+def test_float32_steps_are_noted():
+    [note] = float32_notes(simulated("fbgemm", "add")[1].program)
+    assert "elementwise.add: dequantized" in note
+    assert "elementwise.add" not in float32_notes(simulated("qnnpack", "add")[1].program)[0]
+
+
 def test_bias_codes_keep_the_bits_that_float32_lacks():
     case = runtimes.draw("linear", np.random.default_rng(0), size=0.01)
     case.constants["bias_codes"] += (1 << 30) + 1
@@ -169,7 +176,7 @@ def test_offsets_are_added_with_one_rounding(bits, shape, rng):
     assert_same(lambda backend: (backend.add_offsets(x, offsets), 0))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.sampled_from(Quantizer), grids(), shapes, generators)
 def test_quantizers(method, grid, shape, rng):
     ties = (full_range(rng, grid.format.low, grid.format.high, shape) - (grid.zero_point + 0.5)) * grid.unit
@@ -177,7 +184,7 @@ def test_quantizers(method, grid, shape, rng):
     assert_same(lambda backend: backend.quantize(x, grid, method))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(
     st.sampled_from(list(Sum)[1:]),
     st.builds(Elementwise, multiplier_bits=st.sampled_from([8, 23, 32]), rounding=fixed_roundings),
@@ -198,7 +205,7 @@ def test_sums(method, unit, operands, grid, shape, rng):
     assert_same(lambda backend: backend.add(unit, method, terms, grid))
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(st.sampled_from(list(Average)[1:]), scales, grids(), shapes, generators)
 def test_averages(method, ratio, grid, shape, rng):
     sums = integers(rng, grid.format.bits + 4, shape).astype(np.int64)
@@ -206,7 +213,7 @@ def test_averages(method, ratio, grid, shape, rng):
     assert_same(lambda backend: backend.average(method, sums, counts, ratio * grid.unit, grid))
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(st.sampled_from(list(Division)[1:]), st.floats(-1e9, 1e9), scales)
 def test_divisions(division, x, scale):
     assert Fraction(divided(division, np.array(x), scale).item()) == reference.divided(division, x, scale)

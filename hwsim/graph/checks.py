@@ -67,6 +67,13 @@ def _misfit_biases(program: Program) -> list[str]:
     return [f"{first}, and count as overflows{others}" for first in misfits[:1]]
 
 
+def float32_notes(program: Program) -> list[str]:
+    """One line on the settings under which steps from codes to codes, listed as integer ones, compute in float32."""
+    specs = (spec_of(program, node) for node in program.nodes if node.place in (Place.ARRAY, Place.INTEGER))
+    settings = dict.fromkeys(x for spec in specs if spec.is_integer for x in stages.float32_settings(spec))
+    return [f"steps from codes to codes compute in float32 under {', '.join(settings)}"] if settings else []
+
+
 def range_warnings(program: Program) -> list[str]:
     """One line if scales that fill the operands' formats give products that a float register cannot hold."""
     for node in program.layers:

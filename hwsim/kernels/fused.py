@@ -15,7 +15,7 @@ def _sum_to_odd(a: float, b: float) -> float:
     pattern = np.float64(total).view(np.int64)
     is_inexact = np.int64(abs(error) > 0)  # Not after an infinity, which leaves NaN here.
     overshoots = is_inexact & np.int64((error < 0) != (total < 0))
-    return np.int64((pattern - overshoots) | is_inexact).view(np.float64)  # type: ignore[no-any-return]
+    return np.int64((pattern - overshoots) | is_inexact).view(np.float64)
 
 
 @kernel
