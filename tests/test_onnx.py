@@ -54,6 +54,8 @@ UNARY += " Reciprocal Relu Round Sigmoid Sign Sin Softmax Softplus Tanh Shape Si
 UNARY += " GlobalAveragePool GlobalMaxPool ArgMax ArgMin Trilu com.microsoft.Gelu com.microsoft.QuickGelu"
 BINARY = "Add Sub Mul Div Max Min Mean Sum PRelu Equal Greater GreaterOrEqual Less LessOrEqual"
 BINARY += " com.microsoft.BiasGelu com.microsoft.FastGelu"
+FILTERS, COLUMNS, BY_CHANNEL = codes(np.int8, 2, 4, 3, 3), codes(np.int8, 6, 2), np.float32([0.013, 0.021])
+BIAS = np.int32([900, -7000])
 CASES = [
     *(case(op, IMAGE) for op in UNARY.split()),
     *(case(op, IMAGE, floats(6)) for op in BINARY.split()),
@@ -118,9 +120,9 @@ CASES = [
     case("RMSNormalization", ROWS, floats(8), version=23),
     *(case("QuantizeLinear", IMAGE, 0.01, zero) for zero in (None, np.int8(-3), np.int16(9), np.uint16(40000))),
     case("DequantizeLinear", BYTES, 0.1, ZERO),
-    case("QLinearConv", BYTES, 0.1, ZERO, codes(np.int8, 2, 4, 3, 3), np.float32([0.013, 0.021]), np.int8([0, 0]), 0.9, ZERO, np.int32([900, -7000])),
-    case("QLinearMatMul", BYTES, 0.1, ZERO, codes(np.uint8, 6, 2), np.float32([0.013, 0.021]), np.uint8([99, 130]), 0.47, ZERO),
-    case("com.microsoft.QGemm", BYTES[0, 0], 0.1, ZERO, codes(np.int8, 6, 2), 0.013, np.int8(0), np.int32([900, -70]), alpha=0.5),
+    case("QLinearConv", BYTES, 0.1, ZERO, FILTERS, BY_CHANNEL, np.int8([0, 0]), 0.9, ZERO, BIAS),
+    case("QLinearMatMul", BYTES, 0.1, ZERO, codes(np.uint8, 6, 2), BY_CHANNEL, np.uint8([99, 130]), 0.47, ZERO),
+    case("com.microsoft.QGemm", BYTES[0, 0], 0.1, ZERO, COLUMNS, 0.013, np.int8(0), BIAS, alpha=0.5),
     case("com.microsoft.QLinearAdd", BYTES, 0.1, ZERO, codes(np.uint8, 6), 0.0713, np.uint8(3), 0.1531, ZERO),
     case("com.microsoft.QLinearMul", BYTES, 0.1, ZERO, codes(np.uint8, 6), 0.0713, np.uint8(3), 1.531, ZERO),
     case("com.microsoft.QLinearSigmoid", BYTES, 0.05, ZERO, 1 / 256, np.uint8(0)),
@@ -128,7 +130,7 @@ CASES = [
     case("com.microsoft.QLinearSoftmax", BYTES, 0.02, ZERO, 1 / 256, np.uint8(0), axis=-1, opset=13),
     case("com.microsoft.QLinearGlobalAveragePool", BYTES, 0.05, ZERO, 0.0171, ZERO, channels_last=1),
     case("com.microsoft.QLinearAveragePool", BYTES, 0.05, ZERO, 0.0371, ZERO, kernel_shape=[3, 3]),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("model", "x"), CASES, ids=[model.graph.node[0].op_type for model, _ in CASES])

@@ -53,7 +53,8 @@ def numpy_type(element_type: int) -> np.dtype[Any]:
     name = TensorProto.DataType.Name(element_type) if element_type in TensorProto.DataType.values() else element_type
     if name != "BOOL" and "INT" not in str(name):
         raise ModelError(f"the element type {name} is not supported")
-    return np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+    dtype: np.dtype[Any] = onnx.helper.tensor_dtype_to_np_dtype(element_type)
+    return dtype
 
 
 def read_tensor(tensor: TensorProto, model_path: Path | None) -> Array:

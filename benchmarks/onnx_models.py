@@ -1,0 +1,62 @@
+"""ResNet-18 from ONNX Runtime's quantizer beside ONNX Runtime, and Brevitas networks beside Brevitas."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import hwsim
+from benchmarks.common import RESNET, open_photos, photos_folder, print_table
+from hwsim.models.sources import load_model
+from hwsim.models.zoo import load_digits
+from tests.brevitas_models import DigitsNet, changed_weights, differences, trained
+from tests.onnx_models import exported, quantized, session
+
+PHOTOS = 100
+FLOWS = {
+    "QDQ, per channel": ("QDQ", {"per_channel": True}),
+    "QOperator, per channel": ("QOperator", {"per_channel": True}),
+    "QDQ, per tensor": ("QDQ", {}),
+    "QOperator, per tensor": ("QOperator", {}),
+    "QDQ, int8 activations": ("QDQ", {"per_channel": True, "activations": "QInt8"}),
+}
+NETWORKS = {
+    "8 bits, float bias": {"bits": 8},
+    "8 bits, integer bias": {"bits": 8, "integer_bias": True},
+    "4 bits, BatchNorm, float bias": {"bits": 4, "batch_norm": True},
+    "4 bits, BatchNorm, integer bias": {"bits": 4, "batch_norm": True, "integer_bias": True},
+}
+
+
+def beside_onnx_runtime(folder: Path) -> None:
+    model, rows = load_model(RESNET), []
+    calibration, data = open_photos(folder, model)
+    batches = [{"pixels": x} for x, _ in calibration.batches(10)]
+    photos = [x for x, _ in data.take(PHOTOS).batches(10)]
+    in_float = exported(model.module, {"pixels": torch.from_numpy(photos[0][:2])})
+    for flow, (form, options) in FLOWS.items():
+        graph = quantized(in_float, batches, form, **options)
+        runtime, sim = session(graph), hwsim.compile(graph, "onnxruntime")
+        differs = np.concatenate([sim(x).numpy() != runtime.run(None, {"pixels": x})[0] for x in photos])
+        rows.append([flow, f"{differs.size:,}", f"{differs.sum():,}", str(differs.any(axis=1).sum())])
+    print_table(["quantize_static", "output codes", "differing", "photos with a difference"], rows)
+
+
+def beside_brevitas() -> None:
+    training, labels = map(torch.from_numpy, load_digits("calibration"))
+    images, rows = torch.from_numpy(load_digits("test")[0]), []
+    for name, options in NETWORKS.items():
+        torch.manual_seed(0)
+        model = trained(DigitsNet(**options, width=32), training, labels, 100)
+        sims = [hwsim.compile(model, preset, example=images[:2]) for preset in ("int8", "fake-quant")]
+        changed = sum(sum(changed_weights(model, sim, images).values()) for sim in sims)
+        plain, fine = (differences(model, sim, images) for sim in sims)
+        shares = (max((layer.differing / layer.outputs, layer.name) for layer in found) for found in (plain, fine))
+        worst = (f"{share:.4%} {name.partition('.')[0] if share else ''}" for share, name in shares)
+        rows.append([name, str(changed), str(max(layer.largest for layer in plain + fine)), *worst])
+    print_table(["Brevitas", "weight codes changed", "largest difference", "worst layer, int8", "fake-quant"], rows)
+
+
+if __name__ == "__main__":
+    beside_onnx_runtime(photos_folder(__doc__))
+    beside_brevitas()
