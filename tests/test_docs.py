@@ -48,7 +48,8 @@ def test_the_formats_example():
 
 def test_every_key_and_preset_is_documented():
     page = "".join(
-        (ROOT / f"docs/{name}.md").read_text(encoding="utf-8") for name in ("spec", "tensor-cores", "analog")
+        (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
+        for name in ("spec", "tensor-cores", "analog", "integer-only")
     )
     names = [re.sub(r"^(inputs|weights|outputs)\.", "", key) for key in (*datapath_keys(), *preset_names())]
     assert [name for name in names if f"`{name}`" not in page] == []

@@ -338,7 +338,7 @@ WITH_NAN = torch.where(torch.arange(8) == 5, torch.nan, IMAGES)
         (lambda: nn.Linear(8, 8), None, "needs sample inputs"),
         (lambda: nn.Linear(8, 8), ["photo.jpg"], "a batch is a tensor"),
         (lambda: nn.Linear(5, 8), IMAGES, r"itself fails on inputs of shape \(4, 1, 8, 8\)"),
-        (lambda: "resnet", IMAGES, "takes a torch.nn.Module"),
+        (lambda: 18, IMAGES, "takes a torch.nn.Module"),
         (
             lambda: Function(lambda m, x: x if x.sum() > 0 else -x),
             IMAGES,
@@ -348,11 +348,6 @@ WITH_NAN = torch.where(torch.arange(8) == 5, torch.nan, IMAGES)
         (lambda: Function(lambda m, x: x + torch.randn_like(x)), IMAGES, "random numbers"),
         (lambda: Function(lambda m, x: m.fc(x[x[:, 0, 0, 0] > 0]), fc=nn.Linear(8, 8)), IMAGES, "boolean indexing"),
         (lambda: Function(lambda m, x: x.sort()[0]), IMAGES, "aten.sort.* is not supported"),
-        (
-            lambda: nn.Sequential(nn.ConvTranspose2d(1, 2, 3)),
-            IMAGES,
-            "conv_transpose2d.* in 0 .*cannot be mapped",
-        ),
         (lambda: nn.Sequential(nn.Conv3d(1, 2, 1)), IMAGES[:, None], "conv3d.*cannot be mapped"),
         (
             lambda: Function(lambda m, x: m.b(x, x), b=nn.Bilinear(8, 8, 2)),

@@ -27,7 +27,7 @@ _ONE, _ZERO = np.array(1), np.array(0)
 _NONE = flat(np.empty(0, np.int64))
 
 
-def _clamp(grid: Grid) -> output.Clamp:
+def clamp_of(grid: Grid) -> output.Clamp:
     return output.Clamp(grid.zero_point, grid.low, grid.high, *map(int, grid.clips))
 
 
@@ -73,12 +73,12 @@ class KernelBackend:
             return _scale_in_float32(x, multiplier, stage.rounding, draws, grid)
         first_shift = stage.multiplier_bits - 1 if stage.double_rounding else 0
         terms = [Term(x, 0, multiplier)]
-        return self._rescale(terms, _ZERO, shift, stage.rounding, _clamp(grid), grid.dtype, first_shift, draws)
+        return self._rescale(terms, _ZERO, shift, stage.rounding, clamp_of(grid), grid.dtype, first_shift, draws)
 
     def combine(self, unit: Elementwise, terms: Sequence[Term], offset: Array | float, grid: Grid) -> tuple[Array, int]:
         multipliers, constant, shift = elementwise_settings(unit, [term.ratio for term in terms], offset)
         scaled = [term._replace(ratio=m) for term, m in zip(terms, multipliers, strict=True)]
-        return self._rescale(scaled, constant, shift, unit.rounding, _clamp(grid), grid.dtype)
+        return self._rescale(scaled, constant, shift, unit.rounding, clamp_of(grid), grid.dtype)
 
     def _rescale(
         self,
@@ -141,7 +141,7 @@ class KernelBackend:
             return _nearest_codes(runtimes.fused_sum(terms, grid), grid)
         multipliers, shift = runtimes.ratio_multipliers(unit, terms, grid)
         scaled = [Term(term.x, term.zero_point, m) for term, m in zip(terms, multipliers, strict=True)]
-        return self._rescale(scaled, _ZERO, shift, unit.rounding, _clamp(grid), grid.dtype)
+        return self._rescale(scaled, _ZERO, shift, unit.rounding, clamp_of(grid), grid.dtype)
 
     def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: Grid) -> tuple[Array, int]:
         own, target, sizes = runtimes.single(unit), runtimes.single(grid.unit), counts.astype(np.float32)
@@ -170,7 +170,7 @@ class KernelBackend:
 def _scale_in_float32(
     x: Array, scale: Array, rounding: Rounding, noise: Array, grid: Grid, other_clamp: output.Clamp | None = None
 ) -> tuple[Array, int]:
-    rows, source, clamp = Rows.of(x, scale), flat(x), other_clamp or _clamp(grid)
+    rows, source, clamp = Rows.of(x, scale), flat(x), other_clamp or clamp_of(grid)
     scales, out = rows.spread(scale, np.float32), aligned(x.size, grid.dtype)
     clipped = over_rows(
         lambda first, end: output.scale_in_float32(
@@ -189,7 +189,7 @@ def _nearest_steps(x: Array, scale: Array | np.float32 | float, grid: Grid) -> t
 def _nearest_codes(x: Array, grid: Grid) -> tuple[Array, int]:
     """Of floats that already include the zero point."""
     return _scale_in_float32(
-        x, np.ones((), np.float32), Rounding.NEAREST_EVEN, _NONE, grid, _clamp(grid)._replace(zero_point=0)
+        x, np.ones((), np.float32), Rounding.NEAREST_EVEN, _NONE, grid, clamp_of(grid)._replace(zero_point=0)
     )
 
 

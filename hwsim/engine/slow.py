@@ -84,7 +84,7 @@ def _each(function: Callable[..., Any], *arrays: Array | float) -> list[Any]:
     return [function(*numbers) for numbers in zip(*columns, strict=True)]
 
 
-def _on_grid(results: list[int], shape: tuple[int, ...], grid: Grid) -> tuple[Array, int]:
+def on_grid(results: list[int], shape: tuple[int, ...], grid: Grid) -> tuple[Array, int]:
     counts_low, counts_high = grid.clips
     shifted = [result + grid.zero_point for result in results]
     held = [max(grid.low, min(x, grid.high)) for x in shifted]
@@ -116,7 +116,7 @@ class ReferenceBackend:
         self, stage: Requantize, x: Array, scale: Array, grid: Grid, noise: Array | None
     ) -> tuple[Array, int]:
         draws = 0 if noise is None else noise
-        return _on_grid(_each(lambda *numbers: output.requantize(stage, *numbers), x, scale, draws), x.shape, grid)
+        return on_grid(_each(lambda *numbers: output.requantize(stage, *numbers), x, scale, draws), x.shape, grid)
 
     def combine(self, unit: Elementwise, terms: Sequence[Term], offset: Array | float, grid: Grid) -> tuple[Array, int]:
         def one(constant: float, *numbers: Any) -> int:
@@ -124,12 +124,12 @@ class ReferenceBackend:
             return output.combine(unit, centred, constant)
 
         results = _each(one, offset, *(part for term in terms for part in (term.x, term.ratio)))
-        return _on_grid(results, terms[0].x.shape, grid)
+        return on_grid(results, terms[0].x.shape, grid)
 
     def quantize(self, x: Array, grid: Grid, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
         finite = np.clip(x, -_FLOAT32_MAX, _FLOAT32_MAX)
         results = _each(lambda v: runtimes.quantize(method, v, grid.unit, grid.zero_point), finite)
-        return _on_grid(results, x.shape, grid)
+        return on_grid(results, x.shape, grid)
 
     def add_offsets(self, x: Array, offsets: Array) -> Array:
         return np.array([*map(float, _each(runtimes.add_offset, x, offsets))], np.float32).reshape(x.shape)
@@ -139,11 +139,11 @@ class ReferenceBackend:
             codes = [(x, term.zero_point, term.unit) for x, term in zip(numbers, terms, strict=True)]
             return runtimes.add(unit, method, codes, grid.unit, grid.zero_point)
 
-        return _on_grid(_each(one, *(term.x for term in terms)), terms[0].x.shape, grid)
+        return on_grid(_each(one, *(term.x for term in terms)), terms[0].x.shape, grid)
 
     def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: Grid) -> tuple[Array, int]:
         results = _each(lambda x, n: runtimes.average(method, x, n, unit, grid.unit, grid.zero_point), sums, counts)
-        return _on_grid(results, sums.shape, grid)
+        return on_grid(results, sums.shape, grid)
 
     def function(self, name: str, x: Array) -> Array:
         return _by_row(lambda row: [floats.FUNCTIONS[name](row[0])], x[..., None], 1)[..., 0]

@@ -1,7 +1,7 @@
 """A program under construction: what each tensor of the network has become, and the grids that they lie on."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,14 @@ import torch
 from torch.fx import Node as FxNode
 from torch.fx.node import map_aggregate
 
+from hwsim.engine.accelerator import backend_named
 from hwsim.engine.grid import Grid
 from hwsim.errors import DataError, ModelError
 from hwsim.formats import IntegerFormat
 from hwsim.formats.scaling import Calibration
 from hwsim.frontend import imported
-from hwsim.frontend.calibration import Distribution
+from hwsim.frontend.calibration import Distribution, Ranges
+from hwsim.frontend.integers.plan import Plan
 from hwsim.frontend.naming import Names
 from hwsim.frontend.network import Network, dtype_name
 from hwsim.frontend.operators import (
@@ -42,6 +44,8 @@ class Value:
     """None unless the value is a tensor of codes."""
     is_imported: bool = False
     """Its grid is one that the model came with, and must be kept."""
+    has_mask: bool = False
+    """It holds attention's scores, in which the format's lowest code stands for −∞."""
 
 
 def chain(node: FxNode) -> Iterator[FxNode]:
@@ -54,9 +58,9 @@ def chain(node: FxNode) -> Iterator[FxNode]:
             return
 
 
-def tensors_to_calibrate(network: Network) -> set[FxNode]:
+def tensors_to_calibrate(network: Network, plan: Plan) -> set[FxNode]:
     """Every tensor that may need a grid of its own."""
-    watched = set()
+    watched = plan.tensors | {[*chain(node)][-1] for node in plan.tensors}
     for node in network.graph.nodes:
         if kind(node) in PRODUCTS | AFFINE | AVERAGES | {"cat"}:
             watched.add([*chain(node)][-1])
@@ -66,8 +70,8 @@ def tensors_to_calibrate(network: Network) -> set[FxNode]:
 
 
 class Builder:
-    def __init__(self, network: Network, spec: Spec, seen: Mapping[FxNode, Distribution] | None) -> None:
-        self.network, self.spec, self.seen, self.names = network, spec, seen, Names(network)
+    def __init__(self, network: Network, plan: Plan, seen: Ranges | None) -> None:
+        self.network, self.plan, self.spec, self.seen, self.names = network, plan, plan.spec, seen, Names(network)
         self.is_imported = imported.is_quantized(network)
         self.values = {node: Value(Ref(index)) for index, node in enumerate(network.inputs)}
         self.nodes: list[Node] = []
@@ -114,8 +118,13 @@ class Builder:
         if own == grid:
             return self.values[node]
         if (node, grid) not in self._converted:
-            if own is None:
-                ref = self.emit("quantize", f"{name}.quantize", Place.CONVERSION, self.plain(node), grid)
+            ref: Any
+            if own is None and node in self.network.constants and self.plan.is_used:
+                ref = grid.tensor(backend_named("vector").quantize(self.plain(node), grid)[0])
+            elif own is None:
+                is_known_ahead = self.plan.is_used and node not in self.plan.from_input
+                place = Place.LAYOUT if is_known_ahead else Place.CONVERSION
+                ref = self.emit("quantize", f"{name}.quantize", place, self.plain(node), grid)
             else:
                 ref = self.emit(
                     "weighted_sum", f"{name}.rescale", Place.INTEGER, [self.values[node].ref], [1.0], 0.0, grid
@@ -135,6 +144,8 @@ class Builder:
         return self.checked(self.distribution(node, name).grid(tensors), self.spec, name)
 
     def distribution(self, node: FxNode, name: str) -> Distribution:
+        if node in self.network.constants:
+            return self._distribution_of_constant(node, name)
         if self.seen is None:
             raise ModelError(
                 f"{name} has no scale of its own in this model, so it needs calibration data: "
@@ -144,6 +155,13 @@ class Builder:
             raise DataError(f"{name} meets NaN or infinity on the calibration data")
         self.is_calibrated = True
         return self.seen[node]
+
+    def _distribution_of_constant(self, node: FxNode, name: str) -> Distribution:
+        values, seen = self.plain(node), Distribution()
+        if not np.isfinite(values).all():
+            raise ModelError(f"{name} is a constant that is not finite, which no integer can hold")
+        seen.add(values)
+        return seen
 
     @staticmethod
     def checked(grid: Grid, spec: Spec, name: str) -> Grid:

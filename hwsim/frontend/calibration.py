@@ -1,6 +1,7 @@
 """Watching the float network on real data, to learn the range of each tensor."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,14 +29,20 @@ class Distribution:
         self.low, self.high = values.min(initial=self.low), values.max(initial=self.high)
         histogram.count(values.view(np.uint32), self._bins)
 
+    def _filled_bins(self) -> tuple[Array, Array]:
+        used, dropped = np.flatnonzero(self._bins), histogram.DROPPED_BITS
+        return used, (used << dropped | 1 << (dropped - 1)).astype(np.uint32).view(np.float32)
+
+    def extent(self, floor: float) -> float:
+        """The largest magnitude among the values above `floor`, to within a bin."""
+        middles = self._filled_bins()[1]
+        return float(np.abs(middles[middles > floor]).max(initial=0))
+
     def choose_range(self, rule: ScaleRule) -> tuple[Array, Array]:
         ends = np.array([self.low], np.float64), np.array([self.high], np.float64)
         if rule.calibration is Calibration.MINMAX or not self._bins.any():
             return ends
-        used = np.flatnonzero(self._bins)
-        middles = (
-            (used << histogram.DROPPED_BITS | 1 << (histogram.DROPPED_BITS - 1)).astype(np.uint32).view(np.float32)
-        )
+        used, middles = self._filled_bins()
         samples = np.where(np.abs(middles) < LEAST_STORED_SCALE, 0, np.clip(middles, *ends))
         return rule.choose_range(samples[None], self._bins[used][None])
 
@@ -46,15 +53,27 @@ class Distribution:
         return Grid.whole(tensors.number_format, float32_scale(scale).item(), zero.item())
 
 
-def calibrate(
-    network: Network, watched: Iterable[Node], batches: Iterable[Sequence[Array]]
-) -> dict[Node, Distribution]:
-    seen = {node: Distribution() for node in watched}
+@dataclass
+class Ranges:
+    """The distributions of some tensors. The network runs only once one of them is asked for."""
 
-    def watch(node: Node, value: Any) -> None:
-        if node in seen:
-            seen[node].add(value.float().numpy())
+    network: Network
+    watched: set[Node]
+    batches: Iterable[Sequence[Array]]
+    seen: dict[Node, Distribution]
 
-    for batch in batches:
-        network.run(batch, watch)
-    return seen
+    def __contains__(self, node: object) -> bool:
+        return node in self.watched
+
+    def __getitem__(self, node: Node) -> Distribution:
+        if node not in self.seen:
+            fresh = {one: Distribution() for one in self.watched - self.seen.keys()}
+
+            def watch(node: Node, value: Any) -> None:
+                if node in fresh:
+                    fresh[node].add(value.float().numpy())
+
+            for batch in self.batches:
+                self.network.run(batch, watch)
+            self.seen |= fresh
+        return self.seen[node]

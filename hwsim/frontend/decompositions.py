@@ -1,13 +1,14 @@
 """Rewriting operators in terms of the few that programs have."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
+from torch.nn import functional
 
 from hwsim.frontend.operators import KNOWN, VIEWS, is_unmapped_product, kind
 
@@ -56,6 +57,39 @@ def _group_norm(
     channels = (-1, *(1,) * (x.ndim - 2))
     out = out if weight is None else out * weight.reshape(channels)
     return out if bias is None else out + bias.reshape(channels)
+
+
+def _transposed_convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Sequence[int] = (1,),
+    padding: Sequence[int] = (0,),
+    output_padding: Sequence[int] = (0,),
+    groups: int = 1,
+    dilation: Sequence[int] = (1,),
+) -> Tensor:
+    """Zeros go between the pixels, and the filters are turned around."""
+    axes, amounts = range(2 - weight.ndim, 0), list[int]()
+    strides, paddings, extras, dilations = (
+        list(given) * (len(axes) // len(given)) for given in (stride, padding, output_padding, dilation)
+    )
+    for axis in axes:
+        if strides[axis] > 1:
+            spread = functional.pad(x.unsqueeze(axis), [0, 0] * (-1 - axis) + [0, strides[axis] - 1])
+            x = spread.flatten(axis - 1, axis)
+        border = (weight.shape[axis] - 1) * dilations[axis] - paddings[axis]
+        amounts = [border, border + extras[axis] + 1 - strides[axis], *amounts]
+    filters = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(axes))
+    convolve = functional.conv1d if len(axes) == 1 else functional.conv2d
+    return convolve(functional.pad(x, amounts), filters, bias, dilation=dilations, groups=groups)
+
+
+def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
+    stride, padding, dilation, is_transposed, output_padding, groups = settings
+    if not is_transposed or weight.ndim > 4:
+        return NotImplemented
+    return _transposed_convolution(x, weight, bias, stride, padding, output_padding, groups, dilation)
 
 
 def _add_product(start: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
@@ -107,6 +141,9 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten._native_batch_norm_legit_no_training.default: _batch_norm,
     aten.group_norm.default: _group_norm,
+    aten.conv_transpose1d.default: _transposed_convolution,
+    aten.conv_transpose2d.input: _transposed_convolution,
+    aten.convolution.default: _convolution,
     aten.addmm.default: _add_product,
     aten.baddbmm.default: _add_product,
     aten.addmv.default: _add_product,

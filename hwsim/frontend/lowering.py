@@ -14,10 +14,12 @@ from hwsim.frontend import imported
 from hwsim.frontend import operators as ops
 from hwsim.frontend.builder import Builder, Value
 from hwsim.frontend.folding import affine_parts
+from hwsim.frontend.integers.lowering import UnitLowering
 from hwsim.frontend.layers import LayerLowering
 from hwsim.frontend.network import dtype_name
 from hwsim.frontend.operators import arguments, kind
 from hwsim.frontend.support import unsupported
+from hwsim.graph.nonlinear import MASK_LEVEL
 from hwsim.graph.plain import SCALAR
 from hwsim.graph.program import Place
 
@@ -30,20 +32,18 @@ class Lowering:
         self.values = builder.values
         self._merged: dict[Node, tuple[Node, torch.Tensor, torch.Tensor]] = {}
         """Multiplications that wait to be done together with the addition after them."""
-        self._from_input = set(self.network.inputs)
-        """The nodes that depend on the inputs' elements, and not only on their shapes."""
+        self.plan, self.unit = builder.plan, UnitLowering(builder)
 
     def run(self) -> None:
         for node in self.network.graph.nodes:
-            if node.op != "call_function":
+            if node.op != "call_function" or node in self.plan.inner:
                 continue
-            if kind(node) not in ("sym_size", "sym_numel") and not self._from_input.isdisjoint(node.all_input_nodes):
-                self._from_input.add(node)
             if "choose_qparams" in kind(node) or (
                 node.target is operator.getitem and "choose_qparams" in kind(node.args[0])
             ):
                 continue  # The layer that follows works the scale out.
-            self.values[node] = self._structural(node) or self._in_integers(node) or self._in_float(node)
+            value = self.unit.lower(node) or self._structural(node) or self._in_integers(node)
+            self.values[node] = value or self._in_float(node)
 
     def _emit(self, node: Node, op: str, place: Place, *args: Any, grid: Grid | None = None) -> Value:
         label = kind(node).lstrip("_") or op
@@ -57,7 +57,7 @@ class Lowering:
             return LayerLowering(builder, node, self.samples).lower()
         if not name and getattr(node.target, "__name__", "") in SCALAR:
             return self._emit(node, "scalar", Place.LAYOUT, node.target.__name__, *builder.plain(node.args))  # type: ignore[union-attr]
-        if name in ("sym_size", "sym_numel"):
+        if name in ops.SIZES:
             return self._emit(node, "size", Place.LAYOUT, self.values[source].ref, arguments(node).get("dim"))
         if name == "_assert_scalar":
             return self._emit(node, "require", Place.LAYOUT, *builder.plain(node.args[:2]))
@@ -95,7 +95,10 @@ class Lowering:
         if not ops.is_float(node) or not any(builder.grid_of(x) for x in node.all_input_nodes):
             return None
         if name in ops.AFFINE:
-            return self._affine(node) or self._sum_of_two(node)
+            return self._affine(node) or self._sum_of_two(node) or self.unit.product(node)
+        if name == "neg" and node in self.plan.arithmetic and (target := self._output_grid(node)) is not None:
+            terms = [self.values[node.all_input_nodes[0]].ref]
+            return self._emit(node, "weighted_sum", Place.INTEGER, terms, [-1.0], 0.0, target, grid=target)
         if name == "cat":
             return self._concatenation(node)
         value = self.values.get(node.args[0])  # type: ignore[arg-type]
@@ -155,7 +158,11 @@ class Lowering:
     def _sum_of_two(self, node: Node) -> Value | None:
         builder, alpha = self.builder, arguments(node).get("alpha")
         terms: Any = node.args[:2]
-        if kind(node) not in ("add", "sub") or isinstance(alpha, Node) or not all(map(self._can_be_codes, terms)):
+        if (
+            kind(node) not in ("add", "sub")
+            or isinstance(alpha, Node)
+            or not all(self._can_be_codes(x, node) for x in terms)
+        ):
             return None
         if (target := self._output_grid(node)) is None:
             return None
@@ -167,17 +174,20 @@ class Lowering:
         factors = [1.0, float(alpha if kind(node) == "add" else -alpha)]  # type: ignore[arg-type, operator]
         return self._emit(node, "weighted_sum", Place.INTEGER, refs, factors, 0.0, target, grid=target)
 
-    def _can_be_codes(self, node: Any) -> bool:
+    def _can_be_codes(self, node: Any, user: Node) -> bool:
         """A float tensor may be a mask that calibration never saw. One that also feeds the array is not."""
         if self.builder.grid_of(node):
             return True
-        is_calibrated = self.builder.seen is not None and node in self.builder.seen and not self.builder.is_imported
-        return is_calibrated and any(kind(user) in ops.PRODUCTS for user in node.users)
+        if (seen := self.builder.seen) is None or node not in seen:
+            return False
+        if user in self.plan.arithmetic:
+            return bool(seen[node].low > MASK_LEVEL)
+        return not self.builder.is_imported and any(kind(other) in ops.PRODUCTS for other in node.users)
 
     def _concatenation(self, node: Node) -> Value | None:
         builder, axis = self.builder, arguments(node)["dim"]
         parts = _not_empty(node.args[0])
-        if not all(self._can_be_codes(x) or (ops.is_float(x) and x not in self._from_input) for x in parts):
+        if not all(self._can_be_codes(x, node) or (ops.is_float(x) and x not in self.plan.from_input) for x in parts):
             return None
         if (target := self._output_grid(node)) is None:
             return None
@@ -208,7 +218,8 @@ class Lowering:
         if name == "cat":
             given["tensors"] = _not_empty(given["tensors"])
         args, dtype = builder.plain(list(given.values())), dtype_name(node.meta["val"].dtype)
-        computes = node in self._from_input and any(map(ops.is_float, [node, *node.all_input_nodes]))
+        is_data = node in self.plan.from_input and node not in self.plan.masks
+        computes = is_data and any(map(ops.is_float, [node, *node.all_input_nodes]))
         place = Place.FLOAT if computes and name not in ("cat", "constant_pad_nd", "slice_scatter") else Place.LAYOUT
         if name in ops.AVERAGES:
             return self._average(node, args[0], place, None)

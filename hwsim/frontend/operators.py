@@ -23,6 +23,7 @@ AFFINE = {"add", "sub", "mul", "div"}
 FUNCTIONS = {"exp", "log", "sigmoid", "tanh", "erf", "sin", "cos", "silu", "gelu"}
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax"}
 PLAIN = (set(ARITHMETIC) | set(OTHERS)) - {"cast"}
+SIZES = {"sym_size", "sym_numel"}
 QUANTIZERS = {"quantize_per_tensor"}
 DEQUANTIZERS = {"dequantize_per_tensor", "dequantize_per_channel"}
 CHECKS = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range_for_size", "_assert_async"}
@@ -70,7 +71,7 @@ def is_float(node: Any) -> bool:
 
 def consumers(node: Node) -> list[Node]:
     """The users that read a tensor's elements, and not only its shape."""
-    return [user for user in node.users if kind(user) not in ("sym_size", "sym_numel")]
+    return [user for user in node.users if kind(user) not in SIZES]
 
 
 def only_consumer(node: Node) -> Node | None:

@@ -20,7 +20,10 @@ _NOTABLE_BIAS_ERROR = 1e-3
 def check_layer_rules(program: Program) -> None:
     """A pattern that matches nothing is a slip that would otherwise pass for a result."""
     names = [node.name for node in program.nodes if node.place in (Place.ARRAY, Place.INTEGER)]
+    in_float = [node.name for node in program.nodes if node.place is Place.FLOAT]
     for rule in program.spec.layers:
+        if any(key.startswith("nonlinear.") for key, _ in rule.settings) and any(rule.matches(x, "") for x in in_float):
+            continue
         if not rule.pattern.startswith("kind:") and not any(rule.matches(name, "") for name in names):
             endings = [name for name in names if name.endswith("." + rule.pattern)]
             hint = f"did you mean '*.{rule.pattern}'?" if endings else suggest(rule.pattern, names)
@@ -114,6 +117,7 @@ def check_same_codes(program: Program, changed: Program) -> None:
             else None,
             "bias.position": None if spec.is_integer else spec.bias.position,
             "bias.method": spec.bias.method,
+            "nonlinear.method between float and integers": spec.nonlinear.is_integer,
             "requantize.division": spec.requantize.division,
         }
 
@@ -122,5 +126,6 @@ def check_same_codes(program: Program, changed: Program) -> None:
         differences = [what for what, value in fixed(old).items() if value != fixed(new)[what]]
         if new.zero_points is ZeroPoints.UNSUPPORTED and old.zero_points is not ZeroPoints.UNSUPPORTED:
             differences.append("zero_points")
-        if differences and node.place in (Place.ARRAY, Place.INTEGER):
+        is_in_float = node.place is Place.FLOAT and new.nonlinear.is_integer != old.nonlinear.is_integer
+        if differences and (is_in_float or node.place in (Place.ARRAY, Place.INTEGER)):
             raise SpecError(f"changing {differences[0]} would change the codes of {node.name}; compile the model again")

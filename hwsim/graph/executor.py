@@ -12,8 +12,9 @@ from hwsim.engine.backend import Backend
 from hwsim.engine.output import checked_first_sample
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
-from hwsim.graph import elementwise, encoding, plain, pooling
+from hwsim.graph import elementwise, encoding, nonlinear, plain, pooling
 from hwsim.graph.batches import checked_inputs, join, sample_count, split
+from hwsim.graph.float_steps import check_float_steps
 from hwsim.graph.layer import run_layer
 from hwsim.graph.moves import MOVES
 from hwsim.graph.program import Node, Place, Program, Ref, map_leaves, refs
@@ -46,6 +47,13 @@ OPS: dict[str, Callable[..., Any]] = {
     "average_pool": pooling.average_pool,
     "adaptive_average_pool": pooling.adaptive_average_pool,
     "reduce_sum": pooling.reduce_sum,
+    "activate": nonlinear.activate,
+    "look_up": nonlinear.look_up,
+    "integer_softmax": nonlinear.softmax,
+    "integer_norm": nonlinear.norm,
+    "multiply": nonlinear.multiply,
+    "add_to_scores": nonlinear.add_to_scores,
+    "mask_scores": nonlinear.mask_scores,
     "plain": plain.plain,
     "scalar": plain.scalar,
     "size": plain.size,
@@ -78,6 +86,7 @@ def spec_of(program: Program, node: Node) -> Spec:
 class Executor:
     def __init__(self, program: Program, backend: Backend, substitutes: Substitutes | None = None) -> None:
         self.program, self.backend, self.substitutes = program, backend, checked_substitutes(program, substitutes)
+        check_float_steps(program)
         self._specs = [spec_of(program, node) for node in program.nodes]
         self._packed: dict[str, Any] = {}
         last_use = {ref.index: i for i, node in enumerate(program.nodes) for ref in refs(node.args)}

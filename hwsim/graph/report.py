@@ -10,7 +10,7 @@ from hwsim.engine import schedule
 from hwsim.engine.analog.conversions import decibels
 from hwsim.engine.backend import REAL_STAGES, STAGES
 from hwsim.engine.schedule import Gemm
-from hwsim.graph.checks import bias_warnings
+from hwsim.graph.checks import bias_warnings, float32_notes
 from hwsim.graph.executor import Event, spec_of
 from hwsim.graph.layer import layer_proven_bits
 from hwsim.graph.program import Node, Place, Program
@@ -150,7 +150,8 @@ class Tally:
         program = self.program
         off_array = [op for node in program.nodes for op in self._off_array(node)]
         layers = [self._layer(node) for node in program.layers]
-        return Report(program.spec.name, self.samples, layers, off_array, [*program.notes, *bias_warnings(program)])
+        notes = [*program.notes, *bias_warnings(program), *float32_notes(program)]
+        return Report(program.spec.name, self.samples, layers, off_array, notes)
 
     def _off_array(self, node: Node) -> Iterator[OpReport]:
         if node.place not in (Place.ARRAY, Place.LAYOUT):

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from hwsim.engine.backend import Backend
+from hwsim.engine.nonlinear.units import Unit
 from hwsim.engine.result import Overflows, Result
 from hwsim.spec import Spec
 
@@ -21,4 +22,5 @@ class Step:
     """The samples in the batch."""
     clipped: int = 0
     result: Result | None = None
+    unit: Unit | None = None
     overflows: Overflows = field(default_factory=lambda: Overflows({}))

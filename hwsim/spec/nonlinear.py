@@ -20,8 +20,8 @@ class Nonlinear(Section):
     allow_float: bool = True
     entries: Annotated[int, between(2, 1 << 16)] = 513
     interpolate: bool = True
-    value_bits: Annotated[int, between(4, 24)] = 16
-    reciprocal_bits: Annotated[int, between(16, 38)] = 32
+    value_bits: Annotated[int, between(4, 20)] = 16
+    reciprocal_bits: Annotated[int, between(24, 38)] = 32
     multiplier_bits: Annotated[int, between(2, 23)] = 23
 
     @property

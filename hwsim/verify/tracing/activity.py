@@ -79,7 +79,8 @@ def trace_output(workload: Workload, g: int, m: int, n: int) -> Activity:
     for name, signal in one.tensors.items():
         is_used_up = name == "bias" and (not one.spec.is_integer or one.spec.bias.position is BiasPosition.FIRST)
         if AXES[name] == "gmn" and name not in ("start", "keys", RESULTS[0]) and not is_used_up:
-            x = signal.stored.astype(np.uint64).view(np.float64) if name == "float64_scales" else signal.stored
+            is_float64 = name in ("float64_scales", "offsets") and not signal.word.format
+            x = signal.stored.astype(np.uint64).view(np.float64) if is_float64 else signal.stored
             around[name if name == "bias" else name[:-1]] = (signal.values if signal.word.format else x).item()
     places = (Sizes(g, m, step.k, n) for step in walk.steps)
     return Activity(

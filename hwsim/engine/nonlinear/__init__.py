@@ -1,0 +1,1 @@
+"""The non-linear unit: softmax, norms and activation functions in integers."""

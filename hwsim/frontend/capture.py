@@ -1,0 +1,114 @@
+"""A model as a float network, with its calibration data. Any number of programs can be made from one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain, count, islice
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from hwsim.arith.arrays import Array
+from hwsim.errors import DataError, HwsimError, first_line
+from hwsim.frontend.axes import NO_BATCH_NOTE, batch_axes, with_least_lengths
+from hwsim.frontend.calibration import Distribution, Ranges
+from hwsim.frontend.calls import Call, Signature, by_name, flatten_call, is_tensor, to_torch
+from hwsim.frontend.export import export, in_exported_batch, prepared
+from hwsim.frontend.folding import simplify
+from hwsim.frontend.importers import as_module, with_own_quantizers
+from hwsim.frontend.naming import Names
+from hwsim.frontend.network import Network
+from hwsim.frontend.operators import shape_of
+from hwsim.frontend.support import check_supported
+from hwsim.graph.batches import checked_inputs, split
+from hwsim.graph.probes import MOST_BATCHES
+from hwsim.graph.program import Input, Program, Ref, map_leaves, refs
+from hwsim.spec import Spec
+
+# Calibration holds all of a batch's activations in float32.
+CALIBRATION_BATCH = 8
+
+
+class Capture:
+    def __init__(self, model: Any, calibration: Iterable[Any] | None = None, example: Any = None) -> None:
+        source, stated = as_module(model)
+        signature = Signature.of(source)
+        calls = iter(()) if calibration is None else signature.calibration_calls(calibration)
+        first = next(calls, None)
+        if first is None and calibration is not None:
+            raise DataError("the calibration data is empty")
+        example = stated if example is None and first is None else example
+        call = first if example is None else signature.example_call(example)
+        if call is None:
+            raise DataError("the model needs sample inputs: pass calibration=batches, or example=x if it is quantized")
+        with prepared(with_own_quantizers(source, call)) as module:
+            call = in_exported_batch(module, call)
+            self.network = network = Network.of(export(module, call))
+            simplify(network)
+            check_supported(network)
+            self.interface = interface = _interface(module, signature, call, network)
+
+        self.has_data = first is not None
+        arrays = (flatten_call(interface, each) for each in ([call] if first is None else chain([first], calls)))
+        self._unread = _calibration_batches(network, interface.inputs, arrays)
+        self._kept = list(islice(self._unread, MOST_BATCHES))
+        self._seen: dict[Node, Distribution] = {}
+
+    @property
+    def samples(self) -> int:
+        """The batch size of the example."""
+        pairs = zip(self.network.inputs, self.interface.inputs, strict=True)
+        return next((shape_of(node)[0] for node, x in pairs if x.is_batched), 1)
+
+    @property
+    def first_batches(self) -> list[list[Array]]:
+        """Of the calibration data, or else the example."""
+        return self._kept[:MOST_BATCHES]
+
+    def keep_batches(self) -> list[list[Array]]:
+        """Hold the calibration data in memory. Otherwise it can be read only once."""
+        self._kept += self._unread
+        return self._kept
+
+    def ranges(self, watched: set[Node]) -> Ranges | None:
+        return Ranges(self.network, watched, chain(self._kept, self._unread), self._seen) if self.has_data else None
+
+    def forget_ranges(self) -> None:
+        """After the network has changed."""
+        self._seen.clear()
+
+
+def _interface(module: torch.nn.Module, signature: Signature, call: Call, network: Network) -> Program:
+    """A program with its inputs and the form of its result, but no nodes yet."""
+    positional, numbers = signature.positional_names(len(call.args)), count()
+    parameters = map_leaves(lambda x: Ref(next(numbers)) if is_tensor(x) else x, by_name(positional, call))
+    required = tuple(name for name, value in parameters.items() if not signature.is_default(name, value))
+    no_axes = (None,) * len(network.outputs)
+    program = Program(Spec(), (), (), (), no_axes, parameters, positional, required, network.structure())
+
+    def run_model(arrays: list[Array]) -> list[Any]:
+        tensors = iter(map(to_torch, arrays))
+        args, kwargs = map_leaves(lambda x: next(tensors).to(x.dtype) if is_tensor(x) else x, tuple(call))
+        with torch.no_grad():
+            return list(pytree.tree_leaves(module(*args, **kwargs)))
+
+    arrays = [leaf.numpy() for leaf in pytree.tree_leaves(call) if is_tensor(leaf)]
+    axes = batch_axes(network, arrays)
+    batched, output_axes = axes or ([False] * len(arrays), no_axes)
+    inputs = network.input_specs([name for name, tree in parameters.items() for _ in refs(tree)], batched)
+    inputs = with_least_lengths(inputs, network, arrays, run_model)
+    return replace(program, inputs=inputs, output_axes=output_axes, notes=() if axes else (NO_BATCH_NOTE,))
+
+
+def _calibration_batches(
+    network: Network, inputs: Sequence[Input], batches: Iterable[list[Array]]
+) -> Iterator[list[Array]]:
+    for number, arrays in enumerate(batches):
+        try:
+            checked = checked_inputs(inputs, arrays)
+        except HwsimError as error:
+            layer = next(iter(Names(network).layers.values()), None)
+            reaches = f", on its way to layer {layer}" if layer and isinstance(error, DataError) else ""
+            raise DataError(f"calibration batch {number}: {first_line(error)}{reaches}") from error
+        yield from (batch for _, batch in split(inputs, checked, CALIBRATION_BATCH))

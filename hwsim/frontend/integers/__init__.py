@@ -1,0 +1,1 @@
+"""Giving the non-linear unit what would otherwise run in float."""

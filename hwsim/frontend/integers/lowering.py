@@ -1,0 +1,136 @@
+"""Turning a plan's operations into steps of the program."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from hwsim.engine.grid import Grid
+from hwsim.engine.nonlinear.settings import INPUT_BITS, inputs_of
+from hwsim.errors import ModelError
+from hwsim.formats import IntegerFormat
+from hwsim.frontend.builder import Builder, Value, chain
+from hwsim.frontend.integers.norms import Norm
+from hwsim.frontend.integers.pointwise import Pointwise
+from hwsim.frontend.integers.scores import Masking
+from hwsim.frontend.operators import MOVE_NAMES, arguments, is_float, kind
+from hwsim.graph.nonlinear import MASK_LEVEL
+from hwsim.graph.program import Place
+from hwsim.spec import Spec
+from hwsim.spec.formats import named
+from hwsim.spec.nonlinear import Approximation
+
+_SCORES = IntegerFormat(INPUT_BITS)
+_PRODUCT_BITS = 31
+
+
+class UnitLowering:
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self.plan = builder, builder.plan
+
+    def lower(self, node: Node) -> Value | None:
+        """None for what the plan leaves to others."""
+        plan = self.plan
+        if isinstance(function := plan.functions.get(node), Norm):
+            return self._norm(node, function)
+        if function is not None:
+            return self._pointwise(node, function)
+        if node in plan.softmaxes:
+            return self._softmax(node)
+        if node in plan.maskings:
+            return self._masking(node, plan.maskings[node])
+        if node in plan.tables:
+            table = self._operand(node.all_input_nodes[0], *self._named(node, kind(node)))
+            settings = self.builder.plain(list(arguments(node).values())[1:])
+            name = self.builder.names.within(node, kind(node))
+            return replace(
+                table, ref=self.builder.emit(MOVE_NAMES[kind(node)], name, Place.LAYOUT, table.ref, *settings)
+            )
+        return None
+
+    def product(self, node: Node) -> Value | None:
+        """Of two tensors, one of which at least is codes already."""
+        terms: Any = node.args[:2]
+        if node not in self.plan.arithmetic or kind(node) != "mul" or not all(map(is_float, terms)):
+            return None
+        name, spec = self._named(node, "mul")
+        x, y = (self._operand(term, name, spec, _PRODUCT_BITS).ref for term in terms)
+        return self._emit("multiply", name, x, y, grid=self._target(node, name, spec))
+
+    def _named(self, node: Node, label: str) -> tuple[str, Spec]:
+        name = self.builder.names.within(node, label)
+        return name, self.builder.spec.for_layer(name, "")
+
+    def _emit(self, op: str, name: str, *args: Any, grid: Grid) -> Value:
+        return Value(self.builder.emit(op, name, Place.INTEGER, *args, grid), grid)
+
+    def _operand(self, node: Node, name: str, spec: Spec, most_bits: int = 32) -> Value:
+        """As codes of at most so many bits."""
+        own, outputs = self.builder.grid_of(node), spec.outputs
+        if own is not None and own.format.bits <= most_bits:
+            return self.builder.values[node]
+        if own is not None or outputs.number_format.bits > most_bits:
+            outputs = outputs.model_copy(update={"format": named(f"int{most_bits}")})
+        return self.builder.on_grid(node, self.builder.calibrated(node, outputs, f"the input of {name}"), name)
+
+    def _target(self, node: Node, name: str, spec: Spec) -> Grid:
+        return self.builder.output_grid(node, spec, name) or self.builder.calibrated(
+            [*chain(node)][-1], spec.outputs, name
+        )
+
+    def _norm(self, node: Node, norm: Norm) -> Value:
+        name, spec = self._named(node, norm.label)
+        if not (norm.weight.isfinite().all() and norm.bias.isfinite().all()):
+            raise ModelError(f"{name} has a weight or a bias that is not finite")
+        parts = (part.float().numpy().copy() for part in (norm.weight, norm.bias))
+        x, target = self._operand(norm.source, name, spec).ref, self._target(node, name, spec)
+        return self._emit("integer_norm", name, x, norm.axes, norm.subtracts_mean, *parts, norm.epsilon, grid=target)
+
+    def _pointwise(self, node: Node, function: Pointwise) -> Value:
+        name, spec = self._named(node, function.label)
+        x, target = self._operand(function.source, name, spec, INPUT_BITS), self._target(node, name, spec)
+        if known := function.named():
+            return self._emit("activate", name, x.ref, *known, grid=target)
+        if spec.nonlinear.method is not Approximation.TABLE:
+            self.builder.notes.append(f"{name}: {spec.nonlinear.method} has no form of this function, so it is a table")
+        assert x.grid is not None
+        exact = function(torch.from_numpy(inputs_of(x.grid) * x.grid.unit).float()).numpy()
+        defined = np.flatnonzero(~np.isnan(exact))
+        if not len(defined):
+            raise ModelError(f"{name} is NaN for every input")
+        # Outside its domain, as for the root of a negative number, it keeps the value at the domain's edge.
+        edges = defined[np.searchsorted(defined, np.arange(len(exact))).clip(max=len(defined) - 1)]
+        return self._emit("look_up", name, x.ref, exact[edges], grid=target)
+
+    def _softmax(self, node: Node) -> Value:
+        name, spec = self._named(node, "softmax")
+        x, target = self._operand(node.all_input_nodes[0], name, spec, INPUT_BITS), self._target(node, name, spec)
+        return self._emit("integer_softmax", name, x.ref, node.args[1], x.has_mask, grid=target)
+
+    def _masking(self, node: Node, masking: Masking) -> Value:
+        builder, (name, spec) = self.builder, self._named(node, "mask")
+        if masking.other is None:
+            return builder.values[masking.scores]
+        x, other = self._operand(masking.scores, name, spec, INPUT_BITS), builder.plain(masking.other)
+        assert x.grid is not None
+        own = max(x.grid.high - x.grid.zero_point, x.grid.zero_point - x.grid.low - 1)
+        if masking.kept_if is not None and own <= _SCORES.high:
+            value = self._emit(
+                "mask_scores", name, x.ref, other, masking.kept_if, x.has_mask, grid=_scores(x.grid.unit)
+            )
+            return replace(value, has_mask=True)
+        if masking.kept_if is not None:
+            fills = (0.0, -np.inf) if masking.kept_if else (-np.inf, 0.0)
+            other = builder.emit("plain", f"{name}.where", Place.LAYOUT, "where", "float32", other, *fills)
+        reach = 2 * own * x.grid.unit  # Without calibration, there is room for a bias as large as the scores.
+        if builder.seen is not None:
+            reach = max(reach / 2, builder.seen[node].extent(MASK_LEVEL / 2) * spec.outputs.headroom)
+        grid = _scores(float(np.float32(reach / _SCORES.high)))
+        return replace(self._emit("add_to_scores", name, x.ref, other, x.has_mask, grid=grid), has_mask=True)
+
+
+def _scores(unit: float) -> Grid:
+    """Its format's lowest code is kept for −∞."""
+    return Grid(_SCORES, unit, 0, -_SCORES.high, _SCORES.high)

@@ -1,0 +1,90 @@
+"""Which operations of a network the non-linear unit takes. It is settled before calibration, which needs to know."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from torch.fx import Node
+
+from hwsim.frontend import operators as ops
+from hwsim.frontend.integers.norms import Norm, find_norms
+from hwsim.frontend.integers.pointwise import Pointwise, find_pointwise
+from hwsim.frontend.integers.scores import Masking, find_maskings
+from hwsim.frontend.naming import module_path
+from hwsim.frontend.network import Network
+from hwsim.frontend.operators import is_float, kind
+from hwsim.spec import Spec
+
+_LOOK_UPS = ("embedding", "index", "index_select", "gather")
+
+
+class Plan:
+    def __init__(self, network: Network, spec: Spec) -> None:
+        self.network, self.spec = network, spec
+        self.functions: dict[Node, Norm | Pointwise] = {}
+        """By the node that has the result."""
+        self.inner: set[Node] = set()
+        """The other nodes of those functions."""
+        self.softmaxes: set[Node] = set()
+        self.maskings: dict[Node, Masking] = {}
+        self.masks: set[Node] = set()
+        """Floats that serve only as what is added to scores."""
+        self.arithmetic: set[Node] = set()
+        """Sums, products and the like, which take codes even if an operand has to be quantized for them."""
+        self.tables: set[Node] = set()
+        """Look-ups in a constant, which is stored as codes."""
+        self.is_used = spec.nonlinear.is_integer or any("nonlinear.method" in dict(x.settings) for x in spec.layers)
+        if self.is_used:
+            self._fill()
+
+    @cached_property
+    def from_input(self) -> set[Node]:
+        """The nodes that depend on the inputs' elements, and not only on their shapes."""
+        return self._following(lambda node: node in self.network.inputs)
+
+    @property
+    def tensors(self) -> set[Node]:
+        """Those that the unit reads or writes."""
+        others = self.softmaxes | self.arithmetic | set(self.maskings)
+        read = {x for node in others for x in node.all_input_nodes} | {one.source for one in self.functions.values()}
+        return (read | others | set(self.functions)) - self.masks
+
+    def _following(self, is_start: Callable[[Node], bool]) -> set[Node]:
+        found: set[Node] = set()
+        for node in self.network.graph.nodes:
+            if is_start(node) or (kind(node) not in ops.SIZES and not found.isdisjoint(node.all_input_nodes)):
+                found.add(node)
+        return found
+
+    def _is_integer(self, node: Node, label: str) -> bool:
+        return self.spec.for_layer(f"{module_path(node)}.{label}".lstrip("."), "").nonlinear.is_integer
+
+    def _fill(self) -> None:
+        network, nodes = self.network, [node for node in self.network.graph.nodes if node in self.from_input]
+        computed = self._following(lambda node: kind(node) in ops.PRODUCTS and node in self.from_input)
+        self.softmaxes = {node for node in nodes if kind(node) in ops.SOFTMAXES and self._is_integer(node, "softmax")}
+        for node in self.softmaxes:
+            self.maskings |= find_maskings(network, node, computed)
+        for node in reversed(nodes):
+            if all(user in self.masks or self._is_added_by(node, user) for user in ops.consumers(node)):
+                self.masks.update({node} - computed)
+        free = set(nodes) - self.masks - set(self.maskings)
+
+        def claim(found: Norm | Pointwise) -> None:
+            if free.issuperset(found.nodes):
+                free.difference_update(found.nodes)
+                if self._is_integer(found.nodes[-1], found.label):
+                    self.functions[found.nodes[-1]] = found
+                    self.inner.update(found.nodes[:-1])
+
+        for norm in find_norms(network):
+            claim(norm)
+        for function in [*find_pointwise(network, free)]:
+            claim(function)
+        for node in filter(is_float, free):
+            if kind(node) in _LOOK_UPS and node.args[0] in network.constants and self._is_integer(node, kind(node)):
+                self.tables.add(node)
+            elif kind(node) in ("add", "sub", "mul", "neg", "cat") and self._is_integer(node, kind(node)):
+                self.arithmetic.add(node)
+
+    def _is_added_by(self, node: Node, user: Node) -> bool:
+        return user in self.maskings and self.maskings[user].other is node
