@@ -173,8 +173,7 @@ def test_a_four_bit_resnet_after_training(digits):
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
     assert all(module.training for module in model.modules())
     found = assert_follows(model.eval(), sim, digits.images[:128])
-    # The average of four codes is often a tie, which float noise decides in torch.
-    assert max(layer.differing / layer.outputs for layer in found if "avgpool" not in layer.name) < 0.001
+    assert max(layer.differing / layer.outputs for layer in found) < 0.001
     assert not sim.report().float_ops
 
 
@@ -270,7 +269,11 @@ def observed():
     ("build", "overrides", "message"),
     [
         (lambda: one_layer(9), {}, "layer 1 takes codes from 0 to 511, but inputs.format is int8"),
-        (lambda: converted(nn.Linear(8, 8)), {"zero_points": "unsupported", "inputs.symmetric": True}, "layer 1 .* zero_points is unsupported"),
+        (
+            lambda: converted(nn.Linear(8, 8)),
+            {"zero_points": "unsupported", "inputs.symmetric": True},
+            "layer 1 .* zero_points is unsupported",
+        ),
         (lambda: converted(nn.Linear(8, 8)), {"weights.granularity": "tensor"}, "layer 1 .* weights.granularity is"),
         (lambda: one_layer(batches=[]), {}, "^the fake-quantizer 0.activation_post_process has seen no data"),
         (lambda: one_layer().apply(ao.disable_fake_quant), {}, "layer 1 has no scale of its own .* calibration="),

@@ -42,6 +42,7 @@ def _embedding(table: Table, indices: Tensor, pruned_weights: bool = False) -> T
 _conv2d = partial(_convolution, functional.conv2d, 2)
 
 # These take their arguments in the order of torch's schema, without the output's scale and zero point.
+# prelu is left out: torch 2.13's kernel can scale positive inputs too, so there is no one result to follow.
 RESCALING: dict[str, Callable[..., Tensor]] = {
     "conv1d": partial(_convolution, functional.conv1d, 1),
     "conv2d": _conv2d,
@@ -63,7 +64,6 @@ RESCALING: dict[str, Callable[..., Tensor]] = {
     "leaky_relu": lambda x, slope, inplace: functional.leaky_relu(x, slope),
     "elu": torch.ops.aten.elu,
     "celu": torch.celu,
-    "prelu": torch.prelu,
     "sigmoid": torch.sigmoid,
     "softmax": torch.softmax,
 }
