@@ -36,8 +36,9 @@ def graph_of(nodes, inputs, constants=None, outputs=("y",), opset=21):
 def session(model):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    # Without VNNI, the faster kernels for uint8 by int8 clip pairs of products.
-    options.add_session_config_entry("session.x64quantprecision", "1")
+    if any(tensor.data_type == onnx.TensorProto.UINT8 for tensor in model.graph.initializer):
+        # Without VNNI, the faster kernels for uint8 by int8 clip pairs of products.
+        options.add_session_config_entry("session.x64quantprecision", "1")
     # On x86-64, layers with int8 activations would otherwise run in float where a tensor has two readers.
     options.add_session_config_entry("session.qdqisint8allowed", "1")
     return onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
