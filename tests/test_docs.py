@@ -47,9 +47,6 @@ def test_the_formats_example():
 
 
 def test_every_key_and_preset_is_documented():
-    page = "".join(
-        (ROOT / f"docs/{name}.md").read_text(encoding="utf-8")
-        for name in ("spec", "tensor-cores", "analog", "integer-only")
-    )
+    page = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("docs/*.md"))
     names = [re.sub(r"^(inputs|weights|outputs)\.", "", key) for key in (*datapath_keys(), *preset_names())]
     assert [name for name in names if f"`{name}`" not in page] == []

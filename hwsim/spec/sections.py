@@ -17,9 +17,11 @@ from hwsim.formats.scaling import Calibration, ScaleRule
 from hwsim.spec.analog import Adc, Cells, Columns, Compute, Macro, Reads
 from hwsim.spec.base import Count, between
 from hwsim.spec.base import Section as Section
+from hwsim.spec.cache import Cache
 from hwsim.spec.formats import EXACT as EXACT
 from hwsim.spec.formats import FormatName, FormatOrExact, MultiplierName, named
 from hwsim.spec.nonlinear import Nonlinear
+from hwsim.spec.sparsity import Sparsity
 
 MAX_LEFT_SHIFT = 16
 MAX_SUM_BITS = 8192
@@ -340,6 +342,8 @@ class Datapath(Section):
     requantize: Requantize = Field(default_factory=Requantize)
     elementwise: Elementwise = Field(default_factory=Elementwise)
     nonlinear: Nonlinear = Field(default_factory=Nonlinear)
+    sparsity: Sparsity = Field(default_factory=Sparsity)
+    cache: Cache = Field(default_factory=Cache)
     macro: Macro = Field(default_factory=Macro)
     cells: Cells = Field(default_factory=Cells)
     columns: Columns = Field(default_factory=Columns)
