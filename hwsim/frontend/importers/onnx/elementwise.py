@@ -122,7 +122,7 @@ operator(f"{MICROSOFT}.QuickGelu", "alpha")(partial(_swish, 1.702))
 
 @operator("HardSigmoid", "alpha beta")
 def _hard_sigmoid(node: Node) -> Tensor:
-    return (node.tensor() * node.get("alpha", 0.2) + node.get("beta", 0.5)).clamp(0, 1)
+    return torch.clamp(node.tensor() * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1)
 
 
 def _number_if_known(node: Node, index: int) -> Any:

@@ -103,7 +103,8 @@ def _gather(node: Node) -> Tensor:
     axis = node.get("axis", 0) % x.ndim
     if isinstance(indices, np.ndarray) and indices.ndim == 0:
         return x.select(axis, indices.item())
-    return x[(*[slice(None)] * axis, node.tensor(1).long())]
+    places: tuple[Any, ...] = (*[slice(None)] * axis, node.tensor(1).long())
+    return x[places]
 
 
 @operator("GatherElements", "axis", keeps_codes=True)
