@@ -86,11 +86,15 @@ def compare(
     if model is not None:
         from hwsim.cli.preparation import Request, prepare
         from hwsim.models.feedback import feed_back
+        from hwsim.verify.exports import Case
 
+        layer_dumps = [dump for dump in found.dumps if isinstance(dump.case, Case)]
+        if not layer_dumps and found.dumps:
+            raise OperandError("--model feeds back layers on the array, and these dumps are of operations beside it")
         request = Request(model, hw, overrides(settings), data, calibration, calibration_limit, image_size)
         with contextlib.redirect_stdout(sys.stderr):
             sim, _, samples = prepare(request)
-            feedback = feed_back(sim, samples, (dump.read(reading) for dump in found.dumps))
+            feedback = feed_back(sim, samples, (dump.read(reading) for dump in layer_dumps))
     if as_json:
         show_json(found.to_dict() | {"feedback": None if feedback is None else [vars(cost) for cost in feedback]})
     else:
@@ -127,6 +131,15 @@ def _print(found: "Comparison", feedback: "list[Feedback] | None") -> None:
         show(table)
     elif feedback is not None:
         show_lines(["No layer differs, so the network's outputs stay the same."])
+    if feedback is not None and (left_out := _differing(found, on_array=False)):
+        show_lines([f"Not fed back, since they run beside the array: {', '.join(left_out)}"])
+
+
+def _differing(found: "Comparison", on_array: bool) -> list[str]:
+    from hwsim.verify.exports import Case
+
+    names = {dump.case.name for dump in found.dumps if isinstance(dump.case, Case) == on_array}
+    return [one.name for one in found.differences if one.name in names and (one.largest_error or not one.passes)]
 
 
 def _print_columns(one: "Difference") -> None:
@@ -178,4 +191,6 @@ def _verdict(found: "Comparison") -> Iterator[str]:
     if any(finding.kind == "datapath" for finding in found.findings):
         yield "hwsim identify says which other settings would fit as well."
     if any(one.is_diagnosed for one in found.differences) and not any(x.explains >= 0.5 for x in found.findings):
-        yield "No known pattern explains this." + " hwsim identify searches further." * bool(found.dumps)
+        yield "No known pattern explains this." + " hwsim identify searches further." * bool(
+            _differing(found, on_array=True)
+        )

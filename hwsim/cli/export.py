@@ -1,6 +1,6 @@
 """`hwsim export`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,8 +11,11 @@ from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, sho
 from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
+    from rich.table import Table
+
     from hwsim.verify.exports import Export
-    from hwsim.verify.vectors import Workload
+    from hwsim.verify.exports.manifest import CaseEntry, UnitEntry
+    from hwsim.verify.vectors import Operation, Workload
 
 _LAYOUT_HELP = "whole: each layer's own tensors. matrices: convolutions unrolled. tiles: as the array takes them."
 _DIRECTED_HELP = "Make vectors from the spec alone: ties, extremes and overflows, or every sum of an analog array."
@@ -59,11 +62,13 @@ def export(
     plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
-    """Write golden vectors for a test bench: a model's layers, or directed ones for a spec."""
+    """Write golden vectors for a test bench: a model's layers and integer operations, or directed ones for a spec."""
     from hwsim.files import refuse_to_overwrite
+    from hwsim.graph.trace import OpTrace
     from hwsim.spec import load_spec
     from hwsim.verify.exports import Layout, write_export
     from hwsim.verify.exports.staging import check_target
+    from hwsim.verify.vectors import Operation, Workload
 
     if directed == (model is not None):
         raise OperandError("name a MODEL, or give --directed" + ", but not both" * directed)
@@ -80,18 +85,24 @@ def export(
         refuse_to_overwrite(save)
 
     source: dict[str, Any]
-    workloads: Iterable[Workload]
+    workloads: Iterable[Workload | Operation]
     if model is None:
         workloads, source = _directed(spec, seed, layers), {"directed": True, "seed": seed}
-        count = len(workloads)
+        count, has_layers = len(workloads), any(isinstance(one, Workload) for one in workloads)
     else:
-        from hwsim.cli.preparation import Request, traced
+        from hwsim.cli.preparation import Request, traced_nodes
 
         request = Request(model, hw, changes, data, calibration, calibration_limit, image_size)
-        sim, names, workloads = traced(request, layers, samples)
+        sim, names, traces = traced_nodes(request, layers, samples, with_units=True)
+        workloads = (Operation.from_trace(x) if isinstance(x, OpTrace) else Workload.from_trace(x) for x in traces)
+        has_layers = any(node.name in names for node in sim.program.layers)
         source, count = {"model": model, "data": data}, len(names)
+    if (groups or cols) and not has_layers:
+        raise OperandError(
+            "--groups and --cols take a part of a layer; an operation beside the array takes only --rows"
+        )
     with progress("Writing and reading back", count) as advance:
-        parts = (workload.part(*part) for workload in workloads)
+        parts = (one.part(part[1]) if isinstance(one, Operation) else one.part(*part) for one in workloads)
         written = write_export(out, parts, chosen, force=force, source=source, advance=advance)
     if save is not None:
         sim.save(save)
@@ -101,12 +112,12 @@ def export(
         print_export(written)
 
 
-def _directed(spec: Any, seed: int, patterns: list[str] | None) -> list["Workload"]:
+def _directed(spec: Any, seed: int, patterns: list[str] | None) -> list["Workload | Operation"]:
     from hwsim.engine.accelerator import accelerator
     from hwsim.spec.rules import matching
-    from hwsim.verify.vectors import directed
+    from hwsim.verify.vectors import directed, directed_operations
 
-    cases = directed(accelerator(spec), seed)
+    cases: list[Workload | Operation] = [*directed(accelerator(spec), seed), *directed_operations(spec, seed)]
     names = matching(patterns, {case.name: "" for case in cases})
     return [case for case in cases if case.name in names]
 
@@ -120,9 +131,19 @@ def print_export(written: "Export") -> None:
     from rich.console import Group
     from rich.text import Text
 
+    manifest = written.manifest
+    tables = [_layer_table(manifest.cases)] if manifest.cases else []
+    tables += [_unit_table(manifest.units)] if manifest.units else []
+    files = len(manifest.files) + 1
+    summary = Text(f"Wrote {files:,} files to {written.root}, read them back, and got the same results from them.")
+    show(Group(*(part for table in tables for part in (table, Text())), summary))
+
+
+def _layer_table(cases: Sequence["CaseEntry"]) -> "Table":
+    from rich.text import Text
+
     from hwsim.graph.tables import gemm_text, plain_table, short
 
-    cases = written.manifest.cases
     has_purpose = any(case.purpose for case in cases)
     table = plain_table("layer", "folder", "M×K×N", "tiles", "cycles", "overflows", left=2)
     if has_purpose:
@@ -131,10 +152,19 @@ def print_export(written: "Export") -> None:
         overflows = ", ".join(f"{stage} {n:,}" for stage, n in case.overflows.items() if n) or "0"
         cells = case.name, case.folder, gemm_text(*vars(case.sizes).values()), short(case.tiles), short(case.cycles)
         table.add_row(*map(Text, (*cells, overflows, *[case.purpose] * has_purpose)))
-    files = len(written.manifest.files) + 1
-    show(
-        Group(
-            table,
-            Text(f"\nWrote {files:,} files to {written.root}, read them back, and got the same results from them."),
-        )
-    )
+    return table
+
+
+def _unit_table(units: Sequence["UnitEntry"]) -> "Table":
+    from rich.text import Text
+
+    from hwsim.graph.tables import plain_table
+
+    has_purpose = any(unit.purpose for unit in units)
+    table = plain_table("operation", "folder", "M×N", "table", "clipped", *["aim"] * has_purpose, left=2)
+    for unit in units:
+        rom = unit.tensors.get("table")
+        size = "-" if rom is None else f"{rom.shape[0]:,}×{rom.bits} bits"
+        cells = unit.name, unit.folder, f"{unit.rows}×{unit.row_length}", size, f"{unit.clipped:,}"
+        table.add_row(*map(Text, (*cells, *[unit.purpose] * has_purpose)))
+    return table

@@ -19,6 +19,7 @@ from hwsim.errors import DataError, HwsimWarning
 from hwsim.frontend.compiler import CALIBRATION_BATCH, compile
 from hwsim.frontend.simulation import Simulation, load
 from hwsim.graph.storage import is_program
+from hwsim.graph.trace import UNIT_OPS
 from hwsim.models.data import open_dataset
 from hwsim.models.dataset import Dataset, Inputs
 from hwsim.models.preprocess import Preprocess
@@ -108,11 +109,20 @@ def traced(
     request: Request, patterns: list[str] | None, samples: str
 ) -> tuple[Simulation, list[str], Iterator[Workload]]:
     """The names of the layers that the patterns match, and those layers on some samples."""
+    sim, names, traces = traced_nodes(request, patterns, samples, with_units=False)
+    return sim, names, map(Workload.from_trace, traces)
+
+
+def traced_nodes(
+    request: Request, patterns: list[str] | None, samples: str, with_units: bool
+) -> tuple[Simulation, list[str], Iterator[Any]]:
+    """The same as traces, which can include those of the integer units beside the array."""
     with contextlib.redirect_stdout(sys.stderr):
         sim, _, data = prepare(request)
-    names = matching(patterns, {node.name: node.kind for node in sim.program.layers})
+    ops = ("layer", *UNIT_OPS * with_units)
+    names = matching(patterns, {node.name: node.kind for node in sim.program.nodes if node.op in ops})
     trace = sim.trace_samples(data.chosen(sample_numbers(samples, len(data))), names)
-    return sim, names, (Workload.from_trace(trace.pop(name)) for name in names)
+    return sim, names, (trace.pop(name) for name in names)
 
 
 def _saved(request: Request) -> tuple[Simulation, None, Dataset]:

@@ -2,22 +2,43 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hwsim.arith.arrays import Array, with_axes
-from hwsim.engine.multipliers import requantizer_settings
+from hwsim.arith.modes import Rounding
+from hwsim.engine.grid import Grid
+from hwsim.engine.multipliers import elementwise_settings, requantizer_settings
+from hwsim.engine.nonlinear.units import Unit
 from hwsim.engine.output import scale_after_readout, scale_to_grid
 from hwsim.engine.real_result import nearest_start
 from hwsim.engine.result import Overflows
 from hwsim.errors import OperandError, UnknownNameError, suggest
 from hwsim.formats import QTensor
+from hwsim.graph.elementwise import unit_of
 from hwsim.graph.executor import Event
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Place, Program, Ref, map_leaves
 from hwsim.spec import Spec
 from hwsim.spec.rules import matching
+from hwsim.spec.sections import Elementwise
+
+UNIT_OPS = ("activate", "look_up", "integer_softmax", "integer_norm", "multiply")
+"""The operations whose traces show how their unit is programmed."""
+
+
+class ProductScale(NamedTuple):
+    """The elementwise unit rounds x·y·multiplier / 2**shift."""
+
+    multiplier: int
+    shift: int
+    rounding: Rounding
+
+    @classmethod
+    def of(cls, unit: Elementwise, ratio: float) -> "ProductScale":
+        (multiplier,), _, shift = elementwise_settings(unit, [ratio], 0.0)
+        return cls(int(multiplier), int(shift), unit.rounding)
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +49,15 @@ class OpTrace:
     op: str
     operands: list[QTensor | Array]
     outputs: QTensor | Array
+    samples: tuple[int, ...] = ()
+    unit: Unit | None = field(default=None, repr=False)
+    """Of an integer softmax, norm or activation function: its settings, and its source and target grids."""
+    product: ProductScale | None = None
+    """Of a product of two tensors, whose operands are broadcast to its shape."""
+    target: Grid | None = field(default=None, repr=False)
+    """Of either, with the clamp."""
+    row_axes: tuple[int, ...] = ()
+    """Of either: the axes that a softmax or a norm works along, and otherwise the last."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +90,7 @@ class LayerTrace:
     @property
     def samples(self) -> tuple[int, ...]:
         """The index of each sample, as `first_sample` counts them."""
-        return tuple(event.step.first_sample + i for event in self._events for i in range(event.samples))
+        return _samples(self._events)
 
     @property
     def ranged_spec(self) -> Spec:
@@ -112,7 +142,8 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     operands = [_joined(events, pieces) for pieces in zip(*by_event, strict=True)]
     outputs = _joined(events, [event.output for event in events])
     if node.place is not Place.ARRAY:
-        return OpTrace(node.name, node.label, operands, outputs)
+        programming = _programming(events[0]) if node.op in UNIT_OPS else {}
+        return OpTrace(node.name, node.label, operands, outputs, _samples(events), **programming)
     layer: Layer = node.args[2]
     results = [event.step.result for event in events if event.step.result is not None]
     multiplier = shift = None
@@ -143,8 +174,26 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     )
 
 
+def _samples(events: Sequence[Event]) -> tuple[int, ...]:
+    return tuple(event.step.first_sample + i for event in events for i in range(event.samples))
+
+
+def _programming(event: Event) -> dict[str, Any]:
+    op, unit, axes = event.node.op, event.step.unit, tuple(range(event.output.ndim))
+    row_axes = axes[-event.args[1] :] if op == "integer_norm" else axes[-1:]
+    if op == "integer_softmax":
+        row_axes = (axes[event.args[1]],)
+    if unit is not None:
+        return {"unit": unit, "target": unit.target, "row_axes": row_axes}
+    x, y, grid = event.args
+    product = ProductScale.of(event.step.spec.elementwise, unit_of(x) * unit_of(y) / grid.unit)
+    return {"product": product, "target": grid, "row_axes": row_axes}
+
+
 def _computed(event: Event) -> list[QTensor | Array]:
-    """The tensors among a node's arguments that are not constants."""
+    """The tensors among a node's arguments that are not constants, and both factors of a product."""
+    if event.node.op == "multiply":  # A factor may have no axis of samples along which to join its batches.
+        return [x.rearranged(lambda stored: np.broadcast_to(stored, event.output.shape)) for x in event.args[:2]]
     written: list[Any] = []
     given: list[Any] = []
     map_leaves(written.append, event.node.args)

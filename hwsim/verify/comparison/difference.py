@@ -49,7 +49,7 @@ class Mismatch:
     measured: int | float | str | None
     error: float | None
     position: dict[str, int] | None = None
-    """Its g, m and n."""
+    """Its g, m and n; beside the array, its row m and its place n in it."""
     tile: int | None = None
     pe: tuple[int, int] | None = None
     cycle: int | None = None
@@ -145,6 +145,9 @@ def _first(pair: Pair, bad: Array) -> Mismatch:
         shown(measured) if is_known else None,
         error if error == error else None,
     )
+    if pair.unit is not None:
+        origin = pair.unit.origin
+        return Mismatch((m, n) if origin is None else origin.own_index(m, n), *numbers, {"m": m, "n": n})
     if case is None:
         return Mismatch(tuple(map(int, np.unravel_index(flat, pair.expected.shape))), *numbers)
     m //= positions.shape[1] // case.tiling.sizes.m  # ADC codes have several rows for each of the outputs'.

@@ -3,21 +3,23 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Generic
 
 import numpy as np
 
 from hwsim.errors import DataError, FileError, OperandError
 from hwsim.verify.comparison.pair import Pair
-from hwsim.verify.exports import Case, Export, is_export, open_export
-from hwsim.verify.exports.reading import checksum
+from hwsim.verify.exports import Case, Export, UnitCase, is_export, open_export
+from hwsim.verify.exports.folders import checksum
+from hwsim.verify.exports.reading import AnyCase
 from hwsim.verify.measurements import SUFFIXES, Reading, read_measurement
 from hwsim.verify.vectors.signals import ADC_CODES, RESULTS
 from hwsim.verify.words import Packing, Word
 
 
 @dataclass(frozen=True)
-class Dump:
-    case: Case
+class Dump(Generic[AnyCase]):
+    case: AnyCase
     tensor: str
     path: Path
 
@@ -36,28 +38,36 @@ class Dump:
         measured, unknown = (x if x is None else memory.shaped(x) for x in (found.stored, found.unknown))
         expected = self.case.in_file_order(self.tensor)
         assert measured is not None
-        return Pair(self.tensor, memory.word, expected, measured, unknown, found, packing, self.case)
+        case: Case | UnitCase = self.case
+        owners = (None, case) if isinstance(case, UnitCase) else (case, None)
+        return Pair(self.tensor, memory.word, expected, measured, unknown, found, packing, *owners)
 
 
 def find_dumps(
     export: Export, measured: Path, patterns: Iterable[str] | None, tensor: str | None
-) -> tuple[list[Dump], list[str]]:
+) -> tuple[list[Dump[Case]], list[str]]:
+    """Of the layers on the array."""
+    return dumps_of(export.matching(patterns), measured, tensor)
+
+
+def dumps_of(cases: list[AnyCase], measured: Path, tensor: str | None) -> tuple[list[Dump[AnyCase]], list[str]]:
     """In the order in which they were computed; and the names of the layers that have none."""
     if tensor not in (None, *RESULTS, ADC_CODES):
         raise OperandError(f"--tensor is {', '.join(RESULTS)} or {ADC_CODES}, not '{tensor}'")
     if not measured.exists():
         raise FileError(f"there is no {measured}")
-    cases, tensors = export.matching(patterns), RESULTS if tensor is None else (tensor,)
+    tensors = RESULTS if tensor is None else (tensor,)
     if not measured.is_dir():
         return [_the_only(cases, tensors, measured)], []
     dumps = [dump for case in cases for dump in _in_folder(case, tensors, measured, len(cases) == 1)]
     if not dumps:
-        example = measured / cases[0].entry.folder / f"{tensors[0]}.hex"
+        first = next((tensor for tensor in tensors if tensor in cases[0].entry.tensors), tensors[0])
+        example = measured / cases[0].entry.folder / f"{first}.hex"
         raise FileError(f"{measured} has no dump of {' or '.join(tensors)}, such as {example}")
     return dumps, [case.name for case in cases if all(dump.case is not case for dump in dumps)]
 
 
-def _the_only(cases: list[Case], tensors: tuple[str, ...], path: Path) -> Dump:
+def _the_only(cases: list[AnyCase], tensors: tuple[str, ...], path: Path) -> Dump[AnyCase]:
     """A single file's name and folder may say what the flags do not."""
     stem = path.stem.lower()
     stems = [
@@ -75,7 +85,7 @@ def _the_only(cases: list[Case], tensors: tuple[str, ...], path: Path) -> Dump:
     return Dump(cases[0], there[0], path)
 
 
-def _in_folder(case: Case, tensors: tuple[str, ...], folder: Path, is_alone: bool) -> Iterator[Dump]:
+def _in_folder(case: AnyCase, tensors: tuple[str, ...], folder: Path, is_alone: bool) -> Iterator[Dump[AnyCase]]:
     name = case.entry.folder
     for tensor in (tensor for tensor in tensors if tensor in case.entry.tensors):
         stems = [f"{name}{joint}{tensor}" for joint in "/_."] + [tensor] * is_alone
@@ -91,13 +101,13 @@ def _in_folder(case: Case, tensors: tuple[str, ...], folder: Path, is_alone: boo
         yield from (Dump(case, tensor, path) for path in found)
 
 
-def exported_as(path: Path) -> tuple[Case, str] | None:
+def exported_as(path: Path) -> tuple[Case | UnitCase, str] | None:
     """The case and tensor of a file that hwsim export wrote and that is still in its place."""
     root = path.absolute().parent.parent
     if path.stem not in RESULTS or not is_export(root):
         return None
     relative = f"{path.absolute().parent.name}/{path.name}"
-    for case in open_export(root).cases:
+    for case in open_export(root).in_order:
         if path.stem in case.entry.tensors and any(
             file.path == relative for file in case.entry.tensors[path.stem].files.values()
         ):

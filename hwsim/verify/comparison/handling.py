@@ -149,6 +149,9 @@ def _likely_shifts(expected: Array, measured: Array, wrong: Array) -> list[int]:
 def _other_tensors(pair: Pair) -> Iterator[tuple[Array, tuple[str, ...]]]:
     """The expected data in each shape whose axes a bench might have swapped."""
     case, expected = pair.case, pair.expected
+    if pair.unit is not None:
+        yield expected, pair.unit.entry.tensors[pair.tensor].axes
+        return
     if case is None:
         if expected.ndim > 1:
             yield (

@@ -8,7 +8,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.formats.base import MAX_TABLE_BITS
-from hwsim.verify.exports import Case
+from hwsim.verify.exports import Case, UnitCase
 from hwsim.verify.measurements import Measurement
 from hwsim.verify.words import Packing, Word
 
@@ -39,11 +39,15 @@ class Pair:
     source: Measurement
     packing: Packing
     case: Case | None = None
+    unit: UnitCase | None = None
+    """In place of `case`, for an operation beside the array."""
 
     def as_matrices(self, in_file: Array) -> Array:
         """(g, m, n), without padding. A plain file's last axis is its columns."""
         if self.case is not None:
             return self.case.as_matrices(self.tensor, in_file)
+        if self.unit is not None:
+            return self.unit.as_rows(self.tensor, in_file)[None]
         return in_file.reshape(1, -1, in_file.shape[-1] if in_file.ndim > 1 else 1)
 
     @cached_property

@@ -123,6 +123,7 @@ def sizes(pair: Pair) -> Iterator[Finding]:
             yield Finding(
                 "high_bits", f"the low {low} bits are right: every error is a multiple of 2^{low}", 0, {"bits": low}
             )
-        stage = pair.case and pair.tensor == "outputs" and pair.case.entry.output_stage
+        case = pair.case or pair.unit
+        stage = case and pair.tensor == "outputs" and case.entry.output_stage
         if stage and np.isin(expected, (stage.low, stage.high)).all():
             yield Finding("clamp", f"only outputs that should be clamped to {stage.low} or {stage.high} are wrong")

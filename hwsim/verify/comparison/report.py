@@ -10,9 +10,10 @@ from hwsim.errors import OperandError
 from hwsim.files import StrPath
 from hwsim.verify.comparison import causes
 from hwsim.verify.comparison.difference import Difference, Tolerance, measure
-from hwsim.verify.comparison.dumps import Dump, exported_as, find_dumps, plain_pair
+from hwsim.verify.comparison.dumps import Dump, dumps_of, exported_as, plain_pair
 from hwsim.verify.comparison.pair import Finding, Pair
-from hwsim.verify.exports import is_export, open_export
+from hwsim.verify.exports import Case, UnitCase, is_export, open_export
+from hwsim.verify.exports.reading import chosen
 from hwsim.verify.measurements import Reading
 from hwsim.verify.words import Word
 
@@ -27,7 +28,7 @@ class Comparison:
     """The layers that have no dump."""
     findings: list[Finding] = field(default_factory=list)
     """Of all tensors together, the most telling first."""
-    dumps: list[Dump] = field(default_factory=list, repr=False)
+    dumps: list[Dump[Case | UnitCase]] = field(default_factory=list, repr=False)
 
     @property
     def passes(self) -> bool:
@@ -69,7 +70,7 @@ def compare(
     if not is_folder and (layers or tensor):
         raise OperandError("--layer and --tensor choose from an export's folder, not from a file")
     if is_folder:
-        found.dumps, found.missing = find_dumps(open_export(expected), Path(measured), layers, tensor)
+        found.dumps, found.missing = dumps_of(chosen(open_export(expected).in_order, layers), Path(measured), tensor)
     elif own:
         found.dumps = [Dump(*own, Path(measured))]
     else:
@@ -91,6 +92,7 @@ def compare(
             elif len(passing) < _EXPLAINED_LAYERS and pairs[0].expected.size < _KEPT_NUMBERS // _EXPLAINED_LAYERS:
                 passing.append(pairs)
     found.findings = causes.overall(found.differences)
+    failing, passing = ([pairs for pairs in some if pairs[0].case is not None] for some in (failing, passing))
     if failing and tolerance.is_exact and not causes.is_settled(found.findings):
         datapath = causes.other_datapath([*failing, *passing])
         found.findings = sorted([*filter(None, [datapath]), *found.findings], key=lambda one: -round(one.explains, 2))

@@ -2,6 +2,7 @@
 
 from hwsim.verify.exports.layout import Layout
 from hwsim.verify.exports.reading import Case, Export, is_export, open_export
+from hwsim.verify.exports.unit_cases import UnitCase
 from hwsim.verify.exports.writing import write_export
 
-__all__ = ["Case", "Export", "Layout", "is_export", "open_export", "write_export"]
+__all__ = ["Case", "Export", "Layout", "UnitCase", "is_export", "open_export", "write_export"]

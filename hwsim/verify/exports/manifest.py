@@ -11,7 +11,7 @@ from hwsim.errors import FileError
 from hwsim.files import read_text
 from hwsim.formats.packing import BitOrder
 from hwsim.verify.exports.layout import MAX_WORD_BITS, Arrangement, FileType
-from hwsim.verify.vectors.signals import AXES, CONVERSIONS
+from hwsim.verify.vectors.signals import AXES, CONVERSIONS, UNIT_OPERANDS, UNIT_TENSORS
 from hwsim.verify.words import ByteOrder
 
 NAME, VERSION = "manifest.json", 1
@@ -20,6 +20,8 @@ _MAX_BYTES = 256 << 20
 
 Length = Annotated[int, Field(ge=1)]
 Bits = Annotated[int, Field(ge=1, le=MAX_WORD_BITS)]
+Index = Annotated[int, Field(ge=0)]
+FolderName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_]+$")]
 
 
 class _Entry(BaseModel):
@@ -76,7 +78,7 @@ class LayerEntry(_Entry):
 
 class CaseEntry(_Entry):
     name: str
-    folder: Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9_]+$")]
+    folder: FolderName
     purpose: str
     samples: tuple[int, ...]
     arrangement: Arrangement
@@ -114,6 +116,47 @@ class CaseEntry(_Entry):
         return self
 
 
+class OriginEntry(_Entry):
+    shape: tuple[Length, ...]
+    row_axes: tuple[Index, ...]
+    first_row: Index
+
+
+class UnitEntry(_Entry):
+    """An operation beside the array."""
+
+    name: str
+    folder: FolderName
+    purpose: str
+    samples: tuple[int, ...]
+    cases_before: Index
+    """How many of the manifest's cases run before it."""
+    rows: Length
+    row_length: Length
+    clipped: Index
+    origin: OriginEntry | None
+    sources: Annotated[tuple[OutputStageEntry, ...], Field(min_length=1, max_length=len(UNIT_OPERANDS))]
+    output_stage: OutputStageEntry
+    settings: dict[str, Any]
+    tensors: dict[str, TensorEntry]
+
+    @model_validator(mode="after")
+    def _check_parts(self) -> Self:
+        if unknown := self.tensors.keys() - UNIT_TENSORS:
+            raise ValueError(f"it lists an unknown tensor, {min(unknown)}")
+        for name in (*UNIT_OPERANDS[: len(self.sources)], "outputs"):
+            if (tensor := self.tensors.get(name)) is None:
+                raise ValueError(f"it lists no {name}")
+            if sorted(zip(tensor.axes, tensor.shape, strict=True)) != [("m", self.rows), ("n", self.row_length)]:
+                raise ValueError(f"its sizes do not fit its {name}")
+        if (origin := self.origin) is not None:
+            row = [n for axis, n in enumerate(origin.shape) if axis in origin.row_axes]
+            is_within = (origin.first_row + self.rows) * self.row_length <= math.prod(origin.shape)
+            if not is_within or (len(row), math.prod(row)) != (len(origin.row_axes), self.row_length):
+                raise ValueError("its rows do not lie within its tensor")
+        return self
+
+
 class LayoutEntry(_Entry):
     arrangement: Arrangement
     skew: bool
@@ -135,11 +178,13 @@ class Manifest(_Entry):
     layout: LayoutEntry
     topology: FileEntry
     cases: tuple[CaseEntry, ...]
+    units: tuple[UnitEntry, ...] = ()
 
     @property
     def files(self) -> list[FileEntry]:
         tables = [case.multiplier_table for case in self.cases if case.multiplier_table]
-        listed = [file for case in self.cases for tensor in case.tensors.values() for file in tensor.files.values()]
+        tensors = [*(case.tensors for case in self.cases), *(unit.tensors for unit in self.units)]
+        listed = [file for own in tensors for tensor in own.values() for file in tensor.files.values()]
         return [*listed, *tables, self.topology]
 
 

@@ -1,52 +1,36 @@
 """An export on disk, as workloads again."""
 
-import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.grid import Grid
 from hwsim.engine.tiling import Sizes, Tiling
 from hwsim.engine.window import Window
-from hwsim.errors import FileError, HwsimError, UnknownNameError, first_line, suggest
+from hwsim.errors import FileError
 from hwsim.files import StrPath
-from hwsim.formats import IntegerFormat, get_format
+from hwsim.formats import Format, get_format
 from hwsim.formats.multipliers import Multiplier, Stored
 from hwsim.spec import Spec
 from hwsim.spec.rules import matching
-from hwsim.verify.exports.filetypes import Memory, read_file
-from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, FileType, Layout, Tiles, reordered
-from hwsim.verify.exports.manifest import NAME, CaseEntry, FileEntry, Manifest, read_manifest
+from hwsim.verify.exports.folders import Folder, grid_of
+from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, Layout, Tiles, reordered
+from hwsim.verify.exports.manifest import NAME, CaseEntry, Manifest, read_manifest
+from hwsim.verify.exports.unit_cases import UnitCase
 from hwsim.verify.vectors.geometry import Geometry, Unrolling
 from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, RESULTS, Signal
 from hwsim.verify.vectors.workload import Workload
-from hwsim.verify.words import Packing, Word
 
-_QUICKEST_FIRST = (FileType.NPY, FileType.RAW, FileType.HEX, FileType.BIN, FileType.COE, FileType.MIF, FileType.C)
-
-
-def checksum(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+AnyCase = TypeVar("AnyCase", bound="Case | UnitCase")
 
 
-@dataclass(frozen=True, eq=False)
-class Case:
-    """One layer of an export, or one set of directed vectors. Its files are read when they are asked for."""
-
-    root: Path
-    manifest: Manifest
-    entry: CaseEntry
-
-    @property
-    def name(self) -> str:
-        return self.entry.name
+class Case(Folder[CaseEntry]):
+    """One layer of an export, or one set of directed vectors."""
 
     @cached_property
     def spec(self) -> Spec:
@@ -74,22 +58,8 @@ class Case:
         window = None if layer.window is None else Window(**vars(layer.window))
         return Geometry(layer.output_shape, layer.groups, window, layer.corner)
 
-    def memory(self, tensor: str) -> Memory:
-        if tensor not in self.entry.tensors:
-            raise UnknownNameError(f"{self.name} has no tensor '{tensor}'; {suggest(tensor, self.entry.tensors)}")
-        entry, layout = self.entry.tensors[tensor], self.manifest.layout
-        word = Word(entry.bits, entry.signed, entry.fraction_bits)
-        if str(word) != entry.format:
-            word = Word.of(get_format(entry.format, self.spec.scope))
-        packing = Packing(entry.lane_bits, entry.lanes, layout.lane_order, layout.byte_order)
-        return Memory(f"{self.entry.folder}_{tensor}", word, entry.axes, entry.shape, packing)
-
-    def in_file_order(self, tensor: str, kind: FileType | None = None) -> Array:
-        """A file of a given `kind` is read as a bench would read it."""
-        memory, files = self.memory(tensor), self.entry.tensors[tensor].files
-        chosen = kind or next(one for one in _QUICKEST_FIRST if one in files)
-        with self._trusting_the_manifest():
-            return read_file(self._checked(files[chosen]), chosen, memory, as_a_dump=kind is not None)
+    def _format(self, name: str) -> Format:
+        return get_format(name, self.spec.scope)
 
     def as_matrices(self, tensor: str, in_file: Array) -> Array:
         """A tensor of a workload, from its file's order. A whole convolution's operands come back as NCHW and OIHW."""
@@ -126,7 +96,7 @@ class Case:
                 self.name,
                 self.spec,
                 tensors,
-                self._grid,
+                None if entry.output_stage is None else grid_of(entry.output_stage),
                 entry.blocks,
                 self.geometry,
                 images,
@@ -147,33 +117,6 @@ class Case:
             "weights": weights.holding(unrolling.right(weights.stored, idle)),
         }
 
-    @property
-    def _grid(self) -> Grid | None:
-        if (stage := self.entry.output_stage) is None:
-            return None
-        fmt = IntegerFormat.from_name(stage.format)
-        assert fmt is not None
-        return Grid(fmt, stage.scale, stage.zero_point, stage.low, stage.high)
-
-    def _checked(self, file: FileEntry) -> Path:
-        path = self.root / file.path
-        try:
-            is_intact = checksum(path) == file.sha256
-        except OSError as error:
-            raise FileError(f"cannot read {path}: {error.strerror}") from error
-        if not is_intact:
-            raise FileError(f"{path} has changed since it was exported: its SHA-256 is not the manifest's")
-        return path
-
-    @contextmanager
-    def _trusting_the_manifest(self) -> Iterator[None]:
-        try:
-            yield
-        except HwsimError:
-            raise
-        except (ValueError, LookupError, TypeError, AssertionError) as error:
-            raise FileError(f"{self.root / NAME} does not fit the files of {self.name}: {first_line(error)}") from error
-
 
 @dataclass(frozen=True, eq=False)
 class Export:
@@ -185,16 +128,33 @@ class Export:
         """In the order in which the layers run."""
         return tuple(Case(self.root, self.manifest, entry) for entry in self.manifest.cases)
 
+    @cached_property
+    def units(self) -> tuple[UnitCase, ...]:
+        """The operations beside the array."""
+        return tuple(UnitCase(self.root, self.manifest, entry) for entry in self.manifest.units)
+
+    @property
+    def in_order(self) -> list[Case | UnitCase]:
+        """Layers and operations together, as they run."""
+        places: dict[Case | UnitCase, int] = {unit: unit.entry.cases_before for unit in self.units}
+        places.update((case, number) for number, case in enumerate(self.cases))
+        return sorted(places, key=places.__getitem__)
+
     @property
     def layout(self) -> Layout:
         """For further vectors that the same bench is to read."""
         return Layout(**vars(self.manifest.layout))
 
     def matching(self, patterns: Iterable[str] | None) -> list[Case]:
-        """By name, glob or folder; all, without a pattern."""
-        by_folder = {case.entry.folder: case.name for case in self.cases}
-        names = matching(patterns and [by_folder.get(p, p) for p in patterns], {case.name: "" for case in self.cases})
-        return [case for case in self.cases if case.name in names]
+        """Of the layers alone."""
+        return chosen(self.cases, patterns)
+
+
+def chosen(cases: Sequence[AnyCase], patterns: Iterable[str] | None) -> list[AnyCase]:
+    """By name, glob or folder; all, without a pattern."""
+    by_folder = {case.entry.folder: case.name for case in cases}
+    names = matching(patterns and [by_folder.get(p, p) for p in patterns], {case.name: "" for case in cases})
+    return [case for case in cases if case.name in names]
 
 
 def open_export(folder: StrPath) -> Export:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,17 @@ from hwsim.formats.multipliers import knows_formats
 from hwsim.spec.sections import Timing
 from hwsim.verify.exports import manifest as entries
 from hwsim.verify.exports.filetypes import SUFFIXES, Memory, write_file
+from hwsim.verify.exports.folders import checksum, grid_entry
 from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, FileType, Layout, Tiles, reordered
-from hwsim.verify.exports.manifest import CaseEntry, FileEntry, Manifest, TensorEntry
+from hwsim.verify.exports.manifest import CaseEntry, FileEntry, Manifest, TensorEntry, UnitEntry
 from hwsim.verify.exports.names import safe_name
-from hwsim.verify.exports.reading import Case, Export, checksum
+from hwsim.verify.exports.reading import Case, Export
 from hwsim.verify.exports.staging import staged
+from hwsim.verify.exports.unit_cases import ROW_AXES, UnitCase
+from hwsim.verify.exports.unit_settings import described
 from hwsim.verify.vectors.layers import MAX_ELEMENTS
-from hwsim.verify.vectors.signals import ADC_CODES, AXES, BY_BLOCK, CONVERSIONS, RESULTS, Signal
+from hwsim.verify.vectors.operations import Operation
+from hwsim.verify.vectors.signals import ADC_CODES, AXES, BY_BLOCK, CONVERSIONS, RESULTS, UNIT_OPERANDS, Signal
 from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Word
 
@@ -33,7 +37,7 @@ _Arranged = tuple[str, Signal, tuple[str, ...]]
 
 def write_export(
     folder: StrPath,
-    workloads: Iterable[Workload],
+    workloads: Iterable[Workload | Operation],
     layout: Layout | None = None,
     *,
     force: bool = False,
@@ -42,6 +46,7 @@ def write_export(
 ) -> Export:
     """Each file is read back, and each result worked out again from the files. `source` goes into the manifest."""
     layout, taken, cases = layout or Layout(), set[str](), list[CaseEntry]()
+    units: list[UnitEntry] = []
     with staged(Path(folder), force) as scratch:
         blank = Manifest(
             hwsim=__version__,
@@ -51,16 +56,23 @@ def write_export(
             cases=(),
         )
         for workload in workloads:
-            cases.append(_write_case(scratch, safe_name(workload.name, taken), workload, layout, blank))
+            name = safe_name(workload.name, taken)
+            if isinstance(workload, Operation):
+                units.append(_write_unit(scratch, name, workload, layout, blank, len(cases)))
+            else:
+                cases.append(_write_case(scratch, name, workload, layout, blank))
             if advance is not None:
                 advance(1)
-        if not cases:
+        if not cases and not units:
             raise OperandError("there is nothing to export")
-        used = {"".join(tensor.axes) for case in cases for tensor in case.tensors.values()}
+        tensors = [*(case.tensors for case in cases), *(unit.tensors for unit in units)]
+        used = {"".join(tensor.axes) for own in tensors for tensor in own.values()}
         for order in (order for order in layout.orders if not {order, "g" + order} & used):
             raise OperandError(f"--order {order} fits no tensor; these have the axes {', '.join(sorted(used))}")
         (scratch / TOPOLOGY).write_text("".join(_topology(cases)), newline="\n")
-        manifest = blank.model_copy(update={"cases": tuple(cases), "topology": _listed(scratch, TOPOLOGY)})
+        manifest = blank.model_copy(
+            update={"cases": tuple(cases), "units": tuple(units), "topology": _listed(scratch, TOPOLOGY)}
+        )
         (scratch / entries.NAME).write_text(json.dumps(manifest.model_dump(mode="json"), indent=1) + "\n", newline="\n")
     return Export(Path(folder), manifest)
 
@@ -84,13 +96,8 @@ def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, man
     arrangement, spec, grid, geometry = Arrangement(layout.arrangement), workload.spec, workload.grid, workload.geometry
     if arrangement is Arrangement.WHOLE and not workload.images:
         arrangement = Arrangement.MATRICES
-    (root / folder).mkdir()
-    written, tensors, table = {}, {}, None
-    arranged = (_tiles if arrangement is Arrangement.TILES else _whole)(workload, layout)
-    for name, signal, axes in chain(arranged, _conversions(workload, layout)):
-        packing = layout.packing(name, signal, signal.stored.shape[-1])
-        memory = Memory(f"{folder}_{name}", signal.word, axes, signal.stored.shape, packing)
-        written[name], tensors[name] = signal.stored, _write_tensor(root, f"{folder}/{name}", memory, signal, layout)
+    arranged, table = (_tiles if arrangement is Arrangement.TILES else _whole)(workload, layout), None
+    written, tensors = _write_folder(root, folder, chain(arranged, _conversions(workload, layout)), layout)
     if (multiplier := spec.product.multiplier) and not knows_formats(multiplier):
         np.save(
             root / folder / "multiplier.npy", multiplier.table(spec.inputs.number_format, spec.weights.number_format)[0]
@@ -109,13 +116,61 @@ def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, man
             "overflows": {},
             "blocks": workload.blocks,
             "layer": geometry and asdict(geometry),
-            "output_stage": grid and vars(grid) | {"format": replace(grid.format, name="").name},
+            "output_stage": grid and grid_entry(grid),
             "tensors": tensors,
             "multiplier_table": table,
             "spec": spec.model_copy(update={"layers": ()}).to_dict(without_code=True),
         }
     )
     return entry.model_copy(update={"overflows": _prove(Case(root, manifest, entry), written, workload)})
+
+
+def _write_unit(
+    root: Path, folder: str, op: Operation, layout: Layout, manifest: Manifest, cases_before: int
+) -> UnitEntry:
+    outputs = op.computed()[0] if op.outputs is None else op.outputs
+    (constants, memories), order = described(op.settings), layout.order_of(ROW_AXES)
+    streams = [*zip(UNIT_OPERANDS, op.operands, op.sources, strict=False), ("outputs", outputs, op.target)]
+    arranged = [
+        (name, Signal.of(reordered(x, ROW_AXES, order), grid.format), tuple(order)) for name, x, grid in streams
+    ]
+    arranged += [(name, signal, ("entry" if name == "table" else "n",)) for name, signal in memories.items()]
+    written, tensors = _write_folder(root, folder, arranged, layout)
+    entry = UnitEntry.model_validate(
+        {
+            "name": op.name,
+            "folder": folder,
+            "purpose": op.purpose,
+            "samples": op.samples,
+            "cases_before": cases_before,
+            "rows": outputs.shape[0],
+            "row_length": outputs.shape[1],
+            "clipped": 0,
+            "origin": op.origin and op.origin._asdict(),
+            "sources": [*map(grid_entry, op.sources)],
+            "output_stage": grid_entry(op.target),
+            "settings": constants,
+            "tensors": tensors,
+        }
+    )
+    # Through JSON, so that the proof has no more than a reader of the manifest has.
+    case = UnitCase(root, manifest, UnitEntry.model_validate_json(entry.model_dump_json()))
+    _read_back(case, written)
+    again, clipped = case.operation().computed()
+    _require_same(op.name, "outputs", again, outputs)
+    return entry.model_copy(update={"clipped": clipped})
+
+
+def _write_folder(
+    root: Path, folder: str, arranged: Iterable[_Arranged], layout: Layout
+) -> tuple[dict[str, Array], dict[str, TensorEntry]]:
+    (root / folder).mkdir()
+    written, tensors = {}, {}
+    for name, signal, axes in arranged:
+        packing = layout.packing(name, signal, signal.stored.shape[-1])
+        memory = Memory(f"{folder}_{name}", signal.word, axes, signal.stored.shape, packing)
+        written[name], tensors[name] = signal.stored, _write_tensor(root, f"{folder}/{name}", memory, signal, layout)
+    return written, tensors
 
 
 def _write_tensor(root: Path, stem: str, memory: Memory, signal: Signal, layout: Layout) -> TensorEntry:
@@ -195,12 +250,23 @@ def _tiles(workload: Workload, layout: Layout) -> Iterator[_Arranged]:
         yield name, signal.holding(tiles.arranged(signal.stored)), tuple(axes)
 
 
-def _prove(case: Case, written: Mapping[str, Array], original: Workload) -> dict[str, int]:
-    """Gives the overflows by stage."""
+def _read_back(case: Case | UnitCase, written: Mapping[str, Array]) -> None:
     for name, tensor in case.entry.tensors.items():
         for kind, file in tensor.files.items():
             if not np.array_equal(case.in_file_order(name, kind), written[name]):
                 raise FileError(f"{file.path} does not read back as it was written")
+
+
+def _require_same(case: str, tensor: str, again: Array, expected: Array) -> None:
+    if (bad := np.asarray(again != expected)).any():
+        raise OperandError(
+            f"{case} was not exported: from its files, {locate(bad, again, tensor)}, and not {expected[bad][0]}"
+        )
+
+
+def _prove(case: Case, written: Mapping[str, Array], original: Workload) -> dict[str, int]:
+    """Gives the overflows by stage."""
+    _read_back(case, written)
     read = case.workload()
     result = read.sums()
     again = {"accumulators": Signal.of_result(result)}
@@ -214,9 +280,5 @@ def _prove(case: Case, written: Mapping[str, Array], original: Workload) -> dict
         raise OperandError(f"{case.name} was not exported: its files give other ADC codes")
     for name, signal in again.items():
         for expected in (read.tensors[name].stored, original.tensors[name].stored):
-            if (bad := np.asarray(signal.stored != expected)).any():
-                raise OperandError(
-                    f"{case.name} was not exported: from its files, {locate(bad, signal.stored, name)}, "
-                    f"and not {expected[bad][0]}"
-                )
+            _require_same(case.name, name, signal.stored, expected)
     return result.overflows.by_stage

@@ -12,7 +12,7 @@ from hwsim.errors import DataError
 from hwsim.files import StrPath
 from hwsim.spec import Spec
 from hwsim.verify.comparison.dumps import Dump, find_dumps
-from hwsim.verify.exports import Export
+from hwsim.verify.exports import Case, Export
 from hwsim.verify.fitting.adc_fit import AdcFit, fit_log
 from hwsim.verify.fitting.converter import Converter, require_analog
 from hwsim.verify.fitting.reads import log_of
@@ -53,7 +53,7 @@ def fit_dumps(
     return replace(fit_log(spec, log, Path(dumps).absolute().name, tabular, None, None), notes=tuple(notes))
 
 
-def _conversions(spec: Spec, dump: Dump, reading: Reading) -> tuple[dict[str, Array], int]:
+def _conversions(spec: Spec, dump: Dump[Case], reading: Reading) -> tuple[dict[str, Array], int]:
     """With the number that are unknown."""
     case = dump.case
     if case.spec.slicing != spec.slicing or not np.array_equal(Converter.of(case.spec).edges, Converter.of(spec).edges):

@@ -25,6 +25,10 @@ AXES = {
 """Every tensor that a workload can have. All but operands and results may have length 1 where they do not vary."""
 BY_BLOCK = ("read_numbers", "input_zero_points", "input_scales", "weight_zero_points", "weight_scales")
 """These have one entry along k for each block, or for all of it."""
+UNIT_OPERANDS = ("inputs", "second_inputs")
+UNIT_MEMORIES = {"entries": "table", "multipliers": "multipliers", "offsets": "offsets"}
+"""The tensor that holds each list among a unit's settings."""
+UNIT_TENSORS = (*UNIT_OPERANDS, *UNIT_MEMORIES.values(), "outputs")
 
 
 @dataclass(frozen=True, eq=False)

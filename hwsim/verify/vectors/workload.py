@@ -190,11 +190,7 @@ class Workload:
         """Some of the products, rows of the left operand and columns of the right one."""
         sizes, spans = self.sizes, {}
         for axis, asked, what in (("g", groups, "groups"), ("m", rows, "rows"), ("n", cols, "columns")):
-            spans[axis] = span = range(*sizes.along(axis))[asked]
-            if not span or span.step != 1:
-                raise OperandError(
-                    f"{self.name} has {sizes.along(axis)[0]} {what}, so {_text(asked)} takes no run of them"
-                )
+            spans[axis] = run_of(self.name, sizes.along(axis)[0], what, asked)
         if tuple(map(len, spans.values())) == sizes.along("gmn"):
             return self
         if self.spec.is_analog and (len(spans["g"]), len(spans["n"])) != sizes.along("gn"):
@@ -264,6 +260,13 @@ def _as_float32(accumulators: Signal) -> Array:
     word = accumulators.word
     wide = accumulators.values if word.format else np.ldexp(as_float64(accumulators.stored), -word.fraction_bits)
     return np.asarray(wide, np.float32)
+
+
+def run_of(name: str, count: int, what: str, asked: slice) -> range:
+    span = range(count)[asked]
+    if not span or span.step != 1:
+        raise OperandError(f"{name} has {count} {what}, so {_text(asked)} takes no run of them")
+    return span
 
 
 def _text(span: slice) -> str:

@@ -1,0 +1,92 @@
+"""Vectors for the units beside the array: softmax, norms, activation functions and products of two tensors."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.engine.accelerator import backend_named
+from hwsim.engine.backend import Term
+from hwsim.engine.grid import Grid
+from hwsim.engine.nonlinear.units import Settings, Unit
+from hwsim.errors import OperandError
+from hwsim.formats import IntegerFormat, QTensor
+from hwsim.graph.trace import OpTrace, ProductScale
+from hwsim.spec.sections import Elementwise
+from hwsim.verify.vectors.workload import run_of
+
+
+class Origin(NamedTuple):
+    """Where an operation's rows lie in its own tensor."""
+
+    shape: tuple[int, ...]
+    row_axes: tuple[int, ...]
+    first_row: int = 0
+
+    @property
+    def _order(self) -> list[int]:
+        return [*(axis for axis in range(len(self.shape)) if axis not in self.row_axes), *self.row_axes]
+
+    @property
+    def row_length(self) -> int:
+        return math.prod(self.shape[axis] for axis in self.row_axes)
+
+    def as_rows(self, x: Array) -> Array:
+        return x.transpose(self._order).reshape(-1, self.row_length)
+
+    def own_index(self, m: int, n: int) -> tuple[int, ...]:
+        found = np.unravel_index((self.first_row + m) * self.row_length + n, [self.shape[i] for i in self._order])
+        return tuple(int(found[i]) for i in np.argsort(self._order))
+
+
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """A programmed unit, and rows of codes for it: one operand, or a product's two."""
+
+    name: str
+    settings: Settings | ProductScale
+    sources: tuple[Grid, ...]
+    target: Grid
+    operands: tuple[Array, ...]
+    outputs: Array | None = None
+    origin: Origin | None = None
+    samples: tuple[int, ...] = ()
+    purpose: str = ""
+
+    @classmethod
+    def from_trace(cls, op: OpTrace) -> "Operation":
+        settings = op.unit.settings if op.unit else op.product
+        if settings is None or op.target is None:
+            raise OperandError(f"{op.name} is no integer softmax, norm, activation function or product")
+        if 0 in op.row_axes and len(op.samples) > 1:
+            raise OperandError(f"the rows of {op.name} run along its first axis; take one sample at a time")
+        if not math.prod(op.outputs.shape):
+            raise OperandError(f"{op.name} is empty")
+        origin, grids, rows = Origin(op.outputs.shape, op.row_axes), [], []
+        for x in (*op.operands, op.outputs):
+            assert isinstance(x, QTensor)
+            assert isinstance(x.format, IntegerFormat)
+            grids.append(Grid.whole(x.format, x.scale.item(), x.zero_point.item()))
+            rows.append(origin.as_rows(x.stored))
+        return cls(op.name, settings, tuple(grids[:-1]), op.target, tuple(rows[:-1]), rows[-1], origin, op.samples)
+
+    def computed(self) -> tuple[Array, int]:
+        """The outputs, from the integers alone, and how many of them are clipped."""
+        if not isinstance(self.settings, ProductScale):
+            return Unit(self.settings, self.sources[0], self.target)(self.operands[0].astype(self.sources[0].dtype))
+        x, y = (x.astype(np.int64) - grid.zero_point for x, grid in zip(self.operands, self.sources, strict=True))
+        # The widest multiplier holds M / 2**s exactly, whatever width M was rounded to.
+        unit = Elementwise(multiplier_bits=32, rounding=self.settings.rounding)
+        term = Term(x * y, 0, math.ldexp(self.settings.multiplier, -self.settings.shift))
+        return backend_named("vector").combine(unit, [term], 0.0, self.target)
+
+    def part(self, rows: slice) -> "Operation":
+        span = run_of(self.name, len(self.operands[0]), "rows", rows)
+        return replace(
+            self,
+            operands=tuple(x[rows] for x in self.operands),
+            outputs=None if self.outputs is None else self.outputs[rows],
+            origin=self.origin and self.origin._replace(first_row=self.origin.first_row + span.start),
+        )
