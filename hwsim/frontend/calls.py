@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array, as_numbers
 from hwsim.errors import DataError, ModelError, OperandError, suggest
-from hwsim.graph.program import Program, Ref, map_leaves
+from hwsim.graph.program import Program, Ref, map_leaves, refs
 
 _LABEL_KEYS = ("label", "labels")
 
@@ -97,8 +97,8 @@ def as_keywords(program: Program, batch: Any) -> dict[str, Any]:
     """A data set's batch, which is one tensor or several by name, as keyword inputs."""
     if isinstance(batch, Mapping):
         return dict(batch)
-    if len(program.inputs) != 1:
-        raise ModelError(f"the model takes {len(program.inputs)} tensors, but a data set gives one; run it from Python")
+    if (count := len([*refs(program.parameters)])) != 1:
+        raise ModelError(f"the model takes {count} tensors, but a data set gives one; run it from Python")
     return {program.inputs[0].name: batch}
 
 

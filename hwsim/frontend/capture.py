@@ -1,6 +1,7 @@
 """A model as a float network, with its calibration data. Any number of programs can be made from one."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import replace
 from itertools import chain, count, islice
 from typing import Any
@@ -10,10 +11,11 @@ from torch.fx import Node
 from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
-from hwsim.errors import DataError, HwsimError, first_line
+from hwsim.errors import DataError, HwsimError, ModelError, first_line
 from hwsim.frontend.axes import NO_BATCH_NOTE, batch_axes, with_least_lengths
 from hwsim.frontend.calibration import Distribution, Ranges
 from hwsim.frontend.calls import Call, Signature, by_name, flatten_call, is_tensor, to_torch
+from hwsim.frontend.causal import Decoder, absorb_marks, as_decoder, facts_of, is_causal
 from hwsim.frontend.export import export, in_exported_batch, prepared
 from hwsim.frontend.folding import simplify
 from hwsim.frontend.importers import as_module, with_own_quantizers
@@ -21,13 +23,15 @@ from hwsim.frontend.naming import Names
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import shape_of
 from hwsim.frontend.support import check_supported
+from hwsim.frontend.windows import windows
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.probes import MOST_BATCHES
-from hwsim.graph.program import Input, Program, Ref, map_leaves, refs
+from hwsim.graph.program import Axis, Input, Program, Ref, map_leaves, refs
 from hwsim.spec import Spec
 
 # Calibration holds all of a batch's activations in float32.
 CALIBRATION_BATCH = 8
+_TRIAL_TOKENS = 3
 
 
 class Capture:
@@ -44,13 +48,21 @@ class Capture:
             raise DataError("the model needs sample inputs: pass calibration=batches, or example=x if it is quantized")
         with prepared(with_own_quantizers(source, call)) as module:
             call = in_exported_batch(module, call)
-            self.network = network = Network.of(export(module, call))
-            simplify(network)
-            check_supported(network)
-            self.interface = interface = _interface(module, signature, call, network)
+            data: Iterator[Call] = iter([call]) if first is None else chain([first], calls)
+            if (found := as_decoder(module, call)) is not None:
+                data = windows(data, found[1]["context"])
+                if (window := next(data, None)) is None:
+                    raise DataError("the calibration data is empty: its attention_mask hides every token")
+                data = chain([window], data)
+                network, interface = _captured_decoder(*found, window)
+            else:
+                network = _network(module, call)
+                interface = _interface(module, signature, call, network)
+                if is_causal(module):
+                    interface = replace(interface, metadata=facts_of(module))
 
-        self.has_data = first is not None
-        arrays = (flatten_call(interface, each) for each in ([call] if first is None else chain([first], calls)))
+        self.network, self.interface, self.has_data = network, interface, first is not None
+        arrays = (flatten_call(interface, each) for each in data)
         self._unread = _calibration_batches(network, interface.inputs, arrays)
         self._kept = list(islice(self._unread, MOST_BATCHES))
         self._seen: dict[Node, Distribution] = {}
@@ -74,9 +86,41 @@ class Capture:
     def ranges(self, watched: set[Node]) -> Ranges | None:
         return Ranges(self.network, watched, chain(self._kept, self._unread), self._seen) if self.has_data else None
 
+    def copy(self) -> "Capture":
+        """One whose network can be changed without changing this one."""
+        self.keep_batches()
+        twin = copy(self)
+        twin.network, new = self.network.copy()
+        twin._seen = {new[node]: seen for node, seen in self._seen.items()}
+        return twin
+
     def forget_ranges(self) -> None:
         """After the network has changed."""
         self._seen.clear()
+
+
+def _network(module: torch.nn.Module, call: Call) -> Network:
+    network = Network.of(export(module, call))
+    absorb_marks(network.graph)
+    simplify(network)
+    check_supported(network)
+    return network
+
+
+def _captured_decoder(decoder: Decoder, facts: dict[str, Any], window: Call) -> tuple[Network, Program]:
+    (ids,) = window.args
+    # torch takes an axis of length 1 to be fixed.
+    ids = ids.repeat(1, 2) if ids.shape[1] == 1 else ids
+    network = _network(decoder, Call((ids,), {}))
+    # The interface is found by trial runs, for which a few tokens do.
+    interface = _interface(decoder, Signature.of(decoder), Call((ids[:, :_TRIAL_TOKENS],), {}), network)
+    (spec,), context = interface.inputs, facts["context"]
+    length = spec.shape[1]
+    if not spec.is_batched or not isinstance(length, Axis) or length.least > 1:
+        raise ModelError("the model does not export for any number of tokens; set use_cache=False in its config")
+    context = min(filter(None, [context, length.most]), default=None)
+    spec = replace(spec, shape=(spec.shape[0], replace(length, most=context)))
+    return network, replace(interface, inputs=(spec,), metadata=facts | {"context": context})
 
 
 def _interface(module: torch.nn.Module, signature: Signature, call: Call, network: Network) -> Program:

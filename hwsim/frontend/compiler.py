@@ -19,6 +19,7 @@ from hwsim.frontend.integers.plan import Plan
 from hwsim.frontend.lowering import Lowering
 from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.twin import FloatTwin
+from hwsim.graph.cache import has_cache, with_empty_cache
 from hwsim.graph.checks import bias_warnings, check_layer_rules, range_warnings, slow_path_warnings
 from hwsim.graph.executor import spec_of
 from hwsim.graph.probes import with_probes
@@ -51,17 +52,23 @@ def lowered(capture: Capture, spec: Spec) -> tuple[Program, Builder]:
     network, interface = capture.network, capture.interface
     plan = Plan(network, spec)
     builder = Builder(network, plan, capture.ranges(tensors_to_calibrate(network, plan)))
-    Lowering(builder, capture.samples).run()
+    lowering = Lowering(builder, capture.samples)
+    lowering.run()
     outputs = tuple(builder.plain(network.outputs))
-    notes, metadata = (*interface.notes, *network.notes, *builder.notes), {"calibrated": builder.is_calibrated}
+    notes = (*interface.notes, *network.notes, *builder.notes)
+    metadata = interface.metadata | {"calibrated": builder.is_calibrated}
     program = replace(interface, spec=spec, nodes=tuple(builder.nodes), outputs=outputs, notes=notes, metadata=metadata)
+    program = lowering.cache.added_to(program)
     check_layer_rules(program)
     return program, builder
 
 
 def simulation(capture: Capture, chip: Accelerator) -> Simulation:
     program, builder = lowered(capture, chip.spec)
-    program = with_probes(program, capture.first_batches, backend_named("vector"))
+    batches = (with_empty_cache(program, batch) for batch in capture.first_batches)
+    program = with_probes(program, batches, backend_named("vector"))
+    if not has_cache(program) and any(spec_of(program, node).cache.format for node in program.layers):
+        warnings.warn("cache.format does nothing, since this model has no KV cache", HwsimWarning, stacklevel=3)
     if not capture.has_data and any(needs_ranges(spec_of(program, node)) for node in program.layers):
         program = replace(program, notes=(*program.notes, _RANGED_ON_THE_EXAMPLE))
         warnings.warn(_RANGED_ON_THE_EXAMPLE, HwsimWarning, stacklevel=3)

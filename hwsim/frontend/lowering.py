@@ -13,6 +13,7 @@ from hwsim.formats import IntegerFormat
 from hwsim.frontend import imported
 from hwsim.frontend import operators as ops
 from hwsim.frontend.builder import Builder, Value
+from hwsim.frontend.caching import CacheLowering
 from hwsim.frontend.folding import affine_parts
 from hwsim.frontend.integers.lowering import UnitLowering
 from hwsim.frontend.layers import LayerLowering
@@ -32,7 +33,7 @@ class Lowering:
         self.values = builder.values
         self._merged: dict[Node, tuple[Node, torch.Tensor, torch.Tensor]] = {}
         """Multiplications that wait to be done together with the addition after them."""
-        self.plan, self.unit = builder.plan, UnitLowering(builder)
+        self.plan, self.unit, self.cache = builder.plan, UnitLowering(builder), CacheLowering(builder, samples)
 
     def run(self) -> None:
         for node in self.network.graph.nodes:
@@ -42,7 +43,7 @@ class Lowering:
                 node.target is operator.getitem and "choose_qparams" in kind(node.args[0])
             ):
                 continue  # The layer that follows works the scale out.
-            value = self.unit.lower(node) or self._structural(node) or self._in_integers(node)
+            value = self.cache.lower(node) or self.unit.lower(node) or self._structural(node) or self._in_integers(node)
             self.values[node] = value or self._in_float(node)
 
     def _emit(self, node: Node, op: str, place: Place, *args: Any, grid: Grid | None = None) -> Value:

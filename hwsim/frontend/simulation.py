@@ -1,7 +1,7 @@
 """A program as a torch module."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,13 +12,17 @@ from torch.utils import _pytree as pytree
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Rounding
 from hwsim.engine.accelerator import Accelerator, accelerator
+from hwsim.engine.output import checked_first_sample
 from hwsim.engine.real_plan import slow_path_warning
-from hwsim.errors import DataError, ModelError, SlowPathWarning
+from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError
 from hwsim.files import StrPath
 from hwsim.frontend.calls import Call, as_keywords, flatten_call, to_torch
+from hwsim.frontend.generation import KVCache, Sampler, check_fits, checked_ids, continued
+from hwsim.frontend.windows import without_padding_mask
+from hwsim.graph.cache import has_cache, with_empty_cache
 from hwsim.graph.checks import check_layer_rules, check_same_codes, slow_path_warnings
 from hwsim.graph.executor import Event, Executor, spec_of
-from hwsim.graph.program import Place, Program, map_leaves
+from hwsim.graph.program import Place, Program, map_leaves, refs
 from hwsim.graph.report import Report, Tally
 from hwsim.graph.storage import load_program, save_program
 from hwsim.graph.substitutes import Substitutes
@@ -28,6 +32,8 @@ from hwsim.spec.rules import matching
 
 if TYPE_CHECKING:
     from hwsim.frontend.twin import FloatTwin
+
+_SAMPLES_A_POSITION = 1 << 20
 
 
 class Simulation(torch.nn.Module):
@@ -48,10 +54,81 @@ class Simulation(torch.nn.Module):
     def forward(self, *args: Any, first_sample: int = 0, **kwargs: Any) -> Any:
         """`first_sample` is the index of the batch's first sample, which keys stochastic rounding."""
         outputs = self._executor.run(self._inputs(args, kwargs), first_sample, self._tally)
+        if has_cache(self.program):
+            outputs = outputs[:1]
         leaves = [to_torch(x) if isinstance(x, np.ndarray) else x for x in outputs]
         if self._twin is not None:
             return pytree.tree_unflatten(leaves, self._twin.network.output_spec)
         return map_leaves(leaves.__getitem__, self.program.structure)
+
+    def step(
+        self, ids: Any, cache: KVCache | None = None, *, logits_to_keep: int = 1, first_sample: int = 0
+    ) -> tuple[torch.Tensor, KVCache]:
+        """Run a language model on the tokens after the cached ones: logits for the last few, and the longer cache."""
+        if not has_cache(self.program):
+            raise ModelError("the program has no KV cache; compile a causal language model with use_cache on")
+        tokens, past = checked_ids(ids), 0 if cache is None else cache.tokens
+        samples, length = tokens.shape
+        check_fits(past, length, self.program.metadata["context"])
+        if not 1 <= logits_to_keep <= length:
+            raise OperandError(f"logits_to_keep must be from 1 to the {length} new tokens, not {logits_to_keep}")
+        held = with_empty_cache(self.program, [tokens])[2:] if cache is None else cache.tensors
+        if len(held) != len(self.program.inputs) - 2:
+            raise OperandError("the cache comes from another program")
+        # Or every step would repeat the random draws of the first.
+        number = (checked_first_sample(first_sample) + past * _SAMPLES_A_POSITION) % _SAMPLES_A_POSITION**2
+        logits, *tensors = self._executor.run([tokens, np.array(logits_to_keep), *held], number, self._tally)
+        bits = samples * (past + length) * self.program.metadata["cache_bits"]
+        return to_torch(logits[:, -logits_to_keep:]), KVCache(past + length, tuple(tensors), bits)
+
+    def generate(
+        self,
+        ids: Any,
+        max_new_tokens: int = 20,
+        *,
+        use_cache: bool | None = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int = 0,
+        eos_token_id: int | Sequence[int] | None = None,
+        until: Callable[[Array], object] | None = None,
+        first_sample: int = 0,
+    ) -> torch.Tensor:
+        """The ids with their continuation, up to the model's end-of-text token. Greedy at temperature 0.
+
+        The cache is used if the program has one. `until` sees the ids after each step, and stops all rows if true.
+        """
+        sampler, tokens, facts = Sampler(temperature, top_k, top_p, seed), checked_ids(ids), self.program.metadata
+        if not isinstance(max_new_tokens, int | np.integer) or max_new_tokens < 0:
+            raise OperandError(f"max_new_tokens must be a whole number from 0, not {max_new_tokens!r}")
+        check_fits(tokens.shape[1], max_new_tokens, facts.get("context"))
+        cache: KVCache | None = None
+
+        def next_logits(text: Array) -> Array:
+            nonlocal cache
+            if not (use_cache or has_cache(self.program)):
+                return self.logits(text, first_sample=first_sample)[:, -1].numpy()
+            cache = None if use_cache is False else cache
+            logits, cache = self.step(text[:, cache.tokens if cache else 0 :], cache, first_sample=first_sample)
+            return logits[:, -1].numpy()
+
+        def choose(logits: Array, row: int, position: int) -> int:
+            return sampler.choose(self.chip.backend, logits, first_sample + row, position)
+
+        ends = facts.get("eos", []) if eos_token_id is None else np.atleast_1d(eos_token_id).tolist()
+        return to_torch(continued(tokens, max_new_tokens, next_logits, choose, ends, until))
+
+    def logits(self, ids: Any, *, first_sample: int = 0) -> torch.Tensor:
+        """A language model's, of shape (samples, tokens, vocabulary), however it was compiled or loaded."""
+        tokens, names = checked_ids(ids), [x.name for x in self.program.inputs]
+        mask = {"attention_mask": np.ones_like(tokens)} if "attention_mask" in names else {}
+        fixed = {name: x for name, x in self.program.parameters.items() if not any(refs(x))}
+        given = {"input_ids" if "input_ids" in names else names[0]: tokens, **mask, **fixed}
+        logits = self._executor.run(self._inputs((), given), first_sample, self._tally)[0]
+        if np.shape(logits)[:-1] != tokens.shape:
+            raise ModelError(f"the model is no language model: it gives {np.shape(logits)}, not logits for each token")
+        return to_torch(logits)
 
     def trace(
         self, *args: Any, layers: str | Iterable[str] | None = None, first_sample: int = 0, **kwargs: Any
@@ -127,6 +204,9 @@ class Simulation(torch.nn.Module):
         changed = replace(self.program, spec=spec)
         check_layer_rules(changed)
         check_same_codes(self.program, changed)
+        for node in self.program.layers if has_cache(changed) else ():
+            if node.kind == "matmul" and spec_of(self.program, node).cache != spec_of(changed, node).cache:
+                raise SpecError(f"changing the cache would change the codes of {node.name}; compile the model again")
         overall = slow_path_warning(spec) if isinstance(chip, Mapping) else None
         for warning in filter(None, [overall, *slow_path_warnings(changed)]):
             warnings.warn(warning, SlowPathWarning, stacklevel=2)
@@ -136,7 +216,9 @@ class Simulation(torch.nn.Module):
         save_program(self.program, path)
 
     def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
-        return flatten_call(self.program, Call(args, kwargs))
+        if has_cache(self.program):
+            kwargs = without_padding_mask(kwargs)
+        return with_empty_cache(self.program, flatten_call(self.program, Call(args, kwargs)))
 
     def extra_repr(self) -> str:
         return f"{len(self.program.layers)} layers on {self.chip.summary}"

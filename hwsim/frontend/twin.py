@@ -50,7 +50,7 @@ class FloatTwin:
         specs = executor.program.inputs
         # One sample at a time, since all of its float outputs are held at once.
         for number, (_, batch) in enumerate(split(specs, checked_inputs(specs, inputs), 1)):
-            self.network.run(batch, keep)
+            self.network.run(batch[: len(self.network.inputs)], keep)
             executor.run_batch(batch, number, 1, compare)
         return {
             name: 10 * math.log10(s / n) if 0 < s < math.inf and 0 < n < math.inf else None

@@ -12,7 +12,7 @@ from hwsim.engine.backend import Backend
 from hwsim.engine.output import checked_first_sample
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
-from hwsim.graph import elementwise, encoding, nonlinear, plain, pooling
+from hwsim.graph import cache, elementwise, encoding, nonlinear, plain, pooling
 from hwsim.graph.batches import checked_inputs, join, sample_count, split
 from hwsim.graph.float_steps import check_float_steps
 from hwsim.graph.layer import run_layer
@@ -62,6 +62,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "power": plain.power,
     "softmax": plain.softmax,
     "layer_norm": plain.layer_norm,
+    **cache.OPS,
     **{name: partial(_move, move) for name, move in MOVES.items()},
 }
 

@@ -1,0 +1,177 @@
+"""Giving a language model's program its KV cache."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch.fx import Node
+
+from hwsim.arith.arrays import Array
+from hwsim.engine.grid import Grid
+from hwsim.formats import BlockFormat, IntegerFormat
+from hwsim.formats.scaling import Calibration
+from hwsim.formats.spans import is_cast
+from hwsim.frontend.builder import Builder, Value
+from hwsim.frontend.causal import Role, role_of
+from hwsim.frontend.encodings import encoded
+from hwsim.frontend.layers import LayerLowering, Moves
+from hwsim.frontend.operators import shape_of
+from hwsim.graph.cache import PARTS
+from hwsim.graph.program import Axis, Input, Place, Program, Ref, map_leaves
+from hwsim.spec.sections import Granularity, Inputs
+
+_BATCH, _PAST = Axis("batch", 1, None), Axis("past", 0, None)
+_FLOAT_BITS = 32
+
+
+class CacheLowering:
+    """The inputs and outputs that the float network lacks. Until `added_to`, those inputs are numbered below 0."""
+
+    def __init__(self, builder: Builder, samples: int) -> None:
+        self.builder, self.samples = builder, samples
+        self.inputs = [Input("logits_to_keep", "int64", (), False)]
+        self.outputs: list[Ref] = []
+        self.values = self.bits = 0
+        """Of one token."""
+        self._lengths: tuple[Ref, Ref, Ref] | None = None
+
+    def lower(self, node: Node) -> Value | None:
+        """None for a node without a role."""
+        role = role_of(node)
+        if role is None:
+            return None
+        if role in (Role.SCORES, Role.CONTEXT):
+            return _CachedProduct(self, node).lower()
+        new, past, total = self._lengths = self._lengths or self._measured()
+        if role is Role.WANTED:
+            ends: tuple[Any, Ref] = self._host("scalar", "first_wanted", "sub", new, Ref(-1)), new
+        else:
+            ends = past if role is Role.POSITIONS else 0, total
+        return Value(self._host("plain", role.value, "arange", "int64", *ends))
+
+    def _host(self, op: str, name: str, *args: Any) -> Ref:
+        return self.builder.emit(op, name, Place.LAYOUT, *args)
+
+    def _measured(self) -> tuple[Ref, Ref, Ref]:
+        """The first cache input holds the first layer's keys, whose tokens are its last axis."""
+        new, past = self._host("size", "new_tokens", Ref(0), 1), self._host("size", "cached_tokens", Ref(-2), -1)
+        return new, past, self._host("scalar", "tokens", "add", new, past)
+
+    def extended(self, new: Ref, name: str, axis: int, parts: list[tuple[Any, list[int]]], is_coded: bool) -> Ref:
+        """`parts` has the type and the shape of each tensor that the cache holds of it."""
+        past = []
+        for part, (dtype, shape) in zip(PARTS, parts, strict=False):
+            lengths = (_PAST if i == axis else n for i, n in enumerate(shape[1:], 1 - len(shape)))
+            self.inputs.append(Input(f"{name}.{part}", np.dtype(dtype).name, (_BATCH, *lengths), True))
+            past.append(Ref(-len(self.inputs)))
+        whole = self._host("extend_cache", name, new, past, axis)
+        for part in PARTS[: len(parts)]:
+            self.outputs.append(self._host("cache_part", f"{name}.{part}", whole, part) if is_coded else whole)
+        return whole
+
+    def added_to(self, program: Program) -> Program:
+        if not self.outputs:
+            return program
+        own = len(program.inputs)
+
+        def renumbered(leaf: Any) -> Any:
+            if not isinstance(leaf, Ref) or 0 <= leaf.index < own:
+                return leaf
+            return Ref(own - 1 - leaf.index if leaf.index < 0 else leaf.index + len(self.inputs))
+
+        note = f"the KV cache holds {self.bits:,} bits a token, {self.bits / self.values:.4g} a value with its scales"
+        return replace(
+            program,
+            inputs=(*program.inputs, *self.inputs),
+            nodes=tuple(replace(node, args=map_leaves(renumbered, node.args)) for node in program.nodes),
+            outputs=map_leaves(renumbered, (*program.outputs, *self.outputs)),
+            output_axes=(*program.output_axes, *(0 for _ in self.outputs)),
+            notes=(*program.notes, note),
+            metadata=program.metadata | {"cache_bits": self.bits},
+        )
+
+
+class _CachedProduct(LayerLowering):
+    """One of attention's products. Where a token's codes do not depend on other tokens, the cache holds the codes."""
+
+    def __init__(self, cache: CacheLowering, node: Node) -> None:
+        super().__init__(cache.builder, node, cache.samples)
+        self.cache, self.takes_keys = cache, role_of(node) is Role.SCORES
+        self.token_axis, self.head_axis = (-1, -2) if self.takes_keys else (-2, -1)
+        self.shape = list(shape_of(self.b))
+        self.width, self.cache_name = self.shape[self.head_axis], f"{self.name}.cache"
+
+    def _activation(
+        self, node: Node, k_axes: tuple[int, ...], moves: Moves, channels: int = 0
+    ) -> tuple[Ref, int | None, float | None]:
+        if node is not self.b:
+            return super()._activation(node, k_axes, moves, channels)
+        builder, port, stored = self.builder, self.spec.inputs, self._stored_port()
+        # Only this product reads the node, so its value can be replaced.
+        if stored is not None:
+            builder.values[node] = self._through(stored)
+        grid = builder.grid_of(node)
+        if stored and grid and grid.format == port.number_format and not port.block_size:
+            held, operand = stored, (self._extend_codes(builder.values[node].ref, stored), grid.zero_point, grid.scale)
+        elif self._is_by_token(port):
+            new, zero, scale = super()._activation(node, k_axes, moves)
+            held, operand = stored or port, (self._extend_codes(new, port), zero, scale)
+        else:
+            parts = [(np.float32, self.shape)]
+            whole = self.cache.extended(builder.plain(node), self.cache_name, self.token_axis, parts, False)
+            builder.values[node] = Value(whole)
+            held, operand = stored, super()._activation(node, k_axes, moves)  # type: ignore[assignment]
+        self.cache.values += self.shape[1] * self.width
+        self.cache.bits += self.shape[1] * self._bits_of_a_head(held)
+        return operand
+
+    def _stored_port(self) -> Inputs | None:
+        """The cache's format, as a port that takes it would state it."""
+        cache = self.spec.cache
+        if cache.format is None:
+            return None
+        fmt, span = cache.format.meaning, cache.granularity
+        is_scaled_by_token = span == "token" and not isinstance(fmt, BlockFormat) and not is_cast(fmt)
+        granularity = span if isinstance(span, int) else self.width if is_scaled_by_token else Granularity.TENSOR
+        settings = {"format": cache.format, "symmetric": cache.symmetric, "granularity": granularity}
+        return Inputs(calibration=Calibration.MINMAX).model_copy(update=settings)
+
+    def _through(self, port: Inputs) -> Value:
+        builder, name = self.builder, self.cache_name
+        if isinstance(port.number_format, IntegerFormat) and not port.block_size:
+            return builder.on_grid(self.b, builder.calibrated(self.b, port, name), name)
+        codes, _ = encoded(builder, builder.plain(self.b), self.b, port, name, self.head_axis)
+        return Value(builder.emit("decode", f"{name}.dequantize", Place.CONVERSION, codes))
+
+    def _is_by_token(self, port: Inputs) -> bool:
+        """Scales run along k, which for values is the tokens."""
+        if port.block_size:
+            has_tensor_scale = getattr(port.number_format, "tensor_scale", None) is not None
+            return self.takes_keys and not (port.dynamic and has_tensor_scale)
+        return not port.dynamic or (self.takes_keys and port.granularity is Granularity.TOKEN)
+
+    def _scales(self, port: Inputs) -> int:
+        """How many one token has in one head."""
+        return -(-self.width // port.block_size) if port.block_size else int(port.dynamic)
+
+    def _extend_codes(self, new: Ref, port: Inputs) -> Ref:
+        fmt, by_scale = port.number_format, list(self.shape)
+        by_scale[self.head_axis] = self._scales(port)
+        example: Array = fmt.to_storage(np.zeros(1, np.uint8))
+        parts = [(Grid.whole(fmt, 1).dtype if isinstance(fmt, IntegerFormat) else example.dtype, self.shape)]
+        if self._scales(port):
+            parts += [(np.dtype(np.float64), by_scale)] + [(np.dtype(np.int64), by_scale)] * _has_zero_points(port)
+        return self.cache.extended(new, self.cache_name, self.token_axis, parts, True)
+
+    def _bits_of_a_head(self, port: Inputs | None) -> int:
+        """A scale with no format of its own counts as float32, as in `QTensor.bits_per_value`."""
+        if port is None:
+            return self.width * _FLOAT_BITS
+        fmt = port.number_format
+        scale = fmt.scale.bits if isinstance(fmt, BlockFormat) else _FLOAT_BITS * (not is_cast(fmt))
+        return self.width * fmt.bits + self._scales(port) * (scale + fmt.bits * _has_zero_points(port))
+
+
+def _has_zero_points(port: Inputs) -> bool:
+    fmt = port.number_format
+    return isinstance(fmt, IntegerFormat) and not (port.symmetric and fmt.signed)
