@@ -29,8 +29,9 @@ from hwsim.engine.real_plan import slow_path_warning
 from hwsim.engine.real_result import RealResult, exact_start
 from hwsim.engine.result import Overflows, Result
 from hwsim.engine.slow import ReferenceBackend
+from hwsim.engine.sparse import SparseWeights
 from hwsim.engine.window import Window
-from hwsim.errors import HwsimError, OperandError, SlowPathWarning, SpecError, suggest
+from hwsim.errors import HwsimError, HwsimWarning, OperandError, SlowPathWarning, SpecError, suggest
 from hwsim.files import StrPath
 from hwsim.formats import BlockFormat, Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.multipliers import is_findable
@@ -74,7 +75,7 @@ class Accelerator:
         """a @ b + c, broadcast as in numpy. c is where the accumulators start."""
         spec, left, right = self.operands(a, b)
         product = programmed(partial(MatrixProduct, self.backend, spec), spec, right, self.kernels)
-        return product(left, _start(spec, c), noise=self._noise("sums", first_sample))
+        return _with_savings(product(left, _start(spec, c), noise=self._noise("sums", first_sample)), left, right)
 
     def conv2d(
         self,
@@ -95,9 +96,10 @@ class Accelerator:
         window, start = Window.of(filters.shape[2:], stride, padding, dilation), _start(spec, c)
         make = partial(Convolution, self.backend, spec, window=window, groups=groups)
         convolution = programmed(make, spec, filters, self.kernels, window, repr(groups))
-        return convolution(
+        result = convolution(
             images, start.reshape(-1, 1, 1) if start.ndim == 1 else start, noise=self._noise("sums", first_sample)
         )
+        return _with_savings(result, images, filters, window, groups)
 
     def requantize(
         self,
@@ -204,6 +206,8 @@ class Accelerator:
             else f"fused blocks of {spec.tree.size}",
             f"{operands} by {spec.product.multiplier}" if spec.product.multiplier else operands,
             *[f"{_adc_name(spec)} ADC"] * spec.is_analog,
+            *[f"{spec.sparsity.pattern} sparse"] * (spec.sparsity.pattern is not None),
+            *[f"skips zeros in {spec.sparsity.skip}"] * (spec.sparsity.skip is not None),
             f"{spec.accumulator_name} accumulator",
             spec.accumulator.overflow,
         ]
@@ -225,6 +229,16 @@ def accelerator(
     if chip.kernels != "reference" and (warning := slow_path_warning(chip.spec)):
         warnings.warn(warning, SlowPathWarning, stacklevel=2)
     return chip
+
+
+def _with_savings(result: Result, a: QTensor, b: QTensor, window: Window | None = None, groups: int = 1) -> Result:
+    if not result.spec.sparsity.is_on:
+        return result
+    savings = SparseWeights(result.spec, b, window, groups).savings(result.gemm, a)
+    if savings.misfit:
+        message = f"this product runs without the {result.spec.sparsity.pattern} pattern: {savings.misfit}"
+        warnings.warn(message, HwsimWarning, stacklevel=3)
+    return replace(result, savings=savings)
 
 
 def _adc_name(spec: Spec) -> str:

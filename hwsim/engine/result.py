@@ -57,6 +57,7 @@ class Result:
     remainders: Array | None = None
     conversions: Conversions | None = None
     """Of an analog array."""
+    savings: schedule.Savings = schedule.NO_SAVINGS
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -96,15 +97,24 @@ class Result:
 
     @property
     def macs(self) -> int:
+        """With those that a sparse array skips."""
         return self.gemm.macs
 
     @property
+    def macs_saved(self) -> int:
+        return self.savings.macs
+
+    @property
+    def cycles_saved(self) -> int | None:
+        return None if self.cycles is None else self.savings.cycles
+
+    @property
     def cycles(self) -> int | None:
-        return schedule.cycles(self.spec, self.gemm)
+        return schedule.cycles(self.spec, self.gemm, self.savings)
 
     @property
     def utilization(self) -> float | None:
-        return schedule.utilization(self.spec, self.gemm)
+        return schedule.utilization(self.spec, self.gemm, self.savings)
 
     @cached_property
     def proven_bits(self) -> int | None:

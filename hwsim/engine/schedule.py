@@ -32,6 +32,18 @@ class Gemm(NamedTuple):
         return self._replace(m=self.m // samples) if self.m % samples == 0 else self
 
 
+class Savings(NamedTuple):
+    """Of N:M support and zero skipping, against the same array without them."""
+
+    macs: int = 0
+    cycles: int = 0
+    misfit: str | None = None
+    """Why the weights do not meet the array's pattern, and so run without it."""
+
+
+NO_SAVINGS = Savings()
+
+
 class Taps(NamedTuple):
     """For each k of a convolution: its channel, kernel row and column, and its slot in the array's sequence."""
 
@@ -71,17 +83,18 @@ def sum_ends(spec: Spec, slots: Array) -> Array:
     return ends
 
 
-def cycles(spec: Spec, gemm: Gemm) -> int | None:
+def cycles(spec: Spec, gemm: Gemm, saved: Savings = NO_SAVINGS) -> int | None:
     """An analog array reads one group of active rows of one macro in a cycle."""
     if spec.is_analog and spec.array.timing is not Timing.UNMODELLED:
         slicing = spec.slicing
         reads = -(-gemm.slots // slicing.active_rows) * -(-gemm.n // slicing.outputs_per_macro)
         return gemm.count * gemm.m * reads * len(slicing.inputs.digits)
-    return Tiling.of(spec, Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles
+    dense = Tiling.of(spec, Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles
+    return None if dense is None else dense - saved.cycles
 
 
-def utilization(spec: Spec, gemm: Gemm) -> float | None:
+def utilization(spec: Spec, gemm: Gemm, saved: Savings = NO_SAVINGS) -> float | None:
     """The share of PE cycles that do a multiply-accumulate."""
-    taken = cycles(spec, gemm)
+    taken = cycles(spec, gemm, saved)
     digits = math.prod(spec.slicing.counts) if spec.is_analog else 1
-    return gemm.macs * digits / (taken * spec.array.rows * spec.array.cols) if taken else None
+    return (gemm.macs - saved.macs) * digits / (taken * spec.array.rows * spec.array.cols) if taken else None

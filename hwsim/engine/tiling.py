@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
+from hwsim.arith.arrays import Array
 from hwsim.spec import Spec
 from hwsim.spec.sections import Dataflow, PeArray, Timing
 
@@ -78,6 +81,19 @@ class Tiling:
     @property
     def cycles(self) -> int | None:
         return None if self.cycles_per_tile is None else self.count * self.cycles_per_tile * all(self.sizes)
+
+    def cycles_at(self, depths: Array) -> int | None:
+        """If each (g, m, n) output takes only so many products. Those that share the array wait for the longest."""
+        if self.cycles_per_tile is None:
+            return None
+        overhead = self.cycles_per_tile - self.sizes.along(self.axes[2])[0]
+        for axis in self.edges.keys() - {"k"}:
+            starts = np.arange(0, self.sizes.along(axis)[0], self.edges[axis])
+            depths = np.maximum.reduceat(depths, starts, "gmn".index(axis))
+        if "k" not in self.edges:
+            return int(depths.sum()) + overhead * int(np.count_nonzero(depths))
+        passes = -(-depths // self.edges["k"])
+        return int(passes.sum()) + overhead * int(passes.max("gmn".index(self.axes[2])).sum())
 
     def place(self, at: Sizes) -> Placement:
         """Of one product. Cycles count from 0."""

@@ -1,12 +1,14 @@
 """Whether a program and a spec suit each other."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from hwsim.arith.rounding import signed_range, signed_width
 from hwsim.engine.real_plan import slow_path_warning
 from hwsim.engine.real_result import nearest_start
+from hwsim.engine.sparse import folds_zero_points
 from hwsim.errors import SpecError, suggest
 from hwsim.formats.spans import element_of, is_cast
 from hwsim.graph.executor import spec_of
@@ -75,6 +77,24 @@ def float32_notes(program: Program) -> list[str]:
     specs = (spec_of(program, node) for node in program.nodes if node.place in (Place.ARRAY, Place.INTEGER))
     settings = dict.fromkeys(x for spec in specs if spec.is_integer for x in stages.float32_settings(spec))
     return [f"steps from codes to codes compute in float32 under {', '.join(settings)}"] if settings else []
+
+
+def sparsity_notes(program: Program, misfits: Mapping[str, str]) -> list[str]:
+    """On the layers that a sparse array saves less on than it might. `misfits` says why weights miss its pattern."""
+    notes, folded = [], []
+    for node in program.layers:
+        spec = spec_of(program, node)
+        if node.name in misfits and not notes:
+            others = f"; so do {', '.join(name for name in misfits if name != node.name)}" * (len(misfits) > 1)
+            notes.append(f"{node.name} runs without the {spec.sparsity.pattern} pattern ({misfits[node.name]}){others}")
+        if spec.sparsity.skips_inputs and folds_zero_points(spec) and node.args[2].zero_points[0] != 0:
+            folded.append(node.name)
+    if folded:
+        notes.append(
+            f"{len(folded)} layers, {folded[0]} first, fold their inputs' zero point, so they skip the code 0 and not "
+            "the value 0; set zero_points: subtract"
+        )
+    return notes
 
 
 def range_warnings(program: Program) -> list[str]:

@@ -2,15 +2,18 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from fractions import Fraction
 from typing import Any
 
 from hwsim.engine import schedule
 from hwsim.engine.analog.conversions import decibels
 from hwsim.engine.backend import REAL_STAGES, STAGES
-from hwsim.engine.schedule import Gemm
-from hwsim.graph.checks import bias_warnings, float32_notes
+from hwsim.engine.schedule import NO_SAVINGS, Gemm, Savings
+from hwsim.engine.sparse import SparseWeights
+from hwsim.formats import QTensor
+from hwsim.graph.checks import bias_warnings, float32_notes, sparsity_notes
 from hwsim.graph.executor import Event, spec_of
 from hwsim.graph.layer import layer_proven_bits
 from hwsim.graph.program import Node, Place, Program
@@ -49,6 +52,11 @@ class LayerReport:
     """Conversions of sums outside those that the chip was measured on."""
     snr_db: float | None = None
     """Its accumulators against a digital array's on the same inputs, in the first batches."""
+    macs_saved: int | None = None
+    """This and the rest are for a sparse array. `macs` includes what is saved, and `cycles` does not."""
+    cycles_saved: int | None = None
+    pattern: str | None = None
+    """The N:M pattern that it runs with. None if its weights do not meet the array's."""
 
 
 @dataclass(frozen=True)
@@ -82,6 +90,14 @@ class Report:
         return sum(counts) if len(counts) == len(self.layers) else None
 
     @property
+    def macs_saved(self) -> int:
+        return sum(layer.macs_saved or 0 for layer in self.layers)
+
+    @property
+    def cycles_saved(self) -> int | None:
+        return None if self.cycles is None else sum(layer.cycles_saved or 0 for layer in self.layers)
+
+    @property
     def overflows(self) -> int:
         return sum(layer.overflows for layer in self.layers)
 
@@ -94,7 +110,8 @@ class Report:
         return sum(layer.nans or 0 for layer in self.layers)
 
     def to_dict(self) -> dict[str, Any]:
-        totals = {key: getattr(self, key) for key in ("macs", "cycles", "overflows", "underflows", "nans")}
+        keys = ("macs", "cycles", "macs_saved", "cycles_saved", "overflows", "underflows", "nans")
+        totals = {key: getattr(self, key) for key in keys}
         return asdict(self) | totals | {"float_ops": [op.name for op in self.float_ops]}
 
     def __str__(self) -> str:
@@ -116,6 +133,9 @@ class _Counts:
     adc: Counter[str] = field(default_factory=Counter)
     signal: float = 0.0
     noise: float = 0.0
+    weights: SparseWeights | None = None
+    saved: dict[Gemm, Counter[str]] = field(default_factory=dict)
+    """Totals for each size of sample."""
 
 
 class Tally:
@@ -132,6 +152,8 @@ class Tally:
         adc = step.result and step.result.conversions
         # SNR takes a digital run beside the analog one.
         signal, noise = adc.powers if adc and self.samples < SNR_SAMPLES else (0, 0)
+        is_sparse = step.result is not None and step.spec.sparsity.is_on
+        saved = self._savings_by_sample(event) if is_sparse else ()
         with self._lock:
             if adc:
                 counts.adc.update(conversions=adc.count, adc_clipped=adc.clipped, unmeasured=adc.unmeasured)
@@ -145,12 +167,36 @@ class Tally:
                 counts.nans = counts.nans + step.result.nans
                 gemm = step.result.gemm.per_sample(event.size, event.node.kind == "conv")
                 counts.gemm = gemm if counts.gemm is None or gemm.macs > counts.gemm.macs else counts.gemm
+                for one in saved:
+                    counts.saved.setdefault(gemm, Counter()).update(samples=1, macs=one.macs, cycles=one.cycles)
+
+    def _fixed_weights(self, node: Node) -> SparseWeights | None:
+        counts, (_, b, layer) = self._counts[node.name], node.args
+        if counts.weights is None and isinstance(b, QTensor):
+            counts.weights = SparseWeights(spec_of(self.program, node), b, layer.window, layer.groups)
+        return counts.weights
+
+    def _savings_by_sample(self, event: Event) -> Sequence[Savings]:
+        (a, b, layer), spec, result = event.args, event.step.spec, event.step.result
+        assert result is not None
+        weights = self._fixed_weights(event.node) or SparseWeights(spec, b, is_fixed=False)
+        share = result.gemm.per_sample(event.size, layer.kind == "conv")
+        return weights.savings_by_sample(result.gemm, share, a)[: event.samples]
+
+    def _savings(self, node: Node, gemm: Gemm) -> Savings:
+        """The mean of the samples. Before any has run, what the weights alone save."""
+        weights = self._fixed_weights(node)
+        if totals := self._counts[node.name].saved.get(gemm):
+            macs, cycles = (round(Fraction(totals[key], totals["samples"])) for key in ("macs", "cycles"))
+            return Savings(macs, cycles)
+        return NO_SAVINGS if weights is None else weights.savings(gemm)
 
     def report(self) -> Report:
         program = self.program
         off_array = [op for node in program.nodes for op in self._off_array(node)]
         layers = [self._layer(node) for node in program.layers]
-        notes = [*program.notes, *bias_warnings(program), *float32_notes(program)]
+        misfits = {name: x.weights.misfit for name, x in self._counts.items() if x.weights and x.weights.misfit}
+        notes = [*program.notes, *bias_warnings(program), *float32_notes(program), *sparsity_notes(program, misfits)]
         return Report(program.spec.name, self.samples, layers, off_array, notes)
 
     def _off_array(self, node: Node) -> Iterator[OpReport]:
@@ -168,7 +214,9 @@ class Tally:
 
     def _layer(self, node: Node) -> LayerReport:
         spec, (_, b, layer), counts = spec_of(self.program, node), node.args, self._counts[node.name]
-        gemm = counts.gemm or layer.gemm
+        gemm, is_sparse = counts.gemm or layer.gemm, spec.sparsity.is_on
+        saved = self._savings(node, gemm) if is_sparse else NO_SAVINGS
+        cycles = schedule.cycles(spec, gemm, saved)
         return LayerReport(
             name=node.name,
             kind=layer.kind,
@@ -176,8 +224,8 @@ class Tally:
             weights_format=str(spec.weights.format),
             shape={"count": gemm.count, "m": gemm.m, "k": gemm.k, "n": gemm.n},
             macs=gemm.macs,
-            cycles=schedule.cycles(spec, gemm),
-            utilization=schedule.utilization(spec, gemm),
+            cycles=cycles,
+            utilization=schedule.utilization(spec, gemm, saved),
             accumulator=spec.accumulator_name,
             accumulator_bits=spec.accumulator.bits,
             proven_bits=layer_proven_bits(spec, b, layer, gemm.k),
@@ -191,5 +239,8 @@ class Tally:
             clipped=counts.clipped,
             sqnr_db=self.sqnr_db.get(node.name),
             snr_db=decibels(counts.signal, counts.noise),
+            macs_saved=saved.macs if is_sparse else None,
+            cycles_saved=saved.cycles if is_sparse and cycles is not None else None,
+            pattern=spec.sparsity.pattern if counts.weights and counts.weights.pattern else None,
             **{key: counts.adc[key] for key in ("conversions", "adc_clipped", "unmeasured") if spec.is_analog},
         )

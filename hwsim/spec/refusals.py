@@ -8,7 +8,18 @@ from hwsim.formats.spans import is_cast, least_normal
 from hwsim.spec import stages
 from hwsim.spec.analog import Compute
 from hwsim.spec.analog_refusals import analog_refusals
-from hwsim.spec.sections import EXACT, Addend, BiasMethod, BiasPosition, Datapath, Division, Method, ZeroPoints
+from hwsim.spec.sections import (
+    EXACT,
+    Addend,
+    BiasMethod,
+    BiasPosition,
+    Dataflow,
+    Datapath,
+    Division,
+    Method,
+    ZeroPoints,
+)
+from hwsim.spec.sparsity import has_zero
 
 MAX_ROUNDED_TREE = 1 << 12
 
@@ -34,6 +45,8 @@ def refusals(spec: Datapath) -> Iterator[str]:
         yield from (f"{stage}.{reason}" for reason in _of_one_stage(spec, stage))
     if spec.array.compute is Compute.ANALOG:
         yield from analog_refusals(spec)
+    if spec.sparsity.is_on:
+        yield from _of_sparsity(spec)
     yield from _of_the_fused_unit(spec)
     yield from _of_integers(spec) if stages.is_integer(spec) else _of_reals(spec)
     if spec.nonlinear.is_integer and not isinstance(spec.outputs.number_format, IntegerFormat):
@@ -75,6 +88,22 @@ def _of_one_stage(spec: Datapath, stage: str) -> Iterator[str]:
         yield f"rounding: only requantize.rounding can be stochastic, and sums in a float {stage}.format"
     elif level.rounding is Rounding.STOCHASTIC and fmt.mantissa_bits + level.random_bits > 50:  # type: ignore[union-attr]
         yield f"random_bits and the mantissa of {fmt} come to more than 50 bits"
+
+
+def _of_sparsity(spec: Datapath) -> Iterator[str]:
+    """A sparse array has the dense one's bits, so what it leaves out must add nothing, and move no other product."""
+    sparsity = spec.sparsity
+    key = "sparsity.pattern" if sparsity.pattern else "sparsity.skip"
+    if spec.array.compute is Compute.ANALOG:
+        yield f"{key} needs a digital array: in an analog one, a zero still takes a cell and adds to the noise"
+    if spec.product.multiplier:
+        yield f"{key} takes no product.multiplier, whose table may give a product for a zero"
+    follows_rows = spec.array.dataflow is not Dataflow.OUTPUT_STATIONARY and not stages.has_blocks(spec)
+    if spec.partial.bits is not None and spec.partial.terms is None and follows_rows:
+        yield f"{key} changes which products share a column; set partial.terms to the slots of k in one partial sum"
+    for side, is_sparse in (("weights", sparsity.pattern or sparsity.skips_weights), ("inputs", sparsity.skips_inputs)):
+        if is_sparse and not has_zero(getattr(spec, side).number_format):
+            yield f"sparsity needs zeros in the {side}, and {getattr(spec, side).format} has none"
 
 
 def _of_the_fused_unit(spec: Datapath) -> Iterator[str]:

@@ -1,0 +1,166 @@
+"""What an array with N:M support or zero skipping leaves out. It changes the counts, and never the bits."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from hwsim.arith.arrays import Array
+from hwsim.engine import schedule
+from hwsim.engine.ports import Reals, integers
+from hwsim.engine.schedule import Gemm, Savings
+from hwsim.engine.tiling import Sizes, Tiling
+from hwsim.engine.window import Window
+from hwsim.errors import HwsimWarning
+from hwsim.formats import QTensor
+from hwsim.spec import Spec
+from hwsim.spec.sections import Convolution, ZeroPoints
+from hwsim.spec.sparsity import Pattern
+
+_EXACT_IN_FLOAT32 = 1 << 24
+
+
+def folds_zero_points(spec: Spec) -> bool:
+    """Whether the multipliers take codes with their zero points still in them."""
+    return spec.is_integer and spec.zero_points is ZeroPoints.FOLD
+
+
+def nonzero(spec: Spec, side: str, x: QTensor) -> Array:
+    """Where the multipliers take something other than zero from `inputs` or `weights`."""
+    port = getattr(spec, side)
+    if spec.is_integer:
+        return np.asarray(integers(x, port, side) != (0 if folds_zero_points(spec) else x.spread(x.zero_point)))
+    numbers = Reals(x, port, None).numbers()
+    if not np.isfinite(numbers).all():
+        message = f"the {side} hold an infinity or a NaN, which a skipped zero turns into NaN, as on a dense array"
+        warnings.warn(message, HwsimWarning, stacklevel=2)
+    return np.asarray(numbers != 0)
+
+
+class SlotOrder(NamedTuple):
+    """Between weights as (outputs, k) or OIHW, and each output's slots in the array's order."""
+
+    at: tuple[Array | slice, ...]
+    slots: Array | slice
+    count: int
+
+    @classmethod
+    def of(cls, order: Convolution, shape: tuple[int, ...]) -> "SlotOrder":
+        if len(shape) == 2:
+            return cls((slice(None), slice(None)), slice(None), shape[1])
+        taps = schedule.convolution_taps(order, *shape[1:])
+        return cls((slice(None), *taps[:3]), taps.slot, schedule.convolution_slots(order, *shape[1:]))
+
+    def in_groups(self, weights: Array, group: int, idle: float) -> Array:
+        """As (outputs, groups, group). `idle` fills the slots that have no weight, and a short last group."""
+        filled = np.full((len(weights), -(-self.count // group) * group), idle, weights.dtype)
+        filled[:, : self.count][:, self.slots] = weights[self.at]
+        return filled.reshape(len(weights), filled.shape[1] // group, group)
+
+    def restored(self, groups: Array, shape: tuple[int, ...]) -> Array:
+        weights = np.empty(shape, groups.dtype)
+        weights[self.at] = groups.reshape(len(groups), math.prod(groups.shape[1:]))[:, : self.count][:, self.slots]
+        return weights
+
+
+def kept_slots(is_nonzero: Array, kept: int) -> Array:
+    """Of groups along the last axis. One with fewer than `kept` weights makes up the number with its first zeros."""
+    spare = kept - is_nonzero.sum(-1, keepdims=True)
+    return np.asarray(is_nonzero | (np.cumsum(~is_nonzero, -1, np.int32) <= spare))
+
+
+class SparseWeights:
+    """A right operand as the array holds it. A pattern needs weights that are fixed, and so were packed beforehand."""
+
+    def __init__(
+        self, spec: Spec, b: QTensor, window: Window | None = None, groups: int = 1, is_fixed: bool = True
+    ) -> None:
+        self.spec, self.window, self.groups = spec, window, groups
+        self.pattern: Pattern | None = None
+        self.misfit: str | None = None
+        is_nonzero = nonzero(spec, "weights", b)
+        if window is None:
+            is_nonzero = is_nonzero[None] if b.ndim == 1 else is_nonzero.swapaxes(-1, -2)
+        # As (..., n, k), or OIHW.
+        self._kept = is_nonzero if spec.sparsity.skips_weights else np.broadcast_to(True, is_nonzero.shape)
+        if is_fixed and (pattern := spec.sparsity.n_of_m):
+            self._pack(is_nonzero, pattern)
+            if self.misfit and folds_zero_points(spec) and b.zero_point.any():
+                self.misfit = "the weights' zero points are folded, so the multipliers do not see their zeros"
+
+    def _pack(self, is_nonzero: Array, pattern: Pattern) -> None:
+        shape = is_nonzero.shape
+        by_output = is_nonzero if self.window else is_nonzero.reshape(math.prod(shape[:-1]), shape[-1])
+        order = SlotOrder.of(self.spec.convolution, by_output.shape)
+        groups = order.in_groups(by_output, pattern.group, False)
+        if crowded := np.count_nonzero(groups.sum(-1) > pattern.kept):
+            self.misfit = (
+                f"{crowded:,} of {math.prod(groups.shape[:2]):,} groups of {pattern.group} weights "
+                f"have more than {pattern.kept} that are not zero"
+            )
+            return
+        self.pattern = pattern
+        self._kept = self._kept & order.restored(kept_slots(groups, pattern.kept), by_output.shape).reshape(shape)
+
+    def savings(self, gemm: Gemm, a: QTensor | None = None) -> Savings:
+        """Without the left operand, none of the inputs counts as zero."""
+        return self._saved(gemm, self._depths(gemm, a))
+
+    def savings_by_sample(self, gemm: Gemm, share: Gemm, a: QTensor) -> Sequence[Savings]:
+        """As if each `share` of a batch ran alone."""
+        depths = np.broadcast_to(self._depths(gemm, a), gemm[:3])
+        axis = 0 if share.count != gemm.count else 1
+        return [self._saved(share, part) for part in np.split(depths, gemm[axis] // max(share[axis], 1) or 1, axis)]
+
+    def _saved(self, gemm: Gemm, depths: Array) -> Savings:
+        if not gemm.macs:
+            return Savings(0, 0, self.misfit)
+        spec, depths = self.spec, np.broadcast_to(depths, gemm[:3])
+        if spec.sparsity.skip is not None:
+            cycles = Tiling.of(spec, Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles_at(depths)
+        else:
+            cycles = schedule.cycles(
+                spec, gemm._replace(slots=self.pattern.depth(gemm.slots)) if self.pattern else gemm
+            )
+        return Savings(gemm.macs - int(depths.sum()), (schedule.cycles(spec, gemm) or 0) - (cycles or 0), self.misfit)
+
+    def _depths(self, gemm: Gemm, a: QTensor | None) -> Array:
+        """How many products each output still takes. It broadcasts to (count, m, n)."""
+        if not gemm.macs:
+            return np.zeros((1, 1, 1), np.int64)
+        # An infinity matters wherever it meets a skipped weight, so float inputs are always looked at.
+        is_looked_at = self.spec.sparsity.skips_inputs or not self.spec.is_integer
+        left = nonzero(self.spec, "inputs", a) if a is not None and is_looked_at else None
+        left = left if self.spec.sparsity.skips_inputs else None
+        dtype = np.float32 if gemm.k <= _EXACT_IN_FLOAT32 else np.float64
+        if self.window is not None:
+            if left is None or a is None:
+                return np.asarray(self._kept.sum((1, 2, 3)).reshape(self.groups, 1, -1))
+            return self._of_windows(left, a.spread(a.zero_point), self.window, dtype).astype(np.int64)
+        if left is not None:
+            depths = np.atleast_2d(left).astype(dtype) @ self._kept.swapaxes(-1, -2).astype(dtype)
+            return np.asarray(depths.reshape(gemm[:3]), np.int64)
+        depths = self._kept.sum(-1)
+        if a is not None and depths.ndim > 1:
+            depths = np.broadcast_to(depths, (*np.broadcast_shapes(a.shape[:-2], depths.shape[:-1]), gemm.n))
+        depths = depths.reshape(-1, 1, gemm.n)
+        return np.asarray(np.tile(depths, (gemm.count // len(depths), 1, 1)))
+
+    def _of_windows(self, images: Array, zero_points: Array, window: Window, dtype: type) -> Array:
+        (count, channels, height, width), ((top, _), (side, _)) = images.shape, window.padding
+        padded = np.zeros((count, channels, *window.padded_size(height, width)), dtype)
+        if folds_zero_points(self.spec):  # Padding is the zero point's code.
+            padded[...] = zero_points != 0
+        padded[:, :, top : top + height, side : side + width] = images
+        views = sliding_window_view(padded, (window.span(0), window.span(1)), (2, 3))
+        views = views[:, :, :: window.stride[0], :: window.stride[1], :: window.dilation[0], :: window.dilation[1]]
+        filters = self._kept.reshape(self.groups, -1, *self._kept.shape[1:]).astype(dtype)
+
+        def of_tap(row: int, col: int) -> Array:
+            pixels = views[..., row, col].transpose(1, 0, 2, 3).reshape(self.groups, channels // self.groups, -1)
+            return np.asarray(pixels.swapaxes(1, 2) @ np.ascontiguousarray(filters[..., row, col]).swapaxes(1, 2))
+
+        return np.asarray(sum(of_tap(*tap) for tap in np.ndindex(window.size)))
