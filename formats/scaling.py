@@ -12,7 +12,7 @@ from hwsim.formats.integer import IntegerFormat
 from hwsim.formats.neighbours import TINY
 
 # Below this a range counts as empty, so that reciprocals and products of scales stay finite.
-_LEAST_SCALE = 1e-150
+LEAST_SCALE = 1e-150
 # In a network, scales are float32 numbers, as in every runtime, and their products must be too.
 LEAST_STORED_SCALE = 2.0**-60
 _MSE_SHRINK = np.arange(100, 4, -1) / 100
@@ -78,7 +78,7 @@ class ScaleRule:
         # Only a scale of 0 gives zeros in a format that has none.
         return np.where((amax == 0) & (not fmt.has_zero), 0.0, self._usable(scale, least=TINY))
 
-    def _usable(self, scale: Array, least: float = _LEAST_SCALE) -> Array:
+    def _usable(self, scale: Array, least: float = LEAST_SCALE) -> Array:
         scale = np.where(scale < least, 1.0, scale)
         if self.power_of_two:
             fraction, exponent = np.frexp(scale)

@@ -9,6 +9,8 @@ from hwsim.arith.arrays import Array
 from hwsim.engine.grid import Grid
 from hwsim.engine.ports import Reals
 from hwsim.engine.window import Window
+from hwsim.formats import QTensor
+from hwsim.formats.scaling import ScaleRule
 from hwsim.spec import Spec
 from hwsim.spec.sections import Average, Elementwise, Quantizer, Requantize, Sum
 
@@ -107,6 +109,9 @@ class Backend(Protocol):
 
     def quantize(self, x: Array, grid: Grid, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
         """Of float32 numbers that are not NaN. By default, nearest_even(f32(x·f32(1 / unit)))."""
+
+    def quantize_dynamically(self, x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
+        """By the range over `axes`, which count from the end, or over the whole tensor."""
 
     def add_offsets(self, x: Array, offsets: Array) -> Array:
         """f32(f32(x) + offset), of integers and float64 offsets that broadcast against them."""

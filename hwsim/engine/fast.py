@@ -1,5 +1,6 @@
 """The backend that runs the numba kernels."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from hwsim.arith.buffers import aligned, flat, largest_magnitude
 from hwsim.arith.modes import Rounding
 from hwsim.arith.rounding import signed_range
 from hwsim.arith.threads import over_rows
-from hwsim.engine import runtimes
+from hwsim.engine import dynamic, runtimes
 from hwsim.engine.backend import Codes, Loaded, LoadedReals, Term
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import elementwise_settings, requantizer_settings
@@ -19,6 +20,8 @@ from hwsim.engine.ports import Reals
 from hwsim.engine.real_fast import RealKernels
 from hwsim.engine.rows import Rows
 from hwsim.engine.window import Window
+from hwsim.formats import QTensor
+from hwsim.formats.scaling import ScaleRule
 from hwsim.kernels import floats, output
 from hwsim.spec import Spec
 from hwsim.spec.sections import Average, Elementwise, Method, Quantizer, Requantize, Sum
@@ -131,6 +134,9 @@ class KernelBackend:
                 return _nearest_steps(np.asarray(x / runtimes.single(grid.unit)), 1.0, grid)
         return _nearest_steps(x, 1 / grid.unit, grid)
 
+    def quantize_dynamically(self, x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
+        return dynamic.quantized(x, rule, axes)
+
     def add_offsets(self, x: Array, offsets: Array) -> Array:
         return runtimes.multiply_add(x, 1.0, offsets)
 
@@ -198,7 +204,7 @@ def _zero_point(grid: Grid) -> np.float32:
 
 
 def _along_rows(kernel: Callable[..., None], x: Array, out_cols: int, *settings: float) -> Array:
-    count, cols = int(np.prod(x.shape[:-1])), x.shape[-1]
+    count, cols = math.prod(x.shape[:-1]), x.shape[-1]
     source, out = flat(x).reshape(count, cols), np.empty((count, out_cols), np.float32)
     over_rows(lambda first, end: kernel(source[first:end], np.empty(cols), out[first:end], *settings), count, 4 * cols)
     return out.reshape(*x.shape[:-1], out_cols)

@@ -11,6 +11,7 @@ from hwsim.arith.random import Keyed
 from hwsim.engine.analog.ranging import RANDOM_ROWS, ideal_twin, needs_ranges, random_operand
 from hwsim.engine.backend import Backend, Reads, Sums
 from hwsim.engine.bounds import Columns, proven_bits, proven_real_bits
+from hwsim.engine.direct import DirectProduct, FactoredResult, Factors, is_direct, is_small
 from hwsim.engine.operands import Matrices
 from hwsim.engine.products import NOTHING, Product, broadcastable
 from hwsim.engine.result import Result
@@ -23,7 +24,8 @@ from hwsim.spec import Spec
 def matmul_gemm(a_shape: tuple[int, ...], b_shape: tuple[int, ...]) -> Gemm:
     """Operands have at least two axes. A single right matrix stays in the array while all rows stream by."""
     (rows, depth), cols = a_shape[-2:], b_shape[-1]
-    count = math.prod(np.broadcast_shapes(a_shape[:-2], b_shape[:-2]))
+    batch, other = a_shape[:-2], b_shape[:-2]
+    count = math.prod(batch if other in ((), batch) else np.broadcast_shapes(batch, other))
     if len(b_shape) == 2:
         return Gemm(1, count * rows, cols, depth, depth)
     return Gemm(count, rows, cols, depth, depth)
@@ -42,6 +44,11 @@ class MatrixProduct(Product):
         self.b_shape = b.shape
         self.scale, self.zero = map(self._as_matrix, (self.scale, self.zero))
         self._loaded: dict[tuple[int, ...], Any] = {}
+        self._direct = None
+        isa = getattr(backend, "isa", None)
+        # Separate dot products are better off side by side, as `Matrices` puts them.
+        if isa and b.ndim > 1 and b.shape[-1] > 1 and b.stored.size and is_small(b.format) and is_direct(spec):
+            self._direct = DirectProduct(isa, spec, self.b, b.format, self.zero)
         if needs_ranges(spec):
             depth = b.shape[-2 if b.ndim > 1 else -1]
             # Ranges must not depend on which matrices share a call.
@@ -60,6 +67,32 @@ class MatrixProduct(Product):
         return Columns.of(self.spec, self._as_matrix(self.b), self.zero, -2)
 
     def __call__(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Result:
+        result = self._directly(a, bias) if start is NOTHING else None
+        return self._in_general(a, start, bias, noise) if result is None else result
+
+    def _directly(self, a: QTensor, bias: Array) -> Result | None:
+        """None unless the operands suit a `DirectProduct`."""
+        shape, b_shape = a.shape, self.b_shape
+        if self._direct is None or len(shape) < 2 or shape[-1] != b_shape[-2] or b_shape[:-2] not in ((), shape[:-2]):
+            return None
+        if not (a.stored.size and is_small(a.format)):
+            return None
+        left, scale, zero = self._operand(a, self.spec.inputs, "a", (-1,))
+        if (sums := self._direct.multiply(left, a.format, zero, bias)) is None:
+            return None
+
+        def run(map_overflows: bool) -> Sums:
+            if not map_overflows:
+                return sums
+            return sums._replace(overflow_map=self._in_general(a, NOTHING, bias, None).overflow_map())
+
+        def prove() -> int:
+            return proven_bits(self.spec, self.columns, zero, NOTHING, with_axes(bias, len(shape)))
+
+        result = self._result(run, scale, matmul_gemm(shape, b_shape), prove)
+        return FactoredResult.of(result, Factors(scale, self.scale))
+
+    def _in_general(self, a: QTensor, start: Array, bias: Array, noise: Keyed | None) -> Result:
         if a.ndim == 0:
             raise OperandError("a is a single number; matmul needs at least one axis")
         a_shape, b_shape = (1, *a.shape)[a.ndim > 1 :], (*self.b_shape, 1)[: max(len(self.b_shape), 2)]

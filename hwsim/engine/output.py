@@ -11,6 +11,7 @@ from hwsim.arith.buffers import memory_order
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise
 from hwsim.engine.backend import Backend
+from hwsim.engine.direct import FactoredResult, scaled_to_floats
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.real_result import RealResult
@@ -89,6 +90,9 @@ def to_float32(backend: Backend, result: Result) -> Output:
                 floats *= result.scale.astype(np.float32)
         return Output(floats, 0, 0)
     x, overflows = backend.read_out(result.spec.requantize, result.registers, result.output_bias)
+    if isinstance(result, FactoredResult) and result.factors is not None:
+        unit = float(scale_after_readout(result.spec, np.ones(())))
+        return Output(scaled_to_floats(x, result.factors, unit), overflows, 0)
     return Output(np.asarray(x * scale_after_readout(result.spec, result.scale), np.float32), overflows, 0)
 
 

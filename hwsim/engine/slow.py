@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.engine import dynamic
 from hwsim.engine.backend import STAGES, Codes, Loaded, LoadedReals, Sums, Term
 from hwsim.engine.grid import Grid
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_slow import RealReference
 from hwsim.engine.window import Window
+from hwsim.formats import QTensor
+from hwsim.formats.scaling import ScaleRule
 from hwsim.reference import floats, output, runtimes
 from hwsim.reference.convolution import window_pairs
 from hwsim.reference.dot import Pair, dot
@@ -130,6 +133,9 @@ class ReferenceBackend:
         finite = np.clip(x, -_FLOAT32_MAX, _FLOAT32_MAX)
         results = _each(lambda v: runtimes.quantize(method, v, grid.unit, grid.zero_point), finite)
         return on_grid(results, x.shape, grid)
+
+    def quantize_dynamically(self, x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
+        return dynamic.quantized_in_numpy(x, rule, axes)
 
     def add_offsets(self, x: Array, offsets: Array) -> Array:
         return np.array([*map(float, _each(runtimes.add_offset, x, offsets))], np.float32).reshape(x.shape)

@@ -59,7 +59,7 @@ class Summation:
         norms = [int(paired.BLOCK**0.5 * most) + 2 for most in (a_most, self.b_most)]
         fits = max(norms) < 1 << 15 and 2 * reach + norms[0] * norms[1] < 1 << 31 and a.data.dtype == np.int16
         if is_plain and fits and not (self.lanewise or map_overflows) and self._table is None:
-            return self._run_paired(a, flat(ends), first, last, shape)
+            return self.run_paired(a, flat(ends), first, last, shape)
         return self._run_staged(a, flat(ends), first, last, shape, stages, lane_bits, map_overflows)
 
     @cached_property
@@ -116,7 +116,8 @@ class Summation:
         over_rows(lambda i, j: paired.pack(tile, b, depth, cols, i, j, panels), panel_count, depth * tile.cols)
         return panels
 
-    def _run_paired(self, a: Rows, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...]) -> Totals:
+    def run_paired(self, a: Rows, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...]) -> Totals:
+        """The caller has proved that the sums fit the kernel."""
         tile, panels, accumulator = paired.tile_shape(self.isa), self._pairs, self.spec.accumulator
         register = Register(0, 0, min(accumulator.bits, 32), int(accumulator.overflow is Overflow.WRAP))
         out = _output(shape, np.dtype(np.int32))

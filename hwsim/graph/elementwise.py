@@ -11,7 +11,6 @@ from hwsim.engine.backend import Codes, Term
 from hwsim.engine.grid import Grid
 from hwsim.errors import DataError
 from hwsim.formats import IntegerFormat, QTensor
-from hwsim.formats.quantize import apply_scales, choose_ranges
 from hwsim.formats.scaling import ScaleRule
 from hwsim.graph.step import Step
 from hwsim.spec.sections import Rescale, Sum
@@ -90,10 +89,7 @@ def quantize(step: Step, x: Array, grid: Grid) -> QTensor:
 
 def quantize_dynamically(step: Step, x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
     """By the minimum and maximum over `axes`, or over the whole tensor."""
-    wide = x.astype(np.float64)
-    block = None if axes is None else tuple(max(n, 1) if i - x.ndim in axes else 1 for i, n in enumerate(x.shape))
-    scales, zeros = rule.for_range(*choose_ranges(wide, rule, block))
-    return apply_scales(wide, rule.format, scales, zeros)
+    return step.backend.quantize_dynamically(x, rule, axes)
 
 
 def dequantize(step: Step, x: QTensor) -> Array:

@@ -17,7 +17,7 @@ from hwsim.graph.batches import checked_inputs, join, sample_count, split
 from hwsim.graph.float_steps import check_float_steps
 from hwsim.graph.layer import run_layer
 from hwsim.graph.moves import MOVES
-from hwsim.graph.program import Node, Place, Program, Ref, map_leaves, refs
+from hwsim.graph.program import Node, Place, Program, Ref, refs, resolver
 from hwsim.graph.step import Step
 from hwsim.graph.substitutes import Substitutes, checked_substitutes, substituted
 from hwsim.spec import Spec
@@ -89,6 +89,7 @@ class Executor:
         self.program, self.backend, self.substitutes = program, backend, checked_substitutes(program, substitutes)
         check_float_steps(program)
         self._specs = [spec_of(program, node) for node in program.nodes]
+        self._arguments = [resolver(node.args) for node in program.nodes]
         self._packed: dict[str, Any] = {}
         last_use = {ref.index: i for i, node in enumerate(program.nodes) for ref in refs(node.args)}
         kept = {ref.index for ref in refs(program.outputs)}
@@ -127,13 +128,10 @@ class Executor:
         """One pass, on checked inputs of a size that the program takes."""
         values: list[Any] = list(inputs)
         size = sample_count(self.program.inputs, inputs)
-
-        def resolve(leaf: Any) -> Any:
-            return values[leaf.index] if isinstance(leaf, Ref) else leaf
-
-        for node, spec, dead in zip(self.program.nodes, self._specs, self._dead_after, strict=True):
+        plan = zip(self.program.nodes, self._specs, self._arguments, self._dead_after, strict=True)
+        for node, spec, arguments, dead in plan:
             step = Step(node.name, spec, self.backend, first_sample, self._packed, size)
-            args = map_leaves(resolve, node.args)
+            args = arguments(values)
             try:
                 values.append(OPS[node.op](step, *args))
                 if node.name in self.substitutes:
@@ -146,4 +144,4 @@ class Executor:
             watch(Event(node, step, args, values[-1], samples, size))
             for index in dead:
                 values[index] = None
-        return [resolve(output) for output in self.program.outputs]
+        return [values[x.index] if isinstance(x, Ref) else x for x in self.program.outputs]

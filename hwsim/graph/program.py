@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
+from operator import itemgetter
 from typing import Any
 
 from hwsim.spec import Spec
@@ -97,3 +98,23 @@ def refs(tree: Any) -> Iterator[Ref]:
     leaves: list[Any] = []
     map_leaves(leaves.append, tree)
     return (leaf for leaf in leaves if isinstance(leaf, Ref))
+
+
+def resolver(tree: Any) -> Callable[[list[Any]], Any]:
+    """A function from a program's values to the tree with a value for each `Ref`. It visits only those."""
+    if isinstance(tree, Ref):
+        return itemgetter(tree.index)
+    if not any(refs(tree)):
+        return lambda _: tree
+    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+    parts = [(key, resolver(item)) for key, item in items if any(refs(item))]
+    is_tuple = isinstance(tree, tuple)
+    template = list(tree) if is_tuple else tree
+
+    def resolve(values: list[Any]) -> Any:
+        resolved = template.copy()
+        for key, part in parts:
+            resolved[key] = part(values)
+        return tuple(resolved) if is_tuple else resolved
+
+    return resolve

@@ -1,6 +1,6 @@
 """What an operation is given when it runs, and what it leaves behind."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from hwsim.engine.backend import Backend
@@ -8,8 +8,10 @@ from hwsim.engine.nonlinear.units import Unit
 from hwsim.engine.result import Overflows, Result
 from hwsim.spec import Spec
 
+_NO_OVERFLOWS = Overflows({})
 
-@dataclass
+
+@dataclass(slots=True)
 class Step:
     name: str
     spec: Spec
@@ -23,4 +25,4 @@ class Step:
     clipped: int = 0
     result: Result | None = None
     unit: Unit | None = None
-    overflows: Overflows = field(default_factory=lambda: Overflows({}))
+    overflows: Overflows = _NO_OVERFLOWS

@@ -1,0 +1,176 @@
+"""The short way through the commonest product: small integers, summed one at a time into one register.
+
+A language model that decodes makes hundreds of one-row products a token. Laying each out in general, and proving
+bounds from its numbers, would take several times as long as the sums. Here the formats alone give the bounds.
+"""
+
+import math
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.arith.buffers import aligned, flat, largest_magnitude
+from hwsim.arith.threads import over_rows
+from hwsim.engine.backend import STAGES, Sums
+from hwsim.engine.result import Result
+from hwsim.engine.summation import Summation
+from hwsim.formats import Format, IntegerFormat
+from hwsim.kernels import direct
+from hwsim.kernels.layout import ENDS_PARTIAL, Rows, Terms
+from hwsim.spec import Spec
+from hwsim.spec.sections import BiasPosition, ZeroPoints
+
+# Within these, the `paired` kernel's proofs fit its lanes.
+_MOST_OPERAND_BITS, _MOST_SUM_BITS = 11, 29
+_FEW_ROWS, _FEW_MACS = 4, 1 << 20
+# How many multiplications cost what one element does in an elementwise step.
+_MACS_PER_ELEMENT = 16
+_NO_TERMS = flat(np.empty(0, np.int32))
+
+
+def is_direct(spec: Spec) -> bool:
+    if not spec.is_integer or spec.is_analog:
+        return False
+    point = spec.fraction_bits
+    return (
+        point.exact_product == point.product == point.partial == point.accumulator == point.bias
+        and not (spec.product.bits or spec.partial.bits or spec.product.multiplier)
+        and spec.tree.size == 1
+        and spec.bias.position is BiasPosition.FIRST
+    )
+
+
+def is_small(fmt: Format) -> bool:
+    return isinstance(fmt, IntegerFormat) and fmt.bits <= _MOST_OPERAND_BITS
+
+
+def _largest(fmt: Format) -> int:
+    assert isinstance(fmt, IntegerFormat)
+    return max(-fmt.low, fmt.high)
+
+
+def _spelled_out(x: Array, shape: tuple[int, ...], dtype: type) -> Array:
+    if x.shape == shape:
+        return flat(x, dtype)
+    whole: Array = np.empty(shape, dtype)
+    whole[...] = x
+    return flat(whole)
+
+
+class Factors(NamedTuple):
+    """The scales of a's rows and of b's columns, which broadcast against the result."""
+
+    rows: Array
+    cols: Array
+
+
+class FactoredResult(Result):
+    """Its `scale` may have an entry for every output, so it is multiplied out only when asked for."""
+
+    factors: Factors | None = None
+
+    @classmethod
+    def of(cls, result: Result, factors: Factors) -> "FactoredResult":
+        factored = cls.__new__(cls)
+        vars(factored).update(vars(result), factors=factors)
+        del vars(factored)["scale"]
+        return factored
+
+    @cached_property
+    def scale(self) -> Array:  # type: ignore[override]
+        assert self.factors is not None
+        return np.asarray(self.factors.rows * self.factors.cols)
+
+
+def scaled_to_floats(x: Array, factors: Factors, unit: float) -> Array:
+    """f32(x·(the factors' product·unit)) of a stack of matrices, with the products taken in float64."""
+    *batch, rows, cols = x.shape
+    if factors.cols.size == factors.cols.shape[-1]:
+        rows, b_scales = x.size // cols, _spelled_out(factors.cols.reshape(-1), (cols,), np.float64)
+    else:
+        b_scales = _spelled_out(factors.cols, (*batch, 1, cols), np.float64)
+    source, a_scales = flat(x), _spelled_out(factors.rows, (*x.shape[:-1], 1), np.float64)
+    out = np.empty(x.size, np.float32)
+    over_rows(lambda i, j: direct.to_floats(i, j, rows, source, a_scales, b_scales, unit, out), len(a_scales), cols)
+    return out.reshape(x.shape)
+
+
+class DirectProduct:
+    """A right operand of a small format, with at least two axes and none empty, on a datapath that `is_direct`."""
+
+    def __init__(self, isa: str, spec: Spec, b: Array, fmt: Format, zero: Array) -> None:
+        self.isa, self.spec, self.b, self._most = isa, spec, b, _largest(fmt)
+        self._zeros = _spelled_out(zero, (*b.shape[:-2], 1, b.shape[-1]), np.int32)
+        self._has_zeros = bool(np.count_nonzero(zero))
+        self._tile, self._packed = direct.tile_shape(isa), dict[bool, direct.Right]()
+
+    def multiply(self, a: Array, fmt: Format, zero: Array, bias: Array) -> Sums | None:
+        """None for what it cannot do. b is one matrix, or there is one for each of a's."""
+        spec, (depth, cols) = self.spec, self.b.shape[-2:]
+        if bias.shape not in ((), (cols,)) or bias.dtype != np.int64:
+            return None
+        has_zeros = self._has_zeros or bool(np.count_nonzero(zero))
+        bias_most = largest_magnitude(bias) if bias.ndim else abs(int(bias))
+        whole = depth * _largest(fmt) * self._most
+        start_most = bias_most + whole * (3 if self._has_zeros else has_zeros)
+        if (
+            (has_zeros and spec.zero_points is not ZeroPoints.FOLD)
+            or start_most >> (spec.bias.bits - 1)
+            or (start_most + whole) >> _MOST_SUM_BITS
+        ):
+            return None
+        rows = a.shape[-2] if self.b.ndim > 2 else a.size // depth
+        zeros = _spelled_out(zero, (*a.shape[:-1], 1), np.int64)
+        biases = _spelled_out(bias, (cols,), np.int32) if bias_most else _NO_TERMS
+        given, overflows = (rows, flat(a, np.int16), zeros), dict.fromkeys(STAGES, 0)
+        observed_bits = None
+        if rows <= _FEW_ROWS or a.size * cols <= _FEW_MACS:
+            registers, observed_bits = self._row_by_row(*given, biases)
+        if observed_bits is None or observed_bits > spec.accumulator.bits:
+            registers, counts, observed_bits = self._in_tiles(*given, biases, start_most > 0)
+            overflows |= counts
+        output_bias = np.zeros((1,) * a.ndim, np.int64)
+        return Sums(registers.reshape(*a.shape[:-1], cols), output_bias, overflows, observed_bits, None)
+
+    def _right(self, has_panels: bool) -> direct.Right:
+        if has_panels not in self._packed:
+            b, (depth, cols), width = self.b, self.b.shape[-2:], self._tile.cols
+            dtype = np.int8 if b.dtype == np.int8 else np.int16
+            panels = aligned(has_panels * b.size // cols * -(-cols // width) * width, dtype)
+            right = direct.Right(panels, np.empty(len(self._zeros), np.int32), self._zeros, depth, cols)
+            direct.pack(self._tile, flat(b, dtype), right, has_panels)
+            self._packed[has_panels] = right
+        return self._packed[has_panels]
+
+    def _row_by_row(self, rows: int, a: Array, zeros: Array, bias: Array) -> tuple[Array, int]:
+        """As if the accumulator had no limit."""
+        tile, b = self._tile, self._right(True)
+        out, panel_size = np.empty(len(zeros) * b.cols, np.int32), b.depth * tile.cols
+        lengths = over_rows(
+            lambda first, end: direct.accumulate(tile, first, end, rows, a, zeros, b, bias, out),
+            len(b.panels) // panel_size,
+            rows * panel_size // _MACS_PER_ELEMENT,
+        )
+        return out, 1 + max(lengths)
+
+    def _in_tiles(
+        self, rows: int, a: Array, zeros: Array, bias: Array, has_starts: bool
+    ) -> tuple[Array, dict[str, int], int]:
+        summation, nothing = self._summation, Terms(_NO_TERMS, 0, 0)
+        count, depth, cols = summation.b.shape
+        start = nothing
+        if has_starts:
+            tile, b, starts = self._tile, self._right(False), aligned(len(zeros) * cols, np.int32)
+            over_rows(lambda i, j: direct.starts(tile, i, j, rows, a, zeros, b, bias, starts), len(zeros), cols)
+            start = Terms(flat(starts), rows * cols, cols)
+        offsets = (flat(np.arange(n) * stride) for n, stride in ((count, rows * depth), (rows, depth), (depth, 1)))
+        totals = summation.run_paired(Rows(a, *offsets), summation.ends, start, nothing, (count, rows, cols))
+        return totals.registers, totals.overflows, totals.observed_bits
+
+    @cached_property
+    def _summation(self) -> Summation:
+        *batch, depth, cols = self.b.shape
+        ends = flat(np.full(depth, ENDS_PARTIAL, np.uint8))
+        return Summation(self.isa, self.spec, self.b.reshape(math.prod(batch), depth, cols), ends, False)

@@ -1,0 +1,80 @@
+"""Quantizing a tensor by its own range, over some axes or, for None, all of them."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from hwsim.arith.arrays import Array, integer_dtype
+from hwsim.arith.buffers import flat
+from hwsim.arith.threads import over_rows
+from hwsim.formats import IntegerFormat, QTensor
+from hwsim.formats.quantize import apply_scales, choose_ranges
+from hwsim.formats.scaling import LEAST_SCALE, Calibration, ScaleRule
+from hwsim.kernels import dynamic
+
+
+def quantized_in_numpy(x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
+    """The definition. Axes count from the end."""
+    wide = x.astype(np.float64)
+    block = None if axes is None else tuple(max(n, 1) if i - x.ndim in axes else 1 for i, n in enumerate(x.shape))
+    scales, zeros = rule.for_range(*choose_ranges(wide, rule, block))
+    return apply_scales(wide, rule.format, scales, zeros)
+
+
+def quantized(x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
+    """The kernels take float32 to integers, by minimum and maximum."""
+    fmt = rule.format
+    if type(fmt) is not IntegerFormat or rule.calibration != Calibration.MINMAX or x.dtype != np.float32 or not x.size:
+        return quantized_in_numpy(x, rule, axes)
+    settings, dtype = _settings(fmt, rule.symmetric, rule.power_of_two, rule.headroom)
+    order, back, shape, scale_shape, cols = _layout(x.shape, x.strides, None if axes is None else tuple(axes))
+    source, stored = flat(x.transpose(order)), np.empty(x.size, dtype)
+    count = math.prod(scale_shape)
+    scales, zeros = np.empty(count), np.empty(count, np.int64)
+
+    def work(first: int, end: int) -> bool:
+        if cols == 1:
+            return dynamic.quantize_rows(first, end, source, settings, scales, zeros, stored)
+        below, above = np.empty(cols, np.int32), np.empty(cols, np.int32)
+        return dynamic.quantize_columns(first, end, source, settings, scales, zeros, stored, below, above)
+
+    if not all(over_rows(work, count // cols, x.size * cols // count)):
+        return quantized_in_numpy(x, rule, axes)  # It raises, and names the number that is not finite.
+    scale, zero = (
+        part.reshape(()) if axes is None else part.reshape(scale_shape).transpose(back) for part in (scales, zeros)
+    )
+    return QTensor.from_storage(stored.reshape(shape).transpose(back), fmt, scale, zero)
+
+
+@lru_cache(maxsize=64)
+def _settings(
+    fmt: IntegerFormat, symmetric: bool, power_of_two: bool, headroom: float
+) -> tuple[dynamic.Rule, np.dtype]:
+    middle = 0 if fmt.signed else 1 << (fmt.bits - 1)
+    numbers = (float(n) for n in (fmt.low, fmt.high, fmt.step, middle, headroom, LEAST_SCALE))
+    return dynamic.Rule._make((*numbers, bool(symmetric), bool(power_of_two))), integer_dtype(fmt.low, fmt.high)
+
+
+@lru_cache(maxsize=256)
+def _layout(
+    shape: tuple[int, ...], strides: tuple[int, ...], axes: tuple[int, ...] | None
+) -> tuple[list[int], list[int], list[int], list[int], int]:
+    """An order of axes with those that share a scale side by side, and its inverse.
+
+    Then, in that order, the shapes of the tensor and of its scales, and how many scales lie after those axes.
+    """
+    ndim = len(shape)
+    order = sorted(range(ndim), key=lambda axis: -abs(strides[axis]))
+    shared = [axis for axis in order if axes is None or axis - ndim in axes]
+    at = order.index(shared[0]) if shared else ndim
+    after = [axis for axis in order[at:] if axis not in shared]
+    order = order[:at] + shared + after
+    return (
+        order,
+        [order.index(axis) for axis in range(ndim)],
+        [shape[axis] for axis in order],
+        [1 if axis in shared else shape[axis] for axis in order],
+        math.prod(shape[axis] for axis in after),
+    )

@@ -1,0 +1,110 @@
+"""The short paths that language models take, against their definitions."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hwsim
+from hwsim.engine import dynamic
+from hwsim.engine.direct import FactoredResult
+from hwsim.engine.matmul import MatrixProduct
+from hwsim.engine.output import to_float32
+from hwsim.engine.products import NOTHING
+from hwsim.errors import FormatError
+from hwsim.formats.scaling import ScaleRule
+from tests.strategies import KERNELS, formats, full_range, generators, operand, overflows, widths_near
+
+
+def floats(rng, shape):
+    """Of any sign and size, or halves that make ties, with axes in any order in memory."""
+    x = [
+        rng.normal(size=shape) * 2.0 ** rng.integers(-150, 125),
+        rng.normal(size=shape) * 2.0 ** rng.integers(-150, 125, shape),
+        full_range(rng, -255, 255, shape) / 2,
+        full_range(rng, 0, 510, shape) / 2,
+        -np.abs(rng.normal(size=shape)),
+        rng.choice([0.0, -0.0], shape),
+    ][rng.integers(6)]
+    order = rng.permutation(len(shape))
+    return np.ascontiguousarray(x.transpose(order), np.float32).transpose(np.argsort(order))
+
+
+@settings(max_examples=150)
+@given(
+    st.builds(ScaleRule, formats(), st.booleans(), st.booleans(), headroom=st.sampled_from([1.0, 0.7, 1.3])),
+    st.tuples(*[st.sampled_from([1, 2, 5, 37])] * 3),
+    st.sampled_from([None, [-1], [-2], [-3], [-3, -1], [-3, -2, -1]]),
+    generators,
+)
+def test_dynamic_scales_equal_their_definition(rule, shape, axes, rng):
+    x = floats(rng, shape)
+    found, expected = dynamic.quantized(x, rule, axes), dynamic.quantized_in_numpy(x, rule, axes)
+    for part in ("stored", "scale", "zero_point"):
+        np.testing.assert_array_equal(getattr(found, part), getattr(expected, part), strict=True)
+
+
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize("bad", [np.nan, -np.nan, np.inf, -np.inf])
+def test_dynamic_scales_name_a_number_that_is_not_finite(bad, axis):
+    x = np.ones((3, 40), np.float32)
+    x[2, 7] = bad
+    with pytest.raises(FormatError, match=r"x\[2, 7\]"):
+        dynamic.quantized(x, ScaleRule(hwsim.get_format("int8")), [axis])
+
+
+def scaled_operand(rng, fmt, shape, k_axis):
+    x = operand(rng, fmt, shape, [k_axis])
+    per_vector = tuple(1 if axis - len(shape) == k_axis else n for axis, n in enumerate(shape))
+    scale = np.exp(rng.normal(size=[(), per_vector, per_vector[-2:]][rng.integers(3)]))
+    return hwsim.QTensor(x.codes, fmt, scale, x.zero_point)
+
+
+def assert_same_product(found, expected, backend, other_backend):
+    for part in ("registers", "scale"):
+        np.testing.assert_array_equal(getattr(found, part), getattr(expected, part))
+    for part in ("observed_bits", "proven_bits", "gemm"):
+        assert getattr(found, part) == getattr(expected, part)
+    assert found.overflows.by_stage == expected.overflows.by_stage
+    np.testing.assert_array_equal(to_float32(backend, found).array, to_float32(other_backend, expected).array)
+
+
+@settings(max_examples=80)
+@given(
+    st.tuples(formats(11), formats(11)),
+    st.sampled_from([((), ()), ((2,), ()), ((2,), (2,))]),
+    st.tuples(st.sampled_from([1, 2, 5]), st.sampled_from([1, 7, 66]), st.sampled_from([2, 17, 67])),
+    st.data(),
+    generators,
+)
+def test_direct_products_equal_the_reference(pair, batches, sizes, data, rng):
+    (m, k, n), bits = sizes, pair[0].bits + pair[1].bits
+    overrides = {
+        "inputs.format": pair[0].name,
+        "weights.format": pair[1].name,
+        "accumulator.bits": data.draw(widths_near(bits)),
+        "accumulator.overflow": data.draw(overflows),
+        "bias.bits": data.draw(st.just(32) | widths_near(bits + 4)),
+        "zero_points": data.draw(st.sampled_from(["fold", "fold", "subtract"])),
+        "requantize.readout_shift": data.draw(st.sampled_from([0, 2, -3])),
+    }
+    chip = hwsim.accelerator("int8", overrides)
+    a, b = scaled_operand(rng, pair[0], (*batches[0], m, k), -1), scaled_operand(rng, pair[1], (*batches[1], k, n), -2)
+    bias = full_range(rng, -(1 << bits), 1 << bits, n) if rng.random() < 0.5 else NOTHING
+    reference = chip.using("reference").backend
+    expected = MatrixProduct(reference, chip.spec, b)(a, bias=bias)
+    for backend in (chip.using(kernels).backend for kernels in KERNELS):
+        assert_same_product(MatrixProduct(backend, chip.spec, b)(a, bias=bias), expected, backend, reference)
+
+
+@pytest.mark.parametrize(("a_shape", "b_shape"), [((1, 1536), (1536, 3000)), ((3, 70, 130), (3, 130, 101))])
+def test_large_direct_products_equal_the_general_path(a_shape, b_shape):
+    chip, rng = hwsim.accelerator("int8"), np.random.default_rng(0)
+    a, b = (
+        hwsim.quantize(rng.normal(1, size=shape), "int8", axis, granularity="token", symmetric=False)
+        for shape, axis in ((a_shape, -1), (b_shape, -2))
+    )
+    found, expected = chip.matmul(a, b), chip.matmul(a, b, 0)
+    assert isinstance(found, FactoredResult)
+    assert not isinstance(expected, FactoredResult)
+    assert_same_product(found, expected, chip.backend, chip.backend)
