@@ -7,6 +7,7 @@ from hwsim.errors import HwsimError, HwsimWarning
 
 if TYPE_CHECKING:
     from hwsim.arith.threads import get_threads, set_threads
+    from hwsim.compress import compile
     from hwsim.engine.accelerator import Accelerator, accelerator
     from hwsim.engine.result import Result
     from hwsim.formats import (
@@ -30,7 +31,6 @@ if TYPE_CHECKING:
         to_torch,
         unpack,
     )
-    from hwsim.frontend.compiler import compile
     from hwsim.frontend.simulation import Simulation, load
     from hwsim.spec import Spec
     from hwsim.spec.devices import Device, register_device
@@ -102,12 +102,14 @@ _HOMES = {
     "engine.result": ("Result",),
     "arith.threads": ("get_threads", "set_threads"),
     "verify.identification": ("identify",),
-    "frontend.compiler": ("compile",),
+    "compress": ("compile",),
     "frontend.simulation": ("Simulation", "load"),
 }
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compress":
+        return import_module("hwsim.compress")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"hwsim.{module}"), name)

@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import hwsim
 from hwsim.models.zoo import BUILTIN, load_builtin
-from hwsim.spec import preset_names
 from tests.networks import Function, compiled, digest, in_batches, relative_error
 from tests.strategies import KERNELS
 
@@ -40,8 +39,8 @@ def test_accuracy_holds_and_then_collapses(name, sims, digits):
     assert accuracy(narrow, digits) < 0.3
 
 
-@pytest.mark.parametrize("preset", [name for name in preset_names() if hwsim.accelerator(name).spec.is_integer])
-def test_a_resnet_is_integer_on_every_integer_preset_and_equals_the_reference(preset, digits):
+@pytest.mark.parametrize("preset", ["int8", "gemmini-ws", "gemmini-os", "nvdla", "tflite", "qnnpack"])
+def test_a_resnet_is_integer_on_the_integer_presets_and_equals_the_reference(preset, digits):
     sim = compiled(load_builtin("digits-resnet"), digits.calibration, preset=preset)
     assert accuracy(sim, digits) > 0.98
     assert not sim.report().float_ops

@@ -66,7 +66,11 @@ def fit(
     if dumps is not None:
         _refuse({"chip": chip, "condition": condition, "sums": sums, "columns": columns, "unit": unit}, "a log")
         export = open_export(log)
-        spec = load_spec(hw or export.cases[0].spec, overrides(settings)) if hw or settings else None
+        spec = (
+            load_spec(hw or next((case.spec for case in export.cases), "int8"), overrides(settings))
+            if hw or settings
+            else None
+        )
         found = fitting.fit_dumps(export, dumps, spec, layers=layers or None, reading=reading, tabular=tabular)
     elif is_export(log):
         raise OperandError(f"{log} is an export; name the folder of its dumps after it")

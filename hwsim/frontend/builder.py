@@ -15,6 +15,7 @@ from hwsim.engine.grid import Grid
 from hwsim.errors import DataError, ModelError
 from hwsim.formats import IntegerFormat
 from hwsim.formats.scaling import Calibration
+from hwsim.formats.spans import is_cast
 from hwsim.frontend import imported
 from hwsim.frontend.calibration import Distribution, Ranges
 from hwsim.frontend.integers.plan import Plan
@@ -81,6 +82,11 @@ class Builder:
         """For each layer, the node that computes the same in float."""
         self.operands: dict[Any, tuple[Ref, float | None]] = {}
         """Activations that are already encoded, for other layers that take them in the same way."""
+        self.scales: dict[tuple[FxNode, Tensors], tuple[float, int]] = {}
+        self.written: dict[FxNode, Tensors] = {}
+        """The tensors that an integer operation puts on a calibrated grid."""
+        self.input_scales: dict[FxNode, float | None] = {}
+        """By layer."""
         self._converted: dict[tuple[FxNode, Any], Value] = {}
 
     def emit(self, op: str, name: str, place: Place, *args: Any) -> Ref:
@@ -141,7 +147,19 @@ class Builder:
         return self.spec.for_layer(self.names.layers[node], self.layer_kind(node))
 
     def calibrated(self, node: FxNode, tensors: Tensors, name: str) -> Grid:
-        return self.checked(self.distribution(node, name).grid(tensors), self.spec, name)
+        assert isinstance(tensors.number_format, IntegerFormat)
+        return self.checked(Grid.whole(tensors.number_format, *self.scaling(node, tensors, name)), self.spec, name)
+
+    def scaling(self, node: FxNode, tensors: Tensors, name: str) -> tuple[float, int]:
+        """A static scale and zero point: those that a method chose, or else calibration's."""
+        if (node, tensors) not in self.scales:
+            chosen = self.network.chosen_scales.get((node, tensors))
+            self.is_calibrated |= chosen is not None
+            is_unscaled = not isinstance(tensors.number_format, IntegerFormat) and is_cast(tensors.number_format)
+            self.scales[node, tensors] = (
+                (1.0, 0) if is_unscaled else chosen or self.distribution(node, name).scaling(tensors)
+            )
+        return self.scales[node, tensors]
 
     def distribution(self, node: FxNode, name: str) -> Distribution:
         if node in self.network.constants:
@@ -191,11 +209,13 @@ class Builder:
         if port is not None and not isinstance(port.number_format, IntegerFormat):
             return None
         if port is not None and not port.dynamic:
+            self.written[end] = port
             return self.calibrated(end, port, name)
         if not isinstance(outputs.number_format, IntegerFormat):
             return None
         if any(user.op == "output" for user in users):  # Clipping the largest logits would tie them.
             outputs = outputs.model_copy(update={"calibration": Calibration.MINMAX})
+        self.written[end] = outputs
         return self.calibrated(end, outputs, name)
 
     def operand(self, node: FxNode, spec: Spec, name: str) -> Value:

@@ -9,8 +9,6 @@ from torch.fx import Node
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat, memory_order
-from hwsim.engine.grid import Grid
-from hwsim.formats import IntegerFormat
 from hwsim.formats.scaling import LEAST_STORED_SCALE, Calibration, ScaleRule, float32_scale
 from hwsim.frontend.network import Network
 from hwsim.kernels import histogram
@@ -46,11 +44,11 @@ class Distribution:
         samples = np.where(np.abs(middles) < LEAST_STORED_SCALE, 0, np.clip(middles, *ends))
         return rule.choose_range(samples[None], self._bins[used][None])
 
-    def grid(self, tensors: Tensors) -> Grid:
-        assert isinstance(tensors.number_format, IntegerFormat)
+    def scaling(self, tensors: Tensors) -> tuple[float, int]:
+        """The scale and the zero point."""
         low, high = self.choose_range(tensors.rule)
         scale, zero = tensors.rule.for_range(low * tensors.headroom, high * tensors.headroom)
-        return Grid.whole(tensors.number_format, float32_scale(scale).item(), zero.item())
+        return float32_scale(scale).item(), zero.item()
 
 
 @dataclass

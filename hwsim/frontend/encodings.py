@@ -7,8 +7,7 @@ import numpy as np
 from torch.fx import Node
 
 from hwsim.formats import BlockFormat, FloatFormat, IntegerFormat
-from hwsim.formats.scaling import Calibration, float32_scale
-from hwsim.formats.spans import is_cast
+from hwsim.formats.scaling import Calibration
 from hwsim.frontend.builder import Builder, chain
 from hwsim.graph.program import Place, Ref
 from hwsim.spec import Spec
@@ -27,10 +26,7 @@ def encoded(
     if size is None and isinstance(fmt, BlockFormat):
         size = fmt.block_size
     if size is None:
-        scale = 1.0
-        if not is_cast(fmt):
-            low, high = builder.distribution(node, name).choose_range(port.rule)
-            scale = float32_scale(port.rule.for_range(low * headroom, high * headroom)[0]).item()
+        scale = builder.scaling(node, port, name)[0]
         return builder.emit("encode", what, Place.CONVERSION, floats, fmt, scale), scale
 
     outer: float | None = 1.0

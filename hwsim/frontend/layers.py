@@ -21,7 +21,7 @@ from hwsim.frontend import imported
 from hwsim.frontend.builder import Builder, Value
 from hwsim.frontend.encodings import encoded, rounded_outputs
 from hwsim.frontend.operators import DEQUANTIZERS, arguments, is_float, kind, shape_of
-from hwsim.frontend.weights import bias_offsets, in_bias_register, quantize_bias, quantize_weights
+from hwsim.frontend.weights import bias_offsets, in_array_layout, in_bias_register, quantize_bias, quantize_weights
 from hwsim.graph.layer import Layer
 from hwsim.graph.moves import MOVES
 from hwsim.graph.program import Place, Ref
@@ -182,7 +182,10 @@ class LayerLowering:
     ) -> tuple[QTensor, Array | None]:
         """With the accumulators' scale, if that is static."""
         network, has_bias = self.builder.network, self.given.get("bias") is not None
-        if self.b in network.codes:
+        self.builder.input_scales[self.node] = input_scale
+        if (chosen := network.chosen_weights.get(self.node)) is not None:
+            weights = in_array_layout(chosen)
+        elif self.b in network.codes:
             parts = [_apply(moves, part.numpy()) for part in network.codes[self.b]]
             weights = imported.imported_weights(parts, k_axes, self.spec, f"layer {self.name}")
         else:

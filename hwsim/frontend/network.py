@@ -15,8 +15,10 @@ from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array, locate
 from hwsim.errors import ModelError
+from hwsim.formats import QTensor
 from hwsim.frontend.calls import to_torch
 from hwsim.graph.program import Axis, Input
+from hwsim.spec.sections import Tensors
 
 
 @dataclass
@@ -32,7 +34,10 @@ class Network:
     """The parameter that a constant is, or was made from."""
     codes: dict[Node, tuple[Tensor, ...]] = field(default_factory=dict)
     """For weights that came quantized: integers, scales and zero points, all of the weights' shape."""
-
+    chosen_weights: dict[Node, QTensor] = field(default_factory=dict)
+    """By layer, in torch's layout: the codes that a method or training chose."""
+    chosen_scales: dict[tuple[Node, Tensors], tuple[float, int]] = field(default_factory=dict)
+    """Likewise the scale and zero point of an activation under these settings."""
     notes: list[str] = field(default_factory=list)
 
     @classmethod
@@ -80,6 +85,26 @@ class Network:
         if like in self.sources:
             self.sources[node] = self.sources[like]
         return node
+
+    def change_constant(self, user: Node, position: int, value: Tensor) -> None:
+        """For this user alone."""
+        old: Any = user.args[position]
+        user.update_arg(position, self.add_constant(value, old))
+        if not old.users:
+            self.graph.erase_node(old)
+            del self.constants[old]
+
+    def copy(self) -> tuple["Network", dict[Node, Node]]:
+        """With the new node for each old one. The two share their tensors."""
+        graph, new = Graph(), dict[Node, Node]()
+        graph.output(graph.graph_copy(self.graph, new))
+        by_node = {
+            name: {new[node]: x for node, x in getattr(self, name).items() if node in new}
+            for name in ("constants", "sources", "codes", "chosen_weights")
+        }
+        scales = {(new[node], settings): x for (node, settings), x in self.chosen_scales.items()}
+        inputs, notes = [new[node] for node in self.inputs], [*self.notes]
+        return dataclasses.replace(self, graph=graph, inputs=inputs, chosen_scales=scales, notes=notes, **by_node), new  # type: ignore[arg-type]
 
     def run(self, inputs: Sequence[Array], watch: Callable[[Node, Any], None] | None = None) -> list[Any]:
         """Evaluate the graph with torch. `watch` sees each value that is not a constant."""

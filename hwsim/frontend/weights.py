@@ -47,6 +47,23 @@ def quantize_weights(
     return apply_scales(wide, rule.format, float32_scale(scale), zero), widened
 
 
+def in_array_layout(weights: QTensor) -> QTensor:
+    """From torch's: a linear layer's are (K, N), and a conv1d's are one pixel high."""
+    if weights.ndim != 3:
+        return weights.transposed((1, 0)) if weights.ndim == 2 else weights
+    parts = (x[:, :, None] if x.ndim else x for x in (weights.stored, weights.scale, weights.zero_point))
+    block = weights.block and (*weights.block[:2], 1, weights.block[2])
+    return QTensor.from_storage(next(parts), weights.format, next(parts), next(parts), block, weights.tensor_scale)
+
+
+def in_torch_layout(weights: QTensor, axes: int) -> QTensor:
+    if axes != 3:
+        return in_array_layout(weights)
+    parts = (x[:, :, 0] if x.ndim else x for x in (weights.stored, weights.scale, weights.zero_point))
+    block = weights.block and (*weights.block[:2], weights.block[3])
+    return QTensor.from_storage(next(parts), weights.format, next(parts), next(parts), block, weights.tensor_scale)
+
+
 def quantize_bias(bias: Array, scale: Array, spec: Spec) -> Array:
     """To the nearest unit of the bias register, ties to even. The register's own limit applies as it is loaded."""
     if not spec.is_integer:  # It is rounded to the accumulator as that is loaded.

@@ -19,10 +19,15 @@ def tabulated(unit: Nonlinear, least: int, exact: Array, fraction_bits: int = 0)
     span = last - first
     interpolates = unit.interpolate and span >= unit.entries
     shift = next(s for s in range(64) if (span >> s) + 1 + interpolates <= unit.entries)
+    short = -span % (1 << shift)
+    if interpolates and short <= first and (span + short >> shift) + 2 <= unit.entries:
+        first -= short  # With a knot on the last input, no entry lies beyond the results' range.
     starts = np.arange(first, last + 1, 1 << shift)
     if interpolates:
         slope = (exact[last] - exact[starts[-1]]) / max(last - starts[-1], 1)
-        entries = np.ldexp(np.append(exact[starts], exact[starts[-1]] + slope * (1 << shift)), fraction_bits)
+        beyond = exact[starts[-1]] + slope * (1 << shift)
+        beyond = np.clip(beyond, exact.min(), exact.max()) if short == 1 else beyond
+        entries = np.ldexp(np.append(exact[starts], beyond), fraction_bits)
     else:
         ends = np.minimum(starts + (1 << shift) - 1, last)
         entries = (exact[(starts + ends) // 2] + exact[(starts + ends + 1) // 2]) / 2

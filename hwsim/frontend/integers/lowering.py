@@ -19,7 +19,7 @@ from hwsim.frontend.operators import MOVE_NAMES, arguments, is_float, kind
 from hwsim.graph.nonlinear import MASK_LEVEL
 from hwsim.graph.program import Place
 from hwsim.spec import Spec
-from hwsim.spec.formats import named
+from hwsim.spec.formats import BoundName
 from hwsim.spec.nonlinear import Approximation
 
 _SCORES = IntegerFormat(INPUT_BITS)
@@ -72,7 +72,7 @@ class UnitLowering:
         if own is not None and own.format.bits <= most_bits:
             return self.builder.values[node]
         if own is not None or outputs.number_format.bits > most_bits:
-            outputs = outputs.model_copy(update={"format": named(f"int{most_bits}")})
+            outputs = outputs.model_copy(update={"format": BoundName(IntegerFormat(most_bits))})
         return self.builder.on_grid(node, self.builder.calibrated(node, outputs, f"the input of {name}"), name)
 
     def _target(self, node: Node, name: str, spec: Spec) -> Grid:

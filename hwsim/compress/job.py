@@ -1,0 +1,97 @@
+"""What a post-training method works on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from hwsim.arith.arrays import Array
+from hwsim.compress.quantizer import Quantizer
+from hwsim.compress.slots import DynamicSlot, Slot, Slots, WeightSlot, find_slots
+from hwsim.errors import DataError, ModelError
+from hwsim.formats import QTensor
+from hwsim.frontend.capture import Capture
+from hwsim.frontend.compiler import lowered
+from hwsim.frontend.network import Network
+from hwsim.spec import Spec
+
+Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
+"""Takes an activity and its total, and yields a function that takes each further count."""
+
+
+@contextmanager
+def silently(activity: str, total: int | None) -> Iterator[Callable[[int], None]]:
+    yield lambda count: None
+
+
+@dataclass
+class Job:
+    capture: Capture
+    spec: Spec
+    progress: Progress = silently
+    quantizers: list[Quantizer] = field(default_factory=list)
+    """Those that have a say on the finished program."""
+
+    @property
+    def network(self) -> Network:
+        return self.capture.network
+
+    def batches(self, method: str) -> list[list[Array]]:
+        if not self.capture.has_data:
+            raise DataError(f"{method} needs calibration data: pass calibration= (--calibration on the command line)")
+        return self.capture.keep_batches()
+
+    def slots(self) -> Slots:
+        """As they stand after the methods so far."""
+        self.capture.keep_batches()
+        slots = find_slots(lowered(self.capture, self.spec)[1])
+        if not slots.weights:
+            raise ModelError("the model has no convolution or linear layer with float weights, so nothing to compress")
+        return slots
+
+    def choose(self, slot: Slot, codes: QTensor) -> None:
+        """A weight's codes, or an activation's scale."""
+        if isinstance(slot, WeightSlot):
+            if not isinstance(codes, QTensor) or (codes.shape, codes.format) != (slot.start.shape, slot.format):
+                raise ModelError(
+                    f"{slot.name}: its quantizer must give {slot.format} codes of shape {slot.start.shape}"
+                )
+            self.network.chosen_weights[slot.node] = codes
+        elif not isinstance(slot, DynamicSlot):
+            self.network.chosen_scales[slot.node, slot.settings] = codes.scale.item(), codes.zero_point.item()
+
+    def take(self, quantizer: Quantizer) -> None:
+        slot = quantizer.slot
+        if not isinstance(slot, DynamicSlot):
+            with torch.no_grad():
+                x = torch.tensor(slot.weights if isinstance(slot, WeightSlot) else np.zeros(1, np.float32))
+                self.choose(slot, quantizer.quantized(x))
+
+    def refuse_if_rounded(self, method: str) -> None:
+        if self.network.chosen_weights or self.network.chosen_scales:
+            raise ModelError(f"{method} changes the float weights, so it must come before the methods that round them")
+
+
+class Method(ABC):
+    """A post-training step. It changes the job's network, or chooses codes and scales for its slots."""
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def __call__(self, job: Job) -> None: ...
+
+
+@dataclass
+class Rounded(Method):
+    """A quantizer without training."""
+
+    make: Callable[[Slot], Quantizer]
+
+    def __call__(self, job: Job) -> None:
+        for slot in job.slots().weights.values():
+            job.quantizers.append(self.make(slot))
+            job.take(job.quantizers[-1])

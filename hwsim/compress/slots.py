@@ -1,0 +1,159 @@
+"""The tensors of a network that get quantized, and how the accelerator takes each."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from torch.fx import Node
+
+from hwsim.arith.arrays import Array
+from hwsim.formats import BlockFormat, Format, QTensor
+from hwsim.formats.qtensor import along_axis
+from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
+from hwsim.formats.scaling import Calibration, float32_scale
+from hwsim.formats.spans import element_of, is_cast
+from hwsim.frontend.builder import Builder
+from hwsim.frontend.network import Network
+from hwsim.frontend.operators import CONVOLUTIONS, arguments, kind, shape_of
+from hwsim.frontend.weights import in_torch_layout, quantize_weights
+from hwsim.spec import Spec
+from hwsim.spec.sections import Granularity, Inputs, Tensors
+
+
+@dataclass(frozen=True, eq=False)
+class Slot:
+    """An activation with one static scale. The hardware rounds it, so only that scale can be chosen."""
+
+    name: str
+    node: Node
+    settings: Tensors
+    start: QTensor = field(repr=False)
+    """Has the scales and zero points that compiling alone would give."""
+
+    @property
+    def format(self) -> Format:
+        return self.settings.number_format
+
+    @property
+    def has_free_scale(self) -> bool:
+        """A block format's scales follow its own rule, and a cast has none."""
+        return not isinstance(self.format, BlockFormat) and not is_cast(self.format)
+
+    def nearest(self, x: Array, scale: Array | None = None) -> QTensor:
+        """x's nearest codes under these scales, which have the shape of the start's; else under the spec's own."""
+        start = self.start
+        if scale is None:
+            scale = start.scale
+        elif self.has_free_scale:
+            scale = np.exp2(np.rint(np.log2(scale))) if self.settings.power_of_two else float32_scale(scale)
+        stored = apply_scales(x, element_of(self.format), scale, start.zero_point, start.block).stored
+        return QTensor.from_storage(stored, self.format, scale, start.zero_point, start.block, start.tensor_scale)
+
+
+@dataclass(frozen=True, eq=False)
+class DynamicSlot(Slot):
+    """An activation that brings its own scales on each call."""
+
+    settings: Inputs
+    axis: int
+    """The one that is summed. A convolution's has a negative number below −2."""
+
+    @property
+    def has_free_scale(self) -> bool:
+        return False
+
+    def nearest(self, x: Array, scale: Array | None = None) -> QTensor:
+        port, axis = self.settings, max(self.axis, -x.ndim)
+        if port.block_size or (port.granularity is Granularity.TOKEN and self.axis >= -2):
+            block = along_axis(x.shape, axis, port.block_size or x.shape[axis])
+        else:
+            block = (1, *x.shape[1:]) if x.ndim > 1 else x.shape
+        if isinstance(self.format, BlockFormat):
+            return quantize_blocks(x, self.format, block)
+        rule = replace(port.rule, calibration=Calibration.MINMAX)
+        return apply_scales(x, self.format, *rule.for_range(*choose_ranges(x, rule, block)), block)
+
+
+@dataclass(frozen=True, eq=False)
+class WeightSlot(Slot):
+    """A layer's weights in torch's layout, after BatchNorm has been folded in. `node` is the layer."""
+
+    network: Network = field(repr=False)
+    spec: Spec = field(repr=False)
+    input_scale: float | None
+    input_zero_point: int | None
+    """These two are None where they change from call to call."""
+
+    @property
+    def weights(self) -> Array:
+        return np.asarray(self.network.constants[self.node.all_input_nodes[1]].numpy())
+
+    @property
+    def bias(self) -> Array | None:
+        bias = arguments(self.node)["bias"]
+        return None if bias is None else np.asarray(self.network.constants[bias].numpy())
+
+    def nearest(self, x: Array, scale: Array | None = None) -> QTensor:
+        if scale is not None:
+            return super().nearest(x, scale)
+        bias, per_input = self.bias, None
+        if bias is not None and self.input_scale is not None:
+            per_input = bias.reshape(-1, *(1,) * (x.ndim - 1)) / self.input_scale
+        return quantize_weights(x, tuple(range(1 - x.ndim, 0)), self.spec, per_input)[0]
+
+    def recalibrated(self, calibration: Calibration) -> QTensor:
+        return replace(self, spec=self.spec.updated({"weights.calibration": calibration})).nearest(self.weights)
+
+
+@dataclass(frozen=True)
+class Slots:
+    weights: dict[Node, WeightSlot]
+    written: dict[Node, Slot]
+    """Tensors that are quantized as they are made, so that all their readers get the codes."""
+    read: dict[tuple[Node, Node], Slot]
+    """By (layer, operand): what is quantized on its way into the array. Layers may share a slot."""
+
+    def of_input(self, layer: Node) -> Slot | None:
+        """The one whose scale the layer's input has, or a constant multiple of it."""
+        x = layer.all_input_nodes[0]
+        if (layer, x) in self.read:
+            return self.read[layer, x]
+        while x not in self.written and (sources := [one for one in x.all_input_nodes if one.op != "placeholder"]):
+            x = sources[0]
+        return self.written.get(x)
+
+
+def has_plain_weights(network: Network, layer: Node) -> bool:
+    """A convolution's or a linear layer's, that did not come quantized."""
+    x, weights = layer.args[:2]
+    is_ordinary = kind(layer) in CONVOLUTIONS or (kind(layer) == "linear" and len(shape_of(weights)) == 2)  # type: ignore[arg-type]
+    return is_ordinary and x not in network.constants and weights in network.constants and weights not in network.codes
+
+
+def find_slots(builder: Builder) -> Slots:
+    """From a builder that has lowered the network."""
+    network, static = builder.network, {}
+    for (node, settings), (scale, zero) in builder.scales.items():
+        start = QTensor.from_storage(np.zeros(0, np.int8), settings.number_format, scale, zero)
+        static[node, settings] = Slot(builder.names.within(node, kind(node) or "input"), node, settings, start)
+    written = {
+        node: static[node, settings] for node, settings in builder.written.items() if builder.grid_of(node) is not None
+    }
+    slots = Slots({}, written, {})
+    for step in (step for step in builder.nodes if step.op == "layer"):
+        layer = builder.origins[step.name]
+        spec, operands = builder.layer_spec(layer), layer.args[:2]
+        port, right_axis = spec.inputs, -1 if kind(layer) == "linear" else -2
+        axes = (-3 if len(shape_of(layer)) > 3 else -2, 0) if kind(layer) in CONVOLUTIONS else (-1, right_axis)
+        for x, axis in zip(operands, axes, strict=True):
+            if not isinstance(x, Node) or x in network.constants or builder.values[x].is_imported:
+                continue
+            if port.dynamic or port.block_size:
+                nothing = QTensor.from_storage(np.zeros(0, np.int8), port.number_format, 1.0, 0)
+                slots.read[layer, x] = DynamicSlot(f"{step.name}.input", x, port, nothing, axis)
+            elif (slot := static.get((x, port))) is not None and slot is not written.get(x):
+                slots.read[layer, x] = slot
+        if has_plain_weights(network, layer):
+            start = in_torch_layout(step.args[1], len(shape_of(layer.all_input_nodes[1])))
+            inputs = builder.input_scales[layer], step.args[2].zero_points[0]
+            slots.weights[layer] = WeightSlot(step.name, layer, spec.weights, start, network, spec, *inputs)
+    return slots

@@ -1,0 +1,252 @@
+"""A model that trains with the accelerator's quantizers, or with the simulator itself in its forward pass."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils import _pytree as pytree
+
+from hwsim.arith.arrays import Array
+from hwsim.compress.differentiable import Change, run_nodes
+from hwsim.compress.job import Job
+from hwsim.compress.quantizer import Quantizer
+from hwsim.compress.registry import Maker
+from hwsim.compress.slots import Slot, WeightSlot
+from hwsim.engine.accelerator import Accelerator
+from hwsim.errors import ModelError
+from hwsim.formats import QTensor
+from hwsim.frontend.calls import Call, flatten_call, to_torch
+from hwsim.frontend.compiler import lowered, simulation
+from hwsim.frontend.operators import arguments
+from hwsim.frontend.simulation import Simulation
+from hwsim.frontend.weights import quantize_bias
+from hwsim.graph.batches import checked_inputs, sample_count, split
+from hwsim.graph.executor import Event, Executor
+from hwsim.graph.program import Program
+from hwsim.spec.sections import Inputs
+
+_WIDEST_LEARNED = 8
+
+
+class Layer(nn.Module):
+    """A layer's weights, with any BatchNorm folded in."""
+
+    is_array_layer = True
+    mask: Tensor | None
+
+    def __init__(self, slot: WeightSlot, weight: nn.Parameter, quantizer: Quantizer, is_pruned: bool) -> None:
+        super().__init__()
+        self.node, self.weight, self.quantizer = slot.node, weight, quantizer
+        self.register_buffer("mask", weight != 0 if is_pruned else None)
+
+    def kept(self) -> Tensor:
+        return self.weight if self.mask is None else self.weight * self.mask
+
+
+class Trainable(nn.Module):
+    """Takes and returns what the model does. `compile` gives the simulation of its present codes and scales."""
+
+    def __init__(
+        self,
+        job: Job,
+        chip: Accelerator,
+        makers: tuple[Maker, Maker],
+        model: nn.Module,
+        hardware_in_the_loop: bool,
+        vary_chip: bool,
+    ) -> None:
+        super().__init__()
+        self._job, self.chip, self._slots = job, chip, job.slots()
+        self.hardware_in_the_loop, self.vary_chip, self._samples_seen = hardware_in_the_loop, vary_chip, 0
+        # Calibrated ADCs keep the inputs that they were ranged on, so that training does not move them unseen.
+        self._first = {node.name: node.args[2] for node in simulation(job.capture, chip).program.layers}
+        network, slots = job.network, self._slots
+        frozen = {name for name, x in model.named_parameters(remove_duplicate=False) if not x.requires_grad}
+        self._nodes = self._trained_nodes({name for name, _ in model.named_parameters(remove_duplicate=False)})
+        held = {node: nn.Parameter(self._start(node), network.sources.get(node) not in frozen) for node in self._nodes}
+        self.layers, pruned = nn.Module(), _pruned_modules(model)
+        for slot in slots.weights.values():
+            is_pruned = slot.name.partition(":")[0] in pruned
+            self._place(slot.name, Layer(slot, held[slot.node.all_input_nodes[1]], makers[0](slot), is_pruned))
+        self._nodes = [
+            node
+            for node in self._nodes
+            if not any(user in slots.weights and user.args[1] is node for user in node.users) or len(node.users) > 1
+        ]
+        self.others = nn.ParameterList(held[node] for node in self._nodes)
+        self._activations = list(dict.fromkeys([*slots.written.values(), *slots.read.values()]))
+        self.activations = nn.ModuleList((makers[1] if _is_narrow(x) else Quantizer)(x) for x in self._activations)
+
+    def _trained_nodes(self, parameters: Collection[str]) -> list[Node]:
+        network = self._job.network
+        of_layers = {arguments(layer)[part] for layer in self._slots.weights for part in ("weight", "bias")}
+        return [
+            node
+            for node, value in network.constants.items()
+            if node in of_layers
+            or (network.sources.get(node) in parameters and value.is_floating_point() and node not in network.codes)
+        ]
+
+    def _start(self, node: Node) -> Tensor:
+        """Training goes on from the codes that a post-training method chose."""
+        network = self._job.network
+        chosen = [network.chosen_weights.get(user) for user in node.users if user.args[1:2] == (node,)]
+        if len(chosen) == 1 and chosen[0] is not None:
+            return torch.from_numpy(chosen[0].dequantize(np.float32)).contiguous()
+        start: Tensor = network.constants[node].clone(memory_format=torch.contiguous_format)
+        return start
+
+    def _place(self, name: str, layer: Layer) -> None:
+        """Under its own name, so that patterns and `get_submodule` find it."""
+        *path, last = name.split(".")
+        parent = self.layers
+        for part in path:
+            if part not in parent._modules:
+                parent._modules[part] = nn.Module()
+            parent = parent._modules[part]  # type: ignore[assignment]
+        layer._modules.update(getattr(parent._modules.get(last), "_modules", {}))
+        parent._modules[last] = layer
+
+    @property
+    def quantizers(self) -> list[Quantizer]:
+        return [module for module in self.modules() if isinstance(module, Quantizer)]
+
+    def penalty(self) -> Tensor | float:
+        """What the quantizers ask to have added to the loss."""
+        return sum(quantizer.penalty() for quantizer in self.quantizers)
+
+    def forward(self, *args: Any, first_sample: int | None = None, **kwargs: Any) -> Any:
+        interface, network = self._job.capture.interface, self._job.network
+        inputs = checked_inputs(interface.inputs, flatten_call(interface, Call(args, kwargs)))
+        if first_sample is None:  # Each training sample meets noise of its own.
+            first_sample = self._samples_seen * self.training
+            self._samples_seen += sample_count(interface.inputs, inputs) * self.training
+        constants, weights = self._published()
+        sums: dict[Node, list[Array]] = {}
+        exact, size = None, None
+        if self.hardware_in_the_loop:
+            exact, sums, size = self._simulated(inputs, first_sample)
+
+        quantizer_of = dict(zip(self._activations, self.activations, strict=True))
+        before: dict[tuple[Node, Node], Change] = {edge: quantizer_of[x] for edge, x in self._slots.read.items()}
+        before |= {(layer, layer.all_input_nodes[1]): partial(_instead, x) for layer, x in weights.items()}
+        before |= self._rounded_biases(quantizer_of)
+        pieces = []
+        for number, (count, batch) in enumerate(split(interface.inputs, inputs, size)):
+            after: dict[Node, Change] = {node: partial(_through, found[number]) for node, found in sums.items()}
+            after |= {x: _composed(after.get(x), quantizer_of[slot]) for x, slot in self._slots.written.items()}
+            values = constants | dict(zip(network.inputs, map(to_torch, batch), strict=True))
+            run_nodes(network.graph.nodes, values, before, after)
+            outputs = zip(map_arg(network.outputs, values.__getitem__), interface.output_axes, strict=True)
+            pieces.append([x if axis is None else x.narrow(axis, 0, count) for x, axis in outputs])
+        joined = zip(zip(*pieces, strict=True), interface.output_axes, strict=True)
+        leaves = [parts[0] if axis is None else torch.cat(parts, axis) for parts, axis in joined]
+        if exact is not None:
+            leaves = [_through(x, y) if isinstance(x, np.ndarray) else x for x, y in zip(exact, leaves, strict=True)]
+        return pytree.tree_unflatten(leaves, network.output_spec)
+
+    def _published(self) -> tuple[dict[Node, Any], dict[Node, Tensor]]:
+        """The network's constants and each layer's rounded weights, with gradients. The network gets their values."""
+        network, layers = self._job.network, [module for module in self.modules() if isinstance(module, Layer)]
+        kept = {layer: layer.kept() for layer in layers}
+        own = dict(zip(self._nodes, self.others, strict=True)) | {x.node.all_input_nodes[1]: kept[x] for x in layers}
+        if any(x.device.type != "cpu" or x.dtype != torch.float32 for x in own.values()):
+            raise ModelError("a Trainable runs in float32 on the CPU, as the simulator does")
+        network.constants.update({node: x.detach() for node, x in own.items()})
+        return network.constants | own, {layer.node: layer.quantizer(kept[layer]) for layer in layers}
+
+    def _rounded_biases(self, quantizer_of: dict[Slot, Any]) -> dict[tuple[Node, Node], Change]:
+        """With few bits, the accumulator's unit is coarse enough to matter."""
+        changes: dict[tuple[Node, Node], Change] = {}
+        for layer in (module for module in self.modules() if isinstance(module, Layer)):
+            slot = self._slots.weights[layer.node]
+            if slot.bias is None or slot.input_scale is None or not slot.spec.is_integer:
+                continue
+            source, growth = self._slots.of_input(layer.node), 1.0
+            if source is not None:
+                growth = quantizer_of[source].quantized(torch.zeros(1)).scale.item() / source.start.scale.item()
+            unit = slot.input_scale * growth * layer.quantizer.latest.scale.reshape(-1)
+            held = np.ldexp(quantize_bias(slot.bias, unit, slot.spec) * unit, -slot.spec.fraction_bits.bias)
+            changes[layer.node, arguments(layer.node)["bias"]] = partial(_through, held)
+        return changes
+
+    def _program(self) -> tuple[Program, dict[str, Node]]:
+        for quantizer in self.quantizers:
+            self._job.take(quantizer)
+        program, builder = lowered(self._job.capture, self.chip.spec)
+
+        def ranged(node: Any) -> Any:
+            first = self._first[node.name]
+            kept = {key: getattr(first, key) for key in ("probe", "right_probe", "is_sample_major")}
+            return replace(node, args=(*node.args[:2], replace(node.args[2], **kept)))
+
+        return replace(
+            program, nodes=tuple(ranged(x) if x.op == "layer" else x for x in program.nodes)
+        ), builder.origins
+
+    def _simulated(
+        self, inputs: list[Array], first_sample: int
+    ) -> tuple[list[Any], dict[Node, list[Array]], int | None]:
+        """The outputs; each layer's sums in each batch that the call was cut into; and the size of those."""
+        program, origins = self._program()
+        if self.vary_chip and self.training:
+            program = replace(
+                program, spec=program.spec.updated({"seed": (program.spec.seed + 1 + first_sample) % 2**64})
+            )
+        sums, sizes = defaultdict[Node, list[Array]](list), []
+
+        def watch(event: Event) -> None:
+            if (result := event.step.result) is not None:
+                is_rounded, origin = isinstance(event.output, QTensor), origins[event.node.name]
+                found = result.dequantize() if is_rounded else event.output
+                for bias in (event.args[2].float_bias,) * is_rounded:
+                    found = found if bias is None else found + bias
+                is_turned = origin.args[0] in self._job.network.constants and found.ndim > 1
+                sums[origin].append(found.swapaxes(-1, -2) if is_turned else found)
+                sizes.append(event.size)
+
+        outputs = Executor(program, self.chip.backend).run(inputs, first_sample, watch)
+        return outputs, sums, max(sizes, default=None)
+
+    def compile(self) -> Simulation:  # type: ignore[override]
+        with torch.no_grad():
+            self._published()
+        program = self._program()[0]
+        for quantizer in self.quantizers:
+            quantizer.check(program)
+        capture = self._job.capture.copy()
+        constants = capture.network.constants  # Training may go on, and must not change this float twin.
+        constants.update({node: x.clone() for node, x in constants.items() if isinstance(x, Tensor)})
+        sim = simulation(capture, self.chip)
+        return Simulation(replace(sim.program, nodes=program.nodes), self.chip.kernels, sim._twin)
+
+
+def _is_narrow(slot: Slot) -> bool:
+    """Wide results, such as the residual stream, keep the range that calibration gave them."""
+    return isinstance(slot.settings, Inputs) or slot.format.bits <= _WIDEST_LEARNED
+
+
+def _pruned_modules(model: nn.Module) -> set[str]:
+    masks = (name.replace("parametrizations.", "") for name, _ in model.named_buffers() if name.endswith("mask"))
+    return {name.rpartition("weight")[0].rstrip("._") for name in masks if "weight" in name}
+
+
+def _instead(value: Tensor, x: Tensor) -> Tensor:
+    return value
+
+
+def _through(exact: Array, x: Tensor) -> Tensor:
+    """The simulator's numbers, with x's gradient."""
+    values = to_torch(exact).reshape(x.shape)
+    return values + (x - x.detach()).nan_to_num(0) if x.requires_grad else values
+
+
+def _composed(first: Change | None, second: Change) -> Callable[[Tensor], Tensor]:
+    return second if first is None else lambda x: second(first(x))

@@ -1,0 +1,247 @@
+"""Post-training methods, and training with the accelerator's quantizers."""
+
+import copy
+import warnings
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.nn.utils import prune
+
+import hwsim
+from hwsim import compress
+from hwsim.compress import registry
+from hwsim.frontend.capture import Capture
+from tests.networks import Function, relative_error, with_statistics
+
+LOW = {"weights.format": "int3", "inputs.format": "int4"}
+
+
+def small_cnn():
+    torch.manual_seed(0)
+    first = [nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU()]
+    second = [
+        nn.Conv2d(8, 8, 3, 2, 2, dilation=2, groups=2),
+        nn.ReLU(),
+        nn.Flatten(2),
+        nn.Conv1d(8, 6, 2, padding="same"),
+    ]
+    return with_statistics(nn.Sequential(*first, *second, nn.Flatten(), nn.Linear(96, 10)))
+
+
+def outliers():
+    """Two linear layers share a norm, and a third has none before it. A few channels are far larger than the rest."""
+
+    def forward(m, x):
+        y = m.norm(x)
+        return m.out((m.left(y) + m.right(y)) * m.gain + 0.1 * x)
+
+    torch.manual_seed(0)
+    sizes, parts = torch.ones(32).index_fill(0, torch.tensor([3, 17]), 60), {}
+    for name in ("left", "right", "out"):
+        parts[name] = nn.Linear(32, 32)
+        parts[name].weight.data /= sizes
+    model = Function(forward, norm=nn.LayerNorm(32), gain=sizes, **parts)
+    model.norm.weight.data, model.norm.bias.data = sizes.clone(), torch.randn(32)
+    return model
+
+
+@cache
+def captured(build):
+    model = build()
+    x = torch.randn(256, 32) if build is outliers else torch.randn(256, 1, 1, 1) + torch.randn(256, 1, 8, 8) / 3
+    return Capture(model, [x]), x, model(x)
+
+
+def error_after(build, methods, overrides, preset="int8"):
+    capture, x, expected = captured(build)
+    return relative_error(
+        compress.compressed(capture.copy(), hwsim.accelerator(preset, overrides), methods)(x), expected
+    )
+
+
+@pytest.fixture(autouse=True)
+def own_methods(monkeypatch):
+    monkeypatch.setattr(registry, "_registered", {})
+
+
+def test_smoothquant_keeps_the_function_and_tames_outliers():
+    wide = {"inputs.format": "int16", "weights.format": "int16", "accumulator.bits": 48}
+    assert error_after(outliers, "smoothquant", wide) < 5e-3
+    assert error_after(outliers, "smoothquant", {}) < error_after(outliers, [], {}) / 4
+    assert error_after(outliers, "smoothquant", {}, "int8-only") < error_after(outliers, [], {}, "int8-only") / 4
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides"),
+    [
+        ("int8", {"weights.format": "int3"}),
+        ("int8", {"weights.format": "uint3", "weights.symmetric": False, "weights.granularity": "tensor"}),
+        ("int8", {"weights.format": "fp4_e2m1"}),
+        ("mxfp8", {"weights.format": "mxfp4"}),
+    ],
+)
+def test_gptq_beats_plain_rounding_in_any_format(preset, overrides):
+    assert error_after(small_cnn, "gptq", overrides, preset) < 0.8 * error_after(small_cnn, [], overrides, preset)
+
+
+def test_methods_chain_in_order():
+    overrides = {"weights.format": "int4"}
+    both = error_after(outliers, ["smoothquant:alpha=0.6", "GPTQ:damp=0.02,by-importance=false"], overrides)
+    assert both < error_after(outliers, ["smoothquant:alpha=0.6"], overrides)
+    with pytest.raises(hwsim.HwsimError, match="must come before"):
+        error_after(outliers, ["gptq", "smoothquant"], overrides)
+
+
+@pytest.mark.parametrize(
+    ("method", "message"),
+    [
+        ("gtpq", "did you mean 'gptq'"),
+        ("gptq:dampp=1", "did you mean 'damp'"),
+        ("gptq:damp=much", "takes a value like 0.01"),
+        ("gptq:damp=nan", "damp must be above 0"),
+        ("smoothquant:alpha=2", "from 0 to 1"),
+        ("lsq", "learned in training"),
+        (3, "no quantizer"),
+    ],
+)
+def test_bad_methods_are_refused_before_the_model_is_touched(method, message):
+    with pytest.raises(hwsim.HwsimError, match=message):
+        hwsim.compile(None, "int8", methods=[method])
+
+
+def test_a_method_needs_data():
+    with pytest.raises(hwsim.HwsimError, match="gptq needs calibration data"):
+        hwsim.compile(nn.Linear(4, 4), "mxfp8", example=torch.randn(2, 4), methods="gptq")
+    with pytest.raises(hwsim.HwsimError, match="calibration data is empty"):
+        hwsim.compile(nn.Linear(4, 4), "int8", [], methods="gptq")
+
+
+def test_a_users_quantizer_plugs_in_by_name():
+    @compress.register
+    class Signs(compress.Quantizer):
+        name = "signs"
+
+        def __init__(self, slot, size=1.0):
+            super().__init__(slot)
+            self.size = size
+
+        def codes(self, x, scale):
+            return self.slot.nearest(np.sign(x) * self.size * self.slot.start.scale, self.slot.start.scale)
+
+    capture, x, _ = captured(small_cnn)
+    sim = compress.compressed(capture.copy(), hwsim.accelerator(), ["signs:size=5"])
+    assert all(set(np.unique(layer.weights.values)) == {-5, 5} for layer in sim.trace(x[:1]).layers)
+    with pytest.raises(hwsim.HwsimError, match="already belongs"):
+        compress.register(type("Other", (compress.Quantizer,), {"name": "lsq"}))
+
+
+def trained(trainable, x, target, steps=12, rate=3e-3):
+    optimizer, losses = torch.optim.AdamW(trainable.parameters(), rate), []
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = functional.mse_loss(trainable(x), target.detach())
+        (loss + trainable.penalty()).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+@pytest.mark.parametrize(
+    ("quantizer", "preset", "overrides"),
+    [
+        ("lsq", "int8", LOW),
+        ("pact", "int8", LOW | {"inputs.power_of_two": True}),
+        ("lsq", "int8", {"weights.format": "nf4", "inputs.format": "fp4_e2m1"}),
+        ("ste", "mxfp8", {"weights.format": "mxfp4"}),
+    ],
+)
+def test_what_was_trained_is_what_is_simulated(quantizer, preset, overrides):
+    model, (_, x, expected) = small_cnn(), captured(small_cnn)
+    before = copy.deepcopy(model.state_dict())
+    trainable = compress.prepare(model, hwsim.accelerator(preset, overrides), [x], quantizer=quantizer)
+    losses = trained(trainable, x[:64], expected[:64], rate=1e-3)
+    assert min(losses[-4:]) < losses[0]
+    assert all(torch.equal(x, before[name]) for name, x in model.state_dict().items())
+
+    sim = hwsim.compile(trainable.eval())
+    trace = sim.trace(x[:64])
+    for name in ("0", "3", "8"):
+        layer, weights = trainable.layers.get_submodule(name), trace[name].weights.dequantize(np.float32)
+        assert np.array_equal(layer.quantizer(layer.weight).detach(), weights.T if name == "8" else weights)
+    learned = [q for q in trainable.activations if q.scale(x) is not None]
+    assert len(learned) == (0 if quantizer == "ste" else 4)
+    for one, layer in zip(sorted(learned, key=lambda q: q.slot.node), trace.layers, strict=False):
+        assert one.growth != 0
+        assert one.quantized(x).scale == layer.inputs.scale
+    assert relative_error(sim(x[:64]), trainable(x[:64])) < 0.1
+
+
+def test_lsq_has_the_published_gradients():
+    trainable = compress.prepare(
+        nn.Linear(2, 1),
+        hwsim.accelerator("int8", LOW | {"inputs.symmetric": True}),
+        [torch.randn(9, 2)],
+        quantizer="lsq",
+    )
+    [quantizer] = (q for q in trainable.activations if q.slot.format.bits == 4)
+    step = quantizer.first.item()
+    for quotient, slope, passes in ((1.3, -0.3, 1), (-2.6, -0.4, 1), (9.0, 7, 0), (-20.0, -8, 0)):
+        x = torch.tensor(quotient * step, requires_grad=True)
+        by_input, by_growth = torch.autograd.grad(quantizer(x), [x, quantizer.growth])
+        assert (by_input, by_growth / (4 * step)) == (passes, pytest.approx(slope, rel=1e-4))
+
+
+@pytest.mark.parametrize(
+    ("preset", "overrides"),
+    [
+        ("int8", {"accumulator.bits": 15}),
+        ("pcm", {"reads.noise": 20}),
+        ("int8", {"inputs.dynamic": True, "weights.format": "int4"}),
+    ],
+)
+def test_in_the_loop_the_forward_pass_is_the_simulator(preset, overrides):
+    _, x, expected = captured(small_cnn)
+    with warnings.catch_warnings(action="ignore"):
+        trainable = compress.prepare(small_cnn(), hwsim.accelerator(preset, overrides), [x], hardware_in_the_loop=True)
+        trained(trainable, x[:8], expected[:8], steps=2)
+        sim = hwsim.compile(trainable.eval())
+    assert all(weights.grad.any() for weights in trainable.parameters())
+    assert torch.equal(trainable(x[:8]), sim(x[:8]))
+    if "accumulator.bits" in overrides:
+        assert sim.report().overflows
+    if preset == "pcm":
+        assert not torch.equal(trainable.train()(x[:8]), trainable(x[:8]))
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {},
+        {"inputs.dynamic": True},
+        {"bias.position": "last", "weights.granularity": "tensor"},
+        {"product.drop_bits": 2},
+    ],
+)
+def test_accumulator_aware_weights_cannot_overflow(overrides):
+    (capture, x, _), chip = captured(small_cnn), hwsim.accelerator("int8", {"accumulator.bits": 14} | overrides)
+    sim = compress.compressed(capture.copy(), chip, "accumulator_aware")
+    assert {layer.proven_bits for layer in sim.report().layers} <= {13, 14}
+    last = sim.trace(x[:1])["8"]
+    signs = np.concatenate([last.weights.values.T > 0, last.weights.values.T < 0])
+    worst = hwsim.QTensor(np.where(signs, 127, 128), "int8", zero_point=last.inputs.zero_point.item())
+    result = chip.matmul(worst, last.weights)
+    assert (result.overflows, result.observed_bits) == (0, pytest.approx(14, abs=1))
+
+
+def test_masks_survive_training_and_gptq():
+    model, (_, x, expected) = small_cnn(), captured(small_cnn)
+    prune.l1_unstructured(model[8], "weight", 0.5)
+    trainable = compress.prepare(model, "int8", [x], methods=["gptq"])
+    trained(trainable, x[:16], expected[:16] + 1, steps=3)
+    weights = hwsim.compile(trainable).trace(x[:1])["8"].weights.values.T
+    assert not weights[model[8].weight_mask == 0].any()
+    assert weights.any()
