@@ -16,18 +16,36 @@ lint: .venv/.dev
 	$(BIN)/mypy -p hwsim
 	$(BIN)/lint-imports
 
-# PHOTOS is a folder that holds eval/ and calibration/, and TENSOR_CORES one that holds the recordings.
+# DATA holds photos/, tensor-cores/ and text/.
+PHOTOS ?= $(DATA)/photos
+TENSOR_CORES ?= $(DATA)/tensor-cores
+BENCHMARK := $(BIN)/python -m benchmarks
+
 benchmarks: .venv/.dev
-	$(BIN)/python -m benchmarks.speed
-	$(BIN)/python -m benchmarks.formats
-	$(BIN)/python -m benchmarks.datapaths
-	$(BIN)/python -m benchmarks.dumps
-	$(BIN)/python -m benchmarks.identify $(TENSOR_CORES)
-	$(BIN)/python -m benchmarks.rtl $(PHOTOS)
-	$(BIN)/python -m benchmarks.accuracy $(PHOTOS)
-	$(BIN)/python -m benchmarks.format_accuracy $(PHOTOS)
-	$(BIN)/python -m benchmarks.pt2e $(PHOTOS)
-	$(BIN)/python -m benchmarks.memory $(PHOTOS)
+	$(BENCHMARK).speed
+	$(BENCHMARK).formats
+	$(BENCHMARK).datapaths
+	$(BENCHMARK).dumps
+	$(BENCHMARK).identify $(TENSOR_CORES)
+	$(BENCHMARK).rtl $(PHOTOS)
+	$(BENCHMARK).accuracy $(PHOTOS)
+	$(BENCHMARK).format_accuracy $(PHOTOS)
+	$(BENCHMARK).pt2e $(PHOTOS)
+	$(BENCHMARK).memory $(PHOTOS)
+	$(BENCHMARK).analog_speed
+	$(BENCHMARK).analog_ir_drop
+	$(BENCHMARK).analog_accuracy $(PHOTOS) adc
+	$(BENCHMARK).analog_accuracy $(PHOTOS) drift
+	$(BENCHMARK).torch_ao $(PHOTOS)
+	$(BENCHMARK).onnx_models $(PHOTOS)
+	$(BENCHMARK).reconstruction $(PHOTOS)
+	$(BENCHMARK).training
+	$(BENCHMARK).pruning
+	$(BENCHMARK).language_speed
+ifdef DATA
+	$(BENCHMARK).integer_only $(DATA)
+	$(BENCHMARK).language $(DATA)/text
+endif
 
 .venv/.base: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

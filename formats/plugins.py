@@ -19,6 +19,11 @@ def load_plugin(path: StrPath) -> list[Format]:
     except FormatError as error:
         raise FormatError(str(error) if file.name in str(error) else f"{path}: {error}") from error
     found = [fmt for key, fmt in registered().items() if before.get(key) is not fmt]
-    if not (found or listed) and multipliers == registered_multipliers():
+    own = (item for item in vars(module).values() if isinstance(item, type) and item.__module__ == module.__name__)
+    # Devices, quantizers and methods register themselves elsewhere.
+    has_others = any(
+        base.__module__.startswith("hwsim.") for item in own for base in item.__mro__ if not issubclass(item, Format)
+    )
+    if not (found or listed or has_others) and multipliers == registered_multipliers():
         raise FormatError(f"{path} defines no format and registers no multiplier; a format subclasses hwsim.Format")
     return found

@@ -1,6 +1,7 @@
 """Post-training methods, and training with the accelerator's quantizers."""
 
 import copy
+import json
 import warnings
 from functools import cache
 
@@ -245,3 +246,15 @@ def test_masks_survive_training_and_gptq():
     weights = hwsim.compile(trainable).trace(x[:1])["8"].weights.values.T
     assert not weights[model[8].weight_mask == 0].any()
     assert weights.any()
+
+
+def test_a_plug_in_file_gives_the_command_line_a_method(hwsim_cli, tmp_path):
+    lines = [
+        "import hwsim",
+        "@hwsim.compress.register",
+        "class Nothing(hwsim.compress.Quantizer):",
+        " name = 'nothing'",
+    ]
+    (tmp_path / "mine.py").write_text("\n".join([*lines, " def codes(s, x, scale): return s.slot.nearest(0 * x)"]))
+    run = hwsim_cli(f"run digits-resnet --plugin {tmp_path}/mine.py --method nothing --limit 50 --json")
+    assert json.loads(run.out)["simulated"]["top1"] < 0.3

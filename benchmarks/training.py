@@ -1,0 +1,88 @@
+"""What training wins back on the built-in models: top-1 on the held-out digits, through the simulator, by seed."""
+
+import argparse
+import statistics
+import warnings
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+import hwsim
+from benchmarks.common import print_table
+from benchmarks.digits import training_digits
+from hwsim import compress
+from hwsim.graph.tables import share
+from hwsim.models.zoo import load_builtin, load_digits
+
+SEEDS, STEPS, BATCH, CHIPS = range(3), 200, 32, 5
+NOISY = {"cells.programming_error": 5, "cells.time": 86400, "adc.bits": 6, "reads.adc_noise": 0.5}
+SETTINGS = {
+    "lsq": ("digits-resnet", "int8", {"weights.format": "int2", "inputs.format": "int3"}, {"quantizer": "lsq"}),
+    "pact": ("digits-resnet", "int8", {"weights.format": "int2", "inputs.format": "int3"}, {"quantizer": "pact"}),
+    "lsq-vit": ("digits-vit", "int8", {"weights.format": "int2", "inputs.format": "int4"}, {"quantizer": "lsq"}),
+    "analog": ("digits-resnet", "pcm", NOISY, {"vary_chip": True}),
+    "accumulator": ("digits-resnet", "int8", {"accumulator.bits": 16}, {"quantizer": "accumulator_aware"}),
+}
+
+
+def train(model: compress.Trainable, seed: int, steps: int) -> None:
+    images, labels = training_digits()
+    optimizer, draws = torch.optim.Adam(model.parameters(), 3e-3), torch.Generator().manual_seed(seed)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
+    for _ in range(steps):
+        chosen = torch.randint(len(images), (BATCH,), generator=draws)
+        optimizer.zero_grad()
+        (functional.cross_entropy(model(images[chosen]), labels[chosen]) + model.penalty()).backward()
+        optimizer.step()
+        schedule.step()
+
+
+def top1(model: torch.nn.Module) -> float:
+    images, labels = map(torch.from_numpy, load_digits("test"))
+    return float((model(images).argmax(1) == labels).float().mean())
+
+
+def score(sim: hwsim.Simulation, seed: int) -> float:
+    """On an analog array, the mean over chips that training never met."""
+    if not sim.chip.spec.is_analog:
+        return top1(sim)
+    return statistics.mean(top1(sim.on({"seed": 10**9 + CHIPS * seed + chip})) for chip in range(CHIPS))
+
+
+def worst_case_overflows(sim: hwsim.Simulation) -> int:
+    """Each channel of each layer meets the two inputs that drive its sum furthest."""
+    total, fmt = 0, sim.chip.spec.inputs.number_format
+    for layer in sim.trace(load_digits("test")[0][:1]).layers:
+        weights = layer.weights.values if layer.weights.ndim == 4 else layer.weights.values.T[:, :, None, None]
+        extremes = np.where(np.concatenate([weights > 0, weights < 0]), fmt.high, fmt.low)
+        inputs = hwsim.QTensor(fmt.encode(extremes), fmt, zero_point=layer.inputs.zero_point.item())
+        total += sim.chip.conv2d(inputs, weights, layer.bias.reshape(-1, 1, 1)).overflows
+    return total
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", nargs="*", help=f"some of {', '.join(SETTINGS)}; all unless given")
+    parser.add_argument("--steps", type=int, default=STEPS)
+    given = parser.parse_args()
+    warnings.simplefilter("ignore", hwsim.HwsimWarning)
+    for key in given.settings or SETTINGS:
+        name, preset, overrides, options = SETTINGS[key]
+        model, chip, rows = load_builtin(name), hwsim.accelerator(preset, overrides), []
+        calibration = [load_digits("calibration")[0]]
+        plain = hwsim.compile(model, chip, calibration)
+        for seed in SEEDS:
+            trainable = compress.prepare(model, chip, calibration, **options)
+            train(trainable, seed, given.steps)
+            sims = plain.using("vector"), hwsim.compile(trainable)
+            exact, before, after = top1(model), *(score(sim, seed) for sim in sims)
+            rows.append([str(seed), *map(share, (exact, before, after, (after - before) / (exact - before)))])
+            if key == "accumulator":
+                rows[-1] += [f"{sim.report().overflows:,} and {worst_case_overflows(sim):,}" for sim in sims]
+        overflows = ["plain: overflows, and on worst inputs", "trained"] * (key == "accumulator")
+        print_table([f"{key}: {name}, seed", "float", "plain", "trained", "won back", *overflows], rows)
+
+
+if __name__ == "__main__":
+    main()
