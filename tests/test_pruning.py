@@ -8,8 +8,12 @@ from torch import nn
 
 import hwsim
 from hwsim.compress.pruning import GradualPruner, load_pruned, masks, prune, remove_masks, weight_mask
-from hwsim.errors import HwsimWarning, ModelError, SpecError, UnknownNameError
+from hwsim.errors import HwsimWarning, ModelError, OperandError, SpecError, UnknownNameError
 from hwsim.formats import QTensor
+from hwsim.verify.exports import Layout, open_export, write_export, writing
+from hwsim.verify.tracing import trace_output
+from hwsim.verify.vectors import Workload
+from hwsim.verify.vectors.layers import of_matrices
 
 
 class Conv1D(nn.Module):
@@ -257,3 +261,56 @@ def test_skipped_inputs_are_counted_alike_in_any_batches(pruned):
         apart(image)
     assert together.report().layers == apart.report().layers
     assert together.report().macs_saved > unrun
+
+
+@pytest.mark.parametrize("layout", [Layout(), Layout("tiles"), Layout("matrices", orders=("nk",))])
+def test_an_export_has_the_kept_weights_and_their_indices(pruned, tmp_path, layout):
+    model, sim = pruned
+    write_export(tmp_path, [Workload.from_trace(sim.trace(images(1))[name]) for name in "03"], layout)
+    cases = open_export(tmp_path).cases
+    assert [case.entry.cycles for case in cases] == [layer.cycles for layer in sim.report().layers]
+    (values, indices, pattern), linear = cases[1].packed_weights(), cases[1].workload()
+    kept, codes = masks(model)["3"].numpy(), linear.tensors["weights"].stored[0].T
+    assert (pattern, indices.word.bits) == ((2, 5), 3)
+    assert np.array_equal(indices.stored[0].T.ravel(), kept.nonzero()[1] % 5)
+    assert np.array_equal(values.stored[0].T.ravel(), codes[kept])
+    assert ((codes == linear.tensors["weight_zero_points"].stored[0].T) | kept).all()
+
+
+def by_hand(preset="int8", **settings):
+    chip = hwsim.accelerator(preset, {f"sparsity.{key}": value for key, value in settings.items()})
+    return of_matrices("fc", *chip.operands(np.ones((2, 5)), np.array([[0, 2, 0, 0, 3], [-0.0, 0, 0, 4, 0]]).T))
+
+
+@pytest.mark.parametrize("preset", ["int8", "fp16"])
+@pytest.mark.parametrize(
+    ("settings", "values", "indices"),
+    [
+        ({"skip": "weights"}, [[2, 3], [0, 4]], [[1, 4], [0, 3]]),
+        ({"pattern": "1:2"}, [[2, 0, 3], [0, 4, 0]], [[1, 0, 0], [0, 1, 0]]),
+    ],
+)
+def test_packed_weights_by_hand(tmp_path, preset, settings, values, indices):
+    packed = write_export(tmp_path, [by_hand(preset, **settings)]).cases[0].packed_weights()
+    assert (packed.values.values[0].T.tolist(), packed.indices.stored[0].T.tolist()) == (values, indices)
+
+
+def test_indices_that_do_not_rebuild_the_weights_are_not_exported(tmp_path, monkeypatch):
+    pack = writing.PackedWeights.of
+
+    def misplaced(workload):
+        packed = pack(workload)
+        return packed._replace(indices=packed.indices.holding(packed.indices.stored[:, ::-1]))
+
+    monkeypatch.setattr(writing.PackedWeights, "of", misplaced)
+    with pytest.raises(OperandError, match="was not exported"):
+        write_export(tmp_path, [by_hand(skip="weights")])
+
+
+def test_what_runs_or_is_shown_dense_says_so(pruned, tmp_path):
+    layer = Workload.from_trace(on(pruned[1], sparsity__pattern="1:4").trace(images(1))["3"])
+    with pytest.warns(HwsimWarning, match="without the 1:4 pattern"):
+        (case,) = write_export(tmp_path, [layer]).cases
+    assert (case.packed_weights(), case.entry.sparsity.cycles_saved) == (None, 0)
+    with pytest.warns(HwsimWarning, match="dense schedule"):
+        trace_output(by_hand(skip="weights").solved(), 0, 0, 0)

@@ -45,7 +45,7 @@ class SlotOrder(NamedTuple):
 
     at: tuple[Array | slice, ...]
     slots: Array | slice
-    count: int
+    depth: int
 
     @classmethod
     def of(cls, order: Convolution, shape: tuple[int, ...]) -> "SlotOrder":
@@ -56,13 +56,13 @@ class SlotOrder(NamedTuple):
 
     def in_groups(self, weights: Array, group: int, idle: float) -> Array:
         """As (outputs, groups, group). `idle` fills the slots that have no weight, and a short last group."""
-        filled = np.full((len(weights), -(-self.count // group) * group), idle, weights.dtype)
-        filled[:, : self.count][:, self.slots] = weights[self.at]
+        filled = np.full((len(weights), -(-self.depth // group) * group), idle, weights.dtype)
+        filled[:, : self.depth][:, self.slots] = weights[self.at]
         return filled.reshape(len(weights), filled.shape[1] // group, group)
 
     def restored(self, groups: Array, shape: tuple[int, ...]) -> Array:
         weights = np.empty(shape, groups.dtype)
-        weights[self.at] = groups.reshape(len(groups), math.prod(groups.shape[1:]))[:, : self.count][:, self.slots]
+        weights[self.at] = groups.reshape(len(groups), math.prod(groups.shape[1:]))[:, : self.depth][:, self.slots]
         return weights
 
 
@@ -151,13 +151,13 @@ class SparseWeights:
 
     def _of_windows(self, images: Array, zero_points: Array, window: Window, dtype: type) -> Array:
         (count, channels, height, width), ((top, _), (side, _)) = images.shape, window.padding
-        padded = np.zeros((count, channels, *window.padded_size(height, width)), dtype)
+        padded: Array = np.zeros((count, channels, *window.padded_size(height, width)), dtype)
         if folds_zero_points(self.spec):  # Padding is the zero point's code.
             padded[...] = zero_points != 0
         padded[:, :, top : top + height, side : side + width] = images
         views = sliding_window_view(padded, (window.span(0), window.span(1)), (2, 3))
         views = views[:, :, :: window.stride[0], :: window.stride[1], :: window.dilation[0], :: window.dilation[1]]
-        filters = self._kept.reshape(self.groups, -1, *self._kept.shape[1:]).astype(dtype)
+        filters: Array = self._kept.reshape(self.groups, -1, *self._kept.shape[1:]).astype(dtype)
 
         def of_tap(row: int, col: int) -> Array:
             pixels = views[..., row, col].transpose(1, 0, 2, 3).reshape(self.groups, channels // self.groups, -1)

@@ -81,7 +81,7 @@ def float32_notes(program: Program) -> list[str]:
 
 def sparsity_notes(program: Program, misfits: Mapping[str, str]) -> list[str]:
     """On the layers that a sparse array saves less on than it might. `misfits` says why weights miss its pattern."""
-    notes, folded = [], []
+    notes, folded = list[str](), list[str]()
     for node in program.layers:
         spec = spec_of(program, node)
         if node.name in misfits and not notes:

@@ -153,6 +153,8 @@ def _first(pair: Pair, bad: Array) -> Mismatch:
     m //= positions.shape[1] // case.tiling.sizes.m  # ADC codes have several rows for each of the outputs'.
     place, geometry = case.tiling.last_place(g, m, n), case.geometry
     index = (g, m, n) if geometry is None else geometry.index(g, m, n)
+    if case.entry.sparsity and case.entry.sparsity.cycles_saved:  # Places are known for the dense schedule only.
+        return Mismatch(index, *numbers, {"g": g, "m": m, "n": n})
     return Mismatch(index, *numbers, {"g": g, "m": m, "n": n}, place.tile, (place.row, place.col), place.cycle)
 
 

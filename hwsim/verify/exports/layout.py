@@ -11,7 +11,7 @@ from hwsim.arith.modes import Choice
 from hwsim.engine.tiling import Tiling
 from hwsim.errors import OperandError, suggest
 from hwsim.formats.packing import BitOrder
-from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, UNIT_TENSORS, Signal
+from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, PACKED, UNIT_TENSORS, Signal
 from hwsim.verify.words import ByteOrder, Packing
 
 MAX_WORD_BITS = 1 << 16
@@ -113,7 +113,7 @@ def _checked_order(order: str) -> str:
 def _by_tensor(given: Any, flag: str) -> dict[str, Any]:
     settings = dict(given) if isinstance(given, Mapping) else {ALL_TENSORS: given}
     for name, value in settings.items():
-        if name not in (ALL_TENSORS, *AXES, *IMAGE_AXES, *CONVERSIONS, *UNIT_TENSORS):
+        if name not in (ALL_TENSORS, *AXES, *IMAGE_AXES, *CONVERSIONS, *PACKED, *UNIT_TENSORS):
             raise OperandError(
                 f"{flag}: there is no tensor '{name}'; {suggest(str(name), dict.fromkeys((*AXES, *UNIT_TENSORS)))}"
             )

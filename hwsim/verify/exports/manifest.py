@@ -11,7 +11,7 @@ from hwsim.errors import FileError
 from hwsim.files import read_text
 from hwsim.formats.packing import BitOrder
 from hwsim.verify.exports.layout import MAX_WORD_BITS, Arrangement, FileType
-from hwsim.verify.vectors.signals import AXES, CONVERSIONS, UNIT_OPERANDS, UNIT_TENSORS
+from hwsim.verify.vectors.signals import AXES, CONVERSIONS, PACKED, UNIT_OPERANDS, UNIT_TENSORS
 from hwsim.verify.words import ByteOrder
 
 NAME, VERSION = "manifest.json", 1
@@ -76,6 +76,18 @@ class LayerEntry(_Entry):
     corner: tuple[int, int, int]
 
 
+class PackingEntry(_Entry):
+    kept: Length
+    group: Length
+
+
+class SparsityEntry(_Entry):
+    packing: PackingEntry | None
+    misfit: str | None
+    macs_saved: Index
+    cycles_saved: Index | None
+
+
 class CaseEntry(_Entry):
     name: str
     folder: FolderName
@@ -92,15 +104,17 @@ class CaseEntry(_Entry):
     tensors: dict[str, TensorEntry]
     multiplier_table: FileEntry | None
     spec: dict[str, Any]
+    sparsity: SparsityEntry | None = None
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:
         names, layer, sizes = self.tensors.keys(), self.layer, self.sizes
         needed = {"inputs", "weights", "accumulators", *["padding"] * (self.arrangement is Arrangement.WHOLE)}
         needed |= {"multipliers", "shifts"} if names & {"multipliers", "shifts"} else set()
+        needed |= set(PACKED) if self.sparsity and self.sparsity.packing else set()
         if missing := needed - names:
             raise ValueError(f"it lists no {min(missing)}")
-        if unknown := names - {*AXES, *CONVERSIONS, "padding"}:
+        if unknown := names - {*AXES, *CONVERSIONS, *PACKED, "padding"}:
             raise ValueError(f"it lists an unknown tensor, {min(unknown)}")
         if any(not 0 < len(tensor.shape) == len(tensor.axes) for tensor in self.tensors.values()):
             raise ValueError("a tensor's shape does not fit its axes")

@@ -18,12 +18,14 @@ from hwsim.formats import Format, get_format
 from hwsim.formats.multipliers import Multiplier, Stored
 from hwsim.spec import Spec
 from hwsim.spec.rules import matching
+from hwsim.spec.sparsity import Pattern
 from hwsim.verify.exports.folders import Folder, grid_of
 from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, Layout, Tiles, reordered
 from hwsim.verify.exports.manifest import NAME, CaseEntry, Manifest, read_manifest
 from hwsim.verify.exports.unit_cases import UnitCase
 from hwsim.verify.vectors.geometry import Geometry, Unrolling
-from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, RESULTS, Signal
+from hwsim.verify.vectors.packed import PackedWeights
+from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, PACKED, RESULTS, Signal
 from hwsim.verify.vectors.workload import Workload
 
 AnyCase = TypeVar("AnyCase", bound="Case | UnitCase")
@@ -67,6 +69,8 @@ class Case(Folder[CaseEntry]):
         with self._trusting_the_manifest():
             if tensor in CONVERSIONS:  # An output's conversions become rows.
                 return np.moveaxis(in_file, 2, -1).reshape(len(in_file), -1, in_file.shape[2])
+            if tensor in PACKED:
+                return reordered(in_file, axes, AXES["weights"])
             if self.entry.arrangement is Arrangement.TILES:
                 padded = Tiles(tiling, tensor, self.manifest.layout.skew).restored(in_file)
                 return padded[self._unpadded(tensor)]
@@ -85,7 +89,7 @@ class Case(Folder[CaseEntry]):
         tensors = {
             name: Signal(self.as_matrices(name, self.in_file_order(name)), self.memory(name).word)
             for name in self.entry.tensors
-            if name not in CONVERSIONS and (with_results or name not in RESULTS)
+            if name not in (*CONVERSIONS, *PACKED) and (with_results or name not in RESULTS)
         }
         entry, images = self.entry, {}
         with self._trusting_the_manifest():
@@ -103,6 +107,13 @@ class Case(Folder[CaseEntry]):
                 entry.samples,
                 entry.purpose,
             )
+
+    def packed_weights(self) -> PackedWeights | None:
+        """None if the array holds them dense."""
+        if self.entry.sparsity is None or (packing := self.entry.sparsity.packing) is None:
+            return None
+        values, indices = (Signal(self.as_matrices(x, self.in_file_order(x)), self.memory(x).word) for x in PACKED)
+        return PackedWeights(values, indices, Pattern(packing.kept, packing.group))
 
     def _unrolled(self, images: Mapping[str, Signal], weight_zeros: Signal | None) -> dict[str, Signal]:
         inputs, weights, geometry = images["inputs"], images["weights"], self.geometry

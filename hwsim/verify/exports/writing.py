@@ -1,6 +1,7 @@
 """Writing workloads as an export, and proving the files before anyone can see them."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from itertools import chain
@@ -11,7 +12,7 @@ import numpy as np
 
 from hwsim import __version__
 from hwsim.arith.arrays import Array, locate
-from hwsim.errors import FileError, OperandError
+from hwsim.errors import FileError, HwsimWarning, OperandError
 from hwsim.files import StrPath
 from hwsim.formats.multipliers import knows_formats
 from hwsim.spec.sections import Timing
@@ -27,7 +28,8 @@ from hwsim.verify.exports.unit_cases import ROW_AXES, UnitCase
 from hwsim.verify.exports.unit_settings import described
 from hwsim.verify.vectors.layers import MAX_ELEMENTS
 from hwsim.verify.vectors.operations import Operation
-from hwsim.verify.vectors.signals import ADC_CODES, AXES, BY_BLOCK, CONVERSIONS, RESULTS, UNIT_OPERANDS, Signal
+from hwsim.verify.vectors.packed import PackedWeights, with_plain_zeros
+from hwsim.verify.vectors.signals import ADC_CODES, AXES, BY_BLOCK, CONVERSIONS, PACKED, RESULTS, UNIT_OPERANDS, Signal
 from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Word
 
@@ -97,7 +99,12 @@ def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, man
     if arrangement is Arrangement.WHOLE and not workload.images:
         arrangement = Arrangement.MATRICES
     arranged, table = (_tiles if arrangement is Arrangement.TILES else _whole)(workload, layout), None
-    written, tensors = _write_folder(root, folder, chain(arranged, _conversions(workload, layout)), layout)
+    packed = PackedWeights.of(workload)
+    arranged = chain(arranged, _conversions(workload, layout), _packed(packed, layout))
+    written, tensors = _write_folder(root, folder, arranged, layout)
+    if geometry and (misfit := workload.savings.misfit):
+        message = f"{workload.name} is exported without the {spec.sparsity.pattern} pattern: {misfit}"
+        warnings.warn(message, HwsimWarning, stacklevel=3)
     if (multiplier := spec.product.multiplier) and not knows_formats(multiplier):
         np.save(
             root / folder / "multiplier.npy", multiplier.table(spec.inputs.number_format, spec.weights.number_format)[0]
@@ -120,6 +127,7 @@ def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, man
             "tensors": tensors,
             "multiplier_table": table,
             "spec": spec.model_copy(update={"layers": ()}).to_dict(without_code=True),
+            "sparsity": _sparsity(workload, packed),
         }
     )
     return entry.model_copy(update={"overflows": _prove(Case(root, manifest, entry), written, workload)})
@@ -224,6 +232,23 @@ def _conversions(workload: Workload, layout: Layout) -> Iterator[_Arranged]:
             yield name, signal, ("g", "m", "n", "group", "pass", "slice")
 
 
+def _packed(packed: PackedWeights | None, layout: Layout) -> Iterator[_Arranged]:
+    order = layout.order_of(AXES["weights"])
+    for name, signal in zip(PACKED, (packed.values, packed.indices) if packed else (), strict=False):
+        yield name, signal.holding(reordered(signal.stored, AXES["weights"], order)), tuple(order)
+
+
+def _sparsity(workload: Workload, packed: PackedWeights | None) -> entries.SparsityEntry | None:
+    if not workload.spec.sparsity.is_on:
+        return None
+    return entries.SparsityEntry(
+        packing=None if packed is None else entries.PackingEntry(**packed.pattern._asdict()),
+        misfit=workload.savings.misfit,
+        macs_saved=workload.savings.macs,
+        cycles_saved=None if workload.cycles is None else workload.savings.cycles,
+    )
+
+
 def _tiles(workload: Workload, layout: Layout) -> Iterator[_Arranged]:
     tiling = workload.tiling
     if layout.skew and tiling.array.timing is not Timing.SYSTOLIC:
@@ -268,6 +293,8 @@ def _prove(case: Case, written: Mapping[str, Array], original: Workload) -> dict
     """Gives the overflows by stage."""
     _read_back(case, written)
     read = case.workload()
+    if (packed := case.packed_weights()) is not None:
+        _require_same(case.name, "weights", packed.rebuilt(read), with_plain_zeros(read))
     result = read.sums()
     again = {"accumulators": Signal.of_result(result)}
     if read.has_output_stage:

@@ -1,6 +1,7 @@
 """The steps of one output or one tile, each in its PE and its cycle."""
 
 import math
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal, localcontext
@@ -11,7 +12,7 @@ import numpy as np
 
 from hwsim.engine.steps import Number, Step, Walk, walks
 from hwsim.engine.tiling import Placement, Sizes
-from hwsim.errors import OperandError
+from hwsim.errors import HwsimWarning, OperandError
 from hwsim.files import StrPath
 from hwsim.formats import QTensor
 from hwsim.formats.qtensor import block_counts
@@ -116,6 +117,9 @@ def _walks(workload: Workload, outputs: list[tuple[int, int, int]], depth: int) 
         raise OperandError(
             f"this trace needs {count * depth:,} products, past the limit of {most:,}; take fewer with --stream A:B"
         )
+    if workload.savings.cycles or workload.savings.macs:
+        message = f"{workload.name} is traced in the dense schedule, with a sparse array's sums but not its cycles"
+        warnings.warn(message, HwsimWarning, stacklevel=3)
     dots = workload.dots(*np.array(outputs).T)
 
     def each(*names: str) -> np.ndarray[Any, Any]:

@@ -35,6 +35,8 @@ def lowered(trace: LayerTrace) -> Workload:
     if not isinstance(trace, LayerTrace):
         raise OperandError(f"{getattr(trace, 'name', trace)} does not run on the array, so it has no vectors")
     spec, layer, shape = trace.ranged_spec, trace.layer, trace.accumulators.shape
+    if layer.kind == "matmul" and spec.sparsity.pattern:  # A pattern is for fixed weights.
+        spec = spec.updated({"sparsity.pattern": None})
     if layer.window is None:
         bare = of_matrices(trace.name, spec, trace.inputs, trace.weights)
     else:

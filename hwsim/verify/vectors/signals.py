@@ -16,6 +16,8 @@ RESULTS = ("accumulators", "outputs")
 ADC_CODES = "adc_codes"
 CONVERSIONS = (ADC_CODES, "ideal_sums")
 """An export of an analog array can have these too. They have more axes, and are no part of a workload."""
+PACKED = ("weight_values", "weight_indices")
+"""An export of a sparse array can have these beside its `weights`. They too are no part of a workload."""
 AXES = {
     **dict.fromkeys(("inputs", "input_zero_points", "input_scales", "read_numbers"), "gmk"),
     **dict.fromkeys(("weights", "weight_zero_points", "weight_scales"), "gkn"),

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from hwsim.engine.grid import Grid
 from hwsim.engine.matmul import MatrixProduct, UnrolledConvolution
 from hwsim.engine.products import NOTHING, read_noise
 from hwsim.engine.result import Result
+from hwsim.engine.sparse import SparseWeights
 from hwsim.engine.tiling import Sizes, Tiling
 from hwsim.errors import DataError, OperandError
 from hwsim.formats import QTensor
@@ -131,9 +133,22 @@ class Workload:
         return product(self.operand("inputs"), NOTHING if preloaded is None else preloaded.values, noise=noise)
 
     @property
-    def cycles(self) -> int | None:
+    def _gemm(self) -> schedule.Gemm:
         g, m, k, n = self.sizes
-        return schedule.cycles(self.spec, schedule.Gemm(g, m, n, k, k))
+        return schedule.Gemm(g, m, n, k, k)
+
+    @cached_property
+    def sparse_weights(self) -> SparseWeights | None:
+        return SparseWeights(self.spec, self.operand("weights")) if self.spec.sparsity.is_on else None
+
+    @cached_property
+    def savings(self) -> schedule.Savings:
+        held = self.sparse_weights
+        return schedule.NO_SAVINGS if held is None else held.savings(self._gemm, self.operand("inputs"))
+
+    @property
+    def cycles(self) -> int | None:
+        return schedule.cycles(self.spec, self._gemm, self.savings)
 
     def outputs_of(self, accumulators: Signal, kernels: str = "vector") -> Signal:
         """What the output stage makes of these accumulators."""
