@@ -106,7 +106,17 @@ class _CachedProduct(LayerLowering):
     ) -> tuple[Ref, int | None, float | None]:
         if node is not self.b:
             return super()._activation(node, k_axes, moves, channels)
+        own = self.spec
+        if own.cache.static_values and not self.takes_keys and not own.inputs.block_size:
+            static = own.inputs.model_copy(update={"dynamic": False, "granularity": Granularity.TENSOR})
+            self.spec = own.model_copy(update={"inputs": static})
+        operand = self._cached(node, k_axes, moves)
+        self.spec = own
+        return operand
+
+    def _cached(self, node: Node, k_axes: tuple[int, ...], moves: Moves) -> tuple[Ref, int | None, float | None]:
         builder, port, stored = self.builder, self.spec.inputs, self._stored_port()
+        held: Inputs | None
         # Only this product reads the node, so its value can be replaced.
         if stored is not None:
             builder.values[node] = self._through(stored)
@@ -120,7 +130,7 @@ class _CachedProduct(LayerLowering):
             parts = [(np.float32, self.shape)]
             whole = self.cache.extended(builder.plain(node), self.cache_name, self.token_axis, parts, False)
             builder.values[node] = Value(whole)
-            held, operand = stored, super()._activation(node, k_axes, moves)  # type: ignore[assignment]
+            held, operand = stored, super()._activation(node, k_axes, moves)
         self.cache.values += self.shape[1] * self.width
         self.cache.bits += self.shape[1] * self._bits_of_a_head(held)
         return operand
@@ -140,6 +150,8 @@ class _CachedProduct(LayerLowering):
         builder, name = self.builder, self.cache_name
         if isinstance(port.number_format, IntegerFormat) and not port.block_size:
             return builder.on_grid(self.b, builder.calibrated(self.b, port, name), name)
+        if not self.spec.nonlinear.allow_float:
+            raise self.refuse("without floats, its cache needs an integer cache.format and cache.granularity: tensor")
         codes, _ = encoded(builder, builder.plain(self.b), self.b, port, name, self.head_axis)
         return Value(builder.emit("decode", f"{name}.dequantize", Place.CONVERSION, codes))
 

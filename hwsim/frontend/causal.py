@@ -166,7 +166,7 @@ def facts_of(model: Any) -> dict[str, Any]:
 
 def as_decoder(model: Any, call: Call) -> tuple[Decoder, dict[str, Any]] | None:
     """With its facts. None unless the call would return a cache."""
-    if not is_causal(model):
+    if not is_causal(model) or call.kwargs.get("use_cache", getattr(model.config, "use_cache", None)) is False:
         return None
     from transformers import Cache
 

@@ -31,3 +31,5 @@ class Cache(Section):
         "token"
     )
     symmetric: bool = True
+    static_values: bool = False
+    """Whether the array takes values with a calibrated scale, in spite of `inputs.dynamic`."""
