@@ -77,10 +77,10 @@ def classes_of(logits: Array, count: int, labels: Array | None) -> Array | None:
 
 def _run_float(model: torch.nn.Module, sim: Simulation, inputs: Inputs) -> Array:
     """In the batches that the program takes, since an exported model may take only one size."""
-    specs = sim.program.inputs
     weights = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     parts = []
     arrays = flatten_call(sim.program, Call((), as_keywords(sim.program, inputs)))
+    specs = sim.program.inputs[: len(arrays)]
     for count, batch in split(specs, checked_inputs(specs, arrays), None):
         tensors = [x.to(weights.dtype) if x.is_floating_point() else x for x in map(to_torch, batch)]
         named = {spec.name: x for spec, x in zip(specs, tensors, strict=True)}

@@ -1,9 +1,10 @@
-"""Image and text classifiers from the Hugging Face hub, or from a folder that save_pretrained wrote."""
+"""Classifiers and causal language models from the Hugging Face hub, or from a folder that save_pretrained wrote."""
 
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from enum import Enum
 from typing import Any
 
 import torch
@@ -16,17 +17,25 @@ from hwsim.models.quiet import quietly
 from hwsim.models.tokenizer import Tokenizer
 
 
+class _Task(Enum):
+    """The class that loads it, and what its checkpoint was trained to do."""
+
+    IMAGES = "AutoModelForImageClassification", "classify images"
+    TEXT = "AutoModelForSequenceClassification", "classify text"
+    LANGUAGE = "AutoModelForCausalLM", "predict text"
+
+
 def load_hugging_face(name: str) -> LoadedModel:
-    """The classifier in float32 and eval mode. Code that comes with a checkpoint is never run."""
+    """The model in float32 and eval mode. Code that comes with a checkpoint is never run."""
     with quietly():
         transformers = import_transformers(name)
         with _no_progress_bars(transformers):
             config = _config(transformers, name)
-            takes_text = _takes_text(transformers, name, config)
-            module = _classifier(transformers, name, config, takes_text)
+            task = _task(transformers, name, config)
+            module = _module(transformers, name, config, task)
             preprocess = tokenizer = obstacle = None
             try:
-                if takes_text:
+                if task is not _Task.IMAGES:
                     tokenizer = load_tokenizer(transformers, name, module)
                 else:
                     preprocess = _preprocess(transformers, name, config)
@@ -34,6 +43,8 @@ def load_hugging_face(name: str) -> LoadedModel:
                 obstacle = error
     if obstacle:  # Not fatal, or the arrays that the message asks for could never be run.
         warnings.warn(f"{name}: {obstacle}", HwsimWarning, stacklevel=3)
+    if task is _Task.LANGUAGE:
+        return LoadedModel(module, tokenizer=tokenizer)
     class_names = tuple(str(config.id2label.get(index, index)) for index in range(config.num_labels))
     return LoadedModel(module, preprocess, class_names, tokenizer=tokenizer)
 
@@ -65,22 +76,25 @@ def _config(transformers: Any, name: str) -> Any:
         raise _not_loaded(name, error) from error
 
 
-def _takes_text(transformers: Any, name: str, config: Any) -> bool:
-    """A family may have both kinds of classifier, and then the checkpoint says which it is."""
+def _task(transformers: Any, name: str, config: Any) -> _Task:
+    """A family may have several kinds of model, and then the checkpoint says which it is."""
     is_for_text = any(one.endswith("ForSequenceClassification") for one in config.architectures or ())
     if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING and not is_for_text:
-        return False
+        return _Task.IMAGES
     if is_for_text and type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        return True
+        return _Task.TEXT
+    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) in causal and causal[type(config)].__name__ in (config.architectures or ()):
+        return _Task.LANGUAGE
     raise ModelError(
-        f"{name} is a {config.model_type} model, not an image classifier or a text classifier; "
-        "build it in file.py:function"
+        f"{name} is a {config.model_type} model, not an image classifier or a text classifier, nor a causal language "
+        "model; build it in file.py:function"
     )
 
 
-def _classifier(transformers: Any, name: str, config: Any, takes_text: bool) -> nn.Module:
-    kind = "AutoModelForSequenceClassification" if takes_text else "AutoModelForImageClassification"
-    if takes_text:
+def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module:
+    kind, purpose = task.value
+    if task is _Task.TEXT:
         config.use_cache = False  # A decoder would return its cache, which is no tensor.
     try:
         module, report = getattr(transformers, kind).from_pretrained(
@@ -97,12 +111,9 @@ def _classifier(transformers: Any, name: str, config: Any, takes_text: bool) -> 
     # transformers fills in random weights, which would pass for a model with poor accuracy.
     untrained = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if untrained := {key for key in untrained if not key.endswith("num_batches_tracked")}:
-        what = "text" if takes_text else "images"
-        raise ModelError(
-            f"{name} has no weights that fit {min(untrained)}; pass a checkpoint trained to classify {what}"
-        )
-    classifier: nn.Module = module.eval()
-    return classifier
+        raise ModelError(f"{name} has no weights that fit {min(untrained)}; pass a checkpoint trained to {purpose}")
+    loaded: nn.Module = module.eval()
+    return loaded
 
 
 def _preprocess(transformers: Any, name: str, config: Any) -> Preprocess:

@@ -60,6 +60,16 @@ class Tokenizer:
         """Of the text alone: no special tokens are added, and nothing is cut."""
         return np.array(self._whole.encode(text, add_special_tokens=False).ids, np.int32)
 
+    def text(self, ids: NDArray[Any]) -> str:
+        """Without the special tokens."""
+        return str(self._whole.decode(ids.tolist()))
+
+    @cached_property
+    def start_ids(self) -> NDArray[np.int32]:
+        """The special tokens that go before a text, if any."""
+        encoding = self._whole.encode(_PROBES[0][0])
+        return np.array(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)], np.int32)
+
     def encode(self, *texts: str) -> tuple[Tokens, bool]:
         """One sample's tensors, from a text or a pair, and whether it was cut to fit the context."""
         parts = [self._whole.encode(text, add_special_tokens=False) for text in texts]

@@ -34,6 +34,14 @@ Calibration = Annotated[
 CalibrationLimit = Annotated[
     int, typer.Option("--calibration-limit", min=1, metavar="N", help="Calibrate on at most N samples.")
 ]
+Methods = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--method",
+        metavar="NAME[:KEY=VALUE,...]",
+        help="smoothquant, gptq, adaround, qdrop or a plug-in's own. Repeatable; they apply in order.",
+    ),
+]
 ImageSize = Annotated[
     int,
     typer.Option(

@@ -4,33 +4,41 @@ import contextlib
 import os
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from hwsim.arith.threads import set_threads
 from hwsim.cli.options import sample_numbers
 from hwsim.cli.terminal import progress
+from hwsim.compress import compile
+from hwsim.compress.registry import method_of
 from hwsim.engine.accelerator import accelerator
-from hwsim.errors import DataError, HwsimWarning
-from hwsim.frontend.compiler import CALIBRATION_BATCH, compile
+from hwsim.errors import DataError, HwsimWarning, OperandError
+from hwsim.frontend.causal import is_causal
+from hwsim.frontend.compiler import CALIBRATION_BATCH
 from hwsim.frontend.simulation import Simulation, load
+from hwsim.graph.cache import has_cache
 from hwsim.graph.storage import is_program
 from hwsim.graph.trace import UNIT_OPS
+from hwsim.models.corpus import open_corpus
 from hwsim.models.data import open_dataset
 from hwsim.models.dataset import Dataset, Inputs
 from hwsim.models.preprocess import Preprocess
 from hwsim.models.sources import load_model
 from hwsim.models.text_files import holds_text
+from hwsim.models.texts import TokenDataset
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.models.zoo import BUILTIN
 from hwsim.spec.rules import matching
 from hwsim.verify.vectors import Workload
 
 _SELF_CALIBRATION = 64
+_CALIBRATION_SAMPLES, _CALIBRATION_WINDOWS = 512, 16
 # Of two lengths, so that the program keeps the mask that a padded batch needs.
 _EXAMPLE_TEXTS = ("This is the longer one of the two.", "Yes.")
 
@@ -46,6 +54,9 @@ class Request:
     image_size: int = 224
     kernels: str = "vector"
     limit: int | None = None
+    methods: tuple[str, ...] = ()
+    context: int | None = None
+    prompt: str | None = None
 
 
 def use_threads(count: int | None) -> None:
@@ -60,42 +71,48 @@ def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Datas
     if request.model not in BUILTIN and is_program(request.model):
         return _saved(request)
     chip = accelerator(request.hw or "int8", request.overrides, kernels=request.kernels)
+    methods = [method_of(name) for name in request.methods]  # A slip is reported before the model has loaded.
     model = load_model(request.model)
-    preprocess, tokenizer = model.preprocess, model.tokenizer
+    preprocess, tokenizer, is_language = model.preprocess, model.tokenizer, is_causal(model.module)
     if preprocess is None and tokenizer is None:
         preprocess = _assumed(request, (3, request.image_size, request.image_size))
-    data = _open(request, preprocess, tokenizer, model.class_names, model.data)
+    reads_windows = _reads_windows(request, is_language, tokenizer)
+    most = request.calibration_limit or (_CALIBRATION_WINDOWS if is_language else _CALIBRATION_SAMPLES)
     calibration = model.calibration
-    if request.calibration is not None:
-        calibration = open_dataset(
-            request.calibration,
-            preprocess,
-            model.class_names,
-            for_calibration=True,
-            tokenizer=tokenizer,
-            limit=request.calibration_limit,
-        )
-    samples = (calibration or data.take(_SELF_CALIBRATION)).take(request.calibration_limit)
+    if tokenizer is not None and reads_windows:
+        data = _windows(request, tokenizer)
+        if request.calibration is not None:
+            calibration = open_corpus(request.calibration, tokenizer, request.context)
+    else:
+        data = _open(request, preprocess, tokenizer, model.class_names, model.data)
+        if request.calibration is not None:
+            calibration = open_dataset(
+                request.calibration,
+                preprocess,
+                model.class_names,
+                for_calibration=True,
+                tokenizer=tokenizer,
+                limit=most,
+            )
+    samples = (calibration or data.take(_SELF_CALIBRATION)).take(most)
 
-    with progress("Calibrating", len(samples)) as advance:
-
-        def batches() -> Iterator[Inputs]:
+    def batches() -> Generator[Inputs, None, None]:
+        with progress("Calibrating", len(samples)) as advance:
             # Not --batch-size: torch's float results, and so the scales, can change with it.
-            for numbers, inputs, _ in samples.groups(CALIBRATION_BATCH):
+            for numbers, inputs, _ in samples.groups(1 if reads_windows else CALIBRATION_BATCH):
                 yield inputs
                 advance(len(numbers))
 
-        try:
-            sim = compile(model.module, chip, batches(), example=tokenizer and tokenizer.padded(_EXAMPLE_TEXTS))
-        except DataError as error:
-            source = request.calibration or request.data or request.model
-            raise DataError(str(error) if source in str(error) else f"{source}: {error}") from error
-    if calibration is None and sim.program.metadata.get("calibrated"):
-        warnings.warn(
-            f"without --calibration, scales were chosen on the first {len(samples)} samples of the data itself",
-            HwsimWarning,
-            stacklevel=1,
-        )
+    example = None if tokenizer is None or reads_windows else tokenizer.padded(_EXAMPLE_TEXTS)
+    try:
+        with contextlib.closing(batches()) as unread:
+            sim = compile(model.module, chip, unread, example=example, methods=methods, progress=progress)
+    except DataError as error:
+        source = request.calibration or request.data or request.model
+        raise DataError(str(error) if source in str(error) else f"{source}: {error}") from error
+    if calibration is None and (methods or sim.program.metadata.get("calibrated")):
+        used = f"the first {len(samples)} samples of the data" if request.data or not reads_windows else "the prompt"
+        warnings.warn(f"without --calibration, scales were chosen on {used} itself", HwsimWarning, stacklevel=1)
     about_data = {
         "preprocess": preprocess and preprocess.to_dict(),
         "tokenizer": tokenizer and tokenizer.to_dict(),
@@ -126,6 +143,8 @@ def traced_nodes(
 
 
 def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
+    if request.methods:
+        raise OperandError("a saved program keeps its codes; --method needs the float model")
     sim = load(request.model, kernels=request.kernels)
     if request.hw or request.overrides:
         sim = sim.on(accelerator(request.hw or sim.chip, request.overrides))
@@ -139,7 +158,34 @@ def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
         preprocess = _assumed(request, shape) if is_image else None
     own_data = load_model(metadata["builtin"]).data if metadata.get("builtin") in BUILTIN else None
     tokenizer = Tokenizer.from_dict(metadata["tokenizer"]) if metadata.get("tokenizer") else None
+    if _reads_windows(request, "eos" in metadata, tokenizer) and tokenizer is not None:
+        return sim, None, _windows(request, tokenizer)
     return sim, None, _open(request, preprocess, tokenizer, metadata.get("class_names"), own_data)
+
+
+def is_language_model(sim: Simulation) -> bool:
+    metadata = sim.program.metadata
+    return has_cache(sim.program) or ("eos" in metadata and bool(metadata.get("tokenizer")))
+
+
+def _reads_windows(request: Request, is_language: bool, tokenizer: Tokenizer | None) -> bool:
+    if is_language and tokenizer is not None:
+        return True
+    for flag, given in (("--context", request.context), ("--prompt", request.prompt)):
+        if given is not None:
+            raise OperandError(f"{flag} is for a causal language model with its tokenizer")
+    return False
+
+
+def _windows(request: Request, tokenizer: Tokenizer) -> Dataset:
+    """Of the data, or else the prompt as the only one."""
+    if request.prompt is not None and not len(tokenizer.ids(request.prompt)):
+        raise DataError("--prompt is empty")
+    if request.data is not None:
+        return open_corpus(request.data, tokenizer, request.context)
+    if request.prompt is None:
+        raise DataError("a language model needs --data with a text for its perplexity, or --prompt")
+    return TokenDataset.of([{"input_ids": np.concatenate([tokenizer.start_ids, tokenizer.ids(request.prompt)])}])
 
 
 def _open(

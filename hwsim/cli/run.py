@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -21,8 +22,13 @@ def run(
     settings: Settings = None,
     data: options.Data = None,
     calibration: options.Calibration = None,
-    limit: Annotated[int | None, typer.Option(min=1, metavar="N", help="Run only the first N samples.")] = None,
-    calibration_limit: options.CalibrationLimit = 512,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Run only the first N samples, or windows of a text.")
+    ] = None,
+    calibration_limit: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Calibrate on at most N samples: 512, or 16 windows, unless given."),
+    ] = None,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")] = 16,
     image_size: options.ImageSize = 224,
     threads: Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")] = None,
@@ -37,26 +43,53 @@ def run(
     save: options.Save = None,
     plugins: Plugins = None,
     as_json: Json = False,
+    methods: options.Methods = None,
+    context: Annotated[
+        int | None, typer.Option(min=2, metavar="N", help="Tokens in a language model's window: 512 unless given.")
+    ] = None,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="For a language model to continue.")] = None,
+    max_new_tokens: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="With --prompt: unless given, 32 or as many as fit.")
+    ] = None,
 ) -> None:
     """Run a model on an accelerator: accuracy beside float, and each layer's cycles, bits and overflows."""
     from hwsim.spec import load_spec
 
     if min_top1 is not None and chips is None:
         raise OperandError("--min-top1 belongs to --chips")
+    if max_new_tokens is not None and prompt is None:
+        raise OperandError("--max-new-tokens belongs to --prompt")
     changes = overrides(settings)
     load_spec(hw or "int8", changes if hw else None)  # A slip is reported before torch has loaded.
 
-    from hwsim.cli.preparation import Request, prepare, use_threads
+    from hwsim.cli.preparation import Request, is_language_model, prepare, use_threads
     from hwsim.models.evaluate import evaluate
 
     use_threads(threads)
     # What a user's model prints must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         request = Request(model, hw, changes, data, calibration, calibration_limit, image_size, kernels, limit)
+        request = replace(request, methods=tuple(methods or ()), context=context, prompt=prompt)
         sim, float_model, samples = prepare(request)
         if save is not None:
             sim.save(save)
-        samples = samples.take(limit)
+    samples, title = samples.take(limit), f"{model} on {sim.chip.summary}"
+    about = {"model": model, "spec": sim.program.spec.to_dict()}
+    if is_language_model(sim):
+        from hwsim.cli.language import run_tasks
+
+        if chips is not None:
+            raise OperandError(
+                "--chips compares top-1, which a language model does not have; run each with --set seed=N"
+            )
+        with contextlib.redirect_stdout(sys.stderr):
+            outcome = run_tasks(sim, float_model, samples if data else None, prompt, max_new_tokens)
+        if as_json:
+            show_json(outcome.to_dict() | {"cache_bits": sim.program.metadata.get("cache_bits")} | about)
+        else:
+            show(outcome.view(title))
+        return
+    with contextlib.redirect_stdout(sys.stderr):
         population = None
         with progress("Simulating", len(samples) * (chips or 1)) as advance:
             if chips is not None:
@@ -69,10 +102,9 @@ def run(
                     sim, samples, chips, min_top1, batch_size, advance, evaluation.simulated.top1
                 )
     if as_json:
-        about = {"chips": population and population.to_dict(), "model": model, "spec": sim.program.spec.to_dict()}
-        show_json(evaluation.to_dict() | about)
+        show_json(evaluation.to_dict() | {"chips": population and population.to_dict()} | about)
     else:
-        _print(f"{model} on {sim.chip.summary}", evaluation)
+        _print(title, evaluation)
         if population is not None:
             show_lines(_population_lines(population))
 
