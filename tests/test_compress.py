@@ -258,3 +258,20 @@ def test_a_plug_in_file_gives_the_command_line_a_method(hwsim_cli, tmp_path):
     (tmp_path / "mine.py").write_text("\n".join([*lines, " def codes(s, x, scale): return s.slot.nearest(0 * x)"]))
     run = hwsim_cli(f"run digits-resnet --plugin {tmp_path}/mine.py --method nothing --limit 50 --json")
     assert json.loads(run.out)["simulated"]["top1"] < 0.3
+
+
+def test_pruning_is_a_method_whose_zeros_later_ones_keep():
+    (capture, x, _), chip = captured(small_cnn), hwsim.accelerator("int8", {"layers.8.sparsity.pattern": "2:4"})
+    trace = compress.compressed(capture.copy(), chip, ["prune", "gptq"]).trace(x[:1])
+    assert np.count_nonzero(trace["8"].weights.values.T.reshape(-1, 4), axis=1).max() == 2
+    assert np.count_nonzero(trace["0"].weights.values) > 60
+
+
+def test_a_pruned_layer_keeps_its_name_and_needs_a_zero():
+    model, x = (
+        Function(lambda m, x: m.attn(x, x, x)[0], attn=nn.MultiheadAttention(8, 2, batch_first=True)),
+        torch.randn(2, 3, 8),
+    )
+    compress.prune(model, 0.5)
+    with pytest.raises(hwsim.HwsimError, match=r"attn\.in_proj is pruned, but weights\.format is binary"):
+        hwsim.compile(model, hwsim.accelerator("int8", {"weights.format": "binary"}), [x])

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from hwsim.compress.job import Job, Method, Progress, silently
+from hwsim.compress.pruning import GradualPruner, prune
 from hwsim.compress.quantizer import Quantizer
 from hwsim.compress.registry import maker_of, method_of, register
 from hwsim.compress.slots import Slot, WeightSlot
@@ -18,6 +19,7 @@ from hwsim.frontend.compiler import simulation
 from hwsim.frontend.simulation import Simulation
 
 __all__ = [
+    "GradualPruner",
     "Job",
     "Method",
     "Quantizer",
@@ -27,6 +29,7 @@ __all__ = [
     "compile",
     "compressed",
     "prepare",
+    "prune",
     "register",
 ]
 
@@ -51,16 +54,14 @@ def compile(
             raise ModelError("a trained model keeps its codes; give methods= to prepare, before training")
         return model.compile() if chip is None else model.compile().on(chip)
     chip, steps = accelerator("int8" if chip is None else chip), _methods(methods)
-    return compressed(Capture(model, calibration, example), chip, steps, progress)
+    return _simulated(
+        Job(Capture(model, calibration, example), chip.spec, progress, pruned=_masked(model)), chip, steps
+    )
 
 
 def compressed(capture: Capture, chip: Accelerator, methods: Any, progress: Progress = silently) -> Simulation:
     """The methods change the capture; pass a `copy()` to use it again."""
-    job = _applied(Job(capture, chip.spec, progress), _methods(methods))
-    sim = simulation(capture, chip)
-    for quantizer in job.quantizers:
-        quantizer.check(sim.program)
-    return sim
+    return _simulated(Job(capture, chip.spec, progress), chip, _methods(methods))
 
 
 def prepare(
@@ -84,8 +85,21 @@ def prepare(
         raise ModelError(f"prepare takes a float torch.nn.Module, not {type(model).__name__}")
     chip, steps = accelerator(chip), _methods(methods)
     makers = maker_of(quantizer), maker_of(quantizer if inputs is None else inputs)
-    job = _applied(Job(Capture(model, calibration, example), chip.spec, progress), steps)
+    job = _applied(Job(Capture(model, calibration, example), chip.spec, progress, pruned=_masked(model)), steps)
     return Trainable(job, chip, makers, model, hardware_in_the_loop or vary_chip, vary_chip)
+
+
+def _simulated(job: Job, chip: Accelerator, methods: list[Method]) -> Simulation:
+    sim = simulation(_applied(job, methods).capture, chip)
+    job.check(sim.program)
+    return sim
+
+
+def _masked(model: Any) -> set[str]:
+    """The modules that our pruning, or torch's, has given a mask."""
+    buffers = model.named_buffers() if isinstance(model, torch.nn.Module) else ()
+    masks = (name.replace("parametrizations.", "") for name, _ in buffers if name.endswith("mask"))
+    return {name.rpartition("weight")[0].rstrip("._") for name in masks if "weight" in name}
 
 
 def _methods(given: Any) -> list[Method]:

@@ -17,7 +17,10 @@ from hwsim.formats import QTensor
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import lowered
 from hwsim.frontend.network import Network
+from hwsim.graph.executor import spec_of
+from hwsim.graph.program import Program
 from hwsim.spec import Spec
+from hwsim.spec.sparsity import has_zero
 
 Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
 """Takes an activity and its total, and yields a function that takes each further count."""
@@ -35,6 +38,8 @@ class Job:
     progress: Progress = silently
     quantizers: list[Quantizer] = field(default_factory=list)
     """Those that have a say on the finished program."""
+    pruned: set[str] = field(default_factory=set)
+    """The layers, or their modules, whose zeros must stay."""
 
     @property
     def network(self) -> Network:
@@ -70,6 +75,16 @@ class Job:
             with torch.no_grad():
                 x = torch.tensor(slot.weights if isinstance(slot, WeightSlot) else np.zeros(1, np.float32))
                 self.choose(slot, quantizer.quantized(x))
+
+    def is_pruned(self, layer: str) -> bool:
+        return not self.pruned.isdisjoint((layer, layer.partition(":")[0]))
+
+    def check(self, program: Program) -> None:
+        for node in program.layers:
+            if self.is_pruned(node.name) and not has_zero(fmt := spec_of(program, node).weights.number_format):
+                raise ModelError(f"{node.name} is pruned, but weights.format is {fmt}, which has no zero")
+        for quantizer in self.quantizers:
+            quantizer.check(program)
 
     def refuse_if_rounded(self, method: str) -> None:
         if self.network.chosen_weights or self.network.chosen_scales:

@@ -21,6 +21,7 @@ _BUILT_IN = {
     "gptq": "gptq.Gptq",
     "adaround": "reconstruction.AdaRound",
     "qdrop": "reconstruction.QDrop",
+    "prune": "pruning_method.Prune",
     "ste": "quantizer.Quantizer",
     "lsq": "quantizer.LearnedStep",
     "pact": "quantizer.LearnedClip",

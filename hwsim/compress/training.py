@@ -71,10 +71,11 @@ class Trainable(nn.Module):
         frozen = {name for name, x in model.named_parameters(remove_duplicate=False) if not x.requires_grad}
         self._nodes = self._trained_nodes({name for name, _ in model.named_parameters(remove_duplicate=False)})
         held = {node: nn.Parameter(self._start(node), network.sources.get(node) not in frozen) for node in self._nodes}
-        self.layers, pruned = nn.Module(), _pruned_modules(model)
+        self.layers = nn.Module()
         for slot in slots.weights.values():
-            is_pruned = slot.name.partition(":")[0] in pruned
-            self._place(slot.name, Layer(slot, held[slot.node.all_input_nodes[1]], makers[0](slot), is_pruned))
+            self._place(
+                slot.name, Layer(slot, held[slot.node.all_input_nodes[1]], makers[0](slot), job.is_pruned(slot.name))
+            )
         self._nodes = [
             node
             for node in self._nodes
@@ -219,8 +220,7 @@ class Trainable(nn.Module):
         with torch.no_grad():
             self._published()
         program = self._program()[0]
-        for quantizer in self.quantizers:
-            quantizer.check(program)
+        replace(self._job, quantizers=self.quantizers).check(program)
         capture = self._job.capture.copy()
         constants = capture.network.constants  # Training may go on, and must not change this float twin.
         constants.update({node: x.clone() for node, x in constants.items() if isinstance(x, Tensor)})
@@ -231,11 +231,6 @@ class Trainable(nn.Module):
 def _is_narrow(slot: Slot) -> bool:
     """Wide results, such as the residual stream, keep the range that calibration gave them."""
     return isinstance(slot.settings, Inputs) or slot.format.bits <= _WIDEST_LEARNED
-
-
-def _pruned_modules(model: nn.Module) -> set[str]:
-    masks = (name.replace("parametrizations.", "") for name, _ in model.named_buffers() if name.endswith("mask"))
-    return {name.rpartition("weight")[0].rstrip("._") for name in masks if "weight" in name}
 
 
 def _instead(value: Tensor, x: Tensor) -> Tensor:

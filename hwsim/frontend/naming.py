@@ -8,6 +8,7 @@ from torch.fx import Node
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import CONVOLUTIONS, PRODUCTS, RESHAPES, SOFTMAXES, feeds_softmax, kind
 
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w*weight)\..*")
 # Pruning, weight norm, parametrizations and torch.ao keep a layer's weights under other names.
 _WEIGHT_SUFFIX = re.compile(
     r"(\.|^)(parametrizations|_packed_params|_packed_weight_\d+)\..*|[._]?weight(_orig|_mask|_g|_v)?$"
@@ -47,6 +48,6 @@ def _layer_name(network: Network, node: Node) -> str:
         label = "context" if kind(source) in SOFTMAXES else "scores" if feeds_softmax(node) else "matmul"
         return f"{path}.{label}".lstrip(".")
     # A module that uses its child's weights directly, as nn.MultiheadAttention does, is told apart by them.
-    owner = _WEIGHT_SUFFIX.sub("", network.sources.get(weights, path))
+    owner = _WEIGHT_SUFFIX.sub("", _PARAMETRIZED.sub(r"\1", network.sources.get(weights, path)))
     is_inside = owner.startswith(f"{path}." if path else "") and "_frozen_param" not in owner
     return (owner if is_inside else path) or ("conv" if kind(node) in CONVOLUTIONS else "linear")

@@ -104,7 +104,7 @@ class Network:
         }
         scales = {(new[node], settings): x for (node, settings), x in self.chosen_scales.items()}
         inputs, notes = [new[node] for node in self.inputs], [*self.notes]
-        return dataclasses.replace(self, graph=graph, inputs=inputs, chosen_scales=scales, notes=notes, **by_node), new  # type: ignore[arg-type]
+        return dataclasses.replace(self, graph=graph, inputs=inputs, chosen_scales=scales, notes=notes, **by_node), new
 
     def run(self, inputs: Sequence[Array], watch: Callable[[Node, Any], None] | None = None) -> list[Any]:
         """Evaluate the graph with torch. `watch` sees each value that is not a constant."""

@@ -70,7 +70,7 @@ def _spelled_out(network: Network, mean: Node) -> Norm | None:
     if not _is_power(network, square, 2) or only_consumer(square) is not mean:
         return None
     x, nodes, epsilon = square.args[0], list[Any]([square, mean]), 0.0
-    user = only_consumer(mean)
+    user: Any = only_consumer(mean)
     if user and (parts := affine_parts(network, user)) and parts[2].numel() == 1 and (parts[1] == 1).all():
         nodes.append(user)
         epsilon, user = float(parts[2]), only_consumer(user)
@@ -83,7 +83,7 @@ def _spelled_out(network: Network, mean: Node) -> Norm | None:
         return None
     nodes += [user, last]
     if kind(x) == "sub" and not x.kwargs and set(consumers(x)) <= set(nodes):
-        source, centre = x.args[:2]
+        source, centre = list[Any](x.args[:2])
         if _last_axes(centre) == axes and centre.args[0] is source and only_consumer(centre) is x:
             return Norm(source, (centre, x, *nodes), axes, True, epsilon)
     return Norm(x, tuple(nodes), axes, False, epsilon)
