@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hwsim.arith.arrays import Array, as_float64, as_numbers, locate
+from hwsim.arith.arrays import Array, as_float64, as_numbers, integer_dtype, locate, with_axes
 from hwsim.arith.modes import NOISE_BITS, Rounding
 from hwsim.errors import FormatError, suggest
 from hwsim.formats import lookup
@@ -32,6 +32,8 @@ from hwsim.formats.registry import get_format
 from hwsim.formats.scaling import Calibration, ScaleRule
 
 Granularity = str | int | Sequence[int]
+SLAB = 1 << 16
+"""About this many numbers are rounded to integers at a time."""
 
 
 class Rounder(NamedTuple):
@@ -160,6 +162,8 @@ def choose_ranges(x: Array, rule: ScaleRule, block: Block | None) -> tuple[Array
         amax = largest_magnitudes(x, block)
         if np.isfinite(amax).all():
             return -amax * rule.headroom, amax * rule.headroom
+    if rule.calibration is Calibration.MINMAX and (ends := _ends(x, block)) and np.isfinite(ends).all():
+        return ends[0] * rule.headroom, ends[1] * rule.headroom
     if (bad := ~np.isfinite(x)).any():
         raise FormatError(f"{locate(bad, x, 'x')}, so no scale can be chosen")
     x = as_float64(x)
@@ -173,19 +177,53 @@ def choose_ranges(x: Array, rule: ScaleRule, block: Block | None) -> tuple[Array
     return low.reshape(counts) * rule.headroom, high.reshape(counts) * rule.headroom
 
 
+def _ends(x: Array, block: Block | None) -> tuple[Array, Array] | None:
+    """The least and greatest of 0 and each block, without a copy of x. None if a block is ragged."""
+    axes = None
+    if block is not None:
+        if any(n % size for n, size in zip(x.shape, block, strict=True)):
+            return None
+        x = x.reshape([n for pair in zip(block_counts(x.shape, block), block, strict=True) for n in pair])
+        axes = tuple(range(1, x.ndim, 2))
+    return as_float64(np.asarray(x.min(axes, initial=0))), as_float64(np.asarray(x.max(axes, initial=0)))
+
+
 def apply_scales(
     x: Array, fmt: Format, scales: Array, zeros: Array, block: Block | None = None, rounder: Rounder = _NEAREST
 ) -> QTensor:
     """Round x / scale, worked out in float64, and then add the zero point."""
     scales = np.asarray(scales, np.float64)
     if isinstance(fmt, IntegerFormat) and not fmt.has_own_encode:
-        steps = fmt.round_to_steps(_quotients(x, scales, block), *rounder)
-        stored = fmt.clipped(steps + spread(zeros, x.shape, block))
+        # A draw, and the words that locate a NaN, depend on an element's place in the whole.
+        is_divisible = x.size > SLAB and rounder.rounding is not Rounding.STOCHASTIC and not np.isnan(x.min())
+        stored = (_steps_by_slab if is_divisible else _steps)(x, fmt, scales, zeros, block, rounder)
     elif isinstance(fmt, IntegerFormat):
         stored = fmt.clipped(fmt.to_storage(_encoded(x, fmt, scales, block, rounder)) + spread(zeros, x.shape, block))
     else:
         stored = _encoded(x, fmt, scales, block, rounder)
     return QTensor.from_storage(stored, fmt, scales, zeros, block)
+
+
+def _steps(x: Array, fmt: IntegerFormat, scales: Array, zeros: Array, block: Block | None, rounder: Rounder) -> Array:
+    return fmt.clipped(fmt.round_to_steps(_quotients(x, scales, block), *rounder) + spread(zeros, x.shape, block))
+
+
+def _steps_by_slab(
+    x: Array, fmt: IntegerFormat, scales: Array, zeros: Array, block: Block | None, rounder: Rounder
+) -> Array:
+    """At once, the float64 temporaries would take many times the memory of float32 weights."""
+    axis = max(range(x.ndim), key=lambda i: abs(x.strides[i]) * (x.shape[i] > 1))
+    size = 1 if block is None else block[axis]
+    count, outer = max(SLAB * x.shape[axis] // (x.size * size), 1), (slice(None),) * axis
+    stored = np.empty_like(x, integer_dtype(fmt.low, fmt.high))
+    for first in range(0, -(-x.shape[axis] // size), count):
+        own_scales, own_zeros = (
+            part[(*outer, slice(first, first + count))] if part.shape[axis] > 1 else part
+            for part in (with_axes(scales, x.ndim), with_axes(zeros, x.ndim))
+        )
+        slab = (*outer, slice(first * size, (first + count) * size))
+        stored[slab] = _steps(x[slab], fmt, own_scales, own_zeros, block, rounder)
+    return stored
 
 
 def _quotients(x: Array, scales: Array, block: Block | None) -> Array:

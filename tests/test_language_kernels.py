@@ -12,6 +12,7 @@ from hwsim.engine.matmul import MatrixProduct
 from hwsim.engine.output import to_float32
 from hwsim.engine.products import NOTHING
 from hwsim.errors import FormatError
+from hwsim.formats.quantize import SLAB
 from hwsim.formats.scaling import ScaleRule
 from tests.strategies import KERNELS, formats, full_range, generators, operand, overflows, widths_near
 
@@ -97,14 +98,29 @@ def test_direct_products_equal_the_reference(pair, batches, sizes, data, rng):
         assert_same_product(MatrixProduct(backend, chip.spec, b)(a, bias=bias), expected, backend, reference)
 
 
-@pytest.mark.parametrize(("a_shape", "b_shape"), [((1, 1536), (1536, 3000)), ((3, 70, 130), (3, 130, 101))])
-def test_large_direct_products_equal_the_general_path(a_shape, b_shape):
+@pytest.mark.parametrize(
+    ("a_shape", "b_shape"), [((1, 1536), (1536, 3000)), ((3, 70, 130), (3, 130, 101)), ((3, 70, 130), (130, 101))]
+)
+@pytest.mark.parametrize("granularity", ["token", "tensor"])
+@pytest.mark.parametrize("is_b_symmetric", [True, False])
+def test_large_direct_products_equal_the_general_path(a_shape, b_shape, granularity, is_b_symmetric):
     chip, rng = hwsim.accelerator("int8"), np.random.default_rng(0)
     a, b = (
-        hwsim.quantize(rng.normal(1, size=shape), "int8", axis, granularity="token", symmetric=False)
-        for shape, axis in ((a_shape, -1), (b_shape, -2))
+        hwsim.quantize(rng.normal(1, size=shape), "int8", axis, granularity=granularity, symmetric=symmetric)
+        for shape, axis, symmetric in ((a_shape, -1, False), (b_shape, -2, is_b_symmetric))
     )
     found, expected = chip.matmul(a, b), chip.matmul(a, b, 0)
     assert isinstance(found, FactoredResult)
     assert not isinstance(expected, FactoredResult)
     assert_same_product(found, expected, chip.backend, chip.backend)
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "channel", 32, 50, (16, 48)])
+@pytest.mark.parametrize("axis", [-1, -2])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_large_tensors_are_quantized_in_slabs_as_they_would_be_at_once(granularity, axis, order):
+    x = np.asarray(np.random.default_rng(0).normal(0.5, size=(2 * SLAB // 384 + 11, 384)), np.float32, order)
+    found = hwsim.quantize(x, "uint4", axis, granularity=granularity)
+    scale, zero = found.spread(found.scale), found.spread(found.zero_point)
+    np.testing.assert_array_equal(found.stored, np.clip(np.rint(x / scale) + zero, 0, 15))
+    assert (np.abs(found.dequantize() - x) <= 0.500001 * scale).all()
