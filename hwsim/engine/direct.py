@@ -27,7 +27,7 @@ _MOST_OPERAND_BITS, _MOST_SUM_BITS = 11, 29
 _FEW_ROWS, _FEW_MACS = 4, 1 << 20
 # How many multiplications cost what one element does in an elementwise step.
 _MACS_PER_ELEMENT = 16
-_NO_TERMS = flat(np.empty(0, np.int32))
+_ZEROS = Terms(flat(np.empty(0, np.int32)), 0, 0)
 
 
 def is_direct(spec: Spec) -> bool:
@@ -79,7 +79,7 @@ class FactoredResult(Result):
         return factored
 
     @cached_property
-    def scale(self) -> Array:  # type: ignore[override]
+    def scale(self) -> Array:
         assert self.factors is not None
         return np.asarray(self.factors.rows * self.factors.cols)
 
@@ -123,13 +123,13 @@ class DirectProduct:
             return None
         rows = a.shape[-2] if self.b.ndim > 2 else a.size // depth
         zeros = _spelled_out(zero, (*a.shape[:-1], 1), np.int64)
-        biases = _spelled_out(bias, (cols,), np.int32) if bias_most else _NO_TERMS
-        given, overflows = (rows, flat(a, np.int16), zeros), dict.fromkeys(STAGES, 0)
-        observed_bits = None
+        biases = _spelled_out(bias, (cols,), np.int32) if bias_most else _ZEROS.data
+        source, overflows, observed_bits = flat(a, np.int16), dict.fromkeys(STAGES, 0), None
         if rows <= _FEW_ROWS or a.size * cols <= _FEW_MACS:
-            registers, observed_bits = self._row_by_row(*given, biases)
+            registers, observed_bits = self._row_by_row(rows, source, zeros, biases)
         if observed_bits is None or observed_bits > spec.accumulator.bits:
-            registers, counts, observed_bits = self._in_tiles(*given, biases, start_most > 0)
+            start = self._starts(rows, source, zeros, biases) if start_most else _ZEROS
+            registers, counts, observed_bits = self._in_tiles(rows, source, start)
             overflows |= counts
         output_bias = np.zeros((1,) * a.ndim, np.int64)
         return Sums(registers.reshape(*a.shape[:-1], cols), output_bias, overflows, observed_bits, None)
@@ -155,18 +155,20 @@ class DirectProduct:
         )
         return out, 1 + max(lengths)
 
-    def _in_tiles(
-        self, rows: int, a: Array, zeros: Array, bias: Array, has_starts: bool
-    ) -> tuple[Array, dict[str, int], int]:
-        summation, nothing = self._summation, Terms(_NO_TERMS, 0, 0)
+    def _starts(self, rows: int, a: Array, zeros: Array, bias: Array) -> Terms:
+        """Under static scales, one row of them serves all."""
+        tile, b = self._tile, self._right(False)
+        are_alike = self.b.ndim == 2 and not self._has_zeros and zeros.min() == zeros.max()
+        count, stride = (1, 0) if are_alike else (len(zeros), b.cols)
+        starts = aligned(count * b.cols, np.int32)
+        over_rows(lambda first, end: direct.starts(tile, first, end, rows, a, zeros, b, bias, starts), count, b.cols)
+        return Terms(flat(starts), rows * stride, stride)
+
+    def _in_tiles(self, rows: int, a: Array, start: Terms) -> tuple[Array, dict[str, int], int]:
+        summation = self._summation
         count, depth, cols = summation.b.shape
-        start = nothing
-        if has_starts:
-            tile, b, starts = self._tile, self._right(False), aligned(len(zeros) * cols, np.int32)
-            over_rows(lambda i, j: direct.starts(tile, i, j, rows, a, zeros, b, bias, starts), len(zeros), cols)
-            start = Terms(flat(starts), rows * cols, cols)
         offsets = (flat(np.arange(n) * stride) for n, stride in ((count, rows * depth), (rows, depth), (depth, 1)))
-        totals = summation.run_paired(Rows(a, *offsets), summation.ends, start, nothing, (count, rows, cols))
+        totals = summation.run_paired(Rows(a, *offsets), summation.ends, start, _ZEROS, (count, rows, cols))
         return totals.registers, totals.overflows, totals.observed_bits
 
     @cached_property

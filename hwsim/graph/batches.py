@@ -9,6 +9,8 @@ from hwsim.arith.arrays import Array, locate
 from hwsim.errors import DataError, OperandError
 from hwsim.graph.program import Axis, Input
 
+_ANY_BATCH = Axis("batch", 0, None)
+
 
 def describe_shape(spec: Input) -> str:
     sizes = [
@@ -25,7 +27,7 @@ def checked_inputs(specs: Sequence[Input], arrays: Sequence[Array]) -> list[Arra
         fits = array.ndim == len(spec.shape)
         for position, (wanted, length) in enumerate(zip(spec.shape, array.shape, strict=False)):
             if position == 0 and spec.is_batched:
-                wanted = Axis("batch", 0, None)
+                wanted = _ANY_BATCH
             if not isinstance(wanted, Axis):
                 fits &= length == wanted
             elif lengths.setdefault(wanted.symbol, length) != length:
@@ -41,11 +43,16 @@ def checked_inputs(specs: Sequence[Input], arrays: Sequence[Array]) -> list[Arra
             raise OperandError(f"{spec.name} holds {array.dtype}, but the model takes {spec.dtype}")
         if array.dtype.kind == "f" and np.isnan(array.min(initial=0)):
             raise DataError(locate(np.isnan(array), array, spec.name))
-        with np.errstate(over="ignore"):
-            checked.append(array.astype(spec.dtype, copy=False))
-        if array.dtype.kind != "f" and (changed := checked[-1] != array).any():
-            raise OperandError(f"{locate(changed, array, spec.name)}, but the model takes {spec.dtype}")
+        checked.append(array if array.dtype == spec.dtype else _converted(array, spec))
     return checked
+
+
+def _converted(array: Array, spec: Input) -> Array:
+    with np.errstate(over="ignore"):
+        converted = array.astype(spec.dtype)
+    if array.dtype.kind != "f" and (changed := converted != array).any():
+        raise OperandError(f"{locate(changed, array, spec.name)}, but the model takes {spec.dtype}")
+    return converted
 
 
 def sample_count(specs: Sequence[Input], arrays: Sequence[Array]) -> int:

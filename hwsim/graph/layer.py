@@ -111,9 +111,11 @@ def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Arr
         product = layer_product(step.backend, _with_ranges(step, layer), step.name, b, layer)
         if layer.kind != "matmul":
             step.packed[step.name] = product
-    keyed: Keyed = layer_noise(step.spec, step.name, step.first_sample, "sums")
+    keyed: Keyed | None = None
     if step.spec.is_analog:
         keyed = LayerReads(read_noise(step.spec, step.name, step.first_sample), step.size)
+    elif not product.is_integer:
+        keyed = layer_noise(step.spec, step.name, step.first_sample, "sums")
     step.result = result = product(a, bias=layer.array_bias, noise=keyed)
 
     is_in_float = layer.grid is None or not product.is_integer

@@ -114,14 +114,12 @@ OTHERS: dict[str, Callable[..., Any]] = {
 }
 
 
+@np.errstate(all="ignore")
 def plain(step: Step, function: str, dtype: str, *arguments: Any) -> Array:
-    with np.errstate(all="ignore"):
-        if function in ARITHMETIC:
-            typed = (
-                x if x is None or isinstance(x, str) else np.asarray(x).astype(dtype, copy=False) for x in arguments
-            )
-            return np.asarray(ARITHMETIC[function](*typed), dtype)
-        return np.asarray(OTHERS[function](*arguments), dtype)
+    if function in ARITHMETIC:
+        typed = [x if x is None or isinstance(x, str) else np.asarray(x).astype(dtype, copy=False) for x in arguments]
+        return np.asarray(ARITHMETIC[function](*typed), dtype)
+    return np.asarray(OTHERS[function](*arguments), dtype)
 
 
 def scalar(step: Step, function: str, *arguments: Any) -> Any:
@@ -158,6 +156,8 @@ def power(step: Step, base: Array | float, exponent: Array | float, dtype: str) 
 
 
 def softmax(step: Step, x: Array, axis: int) -> Array:
+    if axis in (-1, x.ndim - 1) and x.ndim:
+        return step.backend.softmax(x)
     return np.moveaxis(step.backend.softmax(np.moveaxis(x, axis, -1)), -1, axis)
 
 
