@@ -38,8 +38,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         length = context or facts["context"]
         if not length or not 2 <= length <= (facts["context"] or length):
             raise ModelError(f"context must be from 2 to the model's own, {facts['context'] or 'which it omits'}")
-        self.sim, self._tokenizer, self.max_length, self.seed = sim, tokenizer, int(length), seed
-        self._generated = 0
+        self.sim, self.max_length, self.seed, self._generated = sim, int(length), seed, 0
+        self._tokenizer: Tokenizer = tokenizer
 
     @property
     def eot_token_id(self) -> int:

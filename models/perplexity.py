@@ -125,10 +125,10 @@ def perplexity(
     return Perplexity(
         len(windows),
         tokens,
-        exact and exact.score(tokens),
+        None if exact is None else exact.score(tokens),
         simulated.score(tokens),
-        exact and _finite(divergence / tokens),
-        exact and agreed / tokens,
+        None if exact is None else _finite(divergence / tokens),
+        None if exact is None else agreed / tokens,
         digest.hexdigest(),
         sim.report(),
     )

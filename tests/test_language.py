@@ -41,7 +41,8 @@ def model_of(family):
     if family == "sliding":
         config = transformers.MistralConfig(**LLAMA | {"num_hidden_layers": 2}, sliding_window=6)
         return transformers.MistralForCausalLM(config).eval()
-    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**GPT2, use_cache=family == "gpt2")).eval()
+    changes = {"use_cache": False, "n_layer": 0} if family == "no cache" else {}
+    return transformers.GPT2LMHeadModel(transformers.GPT2Config(**GPT2 | changes)).eval()
 
 
 @cache

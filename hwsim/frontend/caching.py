@@ -22,6 +22,7 @@ from hwsim.spec.sections import Granularity, Inputs
 
 _BATCH, _PAST = Axis("batch", 1, None), Axis("past", 0, None)
 _FLOAT_BITS = 32
+_Operand = tuple[Ref, int | None, float | None]
 
 
 class CacheLowering:
@@ -101,9 +102,7 @@ class _CachedProduct(LayerLowering):
         self.shape = list(shape_of(self.b))
         self.width, self.cache_name = self.shape[self.head_axis], f"{self.name}.cache"
 
-    def _activation(
-        self, node: Node, k_axes: tuple[int, ...], moves: Moves, channels: int = 0
-    ) -> tuple[Ref, int | None, float | None]:
+    def _activation(self, node: Node, k_axes: tuple[int, ...], moves: Moves, channels: int = 0) -> _Operand:
         if node is not self.b:
             return super()._activation(node, k_axes, moves, channels)
         own = self.spec
@@ -114,9 +113,10 @@ class _CachedProduct(LayerLowering):
         self.spec = own
         return operand
 
-    def _cached(self, node: Node, k_axes: tuple[int, ...], moves: Moves) -> tuple[Ref, int | None, float | None]:
+    def _cached(self, node: Node, k_axes: tuple[int, ...], moves: Moves) -> _Operand:
         builder, port, stored = self.builder, self.spec.inputs, self._stored_port()
         held: Inputs | None
+        operand: _Operand
         # Only this product reads the node, so its value can be replaced.
         if stored is not None:
             builder.values[node] = self._through(stored)

@@ -46,7 +46,8 @@ def extend_cache(step: Step, new: QTensor | Array, past: Sequence[Array], axis: 
     if not isinstance(new, QTensor):
         return joined(past[0], new)
     parts = [getattr(new, name) for name in PARTS]
-    stored, scale, zero = [*map(joined, past, parts), *parts[len(past) :]]
+    parts[: len(past)] = map(joined, past, parts)
+    stored, scale, zero = parts
     if len(past) == 2 and zero.ndim:
         zero = zero.flat[0]
     return QTensor.from_storage(stored, new.format, scale, zero, new.block, new.tensor_scale)
