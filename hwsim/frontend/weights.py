@@ -23,28 +23,29 @@ def quantize_weights(
 
     `bias_per_input` is each channel's bias over the input's scale, and broadcasts against the weights.
     """
-    rule, wide = spec.weights.rule, weights.astype(np.float64)
+    rule = spec.weights.rule
     if size := spec.weights.block_size:
-        groups = along_axis(wide.shape, k_axes[0], size)
+        groups = along_axis(weights.shape, k_axes[0], size)
         if isinstance(rule.format, BlockFormat):
-            return quantize_blocks(wide, rule.format, groups), 0
-        scale, zero = rule.for_range(*choose_ranges(wide, rule, groups))
-        return apply_scales(wide, rule.format, float32_scale(scale), zero, groups), 0
+            return quantize_blocks(weights, rule.format, groups), 0
+        scale, zero = rule.for_range(*choose_ranges(weights, rule, groups))
+        return apply_scales(weights, rule.format, float32_scale(scale), zero, groups), 0
     per_channel = spec.weights.granularity is Granularity.CHANNEL
-    block = tuple(n if axis - wide.ndim in k_axes else 1 for axis, n in enumerate(wide.shape)) if per_channel else None
-    low, high = choose_ranges(wide, rule, block)
+    channel = tuple(n if axis in k_axes else 1 for axis, n in enumerate(weights.shape, -weights.ndim))
+    low, high = choose_ranges(weights, rule, channel if per_channel else None)
     widened = 0
     if bias_per_input is not None and per_channel and not is_cast(rule.format):
         # BatchNorm leaves dead channels, whose bias outweighs all that their weights can add. At their own tiny
         # scale it would need more bits than any sum in the layer, so they take the widest live channel's.
         extent = np.maximum(-low, high)
         as_weight = np.abs(bias_per_input) / max(working_magnitude(spec.inputs.number_format), 1)
-        is_dead = as_weight > np.maximum(np.abs(wide).sum(k_axes, keepdims=True), _SMALL_BIAS * extent)
+        whole = np.abs(weights, dtype=np.float64).sum(k_axes, keepdims=True)
+        is_dead = as_weight > np.maximum(whole, _SMALL_BIAS * extent)
         wanted = np.maximum(np.max(extent, where=~is_dead, initial=0.0), as_weight / _LARGEST_BIAS)
         widens = is_dead & (wanted > extent)
         high, widened = np.where(widens, wanted, high), int(np.count_nonzero(widens))
     scale, zero = rule.for_range(low, high)
-    return apply_scales(wide, rule.format, float32_scale(scale), zero), widened
+    return apply_scales(weights, rule.format, float32_scale(scale), zero), widened
 
 
 def in_array_layout(weights: QTensor) -> QTensor:
