@@ -12,6 +12,7 @@ import hwsim
 from benchmarks.common import print_table
 from benchmarks.digits import training_digits
 from hwsim import compress
+from hwsim.arith.rounding import signed_range
 from hwsim.graph.tables import share
 from hwsim.models.zoo import load_builtin, load_digits
 
@@ -57,7 +58,8 @@ def worst_case_overflows(sim: hwsim.Simulation) -> int:
         weights = layer.weights.values if layer.weights.ndim == 4 else layer.weights.values.T[:, :, None, None]
         extremes = np.where(np.concatenate([weights > 0, weights < 0]), fmt.high, fmt.low)
         inputs = hwsim.QTensor(fmt.encode(extremes), fmt, zero_point=layer.inputs.zero_point.item())
-        total += sim.chip.conv2d(inputs, weights, layer.bias.reshape(-1, 1, 1)).overflows
+        bias = np.clip(layer.bias, *signed_range(sim.chip.spec.accumulator.bits))
+        total += sim.chip.conv2d(inputs, weights, bias.reshape(-1, 1, 1)).overflows + int((bias != layer.bias).sum())
     return total
 
 

@@ -118,3 +118,52 @@ def test_layer_norm_and_gelu_as_onnx_spells_them():
     sim = compiled(model, x, WIDE, "int8-only")
     assert [op.op for op in sim.report().off_array if op.place == "integer"][:2] == ["layer_norm", "gelu"]
     assert relative_error(sim(x), model(x)) < 2e-3
+
+
+def test_awkward_spellings_keep_their_meaning():
+    """One model with many outputs, since each export takes seconds. Calibration sees no padding."""
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers, self.table = nn.ModuleList(nn.Linear(6, 6) for _ in range(12)), nn.Embedding(2, 6)
+            self.gain, self.zeros = nn.Parameter(torch.rand(6) * 4), nn.Parameter(torch.zeros(6, 6))
+
+        def forward(self, x, mask):
+            y, gaps = [layer(x) for layer in self.layers], (1 - mask.float())[:, None]
+            centre = y[5].mean(-1, keepdim=True)
+            return {
+                "factor before a bias of zeros": (y[0] * self.gain + self.zeros).softmax(-1),
+                "computed bias": (y[1] + self.table(mask).tanh()).softmax(-1),
+                "bias after the mask": (y[2] * 0.1 + gaps * -1e4 + 0.1 * y[3]).softmax(-1),
+                "shallow mask": (y[4] * 0.1 + gaps * -30).softmax(-1),
+                "centred twice": (y[5] - centre) / ((y[5] - centre).pow(2).mean(-1, keepdim=True) + 1e-5).sqrt(),
+                "variance": (y[6] - y[6].mean(-1, keepdim=True)) / (y[6].var(-1, keepdim=True) + 1e-2).sqrt(),
+                "log_softmax": y[7].log_softmax(-1),
+                "selections": torch.maximum(y[8], y[9]).masked_fill(mask[:, None] == 0, 0.25).amax(1),
+                "integer mask": y[10] * mask[:, None],
+                "offset": (y[11].relu() + 1 + self.gain).softmax(-1),
+            }
+
+    model, x, mask = Model(), torch.randn(16, 6, 6), torch.ones(16, 6, dtype=torch.long)
+    sim = hwsim.compile(model, hwsim.accelerator("int8-only", WIDE), [(x, mask)])
+    mask[:, 4:] = 0
+    found, expected = sim(x, mask), model(x, mask)
+    assert {name: error for name in expected if (error := relative_error(found[name], expected[name])) > 4e-3} == {}
+    assert sim.report().float_ops == []
+
+
+def test_a_table_that_cannot_follow_its_function_is_noted():
+    sim = compiled(
+        Function(lambda m, x: (m.fc(x).relu() + 1e-3).rsqrt(), fc=nn.Linear(4, 4)),
+        torch.randn(32, 4),
+        None,
+        "int8-only",
+    )
+    assert "its table is off by up to" in sim.report().notes[0]
+
+
+def test_a_row_too_long_for_the_reciprocal_is_warned_of():
+    sim = compiled(nn.Sequential(nn.Linear(2, 5000), nn.Softmax(-1)), torch.randn(2, 2), {"nonlinear.method": "ibert"})
+    with pytest.warns(hwsim.HwsimWarning, match="raise nonlinear.reciprocal_bits"):
+        sim(torch.randn(1, 2))

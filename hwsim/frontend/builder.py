@@ -10,10 +10,11 @@ import torch
 from torch.fx import Node as FxNode
 from torch.fx.node import map_aggregate
 
+from hwsim.arith.arrays import Array
 from hwsim.engine.accelerator import backend_named
 from hwsim.engine.grid import Grid
 from hwsim.errors import DataError, ModelError
-from hwsim.formats import IntegerFormat
+from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import is_cast
 from hwsim.frontend import imported
@@ -126,7 +127,7 @@ class Builder:
         if (node, grid) not in self._converted:
             ref: Any
             if own is None and node in self.network.constants and self.plan.is_used:
-                ref = grid.tensor(backend_named("vector").quantize(self.plain(node), grid)[0])
+                ref = self.constant(self.plain(node), grid)
             elif own is None:
                 is_known_ahead = self.plan.is_used and node not in self.plan.from_input
                 place = Place.LAYOUT if is_known_ahead else Place.CONVERSION
@@ -137,6 +138,10 @@ class Builder:
                 )
             self._converted[node, grid] = Value(ref, grid)
         return self._converted[node, grid]
+
+    @staticmethod
+    def constant(values: Array, grid: Grid) -> QTensor:
+        return grid.tensor(backend_named("vector").quantize(values.astype(np.float32, copy=False), grid)[0])
 
     def layer_kind(self, node: FxNode) -> str:
         if kind(node) in CONVOLUTIONS:

@@ -106,7 +106,9 @@ class Lowering:
         if value is None or value.grid is None:
             return None
         if (bounds := ops.clamp_bounds(node)) is not None:
-            if any(_is_epsilon(bound or 0, value.grid) for bound in bounds) or not value.grid.meets(*bounds):
+            if any(self._needs_float(node, bound or 0, value.grid) for bound in bounds) or not value.grid.meets(
+                *bounds
+            ):
                 return None
             grid = value.grid.clamped(*bounds)
             if grid == value.grid:  # It has joined an output stage.
@@ -124,6 +126,11 @@ class Lowering:
             return self._average(node, value.ref, Place.INTEGER, target)
         return None
 
+    def _needs_float(self, node: Node, constant: float, grid: Grid) -> bool:
+        """Too small for the grid, yet not 0: it is there to keep a logarithm or a division finite."""
+        spec = self.builder.spec.for_layer(self.builder.names.within(node, kind(node)), "")
+        return 0 < abs(constant) < grid.unit and spec.nonlinear.allow_float
+
     def _affine(self, node: Node) -> Value | None:
         """A tensor of codes times a constant, plus a constant."""
         parts = affine_parts(self.network, node)
@@ -138,11 +145,11 @@ class Lowering:
                 self.values[x], grid=grid, ref=self._emit(node, "relabel", Place.LAYOUT, self.values[x].ref, grid).ref
             )
         target = self._output_grid(node)
-        if target is None or (offset.ndim == 0 and _is_epsilon(float(offset), target)):
+        if target is None or (offset.ndim == 0 and self._needs_float(node, float(offset), target)):
             return None
         user = ops.only_consumer(node)
         following = affine_parts(self.network, user) if user and len(node.users) == 1 else None
-        if user and following and following[2].ndim and self._output_grid(user):
+        if user and following and following[2].ndim and not self.plan.takes(user) and self._output_grid(user):
             self._merged[node] = x, factor, offset
             return self.values[x]
         return self._emit(
@@ -182,7 +189,8 @@ class Lowering:
         if (seen := self.builder.seen) is None or node not in seen:
             return False
         if user in self.plan.arithmetic:
-            return bool(seen[node].low > MASK_LEVEL)
+            may_be_a_mask = node in self.plan.from_input - self.plan.computed and ops.feeds_softmax(user)
+            return bool(seen[node].low > MASK_LEVEL) and not may_be_a_mask
         return not self.builder.is_imported and any(kind(other) in ops.PRODUCTS for other in node.users)
 
     def _concatenation(self, node: Node) -> Value | None:
@@ -243,11 +251,6 @@ class Lowering:
             raise unsupported(node)
         function = "cast" if name in ("_to_copy", "scalar_tensor") else name
         return self._emit(node, "plain", place, function, dtype, *args)
-
-
-def _is_epsilon(constant: float, grid: Grid) -> bool:
-    """Too small for the grid, yet not 0: it is there to keep a logarithm or a division finite."""
-    return 0 < abs(constant) < grid.unit
 
 
 def _not_empty(tensors: Any) -> list[Node]:

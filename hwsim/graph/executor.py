@@ -12,7 +12,7 @@ from hwsim.engine.backend import Backend
 from hwsim.engine.output import checked_first_sample
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
-from hwsim.graph import cache, elementwise, encoding, nonlinear, plain, pooling
+from hwsim.graph import cache, elementwise, encoding, nonlinear, plain, pooling, selection
 from hwsim.graph.batches import checked_inputs, join, sample_count, split
 from hwsim.graph.float_steps import check_float_steps
 from hwsim.graph.layer import run_layer
@@ -54,6 +54,10 @@ OPS: dict[str, Callable[..., Any]] = {
     "multiply": nonlinear.multiply,
     "add_to_scores": nonlinear.add_to_scores,
     "mask_scores": nonlinear.mask_scores,
+    "extreme": selection.extreme,
+    "select_codes": selection.select,
+    "choose": selection.choose,
+    "whole_numbers": selection.whole_numbers,
     "plain": plain.plain,
     "scalar": plain.scalar,
     "size": plain.size,

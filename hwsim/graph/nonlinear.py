@@ -1,6 +1,7 @@
 """Softmax, norms, activation functions and products of two tensors, on codes."""
 
 import math
+import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -12,11 +13,12 @@ from hwsim.engine.grid import Grid
 from hwsim.engine.nonlinear import settings
 from hwsim.engine.nonlinear.units import Settings, Unit
 from hwsim.engine.slow import ReferenceBackend
-from hwsim.errors import DataError, SpecError
+from hwsim.errors import DataError, HwsimWarning, SpecError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.graph.elementwise import combine, unit_of
 from hwsim.graph.step import Step
 
+_LEAST_RECIPROCAL_BITS = 4
 MASK_LEVEL = -4096.0
 """A number that is added to a score, and is no greater than this, removes it."""
 
@@ -55,6 +57,14 @@ def softmax(step: Step, x: QTensor, axis: int, has_mask: bool, grid: Grid) -> QT
     def program(source: Grid) -> Settings:
         return settings.softmax(step.spec.nonlinear, source, grid, has_mask, step.backend.function)
 
+    unit = step.spec.nonlinear
+    if x.shape[axis] << unit.value_bits + _LEAST_RECIPROCAL_BITS > 1 << unit.reciprocal_bits:
+        warnings.warn(
+            f"{step.name}: the reciprocal of a flat row of {x.shape[axis]:,} scores keeps under "
+            f"{_LEAST_RECIPROCAL_BITS} bits; raise nonlinear.reciprocal_bits, or lower nonlinear.value_bits",
+            HwsimWarning,
+            stacklevel=1,
+        )
     stored, step.clipped = _unit(step, x, grid, program)(np.moveaxis(x.stored, axis, -1))
     return grid.tensor(np.moveaxis(stored, -1, axis))
 
@@ -85,13 +95,15 @@ def multiply(step: Step, x: QTensor, y: QTensor, grid: Grid) -> QTensor:
     return combine(step, [Term(product, 0, unit_of(x) * unit_of(y) / grid.unit)], 0.0, grid)
 
 
-def add_to_scores(step: Step, x: QTensor, addend: Array, has_mask: bool, grid: Grid) -> QTensor:
-    """Attention's scores plus a bias or a mask, which is first rounded to the grid."""
-    if np.isnan(addend).any():
-        raise DataError("the mask holds NaN")
-    is_kept = addend > MASK_LEVEL
-    steps, step.clipped = step.backend.quantize(np.where(is_kept, addend, 0).astype(np.float32), grid)
-    terms = [Term(x.stored, x.zero_point.item(), unit_of(x) / grid.unit), Term(steps, 0, 1.0)]
+def add_to_scores(step: Step, x: QTensor, addend: QTensor | Array, has_mask: bool, grid: Grid) -> QTensor:
+    """Attention's scores plus other codes, or plus a bias or a mask, which is first rounded to the grid's steps."""
+    is_kept: Array = np.ones((), bool)
+    if not isinstance(addend, QTensor):
+        if np.isnan(addend).any():
+            raise DataError("the mask holds NaN")
+        is_kept, wide = np.asarray(addend > MASK_LEVEL), Grid.whole(IntegerFormat(32), grid.scale)
+        addend = wide.tensor(step.backend.quantize(np.where(is_kept, addend, 0).astype(np.float32), wide)[0])
+    terms = [Term(one.stored, one.zero_point.item(), unit_of(one) / grid.unit) for one in (x, addend)]
     if has_mask:
         is_kept = is_kept & (x.stored != settings.MASKED)
         terms[0] = terms[0]._replace(x=np.where(is_kept, x.stored, 0))

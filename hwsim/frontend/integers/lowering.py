@@ -7,15 +7,18 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from hwsim.arith.arrays import Array
 from hwsim.engine.grid import Grid
-from hwsim.engine.nonlinear.settings import INPUT_BITS, inputs_of
+from hwsim.engine.nonlinear.settings import INPUT_BITS, inputs_of, table_activation
+from hwsim.engine.nonlinear.units import Unit
 from hwsim.errors import ModelError
 from hwsim.formats import IntegerFormat
 from hwsim.frontend.builder import Builder, Value, chain
 from hwsim.frontend.integers.norms import Norm
+from hwsim.frontend.integers.plan import EXTREMES
 from hwsim.frontend.integers.pointwise import Pointwise
 from hwsim.frontend.integers.scores import Masking
-from hwsim.frontend.operators import MOVE_NAMES, arguments, is_float, kind
+from hwsim.frontend.operators import MOVE_NAMES, arguments, feeds_softmax, is_float, kind
 from hwsim.graph.nonlinear import MASK_LEVEL
 from hwsim.graph.program import Place
 from hwsim.spec import Spec
@@ -24,6 +27,9 @@ from hwsim.spec.nonlinear import Approximation
 
 _SCORES = IntegerFormat(INPUT_BITS)
 _PRODUCT_BITS = 31
+_NOTABLE_ERROR = 0.02
+# A score this far below another has an exponential of 0 in any unit.
+_VANISHING = 24
 
 
 class UnitLowering:
@@ -41,6 +47,8 @@ class UnitLowering:
             return self._softmax(node)
         if node in plan.maskings:
             return self._masking(node, plan.maskings[node])
+        if node in plan.arithmetic and any(map(self.builder.grid_of, node.all_input_nodes)):
+            return self._selection(node)
         if node in plan.tables:
             table = self._operand(node.all_input_nodes[0], *self._named(node, kind(node)))
             settings = self.builder.plain(list(arguments(node).values())[1:])
@@ -53,11 +61,31 @@ class UnitLowering:
     def product(self, node: Node) -> Value | None:
         """Of two tensors, one of which at least is codes already."""
         terms: Any = node.args[:2]
-        if node not in self.plan.arithmetic or kind(node) != "mul" or not all(map(is_float, terms)):
+        if node not in self.plan.arithmetic or kind(node) != "mul" or not all(_is_tensor(x) for x in terms):
             return None
         name, spec = self._named(node, "mul")
         x, y = (self._operand(term, name, spec, _PRODUCT_BITS).ref for term in terms)
         return self._emit("multiply", name, x, y, grid=self._target(node, name, spec))
+
+    def _selection(self, node: Node) -> Value | None:
+        builder, function = self.builder, kind(node)
+        (name, spec), args = self._named(node, function), list[Any](arguments(node).values())
+        if function in EXTREMES:
+            x = builder.values[args[0]]
+            ref = builder.emit("extreme", name, Place.INTEGER, x.ref, function, *builder.plain(args[1:]))
+            return replace(x, ref=ref) if is_float(node) else Value(ref)
+        if function not in ("where", "maximum", "minimum") or feeds_softmax(node):
+            return None
+        target, sides = self._target(node, name, spec), args[-2:]
+        if not all(is_float(x) or not isinstance(x, Node) for x in sides):
+            return None
+        on_target = [
+            builder.on_grid(x, target, name).ref if isinstance(x, Node) else builder.constant(np.array(x), target)
+            for x in sides
+        ]
+        if function == "where":
+            return self._emit("select_codes", name, builder.plain(args[0]), *on_target, grid=target)
+        return self._emit("choose", name, function, *on_target, grid=target)
 
     def _named(self, node: Node, label: str) -> tuple[str, Spec]:
         name = self.builder.names.within(node, label)
@@ -69,6 +97,9 @@ class UnitLowering:
     def _operand(self, node: Node, name: str, spec: Spec, most_bits: int = 32) -> Value:
         """As codes of at most so many bits."""
         own, outputs = self.builder.grid_of(node), spec.outputs
+        if not is_float(node):
+            grid = Grid.whole(IntegerFormat(most_bits), 1)
+            return Value(self.builder.emit("whole_numbers", name, Place.LAYOUT, self.builder.plain(node), grid), grid)
         if own is not None and own.format.bits <= most_bits:
             return self.builder.values[node]
         if own is not None or outputs.number_format.bits > most_bits:
@@ -102,7 +133,23 @@ class UnitLowering:
             raise ModelError(f"{name} is NaN for every input")
         # Outside its domain, as for the root of a negative number, it keeps the value at the domain's edge.
         edges = defined[np.searchsorted(defined, np.arange(len(exact))).clip(max=len(defined) - 1)]
+        self._note_coarse_table(name, spec, exact[edges], x.grid, target)
         return self._emit("look_up", name, x.ref, exact[edges], grid=target)
+
+    def _note_coarse_table(self, name: str, spec: Spec, exact: Array, source: Grid, target: Grid) -> None:
+        """Even spacing cannot follow a pole or a step."""
+        codes = np.arange(source.low, source.high + 1)
+        found = Unit(table_activation(spec.nonlinear, exact, source, target), source, target)(
+            codes.astype(source.dtype)
+        )[0]
+        wanted = np.clip(
+            exact[codes - source.format.low] / np.float64(target.unit) + target.zero_point, target.low, target.high
+        )
+        if (error := np.abs(found - wanted).max()) > max(_NOTABLE_ERROR * np.ptp(wanted), 1):
+            self.builder.notes.append(
+                f"{name}: its table is off by up to {error * target.unit:.3g}, in a range of "
+                f"{np.ptp(wanted) * target.unit:.3g}; raise nonlinear.entries"
+            )
 
     def _softmax(self, node: Node) -> Value:
         name, spec = self._named(node, "softmax")
@@ -113,7 +160,12 @@ class UnitLowering:
         builder, (name, spec) = self.builder, self._named(node, "mask")
         if masking.other is None:
             return builder.values[masking.scores]
-        x, other = self._operand(masking.scores, name, spec, INPUT_BITS), builder.plain(masking.other)
+        x = self._operand(masking.scores, name, spec, INPUT_BITS)
+        other: Any = masking.other
+        if other in self.plan.computed:
+            other = self._operand(other, name, spec).ref
+        else:
+            other = builder.plain(other) if isinstance(other, Node) else np.array(other, np.float32)
         assert x.grid is not None
         own = max(x.grid.high - x.grid.zero_point, x.grid.zero_point - x.grid.low - 1)
         if masking.kept_if is not None and own <= _SCORES.high:
@@ -127,8 +179,14 @@ class UnitLowering:
         reach = 2 * own * x.grid.unit  # Without calibration, there is room for a bias as large as the scores.
         if builder.seen is not None:
             reach = max(reach / 2, builder.seen[node].extent(MASK_LEVEL / 2) * spec.outputs.headroom)
+        if masking.other in self.plan.masks:  # Calibration may never have seen it mask anything.
+            reach = max(reach, own * x.grid.unit + _VANISHING)
         grid = _scores(float(np.float32(reach / _SCORES.high)))
         return replace(self._emit("add_to_scores", name, x.ref, other, x.has_mask, grid=grid), has_mask=True)
+
+
+def _is_tensor(x: Any) -> bool:
+    return isinstance(x, Node) and isinstance(x.meta.get("val"), torch.Tensor)
 
 
 def _scores(unit: float) -> Grid:

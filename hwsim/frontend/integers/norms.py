@@ -1,5 +1,6 @@
 """Finding LayerNorm and RMSNorm, whether they are one operator or spelled out."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -48,13 +49,19 @@ def _operator(network: Network, node: Node) -> Norm | None:
     return Norm(given["input"], (node,), len(given["normalized_shape"]), True, given["eps"], *parts)
 
 
-def _last_axes(mean: Any) -> int:
-    """How many last axes a mean is over; 0 for any other node."""
-    if kind(mean) != "mean" or not arguments(mean).get("keepdim"):
+def _last_axes(total: Any, name: str = "mean") -> int:
+    """How many last axes a mean or a sum is over; 0 for any other node."""
+    if kind(total) != name or not arguments(total).get("keepdim"):
         return 0
-    rank = len(shape_of(mean))
-    axes = sorted(axis % rank for axis in arguments(mean)["dim"] or ())
+    rank = len(shape_of(total))
+    axes = sorted(axis % rank for axis in arguments(total)["dim"] or ())
     return len(axes) if axes == list(range(rank - len(axes), rank)) else 0
+
+
+def _centred(x: Any, axes: int) -> Node | None:
+    """The tensor of which x is the distance from its mean."""
+    is_centred = kind(x) == "sub" and not x.kwargs and _last_axes(x.args[1]) == axes and x.args[1].args[0] is x.args[0]
+    return x.args[0] if is_centred else None
 
 
 def _is_power(network: Network, node: Any, exponent: float) -> bool:
@@ -64,29 +71,35 @@ def _is_power(network: Network, node: Any, exponent: float) -> bool:
     return not isinstance(given, Node) and bool((torch.as_tensor(given) == exponent).all())
 
 
-def _spelled_out(network: Network, mean: Node) -> Norm | None:
-    """x / √(mean(x²) + ε), where x may be a tensor less its own mean."""
-    square: Any = mean.args[0] if (axes := _last_axes(mean)) else None
-    if not _is_power(network, square, 2) or only_consumer(square) is not mean:
+def _spelled_out(network: Network, total: Node) -> Norm | None:
+    """x / √(a·Σx² + ε), where x may be a tensor less its own mean, which the model may work out twice."""
+    square: Any = total.args[0] if (axes := _last_axes(total) or _last_axes(total, "sum")) else None
+    if not _is_power(network, square, 2) or only_consumer(square) is not total:
         return None
-    x, nodes, epsilon = square.args[0], list[Any]([square, mean]), 0.0
-    user: Any = only_consumer(mean)
-    if user and (parts := affine_parts(network, user)) and parts[2].numel() == 1 and (parts[1] == 1).all():
-        nodes.append(user)
-        epsilon, user = float(parts[2]), only_consumer(user)
-    last: Any = user and only_consumer(user)
-    if user is None or last is None or epsilon < 0 or len(shape_of(last)) != len(shape_of(x)):
+    x, nodes, epsilon = square.args[0], {square, total}, 0.0
+    share = 1.0 if kind(total) == "mean" else float(math.prod(shape_of(x)[-axes:]))
+    if kind(total) == "sum" and not all(isinstance(n, int) for n in x.meta["val"].shape[-axes:]):
         return None
-    multiplies = _is_power(network, user, -0.5) and kind(last) == "mul" and set(last.args) == {x, user}
-    divides = _is_power(network, user, 0.5) and kind(last) == "div" and last.args == (x, user) and not last.kwargs
-    if not (multiplies or divides):
+    root: Any = only_consumer(total)
+    while root and (parts := affine_parts(network, root)) and parts[1].numel() == parts[2].numel() == 1:
+        nodes.add(root)
+        share, epsilon, root = share * float(parts[1]), epsilon * float(parts[1]) + float(parts[2]), only_consumer(root)
+    last: Any = root and only_consumer(root)
+    if last is None or epsilon < 0 or share <= 0 or last.kwargs or len(last.all_input_nodes) != 2:
         return None
-    nodes += [user, last]
-    if kind(x) == "sub" and not x.kwargs and set(consumers(x)) <= set(nodes):
-        source, centre = list[Any](x.args[:2])
-        if _last_axes(centre) == axes and centre.args[0] is source and only_consumer(centre) is x:
-            return Norm(source, (centre, x, *nodes), axes, True, epsilon)
-    return Norm(x, tuple(nodes), axes, False, epsilon)
+    [scaled] = (one for one in last.all_input_nodes if one is not root)
+    multiplies = _is_power(network, root, -0.5) and kind(last) == "mul"
+    if not (multiplies or (_is_power(network, root, 0.5) and kind(last) == "div" and last.args[1] is root)):
+        return None
+    if shape_of(last) != shape_of(x):
+        return None
+    nodes |= {root, last}
+    settings = epsilon / share, _ONE / math.sqrt(share)
+    if (source := _centred(x, axes)) is not None and source is _centred(scaled, axes):
+        whole = nodes | {x, scaled, x.args[1], scaled.args[1]}
+        if all(set(consumers(one)) <= whole for one in whole - {last}):
+            return Norm(source, tuple(sorted(whole)), axes, True, *settings)
+    return Norm(x, tuple(sorted(nodes)), axes, False, *settings) if scaled is x else None
 
 
 def _with_affine(network: Network, norm: Norm) -> Norm:

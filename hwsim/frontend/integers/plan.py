@@ -15,6 +15,11 @@ from hwsim.frontend.operators import is_float, kind
 from hwsim.spec import Spec
 
 _LOOK_UPS = ("embedding", "index", "index_select", "gather")
+EXTREMES = ("amax", "amin", "argmax", "argmin")
+_ARITHMETIC = {"add", "sub", "mul", "neg", "cat", "where", "maximum", "minimum", *EXTREMES}
+_MASK_BUILDING = (_ARITHMETIC | ops.CLAMPS | set(ops.MOVE_NAMES) | {"_to_copy", "constant_pad_nd", "slice_scatter"}) - {
+    "embedding"
+}
 
 
 class Plan:
@@ -30,6 +35,8 @@ class Plan:
         """Floats that serve only as what is added to scores."""
         self.arithmetic: set[Node] = set()
         """Sums, products and the like, which take codes even if an operand has to be quantized for them."""
+        self.computed: set[Node] = set()
+        """What follows from the inputs in ways that no mask does."""
         self.tables: set[Node] = set()
         """Look-ups in a constant, which is stored as codes."""
         self.is_used = spec.nonlinear.is_integer or any("nonlinear.method" in dict(x.settings) for x in spec.layers)
@@ -55,12 +62,22 @@ class Plan:
                 found.add(node)
         return found
 
+    def takes(self, node: Node) -> bool:
+        return node in self.functions or node in self.inner or node in self.maskings
+
+    def _is_no_mask(self, node: Node) -> bool:
+        if node not in self.from_input or node.op == "placeholder" or not is_float(node):
+            return False
+        is_square = kind(node) == "mul" and node.args[0] is node.args[1]
+        is_look_up = kind(node) in _LOOK_UPS and node.args[0] in self.network.constants
+        return is_square or is_look_up or kind(node) not in _MASK_BUILDING
+
     def _is_integer(self, node: Node, label: str) -> bool:
         return self.spec.for_layer(f"{module_path(node)}.{label}".lstrip("."), "").nonlinear.is_integer
 
     def _fill(self) -> None:
         network, nodes = self.network, [node for node in self.network.graph.nodes if node in self.from_input]
-        computed = self._following(lambda node: kind(node) in ops.PRODUCTS and node in self.from_input)
+        self.computed = computed = self._following(self._is_no_mask)
         self.softmaxes = {node for node in nodes if kind(node) in ops.SOFTMAXES and self._is_integer(node, "softmax")}
         for node in self.softmaxes:
             self.maskings |= find_maskings(network, node, computed)
@@ -80,10 +97,10 @@ class Plan:
             claim(norm)
         for function in [*find_pointwise(network, free)]:
             claim(function)
-        for node in filter(is_float, free):
+        for node in (x for x in free if is_float(x) or kind(x) in EXTREMES):
             if kind(node) in _LOOK_UPS and node.args[0] in network.constants and self._is_integer(node, kind(node)):
                 self.tables.add(node)
-            elif kind(node) in ("add", "sub", "mul", "neg", "cat") and self._is_integer(node, kind(node)):
+            elif kind(node) in _ARITHMETIC and self._is_integer(node, kind(node)):
                 self.arithmetic.add(node)
 
     def _is_added_by(self, node: Node, user: Node) -> bool:

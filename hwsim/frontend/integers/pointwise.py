@@ -89,11 +89,13 @@ def _operands(network: Network, node: Node) -> list[Node]:
 
 
 def _needs_a_table(network: Network, node: Node) -> bool:
+    if not is_float(node):
+        return False
     if kind(node) == "mul":
         return all(isinstance(network.resolved(x), Node) for x in node.args)
     if kind(node) == "div":
         return isinstance(network.resolved(node.args[1]), Node) or bool(node.kwargs.get("rounding_mode"))
-    return is_float(node) and kind(node) not in ("add", "sub", "neg") and ops.clamp_bounds(node) is None
+    return kind(node) not in ("add", "sub", "neg") and ops.clamp_bounds(node) is None
 
 
 def _ancestors(node: Node, operands: dict[Node, list[Node]], taken: set[Node]) -> set[Node]:

@@ -22,19 +22,24 @@ class Masking(NamedTuple):
 
 
 def find_maskings(network: Network, softmax: Node, computed: Collection[Node]) -> dict[Node, Masking]:
-    """`computed` holds the layers and all that follows from them."""
-    found = {}
-    node: Any = softmax.args[0]
-    while len(ops.consumers(node)) == 1:
-        if step := _masking(network, node, computed):
-            found[node], node = step, step.scores
-        elif kind(node) in ops.RESHAPES:
-            node = node.args[0]
-        elif (parts := affine_parts(network, node)) and parts[1].ndim == 0 and parts[1] > 0 and not parts[2].any():
-            node = parts[0]
-        else:
-            break
-    return found
+    """`computed` holds the layers and all else that is no mask."""
+    return _on_the_way(network, softmax.args[0], computed)
+
+
+def _on_the_way(network: Network, node: Any, computed: Collection[Node]) -> dict[Node, Masking]:
+    if len(ops.consumers(node)) != 1:
+        return {}
+    if step := _masking(network, node, computed):
+        return {node: step} | _on_the_way(network, step.scores, computed)
+    if kind(node) in ops.RESHAPES:
+        return _on_the_way(network, node.args[0], computed)
+    if (parts := affine_parts(network, node)) and parts[1].ndim == 0 and parts[1] > 0 and not parts[2].any():
+        return _on_the_way(network, parts[0], computed)
+    if kind(node) == "add" and not node.kwargs:  # A bias that the model computes may come after the mask.
+        for scores, other in (node.args[:2], node.args[1::-1]):
+            if isinstance(scores, Node) and (earlier := _on_the_way(network, scores, computed)):
+                return {node: Masking(scores, other)} | earlier
+    return {}
 
 
 def _removes(network: Network, argument: Any) -> bool:
@@ -55,8 +60,8 @@ def _masking(network: Network, node: Node, computed: Collection[Node]) -> Maskin
         return Masking(args[0]) if _removes(network, bounds[0]) and bounds[1] is None else None
     elif name in ("add", "maximum") and not node.kwargs:
         for scores, other in (args[:2], args[1::-1]):
-            if scores in computed and other not in computed and isinstance(other, Node):
+            if scores in computed and other not in computed:
                 if name == "add":
-                    return Masking(scores, other) if ops.is_float(other) else None
+                    return Masking(scores, other) if ops.is_float(other) or not isinstance(other, Node) else None
                 return Masking(scores) if _removes(network, other) else None
     return None
