@@ -1,4 +1,4 @@
-"""A language model on int8 with a scale for each token: speed beside torch float32, and the memory of compiling."""
+"""A language model on `int8-llm`: speed beside torch float32, and the memory of compiling."""
 
 import argparse
 import inspect
@@ -29,8 +29,7 @@ def text(model: Any, length: int) -> torch.Tensor:
 
 
 def compiled(model: Any) -> Any:
-    chip = hwsim.accelerator("int8", {"inputs.dynamic": True, "inputs.granularity": "token"})
-    return hwsim.compile(model, chip, example=text(model, 32))
+    return hwsim.compile(model, "int8-llm", [text(model, PROMPT_TOKENS)])
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from hwsim.models.zoo import load_builtin, load_digits
 from tests.torch_ao import calibrated, changed_weights, converted_by_fx, engine, followed, qat_config, trained_by_fx
 
 PHOTOS, FOLLOWED_PHOTOS, TRAINING_STEPS = 100, 16, 20
-PRESETS = {"qnnpack": "qnnpack", "fbgemm": "fbgemm", "x86": "fbgemm"}
+PRESETS = {"qnnpack": "qnnpack", "fbgemm": "fbgemm", "x86": "x86"}
 PARTS = {"convolution": "conv", "normalization": "bn"}
 
 

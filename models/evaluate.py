@@ -60,7 +60,7 @@ def logits_of(output: Any) -> Array:
             output = output[0]
         else:
             raise ModelError(f"the model returns {type(output).__name__}, with no tensor of logits in it")
-    return output.detach().float().numpy()
+    return (output.dequantize() if output.is_quantized else output).detach().float().numpy()
 
 
 def classes_of(logits: Array, count: int, labels: Array | None) -> Array | None:

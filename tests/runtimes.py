@@ -15,7 +15,7 @@ from torch.nn import functional
 import hwsim
 from hwsim.frontend.quantizers import dequantize_per_channel, dequantize_per_tensor, on_grid
 
-PRESETS = ("qnnpack", "fbgemm", "onnxruntime")
+PRESETS = ("qnnpack", "fbgemm", "x86", "onnxruntime")
 OPERATIONS = ("conv", "conv_per_channel", "linear", "linear_per_channel", "quantize", "add", "cat", "pool", "windows")
 WINDOW = ((3, 2), (2, 2))
 f32 = np.float32
@@ -221,20 +221,18 @@ def in_runtime(name, case):
 
 
 def survey(rounds):
-    """Outputs that differ between each preset and its runtime; torch's x86 engine is held against `fbgemm`."""
+    """Outputs that differ between each preset and its runtime."""
     for preset in PRESETS:
         for operation in OPERATIONS:
-            runtimes, total = [preset, *["x86"] * (preset == "fbgemm")], 0
-            wrong = dict.fromkeys(runtimes, 0)
+            wrong = total = 0
             for seed in range(rounds):
                 case = for_preset(preset, draw(operation, np.random.default_rng(seed), size=4))
                 if preset == "onnxruntime" and operation.startswith("linear") and seed % 2:
                     case.constants["bias_codes"][:] = 0  # For QLinearMatMul.
                 codes = in_hwsim(preset, case)
                 total += codes.size
-                for name in runtimes:
-                    wrong[name] += int(np.count_nonzero(codes != in_runtime(name, case)))
-            print(f"{operation}, of {total:,} outputs: {wrong}", flush=True)
+                wrong += int(np.count_nonzero(codes != in_runtime(preset, case)))
+            print(f"{preset}, {operation}: {wrong:,} of {total:,} outputs", flush=True)
 
 
 if __name__ == "__main__":

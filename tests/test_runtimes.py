@@ -47,6 +47,7 @@ RECORDED = {
         "pool": 0xA0242EE5,
         "windows": 0x46DE9CE2,
     },
+    "x86": {"conv_per_channel": 0x185AA37A},
     "onnxruntime": {
         "conv_per_channel": 0x35586CC5,
         "linear": 0x2CF143B6,
@@ -71,7 +72,7 @@ def simulated(preset, operation):
 def test_a_preset_gives_its_runtimes_codes(preset, operation):
     case, _, codes = simulated(preset, operation)
     assert zlib.crc32(codes.astype(np.uint8).tobytes()) == RECORDED[preset][operation]
-    if platform.machine() != "x86_64":
+    if platform.machine() != "x86_64" or (preset == "x86" and not torch.cpu._is_vnni_supported()):
         return
     if preset == "onnxruntime":
         pytest.importorskip("onnxruntime")
@@ -88,7 +89,7 @@ def test_equal_scales_by_channel_are_not_taken_for_one_scale():
     np.testing.assert_array_equal(codes, runtimes.in_torch("fbgemm", by_channel))
 
 
-@pytest.mark.parametrize("key", [("qnnpack", "linear"), ("fbgemm", "linear"), ("fbgemm", "conv_per_channel")])
+@pytest.mark.parametrize("key", [("qnnpack", "linear"), ("fbgemm", "linear"), ("x86", "conv_per_channel")])
 def test_exports_and_saved_programs_give_the_same_codes(key, tmp_path):
     case, sim, codes = simulated(*key)
     inputs = runtimes.float_inputs(case)

@@ -57,10 +57,11 @@ def compare(
     settings: Settings = None,
     data: options.Data = None,
     calibration: options.Calibration = None,
-    calibration_limit: options.CalibrationLimit = 512,
+    calibration_limit: options.CalibrationLimit = None,
     image_size: options.ImageSize = 224,
     plugins: Plugins = None,
     as_json: Json = False,
+    methods: options.Methods = None,
 ) -> None:
     """Compare measured with simulated outputs: where they first differ, by how much, and why."""
     reading = options.reading_of(locals())
@@ -91,7 +92,16 @@ def compare(
         layer_dumps = [dump for dump in found.dumps if isinstance(dump.case, Case)]
         if not layer_dumps and found.dumps:
             raise OperandError("--model feeds back layers on the array, and these dumps are of operations beside it")
-        request = Request(model, hw, overrides(settings), data, calibration, calibration_limit, image_size)
+        request = Request(
+            model,
+            hw,
+            overrides(settings),
+            data,
+            calibration,
+            calibration_limit,
+            image_size,
+            methods=tuple(methods or ()),
+        )
         with contextlib.redirect_stdout(sys.stderr):
             sim, _, samples = prepare(request)
             feedback = feed_back(sim, samples, (dump.read(reading) for dump in layer_dumps))

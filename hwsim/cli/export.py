@@ -56,11 +56,12 @@ def export(
     byte_order: Annotated[str, typer.Option(metavar="little|big", help="Of raw files.")] = "little",
     adc_codes: Annotated[bool, typer.Option("--adc-codes", help="Of analog layers, with their ideal sums.")] = False,
     force: options.Force = False,
-    calibration_limit: options.CalibrationLimit = 512,
+    calibration_limit: options.CalibrationLimit = None,
     image_size: options.ImageSize = 224,
     save: options.Save = None,
     plugins: Plugins = None,
     as_json: Json = False,
+    methods: options.Methods = None,
 ) -> None:
     """Write golden vectors for a test bench: a model's layers and integer operations, or directed ones for a spec."""
     from hwsim.files import refuse_to_overwrite
@@ -92,7 +93,9 @@ def export(
     else:
         from hwsim.cli.preparation import Request, traced_nodes
 
-        request = Request(model, hw, changes, data, calibration, calibration_limit, image_size)
+        request = Request(
+            model, hw, changes, data, calibration, calibration_limit, image_size, methods=tuple(methods or ())
+        )
         sim, names, traces = traced_nodes(request, layers, samples, with_units=True)
         workloads = (Operation.from_trace(x) if isinstance(x, OpTrace) else Workload.from_trace(x) for x in traces)
         has_layers = any(node.name in names for node in sim.program.layers)

@@ -32,7 +32,13 @@ Calibration = Annotated[
     str | None, typer.Option("--calibration", metavar="PATH", help="Samples to choose scales on, in the same forms.")
 ]
 CalibrationLimit = Annotated[
-    int, typer.Option("--calibration-limit", min=1, metavar="N", help="Calibrate on at most N samples.")
+    int | None,
+    typer.Option(
+        "--calibration-limit",
+        min=1,
+        metavar="N",
+        help="Calibrate on at most N samples: 512, or 16 windows, unless given.",
+    ),
 ]
 Methods = Annotated[
     list[str] | None,

@@ -21,6 +21,8 @@ from hwsim.engine.accelerator import accelerator
 from hwsim.errors import DataError, HwsimWarning, OperandError
 from hwsim.frontend.causal import is_causal
 from hwsim.frontend.compiler import CALIBRATION_BATCH
+from hwsim.frontend.importers.ao import from_torch_ao
+from hwsim.frontend.importers.ao.fake import is_fake_quantizer
 from hwsim.frontend.simulation import Simulation, load
 from hwsim.graph.cache import has_cache
 from hwsim.graph.storage import is_program
@@ -119,7 +121,9 @@ def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Datas
         "class_names": model.class_names and list(model.class_names),
     }
     sim.program.metadata.update(about_data, builtin=request.model if request.model in BUILTIN else None)
-    return sim, model.module, data
+    # A fake-quantizer whose observer is still on would move its scale as the float model is scored.
+    is_fake = any(map(is_fake_quantizer, model.module.modules()))
+    return sim, from_torch_ao(model.module) if is_fake else model.module, data
 
 
 def traced(

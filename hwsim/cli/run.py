@@ -25,10 +25,7 @@ def run(
     limit: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Run only the first N samples, or windows of a text.")
     ] = None,
-    calibration_limit: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Calibrate on at most N samples: 512, or 16 windows, unless given."),
-    ] = None,
+    calibration_limit: options.CalibrationLimit = None,
     batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")] = 16,
     image_size: options.ImageSize = 224,
     threads: Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")] = None,

@@ -34,10 +34,11 @@ def trace(
     calibration: options.Calibration = None,
     sample: Annotated[int, typer.Option(min=0, metavar="N", help="Which sample of a model's data.")] = 0,
     force: options.Force = False,
-    calibration_limit: options.CalibrationLimit = 512,
+    calibration_limit: options.CalibrationLimit = None,
     image_size: options.ImageSize = 224,
     plugins: Plugins = None,
     as_json: Json = False,
+    methods: options.Methods = None,
 ) -> None:
     """Show each PE's operands, product and sum, cycle by cycle, for one output or one tile."""
     from hwsim.files import refuse_to_overwrite
@@ -60,7 +61,9 @@ def trace(
     else:
         from hwsim.cli.preparation import Request, traced
 
-        request = Request(source, hw, changes, data, calibration, calibration_limit, image_size)
+        request = Request(
+            source, hw, changes, data, calibration, calibration_limit, image_size, methods=tuple(methods or ())
+        )
         _, names, workloads = traced(request, patterns, str(sample))
         workload = _the_one(layer, names, lambda i: list(workloads)[i])
 

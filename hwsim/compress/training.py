@@ -28,6 +28,7 @@ from hwsim.frontend.operators import arguments
 from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.weights import quantize_bias
 from hwsim.graph.batches import checked_inputs, sample_count, split
+from hwsim.graph.cache import with_empty_cache
 from hwsim.graph.executor import Event, Executor
 from hwsim.graph.program import Program
 from hwsim.spec.sections import Inputs
@@ -213,8 +214,8 @@ class Trainable(nn.Module):
                 sums[origin].append(found.swapaxes(-1, -2) if is_turned else found)
                 sizes.append(event.size)
 
-        outputs = Executor(program, self.chip.backend).run(inputs, first_sample, watch)
-        return outputs, sums, max(sizes, default=None)
+        outputs = Executor(program, self.chip.backend).run(with_empty_cache(program, inputs), first_sample, watch)
+        return outputs[: len(self._job.network.outputs)], sums, max(sizes, default=None)
 
     def compile(self) -> Simulation:  # type: ignore[override]
         with torch.no_grad():

@@ -129,6 +129,9 @@ class KernelBackend:
     def quantize(self, x: Array, grid: Grid, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
         if method is Quantizer.FUSED:
             return _nearest_codes(runtimes.multiply_add(x, runtimes.reciprocal(grid.unit), _zero_point(grid)), grid)
+        if method is Quantizer.UNFUSED:
+            with np.errstate(over="ignore"):
+                return _nearest_codes(np.asarray(x * runtimes.reciprocal(grid.unit) + _zero_point(grid)), grid)
         if method is Quantizer.DIVIDE:
             with np.errstate(over="ignore"):
                 return _nearest_steps(np.asarray(x / runtimes.single(grid.unit)), 1.0, grid)

@@ -16,7 +16,7 @@ from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.real_result import RealResult
 from hwsim.engine.result import Overflows, Result
-from hwsim.engine.runtimes import divided, product_scale
+from hwsim.engine.runtimes import divided, product_scale, reciprocal
 from hwsim.errors import HwsimWarning, OperandError
 from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.spec import Spec
@@ -55,6 +55,17 @@ def scale_to_grid(result: Result, left: QTensor, grid: Grid) -> Array:
         return np.asarray(result.scale / grid.unit)
     own = left.scale.item()
     return divided(division, product_scale(division, own, np.asarray(result.scale / own)), grid.unit)
+
+
+def separate_scales(result: Result, left: QTensor) -> tuple[Array, Array]:
+    """The input's and the weights', in float32. oneDNN is handed the first as its reciprocal."""
+    own = left.scale.item()
+    rest = scale_after_readout(result.spec, np.asarray(result.scale / own))
+    return np.asarray(np.float32(1) / reciprocal(own)), rest.astype(np.float32)
+
+
+def scaled_in_turn(x: Array, first: Array, second: Array) -> Array:
+    return np.asarray(x.astype(np.float32) * first.astype(np.float32) * second.astype(np.float32))
 
 
 def requantize(

@@ -220,7 +220,8 @@ class LayerLowering:
             return layer
         spec, bias = self.spec, self._finite(self.given["bias"], "bias").reshape(-1)
         shape, is_float_bias = (-1, 1, 1) if self.kind == "conv" else (-1,), spec.bias.method is not BiasMethod.INTEGER
-        if scale is None or not self._joins_the_sum or (is_float_bias and layer.grid is None):
+        joins_floats = spec.bias.method is BiasMethod.SCALED or (is_float_bias and layer.grid is None)
+        if scale is None or not self._joins_the_sum or joins_floats:
             return replace(layer, bias=bias.reshape(shape).copy())
         if spec.is_integer and not is_float_bias and (steps := self._own_bias_steps(scale)) is not None:
             return replace(layer, bias=in_bias_register(steps, spec).reshape(shape))

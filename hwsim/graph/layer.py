@@ -26,6 +26,7 @@ from hwsim.formats.spans import span_of
 from hwsim.graph import elementwise
 from hwsim.graph.step import Step
 from hwsim.spec import Spec
+from hwsim.spec.sections import BiasMethod
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,8 +119,12 @@ def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Arr
         keyed = layer_noise(step.spec, step.name, step.first_sample, "sums")
     step.result = result = product(a, bias=layer.array_bias, noise=keyed)
 
-    is_in_float = layer.grid is None or not product.is_integer
-    if layer.grid is None or is_in_float:
+    scales_in_turn = layer.grid is not None and step.spec.bias.method is BiasMethod.SCALED
+    is_in_float = layer.grid is None or not product.is_integer or scales_in_turn
+    if scales_in_turn:
+        x, overflows = step.backend.read_out(step.spec.requantize, result.registers, result.output_bias)
+        out = output.Output(output.scaled_in_turn(x, *output.separate_scales(result, a)), overflows, 0)
+    elif layer.grid is None or is_in_float:
         out = output.to_float32(step.backend, result)
     else:
         noise = layer_noise(step.spec, step.name, step.first_sample)

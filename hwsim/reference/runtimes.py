@@ -31,6 +31,8 @@ def add_offset(x: int, offset: float) -> Fraction:
 def quantize(method: Quantizer, x: float, scale: float, zero_point: int) -> int:
     if method is Quantizer.FUSED:
         return _nearest(_f32(Fraction(x) * _f32(1 / _f32(scale)) + _f32(zero_point))) - zero_point
+    if method is Quantizer.UNFUSED:
+        return _nearest(_f32(divided(Division.RECIPROCAL, x, scale) + _f32(zero_point))) - zero_point
     if method is Quantizer.DIVIDE:
         return _nearest(divided(Division.FLOAT32, x, scale))
     return _nearest(_f32(Fraction(x) * _f32(1 / scale)))

@@ -79,12 +79,14 @@ class BiasMethod(Choice):
     INTEGER = "integer"
     FLOAT32 = "float32"
     FUSED = "fused"
+    SCALED = "scaled"
 
 
 class Quantizer(Choice):
     RECIPROCAL = "reciprocal"
     FUSED = "fused"
     DIVIDE = "divide"
+    UNFUSED = "unfused"
 
 
 class Sum(Choice):

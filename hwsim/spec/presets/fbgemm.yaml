@@ -1,4 +1,4 @@
-# The arithmetic of PyTorch's fbgemm engine, and of its x86 engine but for convolutions on a CPU with VNNI.
+# The arithmetic of PyTorch's fbgemm engine, and of its x86 engine on a CPU without VNNI.
 # docs/runtimes.md has the formulas, and what does not match.
 version: 1
 name: fbgemm

@@ -11,7 +11,7 @@ from hwsim.engine.accelerator import backend_named
 from hwsim.engine.analog.ranging import digital_twin
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
-from hwsim.engine.output import scale_after_readout, scale_to_grid
+from hwsim.engine.output import scale_after_readout, scale_to_grid, separate_scales
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_result import accumulator_codes
 from hwsim.errors import OperandError
@@ -19,7 +19,7 @@ from hwsim.formats import BlockFormat, QTensor
 from hwsim.graph.layer import layer_noise, layer_product
 from hwsim.graph.trace import LayerTrace
 from hwsim.spec import Spec
-from hwsim.spec.sections import BiasPosition, Method, ZeroPoints
+from hwsim.spec.sections import BiasMethod, BiasPosition, Method, ZeroPoints
 from hwsim.verify.vectors.geometry import Geometry, Unrolling
 from hwsim.verify.vectors.signals import FLOAT32, PATTERN64, Signal, accumulator_word, compact
 from hwsim.verify.vectors.workload import Workload
@@ -59,6 +59,9 @@ def lowered(trace: LayerTrace) -> Workload:
             spec, scale if layer.grid is None else scale_to_grid(result, trace.inputs, layer.grid)
         )
         stage = requantizer_tensors(spec, scale, layer.grid)
+        if layer.grid is not None and spec.bias.method is BiasMethod.SCALED:
+            pair = map(Signal.of_floats, separate_scales(result, trace.inputs))
+            stage = dict(zip(("prescales", "scales"), pair, strict=True))
         tensors |= {name: per_output(signal.stored, signal.word) for name, signal in stage.items()}
     else:
         if trace.bias is not None and layer.float_bias is None:

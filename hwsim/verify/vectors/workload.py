@@ -15,6 +15,7 @@ from hwsim.engine.accelerator import backend_named
 from hwsim.engine.analog.ranging import needs_ranges
 from hwsim.engine.grid import Grid
 from hwsim.engine.matmul import MatrixProduct, UnrolledConvolution
+from hwsim.engine.output import scaled_in_turn
 from hwsim.engine.products import NOTHING, read_noise
 from hwsim.engine.result import Result
 from hwsim.engine.sparse import SparseWeights
@@ -158,12 +159,15 @@ class Workload:
             bias = tensors["bias"].stored.astype(np.int64) if waits else np.zeros((1, 1, 1), np.int64)
             bias = np.clip(bias, *signed_range(self.spec.bias.bits))
             x = backend.read_out(stage, accumulators.stored.astype(np.int64), bias)[0]
-            if grid is not None:
+            if grid is not None and "prescales" not in tensors:
                 if "offsets" in tensors:
                     x = backend.add_offsets(x, self._offsets(stage.method))
                 draws = tensors["draws"].stored.astype(np.int64) if "draws" in tensors else None
                 return Signal.of(backend.requantize(stage, x, self._scales(), grid, draws)[0], grid.format)
-            floats = np.asarray(x * self._scales(), np.float32)
+            if "prescales" in tensors:
+                floats = scaled_in_turn(x, tensors["prescales"].values, self._scales())
+            else:
+                floats = np.asarray(x * self._scales(), np.float32)
         else:
             with np.errstate(all="ignore"):
                 floats = _as_float32(accumulators) * self._scales().astype(np.float32)
