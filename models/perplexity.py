@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hwsim.errors import DataError
 from hwsim.frontend.calls import to_torch
+from hwsim.frontend.export import in_eval_mode
 from hwsim.frontend.generation import checked_ids
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.cache import has_cache
@@ -96,6 +97,12 @@ def _finite(x: float) -> float | None:
     return x if math.isfinite(x) else None
 
 
+def _float_logits(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
+    with in_eval_mode(model):
+        logits: torch.Tensor = model(ids, use_cache=False).logits
+    return logits
+
+
 def perplexity(
     sim: Simulation,
     windows: Dataset,
@@ -105,7 +112,7 @@ def perplexity(
     """With a float model, SQNR is measured too, on the first tokens. `advance` hears of each finished window."""
     sim.reset()
     simulated = _Side(lambda ids, number: sim.logits(ids, first_sample=number))
-    exact = None if float_model is None else _Side(lambda ids, _: float_model(ids, use_cache=False).logits)
+    exact = None if float_model is None else _Side(lambda ids, _: _float_logits(float_model, ids))
     digest, tokens, agreed, divergence = hashlib.sha256(), 0, 0, 0.0
     for number, (inputs, _) in enumerate(windows.batches(1)):
         ids = to_torch(checked_ids(inputs["input_ids"] if isinstance(inputs, dict) else inputs))

@@ -38,7 +38,7 @@ def compiled(model, x, overrides=None, preset="int8"):
 
 def relative_error(simulated, expected):
     assert simulated.shape == expected.shape
-    return float((simulated - expected.detach()).norm() / expected.detach().norm())
+    return float((simulated - expected).detach().norm() / expected.detach().norm())
 
 
 def digest(logits):

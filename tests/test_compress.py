@@ -16,6 +16,7 @@ import hwsim
 from hwsim import compress
 from hwsim.compress import registry
 from hwsim.frontend.capture import Capture
+from tests import families
 from tests.networks import Function, relative_error, with_statistics
 
 LOW = {"weights.format": "int3", "inputs.format": "int4"}
@@ -275,3 +276,60 @@ def test_a_pruned_layer_keeps_its_name_and_needs_a_zero():
     compress.prune(model, 0.5)
     with pytest.raises(hwsim.HwsimError, match=r"attn\.in_proj is pruned, but weights\.format is binary"):
         hwsim.compile(model, hwsim.accelerator("int8", {"weights.format": "binary"}), [x])
+
+
+def two_layers():
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 8))
+
+
+def test_training_starts_from_a_methods_codes_and_resumes_after_another_calibration(tmp_path):
+    x, chip = torch.randn(64, 32), hwsim.accelerator("int8", LOW)
+    first, second = (
+        compress.prepare(two_layers(), chip, [part], quantizer="lsq", methods=["smoothquant", "gptq"])
+        for part in x.split(32)
+    )
+    assert torch.equal(
+        hwsim.compile(first)(x), hwsim.compile(two_layers(), chip, [x[:32]], methods=["smoothquant", "gptq"])(x)
+    )
+    before = copy.deepcopy(first)
+    trained(first, x, torch.ones(64, 8), steps=3)
+    torch.save(first.state_dict(), tmp_path / "state.pt")
+    second.load_state_dict(torch.load(tmp_path / "state.pt"))
+    with torch.autocast("cpu"):
+        assert torch.equal(second(x), first(x))
+    assert torch.equal(hwsim.compile(second)(x), hwsim.compile(first)(x))
+    assert not torch.equal(before(x), first(x))
+
+
+def test_a_methods_promise_outlasts_training():
+    x, chip = torch.randn(16, 32), hwsim.accelerator("int8", {"accumulator.bits": 15})
+    trainable = compress.prepare(two_layers(), chip, [x], methods=["gptq", "accumulator_aware"])
+    assert max(layer.proven_bits for layer in hwsim.compile(trainable).report().layers) == 15
+    trainable.layers.get_submodule("0").weight.data *= 4
+    with pytest.raises(hwsim.HwsimError, match="can prove only 17 bits"):
+        hwsim.compile(trainable)
+
+
+def test_a_frozen_pruned_layer_stays_both_and_nvfp4_keeps_its_static_scale():
+    model, x = two_layers(), torch.randn(16, 32)
+    model[0].requires_grad_(False)
+    compress.prune(model, 0.5, layers="0")
+    trainable = compress.prepare(model, hwsim.accelerator("mxfp8", {"inputs.format": "nvfp4"}), [x])
+    assert [weights.requires_grad for name, weights in trainable.named_parameters() if "weight" in name] == [
+        False,
+        True,
+    ]
+    assert compress.prune(trainable, 0.25, exclude="0") == {"2": 0.25}
+    assert relative_error(trainable(3 * x), hwsim.compile(trainable)(3 * x)) < 0.01
+
+
+def test_a_language_model_trains_on_its_caches_format():
+    model, inputs = families.llama()
+    model.config.use_cache, ids = True, inputs["input_ids"]
+    chip = hwsim.accelerator("int8-llm", {"cache.format": "int2", "inputs.format": "int6"})
+    trainable = compress.prepare(model, chip, [ids])
+    assert (
+        relative_error(trainable(ids, attention_mask=torch.ones_like(ids)).logits, hwsim.compile(trainable)(ids).logits)
+        < 0.05
+    )

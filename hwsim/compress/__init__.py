@@ -50,8 +50,10 @@ def compile(
     input: a tensor, a tuple of positional inputs or a dict. `methods`, such as "smoothquant", apply in order.
     """
     if isinstance(model, Trainable):
-        if methods:
-            raise ModelError("a trained model keeps its codes; give methods= to prepare, before training")
+        if methods or calibration is not None:
+            raise ModelError(
+                "a trained model keeps its codes; give calibration= and methods= to prepare, before training"
+            )
         return model.compile() if chip is None else model.compile().on(chip)
     chip, steps = accelerator("int8" if chip is None else chip), _methods(methods)
     return _simulated(
@@ -99,7 +101,8 @@ def _masked(model: Any) -> set[str]:
     """The modules that our pruning, or torch's, has given a mask."""
     buffers = model.named_buffers() if isinstance(model, torch.nn.Module) else ()
     masks = (name.replace("parametrizations.", "") for name, _ in buffers if name.endswith("mask"))
-    return {name.rpartition("weight")[0].rstrip("._") for name in masks if "weight" in name}
+    paths = {name.rpartition("weight")[0].rstrip("._") for name in masks if "weight" in name}
+    return paths | {"linear", "conv"} if "" in paths else paths
 
 
 def _methods(given: Any) -> list[Method]:

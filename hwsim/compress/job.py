@@ -69,11 +69,12 @@ class Job:
         elif not isinstance(slot, DynamicSlot):
             self.network.chosen_scales[slot.node, slot.settings] = codes.scale.item(), codes.zero_point.item()
 
-    def take(self, quantizer: Quantizer) -> None:
+    def take(self, quantizer: Quantizer, weights: Array | None = None) -> None:
         slot = quantizer.slot
         if not isinstance(slot, DynamicSlot):
             with torch.no_grad():
-                x = torch.tensor(slot.weights if isinstance(slot, WeightSlot) else np.zeros(1, np.float32))
+                own = slot.weights if isinstance(slot, WeightSlot) else np.zeros(1, np.float32)
+                x = torch.tensor(own if weights is None else weights)
                 self.choose(slot, quantizer.quantized(x))
 
     def is_pruned(self, layer: str) -> bool:
@@ -109,4 +110,4 @@ class Rounded(Method):
     def __call__(self, job: Job) -> None:
         for slot in job.slots().weights.values():
             job.quantizers.append(self.make(slot))
-            job.take(job.quantizers[-1])
+            job.take(job.quantizers[-1], slot.start.dequantize(np.float32) if slot.is_chosen else None)

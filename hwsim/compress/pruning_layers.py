@@ -88,7 +88,8 @@ def _own_class(module: nn.Module) -> None:
 def prunables(model: nn.Module) -> Iterator[Prunable]:
     if not isinstance(model, nn.Module):
         raise ModelError(f"pruning takes a torch.nn.Module, not a {type(model).__name__}")
-    for path, module in model.named_modules():
+    root = model.get_submodule("layers") if getattr(model, "holds_array_layers", False) else model
+    for path, module in root.named_modules():
         if isinstance(module, nn.MultiheadAttention):
             for name in (name for name in _ATTENTION_WEIGHTS if getattr(module, name) is not None):
                 yield Prunable(f"{path}.{name.removesuffix('_weight')}".lstrip("."), module, name)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from hwsim.arith.arrays import Array
 from hwsim.compress.slots import Slot, WeightSlot
+from hwsim.errors import FormatError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import element_of
@@ -77,7 +78,10 @@ class Quantizer(nn.Module):
         return out + change * self.slope(quotients, values / steps, is_inside)
 
     def _quantized(self, x: Tensor, scale: Tensor | None) -> QTensor:
-        return self.codes(x.detach().numpy(), None if scale is None else scale.detach().double().numpy())
+        try:
+            return self.codes(x.detach().numpy(), None if scale is None else scale.detach().double().numpy())
+        except FormatError as error:
+            raise FormatError(f"{self.slot.name}: {error}") from error
 
     def extra_repr(self) -> str:
         return f"{self.slot.name}, {self.slot.format}"
@@ -95,7 +99,7 @@ class LearnedStep(Quantizer):
         self.learns = slot.has_free_scale and self._takes_part()
         if self.learns:
             scale = slot.start.scale
-            if isinstance(slot, WeightSlot) and not slot.start.zero_point.any():
+            if isinstance(slot, WeightSlot) and not (slot.is_chosen or slot.start.zero_point.any()):
                 scale = slot.recalibrated(Calibration.MSE).scale
             self.register_buffer("first", torch.tensor(scale))
             self.growth = nn.Parameter(torch.zeros(scale.shape))

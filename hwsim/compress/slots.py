@@ -11,7 +11,8 @@ from hwsim.formats.qtensor import along_axis
 from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
 from hwsim.formats.scaling import Calibration, float32_scale
 from hwsim.formats.spans import element_of, is_cast
-from hwsim.frontend.builder import Builder
+from hwsim.frontend.builder import Builder, Rounded
+from hwsim.frontend.causal import Role, role_of
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import CONVOLUTIONS, arguments, kind, shape_of
 from hwsim.frontend.weights import in_torch_layout, quantize_weights
@@ -56,6 +57,7 @@ class DynamicSlot(Slot):
     settings: Inputs
     axis: int
     """The one that is summed. A convolution's has a negative number below −2."""
+    block_size: int | None = None
 
     @property
     def has_free_scale(self) -> bool:
@@ -63,12 +65,12 @@ class DynamicSlot(Slot):
 
     def nearest(self, x: Array, scale: Array | None = None) -> QTensor:
         port, axis = self.settings, max(self.axis, -x.ndim)
-        if port.block_size or (port.granularity is Granularity.TOKEN and self.axis >= -2):
-            block = along_axis(x.shape, axis, port.block_size or x.shape[axis])
+        if self.block_size or (port.granularity is Granularity.TOKEN and self.axis >= -2):
+            block = along_axis(x.shape, axis, self.block_size or x.shape[axis])
         else:
             block = (1, *x.shape[1:]) if x.ndim > 1 else x.shape
         if isinstance(self.format, BlockFormat):
-            return quantize_blocks(x, self.format, block)
+            return quantize_blocks(x, self.format, block, None if port.dynamic else self.start.tensor_scale)
         rule = replace(port.rule, calibration=Calibration.MINMAX)
         return apply_scales(x, self.format, *rule.for_range(*choose_ranges(x, rule, block)), block)
 
@@ -82,6 +84,8 @@ class WeightSlot(Slot):
     input_scale: float | None
     input_zero_point: int | None
     """These two are None where they change from call to call."""
+    is_chosen: bool = False
+    """An earlier method chose the start, whose scales then stay."""
 
     @property
     def weights(self) -> Array:
@@ -93,7 +97,7 @@ class WeightSlot(Slot):
         return None if bias is None else np.asarray(self.network.constants[bias].numpy())
 
     def nearest(self, x: Array, scale: Array | None = None) -> QTensor:
-        if scale is not None:
+        if scale is not None or self.is_chosen:
             return super().nearest(x, scale)
         bias, per_input = self.bias, None
         if bias is not None and self.input_scale is not None:
@@ -111,6 +115,10 @@ class Slots:
     """Tensors that are quantized as they are made, so that all their readers get the codes."""
     read: dict[tuple[Node, Node], Slot]
     """By (layer, operand): what is quantized on its way into the array. Layers may share a slot."""
+    cached: dict[tuple[Node, Node], Slot]
+    """Likewise, what is rounded to a KV cache's format before that."""
+    static: list[Slot]
+    """Every activation that has a static scale."""
 
     def of_input(self, layer: Node) -> Slot | None:
         """The one whose scale the layer's input has, or a constant multiple of it."""
@@ -129,6 +137,12 @@ def has_plain_weights(network: Network, layer: Node) -> bool:
     return is_ordinary and x not in network.constants and weights in network.constants and weights not in network.codes
 
 
+def _summed_axis(layer: Node, x: Node) -> int:
+    if kind(layer) in CONVOLUTIONS:
+        return -3 if len(shape_of(layer)) > 3 else -2
+    return -1 if x is layer.args[0] or kind(layer) == "linear" else -2
+
+
 def find_slots(builder: Builder) -> Slots:
     """From a builder that has lowered the network."""
     network, static = builder.network, {}
@@ -138,22 +152,26 @@ def find_slots(builder: Builder) -> Slots:
     written = {
         node: static[node, settings] for node, settings in builder.written.items() if builder.grid_of(node) is not None
     }
-    slots = Slots({}, written, {})
+    slots = Slots({}, written, {}, {}, list(static.values()))
+
+    def slot_of(layer: Node, x: Node, rounded: Rounded, axis: int) -> Slot | None:
+        port = rounded.port
+        if not (port.dynamic or rounded.block_size):
+            return None if static.get((x, port)) is written.get(x) else static.get((x, port))
+        start = QTensor.from_storage(np.zeros(0, np.int8), port.number_format, 1.0, 0, None, rounded.tensor_scale or 1)
+        return DynamicSlot(f"{builder.names.layers[layer]}.input", x, port, start, axis, rounded.block_size)
+
+    for (layer, x), rounded in builder.read.items():
+        if slot := slot_of(layer, x, rounded, _summed_axis(layer, x)):
+            slots.read[layer, x] = slot
+    for (layer, x), rounded in builder.cached.items():
+        if slot := slot_of(layer, x, rounded, -2 if role_of(layer) is Role.SCORES else -1):
+            slots.cached[layer, x] = slot
     for step in (step for step in builder.nodes if step.op == "layer"):
         layer = builder.origins[step.name]
-        spec, operands = builder.layer_spec(layer), layer.args[:2]
-        port, right_axis = spec.inputs, -1 if kind(layer) == "linear" else -2
-        axes = (-3 if len(shape_of(layer)) > 3 else -2, 0) if kind(layer) in CONVOLUTIONS else (-1, right_axis)
-        for x, axis in zip(operands, axes, strict=True):
-            if not isinstance(x, Node) or x in network.constants or builder.values[x].is_imported:
-                continue
-            if port.dynamic or port.block_size:
-                nothing = QTensor.from_storage(np.zeros(0, np.int8), port.number_format, 1.0, 0)
-                slots.read[layer, x] = DynamicSlot(f"{step.name}.input", x, port, nothing, axis)
-            elif (slot := static.get((x, port))) is not None and slot is not written.get(x):
-                slots.read[layer, x] = slot
+        spec = builder.layer_spec(layer)
         if has_plain_weights(network, layer):
             start = in_torch_layout(step.args[1], len(shape_of(layer.all_input_nodes[1])))
-            inputs = builder.input_scales[layer], step.args[2].zero_points[0]
+            inputs = builder.input_scales[layer], step.args[2].zero_points[0], layer in network.chosen_weights
             slots.weights[layer] = WeightSlot(step.name, layer, spec.weights, start, network, spec, *inputs)
     return slots

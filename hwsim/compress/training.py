@@ -1,9 +1,10 @@
 """A model that trains with the accelerator's quantizers, or with the simulator itself in its forward pass."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Collection
+from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
+from hwsim.compress.checkpoints import Calibrated
 from hwsim.compress.differentiable import Change, run_nodes
 from hwsim.compress.job import Job
 from hwsim.compress.quantizer import Quantizer
@@ -27,8 +29,9 @@ from hwsim.frontend.compiler import lowered, simulation
 from hwsim.frontend.operators import arguments
 from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.weights import quantize_bias
+from hwsim.frontend.windows import without_padding_mask
 from hwsim.graph.batches import checked_inputs, sample_count, split
-from hwsim.graph.cache import with_empty_cache
+from hwsim.graph.cache import has_cache, with_empty_cache
 from hwsim.graph.executor import Event, Executor
 from hwsim.graph.program import Program
 from hwsim.spec.sections import Inputs
@@ -45,7 +48,7 @@ class Layer(nn.Module):
     def __init__(self, slot: WeightSlot, weight: nn.Parameter, quantizer: Quantizer, is_pruned: bool) -> None:
         super().__init__()
         self.node, self.weight, self.quantizer = slot.node, weight, quantizer
-        self.register_buffer("mask", weight != 0 if is_pruned else None)
+        self.register_buffer("mask", torch.from_numpy(slot.weights != 0) if is_pruned else None)
 
     def kept(self) -> Tensor:
         return self.weight if self.mask is None else self.weight * self.mask
@@ -53,6 +56,8 @@ class Layer(nn.Module):
 
 class Trainable(nn.Module):
     """Takes and returns what the model does. `compile` gives the simulation of its present codes and scales."""
+
+    holds_array_layers = True
 
     def __init__(
         self,
@@ -67,7 +72,8 @@ class Trainable(nn.Module):
         self._job, self.chip, self._slots = job, chip, job.slots()
         self.hardware_in_the_loop, self.vary_chip, self._samples_seen = hardware_in_the_loop, vary_chip, 0
         # Calibrated ADCs keep the inputs that they were ranged on, so that training does not move them unseen.
-        self._first = {node.name: node.args[2] for node in simulation(job.capture, chip).program.layers}
+        first = simulation(job.capture, chip).program
+        self._first, self._has_cache = {node.name: node.args[2] for node in first.layers}, has_cache(first)
         network, slots = job.network, self._slots
         frozen = {name for name, x in model.named_parameters(remove_duplicate=False) if not x.requires_grad}
         self._nodes = self._trained_nodes({name for name, _ in model.named_parameters(remove_duplicate=False)})
@@ -83,8 +89,38 @@ class Trainable(nn.Module):
             if not any(user in slots.weights and user.args[1] is node for user in node.users) or len(node.users) > 1
         ]
         self.others = nn.ParameterList(held[node] for node in self._nodes)
-        self._activations = list(dict.fromkeys([*slots.written.values(), *slots.read.values()]))
+        self._activations = list(dict.fromkeys([*slots.written.values(), *slots.read.values(), *slots.cached.values()]))
         self.activations = nn.ModuleList((makers[1] if _is_narrow(x) else Quantizer)(x) for x in self._activations)
+        probes = [x for layer in self._first.values() for x in (layer.probe, layer.right_probe) if x is not None]
+        fixed = [node for node, x in network.constants.items() if node not in held and isinstance(x, Tensor)]
+        self._calibrated = Calibrated(network, slots, probes, fixed)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        return self._calibrated.state() | {"samples_seen": self._samples_seen}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self._calibrated.restore(state)
+        self._samples_seen = state["samples_seen"]
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Trainable":
+        """Copies share the graph and the calibration. Each call first gives the graph its own weights."""
+        slots = (quantizer.slot for quantizer in self.quantizers)
+        shared = (
+            self._job,
+            self.chip,
+            self._slots,
+            self._first,
+            self._calibrated,
+            *self._job.network.graph.nodes,
+            *slots,
+        )
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        memo.update({id(x): x for x in shared})
+        vars(twin).update(deepcopy(vars(self), memo))
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise ModelError("a Trainable cannot be pickled; save its state_dict(), or compile it and save that")
 
     def _trained_nodes(self, parameters: Collection[str]) -> list[Node]:
         network = self._job.network
@@ -124,8 +160,10 @@ class Trainable(nn.Module):
         """What the quantizers ask to have added to the loss."""
         return sum(quantizer.penalty() for quantizer in self.quantizers)
 
+    @torch.autocast("cpu", enabled=False)
     def forward(self, *args: Any, first_sample: int | None = None, **kwargs: Any) -> Any:
         interface, network = self._job.capture.interface, self._job.network
+        kwargs = without_padding_mask(kwargs) if self._has_cache else kwargs
         inputs = checked_inputs(interface.inputs, flatten_call(interface, Call(args, kwargs)))
         if first_sample is None:  # Each training sample meets noise of its own.
             first_sample = self._samples_seen * self.training
@@ -139,6 +177,7 @@ class Trainable(nn.Module):
         quantizer_of = dict(zip(self._activations, self.activations, strict=True))
         before: dict[tuple[Node, Node], Change] = {edge: quantizer_of[x] for edge, x in self._slots.read.items()}
         before |= {(layer, layer.all_input_nodes[1]): partial(_instead, x) for layer, x in weights.items()}
+        before |= {edge: _composed(quantizer_of[x], before.get(edge)) for edge, x in self._slots.cached.items()}
         before |= self._rounded_biases(quantizer_of)
         pieces = []
         for number, (count, batch) in enumerate(split(interface.inputs, inputs, size)):
@@ -180,6 +219,8 @@ class Trainable(nn.Module):
         return changes
 
     def _program(self) -> tuple[Program, dict[str, Node]]:
+        for slot in self._slots.static:
+            self._job.choose(slot, slot.start)
         for quantizer in self.quantizers:
             self._job.take(quantizer)
         program, builder = lowered(self._job.capture, self.chip.spec)
@@ -221,7 +262,7 @@ class Trainable(nn.Module):
         with torch.no_grad():
             self._published()
         program = self._program()[0]
-        replace(self._job, quantizers=self.quantizers).check(program)
+        replace(self._job, quantizers=[*self._job.quantizers, *self.quantizers]).check(program)
         capture = self._job.capture.copy()
         constants = capture.network.constants  # Training may go on, and must not change this float twin.
         constants.update({node: x.clone() for node, x in constants.items() if isinstance(x, Tensor)})
@@ -244,5 +285,5 @@ def _through(exact: Array, x: Tensor) -> Tensor:
     return values + (x - x.detach()).nan_to_num(0) if x.requires_grad else values
 
 
-def _composed(first: Change | None, second: Change) -> Callable[[Tensor], Tensor]:
-    return second if first is None else lambda x: second(first(x))
+def _composed(first: Change | None, second: Change | None) -> Change:
+    return lambda x: reduce(lambda y, change: change(y), filter(None, (first, second)), x)

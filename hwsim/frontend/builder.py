@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -50,6 +50,14 @@ class Value:
     """It holds attention's scores, in which the format's lowest code stands for −∞."""
 
 
+class Rounded(NamedTuple):
+    """How an activation is quantized on its way to a layer."""
+
+    port: Inputs
+    block_size: int | None = None
+    tensor_scale: float | None = None
+
+
 def chain(node: FxNode) -> Iterator[FxNode]:
     """A node, and those after it that only reshape, clamp or max-pool it and so can share its grid."""
     follower: FxNode | None = node
@@ -88,6 +96,9 @@ class Builder:
         """The tensors that an integer operation puts on a calibrated grid."""
         self.input_scales: dict[FxNode, float | None] = {}
         """By layer."""
+        self.read: dict[tuple[FxNode, FxNode], Rounded] = {}
+        self.cached: dict[tuple[FxNode, FxNode], Rounded] = {}
+        """By (layer, operand), as is the one before. The cache comes first."""
         self._converted: dict[tuple[FxNode, Any], Value] = {}
 
     def emit(self, op: str, name: str, place: Place, *args: Any) -> Ref:

@@ -11,7 +11,7 @@ from hwsim.engine.grid import Grid
 from hwsim.formats import BlockFormat, IntegerFormat
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import is_cast
-from hwsim.frontend.builder import Builder, Value
+from hwsim.frontend.builder import Builder, Rounded, Value
 from hwsim.frontend.causal import Role, role_of
 from hwsim.frontend.encodings import encoded
 from hwsim.frontend.layers import LayerLowering, Moves
@@ -149,10 +149,12 @@ class _CachedProduct(LayerLowering):
     def _through(self, port: Inputs) -> Value:
         builder, name = self.builder, self.cache_name
         if isinstance(port.number_format, IntegerFormat) and not port.block_size:
+            builder.cached[self.node, self.b] = Rounded(port)
             return builder.on_grid(self.b, builder.calibrated(self.b, port, name), name)
         if not self.spec.nonlinear.allow_float:
             raise self.refuse("without floats, its cache needs an integer cache.format and cache.granularity: tensor")
-        codes, _ = encoded(builder, builder.plain(self.b), self.b, port, name, self.head_axis)
+        codes, scale = encoded(builder, builder.plain(self.b), self.b, port, name, self.head_axis)
+        builder.cached[self.node, self.b] = Rounded(port, port.block_size, scale)
         return Value(builder.emit("decode", f"{name}.dequantize", Place.CONVERSION, codes))
 
     def _is_by_token(self, port: Inputs) -> bool:

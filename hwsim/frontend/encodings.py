@@ -35,11 +35,17 @@ def encoded(
         if not getattr(port, "dynamic", False):
             seen = builder.distribution(node, name)
             outer = fmt.tensor_scale_for(np.asarray(headroom * float(max(-seen.low, seen.high)))).item()
-    if channels > 1 and channels % size:
-        common = math.gcd(size, channels)
-        size = common if common > 1 else max(n for n in range(1, min(size, channels) + 1) if channels % n == 0)
+    size = block_size_within(size, channels)
     rule = replace(port.rule, calibration=Calibration.MINMAX)
     return builder.emit("encode_blocks", what, Place.CONVERSION, floats, rule, axis, size, outer), outer
+
+
+def block_size_within(size: int, channels: int) -> int:
+    """Blocks do not span a convolution's groups."""
+    if channels <= 1 or channels % size == 0:
+        return size
+    common = math.gcd(size, channels)
+    return common if common > 1 else max(n for n in range(1, min(size, channels) + 1) if channels % n == 0)
 
 
 def rounded_outputs(builder: Builder, floats: Ref, node: Node, spec: Spec, name: str) -> Ref:

@@ -118,6 +118,12 @@ def prepared(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     tensors = chain(model.parameters(), model.buffers())
     if any(t.device.type != "cpu" or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
         model = _as_float32(model)
+    with in_eval_mode(model):
+        yield model
+
+
+@contextlib.contextmanager
+def in_eval_mode(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
     # The flags are set directly, since exported modules refuse eval().
     training = [module for module in model.modules() if module.training]
     for module in training:

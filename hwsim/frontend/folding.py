@@ -100,8 +100,9 @@ def _fold_constant(network: Network, node: Node) -> None:
         where = module_path(node) or "the model"
         network.notes.append(f"{where}: a {kind(node)} of constants was worked out at compile time, in float")
     first = next(iter(node.all_input_nodes), None)
-    if first in network.sources:
-        network.sources[node] = network.sources[first]
+    unmasked = next((x for x in node.all_input_nodes if not network.sources.get(x, "").endswith("mask")), first)
+    if source := network.sources.get(unmasked) or network.sources.get(first):  # type: ignore[arg-type]
+        network.sources[node] = source
     if kind(node) in DEQUANTIZERS:
         codes, scale, zero = map(network.resolved, node.args[:3])
         shape = [1] * codes.ndim

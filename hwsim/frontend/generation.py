@@ -37,8 +37,10 @@ class Sampler:
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise OperandError(f"temperature must be 0 or a positive number, not {self.temperature}")
-        if (self.top_k is not None and self.top_k < 1) or not 0 < self.top_p <= 1:
-            raise OperandError("top_k must be at least 1, and top_p above 0 and at most 1")
+        if (
+            self.top_k is not None and not (hasattr(self.top_k, "__index__") and self.top_k >= 1)
+        ) or not 0 < self.top_p <= 1:
+            raise OperandError("top_k must be a whole number from 1, and top_p above 0 and at most 1")
         if not self.temperature and (self.top_k is not None or self.top_p < 1):
             raise OperandError("top_k and top_p do nothing at temperature 0; set a temperature to sample")
 

@@ -18,8 +18,8 @@ from hwsim.errors import ModelError, OperandError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import ScaleRule
 from hwsim.frontend import imported
-from hwsim.frontend.builder import Builder, Value
-from hwsim.frontend.encodings import encoded, rounded_outputs
+from hwsim.frontend.builder import Builder, Rounded, Value
+from hwsim.frontend.encodings import block_size_within, encoded, rounded_outputs
 from hwsim.frontend.operators import DEQUANTIZERS, arguments, is_float, kind, shape_of
 from hwsim.frontend.weights import bias_offsets, in_array_layout, in_bias_register, quantize_bias, quantize_weights
 from hwsim.graph.layer import Layer
@@ -145,13 +145,18 @@ class LayerLowering:
         is_imported = chooser is not None or builder.values[node].is_imported
         if is_imported:
             imported.refuse_groups(port, f"layer {self.name}", "inputs")
+        else:
+            builder.read[self.node, node] = Rounded(port)
         is_encoded = port.block_size or not (isinstance(port.number_format, IntegerFormat) or port.dynamic)
         if is_encoded and not is_imported:
             key = (node, port, k_axes, tuple(moves), channels)
             if key not in builder.operands:
                 floats = self._moved(builder.plain(node), moves)
                 builder.operands[key] = encoded(builder, floats, node, port, self.name, k_axes[0], channels)
-            return builder.operands[key][0], 0, builder.operands[key][1]
+            codes, scale = builder.operands[key]
+            size = port.block_size and block_size_within(port.block_size, channels)
+            builder.read[self.node, node] = Rounded(port, size, scale)
+            return codes, 0, scale
         if chooser is None and (builder.values[node].is_imported or not port.dynamic):
             value = builder.operand(node, self.spec, self.name)
             assert value.grid is not None

@@ -73,12 +73,13 @@ class Simulation(torch.nn.Module):
         if not 1 <= logits_to_keep <= length:
             raise OperandError(f"logits_to_keep must be from 1 to the {length} new tokens, not {logits_to_keep}")
         held = with_empty_cache(self.program, [tokens])[2:] if cache is None else cache.tensors
-        if len(held) != len(self.program.inputs) - 2:
-            raise OperandError("the cache comes from another program")
+        bits_a_token = samples * self.program.metadata["cache_bits"]
+        if len(held) != len(self.program.inputs) - 2 or (cache is not None and cache.bits != past * bits_a_token):
+            raise OperandError("the cache comes from another program, or a batch of another size")
         # Or every step would repeat the random draws of the first.
         number = (checked_first_sample(first_sample) + past * _SAMPLES_A_POSITION) % _SAMPLES_A_POSITION**2
         logits, *tensors = self._executor.run([tokens, np.array(logits_to_keep), *held], number, self._tally)
-        bits = samples * (past + length) * self.program.metadata["cache_bits"]
+        bits = (past + length) * bits_a_token
         return to_torch(logits[:, -logits_to_keep:]), KVCache(past + length, tuple(tensors), bits)
 
     def generate(

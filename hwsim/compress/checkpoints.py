@@ -1,0 +1,51 @@
+"""What calibration gave a trainable model. It goes into the state dict, since another calibration would differ."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from hwsim.compress.slots import Slots
+from hwsim.errors import ModelError
+from hwsim.formats import QTensor
+from hwsim.frontend.network import Network
+
+_SCALES, _CODES = ("scale", "zero_point", "tensor_scale"), ("stored", "scale", "zero_point")
+
+
+@dataclass
+class Calibrated:
+    network: Network
+    slots: Slots
+    probes: list[QTensor]
+    constants: list[Node]
+    """Those that are not trained, SmoothQuant's factors among them."""
+
+    def _parts(self) -> list[tuple[QTensor, str]]:
+        starts = [slot.start for slot in (*self.slots.static, *self.slots.weights.values(), *self.slots.read.values())]
+        return [
+            (x, part)
+            for tensors, parts in ((starts, _SCALES), (self.probes, _CODES))
+            for x in tensors
+            for part in parts
+        ]
+
+    def state(self) -> dict[str, Any]:
+        """Only what `torch.load` takes with `weights_only`."""
+        return {
+            "parts": [torch.tensor(getattr(x, part).copy()) for x, part in self._parts()],
+            "inputs": [(slot.input_scale, slot.input_zero_point) for slot in self.slots.weights.values()],
+            "constants": [self.network.constants[node] for node in self.constants],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        parts: list[Tensor] = state["parts"]
+        if (len(parts), len(state["constants"])) != (len(self._parts()), len(self.constants)):
+            raise ModelError("this state was saved for another model, accelerator or list of methods")
+        for (x, part), value in zip(self._parts(), parts, strict=True):
+            setattr(x, part, value.numpy().copy())
+        for slot, (scale, zero_point) in zip(self.slots.weights.values(), state["inputs"], strict=True):
+            vars(slot).update(input_scale=scale, input_zero_point=zero_point)
+        self.network.constants.update(zip(self.constants, state["constants"], strict=True))
