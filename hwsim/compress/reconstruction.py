@@ -6,6 +6,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.nn import functional
 
 from hwsim.compress.differentiable import Change, run_nodes
 from hwsim.compress.job import Job, Method
+from hwsim.compress.reconstruction_biases import mean_error
 from hwsim.compress.reconstruction_blocks import Block, residual_blocks, single_layers
 from hwsim.compress.reconstruction_cache import Cache, Pair
 from hwsim.compress.reconstruction_draws import drawer, in_fast_layout
@@ -23,7 +25,7 @@ from hwsim.compress.slots import Slot, Slots
 from hwsim.errors import DataError, HwsimWarning, SpecError
 from hwsim.formats import QTensor
 from hwsim.frontend.network import Network
-from hwsim.frontend.operators import consumers
+from hwsim.frontend.operators import arguments, consumers
 
 Edge = tuple[Node, Node]
 """A node, and one that it reads."""
@@ -36,14 +38,16 @@ _LEAST_PUSH = 5.0
 
 @dataclass
 class _Reconstruction(Method):
-    steps: int = 300
+    steps: int = 500
     """For each layer or block."""
-    rate: float = 0.02
+    rate: float = 0.03
     """Adam's, as a share of the gap between a weight's two neighbours."""
     positions: int = 400
     """Pixels or tokens of the result in one step."""
     fit_scales: bool = True
     """Weight scales first shrink to the least squared error."""
+    fit_biases: bool = False
+    """Biases then take up the mean error. This changes the float network's too."""
     cache_mb: float = 1024.0
     seed: int = 0
 
@@ -70,7 +74,7 @@ class _Reconstruction(Method):
         blocks, activations = self._blocks(job.network, slots.weights), _activations(slots)
         cache = Cache(job.network, [batches[i] for i in random.permutation(len(batches))], self.cache_mb * 2**20)
         changes: dict[Edge, Change] = {edge: partial(_in_turn, own) for edge, own in activations.items()}
-        fewest, settled = len(batches), set[ActivationStep]()
+        fewest, settled, shifts = len(batches), set[ActivationStep](), dict[Edge, Tensor]()
         with job.progress(type(self).__name__, len(blocks) * self.steps) as advance:
             for block in blocks:
                 pairs = cache.before(block.nodes[0], changes)
@@ -95,6 +99,13 @@ class _Reconstruction(Method):
                 for rounding in weights:
                     job.choose(rounding.slot, codes := rounding.codes())
                     changes[_weight_edge(rounding)] = partial(_dequantized, codes)
+                for layer in block.layers:
+                    if self.fit_biases and (bias := arguments(layer)["bias"]) is not None:
+                        shifts[layer, bias] = mean_error(job.network, block, layer, pairs, changes)
+                        changes[layer, bias] = shifts[layer, bias].add
+        # Not before the end, since the float network gives each block's targets.
+        for (layer, bias), shift in shifts.items():
+            job.network.change_constant(layer, layer.args.index(bias), job.network.constants[bias] + shift)
         if fewest < len(batches):
             message = f"at some layers only {fewest} of {len(batches)} calibration batches fit cache_mb={self.cache_mb}"
             warnings.warn(f"{self.name}: {message}", HwsimWarning, stacklevel=2)
@@ -116,7 +127,7 @@ class _Reconstruction(Method):
         changes: dict[Edge, Change] = {_weight_edge(one): one.soft for one in weights}
         changes |= {edge: partial(_sometimes, mix, own) for edge, own in activations.items() if own}
         scales = [one.requires_grad_().growth for one in learners]
-        groups = [{"params": [one.shares for one in weights]}, {"params": scales}]
+        groups: list[dict[str, Any]] = [{"params": [one.shares for one in weights]}, {"params": scales}]
         optimizer = torch.optim.Adam(groups, self.rate, betas=(0.9, 0.99), eps=1e-20, fused=True)
         for step in range(self.steps):
             pair, done = draw(), step / self.steps
@@ -152,6 +163,8 @@ class QDrop(_Reconstruction):
     """Each residual block learns its rounding and its activations' scales, while some activations stay exact."""
 
     name = "qdrop"
+    steps: int = 300
+    rate: float = 0.02
     drop: float = 0.5
     """The chance that a step leaves an activation unrounded."""
     scale_rate: float = 2e-3

@@ -60,11 +60,11 @@ class _Pool:
         count, cuts = math.ceil(positions / self.positions), []
         for part in np.array_split(np.arange(count), min(count, _BATCHES_A_DRAW)):
             both = self.batches[_weighted(self.sizes, random)]
-            samples, window = torch.from_numpy(random.integers(len(both[0]), size=len(part))), []
+            samples, window = torch.from_numpy(random.integers(len(both[0]), size=len(part))), [slice(None)] * 2
             for length, side, stride in zip(both[0].shape[2:], self.sides, self.strides, strict=True):
                 first = stride * int(random.integers((length - side) // stride + 1))
                 window.append(slice(first, first + side))
-            cuts.append([x[(..., *window)][samples] for x in both])
+            cuts.append([x[tuple(window)][samples] for x in both])
         return [in_fast_layout(torch.cat(parts)) for parts in zip(*cuts, strict=True)]
 
 

@@ -55,13 +55,14 @@ class ActivationStep(LearnedStep):
         if scale is None or not _is_plain_integer(fmt):
             return super().forward(x)
         assert isinstance(fmt, IntegerFormat)
-        step, zero = _usable(self.slot, scale.detach().numpy()).item() * fmt.step, self.slot.start.zero_point.item()
+        step: float = _usable(self.slot, scale.detach().numpy()).item() * fmt.step
+        zero = self.slot.start.zero_point.item()
         clipped = x.clamp((fmt.low - zero) * step, (fmt.high - zero) * step)
         quotients = clipped.detach() / step
         rounded = quotients.round()
         if not torch.is_grad_enabled():
             return rounded.mul_(step)
-        out = clipped + (rounded - quotients).mul_(step)
+        out: Tensor = clipped + (rounded - quotients).mul_(step)
         if not scale.requires_grad:
             return out
         change = (scale - scale.detach()).reshape(()).float() * fmt.step
