@@ -1,4 +1,6 @@
+import copy
 import os
+import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,10 +11,15 @@ from hypothesis import HealthCheck, settings
 import hwsim
 from hwsim.cli import main
 from hwsim.formats import multipliers, registry
+from hwsim.frontend import capture
+from hwsim.models.resnet import ResNet
+from hwsim.models.vit import VisionTransformer
 from hwsim.models.zoo import load_digits
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)  # Its idle threads spin, on cores that the other workers need.
 
 
 def pytest_addoption(parser):
@@ -42,6 +49,25 @@ def use_threads():
     before = hwsim.get_threads()
     yield hwsim.set_threads
     hwsim.set_threads(before)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_export_of_each_built_in_model():
+    """Many tests compile these, and torch.export takes most of that time."""
+    export, known = capture._network, {}
+
+    def network_of(module, call):
+        if type(module) not in (ResNet, VisionTransformer) or len(call.args) != 1 or call.kwargs:
+            return export(module, call)
+        weights = b"".join(name.encode() + x.numpy().tobytes() for name, x in module.state_dict().items())
+        key = repr(module), zlib.crc32(weights), call.args[0].shape
+        if key not in known:
+            known[key] = export(copy.deepcopy(module), call)
+        return known[key].copy()[0]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(capture, "_network", network_of)
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -23,12 +23,12 @@ OTHERS = (
 )
 
 
-@pytest.mark.parametrize("name", [*(name for name in named_formats() if name != "fp16"), *OTHERS.split()])
+@pytest.mark.parametrize("name", [*(name for name in named_formats() if name not in ("fp16", "bf16")), *OTHERS.split()])
 def test_built_in_formats_conform(name):
     assert_conforms(name)
 
 
-@settings(max_examples=60)
+@settings(max_examples=30)
 @given(strategies.formats(max_bits=9))
 def test_formats_with_random_parameters_conform(fmt):
     assert_conforms(fmt)

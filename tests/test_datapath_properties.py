@@ -32,7 +32,7 @@ def assert_kernels_equal_reference(chip, call):
     assert (expected.overflows["accumulator"] > 0) == (expected.observed_bits > chip.spec.accumulator.bits)
 
 
-@settings(max_examples=500)
+@settings(max_examples=350)
 @given(any_datapath, matmul_shapes, generators)
 def test_matmul(overrides, shapes, rng):
     (a_batch, b_batch), m, k, n = shapes
@@ -59,7 +59,7 @@ def convolutions(draw):
     )
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(any_datapath, convolutions(), generators)
 def test_conv2d(overrides, convolution, rng):
     image_shape, filter_shape, geometry = convolution

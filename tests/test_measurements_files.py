@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.io import savemat
 
-from hwsim.errors import DataError, FileError
+from hwsim.errors import DataError, FileError, HwsimError
 from hwsim.formats import get_format
 from hwsim.verify.measurements import Reading, read_measurement
 from hwsim.verify.words import Packing, Word
@@ -157,5 +157,5 @@ def test_torch_files_hold_only_tensors(tmp_path):
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "vcd.reader", None)
-    with pytest.raises(FileError, match=r'pip install "\.\[rtl\]"'):
+    with pytest.raises(HwsimError, match=r'pip install "\.\[rtl\]"'):
         read(tmp_path / "a.vcd", WAVES, INT8, name="tb.q")

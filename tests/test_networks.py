@@ -11,8 +11,10 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import hwsim
+from hwsim.models.resnet import ResNet
+from hwsim.models.vit import VisionTransformer
 from hwsim.models.zoo import BUILTIN, load_builtin
-from tests.networks import Function, compiled, digest, in_batches, relative_error
+from tests.networks import Function, compiled, digest, in_batches, relative_error, with_statistics
 from tests.strategies import KERNELS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*biases do not fit")
@@ -45,7 +47,13 @@ def test_a_resnet_is_integer_on_the_integer_presets_and_equals_the_reference(pre
     assert accuracy(sim, digits) > 0.98
     assert not sim.report().float_ops
     assert [op.op for op in sim.report().off_array if op.place == "conversion"] == ["quantize", "dequantize"]
-    assert torch.equal(sim.using("reference")(digits.images[:1]), sim(digits.images[:1]))
+    small = compiled(
+        with_statistics(ResNet((1, 1), (3, 5), in_channels=1, num_classes=4, stem_kernel=3)),
+        digits.calibration,
+        None,
+        preset,
+    )
+    assert torch.equal(small.using("reference")(digits.images[:1]), small(digits.images[:1]))
 
 
 @pytest.mark.parametrize(
@@ -68,11 +76,17 @@ def test_a_resnet_is_integer_on_the_integer_presets_and_equals_the_reference(pre
     ],
 )
 def test_a_vit_run_wholly_on_the_reference(overrides, digits):
-    sim, x = compiled(load_builtin("digits-vit"), digits.calibration, overrides), digits.images[:1]
+    model = VisionTransformer(
+        image_size=8, patch_size=4, in_channels=1, width=24, depth=1, heads=2, mlp_width=16, num_classes=10
+    )
+    sim, x = compiled(model, digits.calibration, overrides), digits.images[:1]
     slow = sim.using("reference")
     assert torch.equal(slow(x), sim(x))
     assert slow.report().to_dict() == sim.report().to_dict()
-    assert sim.report().overflows if "accumulator.bits" in overrides else accuracy(sim, digits) > 0.95
+    if "accumulator.bits" in overrides:
+        assert sim.report().overflows
+    else:
+        assert accuracy(compiled(load_builtin("digits-vit"), digits.calibration, overrides), digits) > 0.95
 
 
 @pytest.mark.parametrize("name", BUILTIN)

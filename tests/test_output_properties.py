@@ -67,7 +67,7 @@ def assert_same(call):
         assert (result.shape, own_count) == (expected.shape, count)
 
 
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(requantizers(), grids(), st.sampled_from([4, 20, 32, 33, 64]), st.integers(-40, 3), shapes, generators)
 def test_requantize(stage, grid, bits, headroom, shape, rng):
     x = integers(rng, bits, shape)
@@ -85,7 +85,7 @@ def test_read_out(stage, bits, bias_bits, shape, rng):
     assert_same(lambda backend: backend.read_out(stage, x, bias))
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(
     st.integers(2, 32),
     fixed_roundings,

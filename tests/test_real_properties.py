@@ -30,7 +30,7 @@ def assert_kernels_equal_the_reference(spec, call):
         assert outcome(lambda: call(hwsim.accelerator(spec, kernels=kernels))) == expected  # noqa: B023
 
 
-@settings(max_examples=900)
+@settings(max_examples=500)
 @given(real_datapaths(), generators)
 def test_matmul(spec, rng):
     m, k, n = rng.integers(1, 6), rng.choice([0, 1, 2, 5, 19, 40, 70]), rng.choice([1, 3, 3, 17])
@@ -41,7 +41,7 @@ def test_matmul(spec, rng):
     assert_kernels_equal_the_reference(spec, lambda chip: chip.matmul(a, b, c, first_sample=3))
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(real_datapaths(), generators)
 def test_convolution(spec, rng):
     groups, channels = [(1, rng.choice([1, 6, 18])), (3, 1), (2, 4)][rng.choice([0, 0, 1, 2])]

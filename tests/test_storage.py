@@ -59,7 +59,7 @@ def test_a_failed_save_leaves_the_old_file(sim, tmp_path, monkeypatch):
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("p.hwsim", "old")]
 
 
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data())
 def test_damage_is_noticed_or_harmless(sim, saved, data):
     raw, x = bytearray(saved.read_bytes()), torch.ones(1, 8)

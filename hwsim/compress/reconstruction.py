@@ -21,7 +21,7 @@ from hwsim.compress.reconstruction_blocks import Block, residual_blocks, single_
 from hwsim.compress.reconstruction_cache import Cache, Pair
 from hwsim.compress.reconstruction_draws import drawer, in_fast_layout
 from hwsim.compress.reconstruction_rounding import ActivationStep, SoftRounding
-from hwsim.compress.slots import Slot, Slots
+from hwsim.compress.slots import WIDEST_LEARNED, Slot, Slots
 from hwsim.errors import DataError, HwsimWarning, SpecError
 from hwsim.formats import QTensor
 from hwsim.frontend.network import Network
@@ -31,7 +31,6 @@ Edge = tuple[Node, Node]
 """A node, and one that it reads."""
 
 # Rounding to more bits than this is left out of the steps: it costs time, and there is nothing to learn from it.
-_WIDEST_LEARNED = 8
 # The penalty's pushes add up to at least a third of this, so that even a short run ends with its choices made.
 _LEAST_PUSH = 5.0
 
@@ -84,7 +83,7 @@ class _Reconstruction(Method):
                 fewest = min(fewest, len(pairs))
                 weights = [SoftRounding(slots.weights[layer], self.fit_scales) for layer in block.layers]
                 narrow = {
-                    edge: [x for x in own if x.slot.format.bits <= _WIDEST_LEARNED]
+                    edge: [x for x in own if x.slot.format.bits <= WIDEST_LEARNED]
                     for edge, own in activations.items()
                     if edge[0] in block.nodes
                 }

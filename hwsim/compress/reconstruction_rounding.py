@@ -8,9 +8,8 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Rounding
 from hwsim.compress.quantizer import LearnedStep
 from hwsim.compress.reconstruction_draws import in_fast_layout
-from hwsim.compress.slots import Slot, WeightSlot
+from hwsim.compress.slots import WeightSlot
 from hwsim.formats import Format, IntegerFormat, QTensor
-from hwsim.formats.scaling import float32_scale
 from hwsim.formats.spans import element_of
 
 _SHRINKS = np.arange(20, 4, -1) / 20
@@ -55,7 +54,7 @@ class ActivationStep(LearnedStep):
         if scale is None or not _is_plain_integer(fmt):
             return super().forward(x)
         assert isinstance(fmt, IntegerFormat)
-        step: float = _usable(self.slot, scale.detach().numpy()).item() * fmt.step
+        step: float = self.slot.usable(scale.detach().numpy()).item() * fmt.step
         zero = self.slot.start.zero_point.item()
         clipped = x.clamp((fmt.low - zero) * step, (fmt.high - zero) * step)
         quotients = clipped.detach() / step
@@ -73,10 +72,6 @@ def _is_plain_integer(fmt: Format) -> bool:
     return isinstance(fmt, IntegerFormat) and not fmt.has_own_encode
 
 
-def _usable(slot: Slot, scale: Array) -> Array:
-    return np.asarray(np.exp2(np.rint(np.log2(scale)))) if slot.settings.power_of_two else float32_scale(scale)
-
-
 def _rounded(slot: WeightSlot, weights: Tensor, scale: Array, mode: Rounding) -> Tensor:
     fmt, start = element_of(slot.format), slot.start
     scales = torch.tensor(start.spread(scale), dtype=torch.float32)
@@ -92,7 +87,7 @@ def _least_error_scale(slot: WeightSlot, weights: Tensor) -> Array:
     """The spec's scales, each shrunk to its least squared error. Zero points stay as they are."""
     start = slot.start
     places = torch.tensor(start.spread(np.arange(start.scale.size).reshape(start.scale.shape)))
-    scales, errors = np.stack([_usable(slot, start.scale * shrink) for shrink in _SHRINKS]), []
+    scales, errors = np.stack([slot.usable(start.scale * shrink) for shrink in _SHRINKS]), []
     for scale in scales:
         squares = _rounded(slot, weights, scale, Rounding.NEAREST_EVEN).sub_(weights).square_()
         sums = torch.zeros(scale.size).index_add_(0, places.flatten(), squares.sum_to_size(places.shape).flatten())

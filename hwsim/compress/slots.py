@@ -19,6 +19,9 @@ from hwsim.frontend.weights import in_torch_layout, quantize_weights
 from hwsim.spec import Spec
 from hwsim.spec.sections import Granularity, Inputs, Tensors
 
+WIDEST_LEARNED = 8
+"""Results of more bits, such as the residual stream, keep the range that calibration gave them."""
+
 
 @dataclass(frozen=True, eq=False)
 class Slot:
@@ -39,13 +42,14 @@ class Slot:
         """A block format's scales follow its own rule, and a cast has none."""
         return not isinstance(self.format, BlockFormat) and not is_cast(self.format)
 
+    def usable(self, scale: Array) -> Array:
+        """The nearest that the spec allows."""
+        return np.asarray(np.exp2(np.rint(np.log2(scale)))) if self.settings.power_of_two else float32_scale(scale)
+
     def nearest(self, x: Array, scale: Array | None = None) -> QTensor:
         """x's nearest codes under these scales, which have the shape of the start's; else under the spec's own."""
         start = self.start
-        if scale is None:
-            scale = start.scale
-        elif self.has_free_scale:
-            scale = np.exp2(np.rint(np.log2(scale))) if self.settings.power_of_two else float32_scale(scale)
+        scale = start.scale if scale is None else self.usable(scale) if self.has_free_scale else scale
         stored = apply_scales(x, element_of(self.format), scale, start.zero_point, start.block).stored
         return QTensor.from_storage(stored, self.format, scale, start.zero_point, start.block, start.tensor_scale)
 

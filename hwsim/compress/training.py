@@ -20,7 +20,7 @@ from hwsim.compress.differentiable import Change, run_nodes
 from hwsim.compress.job import Job
 from hwsim.compress.quantizer import Quantizer
 from hwsim.compress.registry import Maker
-from hwsim.compress.slots import Slot, WeightSlot
+from hwsim.compress.slots import WIDEST_LEARNED, Slot, WeightSlot
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import ModelError
 from hwsim.formats import QTensor
@@ -35,8 +35,6 @@ from hwsim.graph.cache import has_cache, with_empty_cache
 from hwsim.graph.executor import Event, Executor
 from hwsim.graph.program import Program
 from hwsim.spec.sections import Inputs
-
-_WIDEST_LEARNED = 8
 
 
 class Layer(nn.Module):
@@ -160,8 +158,11 @@ class Trainable(nn.Module):
         """What the quantizers ask to have added to the loss."""
         return sum(quantizer.penalty() for quantizer in self.quantizers)
 
-    @torch.autocast("cpu", enabled=False)
     def forward(self, *args: Any, first_sample: int | None = None, **kwargs: Any) -> Any:
+        with torch.autocast("cpu", enabled=False):
+            return self._forward(args, kwargs, first_sample)
+
+    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], first_sample: int | None) -> Any:
         interface, network = self._job.capture.interface, self._job.network
         kwargs = without_padding_mask(kwargs) if self._has_cache else kwargs
         inputs = checked_inputs(interface.inputs, flatten_call(interface, Call(args, kwargs)))
@@ -271,8 +272,7 @@ class Trainable(nn.Module):
 
 
 def _is_narrow(slot: Slot) -> bool:
-    """Wide results, such as the residual stream, keep the range that calibration gave them."""
-    return isinstance(slot.settings, Inputs) or slot.format.bits <= _WIDEST_LEARNED
+    return isinstance(slot.settings, Inputs) or slot.format.bits <= WIDEST_LEARNED
 
 
 def _instead(value: Tensor, x: Tensor) -> Tensor:
