@@ -9,6 +9,7 @@ import torch
 import hwsim
 from benchmarks.common import VIT, median_seconds, open_photos, print_table
 from hwsim.cli.preparation import use_threads
+from hwsim.compress import compressed
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import simulation
 from hwsim.graph.tables import share
@@ -55,6 +56,8 @@ def accuracy(key: str, data: Path) -> None:
     runs = (
         {"int8-only": only} if key == "vit" else {"int8": simulation(capture, hwsim.accelerator()), "int8-only": only}
     )
+    if key == "resnet50":
+        runs["int8, bias_correction"] = compressed(capture.copy(), hwsim.accelerator(), "bias_correction")
     if key in ("vit", "distilbert"):
         runs |= {f"int8-only, {method}": only.on({"nonlinear.method": method}) for method in ("ibert", "ivit")}
     for name, sim in runs.items():

@@ -333,3 +333,15 @@ def test_a_language_model_trains_on_its_caches_format():
         relative_error(trainable(ids, attention_mask=torch.ones_like(ids)).logits, hwsim.compile(trainable)(ids).logits)
         < 0.05
     )
+
+
+def test_bias_correction_removes_a_layers_mean_error():
+    x, chip = torch.randn(64, 2, 9) + 3, hwsim.accelerator("int8", {"weights.format": "int3"})
+    for layer in (nn.Conv1d(2, 5, 3, 2, padding=1, bias=False), nn.Linear(9, 5)):
+        plain, corrected = (
+            (hwsim.compile(layer, chip, [x], methods=methods)(x) - layer(x))
+            .mean((0, 2 if layer.bias is None else 1))
+            .norm()
+            for methods in ([], ["bias_correction"])
+        )
+        assert corrected < plain / 20

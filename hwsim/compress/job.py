@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from hwsim.arith.arrays import Array
 from hwsim.compress.quantizer import Quantizer
@@ -17,6 +18,7 @@ from hwsim.formats import QTensor
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import lowered
 from hwsim.frontend.network import Network
+from hwsim.frontend.operators import arguments
 from hwsim.graph.executor import spec_of
 from hwsim.graph.program import Program
 from hwsim.spec import Spec
@@ -68,6 +70,12 @@ class Job:
             self.network.chosen_weights[slot.node] = codes
         elif not isinstance(slot, DynamicSlot):
             self.network.chosen_scales[slot.node, slot.settings] = codes.scale.item(), codes.zero_point.item()
+
+    def change_bias(self, slot: WeightSlot, bias: Tensor) -> None:
+        """The float network gets it too. The layer need not have had one."""
+        layer, given = slot.node, arguments(slot.node)
+        layer.args, layer.kwargs = tuple((given | {"bias": given["bias"] or given["weight"]}).values()), {}
+        self.network.change_constant(layer, 2, bias.float())
 
     def take(self, quantizer: Quantizer, weights: Array | None = None) -> None:
         slot = quantizer.slot

@@ -21,6 +21,7 @@ _BUILT_IN = {
     "gptq": "gptq.Gptq",
     "adaround": "reconstruction.AdaRound",
     "qdrop": "reconstruction.QDrop",
+    "bias_correction": "bias_correction.BiasCorrection",
     "prune": "pruning_method.Prune",
     "ste": "quantizer.Quantizer",
     "lsq": "quantizer.LearnedStep",
