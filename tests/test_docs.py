@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 import yaml
 
 import hwsim
@@ -32,6 +33,7 @@ def blocks(page, language):
 )
 def test_python_examples(page, monkeypatch):
     monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(torch.backends.quantized, "engine", torch.backends.quantized.engine)  # An example sets it.
     for code in blocks(page, "python"):
         exec(code, {})
 

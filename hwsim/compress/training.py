@@ -1,6 +1,5 @@
 """A model that trains with the accelerator's quantizers, or with the simulator itself in its forward pass."""
 
-from collections import defaultdict
 from collections.abc import Collection
 from copy import deepcopy
 from dataclasses import replace
@@ -17,13 +16,14 @@ from torch.utils import _pytree as pytree
 from hwsim.arith.arrays import Array
 from hwsim.compress.checkpoints import Calibrated
 from hwsim.compress.differentiable import Change, run_nodes
+from hwsim.compress.in_the_loop import on_another_chip, simulated, with_probes_of
 from hwsim.compress.job import Job
 from hwsim.compress.quantizer import Quantizer
 from hwsim.compress.registry import Maker
 from hwsim.compress.slots import WIDEST_LEARNED, Slot, WeightSlot
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import ModelError
-from hwsim.formats import QTensor
+from hwsim.frontend.builder import Builder
 from hwsim.frontend.calls import Call, flatten_call, to_torch
 from hwsim.frontend.compiler import lowered, simulation
 from hwsim.frontend.operators import arguments
@@ -31,8 +31,7 @@ from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.weights import quantize_bias
 from hwsim.frontend.windows import without_padding_mask
 from hwsim.graph.batches import checked_inputs, sample_count, split
-from hwsim.graph.cache import has_cache, with_empty_cache
-from hwsim.graph.executor import Event, Executor
+from hwsim.graph.cache import has_cache
 from hwsim.graph.program import Program
 from hwsim.spec.sections import Inputs
 
@@ -69,7 +68,6 @@ class Trainable(nn.Module):
         super().__init__()
         self._job, self.chip, self._slots = job, chip, job.slots()
         self.hardware_in_the_loop, self.vary_chip, self._samples_seen = hardware_in_the_loop, vary_chip, 0
-        # Calibrated ADCs keep the inputs that they were ranged on, so that training does not move them unseen.
         first = simulation(job.capture, chip).program
         self._first, self._has_cache = {node.name: node.args[2] for node in first.layers}, has_cache(first)
         network, slots = job.network, self._slots
@@ -173,7 +171,9 @@ class Trainable(nn.Module):
         sums: dict[Node, list[Array]] = {}
         exact, size = None, None
         if self.hardware_in_the_loop:
-            exact, sums, size = self._simulated(inputs, first_sample)
+            program, builder = self._program()
+            program = on_another_chip(program, first_sample) if self.vary_chip and self.training else program
+            exact, sums, size = simulated(program, builder, self.chip.backend, inputs, first_sample)
 
         quantizer_of = dict(zip(self._activations, self.activations, strict=True))
         before: dict[tuple[Node, Node], Change] = {edge: quantizer_of[x] for edge, x in self._slots.read.items()}
@@ -219,45 +219,13 @@ class Trainable(nn.Module):
             changes[layer.node, arguments(layer.node)["bias"]] = partial(_through, held)
         return changes
 
-    def _program(self) -> tuple[Program, dict[str, Node]]:
+    def _program(self) -> tuple[Program, Builder]:
         for slot in self._slots.static:
             self._job.choose(slot, slot.start)
         for quantizer in self.quantizers:
             self._job.take(quantizer)
         program, builder = lowered(self._job.capture, self.chip.spec)
-
-        def ranged(node: Any) -> Any:
-            first = self._first[node.name]
-            kept = {key: getattr(first, key) for key in ("probe", "right_probe", "is_sample_major")}
-            return replace(node, args=(*node.args[:2], replace(node.args[2], **kept)))
-
-        return replace(
-            program, nodes=tuple(ranged(x) if x.op == "layer" else x for x in program.nodes)
-        ), builder.origins
-
-    def _simulated(
-        self, inputs: list[Array], first_sample: int
-    ) -> tuple[list[Any], dict[Node, list[Array]], int | None]:
-        """The outputs; each layer's sums in each batch that the call was cut into; and the size of those."""
-        program, origins = self._program()
-        if self.vary_chip and self.training:
-            program = replace(
-                program, spec=program.spec.updated({"seed": (program.spec.seed + 1 + first_sample) % 2**64})
-            )
-        sums, sizes = defaultdict[Node, list[Array]](list), []
-
-        def watch(event: Event) -> None:
-            if (result := event.step.result) is not None:
-                is_rounded, origin = isinstance(event.output, QTensor), origins[event.node.name]
-                found = result.dequantize() if is_rounded else event.output
-                for bias in (event.args[2].float_bias,) * is_rounded:
-                    found = found if bias is None else found + bias
-                is_turned = origin.args[0] in self._job.network.constants and found.ndim > 1
-                sums[origin].append(found.swapaxes(-1, -2) if is_turned else found)
-                sizes.append(event.size)
-
-        outputs = Executor(program, self.chip.backend).run(with_empty_cache(program, inputs), first_sample, watch)
-        return outputs[: len(self._job.network.outputs)], sums, max(sizes, default=None)
+        return with_probes_of(self._first, program), builder
 
     def compile(self) -> Simulation:  # type: ignore[override]
         with torch.no_grad():
