@@ -1,0 +1,1 @@
+"""The design space: sweeps, sizing, costs and reports."""
