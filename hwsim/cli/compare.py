@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hwsim.cli import options
+from hwsim.cli.reporting import ReportFile
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show, show_json, show_lines
 from hwsim.errors import OperandError
 
@@ -62,6 +63,7 @@ def compare(
     plugins: Plugins = None,
     as_json: Json = False,
     methods: options.Methods = None,
+    report: ReportFile = None,
 ) -> None:
     """Compare measured with simulated outputs: where they first differ, by how much, and why."""
     reading = options.reading_of(locals())
@@ -105,10 +107,15 @@ def compare(
         with contextlib.redirect_stdout(sys.stderr):
             sim, _, samples = prepare(request)
             feedback = feed_back(sim, samples, (dump.read(reading) for dump in layer_dumps))
+    document = found.to_dict() | {"feedback": None if feedback is None else [vars(cost) for cost in feedback]}
     if as_json:
-        show_json(found.to_dict() | {"feedback": None if feedback is None else [vars(cost) for cost in feedback]})
+        show_json(document)
     else:
         _print(found, feedback)
+    if report is not None:
+        from hwsim.explore.reports import write_report
+
+        write_report(report, "compare", document)
     if not found.passes:
         raise typer.Exit(FOUND_A_DIFFERENCE)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hwsim.cli import options
+from hwsim.cli.reporting import ReportFile
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show, show_json, show_lines
 from hwsim.errors import OperandError
 
@@ -51,6 +52,7 @@ def fit(
     byte_order: options.ByteOrder = None,
     plugins: Plugins = None,
     as_json: Json = False,
+    report: ReportFile = None,
 ) -> None:
     """Estimate an analog macro's gain, offset, nonlinearity and noise, or its cells' errors, from bench data."""
     reading = options.reading_of(locals())
@@ -93,6 +95,10 @@ def fit(
             show_lines(line for key, one in found.groups.items() for line in _lines(key, one.to_dict()))
         last = "--out FILE writes the spec." if out is None else f"Wrote the spec to {out}."
         show_lines([*(f"Note: {note}" for note in found.notes), last])
+    if report is not None:
+        from hwsim.explore.reports import write_report
+
+        write_report(report, "fit", found.to_dict())
     if isinstance(found, fitting.AdcFit) and not found.adequate:
         raise typer.Exit(FOUND_A_DIFFERENCE)
 

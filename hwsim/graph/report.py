@@ -2,8 +2,8 @@
 
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, fields
 from fractions import Fraction
 from typing import Any
 
@@ -57,6 +57,11 @@ class LayerReport:
     cycles_saved: int | None = None
     pattern: str | None = None
     """The N:M pattern that it runs with. None if its weights do not meet the array's."""
+
+    @classmethod
+    def from_dict(cls, layer: Mapping[str, Any]) -> "LayerReport":
+        """From a document, which may say more about a layer."""
+        return cls(**{key.name: layer[key.name] for key in fields(cls)})
 
 
 @dataclass(frozen=True)
@@ -120,6 +125,11 @@ class Report:
         return as_text(report_view(self))
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        from hwsim.graph.tables import as_html, report_view
+
+        return as_html(report_view(self))
 
 
 @dataclass

@@ -1,7 +1,9 @@
-"""A report as text."""
+"""A report as text, or as HTML for a notebook."""
 
+import html
 import io
 from collections import Counter
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -43,10 +45,10 @@ def gemm_text(count: int, m: int, k: int, n: int) -> str:
     return f"{count}×({m}×{k}×{n})" if count != 1 else f"{m}×{k}×{n}"
 
 
-def _cells(layer: "LayerReport") -> dict[str, str]:
+def layer_cells(layer: "LayerReport") -> dict[str, str]:
     return {
         "layer": layer.name,
-        "M×K×N": gemm_text(*layer.shape.values()),
+        "M×K×N": gemm_text(**layer.shape),
         "MACs": short(layer.macs),
         "cycles": short(layer.cycles),
         "N:M": layer.pattern or "-",
@@ -70,7 +72,7 @@ def _cells(layer: "LayerReport") -> dict[str, str]:
 
 def report_view(report: "Report") -> RenderableType:
     """Without the columns that mean nothing on this datapath."""
-    rows, proven = [_cells(layer) for layer in report.layers], [layer.proven_bits for layer in report.layers]
+    rows, proven = [layer_cells(layer) for layer in report.layers], [layer.proven_bits for layer in report.layers]
     totals = {
         "layer": "all layers",
         "MACs": short(report.macs),
@@ -102,6 +104,26 @@ def report_view(report: "Report") -> RenderableType:
         lines.append(f"Floats that saturated as they were quantized: {clipped:,}")
     lines += [f"Note: {note}" for note in report.notes]
     return Group(table, Text("\n" + "\n".join(lines)))
+
+
+def as_html(view: RenderableType) -> str:
+    """Of tables, text and groups of those."""
+    if isinstance(view, Group):
+        return "".join(map(as_html, view.renderables))
+    if not isinstance(view, Table):
+        return "".join(f"<p>{_escaped(line)}</p>" for line in str(view).splitlines() if line)
+
+    def row(tag: str, cells: Iterable[object]) -> str:
+        aligned = zip(view.columns, cells, strict=True)
+        return "".join(f'<{tag} style="text-align: {x.justify}">{_escaped(cell)}</{tag}>' for x, cell in aligned)
+
+    body = "".join(f"<tr>{row('td', cells)}</tr>" for cells in zip(*(x.cells for x in view.columns), strict=True))
+    return f"<table><thead><tr>{row('th', (x.header for x in view.columns))}</tr></thead><tbody>{body}</tbody></table>"
+
+
+def _escaped(text: object) -> str:
+    """A notebook typesets what lies between two dollar signs, unless they are in elements of their own."""
+    return html.escape(str(text)).replace("$", "<span>$</span>")
 
 
 def as_text(view: RenderableType) -> str:

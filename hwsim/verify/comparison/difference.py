@@ -8,6 +8,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.verify.comparison.pair import Finding, Pair, distance
+from hwsim.verify.comparison.pe_map import PeMap, pe_map
 from hwsim.verify.comparison.places import folded
 
 _PIECE = 1 << 20
@@ -76,11 +77,14 @@ class Difference:
     is_diagnosed: bool = False
     """Whether causes were looked for. Outputs of wrong accumulators have none of their own."""
     notes: tuple[str, ...] = ()
+    pes: PeMap | None = field(default=None, compare=False, repr=False)
+    """Of the mismatched and unknown numbers. A document has only the sum over all layers."""
 
     def to_dict(self) -> dict[str, Any]:
         lines = {key: [line._asdict() for line in getattr(self, key)] for key in ("columns", "channels")}
         findings = [finding.to_dict() for finding in self.findings]
-        return vars(self) | lines | {"first": self.first and asdict(self.first), "findings": findings}
+        own = {key: value for key, value in vars(self).items() if key != "pes"}
+        return own | lines | {"first": self.first and asdict(self.first), "findings": findings}
 
 
 def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
@@ -114,7 +118,8 @@ def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
         found.largest_error = float(max(errors.max(), -errors.min()))
         found.rms_error = math.sqrt(float(np.vdot(errors, errors)) / max(wrong.size - unknown, 1))
     if found.mismatches or unknown:
-        found.first = _first(pair, beyond if pair.known is None else beyond | ~pair.known)
+        bad = beyond if pair.known is None else beyond | ~pair.known
+        found.first, found.pes = _first(pair, bad), pe_map(pair, bad)
     if not tolerance.is_exact:
         found.channels, found.columns = _lines(pair, errors, tolerance)
     lines = (*found.channels, *found.columns)

@@ -12,6 +12,7 @@ from hwsim.verify.comparison import causes
 from hwsim.verify.comparison.difference import Difference, Tolerance, measure
 from hwsim.verify.comparison.dumps import Dump, dumps_of, exported_as, plain_pair
 from hwsim.verify.comparison.pair import Finding, Pair
+from hwsim.verify.comparison.pe_map import merged
 from hwsim.verify.exports import Case, UnitCase, is_export, open_export
 from hwsim.verify.exports.reading import chosen
 from hwsim.verify.measurements import Reading
@@ -46,6 +47,8 @@ class Comparison:
             "findings": [finding.to_dict() for finding in self.findings],
             "missing": self.missing,
             "cases": [difference.to_dict() for difference in self.differences],
+            "pe_maps": [pes.to_dict() for pes in merged(one.pes for one in self.differences if one.pes)],
+            "spec": next((dump.case.entry.spec for dump in self.dumps if isinstance(dump.case, Case)), None),
         }
 
 

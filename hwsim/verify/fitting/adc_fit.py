@@ -13,6 +13,7 @@ from hwsim.verify.fitting.converter import Converter
 from hwsim.verify.fitting.likelihood import BEND, BOW, GAIN, OFFSET, SIGMA
 from hwsim.verify.fitting.population import Spreads
 from hwsim.verify.fitting.reads import Log
+from hwsim.verify.fitting.transfer import transfer_curves
 
 _KEYS = ("columns.gain", "columns.offset", "columns.bow", "columns.bend", "reads.noise")
 _MOST_RANGES = 64
@@ -96,11 +97,15 @@ class AdcFit:
         return list(np.column_stack([sums[np.r_[0, ends + 1]], sums[np.r_[ends, -1]]]).tolist())
 
     def to_dict(self) -> dict[str, Any]:
-        groups = [{"chip": chip, "condition": when} | fit.to_dict() for (chip, when), fit in self.groups.items()]
+        adc = Converter.of(self.start)
+        groups = [
+            {"chip": chip, "condition": when} | fit.to_dict() | {"transfer": transfer_curves(adc, fit)}
+            for (chip, when), fit in self.groups.items()
+        ]
         whole = named(self.typical) | {"adequate": self.adequate, "misfit": self.misfit, "measured": self.measured}
         rest: dict[str, Any] = groups[0] if len(groups) == 1 else {"groups": groups}
         rest |= {"spreads": spreads.to_dict()} if (spreads := self.spreads) else {}
-        return whole | rest | {"notes": [*rest.get("notes", ()), *self.notes]}
+        return whole | rest | {"notes": [*rest.get("notes", ()), *self.notes], "start_spec": self.start.to_dict()}
 
     @property
     def spec(self) -> Spec:

@@ -38,7 +38,8 @@ class CellFit:
 
     def to_dict(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name).tolist() for name in ("levels", "times", "shifts", "spreads", "counts")}
-        return arrays | {"beyond_3_sigma": self.beyond_3_sigma, "notes": list(self.notes)}
+        rest = {"beyond_3_sigma": self.beyond_3_sigma, "notes": list(self.notes), "start_spec": self.start.to_dict()}
+        return arrays | rest
 
     @property
     def spec(self) -> Spec:

@@ -1,0 +1,88 @@
+"""The look that all plots share. It needs no display, and leaves pyplot alone."""
+
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+
+from hwsim.explore.reports.content import Plot, printable
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, RED, SKY, PINK = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7"
+COLOURS, GREY, PALE = (BLUE, ORANGE, GREEN, RED, SKY, PINK), "#666666", "#cfd8dc"
+WIDTH, _HEIGHT, _ROW, _MARGINS = 7.5, 3.6, 0.17, 1.1
+"""In inches."""
+_LONGEST_LABEL, _ROWS_ON_A_SCREEN = 60, 30
+_STYLE: dict[str, Any] = {
+    "text.parse_math": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e8e8e8",
+    "legend.frameon": False,
+    "lines.markersize": 4,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "hwsim",
+    "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
+}
+_UNDATED: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def picture(plot: Plot, file_format: str) -> bytes:
+    out = io.BytesIO()
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+        figure = Figure((WIDTH, _HEIGHT), layout="constrained")
+        plot.draw(figure)
+        figure.savefig(out, format=file_format, dpi=200, metadata=_UNDATED.get(file_format))
+    return out.getvalue()
+
+
+def label(text: object) -> str:
+    """A long name keeps both ends, which is where layers differ."""
+    whole, head = printable(text), _LONGEST_LABEL // 4
+    return whole if len(whole) <= _LONGEST_LABEL else f"{whole[:head]}…{whole[head + 1 - _LONGEST_LABEL :]}"
+
+
+def row_for_each(figure: Figure, names: Sequence[str], quantity: str) -> Axes:
+    """The figure grows with the rows, so that every name can be read."""
+    figure.set_size_inches(WIDTH, _MARGINS + _ROW * max(len(names), 4))
+    axes = figure.subplots()
+    axes.set_yticks(range(len(names)), [label(name) for name in names], fontsize=8)
+    axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=quantity)
+    axes.tick_params(axis="y", length=0)
+    axes.tick_params(axis="x", labeltop=len(names) > _ROWS_ON_A_SCREEN)
+    axes.grid(False, axis="y")
+    return axes
+
+
+def legend_above(figure: Figure, columns: int = 4) -> None:
+    if any(axes.get_legend_handles_labels()[0] for axes in figure.axes):
+        figure.legend(loc="outside upper right", ncols=columns)
+
+
+def whole_numbers(axis: Axis) -> None:
+    axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 4, 5, 10]))
+
+
+def percentages(axis: Axis) -> None:
+    axis.set_major_formatter(FuncFormatter(lambda share, _: f"{100 * share:.4g}%"))
+
+
+def plain_numbers(axis: Axis) -> None:
+    """For a logarithmic axis, whose own labels are mathtext."""
+    axis.set_major_formatter(FuncFormatter(lambda number, _: f"{number:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def gaps(values: Sequence[float | None]) -> list[float]:
+    return [float("nan") if value is None else value for value in values]

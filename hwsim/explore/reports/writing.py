@@ -1,0 +1,60 @@
+"""Where a report goes, and in which form."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+
+from hwsim.errors import FileError, OperandError, needing_extra, suggest
+from hwsim.explore.reports.content import Document
+from hwsim.files import StrPath, replacing
+
+KINDS = ("run", "sweep", "size", "compare", "fit")
+_PAGES, _PICTURES = (".html", ".htm"), (".png", ".svg", ".pdf")
+
+
+def check_report(path: StrPath) -> None:
+    """What can be known to fail before the work that the report is about."""
+    target = Path(path)
+    if target.suffix.lower() not in (*_PAGES, *_PICTURES):
+        raise OperandError(f"a report's name ends in .html, .png, .svg or .pdf, and '{path}' does not")
+    if target.is_dir():
+        raise FileError(f"cannot write {path}: it is a folder")
+    if not target.parent.is_dir():
+        raise FileError(f"cannot write {path}: there is no folder {target.parent}")
+    if not os.access(target.parent, os.W_OK):
+        raise FileError(f"cannot write {path}: its folder is read-only")
+    with needing_extra("report", "a report"):
+        if not all(map(find_spec, ("matplotlib", "jinja2"))):
+            raise ImportError
+
+
+def write_report(path: StrPath, kind: str, document: Document, command: Sequence[str] | None = None) -> list[Path]:
+    """Gives the files written. `command` is shown as the way to repeat it: this process's, if that is hwsim."""
+    if kind not in KINDS:
+        raise OperandError(f"there is no report of the kind '{kind}'; {suggest(kind, KINDS)}")
+    check_report(path)
+    with needing_extra("report", "a report"):
+        from hwsim.explore.reports import drawing, page
+
+    content, target = import_module(f"{__package__}.{kind}").content_of(document), Path(path)
+    suffix = target.suffix.lower()
+    if suffix in _PAGES:
+        files = {target: page.render(content, command or _own_command()).encode()}
+    elif content.plots:
+        paths = [target, *(target.with_stem(f"{target.stem}-{plot.name}") for plot in content.plots[1:])]
+        files = {one: drawing.picture(plot, suffix[1:]) for one, plot in zip(paths, content.plots, strict=True)}
+    else:
+        raise OperandError(f"this {kind} has nothing to plot in {path}; a .html report has its tables")
+    for one, data in files.items():
+        with replacing(one) as scratch:
+            scratch.write_bytes(data)
+    return list(files)
+
+
+def _own_command() -> list[str] | None:
+    program = Path(sys.argv[0])
+    is_hwsim = program.stem == "hwsim" or program.parts[-2:] == ("hwsim", "__main__.py")
+    return ["hwsim", *sys.argv[1:]] if is_hwsim else None
