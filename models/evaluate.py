@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,10 +13,12 @@ import torch
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, ModelError
 from hwsim.frontend.calls import Call, as_keywords, flatten_call, to_torch
+from hwsim.frontend.importers.ao import from_torch_ao
+from hwsim.frontend.importers.ao.fake import is_fake_quantizer
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.report import Report
-from hwsim.models.dataset import Dataset, Inputs
+from hwsim.models.dataset import Dataset, Group, Inputs
 
 SQNR_SAMPLES = 8
 
@@ -27,6 +29,15 @@ class Score:
 
     top1: float | None
     seconds: float
+
+
+@dataclass
+class FloatResults:
+    """What any number of simulations of one model on the same data are compared with."""
+
+    score: Score
+    classes: list[int] | None
+    """Of each sample; None if the output is not class scores."""
 
 
 @dataclass
@@ -75,6 +86,11 @@ def classes_of(logits: Array, count: int, labels: Array | None) -> Array | None:
     return np.where(np.isnan(scores).any(axis=1), -1, scores.argmax(axis=1))
 
 
+def scorable(model: torch.nn.Module) -> torch.nn.Module:
+    """A fake-quantizer whose observer is still on would move its scale as the float model is scored."""
+    return from_torch_ao(model) if any(map(is_fake_quantizer, model.modules())) else model
+
+
 def _run_float(model: torch.nn.Module, sim: Simulation, inputs: Inputs) -> Array:
     """In the batches that the program takes, since an exported model may take only one size."""
     weights = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
@@ -97,12 +113,6 @@ class _Side:
 
     seconds: float = 0.0
     right: int = 0
-
-    def timed(self, run: Callable[[], Array]) -> Array:
-        began = time.perf_counter()
-        logits = run()
-        self.seconds += time.perf_counter() - began
-        return logits
 
     def classify(self, logits: Array, count: int, labels: Array | None) -> Array | None:
         chosen = classes_of(logits, count, labels)
@@ -127,36 +137,85 @@ class _Digest:
             self._next += 1
 
 
+class Scorer:
+    """Turns a simulation's logits, in batches of any order, into an evaluation."""
+
+    def __init__(self, data: Dataset) -> None:
+        self._data, self._side, self._digest = data, _Side(), _Digest()
+        self._classes: Array | None = np.empty(len(data), np.int64)
+
+    def add(self, numbers: Sequence[int], logits: Array, seconds: float) -> None:
+        labels = None if self._data.labels is None else self._data.labels[list(numbers)]
+        self._side.seconds += seconds
+        self._digest.add(numbers, logits)
+        chosen = self._side.classify(logits, len(numbers), labels)
+        if chosen is None or self._classes is None:
+            self._classes = None
+        else:
+            self._classes[list(numbers)] = chosen
+
+    def as_float_results(self) -> FloatResults:
+        return FloatResults(self._side.score(self._data), None if self._classes is None else self._classes.tolist())
+
+    def evaluation(self, report: Report, exact: FloatResults | None) -> Evaluation:
+        count, agreement = len(self._data), None
+        if exact is not None and exact.classes is not None and self._classes is not None:
+            agreement = int(np.sum(self._classes == exact.classes)) / count
+        digest = self._digest.sha256.hexdigest()
+        return Evaluation(count, exact and exact.score, self._side.score(self._data), agreement, digest, report)
+
+
+def _timed(run: Callable[[], Array]) -> tuple[Array, float]:
+    began = time.perf_counter()
+    return run(), time.perf_counter() - began
+
+
+def groups_for(sim: Simulation, data: Dataset, batch_size: int) -> Iterator[Group]:
+    # A call numbers its samples in a row, so they may be regrouped only where the numbers key nothing.
+    return data.groups(batch_size, in_order=sim.uses_sample_numbers)
+
+
+def simulate(sim: Simulation, group: Group) -> tuple[Array, float]:
+    """The logits, and the seconds that they took."""
+    return _timed(lambda: logits_of(sim(**as_keywords(sim.program, group.inputs), first_sample=group.numbers[0])))
+
+
+def float_results(
+    model: torch.nn.Module,
+    sim: Simulation,
+    data: Dataset,
+    batch_size: int = 16,
+    advance: Callable[[int], None] | None = None,
+) -> FloatResults:
+    """`sim` is any simulation of the model. It only says how the model is called."""
+    scorer = Scorer(data)
+    for numbers, inputs, _ in data.groups(batch_size):
+        scorer.add(numbers, *_timed(partial(_run_float, model, sim, inputs)))
+        if advance is not None:
+            advance(len(numbers))
+    return scorer.as_float_results()
+
+
 def evaluate(
     sim: Simulation,
     data: Dataset,
-    float_model: torch.nn.Module | None = None,
+    float_model: torch.nn.Module | FloatResults | None = None,
     batch_size: int = 16,
     advance: Callable[[int], None] | None = None,
 ) -> Evaluation:
     """With a float model, SQNR is measured too, on one batch. `advance` hears of each finished batch."""
     sim.reset()
-    if float_model is not None:
+    known, model = (float_model, None) if isinstance(float_model, FloatResults) else (None, float_model)
+    if model is not None:
         # Not --batch-size, so that the figure is the same for all.
         sim.sqnr(**as_keywords(sim.program, next(data.groups(SQNR_SAMPLES)).inputs))
-
-    def simulate(inputs: Inputs, first_sample: int) -> Array:
-        return logits_of(sim(**as_keywords(sim.program, inputs), first_sample=first_sample))
-
-    simulated, exact, digest, done = _Side(), _Side(), _Digest(), 0
-    agreed = None if float_model is None else 0
-    # A call numbers its samples in a row, so they may be regrouped only where the numbers key nothing.
-    for numbers, inputs, labels in data.groups(batch_size, in_order=sim.uses_sample_numbers):
-        logits = simulated.timed(partial(simulate, inputs, numbers[0]))
-        digest.add(numbers, logits)
-        chosen = simulated.classify(logits, len(numbers), labels)
-        if float_model is not None:
-            expected = exact.timed(partial(_run_float, float_model, sim, inputs)).reshape(logits.shape)
-            same = exact.classify(expected, len(numbers), labels) == chosen
-            agreed = None if chosen is None or agreed is None else agreed + int(np.sum(same))
-        done += len(numbers)
+    simulated, exact = Scorer(data), Scorer(data)
+    for group in groups_for(sim, data, batch_size):
+        logits, seconds = simulate(sim, group)
+        simulated.add(group.numbers, logits, seconds)
+        if model is not None:
+            expected, seconds = _timed(partial(_run_float, model, sim, group.inputs))
+            exact.add(group.numbers, expected.reshape(logits.shape), seconds)
         if advance is not None:
-            advance(len(numbers))
-
-    float_score, agreement = None if float_model is None else exact.score(data), agreed and agreed / done
-    return Evaluation(done, float_score, simulated.score(data), agreement, digest.sha256.hexdigest(), sim.report())
+            advance(len(group.numbers))
+    return simulated.evaluation(sim.report(), known if model is None else exact.as_float_results())

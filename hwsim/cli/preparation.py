@@ -21,8 +21,6 @@ from hwsim.engine.accelerator import accelerator
 from hwsim.errors import DataError, HwsimWarning, OperandError
 from hwsim.frontend.causal import is_causal
 from hwsim.frontend.compiler import CALIBRATION_BATCH
-from hwsim.frontend.importers.ao import from_torch_ao
-from hwsim.frontend.importers.ao.fake import is_fake_quantizer
 from hwsim.frontend.simulation import Simulation, load
 from hwsim.graph.cache import has_cache
 from hwsim.graph.storage import is_program
@@ -30,6 +28,7 @@ from hwsim.graph.trace import UNIT_OPS
 from hwsim.models.corpus import open_corpus
 from hwsim.models.data import open_dataset
 from hwsim.models.dataset import Dataset, Inputs
+from hwsim.models.evaluate import scorable
 from hwsim.models.preprocess import Preprocess
 from hwsim.models.sources import load_model
 from hwsim.models.text_files import holds_text
@@ -68,12 +67,50 @@ def use_threads(count: int | None) -> None:
         torch.set_num_threads(count)
 
 
+@dataclass(frozen=True)
+class Source:
+    """A float model with its data, before any accelerator is chosen."""
+
+    module: torch.nn.Module
+    data: Dataset
+    calibration: Dataset
+    calibration_batch: int
+    example: Any
+    about_data: dict[str, Any]
+    self_calibration: str | None
+    """The warning for scales that are chosen on the data itself."""
+
+    def batches(self) -> Generator[Inputs, None, None]:
+        with progress("Calibrating", len(self.calibration)) as advance:
+            for numbers, inputs, _ in self.calibration.groups(self.calibration_batch):
+                yield inputs
+                advance(len(numbers))
+
+
+def is_saved(request: Request) -> bool:
+    return request.model not in BUILTIN and is_program(request.model)
+
+
 def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Dataset]:
     """The simulation, the float model unless it is a saved program, and the samples to run."""
-    if request.model not in BUILTIN and is_program(request.model):
+    if is_saved(request):
         return _saved(request)
     chip = accelerator(request.hw or "int8", request.overrides, kernels=request.kernels)
     methods = [method_of(name) for name in request.methods]  # A slip is reported before the model has loaded.
+    source = open_source(request)
+    try:
+        with contextlib.closing(source.batches()) as unread:
+            sim = compile(source.module, chip, unread, example=source.example, methods=methods, progress=progress)
+    except DataError as error:
+        name = request.calibration or request.data or request.model
+        raise DataError(str(error) if name in str(error) else f"{name}: {error}") from error
+    if source.self_calibration and (methods or sim.program.metadata.get("calibrated")):
+        warnings.warn(source.self_calibration, HwsimWarning, stacklevel=1)
+    sim.program.metadata.update(source.about_data, builtin=request.model if request.model in BUILTIN else None)
+    return sim, scorable(source.module), source.data
+
+
+def open_source(request: Request) -> Source:
     model = load_model(request.model)
     preprocess, tokenizer, is_language = model.preprocess, model.tokenizer, is_causal(model.module)
     if preprocess is None and tokenizer is None:
@@ -97,33 +134,17 @@ def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Datas
                 limit=most,
             )
     samples = (calibration or data.take(_SELF_CALIBRATION)).take(most)
-
-    def batches() -> Generator[Inputs, None, None]:
-        with progress("Calibrating", len(samples)) as advance:
-            # Not --batch-size: torch's float results, and so the scales, can change with it.
-            for numbers, inputs, _ in samples.groups(1 if reads_windows else CALIBRATION_BATCH):
-                yield inputs
-                advance(len(numbers))
-
     example = None if tokenizer is None or reads_windows else tokenizer.padded(_EXAMPLE_TEXTS)
-    try:
-        with contextlib.closing(batches()) as unread:
-            sim = compile(model.module, chip, unread, example=example, methods=methods, progress=progress)
-    except DataError as error:
-        source = request.calibration or request.data or request.model
-        raise DataError(str(error) if source in str(error) else f"{source}: {error}") from error
-    if calibration is None and (methods or sim.program.metadata.get("calibrated")):
-        used = f"the first {len(samples)} samples of the data" if request.data or not reads_windows else "the prompt"
-        warnings.warn(f"without --calibration, scales were chosen on {used} itself", HwsimWarning, stacklevel=1)
+    used = f"the first {len(samples)} samples of the data" if request.data or not reads_windows else "the prompt"
+    warning = f"without --calibration, scales were chosen on {used} itself" if calibration is None else None
     about_data = {
         "preprocess": preprocess and preprocess.to_dict(),
         "tokenizer": tokenizer and tokenizer.to_dict(),
         "class_names": model.class_names and list(model.class_names),
     }
-    sim.program.metadata.update(about_data, builtin=request.model if request.model in BUILTIN else None)
-    # A fake-quantizer whose observer is still on would move its scale as the float model is scored.
-    is_fake = any(map(is_fake_quantizer, model.module.modules()))
-    return sim, from_torch_ao(model.module) if is_fake else model.module, data
+    # Not --batch-size: torch's float results, and so the scales, can change with it.
+    batch = 1 if reads_windows else CALIBRATION_BATCH
+    return Source(model.module, data, samples, batch, example, about_data, warning)
 
 
 def traced(

@@ -1,0 +1,135 @@
+"""`hwsim sweep`."""
+
+import contextlib
+import os
+import sys
+import warnings
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from hwsim.cli import options
+from hwsim.cli.reporting import ReportFile
+from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
+from hwsim.errors import FileError, HwsimError, HwsimWarning, OperandError
+
+_VARY_HELP = (
+    "A spec key and its values: weights.format=int4,int8, accumulator.bits=12..24 or seed=0..90:10. Repeatable."
+)
+_MINIMIZE_HELP = (
+    "A cost for the Pareto front: accumulator_bits, weight_bits, cycles, adc_bits (those four unless given), "
+    "conversions, macs, overflows, or a varied key. Repeatable."
+)
+
+
+def sweep(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
+    vary: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUES", help=_VARY_HELP)] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="STORE", help="A folder that keeps each finished point, and resumes from them."),
+    ] = None,
+    hw: options.Hardware = None,
+    settings: Settings = None,
+    data: options.Data = None,
+    calibration: options.Calibration = None,
+    limit: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Run only the first N samples, or windows of a text.")
+    ] = None,
+    calibration_limit: options.CalibrationLimit = None,
+    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")] = 16,
+    image_size: options.ImageSize = 224,
+    context: Annotated[
+        int | None, typer.Option(min=2, metavar="N", help="Tokens in a language model's window: 512 unless given.")
+    ] = None,
+    methods: options.Methods = None,
+    minimize: Annotated[list[str] | None, typer.Option(metavar="COST", help=_MINIMIZE_HELP)] = None,
+    with_float: Annotated[bool, typer.Option("--float/--no-float", help="Whether the float model runs too.")] = True,
+    threads: Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")] = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler, which you must trust.")
+    ] = None,
+    shards: Annotated[
+        int, typer.Option(min=1, metavar="N", help="With --scheduler: cut each point's samples into N tasks.")
+    ] = 1,
+    csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write one row for each point.")] = None,
+    report: ReportFile = None,
+    plugins: Plugins = None,
+    as_json: Json = False,
+) -> None:
+    """Run a model on a grid of specs: accuracy against cost, with the Pareto front marked."""
+    from hwsim.explore.grid import Grid
+    from hwsim.explore.pareto import check_costs
+    from hwsim.explore.store import Store
+    from hwsim.spec import load_spec
+
+    # Slips are reported before torch has loaded.
+    grid, changes = Grid.parse(vary or []), overrides(settings)
+    check_costs(minimize or (), grid)
+    load_spec(hw or "int8", changes if hw else None)
+    if shards > 1 and scheduler is None:
+        raise OperandError("--shards belongs to --scheduler")
+    if out is not None:
+        Store(out)
+    if csv is not None and (os.path.isdir(csv) or not os.path.isdir(os.path.dirname(csv) or ".")):
+        raise FileError(f"cannot write {csv}: --csv takes a file in a folder that exists")
+
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
+        client = None
+        if scheduler is not None:
+            from hwsim.explore.cluster import connected
+
+            client = stack.enter_context(connected(scheduler)).client
+
+        from hwsim.cli.preparation import Request, use_threads
+        from hwsim.explore.sweep import sweep as run_sweep
+
+        use_threads(threads)
+        request = Request(model, hw, changes, data, calibration, calibration_limit, image_size, limit=limit)
+        result = run_sweep(
+            **_subject(replace(request, methods=tuple(methods or ()), context=context)),
+            vary=grid,
+            store=out,
+            minimize=minimize,
+            with_float=with_float,
+            batch_size=batch_size,
+            scheduler=client,
+            shards=shards,
+            name=model,
+            depends_on=plugins or (),
+            progress=progress,
+        )
+    if len(result.failed) == len(result.points):
+        raise HwsimError(f"every point failed, the first with: {result.failed[0]['error']}")
+    if result.failed:
+        warnings.warn(f"{len(result.failed):,} of {len(result.points):,} points failed", HwsimWarning, stacklevel=1)
+    if as_json:
+        show_json(result.to_dict())
+    else:
+        show(result.view())
+    if csv is not None:
+        result.save_csv(csv)
+    if report is not None:
+        from hwsim.explore.reports import write_report
+
+        write_report(report, "sweep", result.to_dict())
+
+
+def _subject(request: Any) -> dict[str, Any]:
+    """The arguments of a sweep that say what it runs."""
+    from hwsim.cli.preparation import is_saved, open_source, prepare
+    from hwsim.compress.registry import method_of
+    from hwsim.engine.accelerator import accelerator
+
+    if is_saved(request):
+        sim, _, data = prepare(request)
+        return {"model": sim, "chip": None, "data": data.take(request.limit)}
+    chip = accelerator(request.hw or "int8", request.overrides)
+    for name in request.methods:
+        method_of(name)
+    source = open_source(request)
+    if source.self_calibration:
+        warnings.warn(source.self_calibration, HwsimWarning, stacklevel=1)
+    compiling = {"calibration": source.batches(), "example": source.example, "methods": request.methods}
+    return {"model": source.module, "chip": chip, "data": source.data.take(request.limit)} | compiling

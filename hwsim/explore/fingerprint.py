@@ -1,0 +1,46 @@
+"""Hashes of what a result depends on, by content: a renamed file keeps its results, and an edited one does not."""
+
+import dataclasses
+import hashlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from hwsim.formats import Format, QTensor
+from hwsim.spec import Spec
+
+
+def fingerprint(*things: Any) -> str:
+    digest = hashlib.sha256()
+    for piece in _pieces(things):
+        digest.update(piece)
+    return digest.hexdigest()[:32]
+
+
+def _pieces(thing: Any) -> Iterator[bytes]:
+    if isinstance(thing, torch.Tensor):
+        plain = (thing.dequantize() if thing.is_quantized else thing).detach()
+        yield f"{thing.dtype}{tuple(thing.shape)}".encode()
+        yield plain.contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif isinstance(thing, np.ndarray):
+        yield f"{thing.dtype}{thing.shape}".encode()
+        yield from _pieces(thing.tolist()) if thing.dtype == object else [thing.tobytes()]
+    elif isinstance(thing, QTensor):
+        yield from _pieces([getattr(thing, name) for name in QTensor.__slots__])
+    elif isinstance(thing, Format):
+        yield from _pieces(thing.name)
+    elif isinstance(thing, Spec):
+        yield from _pieces(thing.to_dict(without_code=True))
+    elif dataclasses.is_dataclass(thing):
+        yield from _pieces([getattr(thing, field.name) for field in dataclasses.fields(thing)])
+    elif isinstance(thing, Mapping):
+        yield from _pieces(list(thing.items()))
+    elif isinstance(thing, list | tuple | Iterator):
+        yield b"["
+        for item in thing:
+            yield from _pieces(item)
+        yield b"]"
+    else:
+        yield f"{thing!r},".encode()

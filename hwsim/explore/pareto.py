@@ -1,0 +1,55 @@
+"""What a point of a sweep costs, and which points no other one beats."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from hwsim.errors import OperandError, suggest
+from hwsim.explore.grid import Grid
+
+COSTS = ("accumulator_bits", "weight_bits", "cycles", "adc_bits", "conversions", "macs", "overflows")
+DEFAULT_COSTS = COSTS[:4]
+SEEDS = ("seed", "read_seed")
+
+Point = dict[str, Any]
+
+
+def check_costs(names: Sequence[str], grid: Grid) -> None:
+    numeric = [key for key, values in grid.values.items() if all(isinstance(x, int | float) for x in values)]
+    for name in names:
+        if name not in (*COSTS, *numeric):
+            raise OperandError(
+                f"cannot minimize '{name}', which is no cost and no varied number; {suggest(name, [*COSTS, *numeric])}"
+            )
+
+
+def figure(point: Point, name: str) -> Any:
+    """An accuracy, a cost or a varied key. None where the point has no such figure."""
+    places = (point["settings"], point.get("costs", {}), point.get("simulated", {}), point)
+    return next((place[name] for place in places if name in place), None)
+
+
+def on_front(points: Sequence[Point], accuracy: str, costs: Sequence[str]) -> list[bool]:
+    """Points that differ only in their seeds are one design, judged by its means: nobody can order a lucky chip."""
+    designs = defaultdict(list)
+    for number, point in enumerate(points):
+        if point["error"] is None and figure(point, accuracy) is not None:
+            designs[tuple(value for key, value in point["settings"].items() if key.lower() not in SEEDS)].append(number)
+
+    def mean(numbers: list[int], name: str) -> float:
+        values = [figure(points[number], name) for number in numbers]
+        return math.inf if None in values else float(statistics.mean(values))
+
+    sign = 1 if accuracy == "perplexity" else -1
+    losses = np.array([[sign * mean(x, accuracy), *(mean(x, name) for name in costs)] for x in designs.values()])
+    front = {
+        number
+        for numbers, own in zip(designs.values(), losses, strict=True)
+        if not ((losses <= own).all(axis=1) & (losses < own).any(axis=1)).any()
+        for number in numbers
+    }
+    return [number in front for number in range(len(points))]

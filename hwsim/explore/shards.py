@@ -1,0 +1,123 @@
+"""One evaluation in pieces, which add up to the output hash and the counts of the whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+import torch
+
+from hwsim.arith.arrays import Array
+from hwsim.errors import OperandError
+from hwsim.frontend.simulation import Simulation
+from hwsim.graph.report import Tally
+from hwsim.models.dataset import Dataset, Group
+from hwsim.models.evaluate import Evaluation, FloatResults, Scorer, float_results, groups_for, simulate
+
+
+@dataclass
+class Shard:
+    """Whole batches, so that each runs as it would in one process."""
+
+    samples_before: int
+    groups: list[Group]
+
+
+@dataclass
+class ShardResult:
+    samples_before: int
+    batches: list[tuple[Sequence[int], Array, float]]
+    """The numbers, the logits and the seconds of each."""
+    counts: dict[str, Any]
+
+
+def check_shards(count: int) -> None:
+    if not isinstance(count, int) or count < 1:
+        raise OperandError(f"the number of shards must be at least 1, not {count!r}")
+
+
+def cut(sim: Simulation, data: Dataset, count: int, batch_size: int) -> Iterator[Shard]:
+    """At most `count` shards of about the same size, read one after the other."""
+
+    def placed() -> Iterator[tuple[int, Group]]:
+        before = 0
+        for group in groups_for(sim, data, batch_size):
+            yield before, group
+            before += len(group.numbers)
+
+    for _, run in groupby(placed(), lambda pair: pair[0] * count // len(data)):
+        starts, groups = zip(*run, strict=True)
+        yield Shard(starts[0], list(groups))
+
+
+def run_shard(sim: Simulation, shard: Shard) -> ShardResult:
+    own = sim.using(sim.chip.kernels)  # A worker's other threads hold the same `sim`.
+    # A report's means are rounded, so shards are added up from the tally behind it.
+    tally = own._tally
+    tally.samples = shard.samples_before  # SNR is of the first samples of the whole.
+    batches = [(group.numbers, *simulate(own, group)) for group in shard.groups]
+    return ShardResult(shard.samples_before, batches, {k: replace(x, weights=None) for k, x in tally._counts.items()})
+
+
+class Total(Tally):
+    """Adds up shards, in the order of the data whatever order they come in."""
+
+    def __init__(self, sim: Simulation, data: Dataset) -> None:
+        super().__init__(sim.program)
+        self._scorer, self._expected = Scorer(data), len(data)
+        self._waiting: dict[int, ShardResult] = {}
+
+    @property
+    def is_whole(self) -> bool:
+        return self.samples == self._expected
+
+    def add(self, result: ShardResult) -> None:
+        self._waiting[result.samples_before] = result
+        while (due := self._waiting.pop(self.samples, None)) is not None:
+            for numbers, logits, seconds in due.batches:
+                self._scorer.add(numbers, logits, seconds)
+                self.samples += len(numbers)
+            for name, more in due.counts.items():
+                self._add_counts(name, more)
+
+    def evaluation(self, exact: FloatResults | None) -> Evaluation:
+        return self._scorer.evaluation(self.report(), exact)
+
+    def _add_counts(self, name: str, more: Any) -> None:
+        counts = self._counts[name]
+        counts.overflows.update(more.overflows)
+        counts.adc.update(more.adc)
+        for field in ("clipped", "underflows", "nans", "signal", "noise"):
+            setattr(counts, field, getattr(counts, field) + getattr(more, field))
+        counts.observed_bits = max(counts.observed_bits or 0, more.observed_bits or 0) or None
+        if counts.gemm is None or more.gemm.macs > counts.gemm.macs:
+            counts.gemm = more.gemm
+        for gemm, saved in more.saved.items():
+            if counts.saved.setdefault(gemm, saved) is not saved:
+                counts.saved[gemm].update(saved)
+
+
+def evaluate_in_shards(
+    sim: Simulation,
+    data: Dataset,
+    scheduler: Any,
+    shards: int,
+    float_model: torch.nn.Module | None = None,
+    batch_size: int = 16,
+    advance: Callable[[int], None] | None = None,
+) -> Evaluation:
+    """`evaluate` on Dask, but for SQNR. `scheduler` is an address or a client. The float model runs here."""
+    from hwsim.explore.cluster import Task, connected
+
+    check_shards(shards)
+    total = Total(sim, data)
+    with connected(scheduler) as cluster:
+        shared = cluster.share(sim)
+        tasks = (Task(None, run_shard, (shared, shard)) for shard in cut(sim, data, shards, batch_size))
+        for _, outcome in cluster.run(tasks):
+            if isinstance(outcome, BaseException):
+                raise outcome
+            total.add(outcome)
+            if advance is not None:
+                advance(sum(len(numbers) for numbers, _, _ in outcome.batches))
+    return total.evaluation(None if float_model is None else float_results(float_model, sim, data, batch_size))

@@ -1,0 +1,173 @@
+"""One model on a grid of specs. Each finished point is stored at once, so a killed sweep resumes."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hwsim import __version__
+from hwsim.compress.job import Progress, silently
+from hwsim.engine.accelerator import Accelerator, accelerator
+from hwsim.errors import DataError, HwsimError, OperandError
+from hwsim.explore.fingerprint import fingerprint
+from hwsim.explore.grid import Grid
+from hwsim.explore.pareto import DEFAULT_COSTS, check_costs, figure, on_front
+from hwsim.explore.shards import check_shards
+from hwsim.explore.store import Record, Store
+from hwsim.explore.sweep_points import MOST_BYTES_HELD, Measurement, failure, held, is_small
+from hwsim.explore.sweep_programs import Programs, SavedProgram
+from hwsim.explore.sweep_results import Sweep
+from hwsim.explore.sweep_workers import run_here, run_on
+from hwsim.files import StrPath
+from hwsim.frontend.simulation import Simulation
+from hwsim.models.dataset import Dataset
+from hwsim.spec import Spec
+
+
+def sweep(
+    model: torch.nn.Module,
+    chip: Accelerator | StrPath | None,
+    vary: Grid | Mapping[str, Iterable[Any] | str],
+    data: Dataset,
+    calibration: Iterable[Any] | None = None,
+    *,
+    example: Any = None,
+    methods: Sequence[str] = (),
+    store: StrPath | None = None,
+    minimize: Sequence[str] | None = None,
+    with_float: bool = True,
+    batch_size: int = 16,
+    scheduler: Any = None,
+    shards: int = 1,
+    name: str | None = None,
+    depends_on: Sequence[StrPath] = (),
+    progress: Progress = silently,
+) -> Sweep:
+    """Evaluate a float model, or a compiled one, on `chip` with every combination of the values in `vary`.
+
+    `chip` None is `int8`, or a compiled model's own. `minimize` names the costs of the Pareto front. `scheduler` is
+    a Dask address or client, on which each point is cut into `shards`. The contents of the files in `depends_on`,
+    such as plug-ins, are part of each result's key.
+    """
+    grid = vary if isinstance(vary, Grid) else Grid(vary)
+    check_costs(minimize or (), grid)
+    check_shards(shards)
+    if shards > 1 and scheduler is None:
+        raise OperandError("shards run on a Dask scheduler, and none is named")
+    if not isinstance(data, Dataset):
+        raise DataError(f"a sweep takes a Dataset, as from Dataset.from_arrays, not a {type(data).__name__}")
+    base = (model.chip if isinstance(model, Simulation) else accelerator("int8")) if chip is None else accelerator(chip)
+    specs = _specs(base.spec, grid)
+    results = _Results(None if store is None else Store(store))
+    with ExitStack() as stack:
+        cluster = None
+        if scheduler is not None:
+            from hwsim.explore.cluster import connected
+
+            cluster = stack.enter_context(connected(scheduler))
+            if shards == 1 and not is_small(data):
+                raise DataError(
+                    f"more than {MOST_BYTES_HELD >> 30} GiB of samples cannot go to each worker; use shards"
+                )
+        programs: Programs | SavedProgram
+        if isinstance(model, Simulation):
+            programs, with_float = SavedProgram(model, methods), False
+        else:
+            programs = Programs(model, calibration, example, methods, progress)
+        measurement = Measurement(held(data), batch_size, is_language="eos" in programs.metadata)
+        if shards > 1 and measurement.is_language:
+            raise OperandError("a language model's perplexity cannot be cut into shards; its points run whole")
+
+        files = [Path(path).expanduser().read_bytes() for path in depends_on]
+        shared = fingerprint(__version__, programs.fingerprint, measurement.data.batches(1), with_float, files)
+        keys = [fingerprint(shared, x if isinstance(x, Spec) else str(x)) for x in specs]
+        missing = results.missing(dict(zip(keys, specs, strict=True)))
+        reused = sum(results.is_done(key) for key in keys)
+        if with_float and results.store is not None:
+            measurement = replace(measurement, float_record=results.store.get("float", shared))
+
+        jobs = _compiled(programs, missing, base.kernels, results.add)
+        if (first := next(jobs, None)) is not None:
+            if with_float and measurement.float_record is None:
+                measurement = measurement.with_float(model, first[1], progress)
+                if results.store is not None and measurement.float_record is not None:
+                    results.store.put("float", shared, measurement.float_record)
+            jobs = chain([first], jobs)
+            with progress("Sweeping points", len(missing)) as advance:
+                for key, record in (
+                    run_on(cluster, jobs, measurement, shards) if cluster else run_here(jobs, measurement)
+                ):
+                    results.add(key, record)
+                    advance(1)
+
+    name = name or type(model).__name__
+    points = [
+        {"settings": settings, "pareto": False, "model": name} | results.records[key]
+        for settings, key in zip(grid.points(), keys, strict=True)
+    ]
+    costs = list(minimize or (x for x in DEFAULT_COSTS if any(figure(point, x) is not None for point in points)))
+    for point, is_on_front in zip(points, on_front(points, measurement.accuracy, costs), strict=True):
+        point["pareto"] = is_on_front
+    return Sweep(name, grid.keys, [measurement.accuracy, *costs], measurement.float_score, points, reused)
+
+
+class _Results:
+    """The records of one sweep, by key."""
+
+    def __init__(self, store: Store | None) -> None:
+        self.store = store
+        self.records: dict[str, Record] = {}
+
+    def add(self, key: str, record: Record) -> None:
+        self.records[key] = json.loads(json.dumps(record))  # As it would come back from the store.
+        if self.store is not None:
+            self.store.put("point", key, record)
+
+    def is_done(self, key: str) -> bool:
+        return key in self.records and self.records[key]["error"] is None
+
+    def missing(self, specs: Mapping[str, Spec | HwsimError]) -> dict[str, Spec]:
+        """Those still to run. A stored failure is among them, since its cause may have passed."""
+        missing = {}
+        for key, spec in specs.items():
+            if isinstance(spec, HwsimError):
+                self.add(key, failure(spec))
+            elif self.store and (record := self.store.get("point", key)) and record.get("error", "") is None:
+                self.records[key] = record
+            else:
+                missing[key] = spec
+        return missing
+
+
+def _specs(base: Spec, grid: Grid) -> list[Spec | HwsimError]:
+    """Each point's spec, or why it has none."""
+    specs: list[Spec | HwsimError] = []
+    for settings in grid.points():
+        try:
+            specs.append(base.updated(settings) if settings else base)
+        except HwsimError as error:
+            specs.append(error)
+    if isinstance(first := specs[0], HwsimError) and not any(isinstance(spec, Spec) for spec in specs):
+        raise first
+    return specs
+
+
+def _compiled(
+    programs: Programs | SavedProgram, specs: Mapping[str, Spec], kernels: str, add: Callable[[str, Record], None]
+) -> Iterator[tuple[str, Simulation]]:
+    """Family by family. A point that does not compile is recorded and left out."""
+    families: dict[str, list[str]] = {}
+    for key, spec in specs.items():
+        families.setdefault(programs.family(spec), []).append(key)
+    for key in chain.from_iterable(families.values()):
+        try:
+            sim = programs.on(Accelerator(specs[key], kernels))
+        except Exception as error:
+            add(key, failure(error))
+        else:
+            yield key, sim

@@ -1,0 +1,109 @@
+"""Measuring one point of a sweep, against float results that all points share."""
+
+import math
+import time
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from hwsim.compress.job import Progress
+from hwsim.errors import HwsimError
+from hwsim.explore.store import Record
+from hwsim.formats import QTensor
+from hwsim.frontend.calls import to_torch
+from hwsim.frontend.export import in_eval_mode
+from hwsim.frontend.generation import checked_ids
+from hwsim.frontend.simulation import Simulation
+from hwsim.graph.executor import spec_of
+from hwsim.models.dataset import Dataset
+from hwsim.models.evaluate import Evaluation, FloatResults, Score, evaluate, float_results, scorable
+from hwsim.models.perplexity import log_likelihood, perplexity
+from hwsim.usercode import described_failure
+
+MOST_BYTES_HELD = 1 << 30
+
+
+def is_small(data: Dataset) -> bool:
+    return len(data) * math.prod(data.sample_shape) * np.float32().itemsize <= MOST_BYTES_HELD
+
+
+def held(data: Dataset) -> Dataset:
+    """Decoded once for all points, if it is small. Texts are in memory anyway."""
+    if type(data) is not Dataset or not is_small(data):
+        return data
+    batches = [inputs for inputs, _ in data.batches(16)]
+    arrays = [x for x in batches if isinstance(x, np.ndarray) and x.shape[1:] == tuple(data.sample_shape)]
+    return Dataset.from_arrays(np.concatenate(arrays), data.labels) if len(arrays) == len(batches) else data
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What is the same for every point."""
+
+    data: Dataset
+    batch_size: int
+    is_language: bool
+    float_record: Record | None = None
+
+    @property
+    def accuracy(self) -> str:
+        return "perplexity" if self.is_language else "top1" if self.data.labelled else "agreement"
+
+    @property
+    def float_score(self) -> Record | None:
+        return None if self.float_record is None else dict(self.float_record["score"])
+
+    @property
+    def exact(self) -> FloatResults | None:
+        record = self.float_record
+        return None if record is None else FloatResults(Score(**record["score"]), record["classes"])
+
+    def with_float(self, model: torch.nn.Module, sim: Simulation, progress: Progress) -> "Measurement":
+        module = scorable(model)
+        with progress("Running in float", len(self.data)) as advance, in_eval_mode(module):
+            if self.is_language:
+                return replace(self, float_record={"score": _float_perplexity(module, self.data, advance)})
+            results = float_results(module, sim, self.data, self.batch_size, advance)
+        return replace(self, float_record={"score": vars(results.score), "classes": results.classes})
+
+    def of(self, sim: Simulation) -> Record:
+        if self.is_language:
+            scores = perplexity(sim, self.data).to_dict() | {"cache_bits": sim.program.metadata.get("cache_bits")}
+            return _record(sim, scores | {"float": self.float_score})
+        return record_of(sim, evaluate(sim, self.data, self.exact, self.batch_size))
+
+
+def record_of(sim: Simulation, evaluation: Evaluation) -> Record:
+    return _record(sim, evaluation.to_dict())
+
+
+def failure(error: BaseException) -> Record:
+    return {"error": str(error) if isinstance(error, HwsimError) else described_failure(error)}
+
+
+def _record(sim: Simulation, document: Record) -> Record:
+    program, layers = sim.program, document["layers"]
+    weights = (node.args[1] for node in program.layers if isinstance(node.args[1], QTensor))
+    analog = [spec for node in program.layers if (spec := spec_of(program, node)).is_analog]
+    adc_bits = [spec.adc.bits for spec in analog if spec.adc.bits is not None]
+    costs = {
+        "accumulator_bits": max((layer["accumulator_bits"] for layer in layers), default=None),
+        "weight_bits": sum(round(x.stored.size * x.bits_per_value) for x in weights),
+        "adc_bits": max(adc_bits) if analog and len(adc_bits) == len(analog) else None,
+        "conversions": sum(layer["conversions"] or 0 for layer in layers) if analog else None,
+    } | {name: document[name] for name in ("cycles", "macs", "overflows")}
+    return {"error": None, "costs": costs} | document | {"spec": program.spec.to_dict()}
+
+
+def _float_perplexity(model: torch.nn.Module, windows: Dataset, advance: Any) -> Record:
+    loss, tokens, began = 0.0, 0, time.perf_counter()
+    for inputs, _ in windows.batches(1):
+        ids = to_torch(checked_ids(inputs["input_ids"] if isinstance(inputs, dict) else inputs))
+        with torch.no_grad():
+            loss -= log_likelihood(model(ids, use_cache=False).logits[0, :-1].float(), ids[0, 1:])
+        tokens += ids.shape[1] - 1
+        advance(1)
+    value = float(torch.tensor(loss, dtype=torch.float64).div(tokens).exp())
+    return {"perplexity": value if math.isfinite(value) else None, "seconds": time.perf_counter() - began}

@@ -1,0 +1,118 @@
+"""A finished sweep as a document, a table and a CSV file."""
+
+import csv
+import html
+from dataclasses import dataclass
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+
+from hwsim.explore.pareto import COSTS, Point, figure
+from hwsim.files import StrPath, replacing
+from hwsim.graph.tables import as_text, plain_table, share, short
+from hwsim.spec.keys import as_typed
+
+_FORMULA_STARTS = ("=", "+", "-", "@")
+
+
+@dataclass(repr=False)
+class Sweep:
+    model: str
+    varied: list[str]
+    objectives: list[str]
+    """The measure of accuracy, and then the costs."""
+    float_model: dict[str, Any] | None
+    points: list[Point]
+    reused: int
+    """How many of the points were in the store already."""
+
+    @property
+    def front(self) -> list[Point]:
+        return [point for point in self.points if point["pareto"]]
+
+    @property
+    def failed(self) -> list[Point]:
+        return [point for point in self.points if point["error"] is not None]
+
+    def to_dict(self) -> dict[str, Any]:
+        heading = {"model": self.model, "varied": self.varied, "objectives": self.objectives}
+        return heading | {"float": self.float_model, "reused": self.reused, "points": self.points}
+
+    def save_csv(self, path: StrPath) -> None:
+        figures = [self.objectives[0], "agreement", *COSTS, "seconds", "output_sha256", "pareto", "error"]
+        names = list(dict.fromkeys([*self.varied, *figures]))
+        rows = [["model", *names], *([self.model, *(figure(point, x) for x in names)] for point in self.points)]
+        with replacing(path) as scratch, open(scratch, "w", newline="", encoding="utf-8", errors="replace") as file:
+            csv.writer(file).writerows([_csv_cell(cell) for cell in row] for row in rows)
+
+    def view(self) -> RenderableType:
+        headings, *rows = self._cells()
+        table = plain_table(left=len(self.varied))
+        for position, heading in enumerate(headings):
+            table.add_column(Text(heading), justify="left" if position < len(self.varied) else "right", overflow="fold")
+        for row in rows:
+            table.add_row(*map(Text, row))
+        return Group(Text(_printable(self.model) + "\n", "bold"), table, Text("\n" + "\n".join(self._notes())))
+
+    def __repr__(self) -> str:
+        return as_text(self.view())
+
+    def _repr_html_(self) -> str:
+        def row(cells: list[str], tag: str) -> str:
+            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+        headings, *rows = self._cells()
+        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
+        return f"<table>{row(headings, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table>{notes}"
+
+    def _cells(self) -> list[list[str]]:
+        wanted = dict.fromkeys([self.objectives[0], "agreement", *self.objectives[1:], "overflows"])
+        columns = {name: [figure(point, name) for point in self.points] for name in (*self.varied, *wanted)}
+        names = [name for name in wanted if self._tells_more(name, columns)]
+        rows = [[*self.varied, *(name.replace("_", " ").replace("top1", "top-1") for name in names), "Pareto"]]
+        for point in self.points:
+            mark = "failed" if point["error"] is not None else "*" * point["pareto"]
+            figures = (_shown(name, figure(point, name)) for name in names)
+            rows.append([*map(as_typed, point["settings"].values()), *figures, mark])
+        return [[_printable(cell) for cell in row] for row in rows]
+
+    def _tells_more(self, name: str, columns: dict[str, list[Any]]) -> bool:
+        """Not an empty column, nor accumulator_bits where it repeats accumulator.bits."""
+        pairs = zip(columns[name], columns.get(name.replace("_", "."), ()), strict=False)
+        repeats = name.replace("_", ".") in self.varied and all(own in (None, key) for own, key in pairs)
+        return name not in self.varied and not repeats and any(x is not None for x in columns[name])
+
+    def _notes(self) -> list[str]:
+        accuracy, *costs = self.objectives
+        notes = [f"* No other point is as good in {', '.join([accuracy, *costs])} and better in one of them."]
+        if not self.front:
+            notes = [f"No point has a figure for {accuracy}, so there is no Pareto front."]
+        if (exact := (self.float_model or {}).get(accuracy)) is not None:
+            notes.insert(0, f"Float {accuracy.replace('top1', 'top-1')}: {_shown(accuracy, exact)}")
+        if len(self.points) == 1 and not self.failed:
+            notes.append(f"Output SHA-256: {self.points[0]['output_sha256']}")
+        if self.reused:
+            notes.append(f"{self.reused:,} of {len(self.points):,} points were in the store already.")
+        for point in self.failed:
+            settings = " ".join(f"{key}={as_typed(value)}" for key, value in point["settings"].items())
+            notes.append(f"Failed at {settings}: {point['error']}")
+        return [_printable(note) for note in notes]
+
+
+def _shown(name: str, value: Any) -> str:
+    if name in ("top1", "agreement"):
+        return share(value)
+    return f"{value:,.3f}" if isinstance(value, float) else short(value)
+
+
+def _printable(text: str) -> str:
+    return "".join(c if c.isprintable() else " " for c in text)
+
+
+def _csv_cell(value: Any) -> Any:
+    """An apostrophe keeps a spreadsheet from running a name as a formula."""
+    if not isinstance(value, str):
+        return as_typed(value) if isinstance(value, bool) else value
+    text = _printable(value)
+    return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text
