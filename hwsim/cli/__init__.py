@@ -18,13 +18,14 @@ from hwsim.cli.formats import formats
 from hwsim.cli.identify import identify
 from hwsim.cli.presets import presets
 from hwsim.cli.run import run
+from hwsim.cli.size import size
 from hwsim.cli.sweep import sweep
 from hwsim.cli.terminal import BAD_INPUT, Plugins, tell
 from hwsim.cli.trace import trace
 from hwsim.errors import HwsimError, HwsimWarning, SlowPathWarning
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, sweep, export, trace, compare, identify, fit, presets, demo):
+for command in (run, sweep, size, export, trace, compare, identify, fit, presets, demo):
     app.command()(command)
 app.add_typer(formats, name="formats")
 
