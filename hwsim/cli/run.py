@@ -2,16 +2,19 @@
 
 import contextlib
 import sys
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hwsim.cli import options
+from hwsim.cli.reporting import ReportFile
 from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json, show_lines
 from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
+    from rich.console import RenderableType
+
     from hwsim.models.chips import Population
     from hwsim.models.evaluate import Evaluation
 
@@ -48,8 +51,19 @@ def run(
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="With --prompt: unless given, 32 or as many as fit.")
     ] = None,
+    with_errors: Annotated[
+        bool, typer.Option("--errors", help="Split each layer's error by cause, and rank the layers by it.")
+    ] = False,
+    with_costs: Annotated[
+        bool, typer.Option("--costs", help="Count bits stored and moved, bit-operations and ADC conversions.")
+    ] = False,
+    energy: Annotated[
+        str | None, typer.Option(metavar="FILE", help="A YAML or CSV table of energy per event. Implies --costs.")
+    ] = None,
+    report: ReportFile = None,
 ) -> None:
     """Run a model on an accelerator: accuracy beside float, and each layer's cycles, bits and overflows."""
+    from hwsim.explore.energy import read_energy
     from hwsim.spec import load_spec
 
     if min_top1 is not None and chips is None:
@@ -58,8 +72,12 @@ def run(
         raise OperandError("--max-new-tokens belongs to --prompt")
     changes = overrides(settings)
     load_spec(hw or "int8", changes if hw else None)  # A slip is reported before torch has loaded.
+    prices = None if energy is None else read_energy(energy)
 
+    from hwsim.cli.analyses import costs_view, errors_view
     from hwsim.cli.preparation import Request, is_language_model, prepare, use_threads
+    from hwsim.explore.costs import costs
+    from hwsim.explore.error_sources import error_sources
     from hwsim.models.evaluate import evaluate
 
     use_threads(threads)
@@ -71,7 +89,28 @@ def run(
         if save is not None:
             sim.save(save)
     samples, title = samples.take(limit), f"{model} on {sim.chip.summary}"
-    about = {"model": model, "spec": sim.program.spec.to_dict()}
+    about: dict[str, Any] = {"model": model, "spec": sim.program.spec.to_dict()}
+    analyses: list[RenderableType] = []
+    if with_errors:  # Before the long run, since it refuses some programs.
+        errors = error_sources(sim, samples, progress=progress)
+        about["errors"] = [asdict(layer) for layer in errors]
+        analyses.append(errors_view(errors))
+
+    def finish(document: dict[str, Any]) -> None:
+        if with_costs or prices is not None:
+            counted = costs(sim, prices)
+            about["costs"] = counted.to_dict()
+            analyses.append(costs_view(counted))
+        if as_json:
+            show_json(document | about)
+        else:
+            for view in analyses:
+                show(view)
+        if report is not None:
+            from hwsim.explore.reports import write_report
+
+            write_report(report, "run", document | about)
+
     if is_language_model(sim):
         from hwsim.cli.language import run_tasks
 
@@ -81,10 +120,9 @@ def run(
             )
         with contextlib.redirect_stdout(sys.stderr):
             outcome = run_tasks(sim, float_model, samples if data else None, prompt, max_new_tokens)
-        if as_json:
-            show_json(outcome.to_dict() | {"cache_bits": sim.program.metadata.get("cache_bits")} | about)
-        else:
+        if not as_json:
             show(outcome.view(title))
+        finish(outcome.to_dict() | {"cache_bits": sim.program.metadata.get("cache_bits")})
         return
     with contextlib.redirect_stdout(sys.stderr):
         population = None
@@ -98,12 +136,11 @@ def run(
                 population = evaluate_chips(
                     sim, samples, chips, min_top1, batch_size, advance, evaluation.simulated.top1
                 )
-    if as_json:
-        show_json(evaluation.to_dict() | {"chips": population and population.to_dict()} | about)
-    else:
+    if not as_json:
         _print(title, evaluation)
         if population is not None:
             show_lines(_population_lines(population))
+    finish(evaluation.to_dict() | {"chips": population and population.to_dict()})
 
 
 def _population_lines(chips: "Population") -> list[str]:

@@ -1,0 +1,185 @@
+"""Where a simulation's error comes from: each layer's own, by cause, and its effect on the model's output."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+
+from hwsim.arith.arrays import Array
+from hwsim.compress.job import Progress, silently
+from hwsim.engine.analog.conversions import summed_squares
+from hwsim.engine.analog.ranging import digital_twin
+from hwsim.errors import ModelError
+from hwsim.explore.replay import PROBE_SAMPLES, passes, real_values, rerun
+from hwsim.formats import QTensor
+from hwsim.formats.quantize import apply_scales
+from hwsim.frontend.network import Network
+from hwsim.frontend.operators import arguments, kind
+from hwsim.frontend.simulation import Simulation
+from hwsim.graph.cache import has_cache
+from hwsim.graph.executor import OPS, Event, Executor
+from hwsim.graph.layer import Layer
+from hwsim.graph.program import Place
+from hwsim.models.dataset import Dataset
+from hwsim.spec import Spec
+
+PARTS = ("weights", "inputs", "accumulation", "analog")
+_QUANTIZERS = ("quantize_dynamically", "encode", "encode_blocks")
+# An error this far below the signal is the rounding of the float64 arithmetic that measures it.
+_FLOOR = 1e-24
+
+
+@dataclass(frozen=True)
+class LayerErrors:
+    """Signal over error, in dB, so the lowest is the worst. None where there is no error."""
+
+    name: str
+    weights_db: float | None
+    inputs_db: float | None
+    accumulation_db: float | None
+    analog_db: float | None
+    total_db: float | None
+    output_db: float | None
+    """At the float model's output, when only this layer errs."""
+    cause: str | None
+    """The largest of the four parts."""
+    rank: int
+    """1 for the layer that moves the output most."""
+
+
+def error_sources(
+    sim: Simulation, data: Dataset, samples: int = PROBE_SAMPLES, progress: Progress = silently
+) -> list[LayerErrors]:
+    """Each layer runs alone on the float model's inputs to it, so that no layer is blamed for an earlier one."""
+    if (twin := sim._twin) is None:
+        raise ModelError("error sources need the float model, which a saved program does not hold")
+    if has_cache(sim.program):
+        raise ModelError("error sources are not measured on a language model with a KV cache")
+    network, executor = twin.network, Executor(sim.program, sim.chip.backend)
+    powers: dict[str, Counter[str]] = {node.name: Counter() for node in sim.program.layers}
+    origins = [twin.origins[name] for name in powers]
+    batches = list(passes(sim.program, next(data.groups(samples)).inputs))
+    with progress("Tracing errors", len(powers) * len(batches)) as advance:
+        for count, batch in batches:
+            floats, expected = _float_run(network, batch, origins)
+            events = _events(executor, batch, count)
+            quantizers = {id(event.output): event for event in events if event.node.op in _QUANTIZERS}
+            for event, origin in zip((x for x in events if x.node.place is Place.ARRAY), origins, strict=True):
+                errors = _LayerAlone(event, origin, floats, network).errors(quantizers)
+                moved = _output_with(network, batch, origin, errors["total"]) - expected
+                found: Any = {"signal": floats[origin].numpy(), "logits": expected, "output": moved, **errors}
+                powers[event.node.name].update({key: summed_squares(x) for key, x in found.items()})
+                advance(1)
+    worst_first = sorted(powers, key=lambda name: -np.nan_to_num(powers[name]["output"], nan=math.inf))
+    return [_summary(name, own, worst_first.index(name) + 1) for name, own in powers.items()]
+
+
+def _events(executor: Executor, batch: list[Array], samples: int) -> list[Event]:
+    """Of the layers, and of the steps that round floats for them."""
+    events = []
+
+    def keep(event: Event) -> None:
+        if event.node.place is Place.ARRAY or event.node.op in _QUANTIZERS:
+            events.append(event)
+
+    executor.run_batch(batch, 0, samples, keep)
+    return events
+
+
+def _summary(name: str, powers: Counter[str], rank: int) -> LayerErrors:
+    def decibels(part: str, signal: str = "signal") -> float | None:
+        if not powers[signal] or powers[part] <= _FLOOR * powers[signal]:
+            return None
+        # JSON has no infinity, so NaNs and infinities show as the opposite of the floor.
+        return 10 * math.log10(powers[signal] / powers[part] if math.isfinite(powers[part]) else _FLOOR)
+
+    parts = {part: decibels(part) for part in PARTS}
+    cause = min(((db, part) for part, db in parts.items() if db is not None), default=(0, None))[1]
+    weights, inputs, accumulation, analog = parts.values()
+    total, output = decibels("total"), decibels("output", "logits")
+    return LayerErrors(name, weights, inputs, accumulation, analog, total, output, cause, rank)
+
+
+def _float_run(network: Network, batch: Sequence[Array], layers: Sequence[Node]) -> tuple[dict[Node, Any], Array]:
+    """The layers' operands and results, and the model's output."""
+    wanted, values = {x for layer in layers for x in (layer, *layer.all_input_nodes)}, dict(network.constants)
+
+    def keep(node: Node, value: Any) -> None:
+        if node in wanted:
+            values[node] = value
+
+    return values, _first_tensor(network.run(batch, keep))
+
+
+def _output_with(network: Network, batch: Sequence[Array], layer: Node, error: Array) -> Array:
+    def add(node: Node, value: Any) -> None:
+        if node is layer:
+            value.add_(torch.from_numpy(error).to(value.dtype))
+
+    return _first_tensor(network.run(batch, add))
+
+
+def _first_tensor(outputs: Sequence[Any]) -> Array:
+    for x in outputs:
+        if isinstance(x, torch.Tensor) and x.is_floating_point():
+            return np.asarray(x.double().numpy())
+    raise ModelError("the model has no float output on which to rank its layers")
+
+
+class _LayerAlone:
+    """The float model's operands of one layer, laid out as the array takes them."""
+
+    def __init__(self, event: Event, origin: Node, floats: dict[Node, Any], network: Network) -> None:
+        self.event, self.shape = event, tuple(floats[origin].shape)
+        self.layer: Layer = event.args[2]
+        left, right = (floats[node].double().numpy() for node in origin.args[:2])
+        turns_right, self.is_turned = kind(origin) == "linear", False
+        if origin.args[0] in network.constants:  # W·x runs as (xᵀ·Wᵀ)ᵀ.
+            left, right, self.is_turned = right, left, right.ndim > 1 and left.ndim > 1
+            left, turns_right = left.swapaxes(-1, -2) if left.ndim > 1 and not turns_right else left, True
+        right = right.swapaxes(-1, -2) if turns_right and right.ndim > 1 else right
+        self.left, self.right = left.reshape(event.args[0].shape), right.reshape(event.args[1].shape)
+        bias, is_in_the_sum = arguments(origin).get("bias"), self.layer.array_bias.ndim > 0
+        self.bias = floats[bias].double().numpy() if is_in_the_sum and bias is not None else np.zeros(())
+
+    def errors(self, quantizers: dict[int, Event]) -> dict[str, Array]:
+        """By part and in total, in the float model's layout."""
+        (a, b, layer), spec = self.event.args, self.event.step.spec
+        a = _rounded_like(self.left, a, quantizers)
+        b = _rounded_like(self.right, b, quantizers) if layer.kind == "matmul" else b
+        inputs, weights = real_values(a), real_values(b)
+        exact, of_codes = self._product(self.left, self.right), self._product(inputs, weights)
+        sums = self._sums(spec, a, b)
+        digital = self._sums(digital_twin(spec), a, b) if spec.is_analog else sums
+        errors = {"accumulation": digital - of_codes, "analog": sums - digital, "total": sums - exact}
+        if layer.kind == "matmul":
+            errors["inputs"] = of_codes - exact
+        else:
+            errors["inputs"] = self._product(inputs, self.right) - exact
+            errors["weights"] = self._product(self.left, weights) - exact
+        return {part: (x.swapaxes(-1, -2) if self.is_turned else x).reshape(self.shape) for part, x in errors.items()}
+
+    def _sums(self, spec: Spec, a: QTensor, b: QTensor) -> Array:
+        result = rerun(self.event, spec, a, b, self.layer)[0].result
+        assert result is not None
+        return result.dequantize()
+
+    def _product(self, left: Array, right: Array) -> Array:
+        if (window := self.layer.window) is None:
+            return np.asarray(left @ right + self.bias.reshape(-1))
+        padded, filters = torch.tensor(np.pad(left, ((0, 0), (0, 0), *window.padding))), torch.tensor(right)
+        sums = torch.conv2d(padded, filters, None, window.stride, 0, window.dilation, self.layer.groups)
+        return np.asarray(sums.numpy() + self.bias.reshape(-1, 1, 1))
+
+
+def _rounded_like(x: Array, operand: QTensor, quantizers: dict[int, Event]) -> QTensor:
+    """By the step that made the operand from floats, which may choose scales as it runs; or else with its scale."""
+    if (made := quantizers.get(id(operand))) is None:
+        return apply_scales(x, operand.format, operand.scale, operand.zero_point, operand.block)
+    rounded: QTensor = OPS[made.node.op](made.step, x.astype(np.float32), *made.args[1:])
+    return rounded
