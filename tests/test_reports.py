@@ -17,6 +17,7 @@ from scipy.special import ndtr
 
 import hwsim
 from hwsim.errors import FileError
+from hwsim.explore.costs import costs
 from hwsim.explore.reports import run, size, sweep, write_report
 from hwsim.verify.comparison import compare
 from hwsim.verify.exports import Layout, write_export
@@ -176,3 +177,38 @@ def test_cells_are_drawn_against_time(tmp_path):
     found = fit({"time": time, "target": target, "conductance": now}, "rram")
     write_report(tmp_path / "cells.html", "fit", found.to_dict())
     assert {"5 µS", "20 µS", "100"} <= set(opened(tmp_path / "cells.html").plots[0])
+
+
+def test_a_sweep_is_drawn_by_the_means_of_its_seeds(document, tmp_path):
+    scores = {(16, 0): 0.2, (16, 1): 0.4, (18, 0): 0.9, (18, 1): 0.7, (20, 0): 0.5, (20, 1): 0.9}
+    points = [
+        {"settings": {"accumulator.bits": bits, "seed": seed}, "pareto": bits < 20, "error": None}
+        | {"simulated": {"top1": top1}, "cost_figures": {"accumulator_bits": bits, "cycles": 7}}
+        | {"spec": document["spec"]}
+        for (bits, seed), top1 in scores.items()
+    ]
+    points.append({"settings": {"accumulator.bits": 0, "seed": 0}, "pareto": False, "error": NAME})
+    found = {"model": "m", "varied": ["accumulator.bits", "seed"], "float": {"top1": 0.95}, "points": points}
+    found["objectives"] = ["top1", "accumulator_bits", "cycles"]
+    by_bits, _, front = sweep.content_of(found).plots
+    assert drawn(by_bits).lines[1].get_xydata() == pytest.approx(np.array([[16, 0.3], [18, 0.8], [20, 0.7]]))
+    beaten, kept, steps, _ = (list(line.get_xdata()) for line in drawn(front).lines)
+    assert (beaten, kept, steps) == ([20], [16, 18], [16, 18, 20])
+    write_report(tmp_path / "sweep.html", "sweep", found)
+    page = opened(tmp_path / "sweep.html")
+    assert (page.after("best top-1"), page.after("failed"), NAME in page.texts) == ("90.00%", "1", True)
+
+
+def test_errors_are_ranked_and_traffic_is_stacked(document, sim):
+    levels = dict.fromkeys(("inputs_db", "accumulation_db", "analog_db", "total_db", "output_db"))
+    document["errors"] = [
+        levels | {"name": name, "rank": rank, "weights_db": db, "cause": "weights"}
+        for name, rank, db in (("a", 2, 40.0), ("b", 1, 9.0))
+    ]
+    document["costs"] = costs(sim).to_dict()
+    plots = {plot.name: plot for plot in run.content_of(document).plots}
+    errors = drawn(plots["errors"])
+    assert [name.get_text() for name in errors.get_yticklabels()] == ["b", "a"]
+    assert [list(line.get_xdata()) for line in errors.lines] == [[9, 40]]
+    sums = drawn(plots["traffic"]).containers[-1][0]
+    assert (sums.get_x(), sums.get_width()) == (64 * 8 + 128 * 8, document["costs"]["layers"][0]["sum_traffic_bits"])

@@ -16,9 +16,9 @@ from hwsim.explore.reports.content import Plot, printable
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, SKY, PINK = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7"
 COLOURS, GREY, PALE = (BLUE, ORANGE, GREEN, RED, SKY, PINK), "#666666", "#cfd8dc"
-WIDTH, _HEIGHT, _ROW, _MARGINS = 7.5, 3.6, 0.17, 1.1
+WIDTH, _HEIGHT, _ROW, _MARGINS, _LETTER, _LEAST_BARS = 7.5, 3.6, 0.17, 1.1, 0.065, 4
 """In inches."""
-_LONGEST_LABEL, _ROWS_ON_A_SCREEN = 60, 30
+_LONGEST_LABEL, _ROWS_ON_A_SCREEN = 120, 30
 _STYLE: dict[str, Any] = {
     "text.parse_math": False,
     "font.size": 9,
@@ -48,16 +48,18 @@ def picture(plot: Plot, file_format: str) -> bytes:
 
 
 def label(text: object) -> str:
-    """A long name keeps both ends, which is where layers differ."""
+    """A very long name keeps both ends."""
     whole, head = printable(text), _LONGEST_LABEL // 4
     return whole if len(whole) <= _LONGEST_LABEL else f"{whole[:head]}…{whole[head + 1 - _LONGEST_LABEL :]}"
 
 
 def row_for_each(figure: Figure, names: Sequence[str], quantity: str) -> Axes:
-    """The figure grows with the rows, so that every name can be read."""
-    figure.set_size_inches(WIDTH, _MARGINS + _ROW * max(len(names), 4))
+    """The figure grows with the rows and their names, so that each can be read."""
+    labels = [label(name) for name in names]
+    width = max(WIDTH, _LEAST_BARS + _LETTER * max(map(len, labels)))
+    figure.set_size_inches(width, _MARGINS + _ROW * max(len(names), 4))
     axes = figure.subplots()
-    axes.set_yticks(range(len(names)), [label(name) for name in names], fontsize=8)
+    axes.set_yticks(range(len(names)), labels, fontsize=8)
     axes.set(ylim=(len(names) - 0.4, -0.6), xlabel=quantity)
     axes.tick_params(axis="y", length=0)
     axes.tick_params(axis="x", labeltop=len(names) > _ROWS_ON_A_SCREEN)

@@ -5,7 +5,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from hwsim.explore.reports import drawing
+from hwsim.explore.reports import analyses, drawing
 from hwsim.explore.reports.content import Content, Document, Plot, Table, cell
 from hwsim.graph.report import LayerReport
 from hwsim.graph.tables import layer_cells, share, short
@@ -34,7 +34,12 @@ def content_of(run: Document) -> Content:
     if chips := run.get("chips"):
         caption = f"Everything else on this page is the chip of seed {chips['seeds'][0]}."
         content.plots.append(Plot("chips", "Accuracy over chips", caption, partial(_chips, chips)))
-    content.tables += [_layers(run), _off_array(run["off_array"])]
+    content.tables.append(_layers(run))
+    if run.get("errors"):
+        analyses.add_errors(content, run["errors"])
+    if run.get("costs"):
+        analyses.add_costs(content, run["costs"])
+    content.tables.append(_off_array(run["off_array"]))
     return content
 
 

@@ -16,12 +16,12 @@ _HALVES = {"search": "searched", "held_out": "held-out"}
 def content_of(found: Document) -> Content:
     layers, quantity = found["layers"], _QUANTITIES[found["what"]]
     metric = "top-1" if found["metric"] == "top1" else "agreement"
-    title = f"The fewest {quantity} for {found.get('model', 'a model')} on {found['spec']['name']}"
+    title = f"{found.get('model', 'A model')} on {found['spec']['name']}, with its {quantity} sized"
     content = Content(title, spec=found["spec"], spec_title="Sized spec")
     content.figures = {"widest layer": f"{max(x['chosen'] for x in layers)} bits"}
     content.figures |= {f"{name} {metric}": share(found[key]["sized"]) for key, name in _HALVES.items()}
     content.figures |= {"budget, in points": cell(found["budget"]), "held-out samples within it": cell(found["holds"])}
-    caption = "No input can exceed the proven width, and no searched sample exceeded the observed one."
+    caption = "No input needs more than the proven width, and the observed one is what samples needed."
     caption = caption if any(x["proven"] for x in layers) else "The widths in the spec, and those that the search kept."
     content.plots.append(Plot("widths", "Widths by layer", caption, partial(_widths, layers, quantity)))
     scores = [

@@ -8,119 +8,161 @@ from typing import Any, NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
+from hwsim.explore import pareto
+from hwsim.explore.pareto import SEEDS, Point
 from hwsim.explore.reports import drawing
-from hwsim.explore.reports.content import Content, Document, Plot, Table, cell
-from hwsim.graph.tables import share, short
+from hwsim.explore.reports.content import Content, Document, Plot, Table, cell, words
+from hwsim.graph.tables import share
+from hwsim.spec.keys import as_typed
 
-_SEEDS = ("seed", "read_seed")
 _MOST_NAMED, _MOST_TICKS = 12, 16
 
 
-class _Measure(NamedTuple):
+class _Accuracy(NamedTuple):
     key: str
-    name: str
-    is_share: bool
-    best: Any = max
+    in_float: float | None
 
-    def of(self, point: Document) -> Any:
-        return (point.get("simulated") or {}).get(self.key, point.get(self.key))
+    @property
+    def name(self) -> str:
+        return self.key.replace("top1", "top-1")
 
-    def text(self, value: Any) -> str:
-        return share(value) if self.is_share else cell(value)
+    @property
+    def is_share(self) -> bool:
+        return self.key != "perplexity"
 
-
-_QUALITIES = (
-    _Measure("top1", "top-1", True),
-    _Measure("perplexity", "perplexity", False, min),
-    _Measure("agreement", "agreement with float", True),
-)
+    def loss(self, score: float) -> float:
+        return -score if self.is_share else score
 
 
 def content_of(sweep: Document) -> Content:
-    points = sweep["points"]
+    points, (key, *costs) = sweep["points"], sweep["objectives"]
+    accuracy = _Accuracy(key, (sweep["float"] or {}).get(key))
     done = [point for point in points if point["error"] is None]
+    scored = [point for point in done if pareto.figure(point, key) is not None]
     content = Content(f"A sweep of {sweep['model']}", spec_title="Spec of the first point")
-    content.spec = done[0].get("spec") if done else None
-    content.figures = {"points": cell(len(points)), "failed": cell(len(points) - len(done) or None)}
-    content.figures["on the Pareto front"] = cell(sum(point["pareto"] for point in points))
-    qualities = [x for x in _QUALITIES if done and all(x.of(point) is not None for point in done)]
-    if qualities:
-        quality = qualities[0]
-        exact = (sweep["float"] or {}).get(quality.key)
-        content.figures[f"best {quality.name}"] = quality.text(quality.best(map(quality.of, done)))
-        content.figures[f"float {quality.name}"] = quality.text(exact)
-        for number, key in enumerate(sweep["varied"], 1):
-            has_seeds = any(other in _SEEDS and other != key for other in sweep["varied"])
-            caption = "A dot for each point" + (", and lines through the means of the seeds." if has_seeds else ".")
-            draw = partial(_against, done, key, quality, exact)
-            content.plots.append(Plot(f"key-{number}", f"{quality.name.capitalize()} against {key}", caption, draw))
-    content.tables += _tables(points, qualities)
+    content.spec = done[0]["spec"] if done else None
+    best = min((pareto.figure(point, key) for point in scored), key=accuracy.loss, default=None)
+    content.figures = {
+        f"best {accuracy.name}": _shown(key, best),
+        f"float {accuracy.name}": _shown(key, accuracy.in_float),
+        "points": cell(len(points)),
+        "on the Pareto front": cell(sum(point["pareto"] for point in points)),
+        "failed": cell(len(points) - len(done) or None),
+    }
+    seeds = {varied for varied in sweep["varied"] if varied in SEEDS}
+    for number, varied in enumerate(sweep["varied"] if scored else (), 1):
+        caption = "A dot for each point." + " Lines join the means of the seeds." * bool(seeds and varied not in seeds)
+        draw = partial(_against, scored, varied, accuracy)
+        content.plots.append(Plot(f"key-{number}", f"{accuracy.name.capitalize()} against {varied}", caption, draw))
+    for cost in costs:
+        costed = [point for point in scored if pareto.figure(point, cost) is not None]
+        if len({pareto.figure(point, cost) for point in costed}) > 1:
+            caption = f"The front is over {', '.join([accuracy.name, *map(words, costs)])}. The line is the best "
+            caption += f"{accuracy.name} within this one cost." + " Each dot is the mean of its seeds." * bool(seeds)
+            name = "pareto-" + "".join(c if c.isalnum() else "-" for c in cost)
+            draw = partial(_front, costed, cost, accuracy)
+            content.plots.append(Plot(name, f"Pareto front: {words(cost)}", caption, draw))
+    content.tables += _tables(sweep, done)
     return content
 
 
-def _tables(points: Sequence[Document], qualities: Sequence[_Measure]) -> list[Table]:
-    rows, failures = [], []
-    for point in points:
-        settings = {key: _setting(value) for key, value in point["settings"].items()}
-        if point["error"] is not None:
-            failures.append(settings | {"error": point["error"]})
-            continue
-        row = settings | {quality.name: quality.text(quality.of(point)) for quality in qualities}
-        row |= {key: short(point.get(key)) for key in ("cycles", "overflows")}
-        rows.append(row | {"Pareto": "yes" if point["pareto"] else ""})
-    best, keys = {i for i, row in enumerate(rows) if row["Pareto"]}, len(points[0]["settings"]) if points else 0
-    return [Table("Points", rows, keys, best=best), Table("Failed points", failures, keys + 1)]
+def _tables(sweep: Document, done: Sequence[Point]) -> list[Table]:
+    varied, (accuracy, *costs) = sweep["varied"], sweep["objectives"]
+    names = [x for x in dict.fromkeys([accuracy, "agreement", *costs, "overflows"]) if x not in varied]
+    rows = [
+        _settings(point)
+        | {words(name).replace("top1", "top-1"): _shown(name, pareto.figure(point, name)) for name in names}
+        | {"Pareto": "yes" if point["pareto"] else ""}
+        for point in done
+    ]
+    failures = [_settings(point) | {"error": point["error"]} for point in sweep["points"] if point["error"] is not None]
+    front = {i for i, point in enumerate(done) if point["pareto"]}
+    return [Table("Points", rows, len(varied), best=front), Table("Failed points", failures, len(varied) + 1)]
 
 
-def _setting(value: Any) -> str:
-    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+def _shown(name: str, value: Any) -> str:
+    return share(value) if name in ("top1", "agreement") else cell(value, ",.3f")
 
 
-def _named(point: Document, without: Sequence[str] = ()) -> str:
-    return ", ".join(f"{key}={_setting(value)}" for key, value in point["settings"].items() if key not in without)
+def _settings(point: Point, without: Sequence[str] = ()) -> dict[str, str]:
+    return {key: as_typed(value) for key, value in point["settings"].items() if key not in without}
 
 
 def _positions(axes: Axes, values: Sequence[Any]) -> list[float]:
     """Along x: numbers at their values, and anything else in the order in which it was given."""
-    texts = [_setting(value) for value in values]
-    distinct = list(dict.fromkeys(texts))
-    try:
-        numbers = [float(text) for text in texts]
-    except ValueError:
-        slant = 30 if sum(map(len, distinct)) > 60 else 0
-        labels = [drawing.label(text) for text in distinct]
+    distinct = list(dict.fromkeys(values))
+    if not all(isinstance(value, int | float) and not isinstance(value, bool) for value in distinct):
+        labels = [drawing.label(as_typed(value)) for value in distinct]
+        slant = 30 if sum(map(len, labels)) > 60 else 0
         axes.set_xticks(range(len(distinct)), labels, rotation=slant, ha="right" if slant else "center")
-        return [distinct.index(text) for text in texts]
-    if min(numbers) > 0 and max(numbers) >= 16 * min(numbers) and statistics.median(set(numbers)) < max(numbers) / 3:
+        return [distinct.index(value) for value in values]
+    if min(distinct) > 0 and statistics.median(distinct) < max(distinct) / 3:
         axes.set_xscale("log")
         drawing.plain_numbers(axes.xaxis)
     if len(distinct) <= _MOST_TICKS:
-        axes.set_xticks(sorted(set(numbers)))
-    elif axes.get_xscale() == "linear" and all(number.is_integer() for number in numbers):
+        axes.set_xticks(sorted(distinct))
+    elif axes.get_xscale() == "linear" and all(isinstance(value, int) for value in distinct):
         drawing.whole_numbers(axes.xaxis)
-    return numbers
+    return list(values)
 
 
-def _against(points: Sequence[Document], key: str, quality: _Measure, exact: float | None, figure: Figure) -> None:
+def _against(points: Sequence[Point], key: str, accuracy: _Accuracy, figure: Figure) -> None:
     axes = figure.subplots()
     series: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for point, x in zip(points, _positions(axes, [point["settings"][key] for point in points]), strict=True):
-        series[_named(point, without=(key, *_SEEDS))][x].append(quality.of(point))
+        name = ", ".join(map("=".join, _settings(point, without=(key, *SEEDS)).items()))
+        series[name][x].append(pareto.figure(point, accuracy.key))
     colours, is_named = drawing.COLOURS, len(series) <= _MOST_NAMED
     for number, (name, scores) in enumerate(series.items()):
         colour, places = colours[number % len(colours)] if is_named else drawing.SKY, sorted(scores)
+        is_second_round = is_named and number >= len(colours)
+        shown = drawing.label(name) if is_named and name else None
         dots = [(x, y) for x in places for y in scores[x]]
-        axes.plot(*zip(*dots, strict=True), "o", color=colour)
-        line = "" if key in _SEEDS else "-." if is_named and number >= len(colours) else "-"
-        means, shown = [statistics.fmean(scores[x]) for x in places], drawing.label(name) if is_named else ""
-        axes.plot(places, means, color=colour, linestyle=line, marker="" if line else "o", label=shown or None)
-    if exact is not None:
-        axes.axhline(exact, color=drawing.GREY, linestyle="--", linewidth=1, label="float")
-    axes.set(xlabel=drawing.label(key), ylabel=quality.name)
-    if quality.is_share:
+        axes.plot(*zip(*dots, strict=True), "x" if is_second_round else "o", color=colour, label=shown)
+        if key not in SEEDS:
+            means = [statistics.fmean(scores[x]) for x in places]
+            axes.plot(places, means, ":" if is_second_round else "-", color=colour)
+    axes.set_xlabel(drawing.label(key))
+    _accuracy_axis(axes, accuracy)
+    drawing.legend_above(figure, max(1, min(4, 110 // (max(map(len, series)) + 10))))
+
+
+def _front(points: Sequence[Point], cost: str, accuracy: _Accuracy, figure: Figure) -> None:
+    axes, designs = figure.subplots(), defaultdict(list)
+    for point in points:
+        designs[", ".join(_settings(point, without=SEEDS).values())].append(point)
+    places = {
+        name: [statistics.fmean(pareto.figure(point, key) for point in seeds) for key in (cost, accuracy.key)]
+        for name, seeds in designs.items()
+    }
+    for is_on_front, colour, shown in ((False, "#a9b4ba", "beaten"), (True, drawing.GREEN, "on the front")):
+        if dots := [places[name] for name, seeds in designs.items() if seeds[0]["pareto"] == is_on_front]:
+            axes.plot(*zip(*dots, strict=True), "o", color=colour, markersize=5, label=shown)
+    steps: list[str] = []
+    for name in sorted(places, key=lambda name: (places[name][0], accuracy.loss(places[name][1]))):
+        if not steps or accuracy.loss(places[name][1]) < accuracy.loss(places[steps[-1]][1]):
+            steps.append(name)
+    corners = [*(places[name] for name in steps), [max(x for x, _ in places.values()), places[steps[-1]][1]]]
+    axes.step(*zip(*corners, strict=True), where="post", color=drawing.GREEN, linewidth=1)
+    for name in steps if len(steps) <= _MOST_NAMED else ():
+        x, y = places[name]
+        axes.annotate(drawing.label(name), (x, y), (5, -11), textcoords="offset points", fontsize=8)
+    axes.set_xlabel(drawing.label(words(cost)))
+    axes.xaxis.set_major_formatter(EngFormatter() if axes.get_xlim()[1] > 1e4 else "{x:g}")
+    if all(x.is_integer() for x, _ in places.values()):
+        drawing.whole_numbers(axes.xaxis)
+    _accuracy_axis(axes, accuracy)
+    drawing.legend_above(figure)
+
+
+def _accuracy_axis(axes: Axes, accuracy: _Accuracy) -> None:
+    if accuracy.in_float is not None:
+        axes.axhline(accuracy.in_float, color=drawing.GREY, linestyle="--", linewidth=1, label="float")
+    axes.set_ylabel(accuracy.name)
+    if accuracy.is_share:
         drawing.percentages(axes.yaxis)
-    elif max(map(quality.of, points)) > 20 * min(map(quality.of, points)):
+    elif axes.dataLim.ymax > 20 * axes.dataLim.ymin:
         axes.set_yscale("log")
         drawing.plain_numbers(axes.yaxis)
-    drawing.legend_above(figure, max(1, min(4, 110 // (max(map(len, series)) + 8))))
