@@ -91,7 +91,10 @@ def run(
     samples, title = samples.take(limit), f"{model} on {sim.chip.summary}"
     about: dict[str, Any] = {"model": model, "spec": sim.program.spec.to_dict()}
     analyses: list[RenderableType] = []
-    if with_errors:  # Before the long run, since it refuses some programs.
+    # These two refuse some programs, which must not cost the long run.
+    if prices is not None:
+        costs(sim, prices)
+    if with_errors:
         errors = error_sources(sim, samples, progress=progress)
         about["errors"] = [asdict(layer) for layer in errors]
         analyses.append(errors_view(errors))

@@ -3,6 +3,7 @@
 import contextlib
 import sys
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -86,12 +87,8 @@ def size(
 
 
 def _prepared(request: "Request", needs_capture: bool) -> tuple["Simulation", "Dataset", "Capture | None"]:
-    from dataclasses import replace
-
-    from hwsim.cli.preparation import is_language_model, prepare
+    from hwsim.cli.preparation import is_language_model, is_saved, prepare
     from hwsim.compress import Job, Method
-    from hwsim.graph.storage import is_program
-    from hwsim.models.zoo import BUILTIN
 
     class KeepCapture(Method):
         """Changes nothing, so that the search lowers the same network with the same calibration."""
@@ -103,8 +100,7 @@ def _prepared(request: "Request", needs_capture: bool) -> tuple["Simulation", "D
             self.capture = job.capture
 
     keeper = KeepCapture()
-    is_saved = request.model not in BUILTIN and is_program(request.model)
-    methods: Any = (keeper,) if needs_capture and not is_saved else ()
+    methods: Any = (keeper,) if needs_capture and not is_saved(request) else ()
     sim, _, samples = prepare(replace(request, methods=methods))
     if is_language_model(sim):
         raise ModelError("sizing compares top-1, which a language model does not have")

@@ -72,7 +72,7 @@ def error_sources(
             for event, origin in zip((x for x in events if x.node.place is Place.ARRAY), origins, strict=True):
                 errors = _LayerAlone(event, origin, floats, network).errors(quantizers)
                 moved = _output_with(network, batch, origin, errors["total"]) - expected
-                found: Any = {"signal": floats[origin].numpy(), "logits": expected, "output": moved, **errors}
+                found = {"signal": floats[origin].numpy(), "logits": expected, "output": moved, **errors}
                 powers[event.node.name].update({key: summed_squares(x) for key, x in found.items()})
                 advance(1)
     worst_first = sorted(powers, key=lambda name: -np.nan_to_num(powers[name]["output"], nan=math.inf))
@@ -137,7 +137,8 @@ class _LayerAlone:
     def __init__(self, event: Event, origin: Node, floats: dict[Node, Any], network: Network) -> None:
         self.event, self.shape = event, tuple(floats[origin].shape)
         self.layer: Layer = event.args[2]
-        left, right = (floats[node].double().numpy() for node in origin.args[:2])
+        operands: Any = origin.args[:2]
+        left, right = (floats[node].double().numpy() for node in operands)
         turns_right, self.is_turned = kind(origin) == "linear", False
         if origin.args[0] in network.constants:  # W·x runs as (xᵀ·Wᵀ)ᵀ.
             left, right, self.is_turned = right, left, right.ndim > 1 and left.ndim > 1

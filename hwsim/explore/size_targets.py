@@ -120,8 +120,9 @@ class Adcs(Target):
     def bounds(self, report: LayerReport, events: Sequence[Event]) -> tuple[int | None, int | None]:
         low = high = np.zeros(1, np.int64)
         for event in events:
-            assert event.step.result is not None and event.step.result.conversions is not None
-            sums = event.step.result.conversions.sums()
+            conversions = event.step.result.conversions if event.step.result else None
+            assert conversions is not None
+            sums = conversions.sums()
             all_but_slices = tuple(range(sums.ndim - 1))
             low, high = np.minimum(low, sums.min(all_but_slices)), np.maximum(high, sums.max(all_but_slices))
         return self._lossless(report.name), max(int((high - low).max()).bit_length(), 1)

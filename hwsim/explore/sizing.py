@@ -179,7 +179,7 @@ def _bisected(
             warnings.simplefilter("ignore", HwsimWarning)
             sim = target.simulation(widths)
         scores = judge.score(sim, most_lost)
-        return scores and (widths, sim, scores)
+        return None if scores is None else (widths, sim, scores)
 
     allowed, best = math.floor(round(budget * judge.samples / 100, 9)), None
     passed, failed = 0, len(cuts) + 1

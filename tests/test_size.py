@@ -1,0 +1,116 @@
+"""Sizing, on layers whose narrowest width is known."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import hwsim
+from hwsim.errors import DataError, HwsimWarning, ModelError, OperandError, SpecError
+from hwsim.explore.sizing import size
+from hwsim.frontend.capture import Capture
+from hwsim.frontend.compiler import simulation
+from hwsim.models.dataset import Dataset
+
+UNSIGNED = {"inputs.format": "uint8", "inputs.calibration": "minmax"}
+
+
+def linear(weights):
+    layer = nn.Linear(len(weights[0]), len(weights), bias=False)
+    layer.weight.data = torch.tensor(weights, dtype=torch.float32)
+    return layer
+
+
+def leading(*counts):
+    """Rows of 16 that start with so many ones."""
+    return (np.arange(16) < np.array(counts)[:, None]).astype(np.float32)
+
+
+@pytest.fixture(scope="module")
+def counter():
+    """Class 1 sums all the ones, at 255·127 each, and class 0 the first 5. A tie goes to class 0."""
+    return Capture(nn.Sequential(linear(leading(5, 16).tolist())), [torch.from_numpy(leading(16, 0))])
+
+
+def counting(counter, overrides=None):
+    return simulation(counter, hwsim.accelerator("int8", UNSIGNED | (overrides or {})))
+
+
+def test_the_accumulator_keeps_the_bit_that_decides(counter):
+    # 9 ones need 20 bits. 19 saturate above class 0's 161,925, and 18 below it.
+    found = size(counting(counter), Dataset.from_arrays(leading(9, 9, 3, 3), np.array([1, 1, 0, 0])), budget=0)
+    (layer,) = found.layers
+    assert (layer.given, layer.proven, layer.observed, layer.chosen) == (32, 20, 20, 19)
+    assert (found.search.sized, found.held_out.sized, found.holds) == (1, 1, True)
+
+
+def test_held_out_samples_are_not_searched_on(counter):
+    found = size(counting(counter), Dataset.from_arrays(leading(1, 9, 1, 9)), budget=0)
+    assert (found.metric, found.layers[0].observed) == ("agreement", 16)
+    assert (found.search.sized, found.held_out.sized, found.held_out.lost, found.holds) == (1, 0, 2, False)
+
+
+def test_a_budget_buys_bits(counter):
+    data = Dataset.from_arrays(leading(*[9, 9] + [3] * 6))
+    tight, loose = (size(counting(counter), data, budget=points) for points in (24, 25))
+    assert (tight.layers[0].chosen, tight.search.lost, loose.search.lost) == (19, 0, 1)
+    assert loose.layers[0].chosen < 19
+
+
+def test_the_answer_outranks_the_specs_own_rules(counter):
+    sim = counting(counter, {"layers.0.accumulator.bits": 30, "layers.kind:linear.accumulator.bits": 17})
+    with pytest.warns(HwsimWarning, match="already overflows"):
+        found = size(sim, Dataset.from_arrays(leading(9, 9)), budget=0)
+    assert found.spec.for_layer("0", "linear").accumulator.bits == found.layers[0].chosen == 19
+
+
+def test_adc_bits(counter):
+    analog = {"array.compute": "analog", "macro.dac_bits": 1, "macro.cell_bits": 1, "adc.range": "calibrated"}
+    sim, data = counting(counter, analog), Dataset.from_arrays(leading(6, 6, 5, 5))
+    found = size(sim, data, "adc", 0)
+    (layer,) = found.layers
+    # Columns sum from −16 to 16, and here to 6. Over 0 to 16, eight levels tell 5 from 6 and four do not.
+    assert (layer.given, layer.proven, layer.observed, layer.chosen) == (8, 6, 3, 3)
+    assert sim.on({"adc.bits": 2})(torch.from_numpy(leading(6))).argmax() == 0
+
+
+def test_precision_goes_to_the_layer_that_needs_it():
+    # Any width holds the first layer's weights. Below 5 bits, 0.95 rounds to 1, and the classes tie.
+    model = nn.Sequential(linear([[1, 0], [0, 1]]), linear([[0.95, 1], [1, 0.95]]))
+    capture = Capture(model, [torch.eye(2)])
+    data = Dataset.from_arrays(np.eye(2, dtype=np.float32)[[0, 0, 1, 1]])
+    found = size(simulation(capture, hwsim.accelerator("int8", UNSIGNED)), data, "precision", 0, capture=capture)
+    assert [layer.chosen for layer in found.layers] == [2, 5]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "arguments", "error", "message"),
+    [
+        ({}, {"what": "adc"}, SpecError, "no layer has an ADC"),
+        ({}, {"what": "acumulator"}, OperandError, "did you mean 'accumulator'"),
+        ({}, {"what": "precision"}, ModelError, "float weights"),
+        ({}, {"budget": float("nan")}, OperandError, "from 0 to 100"),
+        ({"accumulator.overflow": "error"}, {}, SpecError, "saturate or wrap"),
+        ({}, {}, DataError, "at least 2 samples"),
+    ],
+)
+def test_refusals(counter, overrides, arguments, error, message):
+    with pytest.raises(error, match=message):
+        size(counting(counter, overrides), Dataset.from_arrays(leading(1)), **arguments)
+
+
+@pytest.mark.parametrize("what", ["accumulator", "precision"])
+def test_run_takes_the_spec_and_repeats_its_scores(hwsim_cli, tmp_path, what):
+    spec, model = tmp_path / "sized.yaml", "digits-resnet --limit 16 --calibration-limit 8 --json"
+    found = json.loads(hwsim_cli(f"size {model} --what {what} --budget 30 --out {spec}").out)
+    ran = json.loads(hwsim_cli(f"run {model} --hw {spec}").out)
+    assert ran["simulated"]["top1"] == (found["search"]["sized"] + found["held_out"]["sized"]) / 2
+    widths = [x["accumulator_bits"] if what == "accumulator" else int(x["weights_format"][3:]) for x in ran["layers"]]
+    assert widths == [layer["chosen"] for layer in found["layers"]]
+    assert all(layer["chosen"] < layer["given"] for layer in found["layers"])
+
+    again = hwsim_cli(f"size {model} --out {spec}")
+    assert again.status == 2
+    assert "give --force" in again.err
