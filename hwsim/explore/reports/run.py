@@ -44,7 +44,8 @@ def content_of(run: Document) -> Content:
 
 
 def _figures(run: Document) -> dict[str, str]:
-    figures, chips = {}, run.get("chips") or {}
+    figures: dict[str, str] = {}
+    chips = run.get("chips") or {}
     for side in ("simulated", "float"):
         score = run.get(side) or {}
         figures |= {f"{side} top-1": share(score.get("top1")), f"{side} perplexity": cell(score.get("perplexity"))}
@@ -79,7 +80,7 @@ def _headroom(layers: Sequence[Document], figure: Figure) -> None:
         ("needed, and overflowed", drawing.RED, 0.5, [x["observed_bits"] if x["overflows"] else None for x in layers]),
     ):
         if rows := [row for row, width in enumerate(bits) if width]:
-            axes.barh(rows, [bits[row] for row in rows], height, color=colour, label=name)
+            axes.barh(rows, drawing.gaps([bits[row] for row in rows]), height, color=colour, label=name)
     widths = [layer["accumulator_bits"] for layer in layers]
     edges = [row - 0.5 for row in range(len(layers) + 1)]
     axes.stairs(widths, edges, orientation="horizontal", baseline=None, color="black", linewidth=1.3, label="register")
