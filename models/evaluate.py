@@ -161,8 +161,8 @@ class Scorer:
         count, agreement = len(self._data), None
         if exact is not None and exact.classes is not None and self._classes is not None:
             agreement = int(np.sum(self._classes == exact.classes)) / count
-        digest = self._digest.sha256.hexdigest()
-        return Evaluation(count, exact and exact.score, self._side.score(self._data), agreement, digest, report)
+        digest, float_score = self._digest.sha256.hexdigest(), None if exact is None else exact.score
+        return Evaluation(count, float_score, self._side.score(self._data), agreement, digest, report)
 
 
 def _timed(run: Callable[[], Array]) -> tuple[Array, float]:

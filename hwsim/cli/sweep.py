@@ -5,7 +5,7 @@ import os
 import sys
 import warnings
 from dataclasses import replace
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,6 +13,9 @@ from hwsim.cli import options
 from hwsim.cli.reporting import ReportFile
 from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
 from hwsim.errors import FileError, HwsimError, HwsimWarning, OperandError
+
+if TYPE_CHECKING:
+    from hwsim.cli.preparation import Request
 
 _VARY_HELP = (
     "A spec key and its values: weights.format=int4,int8, accumulator.bits=12..24 or seed=0..90:10. Repeatable."
@@ -116,7 +119,7 @@ def sweep(
         write_report(report, "sweep", result.to_dict())
 
 
-def _subject(request: Any) -> dict[str, Any]:
+def _subject(request: "Request") -> dict[str, Any]:
     """The arguments of a sweep that say what it runs."""
     from hwsim.cli.preparation import is_saved, open_source, prepare
     from hwsim.compress.registry import method_of

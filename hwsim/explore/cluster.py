@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -77,8 +77,12 @@ class Cluster:
     def share(self, thing: Any) -> Shared:
         shared = Shared(f"hwsim-{secrets.token_hex(8)}")
         self._shared.add(shared)
+        parcel = _Parcel(_pickled(thing))
         with self._reaching():
-            self.client.register_plugin(_Parcel(_pickled(thing)), name=shared.name)
+            try:
+                self.client.register_plugin(parcel, name=shared.name)
+            except OSError:  # A worker died as it was sent. The others must be known to have it.
+                self.client.register_plugin(parcel, name=shared.name)
         return shared
 
     def retire(self, shared: Shared) -> None:
@@ -123,7 +127,7 @@ class Cluster:
         for shared in list(unused):
             self._shared.discard(shared)
             self._retired.discard(shared)
-            with self._reaching():
+            with self._reaching(), suppress(OSError):  # A worker that has just died holds nothing.
                 self.client.unregister_worker_plugin(shared.name)
 
     @contextmanager

@@ -7,8 +7,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.node import map_arg
 
 from hwsim.formats import Format, QTensor
+from hwsim.frontend.naming import module_path
+from hwsim.frontend.network import Network
 from hwsim.spec import Spec
 
 
@@ -33,6 +36,8 @@ def _pieces(thing: Any) -> Iterator[bytes]:
         yield from _pieces(thing.name)
     elif isinstance(thing, Spec):
         yield from _pieces(thing.to_dict(without_code=True))
+    elif isinstance(thing, Network):
+        yield from _pieces(_steps(thing))
     elif dataclasses.is_dataclass(thing):
         yield from _pieces([getattr(thing, field.name) for field in dataclasses.fields(thing)])
     elif isinstance(thing, Mapping):
@@ -44,3 +49,12 @@ def _pieces(thing: Any) -> Iterator[bytes]:
         yield b"]"
     else:
         yield f"{thing!r},".encode()
+
+
+def _steps(network: Network) -> Iterator[tuple[Any, ...]]:
+    """Nodes by number, since torch names them anew in a copy. Module paths count: layer rules match them."""
+    numbers = {node: f"%{number}" for number, node in enumerate(network.graph.nodes)}
+    for node in numbers:
+        operation = f"{node.target.__module__}.{node.target.__name__}" if callable(node.target) else node.op
+        held = [known.get(node) for known in (network.sources, network.constants, network.codes)]
+        yield operation, map_arg((node.args, node.kwargs), numbers.__getitem__), module_path(node), held

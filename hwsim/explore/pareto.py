@@ -29,7 +29,7 @@ def check_costs(names: Sequence[str], grid: Grid) -> None:
 
 def figure(point: Point, name: str) -> Any:
     """An accuracy, a cost or a varied key. None where the point has no such figure."""
-    places = (point["settings"], point.get("costs", {}), point.get("simulated", {}), point)
+    places = (point["settings"], point.get("cost_figures", {}), point.get("simulated", {}), point)
     return next((place[name] for place in places if name in place), None)
 
 

@@ -25,7 +25,6 @@ class Shard:
 
 @dataclass
 class ShardResult:
-    samples_before: int
     batches: list[tuple[Sequence[int], Array, float]]
     """The numbers, the logits and the seconds of each."""
     counts: dict[str, Any]
@@ -56,7 +55,7 @@ def run_shard(sim: Simulation, shard: Shard) -> ShardResult:
     tally = own._tally
     tally.samples = shard.samples_before  # SNR is of the first samples of the whole.
     batches = [(group.numbers, *simulate(own, group)) for group in shard.groups]
-    return ShardResult(shard.samples_before, batches, {k: replace(x, weights=None) for k, x in tally._counts.items()})
+    return ShardResult(batches, {k: replace(x, weights=None) for k, x in tally._counts.items()})
 
 
 class Total(Tally):
@@ -65,15 +64,20 @@ class Total(Tally):
     def __init__(self, sim: Simulation, data: Dataset) -> None:
         super().__init__(sim.program)
         self._scorer, self._expected = Scorer(data), len(data)
-        self._waiting: dict[int, ShardResult] = {}
+        self._waiting: dict[int, ShardResult | BaseException] = {}
+        self.has_failure = False
 
     @property
     def is_whole(self) -> bool:
         return self.samples == self._expected
 
-    def add(self, result: ShardResult) -> None:
-        self._waiting[result.samples_before] = result
+    def add(self, samples_before: int, outcome: ShardResult | BaseException) -> None:
+        """Raises a shard's error in its turn, so that it is the one that a single process meets."""
+        self._waiting[samples_before] = outcome
+        self.has_failure |= isinstance(outcome, BaseException)
         while (due := self._waiting.pop(self.samples, None)) is not None:
+            if isinstance(due, BaseException):
+                raise due
             for numbers, logits, seconds in due.batches:
                 self._scorer.add(numbers, logits, seconds)
                 self.samples += len(numbers)
@@ -113,11 +117,9 @@ def evaluate_in_shards(
     total = Total(sim, data)
     with connected(scheduler) as cluster:
         shared = cluster.share(sim)
-        tasks = (Task(None, run_shard, (shared, shard)) for shard in cut(sim, data, shards, batch_size))
-        for _, outcome in cluster.run(tasks):
-            if isinstance(outcome, BaseException):
-                raise outcome
-            total.add(outcome)
-            if advance is not None:
+        tasks = (Task(x.samples_before, run_shard, (shared, x)) for x in cut(sim, data, shards, batch_size))
+        for samples_before, outcome in cluster.run(tasks):
+            total.add(samples_before, outcome)
+            if advance is not None and isinstance(outcome, ShardResult):
                 advance(sum(len(numbers) for numbers, _, _ in outcome.batches))
     return total.evaluation(None if float_model is None else float_results(float_model, sim, data, batch_size))

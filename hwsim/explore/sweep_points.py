@@ -2,16 +2,16 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
 
 from hwsim.compress.job import Progress
 from hwsim.errors import HwsimError
+from hwsim.explore.costs import costs
 from hwsim.explore.store import Record
-from hwsim.formats import QTensor
 from hwsim.frontend.calls import to_torch
 from hwsim.frontend.export import in_eval_mode
 from hwsim.frontend.generation import checked_ids
@@ -85,19 +85,18 @@ def failure(error: BaseException) -> Record:
 
 def _record(sim: Simulation, document: Record) -> Record:
     program, layers = sim.program, document["layers"]
-    weights = (node.args[1] for node in program.layers if isinstance(node.args[1], QTensor))
     analog = [spec for node in program.layers if (spec := spec_of(program, node)).is_analog]
     adc_bits = [spec.adc.bits for spec in analog if spec.adc.bits is not None]
-    costs = {
+    figures = {
         "accumulator_bits": max((layer["accumulator_bits"] for layer in layers), default=None),
-        "weight_bits": sum(round(x.stored.size * x.bits_per_value) for x in weights),
+        "weight_bits": costs(sim).total.bits_stored,
         "adc_bits": max(adc_bits) if analog and len(adc_bits) == len(analog) else None,
         "conversions": sum(layer["conversions"] or 0 for layer in layers) if analog else None,
     } | {name: document[name] for name in ("cycles", "macs", "overflows")}
-    return {"error": None, "costs": costs} | document | {"spec": program.spec.to_dict()}
+    return {"error": None, "cost_figures": figures} | document | {"spec": program.spec.to_dict()}
 
 
-def _float_perplexity(model: torch.nn.Module, windows: Dataset, advance: Any) -> Record:
+def _float_perplexity(model: torch.nn.Module, windows: Dataset, advance: Callable[[int], None]) -> Record:
     loss, tokens, began = 0.0, 0, time.perf_counter()
     for inputs, _ in windows.batches(1):
         ids = to_torch(checked_ids(inputs["input_ids"] if isinstance(inputs, dict) else inputs))

@@ -63,12 +63,10 @@ class Programs:
         self._calibration = None if calibration is None else list(calibration)
         self._capture = Capture(model, self._calibration, example)
         self._latest: tuple[str, Simulation] | None = None
-        network, self.metadata = self._capture.network, self._capture.interface.metadata
+        self.metadata = self._capture.interface.metadata
         # The exported graph, since the same weights may serve another forward().
         self.fingerprint = fingerprint(
-            str(network.graph),
-            list(network.constants.values()),
-            list(network.codes.values()),
+            self._capture.network,
             self._capture.has_data,
             self._capture.keep_batches(),
             self._methods,

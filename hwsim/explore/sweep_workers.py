@@ -40,36 +40,43 @@ def run_on(cluster: "Cluster", jobs: Jobs, measurement: Measurement, shards: int
                     cluster.retire(program)
                 nodes, program = sim.program.nodes, cluster.share(sim)
             if whole is not None:
-                yield Task(key, _whole_point, (program, sim.program.spec, whole))
+                yield Task((key, 0), _whole_point, (program, sim.program.spec, whole))
                 continue
-            totals[key] = sim, Total(sim, measurement.data)
+            total = Total(sim, measurement.data)
+            totals[key] = sim, total
             for shard in cut(sim, measurement.data, shards, measurement.batch_size):
-                if key not in totals:  # An earlier shard has failed.
+                if key not in totals or total.has_failure:
                     break
-                yield Task(key, _shard_of_point, (program, sim.program.spec, shard))
+                yield Task((key, shard.samples_before), _shard_of_point, (program, sim.program.spec, shard))
 
-    for key, outcome in cluster.run(tasks()):
+    for (key, samples_before), outcome in cluster.run(tasks()):
         if shards == 1:
             yield key, failure(outcome) if isinstance(outcome, BaseException) else outcome
-        elif key in totals and (record := _added(*totals[key], outcome, measurement)) is not None:
+        elif key in totals and (record := _added(*totals[key], samples_before, outcome, measurement)) is not None:
             del totals[key]
             yield key, record
 
 
-def _added(sim: Simulation, total: Total, outcome: Any, measurement: Measurement) -> Record | None:
+def _added(sim: Simulation, total: Total, samples_before: int, outcome: Any, measurement: Measurement) -> Record | None:
     """The point's record, once it has all of its shards or one has failed."""
-    if isinstance(outcome, BaseException):
-        return failure(outcome)
     try:
-        total.add(outcome)
+        total.add(samples_before, outcome)
         return record_of(sim, total.evaluation(measurement.exact)) if total.is_whole else None
     except Exception as error:
         return failure(error)
 
 
 def _whole_point(sim: Simulation, spec: Spec, measurement: Measurement) -> Record:
-    return measurement.of(sim.on(Accelerator(spec)))
+    return measurement.of(_moved(sim, spec))
 
 
 def _shard_of_point(sim: Simulation, spec: Spec, shard: Shard) -> ShardResult:
-    return run_shard(sim.on(Accelerator(spec)), shard)
+    return run_shard(_moved(sim, spec), shard)
+
+
+def _moved(sim: Simulation, spec: Spec) -> Simulation:
+    if spec.formats:  # A plug-in's format equals only itself, and the spec has brought a copy of it.
+        known = {"formats": (*spec.formats, *sim.program.spec.formats), "multipliers": spec.multipliers}
+        settings = {key: value for key, value in spec.to_dict().items() if key != "formats"}
+        spec = Spec().model_copy(update=known).updated(settings)
+    return sim.on(Accelerator(spec, sim.chip.kernels))
