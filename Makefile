@@ -39,6 +39,8 @@ benchmarks: .venv/.dev
 	$(BENCHMARK).torch_ao $(PHOTOS)
 	$(BENCHMARK).onnx_models $(PHOTOS)
 	$(BENCHMARK).reconstruction $(PHOTOS)
+	$(BENCHMARK).sweep $(PHOTOS)
+	$(BENCHMARK).size $(PHOTOS)
 	$(BENCHMARK).training
 	$(BENCHMARK).pruning
 	$(BENCHMARK).language_speed

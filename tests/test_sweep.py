@@ -376,3 +376,41 @@ def test_a_worker_is_killed_midway(dask):
     killer.join()
     assert lost
     assert bits(found.to_dict()) == bits(sweep(program(), None, WIDTHS, DATA).to_dict())
+
+
+def test_an_edited_multiplier_table_is_another_point(tmp_path):
+    codes, hashes = np.arange(256).astype(np.int8).astype(int), set()
+    for step in (1, 2048):
+        np.save(tmp_path / "table.npy", np.outer(codes, codes) // step * step)
+        overrides = {"product.multiplier": str(tmp_path / "table.npy")}
+        result = swept({"accumulator.bits": [24]}, overrides=overrides, store=tmp_path / "store")
+        hashes.add(result.points[0]["output_sha256"])
+    assert (len(hashes), result.reused) == (2, 0)
+
+
+def test_overrides_apply_together_with_a_points_values_and_a_varied_size_is_a_cost():
+    result = swept({"partial.bits": [24, 30]}, overrides={"partial.overflow": "wrap"})
+    assert [(x["spec"]["partial"]["overflow"], x["pareto"]) for x in result.points] == [("wrap", True), ("wrap", False)]
+    with pytest.warns(HwsimWarning, match="leaves alone the layers whose rules set it: 0"):
+        swept({"accumulator.bits": [20]}, overrides={"layers.0.accumulator.bits": 18})
+
+
+def test_a_design_that_fails_on_one_chip_is_off_the_front():
+    points = [
+        {
+            "settings": {"bits": bits, "seed": seed},
+            "error": "overflow" if (bits, seed) == (16, 1) else None,
+            "top1": 0.9,
+        }
+        for bits in (16, 17)
+        for seed in (0, 1)
+    ]
+    assert on_front(points, "top1", ["bits"]) == [False, False, True, True]
+
+
+def test_an_output_never_replaces_an_input_or_another_output(hwsim_cli, tmp_path):
+    (data := tmp_path / "data.csv").write_text("kept")
+    assert "would replace an input" in hwsim_cli(f"sweep digits-resnet --data {data} --csv {data}").err
+    assert (
+        "would replace --out" in hwsim_cli(f"size digits-resnet --out {tmp_path}/a.html --report {tmp_path}/a.html").err
+    )

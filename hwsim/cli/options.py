@@ -1,6 +1,7 @@
 """Options that several commands take."""
 
 import dataclasses
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -80,6 +81,14 @@ Skip = Annotated[int, _dump_option("--skip", "N", "Drop a dump's first N words."
 Lanes = Annotated[int | None, _dump_option("--lanes", "N", "The numbers in one word of a dump.", min=1)]
 LaneOrder = Annotated[str | None, _dump_option("--lane-order", "lsb|msb", "Where a word's first number lies.")]
 ByteOrder = Annotated[str | None, _dump_option("--byte-order", "little|big", "Of a raw dump.")]
+
+
+def check_outputs(outputs: dict[str, str | None], *inputs: str | None) -> None:
+    """By flag. None may replace an input, or another one."""
+    taken = {os.path.realpath(path): "an input" for path in inputs if path is not None and os.path.exists(path)}
+    for flag, path in outputs.items():
+        if path is not None and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
+            raise OperandError(f"{flag} {path} would replace {other}{' file' * other.startswith('-')}; name another")
 
 
 def reading_of(arguments: dict[str, Any]) -> "Reading":

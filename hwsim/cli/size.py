@@ -50,7 +50,8 @@ def size(
     from hwsim.spec import load_spec
 
     changes = overrides(settings)
-    load_spec(hw or "int8", changes if hw else None)  # A slip is reported before torch has loaded.
+    spec = load_spec(hw or "int8", changes if hw else None)  # A slip is reported before torch has loaded.
+    options.check_outputs({"--out": out, "--report": report}, model, data, calibration)
     if out is not None:
         if Path(out).is_dir() or not Path(out).parent.is_dir():
             raise FileError(f"cannot write {out}: --out takes a file in a folder that exists")
@@ -62,7 +63,8 @@ def size(
     from hwsim.explore.size_targets import Precisions, target_named
 
     sizing.check_budget(budget)
-    needs_capture = target_named(what) is Precisions
+    may_be_mixed = spec.is_analog or any("compute" in str(key) for key in (*changes, *spec.layers))
+    needs_capture = target_named(what) is Precisions or may_be_mixed
     use_threads(threads)
     with contextlib.redirect_stdout(sys.stderr):
         request = Request(model, hw, changes, data, calibration, calibration_limit, image_size, limit=limit)

@@ -11,7 +11,7 @@ import typer
 
 from hwsim.cli import options
 from hwsim.cli.reporting import ReportFile
-from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
+from hwsim.cli.terminal import Json, Plugins, Settings, loaded_plugins, overrides, progress, show, show_json
 from hwsim.errors import FileError, HwsimError, HwsimWarning, OperandError
 
 if TYPE_CHECKING:
@@ -21,12 +21,13 @@ _VARY_HELP = (
     "A spec key and its values: weights.format=int4,int8, accumulator.bits=12..24 or seed=0..90:10. Repeatable."
 )
 _MINIMIZE_HELP = (
-    "A cost for the Pareto front: accumulator_bits, weight_bits, cycles, adc_bits (those four unless given), "
-    "conversions, macs, overflows, or a varied key. Repeatable."
+    "A cost for the Pareto front: accumulator_bits, weight_bits, cycles, adc_bits, "
+    "conversions, macs, overflows, or a varied key. Repeatable; the first four and varied sizes unless given."
 )
 
 
 def sweep(
+    invocation: typer.Context,
     model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
     vary: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUES", help=_VARY_HELP)] = None,
     out: Annotated[
@@ -70,7 +71,10 @@ def sweep(
     # Slips are reported before torch has loaded.
     grid, changes = Grid.parse(vary or []), overrides(settings)
     check_costs(minimize or (), grid)
-    load_spec(hw or "int8", changes if hw else None)
+    load_spec(hw or "int8")
+    options.check_outputs({"--out": out, "--csv": csv, "--report": report}, model, hw, data, calibration)
+    if report is not None and not grid.keys and not report.lower().endswith((".html", ".htm")):
+        raise OperandError("without --vary there is nothing to plot; give --report a .html file")
     if shards > 1 and scheduler is None:
         raise OperandError("--shards belongs to --scheduler")
     if out is not None:
@@ -89,10 +93,11 @@ def sweep(
         from hwsim.explore.sweep import sweep as run_sweep
 
         use_threads(threads)
-        request = Request(model, hw, changes, data, calibration, calibration_limit, image_size, limit=limit)
+        request = Request(model, hw, {}, data, calibration, calibration_limit, image_size, limit=limit)
         result = run_sweep(
             **_subject(replace(request, methods=tuple(methods or ()), context=context)),
             vary=grid,
+            overrides=changes,
             store=out,
             minimize=minimize,
             with_float=with_float,
@@ -100,7 +105,7 @@ def sweep(
             scheduler=client,
             shards=shards,
             name=model,
-            depends_on=plugins or (),
+            depends_on=loaded_plugins(invocation),
             progress=progress,
         )
     if len(result.failed) == len(result.points):
@@ -128,7 +133,7 @@ def _subject(request: "Request") -> dict[str, Any]:
     if is_saved(request):
         sim, _, data = prepare(request)
         return {"model": sim, "chip": None, "data": data.take(request.limit)}
-    chip = accelerator(request.hw or "int8", request.overrides)
+    chip = accelerator(request.hw or "int8")
     for name in request.methods:
         method_of(name)
     source = open_source(request)

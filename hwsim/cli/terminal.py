@@ -43,7 +43,14 @@ FOUND_A_DIFFERENCE, BAD_INPUT = 1, 2
 _LOG_SECONDS = 10
 
 
-def _load_plugins(paths: list[str] | None) -> list[str] | None:
+def loaded_plugins(invocation: typer.Context) -> list[str]:
+    """Those given before the command's name too."""
+    paths: list[str] = invocation.meta.setdefault("plugins", [])
+    return paths
+
+
+def _load_plugins(invocation: typer.Context, paths: list[str] | None) -> list[str] | None:
+    loaded_plugins(invocation).extend(paths or ())
     for path in paths or ():
         from hwsim.formats import load_plugin, register_format
         from hwsim.spec import load_spec

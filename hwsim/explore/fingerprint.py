@@ -3,13 +3,17 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from itertools import product
 from typing import Any
 
 import numpy as np
 import torch
 from torch.fx.node import map_arg
 
-from hwsim.formats import Format, QTensor
+from hwsim.arith.arrays import Array
+from hwsim.errors import HwsimError
+from hwsim.formats import Format, QTensor, get_format
 from hwsim.frontend.naming import module_path
 from hwsim.frontend.network import Network
 from hwsim.spec import Spec
@@ -36,6 +40,7 @@ def _pieces(thing: Any) -> Iterator[bytes]:
         yield from _pieces(thing.name)
     elif isinstance(thing, Spec):
         yield from _pieces(thing.to_dict(without_code=True))
+        yield from (table.tobytes() for table in _multiplier_tables(thing))
     elif isinstance(thing, Network):
         yield from _pieces(_steps(thing))
     elif dataclasses.is_dataclass(thing):
@@ -49,6 +54,15 @@ def _pieces(thing: Any) -> Iterator[bytes]:
         yield b"]"
     else:
         yield f"{thing!r},".encode()
+
+
+def _multiplier_tables(spec: Spec) -> Iterator[Array]:
+    """A spec names its multipliers without their contents. Layer rules may give them any pair of its formats."""
+    named = [x for keys in (spec.flat().items(), *(rule.settings for rule in spec.layers)) for x in keys]
+    formats = [get_format(name, spec.scope) for key, name in named if key in ("inputs.format", "weights.format")]
+    for multiplier, a, b in product(spec.multipliers, formats, formats):
+        with suppress(HwsimError):
+            yield multiplier.table(a, b)[0]
 
 
 def _steps(network: Network) -> Iterator[tuple[Any, ...]]:

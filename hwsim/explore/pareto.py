@@ -14,17 +14,28 @@ from hwsim.explore.grid import Grid
 COSTS = ("accumulator_bits", "weight_bits", "cycles", "adc_bits", "conversions", "macs", "overflows")
 DEFAULT_COSTS = COSTS[:4]
 SEEDS = ("seed", "read_seed")
+_SIZES = ("array.rows", "array.cols", "partial.bits", "product.bits", "requantize.multiplier_bits", "nonlinear.entries")
 
 Point = dict[str, Any]
 
 
 def check_costs(names: Sequence[str], grid: Grid) -> None:
-    numeric = [key for key, values in grid.values.items() if all(isinstance(x, int | float) for x in values)]
+    numeric = _numeric_keys(grid)
     for name in names:
         if name not in (*COSTS, *numeric):
             raise OperandError(
                 f"cannot minimize '{name}', which is no cost and no varied number; {suggest(name, [*COSTS, *numeric])}"
             )
+
+
+def default_costs(points: Sequence[Point], grid: Grid) -> list[str]:
+    """The usual ones that the points have, and any varied size that those do not cover."""
+    sizes = [key for key in _numeric_keys(grid) if key.lower() in _SIZES]
+    return [*(name for name in DEFAULT_COSTS if any(figure(point, name) is not None for point in points)), *sizes]
+
+
+def _numeric_keys(grid: Grid) -> list[str]:
+    return [key for key, values in grid.values.items() if all(isinstance(x, int | float) for x in values)]
 
 
 def figure(point: Point, name: str) -> Any:
@@ -35,10 +46,11 @@ def figure(point: Point, name: str) -> Any:
 
 def on_front(points: Sequence[Point], accuracy: str, costs: Sequence[str]) -> list[bool]:
     """Points that differ only in their seeds are one design, judged by its means: nobody can order a lucky chip."""
-    designs = defaultdict(list)
+    by_design = defaultdict(list)
     for number, point in enumerate(points):
-        if point["error"] is None and figure(point, accuracy) is not None:
-            designs[tuple(value for key, value in point["settings"].items() if key.lower() not in SEEDS)].append(number)
+        by_design[tuple(value for key, value in point["settings"].items() if key.lower() not in SEEDS)].append(number)
+    is_scored = [point["error"] is None and figure(point, accuracy) is not None for point in points]
+    designs = {design: numbers for design, numbers in by_design.items() if all(is_scored[n] for n in numbers)}
 
     def mean(numbers: list[int], name: str) -> float:
         values = [figure(points[number], name) for number in numbers]

@@ -63,7 +63,16 @@ class Target(ABC):
         return event.step.spec.updated(self.settings(event.node.name, bits)), event.args[1], event.args[2]
 
     def simulation(self, widths: Widths) -> Simulation:
+        """An analog layer's ADCs are ranged on what the digital layers before it give, so a mix is compiled anew."""
+        if self.capture is not None and len({spec.is_analog for spec in self.specs.values()}) > 1:
+            return self.recompiled(widths)
         return self.sim.on(self.rules(widths))
+
+    def recompiled(self, widths: Widths) -> Simulation:
+        assert self.capture is not None
+        return simulation(
+            self.capture, Accelerator(self.sim.program.spec.updated(self.rules(widths)), self.sim.chip.kernels)
+        )
 
     def rules(self, widths: Widths) -> dict[str, Any]:
         """A pattern also covers what lies inside its layer, so the longer names come later and win."""
@@ -164,9 +173,7 @@ class Precisions(Target):
         return super().narrowed(event, bits)[0], weights, layer
 
     def simulation(self, widths: Widths) -> Simulation:
-        assert self.capture is not None
-        spec = self.sim.program.spec.updated(self.rules(widths))
-        return simulation(self.capture, Accelerator(spec, self.sim.chip.kernels))
+        return self.recompiled(widths)
 
 
 def target_named(what: str) -> type[Target]:

@@ -1,6 +1,7 @@
 """One model on a grid of specs. Each finished point is stored at once, so a killed sweep resumes."""
 
 import json
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,10 +14,10 @@ import torch
 from hwsim import __version__
 from hwsim.compress.job import Progress, silently
 from hwsim.engine.accelerator import Accelerator, accelerator
-from hwsim.errors import DataError, HwsimError, OperandError
+from hwsim.errors import DataError, HwsimError, HwsimWarning, OperandError
 from hwsim.explore.fingerprint import fingerprint
 from hwsim.explore.grid import Grid
-from hwsim.explore.pareto import DEFAULT_COSTS, check_costs, figure, on_front
+from hwsim.explore.pareto import check_costs, default_costs, on_front
 from hwsim.explore.shards import check_shards
 from hwsim.explore.store import Record, Store
 from hwsim.explore.sweep_points import MOST_BYTES_HELD, Measurement, failure, held, is_small
@@ -36,6 +37,7 @@ def sweep(
     data: Dataset,
     calibration: Iterable[Any] | None = None,
     *,
+    overrides: Mapping[str, Any] | None = None,
     example: Any = None,
     methods: Sequence[str] = (),
     store: StrPath | None = None,
@@ -50,7 +52,8 @@ def sweep(
 ) -> Sweep:
     """Evaluate a float model, or a compiled one, on `chip` with every combination of the values in `vary`.
 
-    `chip` None is `int8`, or a compiled model's own. `minimize` names the costs of the Pareto front. `scheduler` is
+    `chip` None is `int8`, or a compiled model's own. `overrides` apply together with each point's values.
+    `minimize` names the costs of the Pareto front. `scheduler` is
     a Dask address or client, on which each point is cut into `shards`. The contents of the files in `depends_on`,
     such as plug-ins, are part of each result's key.
     """
@@ -62,7 +65,7 @@ def sweep(
     if not isinstance(data, Dataset):
         raise DataError(f"a sweep takes a Dataset, as from Dataset.from_arrays, not a {type(data).__name__}")
     base = (model.chip if isinstance(model, Simulation) else accelerator("int8")) if chip is None else accelerator(chip)
-    specs = _specs(base.spec, grid)
+    specs = _specs(base.spec, dict(overrides or {}), grid)
     results = _Results(None if store is None else Store(store))
     with ExitStack() as stack:
         cluster = None
@@ -110,7 +113,7 @@ def sweep(
         {"settings": settings, "pareto": False, "model": name} | results.records[key]
         for settings, key in zip(grid.points(), keys, strict=True)
     ]
-    costs = list(minimize or (x for x in DEFAULT_COSTS if any(figure(point, x) is not None for point in points)))
+    costs = list(minimize or default_costs(points, grid))
     for point, is_on_front in zip(points, on_front(points, measurement.accuracy, costs), strict=True):
         point["pareto"] = is_on_front
     return Sweep(name, grid.keys, [measurement.accuracy, *costs], measurement.float_score, points, reused)
@@ -144,16 +147,21 @@ class _Results:
         return missing
 
 
-def _specs(base: Spec, grid: Grid) -> list[Spec | HwsimError]:
+def _specs(base: Spec, overrides: dict[str, Any], grid: Grid) -> list[Spec | HwsimError]:
     """Each point's spec, or why it has none."""
     specs: list[Spec | HwsimError] = []
     for settings in grid.points():
         try:
-            specs.append(base.updated(settings) if settings else base)
+            specs.append(base.updated(overrides | settings) if overrides or settings else base)
         except HwsimError as error:
             specs.append(error)
     if isinstance(first := specs[0], HwsimError) and not any(isinstance(spec, Spec) for spec in specs):
         raise first
+    rules = next(spec for spec in specs if isinstance(spec, Spec)).layers
+    for key in grid.keys:
+        if patterns := [rule.pattern for rule in rules if key.lower().replace("-", "_") in dict(rule.settings)]:
+            message = f"varying {key} leaves alone the layers whose rules set it: {', '.join(patterns[:8])}"
+            warnings.warn(message + ", ..." * (len(patterns) > 8), HwsimWarning, stacklevel=3)
     return specs
 
 
