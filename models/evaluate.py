@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from rich import console
+from rich.text import Text
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, ModelError
@@ -18,6 +20,7 @@ from hwsim.frontend.importers.ao.fake import is_fake_quantizer
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.report import Report
+from hwsim.graph.tables import as_html, plain_table, report_view, share
 from hwsim.models.dataset import Dataset, Group, Inputs
 
 SQNR_SAMPLES = 8
@@ -58,6 +61,19 @@ class Evaluation:
             "agreement": self.agreement,
             "output_sha256": self.output_sha256,
         } | {key: value for key, value in self.report.to_dict().items() if key != "samples"}
+
+    def view(self) -> console.Group:
+        scores = plain_table(f"{self.samples:,} samples", "top-1", "seconds")
+        for side, score in (("float", self.float_model), ("simulated", self.simulated)):
+            if score is not None:
+                scores.add_row(side, share(score.top1), f"{score.seconds:.2f}")
+        lines = [f"Output SHA-256: {self.output_sha256}", ""]
+        if self.agreement is not None:
+            lines.insert(0, f"Agreement with float: {share(self.agreement)}")
+        return console.Group(scores, Text("\n" + "\n".join(lines)), report_view(self.report))
+
+    def _repr_html_(self) -> str:
+        return as_html(self.view())
 
 
 def logits_of(output: Any) -> Array:

@@ -19,6 +19,7 @@ import hwsim
 from hwsim.errors import FileError
 from hwsim.explore.costs import costs
 from hwsim.explore.reports import run, size, sweep, write_report
+from hwsim.models.evaluate import Evaluation, Score
 from hwsim.verify.comparison import compare
 from hwsim.verify.exports import Layout, write_export
 from hwsim.verify.fitting import fit
@@ -125,6 +126,7 @@ def test_a_report_that_cannot_be_written_is_refused_first(hwsim_cli, tmp_path, m
 
 
 def test_a_notebook_gets_a_table(sim):
+    assert "<td" in Evaluation(1, None, Score(0.5, 1), None, "", sim.report())._repr_html_().partition("50.00%")[2]
     report = copy.deepcopy(sim.report())
     object.__setattr__(report.layers[0], "name", "<b>$x$")
     page = Page(report._repr_html_())

@@ -164,13 +164,4 @@ def _print(title: str, evaluation: "Evaluation") -> None:
     from rich.console import Group
     from rich.text import Text
 
-    from hwsim.graph.tables import plain_table, report_view, share
-
-    scores = plain_table(f"{evaluation.samples:,} samples", "top-1", "seconds")
-    for side, score in (("float", evaluation.float_model), ("simulated", evaluation.simulated)):
-        if score is not None:
-            scores.add_row(side, share(score.top1), f"{score.seconds:.2f}")
-    lines = [f"Output SHA-256: {evaluation.output_sha256}", ""]
-    if evaluation.agreement is not None:
-        lines.insert(0, f"Agreement with float: {share(evaluation.agreement)}")
-    show(Group(Text(title + "\n", "bold"), scores, Text("\n" + "\n".join(lines)), report_view(evaluation.report)))
+    show(Group(Text(title + "\n", "bold"), evaluation.view()))
