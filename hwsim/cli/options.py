@@ -55,6 +55,14 @@ ImageSize = Annotated[
         "--image-size", min=1, max=4096, metavar="N", help="For a model that does not say how to preprocess images."
     ),
 ]
+BatchSize = Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")]
+Threads = Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")]
+Limit = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Run only the first N samples, or windows of a text.")
+]
+Window = Annotated[
+    int | None, typer.Option(min=2, metavar="N", help="Tokens in a language model's window: 512 unless given.")
+]
 Save = Annotated[str | None, typer.Option("--save", metavar="FILE", help="Save the compiled program.")]
 Layers = Annotated[
     list[str] | None,

@@ -25,13 +25,11 @@ def run(
     settings: Settings = None,
     data: options.Data = None,
     calibration: options.Calibration = None,
-    limit: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Run only the first N samples, or windows of a text.")
-    ] = None,
+    limit: options.Limit = None,
     calibration_limit: options.CalibrationLimit = None,
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")] = 16,
+    batch_size: options.BatchSize = 16,
     image_size: options.ImageSize = 224,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")] = None,
+    threads: options.Threads = None,
     kernels: Annotated[
         str, typer.Option(metavar="PATH_NAME", help="vector, portable or reference. All give the same bits.")
     ] = "vector",
@@ -44,9 +42,7 @@ def run(
     plugins: Plugins = None,
     as_json: Json = False,
     methods: options.Methods = None,
-    context: Annotated[
-        int | None, typer.Option(min=2, metavar="N", help="Tokens in a language model's window: 512 unless given.")
-    ] = None,
+    context: options.Window = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="For a language model to continue.")] = None,
     max_new_tokens: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="With --prompt: unless given, 32 or as many as fit.")

@@ -38,9 +38,9 @@ def size(
         int, typer.Option(min=2, metavar="N", help="Use the first N samples. They are held in memory.")
     ] = 1000,
     calibration_limit: options.CalibrationLimit = None,
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")] = 16,
+    batch_size: options.BatchSize = 16,
     image_size: options.ImageSize = 224,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")] = None,
+    threads: options.Threads = None,
     plugins: Plugins = None,
     as_json: Json = False,
     report: ReportFile = None,

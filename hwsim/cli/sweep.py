@@ -38,19 +38,15 @@ def sweep(
     settings: Settings = None,
     data: options.Data = None,
     calibration: options.Calibration = None,
-    limit: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Run only the first N samples, or windows of a text.")
-    ] = None,
+    limit: options.Limit = None,
     calibration_limit: options.CalibrationLimit = None,
-    batch_size: Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")] = 16,
+    batch_size: options.BatchSize = 16,
     image_size: options.ImageSize = 224,
-    context: Annotated[
-        int | None, typer.Option(min=2, metavar="N", help="Tokens in a language model's window: 512 unless given.")
-    ] = None,
+    context: options.Window = None,
     methods: options.Methods = None,
     minimize: Annotated[list[str] | None, typer.Option(metavar="COST", help=_MINIMIZE_HELP)] = None,
     with_float: Annotated[bool, typer.Option("--float/--no-float", help="Whether the float model runs too.")] = True,
-    threads: Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")] = None,
+    threads: options.Threads = None,
     scheduler: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler, which you must trust.")
     ] = None,

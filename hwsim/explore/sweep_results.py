@@ -1,7 +1,6 @@
 """A finished sweep as a document, a table and a CSV file."""
 
 import csv
-import html
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from rich.text import Text
 
 from hwsim.explore.pareto import COSTS, Point, figure
 from hwsim.files import StrPath, replacing
-from hwsim.graph.tables import as_text, plain_table, share, short
+from hwsim.graph.tables import as_html, as_text, plain_table, share, short
 from hwsim.spec.keys import as_typed
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -59,12 +58,7 @@ class Sweep:
         return as_text(self.view())
 
     def _repr_html_(self) -> str:
-        def row(cells: list[str], tag: str) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells) + "</tr>"
-
-        headings, *rows = self._cells()
-        notes = "".join(f"<p>{html.escape(note)}</p>" for note in self._notes())
-        return f"<table>{row(headings, 'th')}{''.join(row(cells, 'td') for cells in rows)}</table>{notes}"
+        return as_html(self.view())
 
     def _cells(self) -> list[list[str]]:
         wanted = dict.fromkeys([self.objectives[0], "agreement", *self.objectives[1:], "overflows"])

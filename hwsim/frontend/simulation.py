@@ -10,7 +10,6 @@ import torch
 from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.modes import Rounding
 from hwsim.engine.accelerator import Accelerator, accelerator
 from hwsim.engine.output import checked_first_sample
 from hwsim.engine.real_plan import slow_path_warning
@@ -169,8 +168,7 @@ class Simulation(torch.nn.Module):
     def uses_sample_numbers(self) -> bool:
         """Whether `first_sample` can change a result."""
         return bool(self._executor.substitutes) or any(
-            draws_on_each_read(spec)
-            or Rounding.STOCHASTIC in (spec.requantize.rounding, spec.partial.rounding, spec.accumulator.rounding)
+            draws_on_each_read(spec) or spec.rounds_at_random
             for spec in (spec_of(self.program, node) for node in self.program.layers)
         )
 

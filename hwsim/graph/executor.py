@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.modes import Rounding
 from hwsim.engine.backend import Backend
 from hwsim.engine.output import checked_first_sample
 from hwsim.errors import HwsimError, OperandError, first_line
@@ -106,10 +105,7 @@ class Executor:
         self._one_at_a_time = bool(self.substitutes) or any(
             (node.op == "quantize_dynamically" and node.args[2] is None)
             or (node.op == "encode_blocks" and node.args[4] is None)
-            or (
-                node.op == "layer"
-                and Rounding.STOCHASTIC in (spec.requantize.rounding, spec.partial.rounding, spec.accumulator.rounding)
-            )
+            or (node.op == "layer" and spec.rounds_at_random)
             or (node.op == "layer" and draws_on_each_read(spec) and not node.args[2].is_sample_major)
             for node, spec in zip(program.nodes, self._specs, strict=True)
         )

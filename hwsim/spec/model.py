@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
 
+from hwsim.arith.modes import Rounding
 from hwsim.errors import FormatError, SpecError
 from hwsim.formats import Format
 from hwsim.formats.definitions import read_definitions, write_definitions
@@ -60,6 +61,10 @@ class Spec(Datapath):
     @property
     def is_analog(self) -> bool:
         return self.array.compute is analog.Compute.ANALOG
+
+    @property
+    def rounds_at_random(self) -> bool:
+        return Rounding.STOCHASTIC in (self.requantize.rounding, self.partial.rounding, self.accumulator.rounding)
 
     @cached_property
     def slicing(self) -> Slicing:
