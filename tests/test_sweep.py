@@ -362,8 +362,12 @@ def test_a_worker_is_killed_midway(dask):
     lost, finished = [], threading.Event()
 
     def kill_once_it_has_work():
-        while not lost and not finished.wait(0.05):
+        for _ in range(40):
+            if lost or finished.wait(0.05):
+                break
             lost.extend(dask.processing()[address])
+        # With no task, it was stopped holding a result that the sweep now waits for.
+        lost.extend(() if lost else dask.has_what()[address])
         os.kill(pid, signal.SIGKILL)
 
     killer = threading.Thread(target=kill_once_it_has_work)
