@@ -1,6 +1,8 @@
 """Errors that a user can cause. Each message is one line that names the cause."""
 
 import difflib
+import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -49,6 +51,14 @@ class HwsimWarning(UserWarning):
 
 class SlowPathWarning(HwsimWarning):
     """What comes next runs on the reference, which takes about a second for 20,000 products."""
+
+
+def warn(message: str, category: type[HwsimWarning] = HwsimWarning) -> None:
+    """At the line of the user's code that led here, however deep inside hwsim or a module's call that is."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("hwsim.", "torch.nn.")):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, category, stacklevel=level)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
