@@ -8,10 +8,11 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from hwsim.arith.arrays import Array, as_numbers
-from hwsim.errors import FormatError, HwsimError, first_line, suggest
+from hwsim.errors import FormatError, HwsimError, suggest
 from hwsim.formats.base import Format
 from hwsim.formats.completeness import NAME
 from hwsim.formats.spans import Span, element_of
+from hwsim.npy import StoredArray
 from hwsim.usercode import described_failure
 
 MAX_INDEX_BITS = 20
@@ -174,12 +175,9 @@ def get_multiplier(given: Any, scope: Mapping[str, Multiplier]) -> Multiplier:
 
 def _read_table(path: str) -> Array:
     try:
-        mapped = np.load(path, mmap_mode="r", allow_pickle=False)
-        if not isinstance(mapped, np.ndarray) or mapped.size > 1 << MAX_INDEX_BITS:
+        stored = StoredArray(path)
+        if stored.size > 1 << MAX_INDEX_BITS:
             raise FormatError(f"{path} must hold one table of at most 2**{MAX_INDEX_BITS} products")
-        return np.array(as_numbers(mapped, path))
-    except HwsimError:
-        raise
-    except Exception as error:  # A damaged header can raise nearly anything.
-        reason = getattr(error, "strerror", None) or f"np.save did not write it, or it is damaged ({first_line(error)})"
-        raise FormatError(f"cannot read {path}: {reason}") from error
+        return as_numbers(stored.whole(), path)
+    except HwsimError as error:
+        raise FormatError(str(error)) from error

@@ -1,7 +1,6 @@
 """Data sets held in .npy and .npz files."""
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -10,11 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hwsim.errors import DataError, HwsimWarning
+from hwsim.errors import DataError, warn
 from hwsim.models.classes import ClassLookup
 from hwsim.models.dataset import Dataset, Labels
-from hwsim.models.npy import StoredArray, archive_keys
 from hwsim.models.preprocess import Preprocess
+from hwsim.npy import StoredArray, archive_keys
 
 _INPUT_KEYS = {"x", "input", "inputs", "image", "images", "data", "features", "pixel_values", "input_ids"}
 _LABEL_KEYS = {"y", "label", "labels", "target", "targets"}
@@ -23,17 +22,24 @@ _SPLIT_AFFIX = re.compile(f"^{_SPLIT}_|_{_SPLIT}$")
 
 
 def open_npy(path: Path, preprocess: Preprocess | None, for_calibration: bool) -> Dataset:
-    return _dataset(StoredArray(path), None, preprocess, for_calibration)
+    return _dataset(_samples(path), None, preprocess, for_calibration)
 
 
 def open_npz(
     path: Path, preprocess: Preprocess | None, class_names: Sequence[str] | None, for_calibration: bool
 ) -> Dataset:
     input_key, label_key = _choose_keys(path, archive_keys(path))
-    inputs = StoredArray(path, input_key)
+    inputs = _samples(path, input_key)
     if label_key is None or for_calibration:
         return _dataset(inputs, None, preprocess, for_calibration)
     return _dataset(inputs, _labels(StoredArray(path, label_key), inputs.shape[0], class_names), preprocess)
+
+
+def _samples(path: Path, key: str | None = None) -> StoredArray:
+    stored = StoredArray(path, key)
+    if not stored.shape or not stored.nbytes:
+        raise DataError(f"{stored.name} holds no samples: its shape is {stored.shape}")
+    return stored
 
 
 def _choose_keys(path: Path, keys: Sequence[str]) -> tuple[str, str | None]:
@@ -51,7 +57,7 @@ def _choose_keys(path: Path, keys: Sequence[str]) -> tuple[str, str | None]:
         )
     if unused := [key for key in keys if key not in inputs + labels]:
         role = "the inputs, and there are no labels" if not labels else f"the inputs and {labels[0]!r} the labels"
-        warnings.warn(f"{path}: ignoring {_listed(unused)}; {inputs[0]!r} is {role}", HwsimWarning, stacklevel=4)
+        warn(f"{path}: ignoring {_listed(unused)}; {inputs[0]!r} is {role}")
     return inputs[0], labels[0] if labels else None
 
 

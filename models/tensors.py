@@ -8,7 +8,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array, as_numbers, locate
 from hwsim.errors import DataError, first_line
-from hwsim.models.npy import StoredArray, archive_keys
+from hwsim.npy import StoredArray, archive_keys
 
 _ARRAY_FILES = (".npy", ".npz")
 
@@ -34,13 +34,9 @@ def read_tensors(source: str) -> Iterator[Array]:
 
 def _arrays(path: Path) -> Iterator[tuple[str, Array]]:
     for key in archive_keys(path) if path.suffix.lower() == ".npz" else [None]:
-        try:
-            stored = StoredArray(path, key)
-        except DataError as error:
-            if key is not None and "holds no samples" in str(error):  # A step count or a scale beside the tensors.
-                continue
-            raise
-        yield stored.name, stored.whole()
+        stored = StoredArray(path, key)
+        if stored.shape and stored.size:  # Not a step count or a scale beside the tensors.
+            yield stored.name, stored.whole()
 
 
 def _weights(source: str) -> Iterator[tuple[str, object]]:

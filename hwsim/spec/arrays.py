@@ -5,7 +5,6 @@ import io
 import json
 import os
 import re
-import zipfile
 import zlib
 from functools import lru_cache
 from typing import Annotated, Any, Self
@@ -14,7 +13,7 @@ import numpy as np
 from pydantic import PlainSerializer, PlainValidator
 
 from hwsim.arith.arrays import Array, as_numbers
-from hwsim.errors import HwsimError, first_line
+from hwsim.npy import MAX_HEADER_BYTES, StoredArray, archive_keys
 
 MAX_NUMBERS = 1 << 24
 MOST_SPELLED_OUT = 3000
@@ -66,12 +65,13 @@ def _numbers(given: Any) -> "float | Numbers":
         return _settled(_read(file[1], file[2]))
     if isinstance(given, str):
         return _parsed(given)
+    if not isinstance(given, list | tuple):
+        return _settled(as_numbers(given, "it"))
     try:
-        return _settled(np.array(given, np.float64) if isinstance(given, list | tuple) else as_numbers(given, "it"))
-    except (TypeError, ValueError) as error:
-        if isinstance(error, HwsimError) or "takes" in str(error):
-            raise
+        array = np.array(given, np.float64)
+    except (TypeError, ValueError, OverflowError):
         raise ValueError("takes numbers, in rows of one length") from None
+    return _settled(array)
 
 
 @lru_cache(maxsize=64)
@@ -80,36 +80,48 @@ def _parsed(text: str) -> "float | Numbers":
         return text
     try:
         if is_packed(text):
-            raw = zlib.decompressobj().decompress(base64.b64decode(text[len(_PACKED) :]), 8 * MAX_NUMBERS + 1024)
-            array = np.load(io.BytesIO(raw), allow_pickle=False)
+            array = _unpacked(text)
         else:
             parts = json.loads(text) if text.strip().startswith("[") else text.split(",") if "," in text else text
             array = np.array(parts, np.float64)
-    except (ValueError, TypeError, EOFError, RecursionError, zlib.error):
+    except (ValueError, TypeError, OverflowError, RecursionError, zlib.error):
         advice = "; save it with np.save(name, hwsim.verify.measurements.read_array(file))" * os.path.isfile(text)
         raise ValueError(f"takes a number, a list or a .npy or .npz file, not '{text[:60]}'{advice}") from None
     return _settled(array)
 
 
+def _unpacked(text: str) -> Array:
+    stream = zlib.decompressobj()
+    raw = stream.decompress(base64.b64decode(text[len(_PACKED) :]), 8 * MAX_NUMBERS + MAX_HEADER_BYTES)
+    if not stream.eof:
+        raise ValueError("it is too long, or ends before its checksum")
+    return as_numbers(StoredArray(raw).whole(), "it")
+
+
+def _as_floats(array: Array) -> Array:
+    try:
+        return array.astype(np.float64)
+    except OverflowError:
+        return np.array(np.inf)
+
+
 def _settled(array: Array) -> "float | Numbers":
-    if not 0 < array.size <= MAX_NUMBERS or np.isinf(array := array.astype(np.float64)).any():
+    if not 0 < array.size <= MAX_NUMBERS or np.isinf(array := _as_floats(array)).any():
         raise ValueError(f"takes from 1 to {MAX_NUMBERS:,} finite numbers")
     return Numbers(array) if array.ndim else float(array)
 
 
 def _read(path: str, name: str | None) -> Array:
-    try:
-        found = np.load(os.path.expanduser(path), mmap_mode="r", allow_pickle=False)
-        if not isinstance(found, np.ndarray):
-            with found as archive:
-                if name not in archive.files and (name is not None or len(archive.files) != 1):
-                    raise ValueError(f"it holds {', '.join(archive.files)}; name one, as in {path}:NAME")
-                if archive.zip.getinfo(f"{name or archive.files[0]}.npy").file_size > 8 * MAX_NUMBERS + 1024:
-                    raise ValueError(f"it is past the limit of {MAX_NUMBERS:,} numbers")
-                found = archive[name or archive.files[0]]
-        return as_numbers(found, "it")
-    except (OSError, ValueError, EOFError, KeyError, zipfile.BadZipFile, zlib.error) as error:
-        raise ValueError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from None
+    path, key = os.path.expanduser(path), None
+    if path.lower().endswith(".npz"):
+        keys = archive_keys(path)
+        if name not in keys and (name is not None or len(keys) != 1):
+            raise ValueError(f"{path} holds {', '.join(keys[:12]) or 'no arrays'}; name one, as in {path}:NAME")
+        key = name or keys[0]
+    stored = StoredArray(path, key)
+    if stored.size > MAX_NUMBERS:
+        raise ValueError(f"{stored.name} is past the limit of {MAX_NUMBERS:,} numbers")
+    return as_numbers(stored.whole(), stored.name)
 
 
 NumberOrArray = Annotated[
