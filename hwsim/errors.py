@@ -2,9 +2,11 @@
 
 import difflib
 import sys
+import threading
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import cast
 
 
 class HwsimError(Exception):
@@ -59,6 +61,30 @@ def warn(message: str, category: type[HwsimWarning] = HwsimWarning) -> None:
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("hwsim.", "torch.nn.")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
+
+
+class _ThisThread:
+    """Takes the place of a warning filter's pattern."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+
+    def match(self, message: str) -> bool:
+        return threading.get_ident() == self.thread
+
+
+@contextmanager
+def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
+    """In this thread alone. Two threads in `warnings.catch_warnings` can leave its filter in place for good."""
+    pattern = _ThisThread()
+    entry, filters = ("ignore", pattern, category, None, 0), cast(list[object], warnings.filters)
+    filters.insert(0, entry)
+    try:
+        yield
+    finally:
+        pattern.thread = None  # Another thread may hold a copy of the list.
+        with suppress(ValueError):
+            filters.remove(entry)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
