@@ -94,7 +94,7 @@ UNPINNED = {
 
 
 def test_which_parameters_the_recordings_pin(recordings):
-    """docs/tensor-cores.md has this table."""
+    """docs/presets.md has this table."""
     found = {preset: unpinned(preset, recordings) for preset in {one.preset for one in recordings}}
     assert found == UNPINNED
     assert set.intersection(*found.values()) == set()
