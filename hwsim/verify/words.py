@@ -11,6 +11,7 @@ from hwsim.formats import Format, IntegerFormat, get_format
 from hwsim.formats.packing import BitOrder
 from hwsim.formats.spans import element_of
 
+MAX_WORD_BITS = 1 << 16
 _PIECE_BITS = 1 << 24
 
 

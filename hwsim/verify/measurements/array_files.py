@@ -1,23 +1,19 @@
-"""The arrays of .npy, .npz, .mat and .pt files, and raw binary words. No pickle is loaded."""
+"""The arrays of .npy, .npz, .mat and .pt files. No pickle is loaded."""
 
-import math
-import tokenize
-import warnings
-import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
+from hwsim import npy
 from hwsim.arith.arrays import Array, as_numbers
-from hwsim.errors import DataError, FileError, HwsimError, OperandError, first_line, suggest
+from hwsim.errors import DataError, FileError, HwsimError, OperandError, first_line, ignoring_warnings, suggest
 from hwsim.formats import get_format
-from hwsim.verify.measurements.contents import Numbers, Patterns
-from hwsim.verify.measurements.reading import MAX_ARRAY_BYTES, check_size
-from hwsim.verify.measurements.text import opened, suffix_of
-from hwsim.verify.words import ByteOrder, Packing
+from hwsim.verify.measurements import matlab_files, text, torch_files
+from hwsim.verify.measurements.contents import Numbers
+from hwsim.verify.measurements.limits import MAX_ARRAY_BYTES, check_size
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".mat", ".pt", ".pth")
 _FORMATS = {
@@ -27,9 +23,8 @@ _FORMATS = {
     "float8_e4m3fn": "e4m3",
     "float8_e5m2": "e5m2",
 }
-_MAX_NESTING = 8
 # Loaders by name; the only array of a file that has no names goes by "".
-Loaders = dict[str, Callable[[], Any]]
+Loaders = Mapping[str, Callable[[], Any]]
 
 
 def read_numbers(path: str, name: str | None) -> Numbers:
@@ -38,11 +33,13 @@ def read_numbers(path: str, name: str | None) -> Numbers:
 
 
 def arrays_in(path: str) -> Loaders:
-    suffix = suffix_of(path)
+    suffix = text.suffix_of(path)
     with _reading(path):
         if suffix == ".npy":
             return {"": partial(_npy, path)}
-        loaders = _npz(path) if suffix == ".npz" else _mat(path) if suffix == ".mat" else _pt(path)
+        if text.is_gzipped(path):
+            raise FileError(f"{path} is an archive within an archive; unzip it first")
+        loaders = {".npz": _npz, ".mat": matlab_files.variables_in}.get(suffix, torch_files.tensors_in)(path)
     if not loaders:
         raise DataError(f"{path} holds no arrays")
     return loaders
@@ -72,30 +69,6 @@ def load(path: str, key: str, loader: Callable[[], Any]) -> Numbers:
     )
 
 
-def read_raw(path: str, packing: Packing | None) -> Patterns:
-    if packing is None:
-        raise DataError(f"{path} is raw binary, which does not say how wide its numbers are; give --bits")
-    with opened(path) as file:
-        size = packing.word_bytes
-        check_size(path, file.seek(0, 2) // size, size)
-        file.seek(0)
-        data = file.read()
-    if not data:
-        raise DataError(f"{path} holds no numbers")
-    if len(data) % size:
-        raise DataError(f"{path} ends inside a word: it has {len(data):,} bytes, and a word has {size}")
-    rows = np.frombuffer(data, np.uint8).reshape(-1, size)
-    return Patterns(
-        path=path,
-        items=rows[:, ::-1] if packing.byte_order is ByteOrder.LITTLE else rows,
-        shape=(len(rows),),
-        where=lambda index: f"{path}, byte {index * size}",
-        notes=(f"read as raw {packing.byte_order}-endian words of {size} bytes",) if size > 1 else (),
-        bits=8 * size,
-        spare_bits=8 * size - packing.word_bits,
-    )
-
-
 def _chosen(path: str, loaders: Loaders, name: str | None) -> str:
     if "" in loaders or (name is None and len(loaders) == 1):
         return next(iter(loaders))
@@ -109,11 +82,10 @@ def _chosen(path: str, loaders: Loaders, name: str | None) -> str:
 
 @contextmanager
 def _reading(path: str) -> Iterator[None]:
-    with opened(path):  # For its checks and its messages.
+    with text.opened(path):  # For its checks and its messages.
         pass
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with ignoring_warnings():
             yield
     except HwsimError:
         raise
@@ -121,75 +93,12 @@ def _reading(path: str) -> Iterator[None]:
         raise FileError(f"cannot read {path}: it is damaged, or of another kind ({first_line(error)})") from error
 
 
-def _npy(path: str) -> Array:
-    with opened(path) as file:
-        return _npy_member(path, file)  # type: ignore[arg-type]
-
-
-def _npy_member(name: str, file: IO[bytes]) -> Array:
-    try:
-        is_first_version = np.lib.format.read_magic(file) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        shape, is_fortran, dtype = read_header(file)
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
-        raise DataError(f"{name} is damaged, or was not written by np.save") from error
-    if dtype.hasobject:
-        raise DataError(f"{name} holds pickled objects, which are never loaded; save plain numbers")
-    check_size(name, count := math.prod(shape), dtype.itemsize)
-    data = file.read(count * dtype.itemsize)
-    if len(data) < count * dtype.itemsize:
-        raise DataError(f"{name} is cut short: its header claims the shape {shape}, but {len(data):,} bytes follow")
-    return np.frombuffer(data, dtype).reshape(shape, order="F" if is_fortran else "C")
+def _npy(path: str, key: str | None = None) -> Array:
+    is_gzipped = text.is_gzipped(path)
+    stored = npy.StoredArray(text.all_bytes(path, MAX_ARRAY_BYTES) if is_gzipped else path, key)
+    check_size(path if is_gzipped else stored.name, stored.size, stored.dtype.itemsize)
+    return stored.whole(MAX_ARRAY_BYTES)
 
 
 def _npz(path: str) -> Loaders:
-    def member(key: str) -> Array:
-        with zipfile.ZipFile(path) as archive, archive.open(f"{key}.npy") as file:
-            return _npy_member(f"{path}[{key!r}]", file)
-
-    with zipfile.ZipFile(path) as archive:
-        keys = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
-    return {key: partial(member, key) for key in keys}
-
-
-def _mat(path: str) -> Loaders:
-    from scipy.io import loadmat, matlab, whosmat
-
-    def variable(key: str, shape: tuple[int, ...], kind: str) -> Array:
-        if kind in ("struct", "object", "sparse", "function", "opaque"):
-            raise DataError(f"{path}[{key!r}] is a MATLAB {kind}; save it as a plain matrix")
-        check_size(f"{path}[{key!r}]", math.prod(shape), 1)
-        array = np.asarray(loadmat(path, variable_names=[key])[key])
-        # MATLAB stores small whole doubles as bytes. loadmat's own way to undo that drops imaginary parts.
-        return array.astype(kind) if kind in ("double", "single") and array.dtype.kind in "iu" else array
-
-    if matlab.matfile_version(path)[0] == 2:
-        raise DataError(f"{path} is a MATLAB v7.3 file, which is HDF5; save it again with save(..., '-v7')")
-    return {key: partial(variable, key, shape, kind) for key, shape, kind in whosmat(path)}
-
-
-def _pt(path: str) -> Loaders:
-    import pickle
-
-    import torch
-
-    def tensors(item: object, key: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
-        if isinstance(item, torch.Tensor):
-            yield key, item
-        elif isinstance(item, Mapping | list | tuple) and depth < _MAX_NESTING:
-            for part, inner in item.items() if isinstance(item, Mapping) else enumerate(item):
-                yield from tensors(inner, f"{key}.{part}" if key else str(part), depth + 1)
-
-    def checked(tensor: torch.Tensor) -> torch.Tensor:
-        check_size(path, tensor.numel(), tensor.element_size())
-        return tensor
-
-    if zipfile.is_zipfile(path):
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_ARRAY_BYTES:
-                raise DataError(f"{path} is over the limit of 1 GiB")
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise DataError(f"{path} is damaged, or holds pickled objects, which are never loaded; save tensors") from error
-    return {key: partial(checked, tensor) for key, tensor in tensors(saved, "", 0)}
+    return {key: partial(_npy, path, key) for key in npy.archive_keys(path)}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from typing import NoReturn, Self
 
 import numpy as np
@@ -9,6 +10,8 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError
 from hwsim.formats import Format
+
+_MOST_SHOWN_BITS = 256
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,3 +78,10 @@ class Numbers(Contents):
     def span(self, start: int, stop: int) -> Self:
         kept = super().span(start, stop)
         return kept if self.last_places is None else replace(kept, last_places=self.last_places[start:stop])
+
+
+def shown(number: object, style: str = "") -> str:
+    """For a message. Python refuses to print an integer of many thousand digits."""
+    if isinstance(number, int | Fraction) and (bits := int(number).bit_length()) > _MOST_SHOWN_BITS:
+        return f"a number of {bits:,} bits"
+    return format(float(number) if isinstance(number, np.floating | Fraction) else number, style)

@@ -9,8 +9,8 @@ from hwsim.arith.arrays import Array, integer_dtype
 from hwsim.verify.measurements import digits
 from hwsim.verify.measurements.contents import Numbers
 from hwsim.verify.measurements.interpreting import run
+from hwsim.verify.measurements.limits import check_size
 from hwsim.verify.measurements.radix import Notation
-from hwsim.verify.measurements.reading import check_size
 from hwsim.verify.measurements.survey import Survey
 from hwsim.verify.measurements.tokens import Batch, Source, Spelling
 
@@ -68,6 +68,7 @@ def _floats(batch: Batch, spelling: Spelling, significands: Array) -> Array:
     is_nan_or_infinity = traits & (digits.REAL | digits.DIGIT) == digits.REAL
     is_hard = (magnitudes > _MAX_SIGNIFICAND) | (steps >= len(_POWERS_OF_TEN)) | is_nan_or_infinity
     floats[is_hard] = list(map(float, _plain_words(batch, is_hard)))
+    batch.check(np.isinf(floats) & ~is_nan_or_infinity, "is too large for float64")
     return floats
 
 

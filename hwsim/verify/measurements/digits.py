@@ -4,7 +4,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import kernel
-from hwsim.verify.measurements.reading import MAX_WORD_BITS
+from hwsim.verify.words import MAX_WORD_BITS
 
 # A word's kind. Without the rest of the file, 0b10 may be four hex digits, and 0x10 may have an unknown one.
 PLAIN, BLANK, LIKE_HEX, LIKE_BINARY, BASED_BINARY, BASED_OCTAL, BASED_DECIMAL, BASED_HEX = range(8)

@@ -8,8 +8,9 @@ from hwsim.arith.arrays import Array
 from hwsim.errors import DataError
 from hwsim.formats.packing import BitOrder
 from hwsim.verify.measurements.contents import Patterns
-from hwsim.verify.measurements.reading import MAX_WORD_BITS, Reading, check_size
-from hwsim.verify.words import ByteOrder, Packing, Word, as_bytes
+from hwsim.verify.measurements.limits import check_size
+from hwsim.verify.measurements.reading import Reading
+from hwsim.verify.words import MAX_WORD_BITS, ByteOrder, Packing, Word, as_bytes
 
 
 def packing_of(reading: Reading, stated: Packing | None, word: Word | None) -> Packing | None:

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from hwsim.errors import DataError, suggest
 from hwsim.verify.measurements import text
 from hwsim.verify.measurements.headers import NUMBER, Row, Top, tail
+from hwsim.verify.measurements.limits import HEAD_LINES, MAX_COLUMNS
 from hwsim.verify.measurements.reading import Reading
 from hwsim.verify.measurements.tokens import Cells, Source
 
-HEAD_LINES = 300
-MAX_COLUMNS = 1 << 20
+_DELIMITERS = ";\t|,"
 # Single letters are left out: they are more often part of a remark than hex.
 _CELL = re.compile(rf"(?=.*[\dxz]|[a-f]{{2}}|nan|inf)({NUMBER.pattern})", re.I)
 _COMMENT = re.compile(r"(#(?![A-Z])|//)\s*")
@@ -61,6 +61,9 @@ def listed(names: tuple[str, ...]) -> str:
 
 def find_layout(path: str, reading: Reading) -> Layout:
     lines = [(number, line) for number, line in enumerate(text.head(path, HEAD_LINES), 1) if line.strip(" \t,;\x1a")]
+    for number, line in lines:  # Before a line is split, which takes many times its size.
+        if len(line) > MAX_COLUMNS and _cells_at_most(line) > MAX_COLUMNS:
+            raise DataError(f"{path}, line {number}: the row has more than the limit of {MAX_COLUMNS:,} columns")
     stated = re.fullmatch(r'"?sep=([\t -~])"?[,;\s]*', lines[0][1], re.I) if lines else None
     after_statement, lines = (lines[0][0] + 1, lines[1:]) if stated else (1, lines)
     body = [(number, line) for number, line in lines if not _COMMENT.match(line)]
@@ -80,15 +83,19 @@ def find_layout(path: str, reading: Reading) -> Layout:
     names = tuple(cell.lower() for cell in header.cells[: header.width]) if header else ()
     if delimiter == " " and len(names) != top.width:
         names = ()
-    if (width := max(top.width, len(names))) > MAX_COLUMNS:
-        raise DataError(f"{path} has more than the limit of {MAX_COLUMNS:,} columns")
-    return Layout(path, delimiter, first_line, width, names, notes)
+    return Layout(path, delimiter, first_line, max(top.width, len(names)), names, notes)
+
+
+def _cells_at_most(line: str) -> int:
+    """Whichever the delimiter is. Blanks are counted only as far as the limit."""
+    marks = max(map(line.rstrip(" \t,;|").count, _DELIMITERS))
+    return marks + 1 if marks else len(line.split(maxsplit=MAX_COLUMNS))
 
 
 def _delimiter(lines: list[str]) -> str:
     last = tail(lines, lambda line: bool(re.search(r"\d", line)))
     bare = [re.sub(r'"[^"]*"', "0", line).strip(" ") for line in last]
-    for mark in ";\t|,":
+    for mark in _DELIMITERS:
         # The mark may also be part of a remark in a cell, so it has to set a number apart.
         parts = [[cell.strip() for cell in line.split(mark)] for line in bare if mark in line]
         if 2 * sum(any(map(_CELL.fullmatch, cells)) for cells in parts) > len(bare):

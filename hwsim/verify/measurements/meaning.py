@@ -7,7 +7,7 @@ import numpy as np
 from hwsim.arith.arrays import Array, integer_dtype, pattern_dtype
 from hwsim.formats import Format, get_format
 from hwsim.verify.measurements import reals
-from hwsim.verify.measurements.contents import Numbers, Patterns
+from hwsim.verify.measurements.contents import Numbers, Patterns, shown
 from hwsim.verify.measurements.reading import Reading
 from hwsim.verify.words import Word, as_bytes, from_bytes
 
@@ -33,14 +33,16 @@ class Meaning:
         if bits and top > bits:
             narrowed = _without_extension(found.items, top, bits) if top >= given.bits - given.spare_bits else None
             if narrowed is None:
-                found.refuse(found.items >> bits != 0, lambda i: f"{found.items[i]:#x} does not fit in --bits {bits}")
+                found.refuse(
+                    found.items >> bits != 0, lambda i: f"{shown(found.items[i], '#x')} does not fit in --bits {bits}"
+                )
             found, top = replace(found, items=narrowed), bits
         width = bits or given.bits
         if word is None:
             if signed is None and top == width and not given.has_signs:
                 found.refuse(
                     found.items >> (width - 1) != 0,
-                    lambda i: f"{found.items[i]:#x} has its top bit set; give --signed or --unsigned",
+                    lambda i: f"{shown(found.items[i], '#x')} has its top bit set; give --signed or --unsigned",
                 )
             word = Word(width, signed is not False or given.has_signs)
             return word, _twos_complement(found, width) if word.signed else found
@@ -55,8 +57,8 @@ class Meaning:
                 found.refuse(
                     found.items >> (width - 1) != 0,
                     lambda i: (
-                        f"{found.items[i]:#x} has its top bit set, but the words have {width} bits and {word} "
-                        f"has {word.bits}; give --bits {width} if it is negative, or else --bits {word.bits}"
+                        f"{shown(found.items[i], '#x')} has its top bit set, but the words have {width} bits and "
+                        f"{word} has {word.bits}; give --bits {width} if it is negative, or else --bits {word.bits}"
                     ),
                 )
             return word, _twos_complement(found, width)
@@ -72,7 +74,9 @@ class Meaning:
                 found = replace(found, items=floats).noting(f"read as float{width} bit patterns")
                 return reals.as_codes(found, fmt, self.rounds)
             if codes is None:
-                found.refuse(found.items >> fmt.bits != 0, lambda i: f"{found.items[i]:#x} is too wide for {fmt}")
+                found.refuse(
+                    found.items >> fmt.bits != 0, lambda i: f"{shown(found.items[i], '#x')} is too wide for {fmt}"
+                )
             found = replace(found, items=codes)
         codes = found.items.astype(pattern_dtype(fmt.bits), copy=False)
         is_fine = fmt.is_code(codes) if found.unknown is None else fmt.is_code(codes) | found.unknown
@@ -84,7 +88,7 @@ class Meaning:
         word, signed, items = self.word, self.reading.signed, given.items
         low, high = int(items.min()), int(items.max())
         if signed is False and low < 0:
-            given.refuse(items < 0, lambda i: f"{items[i]} is negative, in spite of --unsigned")
+            given.refuse(items < 0, lambda i: f"{shown(items[i])} is negative, in spite of --unsigned")
         if word is None:
             return self._own_word(given, low, high), given
         if word.format is not None or word.fraction_bits:
@@ -104,7 +108,7 @@ class Meaning:
                 given.refuse(
                     items >> (bits - 1) != 0,
                     lambda i: (
-                        f"{items[i]} is too large for {bits} signed bits, and no number has a minus sign; "
+                        f"{shown(items[i])} is too large for {bits} signed bits, and no number has a minus sign; "
                         "give --unsigned if they are bit patterns, or --signed if they are not"
                     ),
                 )
@@ -120,7 +124,9 @@ class Meaning:
         word = Word(bits or (max(8 * dtype.itemsize, least) if is_typed else least), signed)
         if low < word.limits[0] or high > word.limits[1]:
             bad = (given.items < word.limits[0]) | (given.items > word.limits[1])
-            given.refuse(bad, lambda i: f"{given.items[i]} is outside {word}; check --bits, --signed and --unsigned")
+            given.refuse(
+                bad, lambda i: f"{shown(given.items[i])} is outside {word}; check --bits, --signed and --unsigned"
+            )
         return word
 
     def _are_values(self, given: Numbers, word: Word, low: int, high: int) -> bool:
@@ -136,7 +142,7 @@ class Meaning:
             return False
         given.refuse(
             given.items == (high or low),
-            lambda i: f"{given.items[i]} could be a value of {word} or its code; give --decimals values|codes",
+            lambda i: f"{shown(given.items[i])} could be a value of {word} or its code; give --decimals values|codes",
         )
 
     def _of_reals(self, given: Numbers) -> tuple[Word, Numbers]:

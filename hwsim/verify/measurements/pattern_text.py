@@ -9,10 +9,11 @@ from hwsim.errors import DataError
 from hwsim.verify.measurements import digits
 from hwsim.verify.measurements.contents import Patterns
 from hwsim.verify.measurements.interpreting import run
+from hwsim.verify.measurements.limits import check_size
 from hwsim.verify.measurements.radix import NAMES, Notation
-from hwsim.verify.measurements.reading import MAX_WORD_BITS, check_size
 from hwsim.verify.measurements.survey import Survey, Tally
 from hwsim.verify.measurements.tokens import Batch, Source, Spelling
+from hwsim.verify.words import MAX_WORD_BITS
 
 _DIGIT_BITS = {2: 1, 8: 3, 10: 0, 16: 4}
 _FOREIGN_TRAITS = {

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError
 from hwsim.files import StrPath
-from hwsim.verify.measurements import array_files, lanes, memory_files, text, waveforms
-from hwsim.verify.measurements.contents import Numbers, Patterns
+from hwsim.verify.measurements import array_files, lanes, memory_files, raw_files, text, waveforms
+from hwsim.verify.measurements.contents import Numbers, Patterns, shown
 from hwsim.verify.measurements.layout import column_of, find_layout, listed
 from hwsim.verify.measurements.meaning import Meaning, as_patterns, narrowest
 from hwsim.verify.measurements.parsing import parse
@@ -55,12 +55,10 @@ def read_measurement(
     With `rounds`, a number that the word cannot hold is rounded to nearest even, and is no error.
     """
     name, layout = os.fspath(path), lanes.packing_of(reading, packing, word)
-    suffix = text.suffix_of(name)
-    is_raw = suffix == ".raw" or (suffix == ".bin" and _is_raw(name, layout, count))
-    if is_raw:
+    if is_raw := raw_files.is_raw(name, layout, count):
         # Nothing tells whether 18 bits were kept in three bytes or in four.
         is_open = layout is not None and not (packing or reading.bits) and layout.lane_bits not in (8, 16, 32, 64)
-        contents: Patterns | Numbers = array_files.read_raw(name, None if is_open else layout)
+        contents: Patterns | Numbers = raw_files.read_raw(name, None if is_open else layout)
     else:
         contents = _contents(name, word, reading, layout, count)
     if reading.skip >= len(contents):
@@ -91,20 +89,6 @@ def read_measurement(
 def _narrow_lane(packing: Packing, word: Word | None) -> int | None:
     """A lane that is wider than the word may be extended either way, which `--bits` would rule out."""
     return packing.lane_bits if word is None or packing.lane_bits < word.bits else None
-
-
-def _is_raw(path: str, packing: Packing | None, count: int | None) -> bool:
-    if not text.is_text(path):
-        return True
-    if packing is None or count is None:
-        return False
-    # A few raw bytes may all be printable. Text of just their length gives itself away by its words.
-    words = -(-count // packing.lanes)
-    if os.path.getsize(path) != words * packing.word_bytes:
-        return False
-    with text.opened(path) as file:
-        content = file.read()
-    return not content.endswith(b"\n") or len(content.split()) not in (count, words)
 
 
 def _contents(
@@ -164,7 +148,7 @@ def _as_words(integers: Numbers, packing: Packing | None) -> Patterns:
         raise DataError(f"{integers.path}: integers do not say how wide their lanes are; give --bits")
     items, bits = integers.items, packing.word_bits
     if (bad := (items < -(1 << (bits - 1))) | (items >= 1 << bits)).any():
-        integers.refuse(bad, lambda i: f"{items[i]} does not fit in {packing.lanes} × {packing.lane_bits} bits")
+        integers.refuse(bad, lambda i: f"{shown(items[i])} does not fit in {packing.lanes} × {packing.lane_bits} bits")
     return as_patterns(integers, bits)
 
 

@@ -1,14 +1,10 @@
-"""What the user says about a file, and the limits on what is read."""
+"""What the user says about a file."""
 
 from dataclasses import dataclass
 
 from hwsim.errors import DataError, suggest
-
-MAX_FILE_BYTES = 4 << 30
-MAX_ARRAY_BYTES = 1 << 30
-MAX_WORDS = 1 << 27
-MAX_UNWRITTEN_WORDS = 1 << 24
-MAX_WORD_BITS = 1 << 16
+from hwsim.verify.measurements.limits import MAX_WORDS
+from hwsim.verify.words import MAX_WORD_BITS
 
 RADIXES = {"hex": 16, "bin": 2, "dec": 10}
 _CHOICES = {
@@ -54,10 +50,3 @@ class Reading:
 
 
 NO_FLAGS = Reading()
-
-
-def check_size(name: str, words: int, bytes_each: int) -> None:
-    if words > MAX_WORDS:
-        raise DataError(f"{name} holds more than the limit of {MAX_WORDS:,} words")
-    if words * bytes_each > MAX_ARRAY_BYTES:
-        raise DataError(f"{name}: {words:,} words of {bytes_each:,} bytes are over the limit of 1 GiB")

@@ -9,7 +9,7 @@ import numpy as np
 from hwsim.arith.arrays import Array, as_float64, pattern_dtype
 from hwsim.arith.modes import Rounding
 from hwsim.formats import Format
-from hwsim.verify.measurements.contents import Numbers
+from hwsim.verify.measurements.contents import Numbers, shown
 from hwsim.verify.words import Word
 
 _PIECE = 1 << 18
@@ -96,11 +96,7 @@ def _settled(given: Numbers, stored: Array, is_nan: Array, is_off: Array, name: 
     unknown = is_nan if given.unknown is None else is_nan | given.unknown
     if (is_off := is_off & ~unknown).any():
         if not rounds:
-            given.refuse(is_off, lambda i: f"{_shown(given.items[i])} is no value of {name}")
+            given.refuse(is_off, lambda i: f"{shown(given.items[i])} is no value of {name}")
         given = given.noting(f"{np.count_nonzero(is_off):,} numbers are rounded to {name}")
     stored[unknown] = 0
     return replace(given, items=stored, unknown=unknown, last_places=None)
-
-
-def _shown(number: object) -> str:
-    return str(float(number) if isinstance(number, np.floating | Fraction) else number)

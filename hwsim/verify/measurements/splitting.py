@@ -7,7 +7,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import kernel
-from hwsim.verify.measurements.reading import MAX_WORDS
+from hwsim.verify.measurements.limits import MAX_WORDS
 
 # The fields of `state`. COMMENT is the line on which an open /* began, or 0.
 POSITION, LINE, ADDRESS, COMMENT, PROBLEM, CELLS = range(6)

@@ -7,8 +7,9 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError
 from hwsim.verify.measurements import digits
-from hwsim.verify.measurements.reading import MAX_UNWRITTEN_WORDS, MAX_WORD_BITS, check_size
+from hwsim.verify.measurements.limits import MAX_UNWRITTEN_WORDS, check_size
 from hwsim.verify.measurements.tokens import Batch, Source, Spelling
+from hwsim.verify.words import MAX_WORD_BITS
 
 _DIGIT_BITS = {digits.BASED_BINARY: 1, digits.BASED_OCTAL: 3, digits.BASED_DECIMAL: 0, digits.BASED_HEX: 4}
 

@@ -2,16 +2,18 @@
 
 import os
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from hwsim.arith.arrays import Array
-from hwsim.errors import DataError
+from hwsim.arith.arrays import Array, as_numbers
+from hwsim.errors import DataError, first_line
 from hwsim.files import StrPath
 from hwsim.verify.measurements import array_files, text
 from hwsim.verify.measurements.contents import Numbers, Patterns
 from hwsim.verify.measurements.layout import column_of, find_layout
+from hwsim.verify.measurements.limits import MAX_TABLE_ARRAYS, MAX_TABLE_BYTES, worded
 from hwsim.verify.measurements.meaning import Meaning
 from hwsim.verify.measurements.parsing import parse
 from hwsim.verify.measurements.reading import NO_FLAGS, RADIXES, Reading
@@ -74,7 +76,7 @@ class _TextTable(Table):
 
 class _ArrayTable(Table):
     def __init__(self, path: str) -> None:
-        found = {key: _vector(array_files.loaded(path, load)) for key, load in array_files.arrays_in(path).items()}
+        found = dict(_vectors(path))
         # Single numbers beside the vectors are settings, and no columns.
         longest = max(array.size for array in found.values())
         self._columns = [(key, array) for key, array in found.items() if array.size > 1 or longest == 1]
@@ -92,10 +94,13 @@ class _ArrayTable(Table):
         return _floats(array_files.load(self.path, key, lambda: array), NO_FLAGS, allows_nan=False)
 
     def texts(self, column: str | int) -> Array:
-        array = self._columns[self._position(column)][1]
+        key, array = self._columns[self._position(column)]
         if array.dtype == object:  # A MATLAB cell array.
             array = np.array(["".join(map(str, np.ravel(cell))) for cell in array])
-        return np.strings.strip(array.astype(np.dtypes.StringDType()))
+        try:
+            return np.strings.strip(array.astype(np.dtypes.StringDType()))
+        except (TypeError, ValueError) as error:
+            raise DataError(f"{self.path}[{key!r}] holds no text: {first_line(error)}") from error
 
     def where(self, row: int) -> str:
         return f"{self.path}, index {row}"
@@ -118,9 +123,17 @@ def read_array(path: StrPath, reading: Reading = NO_FLAGS) -> Array:
     return _floats(contents, reading, allows_nan=True).reshape(contents.shape)
 
 
-def _vector(found: object) -> Array:
-    array = np.asarray(found)
-    return array.reshape(-1) if array.size in array.shape or not array.ndim else array
+def _vectors(path: str) -> Iterator[tuple[str, Array]]:
+    """All of a file's arrays, without their axes of length 1 if that leaves a vector."""
+    if len(loaders := array_files.arrays_in(path)) > MAX_TABLE_ARRAYS:
+        raise DataError(f"{path} holds {len(loaders):,} arrays, past a table's limit of {MAX_TABLE_ARRAYS:,}")
+    size = 0
+    for key, loader in loaders.items():
+        found = array_files.loaded(path, loader)
+        array = found if isinstance(found, np.ndarray) else as_numbers(found, f"{path}[{key!r}]")
+        if (size := size + array.nbytes) > MAX_TABLE_BYTES:
+            raise DataError(f"{path}: its arrays together are over {worded(MAX_TABLE_BYTES)}")
+        yield key, array.reshape(-1) if array.size in array.shape or not array.ndim else array
 
 
 def _floats(contents: Patterns | Numbers, reading: Reading, allows_nan: bool) -> Array:

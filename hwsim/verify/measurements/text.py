@@ -10,11 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from hwsim.errors import FileError, first_line
-from hwsim.verify.measurements.reading import MAX_FILE_BYTES
+from hwsim.verify.measurements.limits import MAX_FILE_BYTES, MAX_LINE_BYTES, MAX_WHOLE_BYTES, worded
 
 CHUNK_BYTES = 1 << 20
-MAX_LINE_BYTES = 128 << 20
-MAX_WHOLE_BYTES = 256 << 20
 _HEAD_BYTES = 1 << 16
 _UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # What word processors put for a space and a minus, and marks that joined files carry in their middle.
@@ -26,17 +24,26 @@ def suffix_of(path: str) -> str:
     return Path(path.lower().removesuffix(".gz")).suffix
 
 
+def is_gzipped(path: str) -> bool:
+    return path.lower().endswith(".gz")
+
+
 @contextmanager
-def opened(path: str) -> Iterator[io.BufferedIOBase]:
+def opened(path: str, max_bytes: int = MAX_FILE_BYTES) -> Iterator[io.BufferedIOBase]:
+    """A pipe or a device is refused: files are read more than once, and opening a pipe can wait for ever."""
     try:
         if Path(path).exists() and not Path(path).is_file():
             raise FileError(f"cannot read {path}: it is {'a folder' if Path(path).is_dir() else 'no ordinary file'}")
-        if Path(path).stat().st_size > MAX_FILE_BYTES:
-            raise _too_large(path, MAX_FILE_BYTES)
-        with gzip.open(path) if path.lower().endswith(".gz") else open(path, "rb") as file:
+        if Path(path).stat().st_size > max_bytes:
+            raise _too_large(path, max_bytes)
+        with gzip.open(path) if is_gzipped(path) else open(path, "rb") as file:
             yield file
     except (OSError, EOFError, zlib.error) as error:
         raise FileError(f"cannot read {path}: {getattr(error, 'strerror', None) or first_line(error)}") from error
+
+
+def all_bytes(path: str, max_bytes: int) -> bytes:
+    return b"".join(_raw_blocks(path, max_bytes))
 
 
 def is_text(path: str) -> bool:
@@ -49,10 +56,10 @@ def is_text(path: str) -> bool:
     return b"\0" not in start and not bare.translate(None, _TEXT_BYTES)
 
 
-def chunks(path: str) -> Iterator[bytes]:
+def chunks(path: str, max_bytes: int = MAX_FILE_BYTES) -> Iterator[bytes]:
     """Each ends with a line feed. UTF-16 comes as UTF-8."""
     waiting: list[bytes] = []
-    for block in _blocks(path):
+    for block in _blocks(path, max_bytes):
         # A carriage return at the very end may be half of a pair.
         cut = block.rfind(b"\n") + 1 or block.rfind(b"\r", 0, -1) + 1
         if cut:
@@ -60,7 +67,7 @@ def chunks(path: str) -> Iterator[bytes]:
             waiting = []
         waiting.append(block[cut:])
         if sum(map(len, waiting)) > MAX_LINE_BYTES:
-            raise FileError(f"{path} has a line longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
+            raise FileError(f"{path} has a line longer than {worded(MAX_LINE_BYTES)}")
     if rest := b"".join(waiting).rstrip(b"\x1a"):
         yield _plain(rest + b"\n")
 
@@ -77,12 +84,7 @@ def head(path: str, most: int) -> list[str]:
 
 def whole(path: str) -> bytes:
     """With plain line ends."""
-    pieces, size = [], 0
-    for chunk in chunks(path):
-        if (size := size + len(chunk)) > MAX_WHOLE_BYTES:
-            raise _too_large(path, MAX_WHOLE_BYTES)
-        pieces.append(chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n"))
-    return b"".join(pieces)
+    return b"".join(chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for chunk in chunks(path, MAX_WHOLE_BYTES))
 
 
 def decoded(text: bytes) -> str:
@@ -92,20 +94,25 @@ def decoded(text: bytes) -> str:
         return text.decode("cp1252", "replace")
 
 
-def _blocks(path: str) -> Iterator[bytes]:
-    with opened(path) as file:
-        block, size = file.read(max(CHUNK_BYTES, 2)), 0
-        utf16 = codecs.getincrementaldecoder("utf-16")("replace") if block.startswith(_UTF16_MARKS) else None
-        while block:
-            if (size := size + len(block)) > MAX_FILE_BYTES:
-                raise _too_large(path, MAX_FILE_BYTES)
-            text = utf16.decode(block).encode() if utf16 else block
-            if size == len(block) and b"\0" in text:
-                raise FileError(f"{path} is not a text file; save it as UTF-8, or name raw words .raw")
-            yield text
-            block = file.read(CHUNK_BYTES)
-        if utf16:
-            yield utf16.decode(b"", final=True).encode()
+def _raw_blocks(path: str, max_bytes: int) -> Iterator[bytes]:
+    with opened(path, max_bytes) as file:
+        while block := file.read(CHUNK_BYTES):
+            if file.tell() > max_bytes:
+                raise _too_large(path, max_bytes)
+            yield block
+
+
+def _blocks(path: str, max_bytes: int) -> Iterator[bytes]:
+    utf16 = None
+    for number, block in enumerate(_raw_blocks(path, max_bytes)):
+        if number == 0 and block.startswith(_UTF16_MARKS):
+            utf16 = codecs.getincrementaldecoder("utf-16")("replace")
+        text = utf16.decode(block).encode() if utf16 else block
+        if number == 0 and b"\0" in text:
+            raise FileError(f"{path} is not a text file; save it as UTF-8, or name raw words .raw")
+        yield text
+    if utf16:
+        yield utf16.decode(b"", final=True).encode()
 
 
 def _plain(chunk: bytes) -> bytes:
@@ -116,4 +123,4 @@ def _plain(chunk: bytes) -> bytes:
 
 
 def _too_large(path: str, limit: int) -> FileError:
-    return FileError(f"{path} is larger than the limit of {limit >> 20:,} MiB")
+    return FileError(f"{path} is larger than {worded(limit)}")

@@ -12,7 +12,7 @@ from hwsim.errors import DataError
 from hwsim.verify.measurements import splitting, text
 from hwsim.verify.measurements.digits import describe
 from hwsim.verify.measurements.interpreting import run
-from hwsim.verify.measurements.reading import MAX_WORDS
+from hwsim.verify.measurements.limits import MAX_WORDLESS_BYTES, MAX_WORDS, worded
 
 BATCH_WORDS = 1 << 15
 _TOTAL_ROW = re.compile(rb'(?i)[\r\n]([ "]*(?:(?:grand )?totals?|sum|mean|average):?"?[,;\t |][^\r\n]*[\s,;]*)\Z')
@@ -93,11 +93,14 @@ class Source:
             layout = np.array([ord(cells.delimiter), cells.first_line, cells.width, columns.start, columns.stop])
         fields = [np.empty(room, np.int64) for _ in range(4)]
         chunks: Iterable[bytes] = text.chunks(self.path) if self.rewritten is None else [self.rewritten + b"\n"]
-        chunk = b""
+        chunk, wordless = b"", 0
         for chunk in chunks:
-            state[splitting.POSITION] = 0
+            if wordless > MAX_WORDLESS_BYTES:
+                raise DataError(f"{self.path} goes on without a number for more than {worded(MAX_WORDLESS_BYTES)}")
+            state[splitting.POSITION], wordless = 0, wordless + len(chunk)
             while state[splitting.POSITION] < len(chunk):
                 if count := run(split, chunk, state, layout, *fields):
+                    wordless = 0
                     yield Batch(self.path, chunk, *(field[:count] for field in fields))
                 if state[splitting.PROBLEM]:
                     raise DataError(f"{self.path}, line {state[splitting.LINE]}: {self._problem(state)}")

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from hwsim.errors import DataError, first_line, needing_extra, suggest
+from hwsim.errors import DataError, suggest
 from hwsim.verify.measurements.contents import Numbers, Patterns
-from hwsim.verify.measurements.reading import MAX_WORD_BITS, Reading, check_size
-from hwsim.verify.measurements.text import opened
+from hwsim.verify.measurements.limits import MAX_VCD_NAME_LENGTH, MAX_VCD_SIGNALS, check_size
+from hwsim.verify.measurements.reading import Reading
+from hwsim.verify.measurements.vcd_tokens import CHANGES, Token, tokens_of
+from hwsim.verify.words import MAX_WORD_BITS
 
 # A number, or digits of which some are not 0 or 1.
 _Value = int | float | str
@@ -30,8 +32,8 @@ class _Signal:
 
 
 def read_signal(path: str, reading: Reading) -> Patterns | Numbers:
-    tokens = _tokens(path)
-    signals = _declared(tokens)
+    tokens = tokens_of(path)
+    signals = _declared(path, tokens)
     if reading.name is None:
         raise DataError(f"{path} has {len(signals)} signals; give --name, and {suggest('', _names(signals))}")
     signal = _find(path, signals, reading.name)
@@ -42,10 +44,12 @@ def read_signal(path: str, reading: Reading) -> Patterns | Numbers:
     times, data, masks, reals = array("Q"), bytearray(), bytearray(), array("d")
     for time, value in _samples(tokens, signal.code, clock, valid):
         if not 0 <= time < 1 << 64:
-            raise DataError(f"{path}: the time {time} is past the limit of 64 bits")
+            raise DataError(f"{path} has a time past the limit of 64 bits")
         times.append(time)
         check_size(path, len(times), size)
         if signal.is_real:
+            if isinstance(value, int) and value >> 53:
+                raise DataError(f"{path}, time {time}: the value is no real number, as those of {signal.path} are")
             reals.append(0 if isinstance(value, str) else value)
             masks.append(isinstance(value, str))
             continue
@@ -68,33 +72,22 @@ def read_signal(path: str, reading: Reading) -> Patterns | Numbers:
     return Patterns(items=rows, unknown=unknown, bits=signal.bits, **common)
 
 
-def _tokens(path: str) -> Iterator[tuple[str, Any]]:
-    with needing_extra("rtl", f"reading {path}"):
-        from vcd.reader import VCDParseError, tokenize
-    with opened(path) as file:
-        try:
-            for token in tokenize(file):
-                yield token.kind.name, token.data
-        except VCDParseError as error:
-            problem = first_line(error).partition(": ")[2]
-            raise DataError(f"{path}, line {error.loc.line}: this is not VCD ({problem})") from error
-        except ValueError as error:
-            raise DataError(f"{path} is not VCD ({first_line(error)})") from error
-
-
-def _declared(tokens: Iterator[tuple[str, Any]]) -> list[_Signal]:
-    scopes: list[str] = []
-    signals = []
+def _declared(path: str, tokens: Iterator[Token]) -> list[_Signal]:
+    prefixes, signals = [""], list[_Signal]()
     for kind, data in tokens:
         if kind == "ENDDEFINITIONS":
             break
         if kind == "SCOPE":
-            scopes.append(data.ident)
-        elif kind == "UPSCOPE":
-            del scopes[-1:]
+            prefixes.append(f"{prefixes[-1]}{data.ident}.")
+        elif kind == "UPSCOPE" and len(prefixes) > 1:
+            prefixes.pop()
         elif kind == "VAR":
-            name, span = ".".join([*scopes, data.reference]), data.ref_str.removeprefix(data.reference)
+            name, span = prefixes[-1] + data.reference, data.ref_str.removeprefix(data.reference)
             signals.append(_Signal(name, span, data.id_code, data.size, data.type_.value in _REAL_TYPES))
+        if len(prefixes[-1]) > MAX_VCD_NAME_LENGTH:
+            raise DataError(f"{path} nests its scopes past the limit of {MAX_VCD_NAME_LENGTH:,} characters in a name")
+        if len(signals) > MAX_VCD_SIGNALS:
+            raise DataError(f"{path} has more than the limit of {MAX_VCD_SIGNALS:,} signals")
     return signals
 
 
@@ -129,9 +122,7 @@ def _control(path: str, signals: list[_Signal], name: str | None, flag: str) -> 
     return signal.code
 
 
-def _samples(
-    tokens: Iterator[tuple[str, Any]], code: str, clock: str | None, valid: str | None
-) -> Iterator[tuple[int, _Value]]:
+def _samples(tokens: Iterator[Token], code: str, clock: str | None, valid: str | None) -> Iterator[tuple[int, _Value]]:
     """Only the values that stand at the end of a time step count, as their order within it means nothing."""
     before: dict[str | None, _Value] = {}
     for time, now in _steps(tokens, {code, clock, valid}):
@@ -146,7 +137,7 @@ def _samples(
         before = dict(now)
 
 
-def _steps(tokens: Iterator[tuple[str, Any]], codes: set[str | None]) -> Iterator[tuple[int, dict[Any, _Value]]]:
+def _steps(tokens: Iterator[Token], codes: set[str | None]) -> Iterator[tuple[int, dict[Any, _Value]]]:
     time, now, has_changed = 0, dict[Any, _Value](), False
     for kind, data in tokens:
         if kind == "CHANGE_TIME":
@@ -154,7 +145,7 @@ def _steps(tokens: Iterator[tuple[str, Any]], codes: set[str | None]) -> Iterato
                 yield time, now
                 has_changed = False
             time = data
-        elif kind in ("CHANGE_SCALAR", "CHANGE_VECTOR", "CHANGE_REAL") and data.id_code in codes:
+        elif kind in CHANGES and data.id_code in codes:
             value, has_changed = data.value, True
             if isinstance(value, str):
                 value = value.translate(_WEAK_LEVELS)
