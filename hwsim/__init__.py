@@ -1,5 +1,6 @@
 """A bit-accurate simulator of AI accelerator datapaths."""
 
+import threading
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -73,47 +74,33 @@ __all__ = [
     "unpack",
 ]
 
-# Names load on first use, so that only those who need numba or torch wait for them.
+# Names load on first use, so that only those who need numba or torch wait for them. The others are in `formats`.
 _HOMES = {
-    "formats": (
-        "BlockFormat",
-        "Codebook",
-        "FloatFormat",
-        "Format",
-        "IntegerFormat",
-        "LogFormat",
-        "PositFormat",
-        "PowerSumFormat",
-        "QTensor",
-        "codes_of",
-        "get_format",
-        "load_plugin",
-        "pack",
-        "quantize",
-        "register_format",
-        "register_multiplier",
-        "to_numpy",
-        "to_torch",
-        "unpack",
-    ),
-    "spec": ("Spec",),
-    "spec.devices": ("Device", "register_device"),
-    "engine.accelerator": ("Accelerator", "accelerator"),
-    "engine.result": ("Result",),
-    "arith.threads": ("get_threads", "set_threads"),
-    "verify.identification": ("identify",),
-    "compress": ("compile",),
-    "frontend.simulation": ("Simulation", "load"),
+    "Accelerator": "engine.accelerator",
+    "Device": "spec.devices",
+    "Result": "engine.result",
+    "Simulation": "frontend.simulation",
+    "Spec": "spec",
+    "accelerator": "engine.accelerator",
+    "compile": "compress",
+    "get_threads": "arith.threads",
+    "identify": "verify.identification",
+    "load": "frontend.simulation",
+    "register_device": "spec.devices",
+    "set_threads": "arith.threads",
 }
+# Threads that enter one package by different modules can each hold an import lock that the other needs.
+_importing = threading.RLock()
 
 
 def __getattr__(name: str) -> Any:
-    if name == "compress":
-        return import_module("hwsim.compress")
-    for module, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"hwsim.{module}"), name)
-    raise AttributeError(f"module 'hwsim' has no attribute '{name}'")
+    if name not in (*__all__, "compress"):
+        raise AttributeError(f"module 'hwsim' has no attribute '{name}'")
+    with _importing:
+        if name == "compress":
+            return import_module("hwsim.compress")
+        globals()[name] = found = getattr(import_module(f"hwsim.{_HOMES.get(name, 'formats')}"), name)
+    return found
 
 
 def __dir__() -> list[str]:
