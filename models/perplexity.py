@@ -12,8 +12,8 @@ from torch import Tensor
 
 from hwsim.errors import DataError
 from hwsim.frontend.calls import to_torch
-from hwsim.frontend.export import in_eval_mode
 from hwsim.frontend.generation import checked_ids
+from hwsim.frontend.modules import in_eval_mode
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.cache import has_cache
 from hwsim.graph.report import Report
@@ -103,6 +103,25 @@ def _float_logits(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
     return logits
 
 
+def _ids(windows: Dataset) -> Iterator[Tensor]:
+    for inputs, _ in windows.batches(1):
+        ids = to_torch(checked_ids(inputs["input_ids"] if isinstance(inputs, dict) else inputs))
+        if ids.shape[1] < 2:
+            raise DataError("a window needs at least 2 tokens, since its first is not predicted")
+        yield ids
+
+
+def float_score(model: torch.nn.Module, windows: Dataset, advance: Callable[[int], None] | None = None) -> Score:
+    """Of the float model alone."""
+    exact, tokens = _Side(lambda ids, _: _float_logits(model, ids)), 0
+    for number, ids in enumerate(_ids(windows)):
+        exact.run(ids, number)
+        tokens += ids.shape[1] - 1
+        if advance is not None:
+            advance(1)
+    return exact.score(tokens)
+
+
 def perplexity(
     sim: Simulation,
     windows: Dataset,
@@ -114,10 +133,7 @@ def perplexity(
     simulated = _Side(lambda ids, number: sim.logits(ids, first_sample=number))
     exact = None if float_model is None else _Side(lambda ids, _: _float_logits(float_model, ids))
     digest, tokens, agreed, divergence = hashlib.sha256(), 0, 0, 0.0
-    for number, (inputs, _) in enumerate(windows.batches(1)):
-        ids = to_torch(checked_ids(inputs["input_ids"] if isinstance(inputs, dict) else inputs))
-        if ids.shape[1] < 2:
-            raise DataError("a window needs at least 2 tokens, since its first is not predicted")
+    for number, ids in enumerate(_ids(windows)):
         logits = simulated.run(ids, number)
         digest.update(logits.numpy().astype("<f4", copy=False).data)
         tokens += ids.shape[1] - 1

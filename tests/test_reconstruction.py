@@ -12,10 +12,10 @@ import hwsim
 from hwsim import compress
 from hwsim.compress.quantizer import LearnedStep
 from hwsim.compress.reconstruction import AdaRound
-from hwsim.compress.reconstruction_blocks import residual_blocks, single_layers
-from hwsim.compress.reconstruction_cache import Cache
-from hwsim.compress.reconstruction_draws import drawer
-from hwsim.compress.reconstruction_rounding import ActivationStep
+from hwsim.compress.reconstruction.blocks import residual_blocks, single_layers
+from hwsim.compress.reconstruction.cache import Cache
+from hwsim.compress.reconstruction.draws import drawer
+from hwsim.compress.reconstruction.rounding import ActivationStep
 from hwsim.frontend.capture import Capture
 from hwsim.models.vit import EncoderBlock
 from tests.networks import Function, relative_error

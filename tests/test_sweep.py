@@ -19,13 +19,13 @@ from torch import nn
 
 import hwsim
 from hwsim.errors import FileError, HwsimError, HwsimWarning, SpecError
-from hwsim.explore import sweep_points, sweep_programs
 from hwsim.explore.grid import Grid
 from hwsim.explore.pareto import on_front
 from hwsim.explore.shards import evaluate_in_shards
 from hwsim.explore.store import Store
-from hwsim.explore.sweep import sweep
-from hwsim.explore.sweep_results import Sweep
+from hwsim.explore.sweep import Sweep, sweep
+from hwsim.explore.sweep import points as sweep_points
+from hwsim.explore.sweep import programs as sweep_programs
 from hwsim.frontend import capture
 from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import evaluate
@@ -162,7 +162,7 @@ def test_results_are_keyed_by_model_data_spec_and_version(tmp_path, monkeypatch)
     assert not reused(calibration=INPUTS[8:16])
     assert not reused(chip="nvdla")
     assert not reused(methods=["gptq"])
-    monkeypatch.setattr("hwsim.explore.sweep.__version__", "99")
+    monkeypatch.setattr("hwsim.explore.sweep.runner.__version__", "99")
     assert not reused()
 
 

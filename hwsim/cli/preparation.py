@@ -19,8 +19,8 @@ from hwsim.compress import compile
 from hwsim.compress.registry import method_of
 from hwsim.engine.accelerator import accelerator
 from hwsim.errors import DataError, HwsimWarning, OperandError
+from hwsim.frontend.capture import CALIBRATION_BATCH
 from hwsim.frontend.causal import is_causal
-from hwsim.frontend.compiler import CALIBRATION_BATCH
 from hwsim.frontend.simulation import Simulation, load
 from hwsim.graph.cache import has_cache
 from hwsim.graph.storage import is_program

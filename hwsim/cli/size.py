@@ -60,7 +60,7 @@ def size(
 
     from hwsim.cli.preparation import Request, use_threads
     from hwsim.explore import sizing
-    from hwsim.explore.size_targets import Precisions, target_named
+    from hwsim.explore.sizing.targets import Precisions, target_named
 
     sizing.check_budget(budget)
     may_be_mixed = spec.is_analog or any("compute" in str(key) for key in (*changes, *spec.layers))

@@ -1,8 +1,7 @@
 """What a post-training method works on."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -21,16 +20,9 @@ from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments
 from hwsim.graph.executor import spec_of
 from hwsim.graph.program import Program
+from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 from hwsim.spec.sparsity import has_zero
-
-Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
-"""Takes an activity and its total, and yields a function that takes each further count."""
-
-
-@contextmanager
-def silently(activity: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    yield lambda count: None
 
 
 @dataclass

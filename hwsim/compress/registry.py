@@ -3,30 +3,27 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any, TypeVar
 
 import yaml
 
+from hwsim.compress.accumulator import AccumulatorAware
+from hwsim.compress.bias_correction import BiasCorrection
+from hwsim.compress.gptq import Gptq
 from hwsim.compress.job import Method, Rounded
-from hwsim.compress.quantizer import Quantizer
+from hwsim.compress.pruning.method import Prune
+from hwsim.compress.quantizer import LearnedClip, LearnedStep, Quantizer
+from hwsim.compress.reconstruction import AdaRound, QDrop
 from hwsim.compress.slots import Slot
+from hwsim.compress.smoothquant import SmoothQuant
 from hwsim.errors import SpecError, suggest
 
 Kind = TypeVar("Kind", bound=type[Method] | type[Quantizer])
 Maker = Callable[[Slot], Quantizer]
 
-_BUILT_IN = {
-    "smoothquant": "smoothquant.SmoothQuant",
-    "gptq": "gptq.Gptq",
-    "adaround": "reconstruction.AdaRound",
-    "qdrop": "reconstruction.QDrop",
-    "bias_correction": "bias_correction.BiasCorrection",
-    "prune": "pruning_method.Prune",
-    "ste": "quantizer.Quantizer",
-    "lsq": "quantizer.LearnedStep",
-    "pact": "quantizer.LearnedClip",
-    "accumulator_aware": "accumulator.AccumulatorAware",
+_BUILT_IN: dict[str, type[Method] | type[Quantizer]] = {
+    **{kind.name: kind for kind in (SmoothQuant, Gptq, AdaRound, QDrop, BiasCorrection, Prune)},
+    **{kind.name: kind for kind in (Quantizer, LearnedStep, LearnedClip, AccumulatorAware)},
 }
 _registered: dict[str, type[Method] | type[Quantizer]] = {}
 
@@ -50,13 +47,9 @@ def register(kind: Kind) -> Kind:
 
 def _parsed(text: str) -> tuple[Any, dict[str, Any]]:
     name, _, listed = text.partition(":")
-    if (key := _key(name)) in _BUILT_IN:
-        module, _, attribute = _BUILT_IN[key].partition(".")
-        kind = getattr(import_module(f"hwsim.compress.{module}"), attribute)
-    elif key in _registered:
-        kind = _registered[key]
-    else:
-        raise SpecError(f"unknown method '{name}'; {suggest(key, [*_BUILT_IN, *_registered])}")
+    key, kinds = _key(name), _BUILT_IN | _registered
+    if (kind := kinds.get(key)) is None:
+        raise SpecError(f"unknown method '{name}'; {suggest(key, kinds)}")
     known = {key: x.default for key, x in inspect.signature(kind).parameters.items() if key != "slot"}
     options = {}
     for option, _, value in (part.partition("=") for part in listed.split(",") if part.strip()):
@@ -72,7 +65,7 @@ def _value(what: str, text: str, default: Any) -> Any:
         if isinstance(default, bool):
             return {"true": True, "false": False}[text.lower()]
         return type(default)(text) if isinstance(default, int | float | str) else yaml.safe_load(text)
-    except (KeyError, ValueError, yaml.YAMLError):
+    except (KeyError, ValueError, RecursionError, yaml.YAMLError):
         raise SpecError(f"{what} takes a value like {str(default).lower()}, not '{text}'") from None
 
 

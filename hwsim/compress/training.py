@@ -236,7 +236,7 @@ class Trainable(nn.Module):
         constants = capture.network.constants  # Training may go on, and must not change this float twin.
         constants.update({node: x.clone() for node, x in constants.items() if isinstance(x, Tensor)})
         sim = simulation(capture, self.chip)
-        return Simulation(replace(sim.program, nodes=program.nodes), self.chip.kernels, sim._twin)
+        return Simulation(replace(sim.program, nodes=program.nodes), self.chip.kernels, sim.twin)
 
 
 def _is_narrow(slot: Slot) -> bool:

@@ -3,7 +3,6 @@
 import pickle
 import secrets
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
@@ -12,7 +11,7 @@ from typing import Any, NamedTuple
 
 from hwsim import __version__
 from hwsim.arith.threads import set_threads
-from hwsim.errors import HwsimError, SlowPathWarning, first_line, needing_extra
+from hwsim.errors import HwsimError, SlowPathWarning, first_line, ignoring_warnings, needing_extra, warn
 from hwsim.usercode import USER_MODULES
 
 with needing_extra("cluster", "running on a Dask scheduler"):
@@ -93,11 +92,10 @@ class Cluster:
         """Each task's tag with its result or its exception, as they finish. Tasks are drawn as there is room."""
         finished = distributed.as_completed(loop=self.client.loop)
         if not self._threads():
-            warnings.warn("the scheduler has no workers yet; waiting for one", SlowPathWarning, stacklevel=2)
+            warn("the scheduler has no workers yet; waiting for one", SlowPathWarning)
         for task in tasks:
             call = _pickled((task.function, task.arguments))
-            with self._reaching(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Sending large graph")
+            with self._reaching(), ignoring_warnings(UserWarning):  # Dask frowns on a task of a shard's size.
                 future = self.client.submit(_work, __version__, call, key=f"hwsim-{secrets.token_hex(8)}")
             self._running[future] = task.tag, {x for x in task.arguments if isinstance(x, Shared)}
             finished.add(future)

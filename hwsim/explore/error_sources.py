@@ -11,7 +11,6 @@ import torch
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array
-from hwsim.compress.job import Progress, silently
 from hwsim.engine.analog.conversions import summed_squares
 from hwsim.engine.analog.ranging import digital_twin
 from hwsim.errors import ModelError
@@ -26,6 +25,7 @@ from hwsim.graph.executor import OPS, Event, Executor
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Place
 from hwsim.models.dataset import Dataset
+from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
 PARTS = ("weights", "inputs", "accumulation", "analog")
@@ -56,7 +56,7 @@ def error_sources(
     sim: Simulation, data: Dataset, samples: int = PROBE_SAMPLES, progress: Progress = silently
 ) -> list[LayerErrors]:
     """Each layer runs alone on the float model's inputs to it, so that no layer is blamed for an earlier one."""
-    if (twin := sim._twin) is None:
+    if (twin := sim.twin) is None:
         raise ModelError("error sources need the float model, which a saved program does not hold")
     if has_cache(sim.program):
         raise ModelError("error sources are not measured on a language model with a KV cache")

@@ -10,6 +10,7 @@ import torch
 from hwsim.arith.arrays import Array
 from hwsim.errors import OperandError
 from hwsim.frontend.simulation import Simulation
+from hwsim.graph.program import Program
 from hwsim.graph.report import Tally
 from hwsim.models.dataset import Dataset, Group
 from hwsim.models.evaluate import Evaluation, FloatResults, Scorer, float_results, groups_for, simulate
@@ -49,13 +50,22 @@ def cut(sim: Simulation, data: Dataset, count: int, batch_size: int) -> Iterator
         yield Shard(starts[0], list(groups))
 
 
+class _ShardTally(Tally):
+    """A report's means are rounded, so shards are added up from the counts behind it."""
+
+    def __init__(self, program: Program, samples_before: int) -> None:
+        super().__init__(program)
+        self.samples = samples_before  # SNR is of the first samples of the whole.
+
+    def counts(self) -> dict[str, Any]:
+        return {name: replace(counts, weights=None) for name, counts in self._counts.items()}
+
+
 def run_shard(sim: Simulation, shard: Shard) -> ShardResult:
     own = sim.using(sim.chip.kernels)  # A worker's other threads hold the same `sim`.
-    # A report's means are rounded, so shards are added up from the tally behind it.
-    tally = own._tally
-    tally.samples = shard.samples_before  # SNR is of the first samples of the whole.
+    own.tally = tally = _ShardTally(sim.program, shard.samples_before)
     batches = [(group.numbers, *simulate(own, group)) for group in shard.groups]
-    return ShardResult(batches, {k: replace(x, weights=None) for k, x in tally._counts.items()})
+    return ShardResult(batches, tally.counts())
 
 
 class Total(Tally):

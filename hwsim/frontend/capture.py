@@ -16,9 +16,11 @@ from hwsim.frontend.axes import NO_BATCH_NOTE, batch_axes, with_least_lengths
 from hwsim.frontend.calibration import Distribution, Ranges
 from hwsim.frontend.calls import Call, Signature, by_name, flatten_call, is_tensor, to_torch
 from hwsim.frontend.causal import Decoder, absorb_marks, as_decoder, facts_of, is_causal
-from hwsim.frontend.export import export, in_exported_batch, prepared
+from hwsim.frontend.export import export, in_exported_batch
 from hwsim.frontend.folding import simplify
 from hwsim.frontend.importers import as_module, with_own_quantizers
+from hwsim.frontend.isolation import isolated
+from hwsim.frontend.modules import prepared
 from hwsim.frontend.naming import Names
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import shape_of
@@ -35,6 +37,7 @@ _TRIAL_TOKENS = 3
 
 
 class Capture:
+    @isolated()
     def __init__(self, model: Any, calibration: Iterable[Any] | None = None, example: Any = None) -> None:
         source, stated = as_module(model)
         signature = Signature.of(source)

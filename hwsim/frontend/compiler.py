@@ -1,21 +1,15 @@
-"""`hwsim.compile`."""
+"""From a captured model to a program for one accelerator."""
 
-import warnings
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
 
-import torch
-from torch.export import ExportedProgram
-
-from hwsim.engine.accelerator import Accelerator, accelerator, backend_named
+from hwsim.engine.accelerator import Accelerator, backend_named
 from hwsim.engine.analog.ranging import needs_ranges
-from hwsim.errors import HwsimWarning, SlowPathWarning
-from hwsim.files import StrPath
+from hwsim.errors import SlowPathWarning, warn
 from hwsim.frontend.builder import Builder, tensors_to_calibrate
 from hwsim.frontend.capture import CALIBRATION_BATCH as CALIBRATION_BATCH
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.integers.plan import Plan
+from hwsim.frontend.isolation import isolated
 from hwsim.frontend.lowering import Lowering
 from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.twin import FloatTwin
@@ -31,23 +25,7 @@ _RANGED_ON_THE_EXAMPLE = (
 )
 
 
-def compile(
-    model: torch.nn.Module | ExportedProgram | StrPath,
-    chip: Accelerator | StrPath = "int8",
-    calibration: Iterable[Any] | None = None,
-    *,
-    example: Any = None,
-) -> Simulation:
-    """Map a model to an accelerator. The model, which may also be an ONNX file, is left as it is.
-
-    `calibration` is an iterable of batches, read once: tensors, dicts of keyword inputs, or (input, label)
-    pairs. A model that is already quantized, or an accelerator with dynamic scales, needs only an `example`
-    input: a tensor, a tuple of positional inputs or a dict.
-    """
-    chip = accelerator(chip)
-    return simulation(Capture(model, calibration, example), chip)
-
-
+@isolated()
 def lowered(capture: Capture, spec: Spec) -> tuple[Program, Builder]:
     network, interface = capture.network, capture.interface
     plan = Plan(network, spec)
@@ -68,14 +46,14 @@ def simulation(capture: Capture, chip: Accelerator) -> Simulation:
     batches = (with_empty_cache(program, batch) for batch in capture.first_batches)
     program = with_probes(program, batches, backend_named("vector"))
     if not has_cache(program) and any(spec_of(program, node).cache.format for node in program.layers):
-        warnings.warn("cache.format does nothing, since this model has no KV cache", HwsimWarning, stacklevel=3)
+        warn("cache.format does nothing, since this model has no KV cache")
     if not capture.has_data and any(needs_ranges(spec_of(program, node)) for node in program.layers):
         program = replace(program, notes=(*program.notes, _RANGED_ON_THE_EXAMPLE))
-        warnings.warn(_RANGED_ON_THE_EXAMPLE, HwsimWarning, stacklevel=3)
+        warn(_RANGED_ON_THE_EXAMPLE)
     if not program.layers:
-        warnings.warn("no operation of this model runs on the array", HwsimWarning, stacklevel=3)
+        warn("no operation of this model runs on the array")
     for warning in [*bias_warnings(program), *range_warnings(program)]:
-        warnings.warn(warning, HwsimWarning, stacklevel=3)
+        warn(warning)
     for warning in slow_path_warnings(program):
-        warnings.warn(warning, SlowPathWarning, stacklevel=3)
+        warn(warning, SlowPathWarning)
     return Simulation(program, chip.kernels, FloatTwin(capture.network, builder.origins))

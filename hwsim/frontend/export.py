@@ -1,14 +1,11 @@
 """Capturing a model with torch.export."""
 
 import contextlib
-import copy
 import io
 import logging
 import re
 import traceback
-import warnings
 from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +15,7 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
-from hwsim.errors import ModelError, first_line
+from hwsim.errors import ModelError, first_line, ignoring_warnings
 from hwsim.frontend.calls import Call
 from hwsim.frontend.decompositions import decompose
 from hwsim.graph.program import map_leaves
@@ -93,55 +90,13 @@ def _has_hidden_conditions(program: ExportedProgram) -> bool:
     return False
 
 
-def _refuse_unconverted(model: torch.nn.Module) -> None:
-    if not isinstance(model, torch.nn.Module):
-        raise ModelError(f"compile takes a torch.nn.Module or an ExportedProgram, not {type(model).__name__}")
-    for name, module in model.named_modules():
-        if any(base.__name__ == "ObserverBase" for base in type(module).__mro__):
-            raise ModelError(
-                f"{name} is an observer, so the model is not quantized yet; "
-                "finish its flow with convert, convert_fx or convert_pt2e first"
-            )
-
-
-def _as_float32(model: torch.nn.Module) -> torch.nn.Module:
-    try:
-        return copy.deepcopy(model).to("cpu", torch.float32)
-    except Exception as error:
-        raise ModelError(f"cannot copy the model to float32 on the CPU: {first_line(error)}") from error
-
-
-@contextlib.contextmanager
-def prepared(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    """The model in eval mode, or a copy if it is not in float32 on the CPU."""
-    _refuse_unconverted(model)
-    tensors = chain(model.parameters(), model.buffers())
-    if any(t.device.type != "cpu" or (t.is_floating_point() and t.dtype != torch.float32) for t in tensors):
-        model = _as_float32(model)
-    with in_eval_mode(model):
-        yield model
-
-
-@contextlib.contextmanager
-def in_eval_mode(model: torch.nn.Module) -> Iterator[torch.nn.Module]:
-    # The flags are set directly, since exported modules refuse eval().
-    training = [module for module in model.modules() if module.training]
-    for module in training:
-        module.training = False
-    try:
-        yield model
-    finally:
-        for module in training:
-            module.training = True
-
-
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """A failed export logs and prints whole graphs."""
     before = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+        with ignoring_warnings(), contextlib.redirect_stderr(io.StringIO()):
             yield
     finally:
         logging.disable(before)

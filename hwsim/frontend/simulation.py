@@ -1,6 +1,5 @@
 """A program as a torch module."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -13,7 +12,7 @@ from hwsim.arith.arrays import Array
 from hwsim.engine.accelerator import Accelerator, accelerator
 from hwsim.engine.output import checked_first_sample
 from hwsim.engine.real_plan import slow_path_warning
-from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError
+from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError, warn
 from hwsim.files import StrPath
 from hwsim.frontend.calls import Call, as_keywords, flatten_call, to_torch
 from hwsim.frontend.generation import KVCache, Sampler, check_fits, checked_ids, continued
@@ -46,18 +45,18 @@ class Simulation(torch.nn.Module):
         substitutes: Substitutes | None = None,
     ) -> None:
         super().__init__()
-        self.program, self.chip, self._twin = program, Accelerator(program.spec, kernels), twin
-        self._executor, self._tally = Executor(program, self.chip.backend, substitutes), Tally(program)
+        self.program, self.chip, self.twin = program, Accelerator(program.spec, kernels), twin
+        self._executor, self.tally = Executor(program, self.chip.backend, substitutes), Tally(program)
         self.training = False
 
     def forward(self, *args: Any, first_sample: int = 0, **kwargs: Any) -> Any:
         """`first_sample` is the index of the batch's first sample, which keys stochastic rounding."""
-        outputs = self._executor.run(self._inputs(args, kwargs), first_sample, self._tally)
+        outputs = self._executor.run(self._inputs(args, kwargs), first_sample, self.tally)
         if has_cache(self.program):
             outputs = outputs[:1]
         leaves = [to_torch(x) if isinstance(x, np.ndarray) else x for x in outputs]
-        if self._twin is not None:
-            return pytree.tree_unflatten(leaves, self._twin.network.output_spec)
+        if self.twin is not None:
+            return pytree.tree_unflatten(leaves, self.twin.network.output_spec)
         return map_leaves(leaves.__getitem__, self.program.structure)
 
     def step(
@@ -77,7 +76,7 @@ class Simulation(torch.nn.Module):
             raise OperandError("the cache comes from another program, or a batch of another size")
         # Or every step would repeat the random draws of the first.
         number = (checked_first_sample(first_sample) + past * _SAMPLES_A_POSITION) % _SAMPLES_A_POSITION**2
-        logits, *tensors = self._executor.run([tokens, np.array(logits_to_keep), *held], number, self._tally)
+        logits, *tensors = self._executor.run([tokens, np.array(logits_to_keep), *held], number, self.tally)
         bits = (past + length) * bits_a_token
         return to_torch(logits[:, -logits_to_keep:]), KVCache(past + length, tuple(tensors), bits)
 
@@ -125,7 +124,7 @@ class Simulation(torch.nn.Module):
         mask = {"attention_mask": np.ones_like(tokens)} if "attention_mask" in names else {}
         fixed = {name: x for name, x in self.program.parameters.items() if not any(refs(x))}
         given = {"input_ids" if "input_ids" in names else names[0]: tokens, **mask, **fixed}
-        logits = self._executor.run(self._inputs((), given), first_sample, self._tally)[0]
+        logits = self._executor.run(self._inputs((), given), first_sample, self.tally)[0]
         if np.shape(logits)[:-1] != tokens.shape:
             raise ModelError(f"the model is no language model: it gives {np.shape(logits)}, not logits for each token")
         return to_torch(logits)
@@ -174,28 +173,28 @@ class Simulation(torch.nn.Module):
 
     def sqnr(self, *args: Any, **kwargs: Any) -> dict[str, float | None]:
         """Each layer's output against the float model's on these inputs, in dB. The report then shows it."""
-        if self._twin is None:
+        if self.twin is None:
             raise ModelError("SQNR needs the float model, which a saved program does not hold")
-        self._tally.sqnr_db = self._twin.sqnr_db(self._executor, self._inputs(args, kwargs))
-        return dict(self._tally.sqnr_db)
+        self.tally.sqnr_db = self.twin.sqnr_db(self._executor, self._inputs(args, kwargs))
+        return dict(self.tally.sqnr_db)
 
     def report(self) -> Report:
         """Costs and widths of each layer, with the overflows of all calls since the last `reset`."""
-        return self._tally.report()
+        return self.tally.report()
 
     def reset(self) -> None:
-        self._tally = Tally(self.program)
+        self.tally = Tally(self.program)
 
     def using(self, kernels: str) -> "Simulation":
         """The same program on the `vector`, `portable` or `reference` path. All give the same bits."""
-        return Simulation(self.program, kernels, self._twin, self._executor.substitutes)
+        return Simulation(self.program, kernels, self.twin, self._executor.substitutes)
 
     def substituting(self, outputs: Substitutes) -> "Simulation":
         """The same program, in which layers give these outputs in place of their own, such as a chip's.
 
         Each is indexed by sample, and holds integer steps or floats, as a trace does. Masked elements stay simulated.
         """
-        return Simulation(self.program, self.chip.kernels, self._twin, outputs)
+        return Simulation(self.program, self.chip.kernels, self.twin, outputs)
 
     def on(self, chip: Accelerator | StrPath | Mapping[str, Any]) -> "Simulation":
         """The same scales and codes on another accelerator, or on this one with overrides. No calibration."""
@@ -208,8 +207,8 @@ class Simulation(torch.nn.Module):
                 raise SpecError(f"changing the cache would change the codes of {node.name}; compile the model again")
         overall = slow_path_warning(spec) if isinstance(chip, Mapping) else None
         for warning in filter(None, [overall, *slow_path_warnings(changed)]):
-            warnings.warn(warning, SlowPathWarning, stacklevel=2)
-        return Simulation(changed, self.chip.kernels, self._twin, self._executor.substitutes)
+            warn(warning, SlowPathWarning)
+        return Simulation(changed, self.chip.kernels, self.twin, self._executor.substitutes)
 
     def save(self, path: StrPath) -> None:
         save_program(self.program, path)

@@ -1,7 +1,7 @@
 """The look that all plots share. It needs no display, and leaves pyplot alone."""
 
 import io
-import warnings
+import threading
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +11,7 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
+from hwsim.errors import ignoring_warnings
 from hwsim.explore.reports.content import Plot, printable
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
@@ -35,12 +36,14 @@ _STYLE: dict[str, Any] = {
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
 }
 _UNDATED: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+_style_lock = threading.Lock()
+"""A style holds for the whole process."""
 
 
 def picture(plot: Plot, file_format: str) -> bytes:
     out = io.BytesIO()
-    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing from font")
+    # matplotlib warns of each letter of a name that its font lacks.
+    with _style_lock, matplotlib.style.context(["default", _STYLE]), ignoring_warnings(UserWarning):
         figure = Figure((WIDTH, _HEIGHT), layout="constrained")
         plot.draw(figure)
         figure.savefig(out, format=file_format, dpi=200, metadata=_UNDATED.get(file_format))

@@ -1,9 +1,7 @@
 """Brevitas models, through their own export to QONNX."""
 
-import copy
 import inspect
 import re
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,10 +13,11 @@ from onnx import ModelProto, NodeProto, numpy_helper
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from hwsim.errors import ModelError, first_line, needing_extra
+from hwsim.errors import ModelError, first_line, ignoring_warnings, needing_extra
 from hwsim.frontend.calls import Call
 from hwsim.frontend.importers.onnx.graph import Graph
 from hwsim.frontend.importers.onnx.module import module_with
+from hwsim.frontend.modules import in_float32
 
 _OPSET = 18
 
@@ -68,8 +67,8 @@ def from_brevitas(model: nn.Module, call: Call) -> nn.Module:
     inputs = _tensors(tuple(call))
     names = [f"input_{number}" for number in range(len(inputs))]
     try:
-        with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-            flat = _Flat(copy.deepcopy(model).to("cpu", torch.float32), call).eval()
+        with torch.no_grad(), ignoring_warnings():
+            flat = _Flat(in_float32(model), call).eval()
             result = flat.result(*inputs)
             exported = _exported(flat, dict(zip(names, inputs, strict=True)))
     except Exception as error:  # The model is the user's code, which may raise anything.

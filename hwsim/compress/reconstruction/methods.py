@@ -1,7 +1,6 @@
-"""AdaRound (Nagel et al., 2020) and QDrop (Wei et al., 2022): each part learns to give its float result again."""
+"""AdaRound (Nagel et al., 2020) and QDrop (Wei et al., 2022)."""
 
 import math
-import warnings
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -16,13 +15,13 @@ from torch.nn import functional
 
 from hwsim.compress.differentiable import Change, run_nodes
 from hwsim.compress.job import Job, Method
-from hwsim.compress.reconstruction_biases import mean_error
-from hwsim.compress.reconstruction_blocks import Block, residual_blocks, single_layers
-from hwsim.compress.reconstruction_cache import Cache, Pair
-from hwsim.compress.reconstruction_draws import drawer, in_fast_layout
-from hwsim.compress.reconstruction_rounding import ActivationStep, SoftRounding
+from hwsim.compress.reconstruction.biases import mean_error
+from hwsim.compress.reconstruction.blocks import Block, residual_blocks, single_layers
+from hwsim.compress.reconstruction.cache import Cache, Pair
+from hwsim.compress.reconstruction.draws import drawer, in_fast_layout
+from hwsim.compress.reconstruction.rounding import ActivationStep, SoftRounding
 from hwsim.compress.slots import WIDEST_LEARNED, Slot, Slots
-from hwsim.errors import DataError, HwsimWarning, SpecError
+from hwsim.errors import DataError, SpecError, warn
 from hwsim.formats import QTensor
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments, consumers
@@ -30,7 +29,6 @@ from hwsim.frontend.operators import arguments, consumers
 Edge = tuple[Node, Node]
 """A node, and one that it reads."""
 
-# Rounding to more bits than this is left out of the steps: it costs time, and there is nothing to learn from it.
 # The penalty's pushes add up to at least a third of this, so that even a short run ends with its choices made.
 _LEAST_PUSH = 5.0
 
@@ -107,7 +105,7 @@ class _Reconstruction(Method):
             job.network.change_constant(layer, layer.args.index(bias), job.network.constants[bias] + shift)
         if fewest < len(batches):
             message = f"at some layers only {fewest} of {len(batches)} calibration batches fit cache_mb={self.cache_mb}"
-            warnings.warn(f"{self.name}: {message}", HwsimWarning, stacklevel=2)
+            warn(f"{self.name}: {message}")
 
     def _steps(
         self,

@@ -7,7 +7,7 @@ from torch import Tensor
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Rounding
 from hwsim.compress.quantizer import LearnedStep
-from hwsim.compress.reconstruction_draws import in_fast_layout
+from hwsim.compress.reconstruction.draws import in_fast_layout
 from hwsim.compress.slots import WeightSlot
 from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.formats.spans import element_of

@@ -1,22 +1,21 @@
-"""The narrowest width for each layer that keeps a model's accuracy."""
+"""The search: each layer is probed alone, and then the least harmful cuts are taken as far as the budget allows."""
 
 import math
-import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from hwsim.compress.job import Progress, silently
 from hwsim.engine.analog.conversions import summed_squares
-from hwsim.errors import HwsimWarning, ModelError, OperandError, SpecError
+from hwsim.errors import HwsimWarning, ModelError, OperandError, SpecError, ignoring_warnings, warn
 from hwsim.explore.replay import PROBE_SAMPLES, program_inputs, real_values, rerun
-from hwsim.explore.size_samples import Batch, Judge, Scores, halves, some
-from hwsim.explore.size_targets import Accumulators, Target, target_named
+from hwsim.explore.sizing.samples import Batch, Judge, Scores, halves, some
+from hwsim.explore.sizing.targets import Accumulators, Target, target_named
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.cache import has_cache
 from hwsim.graph.executor import Event, Executor
 from hwsim.models.dataset import Dataset
+from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
 # A width that leaves more than this share of a layer's output power as error is not tried.
@@ -123,10 +122,7 @@ def _baseline(target: Target, judge: Judge) -> Simulation:
     judge.set_baseline(sim)
     overflowing = [x.name for x in sim.report().layers if x.overflows_by_stage.get("accumulator")]
     if isinstance(target, Accumulators) and overflowing:
-        message = (
-            f"the accumulator of {overflowing[0]} already overflows, so the baseline has {_WIDEST_ACCUMULATOR} bits"
-        )
-        warnings.warn(message, HwsimWarning, stacklevel=3)
+        warn(f"the accumulator of {overflowing[0]} already overflows, so the baseline has {_WIDEST_ACCUMULATOR} bits")
         sim = target.simulation(dict.fromkeys(target.nodes, _WIDEST_ACCUMULATOR))
         judge.set_baseline(sim)
     return sim
@@ -175,8 +171,7 @@ def _bisected(
 
     def trial(count: int, most_lost: int | None) -> tuple[dict[str, int], Simulation, Scores] | None:
         widths = starts | {cut.name: cut.bits for cut in cuts[:count]}
-        with warnings.catch_warnings():  # Most trials are of hardware that nobody will build.
-            warnings.simplefilter("ignore", HwsimWarning)
+        with ignoring_warnings(HwsimWarning):  # Most trials are of hardware that nobody will build.
             sim = target.simulation(widths)
         scores = judge.score(sim, most_lost)
         return None if scores is None else (widths, sim, scores)

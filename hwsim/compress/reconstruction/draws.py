@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from hwsim.compress.differentiable import run_nodes
-from hwsim.compress.reconstruction_blocks import Block
-from hwsim.compress.reconstruction_cache import Pair
+from hwsim.compress.reconstruction.blocks import Block
+from hwsim.compress.reconstruction.cache import Pair
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import AFFINE, CLAMPS, CONVOLUTIONS, FUNCTIONS, arguments, kind, shape_of
 

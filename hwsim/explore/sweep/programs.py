@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from hwsim.compress import compile
-from hwsim.compress.job import Progress
 from hwsim.compress.registry import method_of
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import OperandError, SpecError
-from hwsim.explore.fingerprint import fingerprint
+from hwsim.explore.sweep.fingerprint import fingerprint
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import simulation
 from hwsim.frontend.simulation import Simulation
+from hwsim.progress import Progress
 from hwsim.spec import Spec, analog
 
 # Keys, or their beginnings, that compiling does not read. `Simulation.on` allows more, but then differs from a new

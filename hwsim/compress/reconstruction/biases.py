@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.fx import Node
 
 from hwsim.compress.differentiable import run_nodes
-from hwsim.compress.reconstruction_blocks import Block
-from hwsim.compress.reconstruction_cache import Changes, Pair
+from hwsim.compress.reconstruction.blocks import Block
+from hwsim.compress.reconstruction.cache import Changes, Pair
 from hwsim.frontend.network import Network
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from hwsim.engine.accelerator import Accelerator
 from hwsim.explore.shards import Shard, ShardResult, Total, cut, run_shard
 from hwsim.explore.store import Record
-from hwsim.explore.sweep_points import Measurement, failure, record_of
+from hwsim.explore.sweep.points import Measurement, failure, record_of
 from hwsim.frontend.simulation import Simulation
 from hwsim.spec import Spec
 

@@ -8,14 +8,12 @@ import torch
 from torch import nn
 
 from hwsim.arith.arrays import Array
-from hwsim.compress.pruning_layers import Prunable, load_pruned, masks, prunables, remove_masks
-from hwsim.compress.pruning_masks import GONE, By, Target, chosen_masks, magnitudes, weight_mask
+from hwsim.compress.pruning.layers import Prunable, prunables
+from hwsim.compress.pruning.selection import GONE, By, Target, chosen_masks, magnitudes
 from hwsim.engine.accelerator import Accelerator, accelerator
 from hwsim.errors import HwsimError, ModelError, SpecError, suggest
 from hwsim.files import StrPath
 from hwsim.spec.rules import matching
-
-__all__ = ["GradualPruner", "load_pruned", "masks", "prune", "remove_masks", "weight_mask"]
 
 Patterns = str | Iterable[str]
 SCHEDULES: dict[str, Callable[[float], float]] = {"cubic": lambda t: 1 - (1 - t) ** 3, "linear": lambda t: t}

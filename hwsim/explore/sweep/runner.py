@@ -1,7 +1,6 @@
-"""One model on a grid of specs. Each finished point is stored at once, so a killed sweep resumes."""
+"""Running the points of a grid that the store does not have yet."""
 
 import json
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -12,21 +11,21 @@ from typing import Any
 import torch
 
 from hwsim import __version__
-from hwsim.compress.job import Progress, silently
 from hwsim.engine.accelerator import Accelerator, accelerator
-from hwsim.errors import DataError, HwsimError, HwsimWarning, OperandError
-from hwsim.explore.fingerprint import fingerprint
+from hwsim.errors import DataError, HwsimError, OperandError, warn
 from hwsim.explore.grid import Grid
 from hwsim.explore.pareto import check_costs, default_costs, on_front
 from hwsim.explore.shards import check_shards
 from hwsim.explore.store import Record, Store
-from hwsim.explore.sweep_points import MOST_BYTES_HELD, Measurement, failure, held, is_small
-from hwsim.explore.sweep_programs import Programs, SavedProgram
-from hwsim.explore.sweep_results import Sweep
-from hwsim.explore.sweep_workers import run_here, run_on
+from hwsim.explore.sweep.fingerprint import fingerprint
+from hwsim.explore.sweep.points import MOST_BYTES_HELD, Measurement, failure, held, is_small
+from hwsim.explore.sweep.programs import Programs, SavedProgram
+from hwsim.explore.sweep.results import Sweep
+from hwsim.explore.sweep.workers import run_here, run_on
 from hwsim.files import StrPath
 from hwsim.frontend.simulation import Simulation
 from hwsim.models.dataset import Dataset
+from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
 
@@ -53,9 +52,8 @@ def sweep(
     """Evaluate a float model, or a compiled one, on `chip` with every combination of the values in `vary`.
 
     `chip` None is `int8`, or a compiled model's own. `overrides` apply together with each point's values.
-    `minimize` names the costs of the Pareto front. `scheduler` is
-    a Dask address or client, on which each point is cut into `shards`. The contents of the files in `depends_on`,
-    such as plug-ins, are part of each result's key.
+    `minimize` names the costs of the Pareto front. `scheduler` is a Dask address or client, on which each point is
+    cut into `shards`. The contents of the files in `depends_on`, such as plug-ins, are part of each result's key.
     """
     grid = vary if isinstance(vary, Grid) else Grid(vary)
     check_costs(minimize or (), grid)
@@ -161,7 +159,7 @@ def _specs(base: Spec, overrides: dict[str, Any], grid: Grid) -> list[Spec | Hws
     for key in grid.keys:
         if patterns := [rule.pattern for rule in rules if key.lower().replace("-", "_") in dict(rule.settings)]:
             message = f"varying {key} leaves alone the layers whose rules set it: {', '.join(patterns[:8])}"
-            warnings.warn(message + ", ..." * (len(patterns) > 8), HwsimWarning, stacklevel=3)
+            warn(message + ", ..." * (len(patterns) > 8))
     return specs
 
 

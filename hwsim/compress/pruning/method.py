@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from hwsim.compress.job import Job, Method
-from hwsim.compress.pruning_masks import By, Target, chosen_masks, magnitudes
+from hwsim.compress.pruning.selection import By, Target, chosen_masks, magnitudes
 
 
 @dataclass

@@ -1,0 +1,5 @@
+"""The narrowest width for each layer that keeps a model's accuracy."""
+
+from hwsim.explore.sizing.search import LayerSize, Sizing, check_budget, size
+
+__all__ = ["LayerSize", "Sizing", "check_budget", "size"]

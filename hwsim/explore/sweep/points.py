@@ -1,0 +1,92 @@
+"""Measuring one point of a sweep, against float results that all points share."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from hwsim.errors import HwsimError
+from hwsim.explore.costs import costs
+from hwsim.explore.store import Record
+from hwsim.frontend.modules import in_eval_mode
+from hwsim.frontend.simulation import Simulation
+from hwsim.graph.executor import spec_of
+from hwsim.models.dataset import Dataset
+from hwsim.models.evaluate import Evaluation, FloatResults, Score, evaluate, float_results, scorable
+from hwsim.models.perplexity import float_score, perplexity
+from hwsim.progress import Progress
+from hwsim.usercode import described_failure
+
+MOST_BYTES_HELD = 1 << 30
+
+
+def is_small(data: Dataset) -> bool:
+    return len(data) * math.prod(data.sample_shape) * np.float32().itemsize <= MOST_BYTES_HELD
+
+
+def held(data: Dataset) -> Dataset:
+    """Decoded once for all points, if it is small. Texts are in memory anyway."""
+    if type(data) is not Dataset or not is_small(data):
+        return data
+    batches = [inputs for inputs, _ in data.batches(16)]
+    arrays = [x for x in batches if isinstance(x, np.ndarray) and x.shape[1:] == tuple(data.sample_shape)]
+    return Dataset.from_arrays(np.concatenate(arrays), data.labels) if len(arrays) == len(batches) else data
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """What is the same for every point."""
+
+    data: Dataset
+    batch_size: int
+    is_language: bool
+    float_record: Record | None = None
+
+    @property
+    def accuracy(self) -> str:
+        return "perplexity" if self.is_language else "top1" if self.data.labelled else "agreement"
+
+    @property
+    def float_score(self) -> Record | None:
+        return None if self.float_record is None else dict(self.float_record["score"])
+
+    @property
+    def exact(self) -> FloatResults | None:
+        record = self.float_record
+        return None if record is None else FloatResults(Score(**record["score"]), record["classes"])
+
+    def with_float(self, model: torch.nn.Module, sim: Simulation, progress: Progress) -> "Measurement":
+        module = scorable(model)
+        with progress("Running in float", len(self.data)) as advance, in_eval_mode(module):
+            if self.is_language:
+                return replace(self, float_record={"score": vars(float_score(module, self.data, advance))})
+            results = float_results(module, sim, self.data, self.batch_size, advance)
+        return replace(self, float_record={"score": vars(results.score), "classes": results.classes})
+
+    def of(self, sim: Simulation) -> Record:
+        if self.is_language:
+            scores = perplexity(sim, self.data).to_dict() | {"cache_bits": sim.program.metadata.get("cache_bits")}
+            return _record(sim, scores | {"float": self.float_score})
+        return record_of(sim, evaluate(sim, self.data, self.exact, self.batch_size))
+
+
+def record_of(sim: Simulation, evaluation: Evaluation) -> Record:
+    return _record(sim, evaluation.to_dict())
+
+
+def failure(error: BaseException) -> Record:
+    return {"error": str(error) if isinstance(error, HwsimError) else described_failure(error)}
+
+
+def _record(sim: Simulation, document: Record) -> Record:
+    program, layers = sim.program, document["layers"]
+    analog = [spec for node in program.layers if (spec := spec_of(program, node)).is_analog]
+    adc_bits = [spec.adc.bits for spec in analog if spec.adc.bits is not None]
+    figures = {
+        "accumulator_bits": max((layer["accumulator_bits"] for layer in layers), default=None),
+        "weight_bits": costs(sim).total.bits_stored,
+        "adc_bits": max(adc_bits) if analog and len(adc_bits) == len(analog) else None,
+        "conversions": sum(layer["conversions"] or 0 for layer in layers) if analog else None,
+    } | {name: document[name] for name in ("cycles", "macs", "overflows")}
+    return {"error": None, "cost_figures": figures} | document | {"spec": program.spec.to_dict()}
