@@ -58,7 +58,7 @@ class SlowPathWarning(HwsimWarning):
 def warn(message: str, category: type[HwsimWarning] = HwsimWarning) -> None:
     """At the line of the user's code that led here, however deep inside hwsim or a module's call that is."""
     frame, level = sys._getframe(), 1
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("hwsim.", "torch.nn.")):
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("hwsim.", "torch.nn.", "contextlib")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, category, stacklevel=level)
 
@@ -99,12 +99,12 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 @contextmanager
-def needing_extra(extra: str, task: str) -> Iterator[None]:
+def needing_extra(extra: str, task: str, failure: type[HwsimError] = HwsimError) -> Iterator[None]:
     """Around the import of a package that only an extra installs."""
     try:
         yield
     except ImportError as error:
-        raise HwsimError(f'{task} needs an extra: run pip install ".[{extra}]" in a clone of hwsim') from error
+        raise failure(f'{task} needs an extra: run pip install ".[{extra}]" in a clone of hwsim') from error
 
 
 def first_line(error: BaseException) -> str:

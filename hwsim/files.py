@@ -3,8 +3,9 @@
 import codecs
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hwsim.errors import FileError
@@ -16,20 +17,32 @@ def read_text(path: StrPath, max_bytes: int) -> str:
     """The text of a UTF-8, UTF-16 or Windows-1252 file, without a BOM and with plain line ends."""
     try:
         with open(path, "rb") as file:
-            raw = file.read(max_bytes + 1)
-    except OSError as error:
-        raise FileError(f"cannot read {path}: {error.strerror}") from error
-    if len(raw) > max_bytes:
+            is_too_large = os.fstat(file.fileno()).st_size > max_bytes
+            raw = b"" if is_too_large else file.read(max_bytes + 1)  # A pipe has no size.
+    except (OSError, ValueError) as error:
+        raise FileError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+    if is_too_large or len(raw) > max_bytes:
         raise FileError(f"{path} is larger than the limit of {max_bytes:,} bytes")
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ["utf-16"] if is_utf16 else ["utf-8-sig", "cp1252"]:
+    text = _decoded(path, raw)
+    if text is None or "\0" in text:
+        raise FileError(f"{path} is not a text file; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _decoded(path: StrPath, raw: bytes) -> str | None:
+    with suppress(UnicodeDecodeError):
+        if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            return raw.decode("utf-16")
         try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" not in text:
-            return text.replace("\r\n", "\n").replace("\r", "\n")
-    raise FileError(f"{path} is not a text file; save it as UTF-8")
+            return raw.decode("utf-8").removeprefix("\ufeff")
+        except UnicodeDecodeError as error:
+            # Read as Windows-1252, UTF-8 with one bad byte would have all its other accents garbled.
+            valid = raw.decode("utf-8", "ignore")
+            if len(valid) - len(valid.encode("ascii", "ignore")) >= len(raw) - len(valid.encode()):
+                line = raw.count(b"\n", 0, error.start) + 1
+                raise FileError(f"{path}, line {line}: this is not UTF-8, though other parts of the file are") from None
+        return raw.decode("cp1252")
+    return None
 
 
 def refuse_to_overwrite(path: StrPath) -> None:
@@ -43,11 +56,15 @@ def replacing(path: StrPath) -> Iterator[Path]:
     target = Path(os.path.realpath(path))
     scratch = target.parent / f".hwsim-{secrets.token_hex(6)}.part"
     try:
-        scratch.touch(exist_ok=False)
+        if target.exists() and not target.is_file():
+            raise FileError(f"cannot write {path}: it is {'a folder' if target.is_dir() else 'a device or a pipe'}")
         try:
+            scratch.touch(exist_ok=False)
             yield scratch
             with open(scratch, "r+b") as file:
                 os.fsync(file.fileno())
+            with suppress(OSError):  # There may be no old file, or no modes on this file system.
+                shutil.copymode(target, scratch)
             os.replace(scratch, target)
         finally:
             scratch.unlink(missing_ok=True)

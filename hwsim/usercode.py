@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 import sysconfig
+import threading
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
@@ -14,6 +15,8 @@ from typing import Any
 from hwsim.errors import HwsimError, first_line, suggest
 
 USER_MODULES = "_hwsim_user_"
+# Users' code runs with the process's arguments and output swapped, so one thread at a time runs it.
+_running = threading.RLock()
 
 
 def import_file(path: Path, failure: type[HwsimError], label: str | None = None) -> ModuleType:
@@ -45,15 +48,14 @@ def function_in(module: ModuleType, path: Path, name: str, failure: type[HwsimEr
 @contextmanager
 def running(path: Path, failure: type[HwsimError], label: str) -> Iterator[None]:
     """Turn whatever the user's code raises into one line, and keep its prints out of a JSON document."""
-    arguments = sys.argv
-    sys.argv = [str(path)]  # Training scripts parse their arguments as they are imported.
-    try:
-        with redirect_stdout(sys.stderr):
+    with _running, redirect_stdout(sys.stderr):
+        arguments, sys.argv = sys.argv, [str(path)]  # Training scripts parse their arguments as they are imported.
+        try:
             yield
-    except (Exception, SystemExit) as error:
-        raise failure(described_failure(error, label)) from error
-    finally:
-        sys.argv = arguments
+        except (Exception, SystemExit) as error:
+            raise failure(described_failure(error, label)) from error
+        finally:
+            sys.argv = arguments
 
 
 def described_failure(error: BaseException, label: str = "") -> str:
