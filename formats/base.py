@@ -213,7 +213,7 @@ class Format(ABC):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without what was derived, which holds closures and can be large."""
-        return {key: item for key, item in vars(self).items() if key not in ("half_lines", lookup.CACHE)}
+        return {key: item for key, item in dict(vars(self)).items() if key not in ("half_lines", lookup.CACHE)}
 
 
 def checked_random_bits(random_bits: int) -> int:

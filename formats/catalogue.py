@@ -1,4 +1,4 @@
-"""The formats that have names of their own, and the names that other libraries give them."""
+"""The families, the formats that have names of their own, and the names that other libraries give them."""
 
 from functools import cache
 
@@ -7,6 +7,19 @@ from hwsim.formats.blocks import BlockFormat, Float32BlockFormat
 from hwsim.formats.codebooks import Codebook
 from hwsim.formats.floats import FloatFormat
 from hwsim.formats.integer import IntegerFormat
+from hwsim.formats.posits import PositFormat
+from hwsim.formats.powers import LogFormat, PowerSumFormat
+
+FAMILIES: dict[str, type[Format]] = {
+    "codebook": Codebook,
+    "float": FloatFormat,
+    "integer": IntegerFormat,
+    "posit": PositFormat,
+    "log": LogFormat,
+    "powers": PowerSumFormat,
+    "block": BlockFormat,
+}
+"""By their names in a spec. One with `from_name` also makes formats from names that spell out their parameters."""
 
 # Quantiles of the normal distribution in float32 (Dettmers et al., 2023, "QLoRA").
 _NF4 = (
@@ -59,19 +72,12 @@ PATTERNS = {
 }
 """Families whose names spell out their parameters."""
 
-
 LISTED_EXAMPLES = ("int8", "uint8", "int4", "posit8_2")
-USUAL_RIVALS: tuple[str, ...] = (
+USUAL_RIVALS = (
     "bf16",
-    "int8",
-    "fp8_e4m3",
-    "fp8_e5m2",
-    "posit8_1",
-    "mxint8",
-    "mxfp8_e4m3",
-    "mxfp6_e2m3",
+    *("int8", "fp8_e4m3", "fp8_e5m2", "posit8_1", "mxint8", "mxfp8_e4m3", "mxfp6_e2m3"),
+    *("int4", "nf4", "fp4_e2m1", "mxfp4", "nvfp4"),
 )
-USUAL_RIVALS += ("int4", "nf4", "fp4_e2m1", "mxfp4", "nvfp4")
 
 
 @cache

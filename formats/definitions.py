@@ -12,23 +12,11 @@ import numpy as np
 from hwsim.errors import FormatError, suggest
 from hwsim.formats.base import MAX_TABLE_BITS, Format
 from hwsim.formats.blocks import BlockFormat, has_own_scale_rule
-from hwsim.formats.codebooks import Codebook, is_derived, tabulated
+from hwsim.formats.catalogue import FAMILIES
+from hwsim.formats.codebooks import is_derived, tabulated
 from hwsim.formats.completeness import check_complete
-from hwsim.formats.floats import FloatFormat
-from hwsim.formats.integer import IntegerFormat
-from hwsim.formats.posits import PositFormat
-from hwsim.formats.powers import LogFormat, PowerSumFormat
 from hwsim.formats.registry import Scope, check_name_is_free, get_format, is_built_in, key_of
 
-FAMILIES: dict[str, type[Format]] = {
-    "codebook": Codebook,
-    "float": FloatFormat,
-    "integer": IntegerFormat,
-    "posit": PositFormat,
-    "log": LogFormat,
-    "powers": PowerSumFormat,
-    "block": BlockFormat,
-}
 MAX_DEFINITIONS = 64
 _SWITCHES = ("signed", "subnormals", "zero", "narrow", "redundant")
 _PARTS = ("element", "scale", "tensor_scale")

@@ -1,8 +1,8 @@
 """Finding a format by name."""
 
 import re
-import warnings
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Mapping
 from functools import cache, cached_property, lru_cache
 from importlib import metadata
 from types import FunctionType, ModuleType
@@ -10,16 +10,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hwsim.errors import FormatError, HwsimWarning, suggest
+from hwsim.errors import FormatError, suggest, warn
 from hwsim.formats.base import MAX_TABLE_BITS, Format
 from hwsim.formats.blocks import BlockFormat, BlockRule
-from hwsim.formats.catalogue import ALIASES, PATTERNS, named_formats
+from hwsim.formats.catalogue import ALIASES, FAMILIES, PATTERNS, named_formats
 from hwsim.formats.completeness import check_complete
 from hwsim.formats.floats import FloatFormat
 from hwsim.formats.guards import is_ours
-from hwsim.formats.integer import IntegerFormat
-from hwsim.formats.posits import PositFormat
-from hwsim.formats.powers import LogFormat, PowerSumFormat
 from hwsim.usercode import USER_MODULES, described_failure
 
 ENTRY_POINTS = "hwsim.formats"
@@ -27,13 +24,10 @@ F = TypeVar("F", bound=Format | type[Format])
 Scope = Mapping[str, Format]
 """Formats by lower-case name that only one spec knows. They come before the registered ones."""
 
-# A family makes a format from a name that spells out its parameters, or returns None.
-_FAMILIES: list[Callable[[str], Format | None]] = [
-    family.from_name for family in (IntegerFormat, FloatFormat, PositFormat, LogFormat, PowerSumFormat)
-]
 _COMPOSED = re.compile(r"(.+)_block(\d{1,8})_([^+]+)(?:\+(.+))?")
 _BLOCK_FLOAT = re.compile(r"bfp(\d\d?)_(\d{1,8})")
 _registered: dict[str, Format] = {}
+_loading, _is_loading = threading.RLock(), False
 
 
 def key_of(name: object) -> str:
@@ -50,7 +44,8 @@ def built_in(key: str) -> Format | None:
     if match := _BLOCK_FLOAT.fullmatch(key):
         bits, size = map(int, match.groups())
         return BlockFormat(FloatFormat.sign_magnitude(bits, bits - 2), block_size=size, name=f"bfp{bits}_{size}")
-    return next(filter(None, (family(key) for family in _FAMILIES)), None)
+    readers = (family.from_name for family in FAMILIES.values() if hasattr(family, "from_name"))
+    return next(filter(None, (read(key) for read in readers)), None)
 
 
 def _find(key: str, scope: Scope) -> Format | None:
@@ -117,7 +112,8 @@ def register_format(fmt: F, *, replace: bool = False) -> F:
     if key not in _registered and is_built_in(instance):
         return fmt
     check_name_is_free(instance.name)
-    if key in _registered and not replace and not _is_same(_registered[key], instance):
+    # In one step, so that of two threads with one name the second is refused.
+    if not replace and not _is_same(_registered.setdefault(key, instance), instance):
         raise FormatError(
             f"the name '{instance.name}' already belongs to another format; choose another, or pass replace=True"
         )
@@ -160,7 +156,7 @@ def _is_same(old: Any, new: Any) -> bool:
     ):
         return False
     settings = (
-        key for key in vars(old) if key[0] != "_" and not isinstance(getattr(type(old), key, None), cached_property)
+        key for key in [*vars(old)] if key[0] != "_" and not isinstance(getattr(type(old), key, None), cached_property)
     )
     return all(_is_same(vars(old)[key], vars(new).get(key)) for key in settings)
 
@@ -184,7 +180,7 @@ def register_all(module: ModuleType) -> list[Format]:
 def plug_ins() -> dict[str, Format]:
     """The registered formats, with those of installed packages. One that fails to load gets a warning."""
     for failure in _load_entry_points().values():
-        warnings.warn(failure, HwsimWarning, stacklevel=2)
+        warn(failure)
     return dict(_registered)
 
 
@@ -192,19 +188,17 @@ def registered() -> dict[str, Format]:
     return dict(_registered)
 
 
-_is_loading = False
-
-
 def _load_entry_points() -> dict[str, str]:
     """Why each entry point that failed did so. A plug-in may itself ask for a format as it loads."""
     global _is_loading
-    if _is_loading:
-        return {}
-    _is_loading = True
-    try:
-        return _entry_point_failures()
-    finally:
-        _is_loading = False
+    with _loading:  # Another thread waits here, or it would miss the formats that are on their way.
+        if _is_loading:
+            return {}
+        _is_loading = True
+        try:
+            return _entry_point_failures()
+        finally:
+            _is_loading = False
 
 
 @cache
