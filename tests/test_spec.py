@@ -132,7 +132,7 @@ BOMB = "name: &a0 [x, x]\n" + "".join(f"k{i}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" fo
         ("seed: !!python/object/apply:os.getpid []\n", "line 1"),
         ("array: " + "[" * 5000, "nested more than"),
         ("#" * 300_000, "larger than the limit"),
-        (BOMB, "single value"),
+        (BOMB, "line 7: .* passes the limit of 2,000,000 characters"),
         (b"\x00\x01\xff", "not a text file"),
     ],
     ids=lambda value: repr(value)[:30],

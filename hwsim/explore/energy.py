@@ -10,8 +10,9 @@ from pathlib import Path
 
 import yaml
 
-from hwsim.errors import DataError, first_line, suggest
+from hwsim.errors import DataError, suggest
 from hwsim.files import StrPath, read_text
+from hwsim.spec.yaml_text import Loader, parsing
 
 EVENTS = {
     "mac": "macs",
@@ -23,10 +24,10 @@ EVENTS = {
     "adc_conversion": "adc_conversions",
 }
 """Each with the count that it prices."""
-_MAX_BYTES = 64_000
+MAX_BYTES = 64_000
 _JOULES = {"aj": 1e-18, "fj": 1e-15, "pj": 1e-12, "nj": 1e-9, "uj": 1e-6, "μj": 1e-6, "mj": 1e-3, "j": 1.0}
 _UNIT = re.compile(r"(?<![^\W_])[afpnuμm]?j(?![^\W_])")
-_AMOUNT = re.compile(r"\+?([\d.,]+)(e[-+]?\d+)?\s*(\w*)")
+_AMOUNT = re.compile(r"\+?([\d.,]++)(e[-+]?\d++)?\s*(\w*)")
 _Row = tuple[int, list[str]]
 
 
@@ -51,16 +52,12 @@ def _check_event(event: str) -> None:
 
 def read_energy(path: StrPath) -> EnergyTable:
     """From `event: cost` lines of YAML, or a CSV file with a column of events and one of costs."""
-    text = read_text(path, _MAX_BYTES).replace("\ufeff", "").replace("\xa0", " ").removesuffix("\x1a")
+    text = read_text(path, MAX_BYTES).replace("\ufeff", "").replace("\xa0", " ").removesuffix("\x1a")
     try:
         rows = _yaml_rows(text) if Path(path).suffix.lower() in (".yaml", ".yml", ".json") else _csv_rows(text)
         return _table(list(rows))
-    except DataError as error:
+    except (DataError, csv.Error) as error:
         raise DataError(f"{path}: {error}") from error
-    except (yaml.YAMLError, csv.Error, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f"line {mark.line + 1}: " if mark else ""
-        raise DataError(f"{path}: {where}{getattr(error, 'problem', None) or first_line(error)}") from error
 
 
 def _event(cell: str) -> str:
@@ -71,7 +68,8 @@ def _event(cell: str) -> str:
 
 def _yaml_rows(text: str) -> Iterator[_Row]:
     """(line, [event, cost, unit])."""
-    document = yaml.compose(text.expandtabs(), yaml.BaseLoader)
+    with parsing(DataError):
+        document = Loader(text.expandtabs()).get_single_node()
     if not isinstance(document, yaml.MappingNode):
         raise DataError("an energy table has `event: cost` lines, such as mac: 1 pJ")
     rows = []
@@ -150,7 +148,7 @@ def _table(rows: list[_Row]) -> EnergyTable:
 def _amount(cost: str, default_unit: str) -> tuple[float, bool]:
     """In joules if it has a unit, and whether it has."""
     found = _AMOUNT.fullmatch(cost.strip().casefold())
-    if not found or not re.fullmatch(r"\d+[.,]?\d*|[.,]\d+", found[1]):
+    if not found or not re.fullmatch(r"\d++[.,]?\d*|[.,]\d+", found[1]):
         raise DataError(f"the cost must be a number from 0, with or without a unit such as pJ, not '{cost}'")
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", found[1]) and not found[2]:
         raise DataError(f"the comma in '{cost}' may mark decimals or thousands; write a point, or no separator")

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainVali
 
 from hwsim.arith.modes import Choice
 from hwsim.spec.arrays import NumberOrArray, array_of
-from hwsim.spec.base import Count, Section, between
+from hwsim.spec.base import Count, Named, Section, Whole, as_whole, between
 from hwsim.spec.devices import known_device
 
 IDEAL: Literal["ideal"] = "ideal"
@@ -41,9 +41,9 @@ class AdcRange(Choice):
 def _adc_bits(given: Any) -> Any:
     if str(given).strip().lower() == IDEAL:
         return IDEAL
-    if not str(given).strip().isdecimal() or not 1 <= int(str(given)[:9]) <= MAX_ADC_BITS:
+    if not isinstance(bits := as_whole(str(given)), int) or not 1 <= bits <= MAX_ADC_BITS:
         raise ValueError(f"must be from 1 to {MAX_ADC_BITS}, or ideal, not {given}")
-    return int(given)
+    return bits
 
 
 def _within(low: float, high: float = _MOST, allows_nan: bool = False) -> AfterValidator:
@@ -62,7 +62,7 @@ Factor = Annotated[float, _within(0, 100)]
 Share = Annotated[float, _within(0, 1)]
 Values = Annotated[NumberOrArray, _within(-_MOST)]
 Amounts = Annotated[NumberOrArray, _within(0)]
-DigitBits = Annotated[int, between(1, 14)]
+DigitBits = Annotated[Whole, between(1, 14)]
 
 
 class Macro(Section):
@@ -70,10 +70,10 @@ class Macro(Section):
 
     count: Count | None = None
     active_rows: Count | None = None
-    mapping: Annotated[WeightMapping, BeforeValidator(WeightMapping.parse)] = WeightMapping.DIFFERENTIAL
+    mapping: Named[WeightMapping] = WeightMapping.DIFFERENTIAL
     cell_bits: DigitBits | None = None
     dac_bits: DigitBits | None = None
-    signed_inputs: Annotated[SignedInputs, BeforeValidator(SignedInputs.parse)] = SignedInputs.BIPOLAR
+    signed_inputs: Named[SignedInputs] = SignedInputs.BIPOLAR
     wire_resistance: Amount = 0.0
     effects: bool = True
 
@@ -120,8 +120,8 @@ class Reads(Section):
 
 class Adc(Section):
     bits: Annotated[int | Literal["ideal"], PlainValidator(_adc_bits), PlainSerializer(lambda x: x)] = 8
-    levels: Annotated[int, between(2, 1 << MAX_ADC_BITS)] | None = None
-    range: Annotated[AdcRange, BeforeValidator(AdcRange.parse)] = AdcRange.FULL
+    levels: Annotated[Whole, between(2, 1 << MAX_ADC_BITS)] | None = None
+    range: Named[AdcRange] = AdcRange.FULL
     low: Values | None = None
     high: Values | None = None
     thresholds: Values | None = None

@@ -1,8 +1,16 @@
 """What all sections of a spec share."""
 
-from typing import Annotated, Any
+import re
+from decimal import Decimal
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, GetPydanticSchema, model_validator
+
+from hwsim.arith.modes import Choice, Rounding
+
+MAX_COUNT = 1 << 24
+_REAL = re.compile(r"[+-]?[0-9]{1,20}(\.[0-9]{0,20})?(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
+C = TypeVar("C", bound=Choice)
 
 
 class Section(BaseModel):
@@ -17,6 +25,14 @@ class Section(BaseModel):
         return given
 
 
+def as_whole(given: Any) -> Any:
+    """An int for a whole number however it is written, such as 16.0 or 1e3. Anything else stays as it is."""
+    if isinstance(given, str | float) and _REAL.fullmatch(text := str(given).strip()):
+        numerator, denominator = Decimal(text).as_integer_ratio()
+        return numerator if denominator == 1 else given
+    return given
+
+
 def between(low: int, high: int) -> AfterValidator:
     def check(value: float) -> float:
         if not low <= value <= high:
@@ -26,4 +42,28 @@ def between(low: int, high: int) -> AfterValidator:
     return AfterValidator(check)
 
 
-Count = Annotated[int, between(1, 1 << 24)]
+def group_size(given: object) -> int | None:
+    """None if it is no whole number, and so may be the name of a granularity."""
+    size = as_whole(str(given))
+    if isinstance(size, int) and not 2 <= size <= MAX_COUNT:
+        raise ValueError(f"a group has from 2 to {MAX_COUNT} values, not {given}")
+    return size if isinstance(size, int) else None
+
+
+def _not_stochastic(mode: Rounding) -> Rounding:
+    if mode is Rounding.STOCHASTIC:
+        raise ValueError(
+            "only requantize.rounding can be stochastic, and that of a partial sum or an accumulator in a float"
+        )
+    return mode
+
+
+# A choice, by its name in any letter case.
+Named = Annotated[
+    C, GetPydanticSchema(lambda kind, handler: handler.generate_schema(Annotated[kind, BeforeValidator(kind.parse)]))
+]
+FixedRounding = Annotated[Named[Rounding], AfterValidator(_not_stochastic)]
+Whole = Annotated[int, BeforeValidator(as_whole)]
+Count = Annotated[Whole, between(1, MAX_COUNT)]
+Width = Annotated[Whole, between(2, 64)]
+Shift = Annotated[Whole, between(0, 62)]

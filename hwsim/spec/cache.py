@@ -5,22 +5,17 @@ from typing import Annotated, Literal
 from pydantic import PlainSerializer, PlainValidator
 
 from hwsim.errors import suggest
-from hwsim.spec.base import Section
+from hwsim.spec.base import Section, group_size
 from hwsim.spec.formats import FormatName
 
 _SPANS = ("token", "tensor")
-_LARGEST_GROUP = 1 << 24
 
 
 def _span(given: object) -> str | int:
-    text = str(given).strip().lower()
-    if not text.lstrip("+-").isdecimal():
-        if text not in _SPANS:
-            raise ValueError(f"'{given}' is neither a group size nor a granularity; {suggest(text, _SPANS)}")
-        return text
-    if not 2 <= int(text) <= _LARGEST_GROUP:
-        raise ValueError(f"a group has from 2 to {_LARGEST_GROUP} values, not {given}")
-    return int(text)
+    size, name = group_size(given), str(given).strip().lower()
+    if size is None and name not in _SPANS:
+        raise ValueError(f"'{given}' is neither a group size nor a granularity; {suggest(name, _SPANS)}")
+    return size or name
 
 
 class Cache(Section):

@@ -6,7 +6,8 @@ from typing import Any
 
 from hwsim.errors import SpecError, suggest
 from hwsim.spec.analog import ARRAY_KEYS
-from hwsim.spec.sections import Datapath, Section
+from hwsim.spec.base import Section
+from hwsim.spec.sections import Datapath
 
 DOCUMENT_KEYS = ("version", "name", "description", "evidence")
 Settings = dict[str, Any]
@@ -20,6 +21,11 @@ def datapath_keys() -> tuple[str, ...]:
         is_section = isinstance(section, type) and issubclass(section, Section)
         keys += [f"{name}.{key}" for key in section.model_fields] if is_section else [name]  # type: ignore[union-attr]
     return tuple(keys)
+
+
+def plain_key(key: object) -> str:
+    """Keys take any letter case, and - for _."""
+    return str(key).strip().lower().replace("-", "_")
 
 
 def as_typed(value: object) -> str:
@@ -39,7 +45,7 @@ def flatten(given: Mapping[Any, Any], allowed: tuple[str, ...] = ()) -> Settings
 
 def _leaves(given: Mapping[Any, Any], prefix: str, known: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
-        key = prefix + str(name).strip().lower().replace("-", "_")
+        key = prefix + plain_key(name)
         if key in known:
             if isinstance(value, Mapping | set) or (isinstance(value, list) and key not in ARRAY_KEYS):
                 raise SpecError(f"{key} takes a single value, not a list or a section")

@@ -3,6 +3,7 @@
 from hwsim.errors import SpecError
 from hwsim.formats.registry import key_of
 from hwsim.spec import analog
+from hwsim.spec.base import as_whole
 from hwsim.spec.formats import EXACT_NAMES
 from hwsim.spec.keys import Settings
 from hwsim.spec.sections import EXACT, Datapath
@@ -58,7 +59,7 @@ def _kind(fmt: object) -> str:
 
 def check_all_count(given: Settings, spec: Datapath, has_analog_layers: bool) -> None:
     for stage in ("product", "partial", "accumulator"):
-        level, bits = getattr(spec, stage), given.get(f"{stage}.bits")
+        level, bits = getattr(spec, stage), as_whole(given.get(f"{stage}.bits"))
         if f"{stage}.overflow" in given and f"{stage}.bits" not in given and level.bits is None:
             raise SpecError(f"{stage}.overflow does nothing until {stage}.bits or {stage}.format is set")
         if level.format is not None and str(bits).isdecimal() and int(str(bits)) != level.bits:

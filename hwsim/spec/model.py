@@ -14,12 +14,13 @@ from hwsim.formats.multipliers import Multiplier, knows_formats
 from hwsim.formats.registry import key_of
 from hwsim.spec import analog, stages
 from hwsim.spec.arrays import spelled_out
+from hwsim.spec.base import Section, Whole, as_whole
 from hwsim.spec.formats import BoundName, FormatName, MultiplierName, Scope, with_used
-from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest, overlaid
+from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest, overlaid, plain_key
 from hwsim.spec.merging import check_all_count, merged
 from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, apply_layer_changes
-from hwsim.spec.sections import EXACT, Dataflow, Datapath, Section
+from hwsim.spec.sections import EXACT, Dataflow, Datapath
 from hwsim.spec.slicing import Slicing, slicing_of
 
 VERSION = 1
@@ -27,7 +28,7 @@ _BESIDE_THE_KEYS = {"layers", "formats", "multipliers"}
 
 
 class Spec(Datapath):
-    version: int = VERSION
+    version: Whole = VERSION
     name: str = "custom"
     description: str = ""
     evidence: str = ""
@@ -103,7 +104,7 @@ class Spec(Datapath):
 
     def to_dict(self, without_code: bool = False) -> Settings:
         """Every setting, in the layout of a spec file. With `without_code`, no format needs its plug-in."""
-        settings = self.model_dump(mode="json", exclude=_BESIDE_THE_KEYS)
+        settings = self._dumped()
         heading = {key: settings.pop(key) for key in DOCUMENT_KEYS}
         for stage in ("product", "partial", "accumulator"):
             if settings[stage]["format"] is not None:  # Its width follows, and would contradict an edited format.
@@ -122,14 +123,14 @@ class Spec(Datapath):
         """A copy with settings changed. Keys are dotted or nested; layers.PATTERN.KEY adds a layer rule."""
         own, rules = apply_layer_changes(self.layers, changes)
         scope = Scope(self.scope, {str(multiplier): multiplier for multiplier in self.multipliers})
-        for key in [key for key in own if str(key).strip().lower() == "formats"]:
+        for key in [key for key in own if plain_key(key) == "formats"]:
             try:
                 scope = scope._replace(formats=read_definitions(own.pop(key) or {}, scope.formats))
             except FormatError as error:
                 raise SpecError(str(error)) from error
         given, before = flatten(own, DOCUMENT_KEYS), self.flat()
         settings = merged(before, given)
-        if str(settings["version"]) != str(VERSION):
+        if str(as_whole(settings["version"])) != str(VERSION):
             raise SpecError(f"this hwsim reads specs of version {VERSION}, not {settings['version']}")
         plain = _validated(settings, scope)
         check_all_count(given, plain, has_analog_layers=any("array.compute" in rule for rule in rules.values()))
@@ -147,7 +148,7 @@ class Spec(Datapath):
 
     @property
     def _names(self) -> list[str]:
-        sections = (section for section in vars(self).values() if isinstance(section, Section))
+        sections = (part for name in Datapath.model_fields if isinstance(part := getattr(self, name), Section))
         return [x for section in sections for x in vars(section).values() if isinstance(x, BoundName | Multiplier)]
 
     def flat(self) -> Settings:
@@ -157,9 +158,13 @@ class Spec(Datapath):
     @cached_property
     def _flat(self) -> Settings:
         settings: Settings = {}
-        for name, value in self.model_dump(mode="json", exclude=_BESIDE_THE_KEYS).items():
+        for name, value in self._dumped().items():
             settings |= {f"{name}.{key}": x for key, x in value.items()} if isinstance(value, dict) else {name: value}
         return settings
+
+    def _dumped(self) -> Settings:
+        """From a copy: pydantic walks the instance's dict, to which another thread may add a cached property."""
+        return self.model_copy().model_dump(mode="json", exclude=_BESIDE_THE_KEYS)
 
     def for_layer(self, name: str, kind: str) -> "Spec":
         """The spec that one layer runs on. A product of two activations has `inputs.format` on both sides."""

@@ -2,10 +2,8 @@
 
 from typing import Annotated
 
-from pydantic import BeforeValidator
-
 from hwsim.arith.modes import Choice
-from hwsim.spec.base import Section, between
+from hwsim.spec.base import Named, Section, Whole, between
 
 
 class Approximation(Choice):
@@ -16,13 +14,13 @@ class Approximation(Choice):
 
 
 class Nonlinear(Section):
-    method: Annotated[Approximation, BeforeValidator(Approximation.parse)] = Approximation.FLOAT
+    method: Named[Approximation] = Approximation.FLOAT
     allow_float: bool = True
-    entries: Annotated[int, between(2, 1 << 16)] = 513
+    entries: Annotated[Whole, between(2, 1 << 16)] = 513
     interpolate: bool = True
-    value_bits: Annotated[int, between(4, 20)] = 16
-    reciprocal_bits: Annotated[int, between(24, 38)] = 32
-    multiplier_bits: Annotated[int, between(2, 23)] = 23
+    value_bits: Annotated[Whole, between(4, 20)] = 16
+    reciprocal_bits: Annotated[Whole, between(24, 38)] = 32
+    multiplier_bits: Annotated[Whole, between(2, 23)] = 23
 
     @property
     def is_integer(self) -> bool:

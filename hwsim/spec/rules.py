@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from hwsim.errors import SpecError, UnknownNameError, suggest
-from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid
+from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid, plain_key
 
 _KINDS = ("kind:conv", "kind:linear", "kind:matmul")
 
@@ -65,8 +65,8 @@ def _add(rules: dict[str, Settings], given: object) -> None:
         raise SpecError("layers maps each name pattern to its settings, as in fc: {weights.format: int4}")
     for name, settings in given.items():
         pattern = str(name)
-        if pattern.startswith("kind:") and pattern not in _KINDS:
-            raise SpecError(f"layers: unknown '{pattern}'; {suggest(pattern, _KINDS)}")
+        if pattern.lower().startswith("kind:") and (pattern := pattern.lower()) not in _KINDS:
+            raise SpecError(f"layers: unknown '{name}'; {suggest(pattern, _KINDS)}")
         rule = rules.setdefault(pattern, {})
         try:
             for key, value in flatten(settings).items():
@@ -82,7 +82,7 @@ def _add(rules: dict[str, Settings], given: object) -> None:
 def _split_layer_key(key: str) -> tuple[str, str]:
     """'*.fc.weights.format' gives the pattern '*.fc' and the key 'weights.format'."""
     for known in datapath_keys():
-        if key.lower().endswith("." + known):
+        if plain_key(key).endswith("." + known):
             return key[: -len(known) - 1], known
     tail = ".".join(key.split(".")[-2:])
     raise SpecError(f"layers.{key} is not layers.PATTERN.KEY with a known KEY; {suggest(tail, datapath_keys())}")

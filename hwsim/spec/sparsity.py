@@ -9,7 +9,7 @@ from hwsim.arith.modes import Choice
 from hwsim.errors import SpecError
 from hwsim.formats import Format
 from hwsim.formats.spans import element_of
-from hwsim.spec.base import Section
+from hwsim.spec.base import Named, Section
 
 MAX_GROUP = 1 << 16
 
@@ -47,7 +47,7 @@ class Pattern(NamedTuple):
 
 class Sparsity(Section):
     pattern: Annotated[str, BeforeValidator(lambda given: str(Pattern.parse(given)))] | None = None
-    skip: Annotated[Skip, BeforeValidator(Skip.parse)] | None = None
+    skip: Named[Skip] | None = None
 
     @property
     def is_on(self) -> bool:
