@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import hwsim
+from hwsim.explore.store import VERSION as STORE_VERSION
+from hwsim.explore.store import Store
 from hwsim.graph.storage import VERSION as PROGRAM_VERSION
 from hwsim.models.resnet import ResNet
 from hwsim.models.vit import VisionTransformer
@@ -39,7 +41,17 @@ def write_export_sample(folder: Path) -> None:
     write_export(folder, map(Workload.from_trace, trace.layers), Layout(word_bits=128))
 
 
+def write_store_sample(folder: Path) -> None:
+    """The first sample's records, as they are written now."""
+    first, store = Store(SAMPLES / "sweep-v1"), Store(folder)
+    for section in ("point", "float"):
+        for key in (file.stem.partition("-")[2] for file in first.path.glob(f"{section}-*")):
+            store.put(section, key, first.get(section, key) or {})
+
+
 def main() -> None:
+    if not (store := SAMPLES / f"sweep-v{STORE_VERSION}-sha256").exists():
+        write_store_sample(store)
     if not (export := SAMPLES / f"export-v{EXPORT_VERSION}").exists():
         write_export_sample(export)
     if not (program := SAMPLES / f"program-v{PROGRAM_VERSION}.hwsim").exists():

@@ -1,20 +1,25 @@
 """A sweep's results on disk: a folder with one JSON file for each finished point."""
 
+import hashlib
 import json
-import warnings
 from pathlib import Path
 from typing import Any, Literal
 
-from hwsim.errors import FileError, HwsimWarning
+from hwsim.errors import FileError, warn
 from hwsim.files import StrPath, read_text, replacing
 
 VERSION = 1
 KIND = "hwsim sweep"
 _HEADER = "store.json"
-_MAX_BYTES = 1 << 28
+MAX_BYTES = 256 << 20
 
 Record = dict[str, Any]
 Section = Literal["point", "float"]
+
+
+def _sealed(section: Section, key: str, record: object) -> Record:
+    content = {"key": key, section: record}
+    return content | {"sha256": hashlib.sha256(json.dumps(content).encode()).hexdigest()}
 
 
 class Store:
@@ -30,6 +35,9 @@ class Store:
         if not names:
             self._write(_HEADER, {"kind": KIND, "version": VERSION})
         header = self._read(_HEADER) or {}
+        if _HEADER in names and (header.get("kind") != KIND or "version" not in header):
+            whole = json.dumps({"kind": KIND, "version": VERSION})
+            raise FileError(f"{self.path / _HEADER} is damaged, or is not a sweep's; a sweep's reads {whole}")
         if header.get("kind") != KIND:
             raise FileError(f"{path} holds other files, and is no sweep's store; name a new folder")
         if header.get("version") != VERSION:
@@ -40,17 +48,20 @@ class Store:
         if not (self.path / name).exists():
             return None
         content = self._read(name) or {}
-        if content.get("key") != key or not isinstance(record := content.get(section), dict):
-            warnings.warn(f"{self.path / name} is damaged, so it is computed again", HwsimWarning, stacklevel=2)
+        record = content.get(section)
+        # The first files that hwsim wrote have no checksum.
+        is_whole = content in ({"key": key, section: record}, _sealed(section, key, record))
+        if not is_whole or not isinstance(record, dict):
+            warn(f"{self.path / name} is damaged, so it is computed again")
             return None
         return record
 
     def put(self, section: Section, key: str, record: Record) -> None:
-        self._write(f"{section}-{key}.json", {"key": key, section: record})
+        self._write(f"{section}-{key}.json", _sealed(section, key, record))
 
     def _read(self, name: str) -> Record | None:
         try:
-            content = json.loads(read_text(self.path / name, _MAX_BYTES))
+            content = json.loads(read_text(self.path / name, MAX_BYTES))
         except (FileError, ValueError, RecursionError):
             return None
         return content if isinstance(content, dict) else None
