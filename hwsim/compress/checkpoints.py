@@ -15,6 +15,15 @@ from hwsim.frontend.network import Network
 _SCALES, _CODES = ("scale", "zero_point", "tensor_scale"), ("stored", "scale", "zero_point")
 
 
+def _is_like(given: object, own: object) -> bool:
+    """Whether the two are built alike. Tensors' shapes may differ, since some follow the calibration's samples."""
+    if isinstance(own, list | tuple):
+        return isinstance(given, list | tuple) and len(given) == len(own) and all(map(_is_like, given, own))
+    if isinstance(own, Tensor):
+        return isinstance(given, Tensor)
+    return given is None if own is None else isinstance(given, int | float)
+
+
 @dataclass
 class Calibrated:
     network: Network
@@ -41,11 +50,13 @@ class Calibrated:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
+        """Changes nothing unless all of the state fits."""
+        own = self.state()
+        if not isinstance(state, dict) or not all(_is_like(state.get(key), own[key]) for key in own):
+            raise ModelError("this state is damaged, or was saved for another model, accelerator or list of methods")
         parts: list[Tensor] = state["parts"]
-        if (len(parts), len(state["constants"])) != (len(self._parts()), len(self.constants)):
-            raise ModelError("this state was saved for another model, accelerator or list of methods")
         for (x, part), value in zip(self._parts(), parts, strict=True):
-            setattr(x, part, value.numpy().copy())
+            setattr(x, part, value.cpu().numpy().copy())
         for slot, (scale, zero_point) in zip(self.slots.weights.values(), state["inputs"], strict=True):
             vars(slot).update(input_scale=scale, input_zero_point=zero_point)
         self.network.constants.update(zip(self.constants, state["constants"], strict=True))

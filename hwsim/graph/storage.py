@@ -15,7 +15,7 @@ from hwsim.arith.arrays import Array
 from hwsim.engine.grid import Grid
 from hwsim.engine.schedule import Gemm
 from hwsim.engine.window import Window
-from hwsim.errors import FileError, HwsimError, first_line
+from hwsim.errors import FileError, first_line
 from hwsim.files import StrPath, replacing
 from hwsim.formats import Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.blocks import has_own_scale_rule
@@ -28,6 +28,9 @@ from hwsim.spec import Spec, devices
 
 VERSION = 1
 KIND = "hwsim program"
+MAX_HEADER_BYTES = 100_000_000
+"""safetensors reads none that is longer."""
+_BYTES_A_TENSOR = 128
 _RECORDS: dict[str, Any] = {
     cls.__name__: cls for cls in (Program, Input, Axis, Node, Ref, Layer, Grid, Gemm, Window, ScaleRule)
 }
@@ -56,7 +59,7 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
                 f"the device '{plugged[0]}' is code, which a program cannot hold; save it on a built-in one"
             )
         tables = {
-            str(one): {key[:2]: table for key, (table, _) in one.tables.items()}
+            str(one): {key[:2]: table for key, (table, _) in dict(one.tables).items()}
             for one in value.multipliers
             if not knows_formats(one)
         }
@@ -122,6 +125,8 @@ def save_program(program: Program, path: StrPath) -> None:
     tensors: dict[str, Array] = {}
     graph = json.dumps(_encode(program, tensors), separators=(",", ":"))
     header = {"kind": KIND, "version": str(VERSION), "graph": graph, "sha256": _checksum(graph, tensors)}
+    if len(json.dumps(header)) + _BYTES_A_TENSOR * len(tensors) > MAX_HEADER_BYTES:
+        raise FileError(f"cannot write {path}: its graph and spec pass the limit of {MAX_HEADER_BYTES:,} bytes")
     with replacing(path) as scratch:
         mode = scratch.stat().st_mode
         try:
@@ -155,13 +160,13 @@ def load_program(path: StrPath) -> Program:
                     f"{path} is a program of version {header.get('version')}; this hwsim reads version {VERSION}"
                 )
             tensors = {key: file.get_tensor(key) for key in file.offset_keys()}
-    except (OSError, SafetensorError, TypeError) as error:
+    except (OSError, SafetensorError, TypeError, AttributeError, ValueError) as error:  # numpy lacks some types.
         raise FileError(f"{path} is damaged, or is not a saved hwsim program: {first_line(error)}") from error
     if _checksum(header.get("graph", ""), tensors) != header.get("sha256"):
         raise FileError(f"{path} is damaged: its contents do not match its checksum")
     try:
         return _checked(_decode(json.loads(header["graph"]), tensors, {}))
-    except (HwsimError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except Exception as error:  # With a checksum that fits, another program or a later hwsim wrote it.
         raise FileError(f"{path} holds a program that this hwsim cannot run: {first_line(error)}") from error
 
 

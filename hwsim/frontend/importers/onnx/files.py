@@ -13,7 +13,7 @@ from onnx import ModelProto, TensorProto, numpy_helper
 from hwsim.arith.arrays import Array
 from hwsim.errors import FileError, ModelError, first_line
 
-_LARGEST_MESSAGE = 1 << 31
+MAX_BYTES = 1 << 31
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
 
 
@@ -28,7 +28,7 @@ def load_proto(source: Any) -> tuple[ModelProto, Path | None]:
     if not os.path.isfile(path):
         raise FileError(f"there is no file '{source}'")
     try:
-        if path.stat().st_size >= _LARGEST_MESSAGE:
+        if path.stat().st_size >= MAX_BYTES:
             raise ModelError(f"{path} is not an ONNX model: those stay under 2 GiB, with external data beside them")
         return _complete(ModelProto.FromString(path.read_bytes()), str(path)), path
     except OSError as error:

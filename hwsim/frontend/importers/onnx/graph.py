@@ -7,17 +7,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from onnx import ModelProto, NodeProto, ValueInfoProto, inliner
+from onnx import ModelProto, NodeProto, ValueInfoProto
 from torch import Tensor
 
 from hwsim.arith.arrays import Array
-from hwsim.errors import ModelError, first_line
+from hwsim.errors import ModelError
 from hwsim.frontend.importers.onnx.files import numpy_type, read_tensor
+from hwsim.frontend.importers.onnx.functions import without_functions
 from hwsim.frontend.importers.onnx.nodes import Codes, Node, Step, Value, torch_type
 from hwsim.frontend.importers.onnx.qonnx_ops import QUANTIZERS, as_stored_codes
 from hwsim.frontend.importers.onnx.steps import ShapeError, blaming, read_steps, run_step
 
-_MOST_ELEMENTS = 1 << 28
+MAX_ELEMENTS = 1 << 28
 _EXAMPLE_SEQUENCE = 16
 
 
@@ -37,7 +38,7 @@ class Port:
         except ModelError as error:
             raise ModelError(f"the ONNX input {entry.name!r} must be a tensor of numbers: {error}") from error
         shape = tuple(axis.dim_value if axis.dim_value > 0 else None for axis in stated.shape.dim)
-        if math.prod(length or 1 for length in shape) > _MOST_ELEMENTS:
+        if math.prod(length or 1 for length in shape) > MAX_ELEMENTS:
             raise ModelError(f"the ONNX input {entry.name!r} claims the shape {shape}, which is too large to simulate")
         return cls(entry.name, dtype, shape if stated.HasField("shape") else None)
 
@@ -61,10 +62,7 @@ class Graph:
 
     @classmethod
     def of(cls, model: ModelProto, model_path: Path | None, path_of: Callable[[NodeProto], str]) -> "Graph":
-        try:
-            model = inliner.inline_local_functions(model) if model.functions else model
-        except Exception as error:
-            raise ModelError(f"cannot expand the ONNX model's own functions: {first_line(error)}") from error
+        model = without_functions(model)
         steps = read_steps(model, model_path, path_of)
         constants = {tensor.name: read_tensor(tensor, model_path) for tensor in model.graph.initializer}
         ports = [Port.of(entry) for entry in model.graph.input if entry.name not in constants]
@@ -104,7 +102,7 @@ def _without_data(step: Step, values: Mapping[str, Value]) -> dict[str, Value]:
     with torch.device("meta"):
         held = {id(x): torch.empty(x.shape, dtype=torch_type(x.dtype)) for x in arrays}
         results = run_step(Node(step, inputs, held))
-    most = max(_MOST_ELEMENTS, *map(_elements, inputs), 0)
+    most = max(MAX_ELEMENTS, *map(_elements, inputs), 0)
     if (largest := max(map(_elements, results.values()), default=0)) > most:
         raise ModelError(f"{step} gives a tensor of {largest:,} elements, which is too large to simulate")
     return results
