@@ -7,8 +7,9 @@ import numpy as np
 
 from hwsim.errors import DataError
 from hwsim.files import StrPath
+from hwsim.models.cells import read_whole
 from hwsim.models.dataset import Dataset
-from hwsim.models.text_files import TEXT_SUFFIXES, read_rows, read_whole
+from hwsim.models.text_files import TEXT_SUFFIXES, read_rows
 from hwsim.models.texts import TokenDataset
 from hwsim.models.tokenizer import Tokenizer
 

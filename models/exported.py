@@ -1,6 +1,7 @@
 """Programs from torch.export, in memory or in .pt2 files."""
 
 import importlib
+import os
 import zipfile
 from pathlib import Path
 
@@ -13,12 +14,17 @@ from hwsim.models.loaded import LoadedModel
 from hwsim.models.preprocess import MAX_EDGE, Preprocess
 from hwsim.models.quiet import quietly
 
+MAX_GROWTH_BYTES = 1 << 30
+"""How much more a file may unpack to than its size. torch itself compresses nothing."""
+
 
 def load_pt2(path: Path) -> LoadedModel:
     """A file that torch.export.save wrote. Loading one may unpickle, and so run code."""
     try:
         with quietly():
-            _register_what_it_uses(path)
+            with zipfile.ZipFile(path) as archive:
+                _check_members(path, archive)
+                _register_what_it_uses(path, archive)
             with open(path, "rb") as file:
                 return from_program(torch.export.load(file))
     except ModelError:
@@ -46,10 +52,18 @@ def _image_preprocess(example: torch.Tensor) -> Preprocess | None:
     return Preprocess.for_shape(shape) if is_image else None
 
 
-def _register_what_it_uses(path: Path) -> None:
+def _check_members(path: Path, archive: zipfile.ZipFile) -> None:
+    members = archive.infolist()
+    if sum(member.file_size for member in members) > os.path.getsize(path) + MAX_GROWTH_BYTES:
+        raise ModelError(f"{path} unpacks to more than the limit of {MAX_GROWTH_BYTES >> 30} GiB above its size")
+    # torch writes checksums unless told not to, but never compares them.
+    if any(member.CRC for member in members) and (name := archive.testzip()):
+        raise ModelError(f"{path} is damaged: {name!r} does not match its checksum")
+
+
+def _register_what_it_uses(path: Path, archive: zipfile.ZipFile) -> None:
     """A graph names its operators and output classes, but torch does not import their owners."""
-    with zipfile.ZipFile(path) as archive:
-        graphs = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/model.json"))
+    graphs = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/model.json"))
     if b"torch.ops.quantized_decomposed." in graphs:
         importlib.import_module("torch.ao.quantization.fx._decomposed")
     if b"torch.ops.torchao." in graphs:

@@ -1,7 +1,6 @@
 """Folders of images: listed in labels.csv, sorted into a subfolder for each class, or unlabelled."""
 
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from hwsim.errors import DataError, HwsimWarning, first_line
+from hwsim.errors import DataError, first_line, warn
 from hwsim.models.classes import ClassLookup
 from hwsim.models.dataset import Dataset, spans
 from hwsim.models.images import IMAGE_SUFFIXES, read_image
@@ -17,6 +16,7 @@ from hwsim.models.labels_csv import read_labels
 from hwsim.models.preprocess import Preprocess
 
 LABELS_FILE = "labels.csv"
+MAX_DEPTH = 64
 # What archivers, Python, Windows and network drives leave behind, besides names that start with a dot.
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "eval", "calibration"}
@@ -74,7 +74,7 @@ def _list_folder(folder: Path, class_names: Sequence[str] | None, with_labels: b
     if not with_labels:
         return _in_turn([loose, *nested.values()]), None
     if unread := [file for file in files if file.suffix.lower() == ".csv" or file.stem.lower() == "labels"]:
-        warnings.warn(f"{unread[0]} is ignored: only {LABELS_FILE} is read", HwsimWarning, stacklevel=4)
+        warn(f"{unread[0]} is ignored: only {LABELS_FILE} is read")
     if not filled:
         return loose, None
     if loose:
@@ -145,6 +145,8 @@ def _images_among(files: Sequence[Path]) -> list[Path]:
 def _images_under(folder: Path, ancestors: set[Path]) -> list[Path]:
     if folder.resolve() in ancestors:  # A link that leads back up would never end.
         return []
+    if len(ancestors) > MAX_DEPTH:
+        raise DataError(f"{folder} lies past the limit of {MAX_DEPTH} folders inside one another")
     files, subfolders = _entries(folder)
     ancestors = ancestors | {folder.resolve()}
     return _images_among(files) + [image for each in subfolders for image in _images_under(each, ancestors)]

@@ -1,16 +1,18 @@
 """Classifiers and causal language models from the Hugging Face hub, or from a folder that save_pretrained wrote."""
 
+import copy
 import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from hwsim.errors import HwsimWarning, ModelError, first_line
+from hwsim.errors import ModelError, first_line, needing_extra, warn
+from hwsim.models.config_limits import check_folder, check_size
 from hwsim.models.loaded import LoadedModel
 from hwsim.models.preprocess import Preprocess
 from hwsim.models.quiet import quietly
@@ -27,6 +29,8 @@ class _Task(Enum):
 
 def load_hugging_face(name: str) -> LoadedModel:
     """The model in float32 and eval mode. Code that comes with a checkpoint is never run."""
+    if os.path.isdir(name):
+        check_folder(Path(name))
     with quietly():
         transformers = import_transformers(name)
         with _no_progress_bars(transformers):
@@ -42,7 +46,7 @@ def load_hugging_face(name: str) -> LoadedModel:
             except ModelError as error:
                 obstacle = error
     if obstacle:  # Not fatal, or the arrays that the message asks for could never be run.
-        warnings.warn(f"{name}: {obstacle}", HwsimWarning, stacklevel=3)
+        warn(f"{name}: {obstacle}")
     if task is _Task.LANGUAGE:
         return LoadedModel(module, tokenizer=tokenizer)
     class_names = tuple(str(config.id2label.get(index, index)) for index in range(config.num_labels))
@@ -50,10 +54,8 @@ def load_hugging_face(name: str) -> LoadedModel:
 
 
 def import_transformers(needed_by: str) -> Any:
-    try:
+    with needing_extra("hf", needed_by, ModelError):
         import transformers
-    except ImportError as error:
-        raise ModelError(f'{needed_by} needs transformers; run pip install ".[hf]" in a clone of hwsim') from error
     return transformers
 
 
@@ -94,10 +96,14 @@ def _task(transformers: Any, name: str, config: Any) -> _Task:
 
 def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module:
     kind, purpose = task.value
+    loader = getattr(transformers, kind)
     if task is _Task.TEXT:
         config.use_cache = False  # A decoder would return its cache, which is no tensor.
     try:
-        module, report = getattr(transformers, kind).from_pretrained(
+        if os.path.isdir(name):
+            with torch.device("meta"):
+                check_size(Path(name), loader.from_config(copy.deepcopy(config), trust_remote_code=False))
+        module, report = loader.from_pretrained(
             name,
             config=config,
             dtype=torch.float32,
@@ -106,6 +112,8 @@ def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module
             # Its own error for these only points to a log, which is silenced.
             ignore_mismatched_sizes=True,
         )
+    except ModelError:
+        raise
     except Exception as error:
         raise _not_loaded(name, error) from error
     # transformers fills in random weights, which would pass for a model with poor accuracy.

@@ -1,14 +1,15 @@
 """Decoding image files, and bringing every pixel layout to upright 8-bit grey or RGB."""
 
-import warnings
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from hwsim.errors import DataError, first_line
+from hwsim.errors import DataError, first_line, ignoring_warnings
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
+MAX_PIXELS = 178_956_970
+"""Pillow's own limit, which any code in the process can lift."""
 # Pillow goes by content, not by suffix, and hands some formats (EPS) to other programs.
 _DECODERS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP")
 
@@ -16,9 +17,14 @@ _DECODERS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP")
 def read_image(path: Path) -> Image.Image:
     """The first frame of an image file, fully decoded."""
     try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=_DECODERS) as image:
-            image.load()
-            return image
+        with ignoring_warnings():
+            with Image.open(path, formats=_DECODERS) as image:
+                if image.width * image.height > MAX_PIXELS:
+                    raise ValueError(f"{image.width}×{image.height} is past the limit of {MAX_PIXELS:,} pixels")
+                image.verify()  # Decoding alone skips the checksums of a PNG's pixels.
+            with Image.open(path, formats=_DECODERS) as image:
+                image.load()
+                return image
     except UnidentifiedImageError as error:
         raise DataError(f"{path} is not an image, or is damaged") from error
     except Exception as error:  # Decoders raise anything from SyntaxError to struct.error.
@@ -38,7 +44,7 @@ def as_displayed(image: Image.Image, channels: int) -> Image.Image:
 
 def _upright(image: Image.Image) -> Image.Image:
     try:
-        with warnings.catch_warnings(action="ignore"):
+        with ignoring_warnings():
             return ImageOps.exif_transpose(image) or image
     except Exception:  # Viewers, too, show an image with damaged metadata as it is stored.
         return image

@@ -1,7 +1,5 @@
 """Reading labels.csv, which lists image files and their classes, as people and spreadsheets save it."""
 
-import csv
-import io
 import os
 import re
 import unicodedata
@@ -10,25 +8,14 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from hwsim.errors import DataError, FileError
-from hwsim.files import read_text
+from hwsim.errors import DataError
+from hwsim.models.cells import MAX_TITLE_ROWS, Row, read_whole, split_rows
 from hwsim.models.classes import ClassLookup, whole_number
+from hwsim.models.headings import INDEX_HEADINGS, LABEL_HEADINGS, PATH_HEADINGS, headings
 from hwsim.models.images import IMAGE_SUFFIXES
 
-MAX_BYTES = 256 << 20
 _DELIMITERS = ",;\t| "
-MAX_TITLE_ROWS = 50
-# Headings without case, spaces or punctuation. Where a file has several, the earliest here wins.
-PATH_HEADINGS = (
-    *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile"),
-    *("image", "imagename", "img", "imageid"),
-)
-INDEX_HEADINGS = ("classindex", "classidx", "classid", "labelindex", "labelidx", "labelid")
-LABEL_HEADINGS = (
-    *INDEX_HEADINGS,
-    *("label", "labels", "truelabel", "class", "classname", "labelname", "target", "category"),
-)
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
+_INVISIBLE = dict.fromkeys(map(ord, "\u200b\x1a"))
 
 
 @dataclass(frozen=True)
@@ -51,10 +38,7 @@ def read_labels(
     table: Path, class_names: Sequence[str] | None, with_labels: bool = True
 ) -> tuple[list[Path], list[int] | None]:
     """The images that a table lists, all of which exist, and their class indices."""
-    try:
-        text = read_text(table, MAX_BYTES).translate(_INVISIBLE)
-    except FileError as error:
-        raise DataError(str(error)) from error
+    text = read_whole(table).translate(_INVISIBLE)
     layout = _find_layout(table, text)
     samples = list(_samples(table, text, layout))
     if not samples:
@@ -77,21 +61,11 @@ def read_labels(
     return images, labels
 
 
-def _rows(table: Path, text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """Each row that holds something, with the line it starts on, and without empty cells at its end."""
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for row in reader:
-            cells = [cell.strip() for cell in row]
-            while cells and not cells[-1]:
-                cells.pop()
-            is_comment = cells and cells[0].startswith("#") and not any(map(_is_image, cells))
-            if cells and not (is_comment and not _is_header(cells)):
-                yield line, cells
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise DataError(f"{table}, line {line}: a cell never ends; is a quotation mark missing?") from error
+def _rows(table: Path, text: str, delimiter: str) -> Iterator[Row]:
+    """Without the comments. A header or an image's name may start with # too."""
+    for row in split_rows(table, text, delimiter, quoted=True, strict=False):
+        if not row.cells[0].startswith("#") or _is_header(row.cells) or any(map(_is_image, row.cells)):
+            yield row
 
 
 def _find_layout(table: Path, text: str) -> _Layout:
@@ -105,7 +79,7 @@ def _find_layout(table: Path, text: str) -> _Layout:
     raise DataError(f"{table}: cannot tell which columns hold the image and its class; head them 'path' and 'label'")
 
 
-def _by_header(delimiter: str, rows: Sequence[tuple[int, list[str]]]) -> _Layout | None:
+def _by_header(delimiter: str, rows: Sequence[Row]) -> _Layout | None:
     for line, cells in rows:
         # A title split at its spaces could pass for a header.
         if _is_header(cells) and (delimiter != " " or len(cells) == 2):
@@ -118,7 +92,7 @@ def _by_header(delimiter: str, rows: Sequence[tuple[int, list[str]]]) -> _Layout
     return None
 
 
-def _by_content(delimiter: str, rows: Sequence[tuple[int, list[str]]]) -> _Layout | None:
+def _by_content(delimiter: str, rows: Sequence[Row]) -> _Layout | None:
     """The layout of a table whose header is absent or in other words."""
     first = next((number for number, (_, cells) in enumerate(rows) if any(map(_is_image, cells))), None)
     if first is None:
@@ -175,10 +149,6 @@ def _spellings(name: str) -> Iterator[str]:
     # As bytes, so that a UTF-8 name is found under an ASCII locale too.
     yield from (os.fsdecode(unicodedata.normalize(form, name).encode()) for form in ("NFC", "NFD"))
     yield from (name + spelt for suffix in IMAGE_SUFFIXES for spelt in (suffix, suffix.upper()))
-
-
-def headings(cells: Sequence[str]) -> list[str]:
-    return [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
 
 
 def _is_header(cells: Sequence[str]) -> bool:

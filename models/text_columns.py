@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from hwsim.errors import DataError
 from hwsim.models.classes import ClassLookup
-from hwsim.models.labels_csv import INDEX_HEADINGS, LABEL_HEADINGS, PATH_HEADINGS
+from hwsim.models.headings import INDEX_HEADINGS, LABEL_HEADINGS, PATH_HEADINGS
 
 # Without case, spaces or punctuation. Where a file has several, the earliest here wins.
 _TEXT_HEADINGS = (

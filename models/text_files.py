@@ -6,27 +6,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from hwsim.errors import DataError, FileError
-from hwsim.files import read_text
+from hwsim.errors import DataError
+from hwsim.models.cells import read_whole
+from hwsim.models.headings import headings
 from hwsim.models.images import IMAGE_SUFFIXES
-from hwsim.models.labels_csv import MAX_BYTES, headings
 from hwsim.models.text_columns import TextRow, named_columns, names_only_text
 from hwsim.models.text_tables import table_rows
 
 TEXT_SUFFIXES = (".txt", ".tsv", ".csv", ".jsonl")
 _HEADER_CHARACTERS = 1 << 12
 _SURROGATE = re.compile("[\ud800-\udfff]")
-
-
-def read_whole(path: Path) -> str:
-    """Without the marks that joined files and DOS leave behind. A file with nothing to read is an error."""
-    try:
-        text = read_text(path, MAX_BYTES).replace("\ufeff", "").removesuffix("\x1a")
-    except FileError as error:
-        raise DataError(str(error)) from error
-    if not text.strip():
-        raise DataError(f"{path} is empty")
-    return text
 
 
 def read_rows(path: Path, class_names: Sequence[str] | None = None) -> list[TextRow]:

@@ -1,15 +1,15 @@
 """Tables of text, as benchmarks publish them and as people and spreadsheets save them."""
 
-import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
-from hwsim.errors import DataError, HwsimWarning
+from hwsim.errors import DataError, warn
+from hwsim.models.cells import MAX_TITLE_ROWS, Row, is_quoted, split_rows
 from hwsim.models.classes import ClassLookup, whole_number
+from hwsim.models.headings import headings
 from hwsim.models.images import IMAGE_SUFFIXES
-from hwsim.models.labels_csv import MAX_TITLE_ROWS, headings
-from hwsim.models.text_cells import Row, is_quoted, split_rows
 from hwsim.models.text_columns import Columns, TextRow, evident_columns, named_columns
 
 _DELIMITERS = "\t,;|"
@@ -38,7 +38,11 @@ def table_rows(path: Path, text: str, class_names: Sequence[str] | None) -> Iter
 
 def _top(path: Path, text: str, delimiter: str) -> list[Row]:
     """The first rows, read leniently, since the delimiter may be the wrong one."""
-    return list(islice(split_rows(path, text, delimiter, delimiter != "\t", strict=False), MAX_TITLE_ROWS))
+    rows: list[Row] = []
+    with suppress(DataError):
+        for row in islice(split_rows(path, text, delimiter, delimiter != "\t", strict=False), MAX_TITLE_ROWS):
+            rows.append(row)
+    return rows
 
 
 def _by_header(path: Path, tops: dict[str, list[Row]]) -> tuple[str, Row, Columns] | None:
@@ -57,7 +61,7 @@ def _by_header(path: Path, tops: dict[str, list[Row]]) -> tuple[str, Row, Column
     delimiter, header, columns = max(found, key=lambda one: (len(one[1].cells), one[0] == own))
     others = [cell for i, cell in enumerate(header.cells) if i not in columns.texts and cell]
     if columns.label is None and (others := [cell for cell in others if cell.lower() not in ("id", "idx", "index")]):
-        _warn(f"{path}, line {header.line}: no column is headed 'label', so {others[0][:60]!r} is not used")
+        warn(f"{path}, line {header.line}: no column is headed 'label', so {others[0][:60]!r} is not used")
     return delimiter, header, columns
 
 
@@ -73,7 +77,7 @@ def _by_content(path: Path, tops: dict[str, list[Row]], lookup: ClassLookup) -> 
         if lookup.knows(label):
             _refuse_row_numbers(path, [cells[columns.label] for cells in alike])
             return delimiter, None, columns
-        _warn(f"{path}, line {first.line}: {label[:60]!r} is no class, so this line is taken as the header")
+        warn(f"{path}, line {first.line}: {label[:60]!r} is no class, so this line is taken as the header")
         return delimiter, first, columns
     line = next((rows[0].line for rows in tops.values() if rows), 1)
     raise DataError(
@@ -86,7 +90,3 @@ def _refuse_row_numbers(path: Path, labels: Sequence[str]) -> None:
     numbers = list(map(whole_number, labels))
     if len(numbers) == MAX_TITLE_ROWS and any(numbers == list(range(n, n + len(numbers))) for n in (0, 1)):
         raise DataError(f"{path}: cannot tell labels from row numbers; head the columns 'label' or 'index', and 'text'")
-
-
-def _warn(message: str) -> None:
-    warnings.warn(message, HwsimWarning, stacklevel=2)

@@ -1,6 +1,5 @@
 """Data sets of text. Samples are never padded: a batch holds samples of one length."""
 
-import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from hwsim.errors import DataError, HwsimWarning
+from hwsim.errors import DataError, warn
 from hwsim.models.classes import ClassLookup
 from hwsim.models.dataset import Dataset, Group, Labels, spans
 from hwsim.models.text_columns import TextRow
@@ -65,11 +64,9 @@ def open_texts(
         samples.append(tokens)
         cut_lines += [row.line] * was_cut
     if cut_lines:
-        warnings.warn(
+        warn(
             f"{path}: truncated {len(cut_lines):,} of {len(samples):,} samples to the model's "
-            f"{tokenizer.context:,} tokens, the first on line {cut_lines[0]}",
-            HwsimWarning,
-            stacklevel=3,
+            f"{tokenizer.context:,} tokens, the first on line {cut_lines[0]}"
         )
     return TokenDataset.of(samples, None if labels is None else labels[:limit])
 

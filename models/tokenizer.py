@@ -2,7 +2,8 @@
 
 import importlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -10,11 +11,23 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from hwsim.errors import ModelError, first_line
+from hwsim.errors import HwsimError, ModelError, first_line, needing_extra
 
 Tokens = dict[str, NDArray[Any]]
 _ENCODING_FIELDS = {"input_ids": "ids", "token_type_ids": "type_ids", "attention_mask": "attention_mask"}
 _PROBES = (("A naïve <b>café</b>, 12.5 km away!",), ("Isn't it  ODD?", "It is."))
+
+
+@contextmanager
+def _blaming_the_tokenizer() -> Iterator[None]:
+    try:
+        yield
+    except HwsimError:
+        raise
+    except BaseException as error:  # The library has no class of its own for errors, and its panics are no Exception.
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise ModelError(f"the model's tokenizer is damaged, or cannot take this text: {first_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,7 @@ class Tokenizer:
     truncation_side: str = "right"
 
     @classmethod
+    @_blaming_the_tokenizer()
     def from_transformers(cls, source: Any, positions: int | None = None) -> Self:
         """A copy of a Hugging Face tokenizer, checked on probe texts, for a model with this many positions."""
         names = tuple(source.model_input_names)
@@ -53,9 +67,11 @@ class Tokenizer:
         return asdict(self) | {"input_names": list(self.input_names)}
 
     @classmethod
+    @_blaming_the_tokenizer()
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
         return cls(**{**settings, "input_names": tuple(settings["input_names"])})
 
+    @_blaming_the_tokenizer()
     def ids(self, text: str) -> NDArray[np.int32]:
         """Of the text alone: no special tokens are added, and nothing is cut."""
         return np.array(self._whole.encode(text, add_special_tokens=False).ids, np.int32)
@@ -65,11 +81,13 @@ class Tokenizer:
         return str(self._whole.decode(ids.tolist()))
 
     @cached_property
+    @_blaming_the_tokenizer()
     def start_ids(self) -> NDArray[np.int32]:
         """The special tokens that go before a text, if any."""
         encoding = self._whole.encode(_PROBES[0][0])
         return np.array(encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)], np.int32)
 
+    @_blaming_the_tokenizer()
     def encode(self, *texts: str) -> tuple[Tokens, bool]:
         """One sample's tensors, from a text or a pair, and whether it was cut to fit the context."""
         parts = [self._whole.encode(text, add_special_tokens=False) for text in texts]
@@ -105,12 +123,10 @@ class Tokenizer:
         return backend
 
     def _built(self) -> Any:
-        try:
-            backend = importlib.import_module("tokenizers").Tokenizer.from_str(self.definition)
-        except ImportError as error:
-            raise ModelError('text needs tokenizers; run pip install ".[hf]" in a clone of hwsim') from error
-        except Exception as error:  # The library has no class of its own for errors.
-            raise ModelError(f"cannot read the model's tokenizer: {first_line(error)}") from error
+        with needing_extra("hf", "reading text", ModelError):
+            tokenizers = importlib.import_module("tokenizers")
+        with _blaming_the_tokenizer():
+            backend = tokenizers.Tokenizer.from_str(self.definition)
         backend.no_padding()
         backend.no_truncation()
         return backend

@@ -1,15 +1,17 @@
-"""Splitting a table of text into cells, where a quotation mark may be syntax or part of a sentence."""
+"""From a file to text, and from a table to cells, where a quotation mark may be syntax or part of a sentence."""
 
 import csv
 import io
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from hwsim.errors import DataError, HwsimWarning
+from hwsim.errors import DataError, FileError, warn
+from hwsim.files import read_text
 
+MAX_BYTES = 256 << 20
+MAX_TITLE_ROWS = 50
 _QUOTED_CELL = re.compile(r'(?<![^\t\n]) *"((?:[^"\t]|"")*+)" *(?![^\t\n])')
 
 
@@ -18,9 +20,20 @@ class Row(NamedTuple):
     cells: list[str]
 
 
+def read_whole(path: Path) -> str:
+    """Without the marks that joined files and DOS leave behind. A file with nothing to read is an error."""
+    try:
+        text = read_text(path, MAX_BYTES).replace("\ufeff", "").removesuffix("\x1a")
+    except FileError as error:
+        raise DataError(str(error)) from error
+    if not text or text.isspace():
+        raise DataError(f"{path} is empty")
+    return text
+
+
 def split_rows(path: Path, text: str, delimiter: str, quoted: bool, strict: bool = True) -> Iterator[Row]:
     """Each row that holds something, with the line it starts on, and without empty cells at its end."""
-    source = io.StringIO(re.sub(r'" +$', '"', text, flags=re.MULTILINE) if quoted else text)
+    source = io.StringIO(re.sub(r'" +$', '"', text, flags=re.MULTILINE) if quoted and strict else text)
     reader = csv.reader(
         source,
         delimiter=delimiter,
@@ -38,11 +51,10 @@ def split_rows(path: Path, text: str, delimiter: str, quoted: bool, strict: bool
                 yield Row(line, cells)
             line = reader.line_num + 1
     except csv.Error as error:
-        if not strict:
-            return
         problem = 'a quotation mark is unmatched; inside a "quoted" cell, write each one twice'
         if "limit" in str(error):
-            problem = f"a cell is longer than the limit of {csv.field_size_limit():,} characters, or is never closed"
+            problem = f"a cell is longer than the limit of {csv.field_size_limit():,} characters, or never ends"
+            problem += "; is a quotation mark missing?"
         raise DataError(f"{path}, line {line}: {problem}") from error
 
 
@@ -55,9 +67,5 @@ def is_quoted(path: Path, text: str) -> bool:
     if is_on_every_line or any('"' in cell[1] or "\n" in cell[1] for cell in cells):
         return True
     line = text.count("\n", 0, cells[0].start()) + 1
-    warnings.warn(
-        f"{path}, line {line}: the quotation marks around a cell are kept as text; if they are not, save it as .csv",
-        HwsimWarning,
-        stacklevel=2,
-    )
+    warn(f"{path}, line {line}: the quotation marks around a cell are kept as text; if they are not, save it as .csv")
     return False
