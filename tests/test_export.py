@@ -217,6 +217,22 @@ def test_a_failure_while_files_move_restores_the_old_export(tmp_path, monkeypatc
     assert tree(tmp_path) == before
 
 
+@pytest.mark.parametrize("last_move", [0, 4, 9])
+def test_ctrl_c_just_after_a_move_restores_the_old_export(tmp_path, monkeypatch, last_move):
+    write_export(tmp_path, [TINY])
+    before, moves, move = tree(tmp_path), iter(range(99)), os.replace
+
+    def interrupted(source, target):
+        move(source, target)
+        if next(moves) == last_move:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write_export(tmp_path, [replace(TINY, name="other")], force=True)
+    assert tree(tmp_path) == before
+
+
 NAMES = ["../../up", "/etc/x", "0", "a*/b\n#error", "A*/B", "con", "層", "=cmd|x,y", "x" * 400, "a_b", "..", "int"]
 
 
@@ -261,9 +277,19 @@ def test_c_headers_compile_together(tmp_path):
 def test_a_damaged_export_is_refused(tmp_path, damage, message):
     write_export(tmp_path, [TINY])
     damage(manifest := json.loads((tmp_path / "manifest.json").read_text()))
-    (tmp_path / "manifest.json").write_text(json.dumps(manifest))
+    (tmp_path / "manifest.json").write_text(json.dumps(manifest | {"checksum": None}))
     with pytest.raises(hwsim.HwsimError, match=message):
         open_export(tmp_path).cases[0].workload()
+
+
+def test_a_manifest_may_be_saved_anew_but_not_changed(tmp_path):
+    written, path = write_export(tmp_path, [TINY]).manifest, tmp_path / "manifest.json"
+    text = json.dumps(json.loads(path.read_text()), indent=4, sort_keys=True)
+    path.write_text(text, "utf-8-sig", newline="\r\n")
+    assert open_export(tmp_path).manifest.model_dump(mode="json") == written.model_dump(mode="json")
+    path.write_text(text.replace('"saturate"', '"wrap"'))
+    with pytest.raises(FileError, match="has changed since it was exported"):
+        open_export(tmp_path)
 
 
 def test_a_stored_version_1_export_still_gives_its_results():

@@ -69,6 +69,8 @@ class Folder(Generic[Entry]):
 
     def _checked(self, file: FileEntry) -> Path:
         path = self.root / file.path
+        if path.exists() and not path.is_file():
+            raise FileError(f"cannot read {path}: it is no ordinary file")
         try:
             is_intact = checksum(path) == file.sha256
         except OSError as error:

@@ -12,9 +12,8 @@ from hwsim.engine.tiling import Tiling
 from hwsim.errors import OperandError, suggest
 from hwsim.formats.packing import BitOrder
 from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, PACKED, UNIT_TENSORS, Signal
-from hwsim.verify.words import ByteOrder, Packing
+from hwsim.verify.words import MAX_WORD_BITS, ByteOrder, Packing
 
-MAX_WORD_BITS = 1 << 16
 IMAGE_AXES = {"inputs": "nchw", "weights": "oihw", "padding": "n", "accumulators": "nchw", "outputs": "nchw"}
 ROW = "row"
 ALL_TENSORS = "*"

@@ -1,5 +1,6 @@
 """manifest.json: what each file of an export holds. docs/export.md describes it."""
 
+import hashlib
 import json
 import math
 from pathlib import Path
@@ -10,13 +11,13 @@ from pydantic import BaseModel, ConfigDict, Field, StringConstraints, Validation
 from hwsim.errors import FileError
 from hwsim.files import read_text
 from hwsim.formats.packing import BitOrder
-from hwsim.verify.exports.layout import MAX_WORD_BITS, Arrangement, FileType
+from hwsim.verify.exports.layout import Arrangement, FileType
 from hwsim.verify.vectors.signals import AXES, CONVERSIONS, PACKED, UNIT_OPERANDS, UNIT_TENSORS
-from hwsim.verify.words import ByteOrder
+from hwsim.verify.words import MAX_WORD_BITS, ByteOrder
 
 NAME, VERSION = "manifest.json", 1
 KIND = "hwsim export"
-_MAX_BYTES = 256 << 20
+MAX_BYTES = 256 << 20
 
 Length = Annotated[int, Field(ge=1)]
 Bits = Annotated[int, Field(ge=1, le=MAX_WORD_BITS)]
@@ -193,13 +194,34 @@ class Manifest(_Entry):
     topology: FileEntry
     cases: tuple[CaseEntry, ...]
     units: tuple[UnitEntry, ...] = ()
+    checksum: str | None = None
+    """Of everything else here. Early exports have none."""
+
+    @property
+    def tensors(self) -> list[TensorEntry]:
+        owners: list[CaseEntry | UnitEntry] = [*self.cases, *self.units]
+        return [tensor for owner in owners for tensor in owner.tensors.values()]
 
     @property
     def files(self) -> list[FileEntry]:
         tables = [case.multiplier_table for case in self.cases if case.multiplier_table]
-        tensors = [*(case.tensors for case in self.cases), *(unit.tensors for unit in self.units)]
-        listed = [file for own in tensors for tensor in own.values() for file in tensor.files.values()]
-        return [*listed, *tables, self.topology]
+        return [*(file for tensor in self.tensors for file in tensor.files.values()), *tables, self.topology]
+
+
+def _checksum(document: dict[str, Any]) -> str:
+    """Of the values, so that other line ends or indents leave it as it is."""
+    rest = {key: value for key, value in document.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
+    """Gives it back with its checksum."""
+    document = manifest.model_dump(mode="json")
+    document["checksum"] = _checksum(document)
+    if len(text := json.dumps(document, indent=1) + "\n") > MAX_BYTES:
+        raise FileError(f"the manifest would be past the limit of {MAX_BYTES:,} bytes; export fewer layers at a time")
+    (folder / NAME).write_text(text, newline="\n")
+    return manifest.model_copy(update={"checksum": document["checksum"]})
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -207,17 +229,20 @@ def read_manifest(folder: Path) -> Manifest:
     if not path.is_file():
         raise FileError(f"{folder} is no export: it has no {NAME}" if folder.exists() else f"there is no {folder}")
     try:
-        document = json.loads(read_text(path, _MAX_BYTES))
+        document = json.loads(read_text(path, MAX_BYTES))
     except json.JSONDecodeError as error:
         raise FileError(f"{path}, line {error.lineno}: {error.msg}") from error
     except (RecursionError, ValueError) as error:
-        raise FileError(f"{path} is damaged") from error
+        raise FileError(f"{path} is damaged: it is nested too deeply, or a number is too long") from error
     if not isinstance(document, dict) or document.get("kind") != KIND:
         raise FileError(f"{path} was not written by hwsim export")
     if document.get("version") != VERSION:
         raise FileError(f"this hwsim reads exports of version {VERSION}, and {path} has {document.get('version')}")
     try:
-        return Manifest.model_validate(document)
+        manifest = Manifest.model_validate(document)
     except ValidationError as error:
         problem = error.errors()[0]
         raise FileError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
+    if manifest.checksum not in (None, _checksum(document)):
+        raise FileError(f'{path} has changed since it was exported; if that is meant, delete its "checksum"')
+    return manifest

@@ -55,15 +55,16 @@ def _swap(scratch: Path, folder: Path, force: bool) -> None:
     moves = [(folder / path, scratch / "old" / path) for path in old]
     moves += [(scratch / "new" / path, folder / path) for path in sorted(new, key=lambda path: path == Path(NAME))]
     made = {folder / path.parent for path in new if not (folder / path.parent).exists()}
-    done = []
+    begun = []
     try:
         for source, target in moves:
             target.parent.mkdir(parents=True, exist_ok=True)
+            begun.append((source, target))  # First, since Ctrl-C is raised just as a call returns.
             os.replace(source, target)
-            done.append((source, target))
     except BaseException:
-        for source, target in reversed(done):
-            os.replace(target, source)
+        for source, target in reversed(begun):
+            if not os.path.lexists(source):
+                os.replace(target, source)
         _remove_if_empty(list(made))
         raise
     _remove_if_empty(list({folder / path.parent for path in old if path.parent.name}))
