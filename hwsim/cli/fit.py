@@ -104,8 +104,8 @@ def fit(
 
 
 def _refuse(flags: dict[str, Any], meant_for: str) -> None:
-    for flag in (flag for flag, value in flags.items() if value not in (None, [])):
-        raise OperandError(f"--{flag.replace('_', '-')} is only for {meant_for}")
+    if given := [flag for flag, value in flags.items() if value not in (None, [])]:
+        raise OperandError(f"--{given[0].replace('_', '-')} is only for {meant_for}")
 
 
 def _ends(text: str | None) -> tuple[float, float] | None:
@@ -122,8 +122,8 @@ def _ends(text: str | None) -> tuple[float, float] | None:
 
 def _roles(given: list[str] | None) -> dict[str, str]:
     pairs = [part.partition("=") for text in given or () for part in text.split(",")]
-    for role, equals, _ in (pair for pair in pairs if not all(x.strip() for x in pair)):
-        raise OperandError(f"--columns takes ROLE=COLUMN, as in ideal=1,code=2, not '{role}{equals}'")
+    if bad := [pair for pair in pairs if not all(x.strip() for x in pair)]:
+        raise OperandError(f"--columns takes ROLE=COLUMN, as in ideal=1,code=2, not '{''.join(bad[0])}'")
     return {role.strip().lower(): column.strip() for role, _, column in pairs}
 
 

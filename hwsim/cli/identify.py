@@ -12,9 +12,7 @@ from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, over
 from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
-    from hwsim.spec import Spec
-    from hwsim.verify.identification import Evidence, Identification
-    from hwsim.verify.measurements import Reading
+    from hwsim.verify.identification import Identification
 
 _FILES_HELP = "EXPORT DUMPS, as for compare; or the files A B MEASURED. FILE:NAME picks an array or a column."
 _HW_HELP = "Where the search starts, and the formats of operands and results: an export's own spec, or else int8."
@@ -56,6 +54,7 @@ def identify(
     reading = options.reading_of(locals())
     from hwsim.files import refuse_to_overwrite
     from hwsim.spec import load_spec
+    from hwsim.verify.comparison.evidence import read_dumps
     from hwsim.verify.exports import Layout, open_export, write_export
     from hwsim.verify.exports.staging import check_target
     from hwsim.verify.identification import explain
@@ -67,8 +66,9 @@ def identify(
     if vectors is not None:
         check_target(Path(vectors), force)
     if len(files) == 2 and not any([*named, c, depth]):
-        start, evidence, notes = _from_export(files[0], files[1], layers or None, tensor, reading)
-        start, layout = options.respecified(start, hw, changes), replace(open_export(files[0]).layout, orders=())
+        export = open_export(files[0])
+        start, evidence, notes = read_dumps(export, Path(files[1]), layers or None, tensor, reading)
+        start, layout = options.respecified(start, hw, changes), replace(export.layout, orders=())
     elif (len(files) == 3 and not any(named)) or (not files and all(named)):
         start = load_spec(hw or "int8", changes)
         paths = dict(zip(("a", "b", "measured"), map(Path, files) if files else named, strict=True))
@@ -89,35 +89,6 @@ def identify(
         show_lines(_lines(found, inseparable, out, vectors if written else None))
     if not found.fits:
         raise typer.Exit(FOUND_A_DIFFERENCE)
-
-
-def _from_export(
-    folder: str, dumps: str, layers: list[str] | None, tensor: str | None, reading: "Reading"
-) -> tuple["Spec", list["Evidence"], list[str]]:
-    from itertools import groupby
-
-    from hwsim.verify.comparison.causes import arithmetic_of, evidence_of
-    from hwsim.verify.comparison.dumps import find_dumps
-    from hwsim.verify.exports import open_export
-
-    found, missing = find_dumps(open_export(folder), Path(dumps), layers, tensor)
-    layers_by_case = {
-        case: [dump.read(reading) for dump in own] for case, own in groupby(found, lambda dump: dump.case)
-    }
-    differing = [case for case, pairs in layers_by_case.items() if any(pair.wrong.any() for pair in pairs)]
-    first, evidence, others = (differing or [found[0].case])[0], [], []
-    for case, pairs in layers_by_case.items():
-        if arithmetic_of(case.spec) == arithmetic_of(first.spec):
-            evidence.append(evidence_of(pairs, case.workload(with_results=False)))
-        elif case in differing:
-            raise OperandError(f"{first.name} and {case.name} both differ, and have two specs; choose with --layer")
-        else:
-            others.append(case.name)
-    start = first.spec
-    unknown = sum(int((~one.known).sum()) for one in evidence if one.known is not None)
-    reasons = {"have no dump": missing, f"match, on another spec than that of {first.name}": others}
-    notes = [f"left out, since they {why}: {', '.join(names)}" for why, names in reasons.items() if names]
-    return start, evidence, notes + [f"{unknown:,} unknown results were left out"] * bool(unknown)
 
 
 def _values(values: tuple[Any, ...]) -> str:
@@ -152,14 +123,9 @@ def _lines(
     if found.ambiguous:
         yield from ("", "The data cannot tell these apart:")
         for key, values in found.ambiguous.items():
-            rest = (inseparable or {}).get(key)
-            remark = (
-                ""
-                if rest is None
-                else " (nor can the vectors)"
-                if rest == values
-                else f" (nor can the vectors: {_values(rest)})"
-            )
+            remark = ""
+            if inseparable and (rest := inseparable.get(key)):
+                remark = " (nor can the vectors)" if rest == values else f" (nor can the vectors: {_values(rest)})"
             yield f"  {key}: {_values(values)}{remark}"
         if inseparable is None:
             yield "--vectors DIR writes vectors that can."

@@ -1,7 +1,6 @@
 """The conformance kit: a format against exact fractions, and against its author's own reference."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
@@ -11,7 +10,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import NOISE_BITS, Rounding
-from hwsim.errors import FormatError, HwsimWarning
+from hwsim.errors import FormatError, warn
 from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format, pack, unpack
 from hwsim.formats.blocks import checked_rule, has_own_scale_rule
 from hwsim.formats.completeness import check_complete
@@ -65,9 +64,7 @@ def assert_conforms(
         raise AssertionError(str(found))
     for check in found.checks:
         if check.skipped and check.name == f"midpoints, {Rounding.NEAREST_EVEN}":
-            warnings.warn(
-                f"the rounding of {found.format} was not checked: {check.skipped}", HwsimWarning, stacklevel=2
-            )
+            warn(f"the rounding of {found.format} was not checked: {check.skipped}")
 
 
 class _Kit:

@@ -6,15 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from hwsim.spec import Spec
-from hwsim.spec.keys import as_typed, datapath_keys
+from hwsim.spec.keys import as_typed
 from hwsim.verify.comparison import places
 from hwsim.verify.comparison.difference import Difference
+from hwsim.verify.comparison.evidence import arithmetic_of, evidence_of
 from hwsim.verify.comparison.faults import array_fault
 from hwsim.verify.comparison.handling import mishandling
 from hwsim.verify.comparison.pair import Finding, Pair, spaced
-from hwsim.verify.identification import Evidence, explain
-from hwsim.verify.vectors import Signal, Workload
+from hwsim.verify.identification import explain
 
 _EFFORT, _MOST_OUTPUTS, _MOST_PRODUCTS = 500, 4096, 2_000_000
 _SURE, _LIKELY, _WORTH_TELLING = 0.99, 0.9, 0.2
@@ -53,26 +52,6 @@ def overall(differences: Iterable[Difference]) -> list[Finding]:
 def is_settled(findings: Sequence[Finding]) -> bool:
     """Whether the cause is known to be one that no setting of a spec gives."""
     return any(one.explains >= _SURE and one.kind not in _LIKE_A_SPEC for one in findings)
-
-
-def arithmetic_of(spec: Spec) -> dict[str, object]:
-    """Its settings, but for those that only say how scales are chosen."""
-    settings, kept = spec.flat(), ("format", "flush_subnormals")
-    return {
-        key: settings[key]
-        for key in datapath_keys()
-        if not key.startswith(("inputs", "weights", "outputs")) or key.endswith(kept)
-    }
-
-
-def evidence_of(pairs: Sequence[Pair], workload: Workload) -> Evidence:
-    known = (
-        np.all([pair.known for pair in pairs if pair.known is not None], axis=0)
-        if any(pair.known is not None for pair in pairs)
-        else None
-    )
-    measured = {pair.tensor: Signal(pair.matrices[1], pair.word) for pair in pairs}
-    return Evidence(workload.on(workload.spec).with_tensors(**measured), known)
 
 
 def other_datapath(layers: Sequence[Sequence[Pair]]) -> Finding | None:

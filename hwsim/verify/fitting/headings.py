@@ -39,7 +39,8 @@ def split_unit(heading: str) -> tuple[str, str | None]:
 
 def find_columns(table: Table, roles: Roles, stated: Mapping[str, str]) -> dict[str, int]:
     """Positions by role. What is stated, as a heading or a number from 1, comes before a role's name and synonyms."""
-    for role in stated.keys() - roles.keys():
+    if unknown := stated.keys() - roles.keys():
+        role = min(unknown)
         raise DataError(f"--columns: '{role}' is no part of this kind of log; {suggest(role, roles)}")
     found = {role: column_of(table.path, table.names, table.width, name) for role, name in stated.items()}
     if len(set(found.values())) < len(found):

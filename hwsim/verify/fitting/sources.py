@@ -50,8 +50,8 @@ def fit(
     is_cells = isinstance(data, Mapping) and "conductance" in data
     for_codes = {"tabular": tabular or None, "chip": chip, "condition": condition}
     idle = (for_codes if is_cells else {"unit": unit}) | ({"sums": sums} if isinstance(data, Mapping) else {})
-    for flag in (flag for flag, value in idle.items() if value is not None):
-        raise OperandError(f"--{flag} does nothing for {source}, which holds {'cell' if is_cells else 'ADC'} reads")
+    if given := [flag for flag, value in idle.items() if value is not None]:
+        raise OperandError(f"--{given[0]} does nothing for {source}, which holds {'cell' if is_cells else 'ADC'} reads")
     if not isinstance(data, Mapping):
         return fit_log(spec, log_of_matrix(spec, data, sums, source), source, tabular, chip, condition)
     _check_roles(data, source, is_cells)
@@ -64,7 +64,8 @@ def fit(
 
 def _check_roles(data: Mapping[str, ArrayLike], source: str, is_cells: bool) -> None:
     roles = CELL_ROLES if is_cells else ADC_ROLES
-    for role in data.keys() - roles.keys():
+    if unknown := data.keys() - roles.keys():
+        role = min(unknown)
         raise DataError(f"'{role}' is no part of this kind of log; {suggest(role, roles)}")
     for choices in (["time"], ["target", "first", "cell"]) if is_cells else (["ideal"], ["code"]):
         if not data.keys() & choices:

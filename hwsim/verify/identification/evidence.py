@@ -42,6 +42,11 @@ class Evidence:
     def count(self) -> int:
         return int(np.prod(self.workload.sizes.along("gmn")) if self.known is None else self.known.sum())
 
+    @property
+    def positions(self) -> Array:
+        """Of the known outputs, flat."""
+        return np.arange(self.count) if self.known is None else np.flatnonzero(self.known)
+
     def of_the_array(self) -> "Evidence | None":
         """Its accumulators; or its outputs, where those are all that was measured."""
         tensors = self.workload.tensors

@@ -51,7 +51,7 @@ class Search:
         self.start, self.evidence, self.effort, self.clues = start, evidence, effort, Clues.of(evidence)
         self.tried, self._dice = 0, Dice("identify")
         self._chosen: list[Array] = [np.empty(0, np.int64) for _ in evidence]
-        self._take_in([np.arange(one.count) if one.known is None else np.flatnonzero(one.known) for one in evidence], 2)
+        self._take_in([one.positions for one in evidence], 2)
 
     def _take_in(self, positions: Sequence[Array], share: int) -> None:
         offering = sum(len(flat) > 0 for flat in positions) or 1
@@ -76,7 +76,7 @@ class Search:
         try:
             return [one.missed(spec) for one in self.evidence]
         except HwsimError:
-            return [np.arange(one.count) if one.known is None else np.flatnonzero(one.known) for one in self.evidence]
+            return [one.positions for one in self.evidence]
 
     def explains(self, spec: Spec) -> bool:
         """All of the evidence."""

@@ -6,12 +6,7 @@ from typing import Any
 from hwsim.spec import Spec
 from hwsim.verify.identification import integer_space, real_space
 from hwsim.verify.identification.evidence import Clues
-from hwsim.verify.identification.moves import (
-    FIXED,
-    Moves,
-    measured_bits,
-    usual_sizes,
-)
+from hwsim.verify.identification.moves import FIXED, Moves, measured_bits, usual_sizes
 
 
 def parts_of(spec: Spec, clues: Clues) -> tuple[Moves, ...]:

@@ -1,7 +1,6 @@
 """The steps of one output or one tile, each in its PE and its cycle."""
 
 import math
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal, localcontext
@@ -12,7 +11,7 @@ import numpy as np
 
 from hwsim.engine.steps import Number, Step, Walk, walks
 from hwsim.engine.tiling import Placement, Sizes
-from hwsim.errors import HwsimWarning, OperandError
+from hwsim.errors import OperandError, warn
 from hwsim.files import StrPath
 from hwsim.formats import QTensor
 from hwsim.formats.qtensor import block_counts
@@ -118,8 +117,7 @@ def _walks(workload: Workload, outputs: list[tuple[int, int, int]], depth: int) 
             f"this trace needs {count * depth:,} products, past the limit of {most:,}; take fewer with --stream A:B"
         )
     if workload.savings.cycles or workload.savings.macs:
-        message = f"{workload.name} is traced in the dense schedule, with a sparse array's sums but not its cycles"
-        warnings.warn(message, HwsimWarning, stacklevel=3)
+        warn(f"{workload.name} is traced in the dense schedule, with a sparse array's sums but not its cycles")
     dots = workload.dots(*np.array(outputs).T)
 
     def each(*names: str) -> np.ndarray[Any, Any]:
