@@ -50,7 +50,7 @@ class Gptq(Method):
         start, (groups, depth, _) = slot.start, hessians.shape
         energies = hessians.diagonal(dim1=1, dim2=2).mean(0)
         order = energies.argsort(descending=True, stable=True) if self.by_importance else torch.arange(depth)
-        damping = torch.eye(depth) * (self.damp * float(energies.mean()) or 1)
+        damping = torch.eye(depth, dtype=hessians.dtype) * (self.damp * float(energies.mean()) or 1)
         inverse = torch.cholesky_inverse(torch.linalg.cholesky((hessians[:, order][:, :, order] + damping).double()))
         upper = torch.linalg.cholesky(inverse, upper=True).float()
 

@@ -102,7 +102,7 @@ class LearnedStep(Quantizer):
             if isinstance(slot, WeightSlot) and not (slot.is_chosen or slot.start.zero_point.any()):
                 scale = slot.recalibrated(Calibration.MSE).scale
             self.register_buffer("first", torch.tensor(scale))
-            self.growth = nn.Parameter(torch.zeros(scale.shape))
+            self.growth = nn.Parameter(torch.zeros(scale.shape, dtype=torch.float32))
 
     def _takes_part(self) -> bool:
         return True

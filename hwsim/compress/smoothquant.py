@@ -35,7 +35,7 @@ class SmoothQuant(Method):
                 readers[node.all_input_nodes[0]].append(node)
         if not readers:
             raise ModelError("smoothquant works on linear layers with float weights, and the model has none")
-        peaks = {x: torch.zeros(shape_of(x)[-1]) for x in readers}
+        peaks = {x: torch.zeros(shape_of(x)[-1], dtype=torch.float32) for x in readers}
 
         def watch(node: Node, value: Any) -> None:
             if node in peaks:

@@ -24,8 +24,9 @@ from hwsim.compress.slots import WIDEST_LEARNED, Slot, WeightSlot
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import ModelError
 from hwsim.frontend.builder import Builder
-from hwsim.frontend.calls import Call, flatten_call, to_torch
+from hwsim.frontend.calls import Call, beside, flatten_call, to_torch
 from hwsim.frontend.compiler import lowered, simulation
+from hwsim.frontend.isolation import isolated
 from hwsim.frontend.operators import arguments
 from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.weights import quantize_bias
@@ -156,11 +157,8 @@ class Trainable(nn.Module):
         """What the quantizers ask to have added to the loss."""
         return sum(quantizer.penalty() for quantizer in self.quantizers)
 
+    @isolated()
     def forward(self, *args: Any, first_sample: int | None = None, **kwargs: Any) -> Any:
-        with torch.autocast("cpu", enabled=False):
-            return self._forward(args, kwargs, first_sample)
-
-    def _forward(self, args: tuple[Any, ...], kwargs: dict[str, Any], first_sample: int | None) -> Any:
         interface, network = self._job.capture.interface, self._job.network
         kwargs = without_padding_mask(kwargs) if self._has_cache else kwargs
         inputs = checked_inputs(interface.inputs, flatten_call(interface, Call(args, kwargs)))
@@ -192,6 +190,7 @@ class Trainable(nn.Module):
         leaves = [parts[0] if axis is None else torch.cat(parts, axis) for parts, axis in joined]
         if exact is not None:
             leaves = [_through(x, y) if isinstance(x, np.ndarray) else x for x, y in zip(exact, leaves, strict=True)]
+        leaves = [beside((args, kwargs), x) if isinstance(x, Tensor) else x for x in leaves]
         return pytree.tree_unflatten(leaves, network.output_spec)
 
     def _published(self) -> tuple[dict[Node, Any], dict[Node, Tensor]]:
@@ -213,7 +212,8 @@ class Trainable(nn.Module):
                 continue
             source, growth = self._slots.of_input(layer.node), 1.0
             if source is not None:
-                growth = quantizer_of[source].quantized(torch.zeros(1)).scale.item() / source.start.scale.item()
+                learned = quantizer_of[source].quantized(torch.zeros(1, dtype=torch.float32))
+                growth = learned.scale.item() / source.start.scale.item()
             unit = slot.input_scale * growth * layer.quantizer.latest.scale.reshape(-1)
             held = np.ldexp(quantize_bias(slot.bias, unit, slot.spec) * unit, -slot.spec.fraction_bits.bias)
             changes[layer.node, arguments(layer.node)["bias"]] = partial(_through, held)
@@ -227,6 +227,7 @@ class Trainable(nn.Module):
         program, builder = lowered(self._job.capture, self.chip.spec)
         return with_probes_of(self._first, program), builder
 
+    @isolated()
     def compile(self) -> Simulation:  # type: ignore[override]
         with torch.no_grad():
             self._published()

@@ -17,6 +17,7 @@ from hwsim.errors import ModelError
 from hwsim.explore.replay import PROBE_SAMPLES, passes, real_values, rerun
 from hwsim.formats import QTensor
 from hwsim.formats.quantize import apply_scales
+from hwsim.frontend.isolation import isolated
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments, kind
 from hwsim.frontend.simulation import Simulation
@@ -52,6 +53,7 @@ class LayerErrors:
     """1 for the layer that moves the output most."""
 
 
+@isolated()
 def error_sources(
     sim: Simulation, data: Dataset, samples: int = PROBE_SAMPLES, progress: Progress = silently
 ) -> list[LayerErrors]:

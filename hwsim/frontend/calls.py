@@ -30,6 +30,12 @@ def to_torch(array: Array) -> torch.Tensor:
     return torch.from_numpy(np.array(array, np.float32 if array.dtype.kind == "f" else None, order="C"))
 
 
+def beside(inputs: Any, result: torch.Tensor) -> torch.Tensor:
+    """On the device of the inputs, as a model's own result would be."""
+    devices = (x.device for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.device.type != "cpu")
+    return result.to(next(devices, result.device))
+
+
 def _prepared(leaf: Any) -> Any:
     if not is_tensor(leaf):
         return leaf

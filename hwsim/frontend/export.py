@@ -1,11 +1,8 @@
 """Capturing a model with torch.export."""
 
 import contextlib
-import io
-import logging
 import re
 import traceback
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +12,10 @@ from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
-from hwsim.errors import ModelError, first_line, ignoring_warnings
+from hwsim.errors import ModelError, first_line
 from hwsim.frontend.calls import Call
 from hwsim.frontend.decompositions import decompose
+from hwsim.frontend.isolation import muted
 from hwsim.graph.program import map_leaves
 
 _TRIAL_LENGTHS = 67
@@ -27,7 +25,7 @@ def export(model: torch.nn.Module, call: Call) -> ExportedProgram:
     """With a free batch size, and a free sequence length where the model allows."""
     # torch takes an axis of length 1 to be fixed.
     doubled = Call(*map_leaves(lambda x: torch.cat([x, x]) if _has_axes(x) and len(x) == 1 else x, tuple(call)))
-    with _quiet():
+    with muted():  # A failed export logs and prints whole graphs.
         for free_axes in (2, 1):
             with contextlib.suppress(Exception):  # The last attempt reports what is wrong.
                 program = _export(model, doubled if _batch_size(call) == 1 else call, free_axes)
@@ -88,18 +86,6 @@ def _has_hidden_conditions(program: ExportedProgram) -> bool:
         if any(condition.xreplace(lengths) == sympy.false for condition in conditions):
             return True
     return False
-
-
-@contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """A failed export logs and prints whole graphs."""
-    before = logging.root.manager.disable
-    logging.disable(logging.CRITICAL)
-    try:
-        with ignoring_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(before)
 
 
 def _explain(model: torch.nn.Module, call: Call, error: Exception) -> str:

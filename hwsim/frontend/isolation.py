@@ -1,11 +1,16 @@
 """Keeping a compilation apart from other threads, and from the modes that its caller has put torch in."""
 
+import logging
 import os
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, redirect_stderr
+from typing import Any
 
 import torch
+
+from hwsim.errors import ignoring_warnings
 
 _lock = threading.RLock()
 
@@ -22,12 +27,46 @@ def alone() -> Iterator[None]:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Alone, with new tensors on the CPU, and without autocast."""
+    """Alone, with new tensors on the CPU that can take gradients, and without autocast."""
     with alone(), ExitStack() as modes:
         if torch.get_default_device().type != "cpu":
             modes.enter_context(torch.device("cpu"))
         if torch.is_autocast_enabled("cpu"):
             modes.enter_context(torch.autocast("cpu", enabled=False))
+        if torch.is_inference_mode_enabled():
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.no_grad())
+        yield
+
+
+class _Mute:
+    """As a logging filter and as stderr, it drops what the thread that made it has to say."""
+
+    def __init__(self) -> None:
+        self._stream = sys.stderr
+        self.thread: int | None = threading.get_ident()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        return threading.get_ident() != self.thread
+
+    def write(self, text: str) -> int:
+        return len(text) if threading.get_ident() == self.thread else self._stream.write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
+@contextmanager
+def muted() -> Iterator[None]:
+    """Without this thread's warnings, log records and stderr. Other threads are still heard."""
+    with alone(), ignoring_warnings(), ExitStack() as undo:
+        mute: Any = _Mute()
+        undo.callback(setattr, mute, "thread", None)  # A handler that is made meanwhile keeps it as its stream.
+        undo.enter_context(redirect_stderr(mute))
+        for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+            for handler in getattr(logger, "handlers", ()):
+                handler.addFilter(mute)
+                undo.callback(handler.removeFilter, mute)
         yield
 
 

@@ -19,7 +19,7 @@ _CPU = torch.device("cpu")
 
 @contextmanager
 def prepared(model: nn.Module) -> Iterator[nn.Module]:
-    """The model in eval mode, or a copy if it is not in float32 on the CPU."""
+    """The model in eval mode, or a copy if it is not in float32 on the CPU, or was made in inference mode."""
     _refuse_unconverted(model)
     with in_eval_mode(in_float32(model) if any(map(_must_move, _tensors(model))) else model) as module:
         yield module
@@ -58,11 +58,11 @@ def _tensors(model: nn.Module) -> Iterator[Tensor]:
 
 
 def _must_move(x: Tensor) -> bool:
-    return x.device != _CPU or (x.is_floating_point() and x.dtype != torch.float32)
+    return x.device != _CPU or x.is_inference() or (x.is_floating_point() and x.dtype != torch.float32)
 
 
 def _moved(x: Tensor) -> Tensor:
-    moved = x.detach().to(_CPU, torch.float32 if x.is_floating_point() else x.dtype)
+    moved = x.detach().to(_CPU, torch.float32 if x.is_floating_point() else x.dtype, copy=True)
     return nn.Parameter(moved, x.requires_grad) if isinstance(x, nn.Parameter) else moved
 
 

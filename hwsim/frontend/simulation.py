@@ -14,7 +14,7 @@ from hwsim.engine.output import checked_first_sample
 from hwsim.engine.real_plan import slow_path_warning
 from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError, warn
 from hwsim.files import StrPath
-from hwsim.frontend.calls import Call, as_keywords, flatten_call, to_torch
+from hwsim.frontend.calls import Call, as_keywords, beside, flatten_call, to_torch
 from hwsim.frontend.generation import KVCache, Sampler, check_fits, checked_ids, continued
 from hwsim.frontend.windows import without_padding_mask
 from hwsim.graph.cache import has_cache, with_empty_cache
@@ -54,7 +54,7 @@ class Simulation(torch.nn.Module):
         outputs = self._executor.run(self._inputs(args, kwargs), first_sample, self.tally)
         if has_cache(self.program):
             outputs = outputs[:1]
-        leaves = [to_torch(x) if isinstance(x, np.ndarray) else x for x in outputs]
+        leaves = [beside((args, kwargs), to_torch(x)) if isinstance(x, np.ndarray) else x for x in outputs]
         if self.twin is not None:
             return pytree.tree_unflatten(leaves, self.twin.network.output_spec)
         return map_leaves(leaves.__getitem__, self.program.structure)
@@ -78,7 +78,7 @@ class Simulation(torch.nn.Module):
         number = (checked_first_sample(first_sample) + past * _SAMPLES_A_POSITION) % _SAMPLES_A_POSITION**2
         logits, *tensors = self._executor.run([tokens, np.array(logits_to_keep), *held], number, self.tally)
         bits = (past + length) * bits_a_token
-        return to_torch(logits[:, -logits_to_keep:]), KVCache(past + length, tuple(tensors), bits)
+        return beside(ids, to_torch(logits[:, -logits_to_keep:])), KVCache(past + length, tuple(tensors), bits)
 
     def generate(
         self,
@@ -116,7 +116,7 @@ class Simulation(torch.nn.Module):
             return sampler.choose(self.chip.backend, logits, first_sample + row, position)
 
         ends = facts.get("eos", []) if eos_token_id is None else np.atleast_1d(eos_token_id).tolist()
-        return to_torch(continued(tokens, max_new_tokens, next_logits, choose, ends, until))
+        return beside(ids, to_torch(continued(tokens, max_new_tokens, next_logits, choose, ends, until)))
 
     def logits(self, ids: Any, *, first_sample: int = 0) -> torch.Tensor:
         """A language model's, of shape (samples, tokens, vocabulary), however it was compiled or loaded."""
@@ -127,7 +127,7 @@ class Simulation(torch.nn.Module):
         logits = self._executor.run(self._inputs((), given), first_sample, self.tally)[0]
         if np.shape(logits)[:-1] != tokens.shape:
             raise ModelError(f"the model is no language model: it gives {np.shape(logits)}, not logits for each token")
-        return to_torch(logits)
+        return beside(ids, to_torch(logits))
 
     def trace(
         self, *args: Any, layers: str | Iterable[str] | None = None, first_sample: int = 0, **kwargs: Any

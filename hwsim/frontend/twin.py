@@ -12,6 +12,7 @@ from torch.fx import Node
 from hwsim.arith.arrays import Array
 from hwsim.formats import QTensor
 from hwsim.frontend.builder import chain
+from hwsim.frontend.isolation import isolated
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import clamp_bounds
 from hwsim.graph.batches import checked_inputs, split
@@ -23,6 +24,7 @@ class FloatTwin:
     network: Network
     origins: dict[str, Node]
 
+    @isolated()
     def sqnr_db(self, executor: Executor, inputs: Sequence[Array]) -> dict[str, float | None]:
         """10·log10(Σ float² / Σ (simulated − float)²) of each layer's outputs; None where a sum is 0."""
         layers = set(self.origins.values())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from hwsim.arith.arrays import Array, locate
+from hwsim.arith.arrays import Array, as_numbers, locate
 from hwsim.arith.modes import Choice
 from hwsim.engine.sparse import SlotOrder
 from hwsim.errors import FormatError, ModelError, SpecError
@@ -77,7 +77,7 @@ def weight_mask(
 def magnitudes(weight: torch.Tensor) -> Array:
     if weight.ndim < 2 or not weight.numel():
         raise ModelError(f"a weight to prune has two axes or more, none empty, not the shape {tuple(weight.shape)}")
-    values = weight.detach().cpu().to(torch.promote_types(weight.dtype, torch.float32)).numpy()
+    values = as_numbers(weight, "the weight")
     if (bad := ~np.isfinite(values)).any():
         raise ModelError(f"{locate(bad, values, 'weight')}, which has no magnitude to prune by")
     return np.asarray(np.abs(values))

@@ -90,6 +90,8 @@ def _least_error_scale(slot: WeightSlot, weights: Tensor) -> Array:
     scales, errors = np.stack([slot.usable(start.scale * shrink) for shrink in _SHRINKS]), []
     for scale in scales:
         squares = _rounded(slot, weights, scale, Rounding.NEAREST_EVEN).sub_(weights).square_()
-        sums = torch.zeros(scale.size).index_add_(0, places.flatten(), squares.sum_to_size(places.shape).flatten())
+        sums = squares.new_zeros(scale.size).index_add_(
+            0, places.flatten(), squares.sum_to_size(places.shape).flatten()
+        )
         errors.append(sums.numpy().reshape(scale.shape))
     return np.asarray(np.take_along_axis(scales, np.argmin(errors, axis=0, keepdims=True), 0)[0])

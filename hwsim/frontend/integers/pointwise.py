@@ -44,8 +44,8 @@ class Pointwise:
 
     def named(self) -> tuple[str, float] | None:
         """The well-known function of which it is a multiple, and the factor."""
-        far = torch.logspace(1, 5, 64)
-        x = torch.cat([torch.linspace(-10, 10, 1024), far, -far, torch.tensor([2.0])])
+        far = torch.logspace(1, 5, 64, dtype=torch.float32)
+        x = torch.cat([torch.linspace(-10, 10, 1024, dtype=far.dtype), far, -far, far.new_tensor([2.0])])
         own = self(x)
         for name, function in _NAMED.items():
             factor = float(f"{float(own[-1] / function(x[-1])):.5g}")

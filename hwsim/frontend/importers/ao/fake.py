@@ -110,9 +110,9 @@ def _from_running_range(quantizer: Any) -> tuple[Tensor, Tensor]:
     """The fused kernel works its scale out at each call, so the stored one may be stale."""
     observer = quantizer.activation_post_process
     least, most = (x.cpu().float().clone() for x in (observer.min_val, observer.max_val))
-    scales, zero_points = torch.ones(least.numel()), torch.zeros(least.numel(), dtype=torch.int32)
+    scales, zero_points = least.new_ones(least.numel()), torch.zeros(least.numel(), dtype=torch.int32)
     observes, quantizes = torch.tensor([0]), torch.tensor([1])
     settings = (0.0, observer.quant_min, observer.quant_max, 0, quantizer.is_per_channel, quantizer.is_symmetric_quant)
-    zeros = torch.zeros(least.numel(), 1)
+    zeros = least.new_zeros(least.numel(), 1)
     torch.fused_moving_avg_obs_fake_quant(zeros, observes, quantizes, least, most, scales, zero_points, *settings)
     return scales, zero_points
