@@ -1,10 +1,10 @@
 """The `hwsim` command. Commands import the simulator when they run, so that --help is quick."""
 
 import os
-import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Annotated, NoReturn
 
 import typer
@@ -19,6 +19,7 @@ from hwsim.cli.identify import identify
 from hwsim.cli.presets import presets
 from hwsim.cli.run import run
 from hwsim.cli.size import size
+from hwsim.cli.stopping import stopping_on_signals
 from hwsim.cli.sweep import sweep
 from hwsim.cli.terminal import BAD_INPUT, Plugins, tell
 from hwsim.cli.trace import trace
@@ -42,6 +43,7 @@ def hwsim(
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    """A program that gives its own `arguments` keeps its own handling of signals."""
     caught: dict[str, bool] = {}
 
     def keep(message: Warning | str, category: type[Warning], *where: object, **more: object) -> None:
@@ -51,10 +53,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             if is_urgent:
                 tell(f"warning: {message}")
 
-    if arguments is None:  # A scheduler's SIGTERM then unwinds as Ctrl-C does, and leaves nothing half-written.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        with warnings.catch_warnings():
+        with stopping_on_signals() if arguments is None else nullcontext(), warnings.catch_warnings():
             warnings.showwarning = keep
             status = app(arguments, prog_name="hwsim", standalone_mode=False)
             sys.stdout.flush()
