@@ -46,7 +46,8 @@ Methods = Annotated[
     typer.Option(
         "--method",
         metavar="NAME[:KEY=VALUE,...]",
-        help="smoothquant, gptq, adaround, qdrop or a plug-in's own. Repeatable; they apply in order.",
+        help="smoothquant, gptq, adaround, qdrop, bias_correction, prune, accumulator_aware or a plug-in's own. "
+        "Repeatable; they apply in order.",
     ),
 ]
 ImageSize = Annotated[

@@ -70,7 +70,8 @@ Plugins = Annotated[
         "--plugin",
         metavar="FILE",
         callback=_load_plugins,
-        help="Run a Python file that defines formats, or read those of a YAML file. Repeatable.",
+        help="Run a Python file that defines formats, multipliers, devices, quantizers or methods, "
+        "or read the formats of a YAML file. Repeatable.",
     ),
 ]
 
