@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from hwsim.arith.arrays import as_numbers
 from hwsim.errors import DataError
 
 Labels = NDArray[np.int64]
@@ -36,7 +37,8 @@ class Dataset:
 
     @classmethod
     def from_arrays(cls, inputs: NDArray[Any], labels: Labels | None = None) -> Self:
-        """Samples that are already in memory."""
+        """Samples that are already in memory, in arrays or tensors."""
+        inputs, labels = _as_array(inputs, "inputs"), None if labels is None else _as_array(labels, "labels")
         if labels is not None and len(labels) != len(inputs):
             raise DataError(f"there are {len(labels)} labels for {len(inputs)} samples")
 
@@ -81,6 +83,10 @@ class Dataset:
         """Each of these samples as a batch of one, with its number, in ascending order."""
         wanted, batches = set(numbers), self.take(max(numbers) + 1).batches(1)
         return ((number, inputs) for number, (inputs, _) in enumerate(batches) if number in wanted)
+
+
+def _as_array(given: Any, what: str) -> NDArray[Any]:
+    return given if isinstance(given, np.ndarray) else as_numbers(given, what)
 
 
 def check_limit(limit: int | None) -> None:

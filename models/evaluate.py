@@ -17,6 +17,7 @@ from hwsim.errors import DataError, ModelError
 from hwsim.frontend.calls import Call, as_keywords, flatten_call, to_torch
 from hwsim.frontend.importers.ao import from_torch_ao
 from hwsim.frontend.importers.ao.fake import is_fake_quantizer
+from hwsim.frontend.isolation import alone
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.report import Report
@@ -87,7 +88,7 @@ def logits_of(output: Any) -> Array:
             output = output[0]
         else:
             raise ModelError(f"the model returns {type(output).__name__}, with no tensor of logits in it")
-    return (output.dequantize() if output.is_quantized else output).detach().float().numpy()
+    return (output.dequantize() if output.is_quantized else output).detach().float().cpu().numpy()
 
 
 def classes_of(logits: Array, count: int, labels: Array | None) -> Array | None:
@@ -107,6 +108,7 @@ def scorable(model: torch.nn.Module) -> torch.nn.Module:
     return from_torch_ao(model) if any(map(is_fake_quantizer, model.modules())) else model
 
 
+@alone()
 def _run_float(model: torch.nn.Module, sim: Simulation, inputs: Inputs) -> Array:
     """In the batches that the program takes, since an exported model may take only one size."""
     weights = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
@@ -114,7 +116,7 @@ def _run_float(model: torch.nn.Module, sim: Simulation, inputs: Inputs) -> Array
     arrays = flatten_call(sim.program, Call((), as_keywords(sim.program, inputs)))
     specs = sim.program.inputs[: len(arrays)]
     for count, batch in split(specs, checked_inputs(specs, arrays), None):
-        tensors = [x.to(weights.dtype) if x.is_floating_point() else x for x in map(to_torch, batch)]
+        tensors = [x.to(weights if x.is_floating_point() else weights.device) for x in map(to_torch, batch)]
         named = {spec.name: x for spec, x in zip(specs, tensors, strict=True)}
         with torch.no_grad():
             logits = logits_of(model(**named) if isinstance(inputs, dict) else model(*tensors))

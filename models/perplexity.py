@@ -13,6 +13,7 @@ from torch import Tensor
 from hwsim.errors import DataError
 from hwsim.frontend.calls import to_torch
 from hwsim.frontend.generation import checked_ids
+from hwsim.frontend.isolation import alone
 from hwsim.frontend.modules import in_eval_mode
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.cache import has_cache
@@ -98,9 +99,9 @@ def _finite(x: float) -> float | None:
 
 
 def _float_logits(model: torch.nn.Module, ids: torch.Tensor) -> torch.Tensor:
-    with in_eval_mode(model):
-        logits: torch.Tensor = model(ids, use_cache=False).logits
-    return logits
+    with alone(), in_eval_mode(model):
+        logits: torch.Tensor = model(ids.to(next(model.parameters()).device), use_cache=False).logits
+    return logits.cpu()
 
 
 def _ids(windows: Dataset) -> Iterator[Tensor]:
