@@ -26,7 +26,12 @@ EVENTS = {
 """Each with the count that it prices."""
 MAX_BYTES = 64_000
 _JOULES = {"aj": 1e-18, "fj": 1e-15, "pj": 1e-12, "nj": 1e-9, "uj": 1e-6, "μj": 1e-6, "mj": 1e-3, "j": 1.0}
+_UNITS = "aJ, fJ, pJ, nJ, uJ, mJ and J"
 _UNIT = re.compile(r"(?<![^\W_])[afpnuμm]?j(?![^\W_])")
+# As in "pico J" and "1e-12 J", whose unit is not the joule.
+_FACTOR = re.compile(
+    r"(?<![^\W_])([afpnuμm]|atto|femto|pico|nano|micro|milli|[x×] ?\d+|\d*e[-−]\d+|10[\^*⁻-]\S+)[ _-]*$"
+)
 _AMOUNT = re.compile(r"\+?([\d.,]++)(e[-+]?\d++)?\s*(\w*)")
 _Row = tuple[int, list[str]]
 
@@ -110,9 +115,9 @@ def _under_header(header_line: int, names: list[str], rows: list[_Row]) -> Itera
     costs = [i for i, name in enumerate(names) if name.startswith(("energy", "cost")) or _UNIT.fullmatch(name)]
     if len(costs) != 1:
         raise DataError(f"line {header_line}: the header needs one column called energy, and has {len(costs)}")
-    stated = _UNIT.search(names[costs[0]])
-    if not stated and re.search(r"[(\[]", names[costs[0]]):
-        raise DataError(f"line {header_line}: the unit in '{names[costs[0]]}' is none of aJ, fJ, pJ, nJ, uJ, mJ and J")
+    stated = _UNIT.search(heading := names[costs[0]])
+    if _FACTOR.search(heading[: stated.start()][-40:]) if stated else re.search(r"[(\[]", heading):
+        raise DataError(f"line {header_line}: the unit in '{heading}' is none of {_UNITS}")
     for line, cells in rows:
         if [cell.casefold() for cell in cells] == names:
             continue
@@ -120,7 +125,7 @@ def _under_header(header_line: int, names: list[str], rows: list[_Row]) -> Itera
             raise DataError(f"line {line} has more cells than the header; write decimals with a point")
         named = dict(zip(names, cells, strict=False))
         unit = named.get("unit") or (stated[0] if stated else "")
-        yield line, [named.get("event", ""), named.get(names[costs[0]], ""), unit]
+        yield line, [named.get("event", ""), named.get(heading, ""), unit]
 
 
 def _table(rows: list[_Row]) -> EnergyTable:
@@ -154,7 +159,7 @@ def _amount(cost: str, default_unit: str) -> tuple[float, bool]:
         raise DataError(f"the comma in '{cost}' may mark decimals or thousands; write a point, or no separator")
     unit = found[3] or default_unit.strip().casefold()
     if unit and unit not in _JOULES:
-        raise DataError(f"the unit '{unit}' is none of aJ, fJ, pJ, nJ, uJ, mJ and J")
+        raise DataError(f"the unit '{unit}' is none of {_UNITS}")
     amount = float(found[1].replace(",", ".") + (found[2] or "")) * _JOULES.get(unit, 1.0)
     if not math.isfinite(amount):
         raise DataError(f"the cost '{cost}' is too large")
