@@ -16,6 +16,7 @@ from hwsim.formats.catalogue import FAMILIES
 from hwsim.formats.codebooks import is_derived, tabulated
 from hwsim.formats.completeness import check_complete
 from hwsim.formats.registry import Scope, check_name_is_free, get_format, is_built_in, key_of
+from hwsim.spelling import as_whole, plain_key
 
 MAX_DEFINITIONS = 64
 _SWITCHES = ("signed", "subnormals", "zero", "narrow", "redundant")
@@ -46,7 +47,7 @@ def _defined(name: str, entry: object, scope: Scope) -> Format:
         entry = {"values": entry}
     if not isinstance(entry, Mapping):
         raise FormatError("a definition is a list of values, or a `family` with its parameters")
-    given = {str(key).strip().lower().replace("-", "_"): value for key, value in entry.items()}
+    given = {plain_key(key): value for key, value in entry.items()}
     if len(given) < len(entry):
         raise FormatError("a parameter is set twice")
     implied = "codebook" if "values" in given else "block" if "element" in given else None
@@ -85,7 +86,7 @@ def _argument(key: str, value: Any, scope: Scope) -> Any:
     if key in ("specials", "rule"):
         return value
     try:
-        return int(text)
+        return int(as_whole(text))
     except ValueError:
         raise FormatError(f"{key} must be a whole number, not '{value}'") from None
 

@@ -1,5 +1,8 @@
+from decimal import Decimal
+
 import pydantic
 import pytest
+import yaml
 
 import hwsim
 from hwsim.spec import load_spec, preset_names, preset_text
@@ -49,6 +52,38 @@ def test_a_spec_is_frozen():
 )
 def test_files_as_people_save_them(content, tmp_path):
     assert read(tmp_path, content) == read(tmp_path, CLEAN)
+
+
+def shouted(value):
+    """Names in capitals, and numbers with an exponent, as in 1.6E+1."""
+    if isinstance(value, dict):
+        return "{" + ",\r\n".join(f"{key.upper().replace('_', '-')}: {shouted(x)}" for key, x in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(shouted, value))}]"
+    return f"{Decimal(str(value)):E}" if type(value) in (int, float) else f"{value}".upper()
+
+
+@pytest.mark.parametrize("name", ["int8-only", "tflite", "h100-fp8", "xnor-sram", "pcm"])
+def test_every_key_takes_capitals_and_exponents(name, tmp_path):
+    settings = load_spec(name).to_dict()
+    settings = {key: x for key, x in settings.items() if key not in ("name", "description", "evidence")}
+    clean = read(tmp_path, yaml.dump(settings))
+    assert read(tmp_path, shouted(settings).encode("utf-8-sig")) == clean
+
+
+def test_so_do_formats_and_layer_rules(tmp_path):
+    small = {"family": "float", "exponent_bits": 3, "mantissa_bits": 2, "specials": "fn", "signed": True}
+    settings = {
+        "base": "mxfp8",
+        "formats": {"small": small, "block": {"element": "small", "block_size": 32, "rule": "ceil"}},
+        "layers": {"kind:linear": {"weights.format": "block"}},
+    }
+    clean, found = (
+        read(tmp_path, text).for_layer("fc", "linear").weights.number_format
+        for text in (yaml.dump(settings, sort_keys=False), shouted(settings))
+    )
+    assert (found, found.name) == (clean, "BLOCK")
+    assert read(tmp_path, "base: PCM\ncells.mismatch: 1e-3\n").cells.mismatch == 0.001
 
 
 def test_a_file_builds_on_a_preset_but_not_on_its_evidence(tmp_path):
@@ -128,6 +163,7 @@ BOMB = "name: &a0 [x, x]\n" + "".join(f"k{i}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" fo
         ("seed: 1\nseed: 2\n", "line 2: 'seed' is set twice"),
         ("array: {rows: 8}\narray.rows: 4\n", "array.rows is set twice"),
         ("layers:\n  *.fc: {seed: 1}\n", "in quotes"),
+        ("base:\n", "base is empty"),
         ("base: int9\n", "did you mean 'int8'"),
         ("seed: !!python/object/apply:os.getpid []\n", "line 1"),
         ("array: " + "[" * 5000, "nested more than"),

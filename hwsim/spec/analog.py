@@ -7,8 +7,9 @@ from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainVali
 
 from hwsim.arith.modes import Choice
 from hwsim.spec.arrays import NumberOrArray, array_of
-from hwsim.spec.base import Count, Named, Section, Whole, as_whole, between
+from hwsim.spec.base import Count, Named, Section, Whole, between
 from hwsim.spec.devices import known_device
+from hwsim.spelling import as_whole
 
 IDEAL: Literal["ideal"] = "ideal"
 MAX_ADC_BITS = 22

@@ -1,15 +1,13 @@
 """What all sections of a spec share."""
 
-import re
-from decimal import Decimal
 from typing import Annotated, Any, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, GetPydanticSchema, model_validator
 
 from hwsim.arith.modes import Choice, Rounding
+from hwsim.spelling import as_whole
 
 MAX_COUNT = 1 << 24
-_REAL = re.compile(r"[+-]?[0-9]{1,20}(\.[0-9]{0,20})?(e[+-]?[0-9]{1,2})?", re.IGNORECASE)
 C = TypeVar("C", bound=Choice)
 
 
@@ -23,14 +21,6 @@ class Section(BaseModel):
             if isinstance(value, bool) and key in cls.model_fields and cls.model_fields[key].annotation is not bool:
                 raise ValueError(f"{key} cannot be {str(value).lower()}")
         return given
-
-
-def as_whole(given: Any) -> Any:
-    """An int for a whole number however it is written, such as 16.0 or 1e3. Anything else stays as it is."""
-    if isinstance(given, str | float) and _REAL.fullmatch(text := str(given).strip()):
-        numerator, denominator = Decimal(text).as_integer_ratio()
-        return numerator if denominator == 1 else given
-    return given
 
 
 def between(low: int, high: int) -> AfterValidator:

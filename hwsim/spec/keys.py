@@ -8,6 +8,7 @@ from hwsim.errors import SpecError, suggest
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.base import Section
 from hwsim.spec.sections import Datapath
+from hwsim.spelling import plain_key
 
 DOCUMENT_KEYS = ("version", "name", "description", "evidence")
 Settings = dict[str, Any]
@@ -21,11 +22,6 @@ def datapath_keys() -> tuple[str, ...]:
         is_section = isinstance(section, type) and issubclass(section, Section)
         keys += [f"{name}.{key}" for key in section.model_fields] if is_section else [name]  # type: ignore[union-attr]
     return tuple(keys)
-
-
-def plain_key(key: object) -> str:
-    """Keys take any letter case, and - for _."""
-    return str(key).strip().lower().replace("-", "_")
 
 
 def as_typed(value: object) -> str:

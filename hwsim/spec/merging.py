@@ -3,10 +3,10 @@
 from hwsim.errors import SpecError
 from hwsim.formats.registry import key_of
 from hwsim.spec import analog
-from hwsim.spec.base import as_whole
 from hwsim.spec.formats import EXACT_NAMES
 from hwsim.spec.keys import Settings
 from hwsim.spec.sections import EXACT, Datapath
+from hwsim.spelling import as_whole
 
 
 def merged(before: Settings, given: Settings) -> Settings:

@@ -14,14 +14,15 @@ from hwsim.formats.multipliers import Multiplier, knows_formats
 from hwsim.formats.registry import key_of
 from hwsim.spec import analog, stages
 from hwsim.spec.arrays import spelled_out
-from hwsim.spec.base import Section, Whole, as_whole
+from hwsim.spec.base import Section, Whole
 from hwsim.spec.formats import BoundName, FormatName, MultiplierName, Scope, with_used
-from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest, overlaid, plain_key
+from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest, overlaid
 from hwsim.spec.merging import check_all_count, merged
 from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, apply_layer_changes
 from hwsim.spec.sections import EXACT, Dataflow, Datapath
 from hwsim.spec.slicing import Slicing, slicing_of
+from hwsim.spelling import as_whole, plain_key
 
 VERSION = 1
 _BESIDE_THE_KEYS = {"layers", "formats", "multipliers"}

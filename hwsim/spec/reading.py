@@ -14,9 +14,10 @@ from hwsim.errors import SpecError, suggest
 from hwsim.files import StrPath, read_text, replacing
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.arrays import FILE_NAME, array_of, is_packed
-from hwsim.spec.keys import datapath_keys, plain_key
+from hwsim.spec.keys import datapath_keys
 from hwsim.spec.model import Spec
 from hwsim.spec.yaml_text import Loader, as_yaml, parsing
+from hwsim.spelling import plain_key
 
 MAX_BYTES = 256_000
 _PRESETS = Path(__file__).parent / "presets"
@@ -86,6 +87,8 @@ def _from_document(document: Mapping[str, Any], default_name: str) -> Spec:
     # A heading with nothing under it changes nothing.
     settings = {key: value for key, value in document.items() if value is not None or plain_key(key) not in sections}
     keys = {plain_key(key): key for key in settings}
+    if "base" in keys and settings[keys["base"]] is None:
+        raise SpecError("base is empty; name a preset, such as int8")
     base = _preset(str(settings.pop(keys["base"]))) if "base" in keys else Spec()
     return base.updated({"name": default_name}).updated(settings)
 

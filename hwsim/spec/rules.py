@@ -5,8 +5,10 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from hwsim.errors import SpecError, UnknownNameError, suggest
-from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid, plain_key
+from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid
+from hwsim.spelling import plain_key
 
+MAX_RULES = 4096
 _KINDS = ("kind:conv", "kind:linear", "kind:matmul")
 
 
@@ -57,6 +59,8 @@ def apply_layer_changes(rules: Iterable[LayerRule], changes: Mapping[Any, Any]) 
             old = {}
         else:
             _add(new, value)
+    if len(old | new) > MAX_RULES:
+        raise SpecError(f"layers has {len(old | new):,} rules, past the limit of {MAX_RULES:,}; use * in patterns")
     return own, {pattern: overlaid(old.get(pattern, {}), new.get(pattern, {})) for pattern in old | new}
 
 
