@@ -19,7 +19,9 @@ Section = Literal["point", "float"]
 
 def _sealed(section: Section, key: str, record: object) -> Record:
     content = {"key": key, section: record}
-    return content | {"sha256": hashlib.sha256(json.dumps(content).encode()).hexdigest()}
+    # Of the values as they are read back, so that a tool may lay the file out anew.
+    text = json.dumps(json.loads(json.dumps(content)), sort_keys=True)
+    return content | {"sha256": hashlib.sha256(text.encode()).hexdigest()}
 
 
 class Store:
