@@ -11,6 +11,7 @@ from hwsim.errors import DataError, FileError, warn
 from hwsim.files import read_text
 
 MAX_BYTES = 256 << 20
+MAX_COLUMNS = 1 << 14
 MAX_TITLE_ROWS = 50
 _QUOTED_CELL = re.compile(r'(?<![^\t\n]) *"((?:[^"\t]|"")*+)" *(?![^\t\n])')
 
@@ -47,6 +48,8 @@ def split_rows(path: Path, text: str, delimiter: str, quoted: bool, strict: bool
             cells = [cell.strip() for cell in row]
             while cells and not cells[-1]:
                 cells.pop()
+            if len(cells) > MAX_COLUMNS:
+                raise DataError(f"{path}, line {line}: {len(cells):,} columns are past the limit of {MAX_COLUMNS:,}")
             if cells:
                 yield Row(line, cells)
             line = reader.line_num + 1

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 from hwsim.errors import DataError, first_line, ignoring_warnings
 
@@ -12,6 +12,8 @@ MAX_PIXELS = 178_956_970
 """Pillow's own limit, which any code in the process can lift."""
 # Pillow goes by content, not by suffix, and hands some formats (EPS) to other programs.
 _DECODERS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP")
+# Twice what Huffman coding reaches, at one bit for a block of 8×8.
+_JPEG_PIXELS_A_BYTE = 1024
 
 
 def read_image(path: Path) -> Image.Image:
@@ -19,8 +21,7 @@ def read_image(path: Path) -> Image.Image:
     try:
         with ignoring_warnings():
             with Image.open(path, formats=_DECODERS) as image:
-                if image.width * image.height > MAX_PIXELS:
-                    raise ValueError(f"{image.width}×{image.height} is past the limit of {MAX_PIXELS:,} pixels")
+                _check_size(image, path.stat().st_size)
                 image.verify()  # Decoding alone skips the checksums of a PNG's pixels.
             with Image.open(path, formats=_DECODERS) as image:
                 image.load()
@@ -30,6 +31,19 @@ def read_image(path: Path) -> Image.Image:
     except Exception as error:  # Decoders raise anything from SyntaxError to struct.error.
         reason = getattr(error, "strerror", None) or first_line(error)
         raise DataError(f"cannot read the image {path}: {reason}") from error
+
+
+def _check_size(image: ImageFile.ImageFile, file_bytes: int) -> None:
+    """The decoders of JPEG and TIFF would fill in the pixels that a header claims and the file lacks."""
+    pixels = held = image.width * image.height
+    if pixels > MAX_PIXELS:
+        raise ValueError(f"{image.width}×{image.height} is past the limit of {MAX_PIXELS:,} pixels")
+    if image.format == "JPEG":
+        held = file_bytes * _JPEG_PIXELS_A_BYTE
+    elif image.format == "TIFF":
+        held = sum((box[2] - box[0]) * (box[3] - box[1]) for _, box, *_ in image.tile if box)
+    if pixels > held:
+        raise ValueError(f"its header claims {image.width}×{image.height} pixels, but it holds fewer")
 
 
 def as_displayed(image: Image.Image, channels: int) -> Image.Image:

@@ -1,7 +1,6 @@
 """Tables of text, as benchmarks publish them and as people and spreadsheets save them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
@@ -17,8 +16,14 @@ _DELIMITERS = "\t,;|"
 
 def table_rows(path: Path, text: str, class_names: Sequence[str] | None) -> Iterator[TextRow]:
     lookup = ClassLookup(class_names)
-    tops = {mark: _top(path, text, mark) for mark in _DELIMITERS}
-    delimiter, header, columns = _by_header(path, tops) or _by_content(path, tops, lookup)
+    tops, faults = _tops(path, text)
+    if not (found := _by_header(path, tops) or _by_content(path, tops, lookup)):
+        line = next((rows[0].line for rows in tops.values() if rows), 1)
+        raise faults.get(_usual_delimiter(path)) or DataError(
+            f"{path}, line {line}: cannot tell which columns hold the text and its class; head them 'sentence' "
+            "(or 'sentence1' and 'sentence2') and 'label', or save text without labels as .txt"
+        )
+    delimiter, header, columns = found
     rows = split_rows(path, text, delimiter, delimiter != "\t" or is_quoted(path, text))
     names = [] if header is None else headings(header.cells)
     width = len(names) or max(*columns.texts, columns.label or 0) + 1
@@ -36,13 +41,21 @@ def table_rows(path: Path, text: str, class_names: Sequence[str] | None) -> Iter
         yield TextRow(line, tuple(cells[column] for column in columns.texts), label, columns.holds_indices)
 
 
-def _top(path: Path, text: str, delimiter: str) -> list[Row]:
-    """The first rows, read leniently, since the delimiter may be the wrong one."""
-    rows: list[Row] = []
-    with suppress(DataError):
-        for row in islice(split_rows(path, text, delimiter, delimiter != "\t", strict=False), MAX_TITLE_ROWS):
-            rows.append(row)
-    return rows
+def _usual_delimiter(path: Path) -> str:
+    return "," if path.suffix.lower() == ".csv" else "\t"
+
+
+def _tops(path: Path, text: str) -> tuple[dict[str, list[Row]], dict[str, DataError]]:
+    """The first rows under each delimiter, and what cut them short. Most delimiters are the wrong one."""
+    tops: dict[str, list[Row]] = {delimiter: [] for delimiter in _DELIMITERS}
+    faults = {}
+    for delimiter, rows in tops.items():
+        try:
+            for row in islice(split_rows(path, text, delimiter, delimiter != "\t", strict=False), MAX_TITLE_ROWS):
+                rows.append(row)
+        except DataError as error:
+            faults[delimiter] = error
+    return tops, faults
 
 
 def _by_header(path: Path, tops: dict[str, list[Row]]) -> tuple[str, Row, Columns] | None:
@@ -57,15 +70,14 @@ def _by_header(path: Path, tops: dict[str, list[Row]]) -> tuple[str, Row, Column
                 break
     if not found:
         return None
-    own = "," if path.suffix.lower() == ".csv" else "\t"
-    delimiter, header, columns = max(found, key=lambda one: (len(one[1].cells), one[0] == own))
+    delimiter, header, columns = max(found, key=lambda one: (len(one[1].cells), one[0] == _usual_delimiter(path)))
     others = [cell for i, cell in enumerate(header.cells) if i not in columns.texts and cell]
     if columns.label is None and (others := [cell for cell in others if cell.lower() not in ("id", "idx", "index")]):
         warn(f"{path}, line {header.line}: no column is headed 'label', so {others[0][:60]!r} is not used")
     return delimiter, header, columns
 
 
-def _by_content(path: Path, tops: dict[str, list[Row]], lookup: ClassLookup) -> tuple[str, Row | None, Columns]:
+def _by_content(path: Path, tops: dict[str, list[Row]], lookup: ClassLookup) -> tuple[str, Row | None, Columns] | None:
     for delimiter, rows in tops.items():
         if any(cell.lower().endswith(IMAGE_SUFFIXES) and " " not in cell for row in rows[:2] for cell in row.cells):
             raise DataError(f"{path} lists images, but the model takes text")
@@ -79,11 +91,7 @@ def _by_content(path: Path, tops: dict[str, list[Row]], lookup: ClassLookup) -> 
             return delimiter, None, columns
         warn(f"{path}, line {first.line}: {label[:60]!r} is no class, so this line is taken as the header")
         return delimiter, first, columns
-    line = next((rows[0].line for rows in tops.values() if rows), 1)
-    raise DataError(
-        f"{path}, line {line}: cannot tell which columns hold the text and its class; head them 'sentence' "
-        "(or 'sentence1' and 'sentence2') and 'label', or save text without labels as .txt"
-    )
+    return None
 
 
 def _refuse_row_numbers(path: Path, labels: Sequence[str]) -> None:

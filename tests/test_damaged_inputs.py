@@ -8,7 +8,7 @@ import json
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -17,13 +17,16 @@ import pytest
 import safetensors.torch
 import tokenizers
 import torch
+import transformers
 import yaml
+from google.protobuf import json_format
 from hypothesis import given, settings
 from PIL import Image
 from safetensors import safe_open
 from torch import nn
 
 import hwsim
+import hwsim.compress
 from hwsim.explore.energy import read_energy
 from hwsim.explore.store import Store
 from hwsim.explore.sweep.fingerprint import fingerprint
@@ -73,6 +76,14 @@ adc:
   values: [-30, -10, 10, 30]
 """
 ENERGY = {"unit": "pJ", "mac": 0.25, "cycle": "3 fJ", "adc_conversion": 1e-3}
+PROCESSOR = {
+    "image_processor_type": "ViTImageProcessor",
+    "size": {"height": 4, "width": 4},
+    "resample": 2,
+    "do_normalize": True,
+    "image_mean": [0.5, 0.5, 0.5],
+    "rescale_factor": 0.25,
+}
 
 
 @dataclass
@@ -252,6 +263,36 @@ def sample_graph():
         return json.loads(file.metadata()["graph"])
 
 
+def onnx_document(folder, document):
+    try:
+        model = json_format.ParseDict(document, onnx.ModelProto())
+    except (json_format.ParseError, TypeError):  # No file could hold it.
+        return None
+    (path := folder / "model.onnx").write_bytes(model.SerializeToString())
+    return load_model(str(path))
+
+
+@cache
+def tiny_vit():
+    sizes = {"hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1, "intermediate_size": 4}
+    return transformers.ViTForImageClassification(transformers.ViTConfig(image_size=4, patch_size=2, **sizes))
+
+
+def model_folder(name):
+    def read(folder, document):
+        if not (folder / name).exists():
+            tiny_vit().save_pretrained(folder)
+        (folder / name).write_text(json.dumps(document))
+        return load_model(str(folder))
+
+    return read
+
+
+@cache
+def trainable():
+    return hwsim.compress.prepare(nn.Sequential(nn.Linear(16, 2)), "int8", [torch.from_numpy(X)])
+
+
 SPEC_FILE = through("chip.yaml", partial(yaml.dump, sort_keys=False), spec_that_survives_saving)
 DOCUMENTS = {
     "digital spec": (lambda: yaml.safe_load(DIGITAL), SPEC_FILE),
@@ -262,6 +303,10 @@ DOCUMENTS = {
     "program": (sample_graph, program_with_a_fitting_checksum),
     "record": (lambda: {"text": "good", "label": 1}, through("texts.jsonl", json.dumps, read_rows)),
     "preprocessing": (PREPROCESS.to_dict, lambda _, given: Preprocess.from_dict(given)(Image.fromarray(PIXELS))),
+    "onnx": (lambda: json_format.MessageToDict(onnx.load_from_string(onnx_model())), onnx_document),
+    "model config": (lambda: json.loads(tiny_vit().config.to_json_string()), model_folder("config.json")),
+    "image processor": (lambda: PROCESSOR, model_folder("preprocessor_config.json")),
+    "training state": (lambda: trainable().get_extra_state(), lambda _, given: trainable().set_extra_state(given)),
     "tokenizer": (tokenizer_settings, lambda _, given: tokens(given)),
 }
 
@@ -280,4 +325,4 @@ def feed_damaged_documents(name, folder, examples):
 
 @pytest.mark.parametrize("name", DOCUMENTS)
 def test_damaged_documents(name, tmp_path):
-    feed_damaged_documents(name, tmp_path, 10 if name == "program" else 30)
+    feed_damaged_documents(name, tmp_path, 10 if name in ("program", "model config", "image processor") else 30)

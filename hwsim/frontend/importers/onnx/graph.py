@@ -19,6 +19,8 @@ from hwsim.frontend.importers.onnx.qonnx_ops import QUANTIZERS, as_stored_codes
 from hwsim.frontend.importers.onnx.steps import ShapeError, blaming, read_steps, run_step
 
 MAX_ELEMENTS = 1 << 28
+_COPIES = 16
+"""How many tensors may be worked out from each stored one, beside MAX_ELEMENTS that come from nothing."""
 _EXAMPLE_SEQUENCE = 16
 
 
@@ -53,6 +55,19 @@ class Port:
         return shape if all(shape) else None
 
 
+@dataclass
+class _Budget:
+    """Of the elements that reading a model allocates. A few bytes of a file can ask for any number."""
+
+    most: int
+    spent: int = 0
+
+    def spend(self, count: int, spender: object) -> None:
+        self.spent += count
+        if self.spent > self.most:
+            raise ModelError(f"with {spender}, the inputs and constants pass the limit of {self.most:,} elements")
+
+
 @dataclass(frozen=True)
 class Graph:
     ports: list[Port]
@@ -69,7 +84,11 @@ class Graph:
         if not ports:
             raise ModelError("the ONNX model has no inputs")
         outputs = [entry.name for entry in model.graph.output]
-        steps = [left for step in steps if (left := _folded(step, constants)) is not None]
+        literals = (x for step in steps for x in step.attributes.values() if isinstance(x, np.ndarray))
+        budget = _Budget(MAX_ELEMENTS + _COPIES * sum(x.size for x in (*constants.values(), *literals)))
+        for port in ports:
+            budget.spend(math.prod(port.example_shape or ()), f"the ONNX input {port.name!r}")
+        steps = [left for step in steps if (left := _folded(step, constants, budget)) is not None]
         used = {name for step in steps for name in step.inputs} | set(outputs)
         return cls(ports, {name: x for name, x in constants.items() if name in used}, steps, outputs)
 
@@ -112,7 +131,7 @@ def _elements(value: Value | None) -> int:
     return 0 if value is None else math.prod((value.floats if isinstance(value, Codes) else value).shape)
 
 
-def _folded(step: Step, constants: dict[str, Array]) -> Step | None:
+def _folded(step: Step, constants: dict[str, Array], budget: _Budget) -> Step | None:
     """Add a step's results to the constants if it can be run now, and else return it. Codes stay codes."""
     if step.op.endswith("DequantizeLinear") or not all(name in constants for name in step.inputs if name):
         return step
@@ -126,6 +145,7 @@ def _folded(step: Step, constants: dict[str, Array]) -> Step | None:
     results = _without_data(step, constants)
     if any(isinstance(value, Codes) for value in results.values()):
         return step
+    budget.spend(sum(map(_elements, results.values())), step)
     if not all(isinstance(value, np.ndarray) for value in results.values()):
         results = run_step(node)
     constants.update({name: np.array(x.numpy() if isinstance(x, Tensor) else x) for name, x in results.items()})
