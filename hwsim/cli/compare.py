@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from hwsim.cli import options
+from hwsim.cli.dump_flags import Tensor, with_dump_flags
 from hwsim.cli.reporting import ReportFile
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show, show_json, show_lines
 from hwsim.errors import OperandError
@@ -16,18 +17,20 @@ from hwsim.errors import OperandError
 if TYPE_CHECKING:
     from hwsim.models.feedback import Feedback
     from hwsim.verify.comparison import Comparison, Difference
+    from hwsim.verify.measurements import Reading
 
 _SHOWN_COLUMNS, _SHOWN_FINDINGS = 16, 5
 _MODEL_HELP = "Feed the measured layers back into this model, named as for export, and score it."
 
 
+@with_dump_flags
 def compare(
     expected: Annotated[str, typer.Argument(metavar="EXPORT|FILE", help="What hwsim export wrote, or any file.")],
     measured: Annotated[
         str, typer.Argument(metavar="DUMPS|FILE", help="A folder laid out as the export is, or a file.")
     ],
     layers: options.Layers = None,
-    tensor: options.Tensor = None,
+    tensor: Tensor = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, metavar="E", help="Allow errors up to E LSBs or ULPs.")
     ] = None,
@@ -42,17 +45,8 @@ def compare(
         str | None, typer.Option(metavar="M,N", help="Of a plain file; its last axis is the columns.")
     ] = None,
     explain: Annotated[bool, typer.Option(help="Look for the cause of a difference.")] = True,
-    radix: options.Radix = None,
-    signed: options.Signed = None,
-    bits: options.Bits = None,
-    decimals: options.Decimals = None,
-    name: options.Name = None,
-    clock: options.Clock = None,
-    valid: options.Valid = None,
-    skip: options.Skip = 0,
-    lanes: options.Lanes = None,
-    lane_order: options.LaneOrder = None,
-    byte_order: options.ByteOrder = None,
+    *,
+    reading: "Reading",
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)] = None,
     hw: options.Hardware = None,
     settings: Settings = None,
@@ -66,7 +60,6 @@ def compare(
     report: ReportFile = None,
 ) -> None:
     """Compare measured with simulated outputs: where they first differ, by how much, and why."""
-    reading = options.reading_of(locals())
     from hwsim.verify import comparison
     from hwsim.verify.words import Word
 

@@ -7,18 +7,21 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hwsim.cli import options
+from hwsim.cli.dump_flags import with_dump_flags
 from hwsim.cli.reporting import ReportFile
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show, show_json, show_lines
 from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
     from hwsim.verify.fitting import AdcFit, CellFit
+    from hwsim.verify.measurements import Reading
 
 _LOG_HELP = "ADC reads (ideal, code), a matrix of P(code | ideal sum), cell reads (time, conductance), or an export."
 _COLUMNS_HELP = "Which column is which, by heading or by number from 1, as in ideal=sum,code=3. Repeatable."
 _SHOWN_FAULTS, _SHOWN_LEVELS = 24, 8
 
 
+@with_dump_flags
 def fit(
     log: Annotated[str, typer.Argument(metavar="LOG|EXPORT", help=_LOG_HELP)],
     dumps: Annotated[str | None, typer.Argument(metavar="[DUMPS]", help="The bench's adc_codes for an export.")] = None,
@@ -39,23 +42,13 @@ def fit(
         str | None, typer.Option(metavar="S|mS|uS|ohm", help="Of cell reads whose headings do not say.")
     ] = None,
     layers: options.Layers = None,
-    radix: options.Radix = None,
-    signed: options.Signed = None,
-    bits: options.Bits = None,
-    decimals: options.Decimals = None,
-    name: options.Name = None,
-    clock: options.Clock = None,
-    valid: options.Valid = None,
-    skip: options.Skip = 0,
-    lanes: options.Lanes = None,
-    lane_order: options.LaneOrder = None,
-    byte_order: options.ByteOrder = None,
+    *,
+    reading: "Reading",
     plugins: Plugins = None,
     as_json: Json = False,
     report: ReportFile = None,
 ) -> None:
     """Estimate an analog macro's gain, offset, nonlinearity and noise, or its cells' errors, from bench data."""
-    reading = options.reading_of(locals())
     from hwsim.files import refuse_to_overwrite
     from hwsim.spec import load_spec
     from hwsim.spec.reading import save_spec
@@ -79,8 +72,8 @@ def fit(
     elif hw is None:
         raise OperandError("give --hw PRESET|FILE, the macro that was measured, such as xnor-sram")
     else:
-        _refuse(vars(reading) | {"name": None, "skip": skip or None, "layer": layers}, "an export's dumps")
-        chosen: dict[str, Any] = {"chip": chip, "condition": condition, "unit": unit, "name": name}
+        _refuse(vars(reading) | {"name": None, "skip": reading.skip or None, "layer": layers}, "an export's dumps")
+        chosen: dict[str, Any] = {"chip": chip, "condition": condition, "unit": unit, "name": reading.name}
         spec = load_spec(hw, overrides(settings))
         found = fitting.fit(log, spec, tabular=tabular, sums=_ends(sums), columns=_roles(columns), **chosen)
 

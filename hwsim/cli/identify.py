@@ -8,16 +8,19 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hwsim.cli import options
+from hwsim.cli.dump_flags import Tensor, with_dump_flags
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show_json, show_lines
 from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
     from hwsim.verify.identification import Identification
+    from hwsim.verify.measurements import Reading
 
 _FILES_HELP = "EXPORT DUMPS, as for compare; or the files A B MEASURED. FILE:NAME picks an array or a column."
 _HW_HELP = "Where the search starts, and the formats of operands and results: an export's own spec, or else int8."
 
 
+@with_dump_flags
 def identify(
     files: Annotated[list[str] | None, typer.Argument(metavar="FILES", help=_FILES_HELP)] = None,
     a: Annotated[Path | None, typer.Option("--a", metavar="FILE", help="The left operands.")] = None,
@@ -35,23 +38,13 @@ def identify(
     ] = None,
     force: options.Force = False,
     layers: options.Layers = None,
-    tensor: options.Tensor = None,
-    radix: options.Radix = None,
-    signed: options.Signed = None,
-    bits: options.Bits = None,
-    decimals: options.Decimals = None,
-    name: options.Name = None,
-    clock: options.Clock = None,
-    valid: options.Valid = None,
-    skip: options.Skip = 0,
-    lanes: options.Lanes = None,
-    lane_order: options.LaneOrder = None,
-    byte_order: options.ByteOrder = None,
+    tensor: Tensor = None,
+    *,
+    reading: "Reading",
     plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
     """Find the datapath that explains a chip's outputs, and say what they leave open."""
-    reading = options.reading_of(locals())
     from hwsim.files import refuse_to_overwrite
     from hwsim.spec import load_spec
     from hwsim.verify.comparison.evidence import read_dumps
