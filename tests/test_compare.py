@@ -1,5 +1,6 @@
 """compare finds the first difference, and names its cause."""
 
+import gzip
 import json
 
 import numpy as np
@@ -155,6 +156,13 @@ def test_a_tolerance_gives_bias_spread_and_snr_by_column(hwsim_cli, golden, work
         for line in hwsim_cli(f"compare {golden} {tmp_path} --max-bias 2").out.splitlines()
         if "FAILS" in line
     ] == ["2"]
+
+
+def test_a_zipped_dump_is_found(golden, workload, tmp_path):
+    path = dump(tmp_path, workload.tensors["accumulators"].stored[0])
+    path.with_suffix(".hex.gz").write_bytes(gzip.compress(path.read_bytes()))
+    path.unlink()
+    assert compare(golden, tmp_path).passes
 
 
 def test_unknown_bits_are_never_zeros(hwsim_cli, tmp_path):

@@ -270,7 +270,8 @@ def test_c_headers_compile_together(tmp_path):
         (lambda m: m["cases"][0]["tensors"].pop("inputs"), "lists no inputs"),
         (lambda m: m["cases"][0]["sizes"].update(n=3), "sizes of case do not fit"),
         (lambda m: m["topology"].update(path="../x.csv"), "damaged: topology.path"),
-        (lambda m: m["cases"][0]["tensors"]["inputs"].update(shape=[1, 3, 4]), "does not fit the files"),
+        (lambda m: m["cases"][0]["tensors"]["inputs"].update(shape=[1, 3, 4]), "does not fill its words"),
+        (lambda m: m["cases"][0]["tensors"]["inputs"].update(lane_bits=16), "does not fit the files"),
         (lambda m: m["cases"][0]["tensors"]["inputs"]["files"]["hex"].update(sha256="0"), "has changed"),
     ],
 )

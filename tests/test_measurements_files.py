@@ -95,7 +95,7 @@ def test_files(tmp_path, name, content, word, options, expected):
             b"\x93NUMPY\x01\x00\x3a\x00{'descr':'<i8','fortran_order':False,'shape':(999999999,)}",
             INT8,
             {},
-            "limit",
+            r"claims the shape \(999999999,\), but 0 bytes",
         ),
         (
             "a.npy",

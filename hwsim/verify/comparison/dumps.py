@@ -1,11 +1,11 @@
 """Finding the measured files that belong to an export, and reading each beside its simulated twin."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Generic
-
-import numpy as np
 
 from hwsim.errors import DataError, FileError, OperandError
 from hwsim.verify.comparison.pair import Pair
@@ -25,7 +25,7 @@ class Dump(Generic[AnyCase]):
 
     def read(self, reading: Reading) -> Pair:
         memory = self.case.memory(self.tensor)
-        packing, size = memory.packing, int(np.prod(memory.shape))
+        packing, size = memory.packing, math.prod(memory.shape)
         try:
             found = read_measurement(
                 self.path, memory.word, reading, packing=packing, count=memory.depth * packing.lanes
@@ -69,7 +69,7 @@ def dumps_of(cases: list[AnyCase], measured: Path, tensor: str | None) -> tuple[
 
 def _the_only(cases: list[AnyCase], tensors: tuple[str, ...], path: Path) -> Dump[AnyCase]:
     """A single file's name and folder may say what the flags do not."""
-    stem = path.stem.lower()
+    stem = Path(path.name.lower().removesuffix(".gz")).stem
     stems = [
         stem,
         *(stem.removesuffix(tensor).rstrip("_.-") for tensor in RESULTS),
@@ -89,7 +89,8 @@ def _in_folder(case: AnyCase, tensors: tuple[str, ...], folder: Path, is_alone: 
     name = case.entry.folder
     for tensor in (tensor for tensor in tensors if tensor in case.entry.tensors):
         stems = [f"{name}{joint}{tensor}" for joint in "/_."] + [tensor] * is_alone
-        found = [path for stem in stems for suffix in SUFFIXES if (path := folder / (stem + suffix)).is_file()]
+        names = map("".join, product(stems, SUFFIXES, ("", ".gz")))
+        found = [folder / name for name in names if (folder / name).is_file()]
         golden = [case.root / file.path for file in case.entry.tensors[tensor].files.values()]
         found = [path for path in found if not any(own.exists() and path.samefile(own) for own in golden)]
         if len(found) > 1:  # In a copy of an export, the dump is the file that is no longer as it was written.
@@ -119,7 +120,7 @@ def plain_pair(
     expected: Path, measured: Path, word: Word | None, reading: Reading, shape: tuple[int, ...] | None
 ) -> Pair:
     """Two files with no manifest. What the flags say of the dump holds for the other too, where that needs it."""
-    count = None if shape is None else int(np.prod(shape))
+    count = None if shape is None else math.prod(shape)
     meaning = Reading(signed=reading.signed, bits=reading.bits)
     attempts = (meaning, replace(meaning, radix=reading.radix), replace(reading, skip=0))
     for number, attempt in enumerate(attempts[-1:] if reading.lanes else attempts):

@@ -1,15 +1,18 @@
 """One tensor as a file of each type, and back. All text in them is ours: names come from `names.py`."""
 
 import binascii
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
+from hwsim import npy
 from hwsim.arith.arrays import Array, integer_dtype, pattern_dtype
 from hwsim.verify.exports.layout import FileType, in_whole_words
 from hwsim.verify.measurements import Reading, read_measurement
+from hwsim.verify.measurements.limits import MAX_FILE_BYTES
 from hwsim.verify.words import ByteOrder, Packing, Word, as_bytes, from_bytes
 
 SUFFIXES = dict(zip(FileType, (".hex", ".memb", ".coe", ".mif", ".bin", ".npy", ".h"), strict=True))
@@ -29,7 +32,7 @@ class Memory(NamedTuple):
 
     @property
     def depth(self) -> int:
-        return int(np.prod(self.shape[:-1])) * -(-self.shape[-1] // self.packing.lanes)
+        return math.prod(self.shape[:-1]) * -(-self.shape[-1] // self.packing.lanes)
 
     @property
     def caption(self) -> str:
@@ -68,18 +71,24 @@ def read_file(path: Path, kind: FileType, memory: Memory, as_a_dump: bool = Fals
     if kind is FileType.HEX and not as_a_dump:
         return memory.unpacked(_from_hex(path, memory))
     if kind is FileType.NPY:
-        array = np.load(path, allow_pickle=False)
+        array = read_npy(path)
         if memory.word.bits > 64:
             array = memory.word.stored(from_bytes(array.reshape(-1, array.shape[-1])[:, ::-1]))
         return np.asarray(array).reshape(memory.shape)
     if kind is FileType.RAW:
-        return memory.unpacked(_in_byte_order(np.fromfile(path, np.uint8).reshape(memory.depth, -1), memory.packing))
+        words = np.fromfile(path, np.uint8).reshape(memory.depth, memory.packing.word_bytes)
+        return memory.unpacked(_in_byte_order(words, memory.packing))
     if kind is FileType.C:
         return _from_c(path.read_text(), memory)
     lane = Word(memory.packing.lane_bits, memory.word.signed)
     reading = Reading(radix="bin" if kind is FileType.BIN else "hex")
     count = memory.depth * memory.packing.lanes
     return memory.shaped(read_measurement(path, lane, reading, packing=memory.packing, count=count).stored)
+
+
+def read_npy(path: Path) -> Array:
+    """Writable, as what the other kinds of file give is."""
+    return npy.StoredArray(path).whole(MAX_FILE_BYTES).copy()
 
 
 def _as_npy(memory: Memory, stored: Array) -> Array:
@@ -98,7 +107,7 @@ def _hex(words: Array, bits: int) -> Array:
 def _from_hex(path: Path, memory: Memory) -> Array:
     with open(path, "rb") as file:
         file.readline()
-        lines = np.fromfile(file, np.uint8).reshape(memory.depth, -1)
+        lines = np.fromfile(file, np.uint8).reshape(memory.depth, -(-memory.packing.word_bits // 4) + 1)
     digits = np.full((memory.depth, 2 * memory.packing.word_bytes), ord("0"), np.uint8)
     digits[:, 1 - lines.shape[1] :] = lines[:, :-1]
     del lines

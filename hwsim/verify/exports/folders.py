@@ -14,6 +14,7 @@ from hwsim.formats import Format, IntegerFormat, get_format
 from hwsim.verify.exports.filetypes import Memory, read_file
 from hwsim.verify.exports.layout import FileType
 from hwsim.verify.exports.manifest import NAME, CaseEntry, FileEntry, Manifest, OutputStageEntry, UnitEntry
+from hwsim.verify.measurements import text
 from hwsim.verify.words import Packing, Word
 
 _QUICKEST_FIRST = (FileType.NPY, FileType.RAW, FileType.HEX, FileType.BIN, FileType.COE, FileType.MIF, FileType.C)
@@ -21,7 +22,7 @@ Entry = TypeVar("Entry", CaseEntry, UnitEntry)
 
 
 def checksum(path: Path) -> str:
-    with open(path, "rb") as file:
+    with text.opened(str(path)) as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
@@ -68,14 +69,7 @@ class Folder(Generic[Entry]):
         return get_format(name)
 
     def _checked(self, file: FileEntry) -> Path:
-        path = self.root / file.path
-        if path.exists() and not path.is_file():
-            raise FileError(f"cannot read {path}: it is no ordinary file")
-        try:
-            is_intact = checksum(path) == file.sha256
-        except OSError as error:
-            raise FileError(f"cannot read {path}: {error.strerror}") from error
-        if not is_intact:
+        if checksum(path := self.root / file.path) != file.sha256:
             raise FileError(f"{path} has changed since it was exported: its SHA-256 is not the manifest's")
         return path
 
@@ -83,7 +77,7 @@ class Folder(Generic[Entry]):
     def _trusting_the_manifest(self) -> Iterator[None]:
         try:
             yield
-        except HwsimError:
+        except (HwsimError, MemoryError):
             raise
-        except (ValueError, LookupError, TypeError, AssertionError) as error:
+        except Exception as error:  # A wrong number can fail anywhere in numpy or a kernel.
             raise FileError(f"{self.root / NAME} does not fit the files of {self.name}: {first_line(error)}") from error

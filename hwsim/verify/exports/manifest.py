@@ -6,10 +6,12 @@ import math
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StringConstraints, ValidationError, model_validator
 
+from hwsim.engine.window import Window
 from hwsim.errors import FileError
 from hwsim.files import read_text
+from hwsim.formats import IntegerFormat
 from hwsim.formats.packing import BitOrder
 from hwsim.verify.exports.layout import Arrangement, FileType
 from hwsim.verify.vectors.signals import AXES, CONVERSIONS, PACKED, UNIT_OPERANDS, UNIT_TENSORS
@@ -47,6 +49,19 @@ class TensorEntry(_Entry):
     words: Length
     files: Annotated[dict[FileType, FileEntry], Field(min_length=1)]
 
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if not 0 < len(self.shape) == len(self.axes):
+            raise ValueError("its shape does not fit its axes")
+        if self.words != math.prod(self.shape[:-1]) * -(-self.shape[-1] // self.lanes):
+            raise ValueError("its shape does not fill its words")
+        if self.lanes * self.lane_bits > MAX_WORD_BITS:
+            raise ValueError(f"its words are past the limit of {MAX_WORD_BITS:,} bits")
+        return self
+
+    def lengths(self, axes: str) -> tuple[int | None, ...]:
+        return tuple(map(dict(zip(self.axes, self.shape, strict=True)).get, axes))
+
 
 class SizesEntry(_Entry):
     g: Length
@@ -57,10 +72,16 @@ class SizesEntry(_Entry):
 
 class OutputStageEntry(_Entry):
     format: str
-    scale: float
-    zero_point: int
+    scale: FiniteFloat
+    zero_point: Annotated[int, Field(ge=-(1 << 63), lt=1 << 63)]
     low: int
     high: int
+
+    @model_validator(mode="after")
+    def _check_range(self) -> Self:
+        if (fmt := IntegerFormat.from_name(self.format)) is None or not fmt.low <= self.low <= self.high <= fmt.high:
+            raise ValueError("its low and high do not lie within an integer format")
+        return self
 
 
 class WindowEntry(_Entry):
@@ -117,8 +138,6 @@ class CaseEntry(_Entry):
             raise ValueError(f"it lists no {min(missing)}")
         if unknown := names - {*AXES, *CONVERSIONS, *PACKED, "padding"}:
             raise ValueError(f"it lists an unknown tensor, {min(unknown)}")
-        if any(not 0 < len(tensor.shape) == len(tensor.axes) for tensor in self.tensors.values()):
-            raise ValueError("a tensor's shape does not fit its axes")
         if layer is not None:
             shape, window = layer.output_shape, layer.window
             cols = shape[-1] if window is None and shape else shape[1] // layer.groups if len(shape) == 4 else 0
@@ -128,6 +147,18 @@ class CaseEntry(_Entry):
                 not 0 <= first <= n - size for first, size, n in extents
             ):
                 raise ValueError("its sizes do not lie within its layer")
+        return self
+
+    @model_validator(mode="after")
+    def _check_convolution(self) -> Self:
+        """Only these numbers say how large a whole one is once it is unrolled."""
+        if self.arrangement is Arrangement.WHOLE:
+            layer, (height, width) = self.layer, self.tensors["inputs"].lengths("hw")
+            if not (layer and layer.window and height and width):
+                raise ValueError("it is laid out whole, and is no convolution")
+            shape, pixels = layer.output_shape, Window(**vars(layer.window)).output_size(height, width)
+            if shape != self.tensors["accumulators"].lengths("nchw") or shape[2:] != pixels:
+                raise ValueError("its window and its inputs do not give its outputs")
         return self
 
 
@@ -162,7 +193,7 @@ class UnitEntry(_Entry):
         for name in (*UNIT_OPERANDS[: len(self.sources)], "outputs"):
             if (tensor := self.tensors.get(name)) is None:
                 raise ValueError(f"it lists no {name}")
-            if sorted(zip(tensor.axes, tensor.shape, strict=True)) != [("m", self.rows), ("n", self.row_length)]:
+            if len(tensor.axes) != 2 or tensor.lengths("mn") != (self.rows, self.row_length):
                 raise ValueError(f"its sizes do not fit its {name}")
         if (origin := self.origin) is not None:
             row = [n for axis, n in enumerate(origin.shape) if axis in origin.row_axes]

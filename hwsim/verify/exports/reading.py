@@ -19,6 +19,7 @@ from hwsim.formats.multipliers import Multiplier, Stored
 from hwsim.spec import Spec
 from hwsim.spec.rules import matching
 from hwsim.spec.sparsity import Pattern
+from hwsim.verify.exports.filetypes import read_npy
 from hwsim.verify.exports.folders import Folder, grid_of
 from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, Layout, Tiles, reordered
 from hwsim.verify.exports.manifest import NAME, CaseEntry, Manifest, read_manifest
@@ -39,7 +40,7 @@ class Case(Folder[CaseEntry]):
         table, multipliers = self.entry.multiplier_table, ()
         with self._trusting_the_manifest():
             if table is not None:
-                stored = Stored({None: np.load(self._checked(table), allow_pickle=False)})
+                stored = Stored({None: read_npy(self._checked(table))})
                 multipliers = (Multiplier(self.entry.spec["product"]["multiplier"], stored),)  # type: ignore[assignment]
             return Spec().model_copy(update={"multipliers": multipliers}).updated(self.entry.spec)
 

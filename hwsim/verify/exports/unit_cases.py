@@ -26,7 +26,7 @@ class UnitCase(Folder[UnitEntry]):
         names = *UNIT_OPERANDS[: len(entry.sources)], "outputs"
         *operands, outputs = (self.as_rows(name, self.in_file_order(name)) for name in names)
         with self._trusting_the_manifest():
-            return Operation(
+            operation = Operation(
                 self.name,
                 restored(entry.settings, self.in_file_order),
                 tuple(map(grid_of, entry.sources)),
@@ -37,3 +37,6 @@ class UnitCase(Folder[UnitEntry]):
                 entry.samples,
                 entry.purpose,
             )
+            if self.manifest.checksum is None:  # Then only running the unit shows that its constants are usable.
+                operation.computed()
+        return operation

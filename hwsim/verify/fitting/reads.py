@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hwsim.arith.arrays import Array
+from hwsim.arith.arrays import Array, as_numbers
 from hwsim.errors import DataError
 from hwsim.spec import Spec
 from hwsim.verify.fitting.converter import Converter
@@ -73,6 +73,8 @@ def run_starts(*keys: Array) -> Array:
 
 
 def as_array(given: ArrayLike, name: str, is_numeric: bool = True) -> Array:
+    if hasattr(given, "detach"):  # A torch tensor, perhaps of bfloat16 or on another device.
+        given = as_numbers(given, name)
     try:
         x = np.asarray(given)
     except ValueError:

@@ -1,4 +1,4 @@
-"""How much of a measurement file is read. Anything past these is refused before memory is taken for it."""
+"""How much of a measurement file is read. A size that a header or an address states is checked before it is used."""
 
 from hwsim.errors import DataError
 
@@ -27,6 +27,8 @@ MAX_VCD_TOKEN_BYTES = 4 << 20
 MAX_VCD_NAME_LENGTH = 1 << 14
 """With all its scopes."""
 MAX_VCD_SIGNALS = 1 << 23
+MAX_VCD_NAMES_BYTES = 1 << 30
+"""Of all signals' names together. Each repeats those of its scopes, which the file has only once."""
 
 
 def check_size(name: str, words: int, bytes_each: int) -> None:

@@ -52,8 +52,8 @@ def _alone(path: str, position: int, name: str) -> bytes:
         tag = inflater.decompress(data, _TAG_BYTES)
         length = _checked_length(tag, order, name)
         # Asking for more than there should be makes zlib compare its checksum.
-        if len(data := inflater.decompress(inflater.unconsumed_tail, length + 1)) > length:
-            raise ValueError("a variable is longer than it says")
+        if len(data := inflater.decompress(inflater.unconsumed_tail, length + 1)) > length or not inflater.eof:
+            raise ValueError("a variable does not end where it says")
     whole = b"".join((header, tag, data))
     _end_of_matrix(whole, _HEADER_BYTES, order, name, 0)
     return whole

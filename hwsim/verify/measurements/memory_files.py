@@ -65,7 +65,7 @@ def mif_source(path: str) -> Source:
     address_radix, data_radix = (_mif_radix(path, body, settings.get(key)) for key in (b"address_radix", b"data_radix"))
     width = _mif_size(path, body, settings.get(b"width"), "WIDTH", MAX_WORD_BITS)
     depth = _mif_size(path, body, settings.get(b"depth"), "DEPTH", MAX_WORDS)
-    dump, at, expanded = bytearray(b"\n" * body.count(b"\n", 0, begin.end())), begin.end(), 0
+    dump, at, in_ranges = bytearray(b"\n" * body.count(b"\n", 0, begin.end())), begin.end(), 0
     while entry := _MIF_ENTRY.match(body, at):
         words = entry[5].split()
         try:
@@ -78,8 +78,8 @@ def mif_source(path: str) -> Source:
             raise DataError(f"{_at(path, body, entry.end(1))}: {problem}")
         if entry[4]:
             times, rest = divmod(last - first + 1, len(words))
-            expanded += (times + 1) * len(entry[5])
-            if last - first >= MAX_UNWRITTEN_WORDS or expanded > MAX_WHOLE_BYTES:
+            in_ranges, size = in_ranges + last - first + 1, len(dump) + (times + 1) * len(entry[5])
+            if last - first >= MAX_UNWRITTEN_WORDS or in_ranges > MAX_WORDS or size > MAX_WHOLE_BYTES:
                 raise DataError(f"{_at(path, body, entry.end(1))}: the ranges are past the limit on their length")
             data = (b" ".join(words) + b" ") * times + b" ".join(words[:rest]) + b"\n" * entry[5].count(b"\n")
         else:

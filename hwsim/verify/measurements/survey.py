@@ -6,7 +6,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError
-from hwsim.verify.measurements import digits
+from hwsim.verify.measurements import digits, text
 from hwsim.verify.measurements.limits import MAX_UNWRITTEN_WORDS, check_size
 from hwsim.verify.measurements.tokens import Batch, Source, Spelling
 from hwsim.verify.words import MAX_WORD_BITS
@@ -36,17 +36,38 @@ class Tally:
         return Tally(self.traits | traits, self.shortest + more, self.longest + more) if self else self
 
 
+class _LastWord:
+    """Its length, beside those of the words before it."""
+
+    def __init__(self) -> None:
+        self._last: list[int] = []
+        self._others: set[int] = set()
+        self._ends_its_line = False
+
+    def follow(self, batch: Batch) -> None:
+        if len(self._others) < 2:
+            lengths = batch.ends - batch.starts
+            self._others.update(self._last, (lengths[:-1].min(), lengths[:-1].max()) if len(batch) > 1 else ())
+            self._last, self._ends_its_line = [lengths[-1]], batch.ends[-1] == len(batch.text) - 1
+
+    @property
+    def looks_cut(self) -> bool:
+        """Whether it is shorter than all the others, which have one length, and nothing follows it."""
+        return self._ends_its_line and len(self._others) == 1 and self._last[0] < min(self._others)
+
+
 class Survey:
     def __init__(self, source: Source) -> None:
         self.tallies = [Tally()] * digits.KINDS
         self.words, self.size, self.is_in_order = 0, source.depth, True
         self._line, self._lines, self._line_start, self._line_lengths = 0, 0, 0, set[int]()
-        last_line = 0
+        last_line, last = 0, _LastWord()
         for batch in source.batches():
             spelling = Spelling(batch)
             self._check(source, batch, spelling)
             self._count_kinds(spelling)
             self._count_lines(batch)
+            last.follow(batch)
             self.is_in_order &= bool(batch.addresses[0] == self.words and (np.diff(batch.addresses) == 1).all())
             if (end := int(batch.addresses.max()) + 1) > self.size:
                 self.size, last_line = end, batch.lines[np.argmax(batch.addresses)]
@@ -60,6 +81,14 @@ class Survey:
                 f"{MAX_UNWRITTEN_WORDS:,} words unwritten"
             )
         self.is_in_order &= self.size == self.words
+        # A simulator that is stopped leaves its last word half written, which would read as a smaller number.
+        is_padded = self.tallies[digits.PLAIN].traits & (digits.PADDED | digits.REAL) == digits.PADDED
+        is_suspect = is_padded and self.words > 3 and last.looks_cut and source.rewritten is None
+        if is_suspect and text.ends_within_a_word(source.path):
+            raise DataError(
+                f"{source.path}, line {self._line}: the last word is shorter than all others; "
+                "is the file cut short? If not, end its last line"
+            )
 
     @property
     def traits(self) -> int:

@@ -82,6 +82,13 @@ def head(path: str, most: int) -> list[str]:
     return [decoded(line) for line in lines[:most]]
 
 
+def ends_within_a_word(path: str) -> bool:
+    last = b""
+    for block in _blocks(path, MAX_FILE_BYTES):
+        last = block[-1:] or last
+    return last.isalnum()
+
+
 def whole(path: str) -> bytes:
     """With plain line ends."""
     return b"".join(chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") for chunk in chunks(path, MAX_WHOLE_BYTES))

@@ -10,7 +10,13 @@ import numpy as np
 
 from hwsim.errors import DataError, suggest
 from hwsim.verify.measurements.contents import Numbers, Patterns
-from hwsim.verify.measurements.limits import MAX_VCD_NAME_LENGTH, MAX_VCD_SIGNALS, check_size
+from hwsim.verify.measurements.limits import (
+    MAX_VCD_NAME_LENGTH,
+    MAX_VCD_NAMES_BYTES,
+    MAX_VCD_SIGNALS,
+    check_size,
+    worded,
+)
 from hwsim.verify.measurements.reading import Reading
 from hwsim.verify.measurements.vcd_tokens import CHANGES, Token, tokens_of
 from hwsim.verify.words import MAX_WORD_BITS
@@ -73,7 +79,7 @@ def read_signal(path: str, reading: Reading) -> Patterns | Numbers:
 
 
 def _declared(path: str, tokens: Iterator[Token]) -> list[_Signal]:
-    prefixes, signals = [""], list[_Signal]()
+    prefixes, signals, size = [""], list[_Signal](), 0
     for kind, data in tokens:
         if kind == "ENDDEFINITIONS":
             break
@@ -84,6 +90,8 @@ def _declared(path: str, tokens: Iterator[Token]) -> list[_Signal]:
         elif kind == "VAR":
             name, span = prefixes[-1] + data.reference, data.ref_str.removeprefix(data.reference)
             signals.append(_Signal(name, span, data.id_code, data.size, data.type_.value in _REAL_TYPES))
+            if (size := size + len(name)) > MAX_VCD_NAMES_BYTES:
+                raise DataError(f"{path}: its signals' names together are over {worded(MAX_VCD_NAMES_BYTES)}")
         if len(prefixes[-1]) > MAX_VCD_NAME_LENGTH:
             raise DataError(f"{path} nests its scopes past the limit of {MAX_VCD_NAME_LENGTH:,} characters in a name")
         if len(signals) > MAX_VCD_SIGNALS:
