@@ -32,16 +32,24 @@ def open_dataset(
     needs no labels, and its NaNs are left for `hwsim.compile`, which can name the layer that they reach.
     `limit` does what `take` does, and spares tokenizing the rest.
     """
-    source = Path(os.path.expanduser(path))
-    suffix = source.suffix.lower()
-    if not os.fspath(path) or not os.path.exists(source):
-        raise DataError(f"there is no file or folder '{path}'")
+    source = existing(path)
     check_limit(limit)
     if tokenizer is None:
         return _open_tensors(source, preprocess, class_names, for_calibration).take(limit)
-    if source.is_file() and suffix in TEXT_SUFFIXES:
-        return open_texts(source, tokenizer, class_names, not for_calibration, limit)
-    raise DataError(f"the model takes text, and {source} is not a .tsv, .csv, .jsonl or .txt file")
+    check_is_text(source)
+    return open_texts(source, tokenizer, class_names, not for_calibration, limit)
+
+
+def existing(path: StrPath) -> Path:
+    source = Path(os.path.expanduser(path))
+    if not os.fspath(path) or not os.path.exists(source):
+        raise DataError(f"there is no file or folder '{path}'")
+    return source
+
+
+def check_is_text(source: Path) -> None:
+    if not source.is_file() or source.suffix.lower() not in TEXT_SUFFIXES:
+        raise DataError(f"the model takes text, and {source} is not a .tsv, .csv, .jsonl or .txt file")
 
 
 def _open_tensors(

@@ -11,6 +11,7 @@ import torch
 
 from hwsim.cli.preparation import Request, prepare
 from hwsim.errors import DataError, HwsimWarning
+from hwsim.models import corpus
 from hwsim.models.chips import evaluate_chips
 from hwsim.models.data import open_dataset
 from hwsim.models.evaluate import evaluate
@@ -18,6 +19,7 @@ from hwsim.models.sources import load_model
 from hwsim.models.text_files import read_rows
 from hwsim.models.tokenizer import Tokenizer
 
+tokenizers = pytest.importorskip("tokenizers")
 transformers = pytest.importorskip("transformers")
 
 WORDS = ["good", "bad", "film", "plot", "a", "the", "is", "not", "very", "dull", ",", '"']
@@ -238,3 +240,19 @@ def test_text_for_an_image_model_gets_one_line(hwsim_cli, tmp_path, name):
     shown = hwsim_cli(f"run digits-vit --data {tmp_path / name}")
     assert (shown.status, shown.err.count("\n")) == (2, 1)
     assert "holds text, but the model takes images" in shown.err
+
+
+@pytest.mark.parametrize("splitting", ["ByteLevel", "Metaspace", None])
+def test_a_long_text_is_tokenized_in_pieces_that_change_no_id(splitting, monkeypatch):
+    """The first two put a space before a text. With no splitting, tokens span several words."""
+    text = "".join(np.random.default_rng(0).choice([f" {word}" for word in WORDS] + ["\n", " "], 4000))
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    if splitting:
+        backend.pre_tokenizer = getattr(tokenizers.pre_tokenizers, splitting)()
+    backend.train_from_iterator([text], tokenizers.trainers.BpeTrainer(vocab_size=120, show_progress=False))
+    lengths, ids = [], Tokenizer.ids
+    monkeypatch.setattr(Tokenizer, "ids", lambda self, piece: lengths.append(len(piece)) or ids(self, piece))
+    monkeypatch.setattr(corpus, "_PIECE_CHARACTERS", 100)
+    windows = corpus.windows_of(text, Tokenizer(backend.to_str()), window=len(text))
+    assert windows.samples[0]["input_ids"].tolist() == backend.encode(text).ids
+    assert max(lengths) < len(text) / 3 or not splitting
