@@ -9,10 +9,10 @@ import torch
 from torch.export import ExportedProgram
 
 from hwsim.errors import ModelError, first_line
+from hwsim.frontend.isolation import muted
 from hwsim.models.hugging_face import import_transformers
 from hwsim.models.loaded import LoadedModel
 from hwsim.models.preprocess import MAX_EDGE, Preprocess
-from hwsim.models.quiet import quietly
 
 MAX_GROWTH_BYTES = 1 << 30
 """How much more a file may unpack to than its size. torch itself compresses nothing."""
@@ -21,7 +21,7 @@ MAX_GROWTH_BYTES = 1 << 30
 def load_pt2(path: Path) -> LoadedModel:
     """A file that torch.export.save wrote. Loading one may unpickle, and so run code."""
     try:
-        with quietly():
+        with muted():
             with zipfile.ZipFile(path) as archive:
                 _check_members(path, archive)
                 _register_what_it_uses(path, archive)

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from hwsim.errors import ModelError, first_line, needing_extra, warn
+from hwsim.frontend.isolation import muted
 from hwsim.models.config_limits import check_folder, check_size
 from hwsim.models.loaded import LoadedModel
 from hwsim.models.preprocess import Preprocess
-from hwsim.models.quiet import quietly
 from hwsim.models.tokenizer import Tokenizer
 
 
@@ -31,7 +31,7 @@ def load_hugging_face(name: str) -> LoadedModel:
     """The model in float32 and eval mode. Code that comes with a checkpoint is never run."""
     if os.path.isdir(name):
         check_folder(Path(name))
-    with quietly():
+    with muted():
         transformers = import_transformers(name)
         with _no_progress_bars(transformers):
             config = _config(transformers, name)

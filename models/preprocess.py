@@ -11,14 +11,13 @@ from PIL import Image
 
 from hwsim.errors import DataError, ModelError, first_line, suggest
 from hwsim.models.images import as_displayed
+from hwsim.models.processors import gives_same_pixels, settings_of
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 IMAGENET_CROP_SHARE = 224 / 256
 MAX_EDGE = 8192
 _FILTERS = {method.name.lower(): method for method in Image.Resampling}
-# ConvNeXt's processor stops cropping at this size, and squeezes the whole image to a square.
-_CONVNEXT_WARP_EDGE = 384
 
 
 @dataclass(frozen=True)
@@ -133,8 +132,8 @@ class Preprocess:
     def from_processor(cls, processor: Any, channels: int = 3) -> Self:
         """The twin of a Hugging Face image processor, checked against it on probe images."""
         try:
-            twin = cls(**_processor_settings(processor), channels=channels)
-            same = all(_agree(twin, processor, probe) for probe in _probes(channels))
+            twin = cls(**settings_of(processor), channels=channels)
+            same = gives_same_pixels(twin, processor, channels)
             reason = None if same else "it has steps other than resize, crop and normalize"
         except Exception as error:  # Processors differ in which settings they have, and in their types.
             reason = first_line(error)
@@ -144,43 +143,6 @@ class Preprocess:
                 "preprocess the images with it yourself and pass them as .npy or .npz data"
             )
         return twin
-
-
-def _processor_settings(processor: Any) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
-    if getattr(processor, "do_center_crop", False):
-        settings["crop"] = (processor.crop_size["height"], processor.crop_size["width"])
-    if getattr(processor, "do_resize", False):
-        size = processor.size
-        edge, crop_share = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
-        if not edge:
-            settings["resize"] = (size["height"], size["width"])
-        elif not crop_share:
-            settings["resize"] = edge
-        elif edge >= _CONVNEXT_WARP_EDGE:
-            settings["resize"] = (edge, edge)
-        else:
-            settings["resize"] = int(edge / crop_share)
-            settings.setdefault("crop", (edge, edge))
-        if processor.resample is not None:
-            settings["resample"] = Image.Resampling(processor.resample).name.lower()
-    settings["rescale"] = processor.rescale_factor if getattr(processor, "do_rescale", False) else 1
-    if getattr(processor, "do_normalize", False):
-        settings["mean"], settings["std"] = processor.image_mean, processor.image_std
-    return settings
-
-
-def _probes(channels: int) -> list[Image.Image]:
-    """Noise, which shows any shift or change of filter: one image to shrink and one to enlarge."""
-    generator = np.random.default_rng(0)
-    return [
-        Image.fromarray(generator.integers(0, 256, (*size, channels), dtype=np.uint8).squeeze())
-        for size in [(431, 602), (157, 94)]
-    ]
-
-
-def _agree(twin: Preprocess, processor: Any, probe: Image.Image) -> bool:
-    return np.array_equal(twin(probe), np.asarray(processor(probe)["pixel_values"][0]))
 
 
 def _invalid(name: str, wanted: str, value: object) -> ModelError:
