@@ -184,7 +184,7 @@ READERS = {
     "products.npy": Reader(written(lambda file: np.save(file, np.arange(16).reshape(4, 4))), multiplier),
     "energy.csv": text('Prices\nevent;energy (pJ)\nmac;0,25\n"cycle";3\n', read_energy),
     "energy.yaml": text(yaml.dump(ENERGY), read_energy),
-    "program.hwsim": Reader((SAMPLES / "program-v1.hwsim").read_bytes, storage.load_program, has_checksum=True),
+    "program.hwsim": Reader((SAMPLES / "program-v1.hwsim").read_bytes, storage.load_program, True, 80),
     POINT.name: Reader(POINT.read_bytes, stored_point, has_checksum=True),
     "store.json": Reader((SAMPLES / "sweep-v1/store.json").read_bytes, lambda path: Store(path.parent)),
     "data.npy": Reader(written(lambda file: np.save(file, PIXELS[None])), samples),
@@ -289,8 +289,8 @@ def model_folder(name):
 
 
 @cache
-def trainable():
-    return hwsim.compress.prepare(nn.Sequential(nn.Linear(16, 2)), "int8", [torch.from_numpy(X)])
+def calibrated():
+    return hwsim.compress.prepare(nn.Sequential(nn.Linear(16, 2)), "int8", [torch.from_numpy(X)])._calibrated
 
 
 SPEC_FILE = through("chip.yaml", partial(yaml.dump, sort_keys=False), spec_that_survives_saving)
@@ -306,7 +306,7 @@ DOCUMENTS = {
     "onnx": (lambda: json_format.MessageToDict(onnx.load_from_string(onnx_model())), onnx_document),
     "model config": (lambda: json.loads(tiny_vit().config.to_json_string()), model_folder("config.json")),
     "image processor": (lambda: PROCESSOR, model_folder("preprocessor_config.json")),
-    "training state": (lambda: trainable().get_extra_state(), lambda _, given: trainable().set_extra_state(given)),
+    "training state": (lambda: calibrated().state(), lambda _, given: calibrated().restore(given)),
     "tokenizer": (tokenizer_settings, lambda _, given: tokens(given)),
 }
 

@@ -6,8 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from torch import nn
@@ -57,25 +55,6 @@ def test_a_failed_save_leaves_the_old_file(sim, tmp_path, monkeypatch):
     with pytest.raises(hwsim.HwsimError, match=r"cannot write .*p\.hwsim: No space left"):
         sim.save(path)
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("p.hwsim", "old")]
-
-
-@settings(max_examples=150)
-@given(st.data())
-def test_damage_is_noticed_or_harmless(sim, saved, data):
-    raw, x = bytearray(saved.read_bytes()), torch.ones(1, 8)
-    position = data.draw(st.integers(0, len(raw) - 1))
-    if data.draw(st.booleans()):
-        del raw[position:]
-    else:
-        raw[position] ^= 1 << data.draw(st.integers(0, 7))
-    (path := saved.with_name("damaged.hwsim")).write_bytes(raw)
-    try:
-        loaded = hwsim.load(path)
-    except hwsim.HwsimError as error:
-        outcome = "damaged.hwsim" in str(error)
-    else:
-        outcome = torch.equal(loaded(x), sim(x))
-    assert outcome
 
 
 def test_other_files_are_told_apart(saved, tmp_path):

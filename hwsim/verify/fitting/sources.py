@@ -83,12 +83,16 @@ def _table(spec: Spec, path: str, name: str | None, stated: Mapping[str, str]) -
     return None if table.width == spec.adc.level_count or is_wider_than_a_log else table
 
 
+def _has_cell_headings(table: Table) -> bool:
+    """Also without a conductance, so that a message asks for that, and not for codes."""
+    if "code" in (for_adc := headings.find_columns(table, ADC_ROLES, {})):
+        return False
+    for_cells = headings.find_columns(table, CELL_ROLES, {})
+    return "conductance" in for_cells or ("time" in for_cells and "ideal" not in for_adc)
+
+
 def _read_columns(table: Table, stated: Mapping[str, str], unit: str | None) -> tuple[dict[str, Array], list[str]]:
-    is_cells = bool(stated.keys() & CELL_ROLES.keys()) or (
-        not stated
-        and "code" not in headings.find_columns(table, ADC_ROLES, {})
-        and "conductance" in headings.find_columns(table, CELL_ROLES, {})
-    )
+    is_cells = bool(stated.keys() & CELL_ROLES.keys()) if stated else _has_cell_headings(table)
     found = headings.find_columns(table, CELL_ROLES if is_cells else ADC_ROLES, stated)
     headings.require(table, found, *(("time", "conductance") if is_cells else ("ideal", "code")))
     data = {role: table.texts(k) if role in LABELS else table.numbers(k) for role, k in found.items()}
