@@ -4,6 +4,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
+from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.tile import Shape, Tile
 from hwsim.arith.vector import (
     across,
@@ -247,3 +248,6 @@ def largest(patterns: Array, mask: Array, layout: Layout, first: int, end: int, 
                     number = patterns.dtype.type(patterns[_index(start + row * inner + i)] & unsigned)
                     out[_index(at * inner + i)] = max(out[_index(at * inner + i)], number)
         outer, block = (outer + 1, 0) if block + 1 == blocks else (outer, block + 1)
+
+
+CHECK = SelfCheck("float formats", encode_float, encode_under_powers, decode_float)

@@ -11,6 +11,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from hwsim.arith.arrays import Array, pattern_dtype, with_axes
 from hwsim.arith.buffers import aligned, flat
@@ -151,17 +152,22 @@ def _lanes(fields: Fields, numbers: np.dtype, scales: Array) -> np.dtype:
     return np.dtype(np.float32 if is_narrow and kernels.are_float32_powers(scales.view(np.int64)) else np.float64)
 
 
-def _by_fields(kernel: Callable[..., bool], lanes: np.dtype, given: tuple[Any, ...], out: Array) -> bool:
+def _by_fields(kernel: Callable[..., bool], lanes: np.dtype, given: tuple[Any, ...], dtype: DTypeLike) -> Array | None:
+    """What the kernel makes of the vector `given[0]`. None if it gives up."""
     from hwsim.arith.tile import Shape, instruction_sets
+    from hwsim.formats import kernels
 
-    shape = Shape(instruction_sets()[0], 8 * lanes.itemsize, rows=1, vectors=2)
+    def converted(isa: str) -> Array | None:
+        shape, out = Shape(isa, 8 * lanes.itemsize, rows=1, vectors=2), np.empty(len(given[0]), dtype)
 
-    def work(first: int, end: int) -> bool:
-        spread = aligned(CHUNK, lanes)
-        spread[:] = 1  # The last vector reads past the last scale.
-        return kernel(shape, *given, first * CHUNK, min(end * CHUNK, out.size), spread, out)
+        def work(first: int, end: int) -> bool:
+            spread = aligned(CHUNK, lanes)
+            spread[:] = 1  # The last vector reads past the last scale.
+            return kernel(shape, *given, first * CHUNK, min(end * CHUNK, out.size), spread, out)
 
-    return all(over_rows(work, -(-out.size // CHUNK), CHUNK))
+        return out if all(over_rows(work, -(-out.size // CHUNK), CHUNK)) else None
+
+    return kernels.CHECK(instruction_sets()[0], converted)
 
 
 def encode(
@@ -174,12 +180,13 @@ def encode(
     from hwsim.formats import kernels
 
     scales, layout = scaling or (np.empty(0), Layout(1, x.size, 1, x.size))
-    given, codes = (flat(x), flat(scales), layout), np.empty(x.size, pattern_dtype(fmt.bits))
-    if fields and _by_fields(kernels.encode_float, _lanes(fields, x.dtype, given[1]), (*given, fields), codes):
+    given, dtype = (flat(x), flat(scales), layout), pattern_dtype(fmt.bits)
+    codes = fields and _by_fields(kernels.encode_float, _lanes(fields, x.dtype, given[1]), (*given, fields), dtype)
+    if codes is not None:
         return codes.reshape(x.shape)
     if fmt.bits > 16:
         return None
-    steps = steps_of(fmt, mode, bool(saturate))
+    steps, codes = steps_of(fmt, mode, bool(saturate)), np.empty(x.size, dtype)
 
     def work(first: int, end: int) -> int:
         quotients = aligned(CHUNK, np.float64)
@@ -200,13 +207,17 @@ def encode_under_powers(fmt: "Format", x: Array, layout: Layout, powers: Powers)
     from hwsim.arith.tile import Shape, instruction_sets
     from hwsim.formats import kernels
 
-    shape = Shape(instruction_sets()[0], 32, rows=1, vectors=2)
-    if size % shape.cols or _lanes(fields, x.dtype, flat(np.ones(1))) != np.float32:
+    line = partial(Shape, bits=32, rows=1, vectors=2)
+    if size % line(instruction_sets()[0]).cols or _lanes(fields, x.dtype, flat(np.ones(1))) != np.float32:
         return None
-    source, scales, codes = flat(x), np.empty(x.size // size), np.empty(x.size, pattern_dtype(fmt.bits))
-    work = partial(kernels.encode_under_powers, shape, source, fields, powers)
-    is_done = all(over_rows(lambda first, end: work(first, end, scales, codes), len(scales), size))
-    return (codes.reshape(x.shape), scales) if is_done else None
+
+    def encoded(isa: str) -> tuple[Array, Array] | None:
+        scales, codes = np.empty(x.size // size), np.empty(x.size, pattern_dtype(fmt.bits))
+        work = partial(kernels.encode_under_powers, line(isa), flat(x), fields, powers)
+        is_done = all(over_rows(lambda first, end: work(first, end, scales, codes), len(scales), size))
+        return (codes.reshape(x.shape), scales) if is_done else None
+
+    return kernels.CHECK(instruction_sets()[0], encoded)
 
 
 def decode(fmt: "Format", codes: Array, scaling: tuple[Array, Layout], dtype: np.dtype) -> Array | None:
@@ -216,12 +227,13 @@ def decode(fmt: "Format", codes: Array, scaling: tuple[Array, Layout], dtype: np
         return None
     from hwsim.formats import kernels
 
-    given, out = (flat(codes), flat(scaling[0]), scaling[1]), np.empty(codes.size, dtype)
-    if fields and _by_fields(kernels.decode_float, _lanes(fields, dtype, given[1]), (*given, fields), out):
+    given = flat(codes), flat(scaling[0]), scaling[1]
+    out = fields and _by_fields(kernels.decode_float, _lanes(fields, dtype, given[1]), (*given, fields), dtype)
+    if out is not None:
         return out.reshape(codes.shape)
     if fmt.bits > 16:
         return None
-    table = fmt.value_table
+    table, out = fmt.value_table, np.empty(codes.size, dtype)
     over_rows(
         lambda first, end: kernels.decode(*given, table, first, end, aligned(CHUNK, np.float64), out), out.size, 1
     )

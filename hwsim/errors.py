@@ -52,7 +52,7 @@ class HwsimWarning(UserWarning):
 
 
 class SlowPathWarning(HwsimWarning):
-    """What comes next runs on the reference, which takes about a second for 20,000 products."""
+    """What comes next runs on slower code, mostly the reference, which takes about a second for 20,000 products."""
 
 
 def warn(message: str, category: type[HwsimWarning] = HwsimWarning) -> None:

@@ -12,7 +12,8 @@ from llvmlite import binding, ir
 from numba import config, types
 from numba.extending import NativeValue, models, register_model, unbox
 
-VECTOR_BITS = {"avx512": 512, "avx2": 256, "portable": 128}
+PORTABLE = "portable"
+VECTOR_BITS = {"avx512": 512, "avx2": 256, PORTABLE: 128}
 
 
 @cache
@@ -23,7 +24,7 @@ def instruction_sets() -> tuple[str, ...]:
         features = binding.get_host_cpu_features().flatten() if config.ENABLE_AVX else ""
     present = set(features.split(","))
     needs = {"avx512": "+avx512bw", "avx2": "+avx2"}
-    return (*(isa for isa, feature in needs.items() if feature in present), "portable")
+    return (*(isa for isa, feature in needs.items() if feature in present), PORTABLE)
 
 
 @dataclass(frozen=True)

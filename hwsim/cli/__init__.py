@@ -1,5 +1,6 @@
 """The `hwsim` command. Commands import the simulator when they run, so that --help is quick."""
 
+import logging
 import os
 import sys
 import warnings
@@ -42,8 +43,21 @@ def hwsim(
         print(f"hwsim {__version__}" if version else context.get_help())
 
 
+class _CompilingNotice(logging.Handler):
+    """Explains the wait, once."""
+
+    is_told = False
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if not self.is_told:
+            self.is_told = True
+            kept = "later runs reuse them"
+            lost = "no folder can keep them for later runs, so set NUMBA_CACHE_DIR to a writable one"
+            tell(f"compiling kernels for this CPU; {kept if getattr(record, 'is_kept', True) else lost}")
+
+
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    """A program that gives its own `arguments` keeps its own handling of signals."""
+    """A program that gives its own `arguments` keeps its own handling of signals and of logs."""
     caught: dict[str, bool] = {}
 
     def keep(message: Warning | str, category: type[Warning], *where: object, **more: object) -> None:
@@ -53,6 +67,11 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             if is_urgent:
                 tell(f"warning: {message}")
 
+    if arguments is None:
+        compiling = logging.getLogger("hwsim.compiling")
+        compiling.addHandler(_CompilingNotice())
+        compiling.setLevel(logging.INFO)
+        compiling.propagate = False
     try:
         with stopping_on_signals() if arguments is None else nullcontext(), warnings.catch_warnings():
             warnings.showwarning = keep

@@ -5,20 +5,23 @@ bounds from its numbers, would take several times as long as the sums. Here the 
 """
 
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat, largest_magnitude
+from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import over_rows
+from hwsim.arith.tile import Shape
 from hwsim.engine.backend import STAGES, Sums
+from hwsim.engine.jobs import as_rows
 from hwsim.engine.result import Result
 from hwsim.engine.summation import Summation
 from hwsim.formats import Format, IntegerFormat
 from hwsim.kernels import direct
-from hwsim.kernels.layout import ENDS_PARTIAL, Rows, Terms
+from hwsim.kernels.layout import ENDS_PARTIAL, Terms
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasPosition, ZeroPoints
 
@@ -28,6 +31,7 @@ _FEW_ROWS, _FEW_MACS = 4, 1 << 20
 # How many multiplications cost what one element does in an elementwise step.
 _MACS_PER_ELEMENT = 16
 _ZEROS = Terms(flat(np.empty(0, np.int32)), 0, 0)
+_CHECK = SelfCheck("products with few rows", direct.pack, direct.starts, direct.accumulate)
 
 
 def is_direct(spec: Spec) -> bool:
@@ -104,7 +108,7 @@ class DirectProduct:
         self.isa, self.spec, self.b, self._most = isa, spec, b, _largest(fmt)
         self._zeros = _spelled_out(zero, (*b.shape[:-2], 1, b.shape[-1]), np.int32)
         self._has_zeros = bool(np.count_nonzero(zero))
-        self._tile, self._packed = direct.tile_shape(isa), dict[bool, direct.Right]()
+        self._packed: dict[tuple[str, bool], tuple[Shape, direct.Right]] = {}
 
     def multiply(self, a: Array, fmt: Format, zero: Array, bias: Array) -> Sums | None:
         """None for what it cannot do. b is one matrix, or there is one for each of a's."""
@@ -126,27 +130,27 @@ class DirectProduct:
         biases = _spelled_out(bias, (cols,), np.int32) if bias_most else _ZEROS.data
         source, overflows, observed_bits = flat(a, np.int16), dict.fromkeys(STAGES, 0), None
         if rows <= _FEW_ROWS or a.size * cols <= _FEW_MACS:
-            registers, observed_bits = self._row_by_row(rows, source, zeros, biases)
+            registers, observed_bits = _CHECK(self.isa, partial(self._row_by_row, rows, source, zeros, biases))
         if observed_bits is None or observed_bits > spec.accumulator.bits:
-            start = self._starts(rows, source, zeros, biases) if start_most else _ZEROS
+            start = _CHECK(self.isa, partial(self._starts, rows, source, zeros, biases)) if start_most else _ZEROS
             registers, counts, observed_bits = self._in_tiles(rows, source, start)
             overflows |= counts
         output_bias = np.zeros((1,) * a.ndim, np.int64)
         return Sums(registers.reshape(*a.shape[:-1], cols), output_bias, overflows, observed_bits, None)
 
-    def _right(self, has_panels: bool) -> direct.Right:
-        if has_panels not in self._packed:
-            b, (depth, cols), width = self.b, self.b.shape[-2:], self._tile.cols
+    def _right(self, isa: str, has_panels: bool) -> tuple[Shape, direct.Right]:
+        if (isa, has_panels) not in self._packed:
+            tile, b, (depth, cols) = direct.tile_shape(isa), self.b, self.b.shape[-2:]
             dtype = np.int8 if b.dtype == np.int8 else np.int16
-            panels = aligned(has_panels * b.size // cols * -(-cols // width) * width, dtype)
+            panels = aligned(has_panels * b.size // cols * -(-cols // tile.cols) * tile.cols, dtype)
             right = direct.Right(panels, np.empty(len(self._zeros), np.int32), self._zeros, depth, cols)
-            direct.pack(self._tile, flat(b, dtype), right, has_panels)
-            self._packed[has_panels] = right
-        return self._packed[has_panels]
+            direct.pack(tile, flat(b, dtype), right, has_panels)
+            self._packed[isa, has_panels] = tile, right
+        return self._packed[isa, has_panels]
 
-    def _row_by_row(self, rows: int, a: Array, zeros: Array, bias: Array) -> tuple[Array, int]:
+    def _row_by_row(self, rows: int, a: Array, zeros: Array, bias: Array, isa: str) -> tuple[Array, int]:
         """As if the accumulator had no limit."""
-        tile, b = self._tile, self._right(True)
+        tile, b = self._right(isa, True)
         out, panel_size = np.empty(len(zeros) * b.cols, np.int32), b.depth * tile.cols
         lengths = over_rows(
             lambda first, end: direct.accumulate(tile, first, end, rows, a, zeros, b, bias, out),
@@ -155,9 +159,9 @@ class DirectProduct:
         )
         return out, 1 + max(lengths)
 
-    def _starts(self, rows: int, a: Array, zeros: Array, bias: Array) -> Terms:
+    def _starts(self, rows: int, a: Array, zeros: Array, bias: Array, isa: str) -> Terms:
         """Under static scales, one row of them serves all."""
-        tile, b = self._tile, self._right(False)
+        tile, b = self._right(isa, False)
         are_alike = self.b.ndim == 2 and not self._has_zeros and zeros.min() == zeros.max()
         count, stride = (1, 0) if are_alike else (len(zeros), b.cols)
         starts = aligned(count * b.cols, np.int32)
@@ -167,8 +171,8 @@ class DirectProduct:
     def _in_tiles(self, rows: int, a: Array, start: Terms) -> tuple[Array, dict[str, int], int]:
         summation = self._summation
         count, depth, cols = summation.b.shape
-        offsets = (flat(np.arange(n) * stride) for n, stride in ((count, rows * depth), (rows, depth), (depth, 1)))
-        totals = summation.run_paired(Rows(a, *offsets), summation.ends, start, _ZEROS, (count, rows, cols))
+        left = as_rows(a, (count, rows, depth))
+        totals = summation.run_paired(left, summation.ends, start, _ZEROS, (count, rows, cols))
         return totals.registers, totals.overflows, totals.observed_bits
 
     @cached_property

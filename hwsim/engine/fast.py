@@ -10,6 +10,7 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat, largest_magnitude
 from hwsim.arith.modes import Rounding
 from hwsim.arith.rounding import signed_range
+from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import over_rows
 from hwsim.engine import dynamic, runtimes
 from hwsim.engine.backend import Codes, Loaded, LoadedReals, Term
@@ -28,6 +29,7 @@ from hwsim.spec.sections import Average, Elementwise, Method, Quantizer, Requant
 
 _ONE, _ZERO = np.array(1), np.array(0)
 _NONE = flat(np.empty(0, np.int64))
+_CHECK = SelfCheck("the output stage", output.rescale)
 
 
 def clamp_of(grid: Grid) -> output.Clamp:
@@ -101,7 +103,7 @@ class KernelBackend:
         reach = largest_magnitude(offset) + (1 << largest_magnitude(shift)) + abs(clamp.zero_point)
         for term, multiplier in zip(terms, multipliers, strict=True):
             reach += (_magnitude(term.x) + abs(term.zero_point)) * largest_magnitude(multiplier)
-        tile = output.tile_shape(self.isa, 64 if reach < 1 << 63 else 128)
+        lane_bits = 64 if reach < 1 << 63 else 128
 
         rows = Rows.of(terms[0].x, *multipliers, offset, shift)
         common = np.result_type(np.int16, *(term.x for term in terms))
@@ -118,13 +120,17 @@ class KernelBackend:
             first_shift,
             rounding.number,
         )
-        out = aligned(x.size, dtype)
-        clipped = over_rows(
-            lambda first, end: output.rescale(tile, first, end, rows.cols, x, other, factors, noise, clamp, out),
-            rows.count,
-            rows.cols,
-        )
-        return out.reshape(rows.shape), sum(clipped)
+
+        def work(isa: str) -> tuple[Array, int]:
+            tile, out = output.tile_shape(isa, lane_bits), aligned(x.size, dtype)
+            clipped = over_rows(
+                lambda first, end: output.rescale(tile, first, end, rows.cols, x, other, factors, noise, clamp, out),
+                rows.count,
+                rows.cols,
+            )
+            return out.reshape(rows.shape), sum(clipped)
+
+        return _CHECK(self.isa, work)
 
     def quantize(self, x: Array, grid: Grid, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
         if method is Quantizer.FUSED:

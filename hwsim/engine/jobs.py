@@ -10,7 +10,7 @@ from hwsim.arith.buffers import aligned, flat
 from hwsim.arith.threads import get_threads, spans
 from hwsim.arith.tile import Shape
 from hwsim.errors import OperandError
-from hwsim.kernels.layout import Job, Terms
+from hwsim.kernels.layout import Job, Rows, Terms
 from hwsim.spec.stages import MAX_DEPTH_BITS
 
 _LEAST_JOB_MACS, _MOST_JOB_MACS = 1 << 22, 1 << 31
@@ -20,6 +20,12 @@ def check_depth(depth: int) -> None:
     """The limit keeps counts within a 32-bit lane, and any integer sum within a 128-bit one."""
     if depth > 1 << MAX_DEPTH_BITS:
         raise OperandError(f"a dot product of {depth:,} terms is past the limit of {1 << MAX_DEPTH_BITS:,}")
+
+
+def as_rows(data: Array, shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Rows:
+    """A flat (G, M, K) left operand. Without strides, which count elements, it lies in that order."""
+    steps = strides or (shape[1] * shape[2], shape[2], 1)
+    return Rows(data, *(flat(np.arange(n) * step) for n, step in zip(shape, steps, strict=True)))
 
 
 def as_panels(b: Array, width: int, dtype: DTypeLike) -> Array:

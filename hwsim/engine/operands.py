@@ -10,6 +10,7 @@ from hwsim.arith.buffers import flat, largest_magnitude, padded_channels_last
 from hwsim.arith.rounding import shift_to_even, signed_range
 from hwsim.engine.analog.summation import AnalogSummation, Assignment
 from hwsim.engine.backend import Reads, Sums
+from hwsim.engine.jobs import as_rows
 from hwsim.engine.patches import Patches
 from hwsim.engine.schedule import sum_ends
 from hwsim.engine.summation import Summation
@@ -134,12 +135,11 @@ class Matrices:
     ) -> Sums:
         spec = self.array.spec
         a, a_zero, a_most = _port(spec, a, a_zero, span_of(spec.inputs.number_format))
-        count, rows, depth = a.shape
         if self.lanewise:
-            data, offsets = a.transpose(1, 2, 0), ((1, 0), (rows, depth * count), (depth, count))
+            strides = 0, len(a) * a.shape[2], len(a)
+            source = as_rows(flat(a.transpose(1, 2, 0), _kernel_dtype(a)), (1, *a.shape[1:]), strides)
         else:
-            data, offsets = a, ((count, rows * depth), (rows, depth), (depth, 1))
-        source = Rows(flat(data, _kernel_dtype(a)), *(flat(np.arange(n) * stride) for n, stride in offsets))
+            source = as_rows(flat(a, _kernel_dtype(a)), a.shape)
         turned = self._turned
         reads = reads and reads._replace(keys=reads.keys[..., 0])
         sums = self.array.run(source, turned(a_zero), a_most, turned(start), turned(bias), map_overflows, reads)

@@ -1,7 +1,6 @@
 """Running the kernel for datapaths on real numbers. Outputs that it cannot hold exactly go to the reference."""
 
 import math
-import warnings
 from collections.abc import Callable
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -10,17 +9,18 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat, padded_channels_last
+from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import run_all
 from hwsim.arith.tile import Shape
 from hwsim.engine import real_plan
 from hwsim.engine.backend import REAL_STAGES, Sums
-from hwsim.engine.jobs import as_panels, as_terms, check_depth, jobs
+from hwsim.engine.jobs import as_panels, as_rows, as_terms, check_depth, jobs
 from hwsim.engine.patches import Patches
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_proofs import Extent, method_for, operand_form
 from hwsim.engine.real_slow import RealReference
 from hwsim.engine.window import Window
-from hwsim.errors import SlowPathWarning
+from hwsim.errors import SlowPathWarning, warn
 from hwsim.kernels import real, trees
 from hwsim.kernels.chains import Order, Plan
 from hwsim.kernels.layout import Job, Rows, Terms
@@ -32,6 +32,7 @@ _COST = 8
 # About a second of the reference's work.
 _NOTABLE_PRODUCTS = 30_000
 _NONE = np.empty(0)
+_CHECK = SelfCheck("datapaths on real numbers", real.accumulate)
 
 
 class RealKernels:
@@ -46,21 +47,22 @@ class RealKernels:
         self._registers = None if real_plan.slow_reason(spec) else real_plan.Registers.of(spec)
 
     def multiply(self, a: Reals, start: Array, streams: Array | None) -> Sums:
-        sums = None if self._registers is None else self._run(a, start, streams)
+        if self._registers is None:
+            return self.reference.multiply(a, start, streams)
+        return _CHECK(self.isa, partial(self._multiply, a, start, streams))
+
+    def _multiply(self, a: Reals, start: Array, streams: Array | None, isa: str) -> Sums:
+        sums = self._run(a, start, streams, isa)
         if sums is None:
-            if self._registers is not None:
-                warnings.warn(
-                    "these operands come near the ends of float64's range, so they run on the slow reference",
-                    SlowPathWarning,
-                    stacklevel=2,
-                )
+            reason = "come near the ends of float64's range, so they run on the slow reference"
+            warn(f"these operands {reason}", SlowPathWarning)
             return self.reference.multiply(a, start, streams)
         assert sums.overflow_map is not None
         if not (count := sums.overflows.pop("lost")):
             return sums
         if count * self._shape[1] > _NOTABLE_PRODUCTS:
             reason = "span more bits than the kernel holds, so they run on the slow reference"
-            warnings.warn(f"the sums of some outputs {reason}", SlowPathWarning, stacklevel=2)
+            warn(f"the sums of some outputs {reason}", SlowPathWarning)
         return self.reference.completed(
             sums, map(tuple, np.argwhere(sums.overflow_map < 0).tolist()), a, start, streams
         )
@@ -98,12 +100,9 @@ class RealKernels:
     def _rows(self, a: Array, fill: float = 0.0) -> Rows:
         if self.patches is not None:
             return self.patches.rows(padded_channels_last(a, self.patches.window.padding, np.array(fill), a.dtype))
-        count, rows, depth = a.shape
-        return Rows(
-            flat(a), *(flat(np.arange(n) * stride) for n, stride in ((count, rows * depth), (rows, depth), (depth, 1)))
-        )
+        return as_rows(flat(a), a.shape)
 
-    def _run(self, a: Reals, start: Array, streams: Array | None) -> Sums | None:
+    def _run(self, a: Reals, start: Array, streams: Array | None, isa: str) -> Sums | None:
         """None if the numbers come too near the ends of float64's range."""
         spec, b, order, table = self.spec, self.b, self._order(a.block), self.reference.table
         assert self._registers is not None
@@ -120,7 +119,7 @@ class RealKernels:
         method = method_for(spec, a, b, terms, self._shape[1], is_scaled, extents, Extent.of(start))
         if method is None:
             return None
-        tile = real.tile_shape(self.isa, 8 * method.lanes.itemsize)
+        tile = real.tile_shape(isa, 8 * method.lanes.itemsize)
 
         scales = real.Scales(flat(_NONE), flat(_NONE))
         if (a.block or b.block) and not is_scaled and len(order.steps):

@@ -1,6 +1,6 @@
 """Running the array's kernels: prove which registers cannot overflow, then take the fastest kernel left."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat, largest_magnitude
 from hwsim.arith.modes import Overflow, Rounding
+from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import over_rows, run_all
 from hwsim.engine.backend import AdcCounts
 from hwsim.engine.jobs import as_panels, as_terms, check_depth, jobs
@@ -19,6 +20,8 @@ from hwsim.spec.stages import product_table
 
 _STRIP_BYTES = 256_000
 _STAGED_COST = 8
+_PAIRED = SelfCheck("exact integer products", paired.pack, paired.accumulate)
+_STAGED = SelfCheck("integer datapaths with stages", staged.accumulate)
 
 
 class Totals(NamedTuple):
@@ -40,6 +43,7 @@ class Summation:
         self.isa, self.spec, self.b, self.ends, self.lanewise = isa, spec, b, ends, lanewise
         self.b_most, self._table = largest_magnitude(b), product_table(spec)
         self._panels: dict[tuple[int, np.dtype], Array] = {}
+        self._pairs: dict[str, paired.Panels] = {}
 
     def run(self, a: Rows, a_most: int, start: Array, finish: Array, map_overflows: bool) -> Totals:
         """`a_most` bounds |a|. `start` and `finish` join the accumulator before and after the products."""
@@ -60,7 +64,8 @@ class Summation:
         fits = max(norms) < 1 << 15 and 2 * reach + norms[0] * norms[1] < 1 << 31 and a.data.dtype == np.int16
         if is_plain and fits and not (self.lanewise or map_overflows) and self._table is None:
             return self.run_paired(a, flat(ends), first, last, shape)
-        return self._run_staged(a, flat(ends), first, last, shape, stages, lane_bits, map_overflows)
+        work = partial(self._run_staged, a, flat(ends), first, last, shape, stages, lane_bits, map_overflows)
+        return _STAGED(self.isa, work)
 
     @cached_property
     def _multiplier(self) -> staged.Table:
@@ -107,18 +112,24 @@ class Summation:
             )
         return staged.Stages(*registers), reach
 
-    @cached_property
-    def _pairs(self) -> paired.Panels:
-        tile, (count, depth, cols) = paired.tile_shape(self.isa), self.b.shape
-        panel_count, b = count * -(-cols // tile.cols), flat(self.b, np.int16)
-        pairs, norms = (aligned(panel_count * tile.cols * -(-depth // n), np.int32) for n in (2, paired.BLOCK))
-        panels = paired.Panels(pairs, norms)
-        over_rows(lambda i, j: paired.pack(tile, b, depth, cols, i, j, panels), panel_count, depth * tile.cols)
-        return panels
+    def _in_pairs(self, isa: str) -> paired.Panels:
+        if isa not in self._pairs:
+            tile, (count, depth, cols) = paired.tile_shape(isa), self.b.shape
+            panel_count, b = count * -(-cols // tile.cols), flat(self.b, np.int16)
+            pairs, norms = (aligned(panel_count * tile.cols * -(-depth // n), np.int32) for n in (2, paired.BLOCK))
+            panels = paired.Panels(pairs, norms)
+            over_rows(lambda i, j: paired.pack(tile, b, depth, cols, i, j, panels), panel_count, depth * tile.cols)
+            self._pairs[isa] = panels
+        return self._pairs[isa]
 
     def run_paired(self, a: Rows, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...]) -> Totals:
         """The caller has proved that the sums fit the kernel."""
-        tile, panels, accumulator = paired.tile_shape(self.isa), self._pairs, self.spec.accumulator
+        return _PAIRED(self.isa, partial(self._run_paired, a, ends, start, finish, shape))
+
+    def _run_paired(
+        self, a: Rows, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...], isa: str
+    ) -> Totals:
+        tile, panels, accumulator = paired.tile_shape(isa), self._in_pairs(isa), self.spec.accumulator
         register = Register(0, 0, min(accumulator.bits, 32), int(accumulator.overflow is Overflow.WRAP))
         out = _output(shape, np.dtype(np.int32))
         breaks = np.flatnonzero(np.diff(a.ks) != 1) + 1
@@ -154,8 +165,9 @@ class Summation:
         stages: staged.Stages,
         lane_bits: int,
         map_overflows: bool,
+        isa: str,
     ) -> Totals:
-        tile = staged.tile_shape(self.isa, lane_bits)
+        tile = staged.tile_shape(isa, lane_bits)
         if not self._fits_int16:
             a = a._replace(data=flat(a.data, np.int64))
         key = (tile.cols, a.data.dtype)

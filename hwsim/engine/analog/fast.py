@@ -1,13 +1,16 @@
 """Programmed macros, laid out for the analog kernel."""
 
 import math
+from functools import partial
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat
 from hwsim.arith.modes import Overflow
+from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import run_all
+from hwsim.arith.tile import Shape
 from hwsim.engine.analog.macros import Macros, Readout
 from hwsim.engine.jobs import as_terms, jobs
 from hwsim.kernels import analog
@@ -19,43 +22,59 @@ from hwsim.spec.slicing import Digits
 _STRIP_BYTES, _MOST_STRIP_ROWS = 256_000, 64
 _CONVERSION_COST = 64
 _FLOAT_LISTS = ("adcs", "thresholds", "values", "table_edges", "measured")
+_CHECK = SelfCheck("analog arrays", analog.accumulate)
 
 
 class KernelMacros:
     def __init__(self, isa: str, macros: Macros) -> None:
-        spec, self.shapes, self.groups = macros.spec, analog.tile_shapes(isa), macros.groups
+        spec, self.isa, self.groups, self.wide = macros.spec, isa, macros.groups, analog.tile_shapes(isa)[0].cols
         self.passes, self.slices = spec.slicing.counts
         self.cuts = _cut(spec.slicing.inputs), _cut(spec.slicing.weights)
-        self.grid, self.converter = _grid(macros, self.shapes[0].cols), _converter(macros, self.shapes[0].cols)
+        self.grid, self.converter = _grid(macros, self.wide), _converter(macros, self.wide)
         self.register = Register(0, 0, spec.accumulator.bits, int(spec.accumulator.overflow is Overflow.WRAP))
         self.length = 2 * int(self.grid.group_pairs[-1])
 
     def run(self, a: Rows, keys: Array, start: Array, finish: Array, codes: Array, map_overflows: bool) -> Readout:
-        shape = _, rows, cols = codes.shape[1:]
+        readout, codes[...] = _CHECK(self.isa, partial(self._run, a, keys, start, finish, codes.shape, map_overflows))
+        return readout
+
+    def _run(
+        self,
+        a: Rows,
+        keys: Array,
+        start: Array,
+        finish: Array,
+        recorded: tuple[int, ...],
+        map_overflows: bool,
+        isa: str,
+    ) -> tuple[Readout, Array]:
+        shapes, codes = analog.tile_shapes(isa), np.zeros(recorded, np.int32)
+        shape = count, rows, cols = recorded[1:]
+        recut = partial(_narrowed, count=count, cols=cols, wide=self.wide, narrow=shapes[0].cols)
         out, counts = (Terms(aligned(math.prod(shape) * n, np.int64), rows * cols, cols) for n in (1, map_overflows))
         # One type for all inputs spares a second compilation.
         operands = (
             a._replace(data=flat(a.data, np.int32)),
             Terms(flat(keys), rows * (len(keys) > 1), 1),
             *self.cuts,
-            self.grid,
-            self.converter,
+            self.grid._replace(cells=recut(self.grid.cells)),
+            self.converter._replace(columns=recut(self.converter.columns)),
         )
         first, last = (as_terms(x, shape, np.dtype(np.int64)) for x in (start, finish))
         registers = first, last, self.register, out, counts, codes.reshape(-1)
 
         def work(job: Job) -> tuple[int, int, int, int]:
-            arguments = (*self.shapes, job, *operands, *registers, *self._scratch(rows))
+            arguments = (*shapes, job, *operands, *registers, *self._scratch(shapes[0], rows))
             return analog.accumulate(*arguments)
 
         cost = (self.length * self.grid.planes + _CONVERSION_COST * self.groups) * self.passes * self.slices
-        outcomes = np.array(run_all(work, jobs(shape, cost, self.shapes[0])), np.int64).reshape(-1, 4)
+        outcomes = np.array(run_all(work, jobs(shape, cost, shapes[0])), np.int64).reshape(-1, 4)
         overflows, _, clipped, unmeasured = outcomes.sum(0).tolist()
         bits, by_output = 1 + int(outcomes[:, 1].max(initial=0)), counts.data.reshape(shape) if map_overflows else None
-        return Readout(out.data.reshape(shape), by_output, overflows, bits, clipped, unmeasured)
+        return Readout(out.data.reshape(shape), by_output, overflows, bits, clipped, unmeasured), codes
 
-    def _scratch(self, most_rows: int) -> tuple[analog.Strip, Readings]:
-        tall, size = self.shapes[0].rows, self.shapes[0].rows * self.shapes[0].cols
+    def _scratch(self, tile: Shape, most_rows: int) -> tuple[analog.Strip, Readings]:
+        tall, size = tile.rows, tile.rows * tile.cols
         rows = min(max(_STRIP_BYTES // (2 * self.length * self.passes), 1), _MOST_STRIP_ROWS, most_rows)
         rows += -rows % tall
         pairs = aligned(min(self.grid.planes, 2) * self.passes * rows * self.length // 2, np.int32)
@@ -65,6 +84,14 @@ class KernelMacros:
         by_row = np.zeros(tall, np.int32), np.zeros(tall, np.float32), np.zeros(tall, np.int32)
         readings = Readings(aligned(3 * size, np.int32), *by_row, aligned(size, np.float32), aligned(size, np.int32))
         return analog.Strip(pairs, pairs.view(np.int16), line, energies, sums, registers), readings
+
+
+def _narrowed(panels: Array, count: int, cols: int, wide: int, narrow: int) -> Array:
+    """Panels of `wide` columns, cut into those that a narrower tile takes."""
+    if narrow == wide:
+        return panels
+    pieces = panels.reshape(count, -(-cols // wide), -1, wide // narrow, narrow).swapaxes(2, 3)
+    return flat(pieces.reshape(count, -1, *pieces.shape[3:])[:, : -(-cols // narrow)])
 
 
 def _cut(digits: Digits) -> analog.Cut:

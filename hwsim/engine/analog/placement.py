@@ -9,12 +9,14 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat
 from hwsim.arith.random import hashed_at, stream_key
+from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import over_rows
 from hwsim.arith.tile import Shape, instruction_sets
 from hwsim.kernels.normal import normals
 from hwsim.spec import Spec
 
 _PIECE = 1 << 14
+_CHECK = SelfCheck("normal draws", normals)
 
 
 class Site(NamedTuple):
@@ -61,15 +63,20 @@ class Placement:
 
 def normal_at(key: int, positions: Array) -> Array:
     """float32, by the same steps as the draws of read noise."""
-    places, out, line = flat(positions), np.empty(positions.size, np.float32), Shape(instruction_sets()[0], 32, 1, 4)
+    places = flat(positions)
 
-    def fill(first: int, end: int) -> None:
-        for at in range(first, end, _PIECE):
-            piece = slice(at, min(at + _PIECE, end))
-            normals(line, flat(top_bits(key, places[piece])), out[piece])
+    def draw(isa: str) -> Array:
+        out, line = np.empty(positions.size, np.float32), Shape(isa, 32, 1, 4)
 
-    over_rows(fill, len(places), 4)
-    return out.reshape(positions.shape)
+        def fill(first: int, end: int) -> None:
+            for at in range(first, end, _PIECE):
+                piece = slice(at, min(at + _PIECE, end))
+                normals(line, flat(top_bits(key, places[piece])), out[piece])
+
+        over_rows(fill, len(places), 4)
+        return out.reshape(positions.shape)
+
+    return _CHECK(instruction_sets()[0], draw)
 
 
 def top_bits(key: int, positions: Array) -> Array:
