@@ -16,38 +16,10 @@ lint: .venv/.dev
 	$(BIN)/mypy -p hwsim
 	$(BIN)/lint-imports
 
-# DATA holds photos/, tensor-cores/ and text/.
-PHOTOS ?= $(DATA)/photos
-TENSOR_CORES ?= $(DATA)/tensor-cores
-BENCHMARK := $(BIN)/python -m benchmarks
-
+# DATA holds photos/, tensor-cores/ and text/. PHOTOS or TENSOR_CORES names one that lies elsewhere.
 benchmarks: .venv/.dev
-	$(BENCHMARK).speed
-	$(BENCHMARK).formats
-	$(BENCHMARK).datapaths
-	$(BENCHMARK).dumps
-	$(BENCHMARK).identify $(TENSOR_CORES)
-	$(BENCHMARK).rtl $(PHOTOS)
-	$(BENCHMARK).accuracy $(PHOTOS)
-	$(BENCHMARK).format_accuracy $(PHOTOS)
-	$(BENCHMARK).pt2e $(PHOTOS)
-	$(BENCHMARK).memory $(PHOTOS)
-	$(BENCHMARK).analog_speed
-	$(BENCHMARK).analog_ir_drop
-	$(BENCHMARK).analog_accuracy $(PHOTOS) adc
-	$(BENCHMARK).analog_accuracy $(PHOTOS) drift
-	$(BENCHMARK).torch_ao $(PHOTOS)
-	$(BENCHMARK).onnx_models $(PHOTOS)
-	$(BENCHMARK).reconstruction $(PHOTOS)
-	$(BENCHMARK).sweep $(PHOTOS)
-	$(BENCHMARK).size $(PHOTOS)
-	$(BENCHMARK).training
-	$(BENCHMARK).pruning
-	$(BENCHMARK).language_speed
-ifdef DATA
-	$(BENCHMARK).integer_only $(DATA)
-	$(BENCHMARK).language $(DATA)/text
-endif
+	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(if $(PHOTOS),--photos "$(PHOTOS)") \
+		$(if $(TENSOR_CORES),--tensor-cores "$(TENSOR_CORES)")
 
 .venv/.base: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,1 +1,1 @@
-"""Timings and full-size accuracy runs. Run each as `python -m benchmarks.NAME`, with nothing else running."""
+"""Timings and full-size accuracy runs. `python -m benchmarks` runs them all, and wants the machine to itself."""

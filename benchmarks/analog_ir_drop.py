@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 import hwsim
-from benchmarks.common import print_table
+from benchmarks.tables import print_table
 from hwsim.arith.arrays import Array
 from tests.analog_oracles import rms, solved_column
 

@@ -14,7 +14,8 @@ import numpy as np
 import torch
 
 import hwsim
-from benchmarks.common import median_seconds, print_table
+from benchmarks.common import median_seconds
+from benchmarks.tables import print_table
 from hwsim.arith.arrays import Array
 from hwsim.cli.preparation import use_threads
 

@@ -1,18 +1,11 @@
 """What the benchmarks share."""
 
 import argparse
-import platform
-import re
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 
-import numba
-import torch
-
-from hwsim.arith.tile import instruction_sets
-from hwsim.graph.tables import as_text, plain_table
 from hwsim.models.data import Dataset, open_dataset
 from hwsim.models.sources import LoadedModel
 
@@ -28,19 +21,6 @@ def photos_folder(description: str | None) -> Path:
 def open_photos(folder: Path, model: LoadedModel) -> tuple[Dataset, Dataset]:
     """(calibration, evaluation)."""
     return open_dataset(folder / "calibration", model.preprocess), open_dataset(folder / "eval", model.preprocess)
-
-
-def print_table(headings: list[str], rows: list[list[str]]) -> None:
-    cpu = Path("/proc/cpuinfo")
-    named = re.search(r"model name\s*: (.*)", cpu.read_text()) if cpu.exists() else None
-    print(
-        f"{named[1] if named else platform.machine()}, {instruction_sets()[0]}; "
-        f"torch {torch.__version__}, numba {numba.__version__}"
-    )
-    table = plain_table(*headings)
-    for row in rows:
-        table.add_row(*row)
-    print(as_text(table), end="\n\n", flush=True)
 
 
 def median_seconds(calls: list[Callable[[], object]], rounds: int) -> list[float]:

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 import hwsim
-from benchmarks.common import median_seconds, print_table
+from benchmarks.common import median_seconds
+from benchmarks.tables import print_table
 from hwsim.cli.preparation import use_threads
 
 Peer = Callable[[hwsim.QTensor, hwsim.QTensor], Callable[[], object]]

@@ -1,18 +1,19 @@
 """`hwsim compare` on dumps of 10 million lines, beside `wc -w`: whole commands, start-up included."""
 
-import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
+
+from benchmarks.processes import HWSIM, timed
+from benchmarks.tables import print_table
 
 ROWS, DEPTH, COLS, ROUNDS = 40_000, 8, 250, 3
 
 
-def write_files(folder: Path) -> None:
+def write_files(folder: Path, rows: int) -> None:
     import numpy as np
 
     import hwsim
@@ -24,7 +25,7 @@ def write_files(folder: Path) -> None:
 
     spec, rng = hwsim.accelerator("int8", {"array.cols": 10}).spec, np.random.default_rng(0)
     grid = Grid.whole(hwsim.IntegerFormat(8), 1)
-    a, b = (Signal(rng.integers(-128, 128, shape), Word(8)) for shape in ((1, ROWS, DEPTH), (1, DEPTH, COLS)))
+    a, b = (Signal(rng.integers(-128, 128, shape), Word(8)) for shape in ((1, rows, DEPTH), (1, DEPTH, COLS)))
     tensors = {"inputs": a, "weights": b} | requantizer_tensors(spec, np.full((1, 1, 1), 1 / 300), grid)
     workload = Workload("fc", spec, tensors, grid)
     export = write_export(folder / "golden", [workload], Layout("tiles"))
@@ -34,6 +35,11 @@ def write_files(folder: Path) -> None:
     (folder / "stuck.hex").write_text("".join(f"{x:08x}\n" for x in (sums | 32).view(np.uint32).tolist()))
     for name in ("accumulators", "outputs"):
         (folder / f"{name}.hex").write_bytes((folder / f"golden/fc/{name}.hex").read_bytes())
+
+
+def make_dumps(folder: str, rows: int) -> None:
+    """In a process of its own, since a child's peak memory starts at its parent's."""
+    subprocess.run([sys.executable, "-m", "benchmarks.dumps", folder, str(rows)], check=True)
 
 
 def jobs(folder: Path) -> Iterator[tuple[str, Path, list[str]]]:
@@ -48,34 +54,21 @@ def jobs(folder: Path) -> Iterator[tuple[str, Path, list[str]]]:
     yield "two plain files, a stuck bit, named", folder / "stuck.hex", [str(folder / "accumulators.hex"), "--signed"]
 
 
-def timed(command: list[str]) -> tuple[float, int]:
-    """Seconds, and peak bytes."""
-    began = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
-        _, status, usage = os.wait4(child.pid, 0)
-    if os.waitstatus_to_exitcode(status) not in (0, 1):
-        raise SystemExit(f"{command} failed")
-    return time.perf_counter() - began, usage.ru_maxrss << 10
-
-
 def main() -> None:
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        # In a process of its own, since a child's peak memory starts at its parent's.
-        subprocess.run([sys.executable, "-m", "benchmarks.dumps", folder], check=True)
+        make_dumps(folder, ROWS)
         for title, dump, (expected, *flags) in jobs(Path(folder)):
-            commands = ["wc", "-w", str(dump)], [sys.executable, "-m", "hwsim", "compare", expected, str(dump), *flags]
+            commands = ["wc", "-w", str(dump)], [*HWSIM, "compare", expected, str(dump), *flags]
             runs = [[timed(command) for command in commands] for _ in range(ROUNDS + 1)][1:]
-            counting, comparing = (statistics.median(run[side][0] for run in runs) for side in (0, 1))
-            peak = max(run[1][1] for run in runs)
+            counting, comparing = (statistics.median(run[side].seconds for run in runs) for side in (0, 1))
+            peak = max(run[1].peak_bytes for run in runs)
             rows.append(
                 [title, f"{counting:.2f}", f"{comparing:.2f}", f"{comparing / counting:.1f}", f"{peak / 1e6:.0f}"]
             )
-
-    from benchmarks.common import print_table
 
     print_table([f"{ROWS * COLS:,} lines", "wc -w, s", "compare, s", "ratio", "peak MB"], rows)
 
 
 if __name__ == "__main__":
-    write_files(Path(sys.argv[1])) if sys.argv[1:] else main()
+    write_files(Path(sys.argv[1]), int(sys.argv[2])) if sys.argv[1:] else main()

@@ -7,7 +7,8 @@ import numpy as np
 import torch
 
 import hwsim
-from benchmarks.common import RESNET, VIT, open_photos, photos_folder, print_table
+from benchmarks.common import RESNET, VIT, open_photos, photos_folder
+from benchmarks.tables import print_table
 from hwsim.graph.tables import share
 from hwsim.models.evaluate import logits_of
 from hwsim.models.sources import load_model

@@ -11,7 +11,8 @@ from gfloat.formats import format_info_ocp_e3m2
 from torchao.prototype.mx_formats.mx_tensor import to_dtype, to_mx
 
 import hwsim
-from benchmarks.common import median_seconds, print_table
+from benchmarks.common import median_seconds
+from benchmarks.tables import print_table
 from hwsim.cli.preparation import use_threads
 
 EXAMPLE = Path(__file__).parent.parent / "examples/my6.py"

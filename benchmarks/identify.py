@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import hwsim
-from benchmarks.common import print_table
+from benchmarks.tables import print_table
 from tests.hidden_chips import mispredicted, random_chip, recover
 from tests.recordings import identify_flags
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 import hwsim
-from benchmarks.common import print_table
+from benchmarks.tables import print_table
 from hwsim.cli.terminal import progress, tell
 from hwsim.compress import compressed
 from hwsim.frontend.capture import Capture

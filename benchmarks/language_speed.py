@@ -11,7 +11,8 @@ import torch
 from transformers import AutoModelForCausalLM, Cache
 
 import hwsim
-from benchmarks.common import median_seconds, print_table
+from benchmarks.common import median_seconds
+from benchmarks.tables import print_table
 from hwsim.cli.preparation import use_threads
 from hwsim.formats import QTensor
 

@@ -9,7 +9,7 @@ from sklearn import datasets
 from torch import nn
 
 import hwsim
-from benchmarks.common import print_table
+from benchmarks.tables import print_table
 from hwsim.compress.pruning import GradualPruner, prune
 from hwsim.graph.report import Report
 from hwsim.models.zoo import digit_inputs, load_builtin, load_digits

@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 import hwsim
-from benchmarks.common import RESNET, VIT, open_photos, photos_folder, print_table
+from benchmarks.common import RESNET, VIT, open_photos, photos_folder
+from benchmarks.tables import print_table
 from hwsim.models.sources import load_model
 from hwsim.verify.exports import Layout, write_export
 from hwsim.verify.vectors import Workload, directed

@@ -4,7 +4,8 @@ import argparse
 import time
 from pathlib import Path
 
-from benchmarks.common import RESNET, open_photos, print_table
+from benchmarks.common import RESNET, open_photos
+from benchmarks.tables import print_table
 from hwsim.engine.accelerator import accelerator
 from hwsim.explore.sizing import size
 from hwsim.frontend.capture import CALIBRATION_BATCH, Capture

@@ -9,8 +9,8 @@ import torch
 from torch.nn import functional
 
 import hwsim
-from benchmarks.common import print_table
 from benchmarks.digits import training_digits
+from benchmarks.tables import print_table
 from hwsim import compress
 from hwsim.arith.rounding import signed_range
 from hwsim.graph.tables import share
