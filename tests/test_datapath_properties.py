@@ -43,6 +43,42 @@ def test_matmul(overrides, shapes, rng):
     assert_kernels_equal_reference(chip, lambda on: on.matmul(a, b, c))
 
 
+@settings(max_examples=80)
+@given(
+    st.sampled_from([("int8", "int8"), ("uint8", "int8"), ("uint8", "uint8"), ("int4", "int2"), ("int20", "uint20")]),
+    st.sampled_from([2, 9, 15, 16, 16, 17, 32, 41, 62, 63]),
+    st.sampled_from(["saturate", "wrap"]),
+    st.tuples(st.sampled_from([1, 5, 9]), st.sampled_from([1, 16, 67, 130]), st.sampled_from([2, 16, 35])),
+    st.sampled_from([(), (1,)]),
+    generators,
+)
+def test_plain_arrays_on_one_narrow_register(formats, bits, overflow, sizes, batch, rng):
+    """Small matrices take the scoreboard's kernel. With a batch axis, up to 16 bits take 16-bit lanes."""
+    keys = "inputs.format", "weights.format", "accumulator.bits", "accumulator.overflow"
+    chip, (m, k, n) = hwsim.accelerator("int8", dict(zip(keys, (*formats, bits, overflow), strict=True))), sizes
+    left, right = map(hwsim.get_format, formats)
+    a = np.asarray(full_range(rng, left.low, left.high, (*batch, m, k)), np.int64)
+    b = np.asarray(full_range(rng, right.low, right.high, (n, k)), np.int32).T
+    c = np.asarray(full_range(rng, -(2 ** (bits - 1)), 2 ** (bits - 1) - 1, (m, n)), np.int64)
+    start = c if rng.random() < 0.5 else None
+    assert_kernels_equal_reference(chip, lambda on: on.matmul(a, b, start))
+
+
+def test_a_scoreboard_may_reuse_its_arrays_and_hears_of_bad_ones():
+    chip, a = hwsim.accelerator("int8", {"accumulator.bits": 16}), np.full((2, 3), 127)
+    b = a.T.copy()
+    result = chip.matmul(a, b)
+    a[:], b[:] = 0, 0
+    assert (result.overflow_map().tolist(), result.proven_bits) == ([[1, 1], [1, 1]], 17)
+    for bad in (a + 128, np.full((2, 3), 2**64 - 1, np.uint64)):
+        with pytest.raises(hwsim.HwsimError, match=r"a\[0, 0\] = \d+ is not a value of int8"):
+            chip.matmul(bad, b)
+    with pytest.raises(hwsim.HwsimError, match="not a value of the 16-bit accumulator"):
+        chip.matmul(a, b, np.full((2, 2), 2**15))
+    with pytest.raises(hwsim.HwsimError, match="overflowed 4 times"):
+        hwsim.accelerator(chip, {"accumulator.overflow": "error"}).matmul(a + 127, b + 127)
+
+
 @st.composite
 def convolutions(draw):
     pair = lambda low, high: (draw(st.integers(low, high)), draw(st.integers(low, high)))  # noqa: E731

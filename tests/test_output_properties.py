@@ -78,6 +78,18 @@ def test_requantize(stage, grid, bits, headroom, shape, rng):
     assert_same(lambda backend: backend.requantize(stage, x, scale, grid, noise))
 
 
+@settings(max_examples=100)
+@given(st.integers(2**30, 2**31 - 1), st.integers(30, 62), st.sampled_from(["int8", "int16", "int32"]), generators)
+def test_products_longer_than_a_float_round_once(multiplier, shift, name, rng):
+    """Each x·M lies on a tie or within a few units of one, where a product rounded to float64 would land on it."""
+    multiplier |= 1
+    inverse = pow(multiplier, -1, 2**shift)
+    x = [(2 ** (shift - 1) + miss) * inverse % 2**shift for miss in range(-300, 301)]
+    x = np.array([n for n in x if n < 2**31] + list(rng.integers(-(2**31), 2**31, 40)), np.int32)
+    stage, grid = hwsim.accelerator("int8").spec.requantize, Grid.whole(hwsim.get_format(name), 1.0, 3)
+    assert_same(lambda backend: backend.requantize(stage, x, np.asarray(multiplier / 2**shift), grid, None))
+
+
 @settings(max_examples=150)
 @given(requantizers(), st.sampled_from([20, 32, 64]), st.sampled_from([8, 32, 64]), shapes, generators)
 def test_read_out(stage, bits, bias_bits, shape, rng):

@@ -12,13 +12,13 @@ import hwsim
 from hwsim.arith import self_check
 from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.tile import instruction_sets
-from hwsim.engine import direct, fast, real_fast, summation
+from hwsim.engine import direct, real_fast, rescaling, summation
 from hwsim.engine.analog import fast as analog
 from hwsim.engine.analog import placement
 from hwsim.errors import SlowPathWarning
 from hwsim.formats import kernels
 
-MODULES = direct, fast, real_fast, summation, analog, placement, kernels
+MODULES = direct, real_fast, rescaling, summation, analog, placement, kernels
 CHECKS = [x for module in MODULES for x in vars(module).values() if isinstance(x, SelfCheck)]
 needs_vector_kernels = pytest.mark.skipif(len(instruction_sets()) == 1, reason="this CPU runs only portable kernels")
 
@@ -36,7 +36,7 @@ if "faulty" in sys.argv:
     Emitter.call = miscompiled
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 logging.getLogger("hwsim").setLevel(logging.INFO)
-chip, (a, b) = hwsim.accelerator(), np.random.default_rng(0).integers(-128, 128, (2, 16, 16))
+chip, (a, b) = hwsim.accelerator(), np.random.default_rng(0).integers(-128, 128, (2, 2, 16, 16))
 print(all(np.array_equal(chip.matmul(x, b).values, x @ b) for x in [0 * a] + [a] * 200))
 """
 
@@ -82,7 +82,7 @@ def products(preset, settings, rows):
         (direct._CHECK, lambda: products("int8", {}, 2).values),
         (summation._PAIRED, lambda: products("int8", {"accumulator.bits": 14}, 200).values),
         (summation._STAGED, lambda: products("int8", {"product.drop_bits": 3}, 9).values),
-        (fast._CHECK, lambda: hwsim.accelerator().requantize(products("int8", {}, 9), 0.003).codes),
+        (rescaling._CHECK, lambda: hwsim.accelerator().requantize(products("int8", {}, 9), 0.003).codes),
         (real_fast._CHECK, lambda: products("h100-fp8", {}, 9).values),
         (analog._CHECK, lambda: products("pcm", {}, 9).values),
         (placement._CHECK, lambda: placement.normal_at(1, np.arange(99))),

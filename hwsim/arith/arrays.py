@@ -17,8 +17,10 @@ def as_numbers(x: object, what: str) -> Array:
     if torch is not None and isinstance(x, torch.Tensor):
         if x.is_quantized or x.layout != torch.strided:
             raise OperandError(f"{what} is a quantized or sparse torch tensor; pass its plain values")
+        if x.is_meta:
+            raise OperandError(f"{what} is on torch's meta device, and so has no values")
         tensor = x.detach().cpu()
-        x = (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy()
+        x = (tensor.float() if tensor.is_floating_point() and tensor.itemsize < 4 else tensor).numpy(force=True)
     elif hasattr(x, "dequantize"):
         raise OperandError(f"{what} takes plain numbers; pass the {type(x).__name__}'s .dequantize() or its .values")
     try:

@@ -6,14 +6,25 @@ from numpy.typing import DTypeLike
 from hwsim.arith.arrays import Array
 from hwsim.arith.threads import over_rows
 
-_CACHE_LINE = 64
+_CACHE_LINE, _LEAST_SHARED = 64, 1 << 20
 
 
 def flat(x: Array, dtype: DTypeLike | None = None) -> Array:
     """A read-only, contiguous vector. numba would compile a kernel again for a writable one."""
-    vector = np.require(np.asarray(x, dtype, order="C"), requirements="A").reshape(-1).view()
+    x = np.asarray(x)
+    whole = converted(x, dtype) if dtype is not None and x.dtype != dtype else np.ascontiguousarray(x)
+    vector = whole.reshape(-1) if whole.flags.aligned else whole.flatten()
     vector.flags.writeable = False
     return vector
+
+
+def converted(x: Array, dtype: DTypeLike) -> Array:
+    """A copy in another type and in C order. A large one is shared among the threads."""
+    if x.size < _LEAST_SHARED or not x.flags.c_contiguous:
+        return x.astype(dtype, order="C")
+    source, out = x.reshape(-1), np.empty(x.size, dtype)
+    over_rows(lambda first, end: np.copyto(out[first:end], source[first:end], "unsafe"), x.size, 1)
+    return out.reshape(x.shape)
 
 
 def aligned(count: int, dtype: DTypeLike) -> Array:

@@ -1,7 +1,7 @@
 """A numba type for a block of integers that lives in vector registers.
 
 A kernel is written once, against `Tile` values and the primitives of `vector`. The `Shape` that it is
-called with sets the instruction set, the size of the block and the width of a lane: 32, 64 or 128 bits.
+called with sets the instruction set, the size of the block and the width of a lane: 16, 32, 64 or 128 bits.
 """
 
 from dataclasses import dataclass

@@ -181,6 +181,12 @@ def half_height(e: Emitter, like: Any) -> Any:
     return e.context.get_dummy_value()
 
 
+@primitive(lambda shape: ShapeType(replace(shape, bits=shape.bits // 2, vectors=shape.vectors // 2)))
+def half_lanes(e: Emitter, like: Any) -> Any:
+    """As many rows and columns, in lanes of half the width."""
+    return e.context.get_dummy_value()
+
+
 @primitive(lambda shape: types.none)
 def keep_separate(e: Emitter, like: Any) -> Any:
     """Do not inline the calling function: its tiles would crowd its caller's out of the registers."""
@@ -244,6 +250,12 @@ def minimum(e: Emitter, x: Any, y: Any) -> Any:
 @primitive()
 def maximum(e: Emitter, x: Any, y: Any) -> Any:
     return e.lanewise(e.choose(">"), x, y)
+
+
+@primitive()
+def saturating_sum(e: Emitter, x: Any, y: Any) -> Any:
+    name = f"llvm.sadd.sat.v{e.shape.lanes}i{e.shape.bits}"
+    return e.lanewise(lambda u, v: e.call(name, u.type, u, v), x, y)
 
 
 @primitive()

@@ -1,6 +1,5 @@
 """The public face of the engine."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -28,10 +27,11 @@ from hwsim.engine.products import NOTHING, broadcastable, read_noise
 from hwsim.engine.real_plan import slow_path_warning
 from hwsim.engine.real_result import RealResult, exact_start
 from hwsim.engine.result import Overflows, Result
+from hwsim.engine.scoreboard import Scoreboard
 from hwsim.engine.slow import ReferenceBackend
 from hwsim.engine.sparse import SparseWeights
 from hwsim.engine.window import Window
-from hwsim.errors import HwsimError, HwsimWarning, OperandError, SlowPathWarning, SpecError, suggest
+from hwsim.errors import HwsimError, OperandError, SlowPathWarning, SpecError, suggest, warn
 from hwsim.files import StrPath
 from hwsim.formats import BlockFormat, Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.multipliers import is_findable
@@ -73,6 +73,15 @@ class Accelerator:
 
     def matmul(self, a: ArrayLike, b: ArrayLike, c: ArrayLike | None = None, *, first_sample: int = 0) -> Result:
         """a @ b + c, broadcast as in numpy. c is where the accumulators start."""
+        output.checked_first_sample(first_sample)
+        result = self._scoreboard and self._scoreboard.matmul(a, b, c, self._matmul)
+        return result or self._matmul(a, b, c, first_sample)
+
+    @cached_property
+    def _scoreboard(self) -> Scoreboard | None:
+        return None if self.kernels == "reference" else Scoreboard.of(self.spec)
+
+    def _matmul(self, a: ArrayLike, b: ArrayLike, c: ArrayLike | None, first_sample: int = 0) -> Result:
         spec, left, right = self.operands(a, b)
         product = programmed(partial(MatrixProduct, self.backend, spec), spec, right, self.kernels)
         return _with_savings(product(left, _start(spec, c), noise=self._noise("sums", first_sample)), left, right)
@@ -227,7 +236,7 @@ def accelerator(
     given, usual = (source.spec, source.kernels) if isinstance(source, Accelerator) else (source, "vector")
     chip = Accelerator(load_spec(given, overrides), kernels or usual)
     if chip.kernels != "reference" and (warning := slow_path_warning(chip.spec)):
-        warnings.warn(warning, SlowPathWarning, stacklevel=2)
+        warn(warning, SlowPathWarning)
     return chip
 
 
@@ -237,7 +246,7 @@ def _with_savings(result: Result, a: QTensor, b: QTensor, window: Window | None 
     savings = SparseWeights(result.spec, b, window, groups).savings(result.gemm, a)
     if savings.misfit:
         message = f"this product runs without the {result.spec.sparsity.pattern} pattern: {savings.misfit}"
-        warnings.warn(message, HwsimWarning, stacklevel=3)
+        warn(message)
     return replace(result, savings=savings)
 
 

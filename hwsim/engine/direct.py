@@ -133,7 +133,7 @@ class DirectProduct:
             registers, observed_bits = _CHECK(self.isa, partial(self._row_by_row, rows, source, zeros, biases))
         if observed_bits is None or observed_bits > spec.accumulator.bits:
             start = _CHECK(self.isa, partial(self._starts, rows, source, zeros, biases)) if start_most else _ZEROS
-            registers, counts, observed_bits = self._in_tiles(rows, source, start)
+            registers, counts, observed_bits = self._in_tiles(rows, source, _largest(fmt), start)
             overflows |= counts
         output_bias = np.zeros((1,) * a.ndim, np.int64)
         return Sums(registers.reshape(*a.shape[:-1], cols), output_bias, overflows, observed_bits, None)
@@ -168,11 +168,11 @@ class DirectProduct:
         over_rows(lambda first, end: direct.starts(tile, first, end, rows, a, zeros, b, bias, starts), count, b.cols)
         return Terms(flat(starts), rows * stride, stride)
 
-    def _in_tiles(self, rows: int, a: Array, start: Terms) -> tuple[Array, dict[str, int], int]:
+    def _in_tiles(self, rows: int, a: Array, a_most: int, start: Terms) -> tuple[Array, dict[str, int], int]:
         summation = self._summation
         count, depth, cols = summation.b.shape
         left = as_rows(a, (count, rows, depth))
-        totals = summation.run_paired(left, summation.ends, start, _ZEROS, (count, rows, cols))
+        totals = summation.run_paired(left, a_most, summation.ends, start, _ZEROS, (count, rows, cols))
         return totals.registers, totals.overflows, totals.observed_bits
 
     @cached_property

@@ -10,7 +10,6 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat, largest_magnitude
 from hwsim.arith.modes import Rounding
 from hwsim.arith.rounding import signed_range
-from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import over_rows
 from hwsim.engine import dynamic, runtimes
 from hwsim.engine.backend import Codes, Loaded, LoadedReals, Term
@@ -19,6 +18,7 @@ from hwsim.engine.multipliers import elementwise_settings, requantizer_settings
 from hwsim.engine.operands import Filters, Matrices
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_fast import RealKernels
+from hwsim.engine.rescaling import NO_INTEGERS, rescaled
 from hwsim.engine.rows import Rows
 from hwsim.engine.window import Window
 from hwsim.formats import QTensor
@@ -28,8 +28,6 @@ from hwsim.spec import Spec
 from hwsim.spec.sections import Average, Elementwise, Method, Quantizer, Requantize, Sum
 
 _ONE, _ZERO = np.array(1), np.array(0)
-_NONE = flat(np.empty(0, np.int64))
-_CHECK = SelfCheck("the output stage", output.rescale)
 
 
 def clamp_of(grid: Grid) -> output.Clamp:
@@ -38,10 +36,6 @@ def clamp_of(grid: Grid) -> output.Clamp:
 
 def _register_clamp(bits: int) -> output.Clamp:
     return output.Clamp(0, *signed_range(bits), 1, 1)
-
-
-def _magnitude(x: Array) -> int:
-    return largest_magnitude(x) if x.itemsize == 8 else 1 << (8 * x.itemsize - 1)
 
 
 @dataclass(frozen=True)
@@ -62,10 +56,10 @@ class KernelBackend:
         if stage.readout_shift or stage.readout_bits < 8 * x.itemsize:
             shift, clamp = np.array(stage.readout_shift), _register_clamp(stage.readout_bits)
             dtype = wide if stage.readout_shift < 0 else x.dtype
-            x, events = self._rescale([Term(x, 0, _ONE)], _ZERO, shift, stage.readout_rounding, clamp, dtype)
+            x, events = rescaled(self.isa, [Term(x, 0, _ONE)], _ZERO, shift, stage.readout_rounding, clamp, dtype)
         if bias.any():
             dtype = x.dtype if largest_magnitude(x) + largest_magnitude(bias) < 1 << 31 else wide
-            x, more = self._rescale([Term(x, 0, _ONE)], bias, _ZERO, Rounding.FLOOR, _register_clamp(64), dtype)
+            x, more = rescaled(self.isa, [Term(x, 0, _ONE)], bias, _ZERO, Rounding.FLOOR, _register_clamp(64), dtype)
             events += more
         return x, events
 
@@ -73,64 +67,17 @@ class KernelBackend:
         self, stage: Requantize, x: Array, scale: Array, grid: Grid, noise: Array | None
     ) -> tuple[Array, int]:
         multiplier, shift = requantizer_settings(stage, scale)
-        draws = _NONE if noise is None else flat(noise)
+        draws = NO_INTEGERS if noise is None else flat(noise)
         if stage.method is Method.FLOAT32:
             return _scale_in_float32(x, multiplier, stage.rounding, draws, grid)
         first_shift = stage.multiplier_bits - 1 if stage.double_rounding else 0
         terms = [Term(x, 0, multiplier)]
-        return self._rescale(terms, _ZERO, shift, stage.rounding, clamp_of(grid), grid.dtype, first_shift, draws)
+        return rescaled(self.isa, terms, _ZERO, shift, stage.rounding, clamp_of(grid), grid.dtype, first_shift, draws)
 
     def combine(self, unit: Elementwise, terms: Sequence[Term], offset: Array | float, grid: Grid) -> tuple[Array, int]:
         multipliers, constant, shift = elementwise_settings(unit, [term.ratio for term in terms], offset)
         scaled = [term._replace(ratio=m) for term, m in zip(terms, multipliers, strict=True)]
-        return self._rescale(scaled, constant, shift, unit.rounding, clamp_of(grid), grid.dtype)
-
-    def _rescale(
-        self,
-        terms: Sequence[Term],
-        offset: Array,
-        shift: Array,
-        rounding: Rounding,
-        clamp: output.Clamp,
-        dtype: np.dtype,
-        first_shift: int = 0,
-        noise: Array = _NONE,
-    ) -> tuple[Array, int]:
-        """The terms' ratios are integer multipliers here."""
-        left = np.maximum(-shift, 0)
-        multipliers = [np.asarray(term.ratio, np.int64) << left for term in terms]
-        offset, shift = np.asarray(offset << left), np.asarray(shift + left)
-        reach = largest_magnitude(offset) + (1 << largest_magnitude(shift)) + abs(clamp.zero_point)
-        for term, multiplier in zip(terms, multipliers, strict=True):
-            reach += (_magnitude(term.x) + abs(term.zero_point)) * largest_magnitude(multiplier)
-        lane_bits = 64 if reach < 1 << 63 else 128
-
-        rows = Rows.of(terms[0].x, *multipliers, offset, shift)
-        common = np.result_type(np.int16, *(term.x for term in terms))
-        x = flat(terms[0].x, common)
-        other = flat(terms[1].x, common) if len(terms) > 1 else x[:0]
-        factors = output.Factors(
-            rows.spread(multipliers[0]),
-            rows.spread(multipliers[1]) if len(terms) > 1 else _NONE,
-            rows.spread(offset) if offset.any() else _NONE,
-            rows.spread(shift),
-            rows.stride,
-            terms[0].zero_point,
-            terms[-1].zero_point,
-            first_shift,
-            rounding.number,
-        )
-
-        def work(isa: str) -> tuple[Array, int]:
-            tile, out = output.tile_shape(isa, lane_bits), aligned(x.size, dtype)
-            clipped = over_rows(
-                lambda first, end: output.rescale(tile, first, end, rows.cols, x, other, factors, noise, clamp, out),
-                rows.count,
-                rows.cols,
-            )
-            return out.reshape(rows.shape), sum(clipped)
-
-        return _CHECK(self.isa, work)
+        return rescaled(self.isa, scaled, constant, shift, unit.rounding, clamp_of(grid), grid.dtype)
 
     def quantize(self, x: Array, grid: Grid, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
         if method is Quantizer.FUSED:
@@ -156,7 +103,7 @@ class KernelBackend:
             return _nearest_codes(runtimes.fused_sum(terms, grid), grid)
         multipliers, shift = runtimes.ratio_multipliers(unit, terms, grid)
         scaled = [Term(term.x, term.zero_point, m) for term, m in zip(terms, multipliers, strict=True)]
-        return self._rescale(scaled, _ZERO, shift, unit.rounding, clamp_of(grid), grid.dtype)
+        return rescaled(self.isa, scaled, _ZERO, shift, unit.rounding, clamp_of(grid), grid.dtype)
 
     def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: Grid) -> tuple[Array, int]:
         own, target, sizes = runtimes.single(unit), runtimes.single(grid.unit), counts.astype(np.float32)
@@ -198,13 +145,13 @@ def _scale_in_float32(
 
 
 def _nearest_steps(x: Array, scale: Array | np.float32 | float, grid: Grid) -> tuple[Array, int]:
-    return _scale_in_float32(x, np.asarray(scale, np.float32), Rounding.NEAREST_EVEN, _NONE, grid)
+    return _scale_in_float32(x, np.asarray(scale, np.float32), Rounding.NEAREST_EVEN, NO_INTEGERS, grid)
 
 
 def _nearest_codes(x: Array, grid: Grid) -> tuple[Array, int]:
     """Of floats that already include the zero point."""
     return _scale_in_float32(
-        x, np.ones((), np.float32), Rounding.NEAREST_EVEN, _NONE, grid, clamp_of(grid)._replace(zero_point=0)
+        x, np.ones((), np.float32), Rounding.NEAREST_EVEN, NO_INTEGERS, grid, clamp_of(grid)._replace(zero_point=0)
     )
 
 

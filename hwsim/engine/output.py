@@ -1,6 +1,5 @@
 """The output stage: from accumulators to the next tensor."""
 
-import warnings
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,7 +16,7 @@ from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.real_result import RealResult
 from hwsim.engine.result import Overflows, Result
 from hwsim.engine.runtimes import divided, product_scale, reciprocal
-from hwsim.errors import HwsimWarning, OperandError
+from hwsim.errors import OperandError, warn
 from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.spec import Spec
 from hwsim.spec.sections import Division
@@ -75,9 +74,7 @@ def requantize(
     stage, scale = result.spec.requantize, scale_after_readout(result.spec, scale)
     largest = np.asarray(scale.max(initial=0.0))
     if requantizer_settings(stage, largest)[0] == 0 and largest:  # This also refuses what is too large.
-        warnings.warn(
-            "a scale is too small for requantize.shift or max_shift: its multiplier is 0", HwsimWarning, stacklevel=3
-        )
+        warn("a scale is too small for requantize.shift or max_shift: its multiplier is 0")
     order, back = memory_order(result.registers)
 
     def in_memory_order(x: Array) -> Array:

@@ -1,7 +1,6 @@
 """What matrix products and convolutions share: operands, scales, and the `Result`."""
 
 import math
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -20,7 +19,7 @@ from hwsim.engine.ports import Reals
 from hwsim.engine.real_result import RealResult, nearest_start
 from hwsim.engine.result import Overflows, Result
 from hwsim.engine.schedule import Gemm
-from hwsim.errors import HwsimWarning, OperandError, RegisterOverflowError
+from hwsim.errors import OperandError, RegisterOverflowError, warn
 from hwsim.formats import QTensor
 from hwsim.spec import Spec
 from hwsim.spec.sections import Operands, ZeroPoints
@@ -126,7 +125,7 @@ class Product(ABC):
             assert sums.adc is not None
             if sums.adc.unmeasured:
                 where = f"layer {self._layer}" if self._layer else "this product"
-                warnings.warn(f"{where} reaches sums that were never measured on this chip", HwsimWarning, stacklevel=5)
+                warn(f"{where} reaches sums that were never measured on this chip")
             return Conversions(*sums.adc[:3], codes, lambda: on(ideal_twin).conversions.codes(), powers)  # type: ignore[union-attr]
 
         return self._result(lambda maps: multiply(maps, Reads(keys)), scale, gemm, lambda: None, None, conversions)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hwsim.arith.arrays import Array, bit_patterns, locate
-from hwsim.arith.buffers import largest_magnitude
+from hwsim.arith.buffers import converted, largest_magnitude
 from hwsim.engine import schedule
 from hwsim.engine.analog.conversions import Conversions
 from hwsim.errors import OperandError, UnknownNameError
@@ -76,7 +76,7 @@ class Result:
     def values(self) -> Array:
         """a @ b + c without `QTensor` scales: int64, or float64 if the accumulator has fraction bits."""
         fraction_bits = self.spec.fraction_bits.accumulator
-        integers = self.registers.astype(np.int64, order="C")
+        integers = converted(self.registers, np.int64)
         if fraction_bits > 0:
             floats = integers.astype(np.float64)
             if (

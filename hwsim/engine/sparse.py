@@ -1,7 +1,6 @@
 """What an array with N:M support or zero skipping leaves out. It changes the counts, and never the bits."""
 
 import math
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from hwsim.engine.ports import Reals, integers
 from hwsim.engine.schedule import Gemm, Savings
 from hwsim.engine.tiling import Sizes, Tiling
 from hwsim.engine.window import Window
-from hwsim.errors import HwsimWarning
+from hwsim.errors import warn
 from hwsim.formats import QTensor
 from hwsim.spec import Spec
 from hwsim.spec.sections import Convolution, ZeroPoints
@@ -36,7 +35,7 @@ def nonzero(spec: Spec, side: str, x: QTensor) -> Array:
     numbers = Reals(x, port, None).numbers()
     if not np.isfinite(numbers).all():
         message = f"the {side} hold an infinity or a NaN, which a skipped zero turns into NaN, as on a dense array"
-        warnings.warn(message, HwsimWarning, stacklevel=2)
+        warn(message)
     return np.asarray(numbers != 0)
 
 

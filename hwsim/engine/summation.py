@@ -18,8 +18,10 @@ from hwsim.kernels.registers import Register
 from hwsim.spec import Spec
 from hwsim.spec.stages import product_table
 
-_STRIP_BYTES = 256_000
+_STRIP_BYTES, _CACHED_BYTES = 256_000, 128_000
 _STAGED_COST = 8
+_INT16 = np.dtype(np.int16)
+_NO_PANELS = flat(np.empty(0, _INT16))
 _PAIRED = SelfCheck("exact integer products", paired.pack, paired.accumulate)
 _STAGED = SelfCheck("integer datapaths with stages", staged.accumulate)
 
@@ -63,7 +65,7 @@ class Summation:
         norms = [int(paired.BLOCK**0.5 * most) + 2 for most in (a_most, self.b_most)]
         fits = max(norms) < 1 << 15 and 2 * reach + norms[0] * norms[1] < 1 << 31 and a.data.dtype == np.int16
         if is_plain and fits and not (self.lanewise or map_overflows) and self._table is None:
-            return self.run_paired(a, flat(ends), first, last, shape)
+            return self.run_paired(a, a_most, flat(ends), first, last, shape)
         work = partial(self._run_staged, a, flat(ends), first, last, shape, stages, lane_bits, map_overflows)
         return _STAGED(self.isa, work)
 
@@ -112,6 +114,11 @@ class Summation:
             )
         return staged.Stages(*registers), reach
 
+    def _in_panels(self, width: int, dtype: np.dtype) -> Array:
+        if (width, dtype) not in self._panels:
+            self._panels[width, dtype] = as_panels(self.b, width, dtype)
+        return self._panels[width, dtype]
+
     def _in_pairs(self, isa: str) -> paired.Panels:
         if isa not in self._pairs:
             tile, (count, depth, cols) = paired.tile_shape(isa), self.b.shape
@@ -122,22 +129,28 @@ class Summation:
             self._pairs[isa] = panels
         return self._pairs[isa]
 
-    def run_paired(self, a: Rows, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...]) -> Totals:
+    def run_paired(
+        self, a: Rows, a_most: int, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...]
+    ) -> Totals:
         """The caller has proved that the sums fit the kernel."""
-        return _PAIRED(self.isa, partial(self._run_paired, a, ends, start, finish, shape))
+        is_narrow = self.spec.accumulator.bits <= 16 and a_most * self.b_most < 1 << 15 and bool(ends.all())
+        return _PAIRED(self.isa, partial(self._run_paired, a, is_narrow, ends, start, finish, shape))
 
     def _run_paired(
-        self, a: Rows, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...], isa: str
+        self, a: Rows, is_narrow: bool, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...], isa: str
     ) -> Totals:
         tile, panels, accumulator = paired.tile_shape(isa), self._in_pairs(isa), self.spec.accumulator
         register = Register(0, 0, min(accumulator.bits, 32), int(accumulator.overflow is Overflow.WRAP))
         out = _output(shape, np.dtype(np.int32))
+        narrow = self._in_panels(tile.cols, _INT16) if is_narrow else _NO_PANELS
         breaks = np.flatnonzero(np.diff(a.ks) != 1) + 1
         runs = flat(np.concatenate([[0], breaks, [len(ends)]] if len(ends) else [[0]]), np.int64)
         blocks = -(-len(ends) // paired.BLOCK)
         # The spare cache line keeps a tile's rows from falling into one set of the cache.
         stride = blocks * paired.BLOCK // 2 + 16
-        strip_rows = -(-min(max(_STRIP_BYTES // (4 * stride), 32), 128, shape[1]) // tile.rows) * tile.rows
+        # A tall strip uses each panel of b many times. If all of b stays cached, a low one writes the outputs in order.
+        most_rows = tile.rows if 2 * len(ends) * shape[2] <= _CACHED_BYTES else 128
+        strip_rows = -(-min(max(_STRIP_BYTES // (4 * stride), 32), most_rows, shape[1]) // tile.rows) * tile.rows
         seen = 0
 
         def work(job: Job) -> tuple[int, int]:
@@ -146,7 +159,7 @@ class Summation:
             strip.pairs[:] = 0
             halves = strip.pairs.view(np.int16)
             overflows, widest = paired.accumulate(
-                tile, job, a, runs, panels, ends, start, finish, register, out, halves, strip, strip_rows, seen
+                tile, job, a, runs, panels, narrow, ends, start, finish, register, out, halves, strip, strip_rows, seen
             )
             seen = max(seen, widest)  # Only a head start for later jobs, so a lost update costs nothing.
             return overflows, widest
@@ -170,10 +183,7 @@ class Summation:
         tile = staged.tile_shape(isa, lane_bits)
         if not self._fits_int16:
             a = a._replace(data=flat(a.data, np.int64))
-        key = (tile.cols, a.data.dtype)
-        if key not in self._panels:
-            self._panels[key] = as_panels(self.b, tile.cols, a.data.dtype)
-        panels, out = self._panels[key], _output(shape, _stored_type(lane_bits))
+        panels, out = self._in_panels(tile.cols, a.data.dtype), _output(shape, _stored_type(lane_bits))
         counts = _output(shape if map_overflows else (0, 0, 0), np.dtype(np.int32))
         outcomes = run_all(
             lambda job: staged.accumulate(

@@ -19,6 +19,7 @@ from hwsim.graph.moves import MOVES
 from hwsim.graph.program import Node, Place, Program, Ref, refs, resolver
 from hwsim.graph.step import Step
 from hwsim.graph.substitutes import Substitutes, checked_substitutes, substituted
+from hwsim.graph.tabulation import functions_of_codes, tabulated
 from hwsim.spec import Spec
 from hwsim.spec.analog_refusals import draws_on_each_read
 
@@ -95,6 +96,9 @@ class Executor:
         self._arguments = [resolver(node.args) for node in program.nodes]
         self._packed: dict[str, Any] = {}
         last_use = {ref.index: i for i, node in enumerate(program.nodes) for ref in refs(node.args)}
+        self._codes_behind = {} if self.substitutes else functions_of_codes(program)
+        for position, index in self._codes_behind.items():
+            last_use[index] = max(last_use[index], position)
         kept = {ref.index for ref in refs(program.outputs)}
         self._dead_after: list[list[int]] = [[] for _ in program.nodes]
         for index, position in last_use.items():
@@ -129,11 +133,14 @@ class Executor:
         values: list[Any] = list(inputs)
         size = sample_count(self.program.inputs, inputs)
         plan = zip(self.program.nodes, self._specs, self._arguments, self._dead_after, strict=True)
-        for node, spec, arguments, dead in plan:
+        for position, (node, spec, arguments, dead) in enumerate(plan):
             step = Step(node.name, spec, self.backend, first_sample, self._packed, size)
             args = arguments(values)
             try:
-                values.append(OPS[node.op](step, *args))
+                if position in self._codes_behind:
+                    values.append(tabulated(step, args[0], args[1], values[self._codes_behind[position]]))
+                else:
+                    values.append(OPS[node.op](step, *args))
                 if node.name in self.substitutes:
                     numbers = range(first_sample, first_sample + samples)
                     values[-1] = substituted(values[-1], self.substitutes[node.name], numbers, size)

@@ -130,6 +130,12 @@ def elementwise(function: int, x: Array, out: Array) -> None:
         _map(function, x, out)
 
 
+@kernel
+def look_up(table: Array, places: Array, out: Array) -> None:
+    for i in range(len(places)):
+        out[i] = table[places[i]]
+
+
 @inlined
 def _total(row: Array) -> Any:
     s0 = s1 = s2 = s3 = 0.0

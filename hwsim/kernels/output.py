@@ -7,12 +7,15 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.rounding import NEAREST_EVEN, NEAREST_UP, round_float
-from hwsim.arith.tile import Shape
-from hwsim.arith.vector import differs, fill, load, maximum, minimum, store, total, width
+from hwsim.arith.tile import Shape, Tile
+from hwsim.arith.vector import differs, fill, less, load, maximum, minimum, store, total, where, width
+from hwsim.arith.vector_floats import constant, exact_multiply_add, minus, multiply_add, plus, times, to_float
 from hwsim.kernels.registers import shift_right
 
 _round_float = inlined(round_float)
 _FAR = float(1 << 40)
+# Adding this rounds a float64 below 2**51 to a whole number, which its low bits then hold.
+_ROUNDER = 1.5 * 2.0**52
 
 
 class Clamp(NamedTuple):
@@ -38,10 +41,6 @@ class Factors(NamedTuple):
     first_shift: int
     """Double rounding: up to this many bits are first dropped, with ties going up."""
     rounding: int
-
-
-def tile_shape(isa: str, bits: int) -> Shape:
-    return Shape(isa, bits, rows=1, vectors=2)
 
 
 @kernel
@@ -79,6 +78,64 @@ def rescale(
             held = minimum(raised, clamp.high)
             clipped += differs(raised, y) & clamp.counts_low | differs(held, raised) & clamp.counts_high
             store(held, out, at, 0, 1, left)
+    return int(total(clipped))
+
+
+@inlined
+def _distances(shape: Shape, x: Array, at: int, count: int, zero: int) -> Tile:
+    return minus(to_float(load(shape, x, at, 0, 1, count)), constant(shape, zero))
+
+
+@inlined
+def _rounded_sum(shape: Shape, x: Array, other: Array, at: int, factors: Factors, factor_at: int, count: int) -> Tile:
+    """With `_ROUNDER` added."""
+    y, of_x = _distances(shape, x, at, count, factors.x_zero), load(shape, factors.of_x, factor_at, 0, 1, count)
+    if not (len(other) or len(factors.offset)):
+        return multiply_add(y, of_x, constant(shape, _ROUNDER))
+    y = times(y, of_x)
+    if len(other):
+        of_other = load(shape, factors.of_other, factor_at, 0, 1, count)
+        y = exact_multiply_add(_distances(shape, other, at, count, factors.other_zero), of_other, y)
+    if len(factors.offset):
+        y = plus(y, load(shape, factors.offset, factor_at, 0, 1, count))
+    return plus(y, constant(shape, _ROUNDER))
+
+
+@inlined
+def _clamped(raised: Tile, clamp: Clamp, out: Array, at: int, count: int) -> Tile:
+    """Stores the whole numbers to which `_ROUNDER` was added. Returns −1 for each that counts as clipped."""
+    y = raised - (constant(raised, _ROUNDER) - clamp.zero_point)
+    is_low, is_high = less(y, clamp.low), less(fill(y, clamp.high), y)
+    store(where(is_low, clamp.low, where(is_high, clamp.high, y)), out, at, 0, 1, count)
+    return is_low & -clamp.counts_low | is_high & -clamp.counts_high
+
+
+@kernel
+def rescale_to_even(
+    shape: Shape,
+    first_row: int,
+    end_row: int,
+    cols: int,
+    x: Array,
+    other: Array,
+    factors: Factors,
+    clamp: Clamp,
+    out: Array,
+) -> int:
+    """`rescale` with ties to even, in float64 lanes. The factors are floats, already divided by 2**shift.
+
+    The caller has proved that only the last step rounds.
+    """
+    clipped, wide = fill(shape, 0), width(shape)
+    for row in range(first_row, end_row):
+        at, factor_at, length = row * cols, row * factors.row_stride, min(cols, len(x) - row * cols)
+        whole = length - length % wide
+        for col in range(0, whole, wide):  # With a constant count, loads need no test for the row's end.
+            y = _rounded_sum(shape, x, other, at + col, factors, factor_at + col, wide)
+            clipped -= _clamped(y, clamp, out, at + col, wide)
+        if whole < length:
+            y = _rounded_sum(shape, x, other, at + whole, factors, factor_at + whole, length - whole)
+            clipped -= _clamped(y, clamp, out, at + whole, length - whole)
     return int(total(clipped))
 
 

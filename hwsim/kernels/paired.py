@@ -14,6 +14,7 @@ from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.tile import Shape, Tile
 from hwsim.arith.vector import (
     across,
+    any_negative,
     bit_length,
     column_peaks,
     copy,
@@ -22,6 +23,7 @@ from hwsim.arith.vector import (
     down,
     fill,
     half_height,
+    half_lanes,
     height,
     keep_separate,
     load,
@@ -32,6 +34,7 @@ from hwsim.arith.vector import (
     total,
     width,
 )
+from hwsim.kernels import narrow
 from hwsim.kernels.layout import CONTINUES, Job, Place, Rows, Terms, load_terms, store_terms
 from hwsim.kernels.registers import Register, limited, magnitude
 
@@ -116,24 +119,30 @@ def _measure(shape: Shape, strip: Panels, row: int, stride: int, blocks: int) ->
 
 
 @inlined
-def _product(like: Tile, a: Panels, b: Panels, at: _Cursor, k: int) -> Tile:
-    half = across(like, b.pairs, at.b_at + (k >> 1) * width(like)) & (0xFFFF << 16 * (k & 1))
-    return pair_dot(down(like, a.pairs, at.a_at + (k >> 1), at.a_stride), half)
+def _product(like: Tile, a: Panels, b: Panels, at: _Cursor, pair: int, half: int) -> Tile:
+    """Product 2·pair + half."""
+    one_of_b = across(like, b.pairs, at.b_at + pair * width(like)) & (0xFFFF << 16 * half)
+    return pair_dot(down(like, a.pairs, at.a_at + pair, at.a_stride), one_of_b)
+
+
+@inlined
+def _add_pairs(sums: Tile, a: Panels, b: Panels, at: _Cursor, first: int, count: int) -> Tile:
+    for pair in range(count):
+        row_pairs = down(sums, a.pairs, at.a_at + first + pair, at.a_stride)
+        sums += pair_dot(row_pairs, across(sums, b.pairs, at.b_at + (first + pair) * width(sums)))
+    return sums
 
 
 @inlined
 def _add_block(sums: Tile, a: Panels, b: Panels, at: _Cursor, first_k: int, end_k: int) -> Tile:
-    for pair in range(first_k >> 1, (end_k + 1) >> 1):
-        row_pairs = down(sums, a.pairs, at.a_at + pair, at.a_stride)
-        sums += pair_dot(row_pairs, across(sums, b.pairs, at.b_at + pair * width(sums)))
-    return sums
+    return _add_pairs(sums, a, b, at, first_k >> 1, (end_k - first_k + 1) >> 1)
 
 
 @inlined
 def _travel(like: Tile, a: Panels, b: Panels, at: _Cursor, block: int) -> Tile:
     """For each column, a bound on the summed magnitudes of a block's products."""
     b_norms = across(one_row(like), b.norms, at.b_norms_at + block * width(like))
-    return pair_dot(b_norms, a.norms[at.a_norms_at + block])
+    return pair_dot(b_norms, down(b_norms, a.norms, at.a_norms_at + block, 0))
 
 
 @inlined
@@ -144,8 +153,15 @@ def _walk_back(sums: Tile, a: Panels, b: Panels, at: _Cursor, ends: Array, first
     for k in range(end_k - 1, first_k - 1, -1):
         if ends[k]:
             seen |= merged(magnitude(sums))
-        sums -= _product(sums, a, b, at, k)
+        sums -= _product(sums, a, b, at, k >> 1, k & 1)
     return int(bit_length(seen))
+
+
+@inlined
+def _ceiling(own: int, seen: int, bits: int) -> int:
+    """Twice the largest sum that would tell nothing new: neither a wider sum, nor this tile's first overflow."""
+    known = max(own, seen)
+    return (2 << min(known, bits - 1 if own < bits else known, 30)) - 1
 
 
 @inlined
@@ -154,35 +170,48 @@ def _sum_unlimited(
 ) -> tuple[Tile, int]:
     """The sums, and their largest bit length on the way; that is exact where it reaches `bits` or passes `seen`."""
     own, before = bit_length(magnitude(sums)), column_peaks(sums)
+    ceiling = _ceiling(own, seen, bits)
     for block in range(at.blocks):
-        first_k, end_k = block * BLOCK, min((block + 1) * BLOCK, len(ends))
-        sums = _add_block(sums, a, b, at, first_k, end_k)
+        first_k, end_k = block * BLOCK, (block + 1) * BLOCK
+        if end_k <= len(ends):  # A constant length spares the loop its preamble.
+            sums = _add_pairs(sums, a, b, at, block * _BLOCK_PAIRS, _BLOCK_PAIRS)
+        else:
+            sums = _add_block(sums, a, b, at, first_k, len(ends))
         after = column_peaks(sums)
-        reach = bit_length(before + after + _travel(sums, a, b, at, block)) - 1
-        if own < bits <= reach or reach > max(seen, own):
-            own = max(own, _walk_back(sums, a, b, at, ends, first_k, end_k))
+        if any_negative(ceiling - (before + after + _travel(sums, a, b, at, block))):
+            own = max(own, _walk_back(sums, a, b, at, ends, first_k, min(end_k, len(ends))))
+            ceiling = _ceiling(own, seen, bits)
         before = after
     return sums, own
 
 
 @inlined
-def _step_block(
-    sums: Tile,
-    a: Panels,
-    b: Panels,
-    at: _Cursor,
-    ends: Array,
-    first_k: int,
-    end_k: int,
-    register: Register,
-    has_trees: bool,
+def _written(sums: Tile, events: Tile, register: Register) -> tuple[Tile, Tile]:
+    held = limited(sums, register)
+    return held, count_changes(held, sums, events)
+
+
+@inlined
+def _step_trees(
+    sums: Tile, a: Panels, b: Panels, at: _Cursor, ends: Array, first_k: int, end_k: int, register: Register
 ) -> tuple[Tile, int]:
     events = fill(one_row(sums), 0)
     for k in range(first_k, end_k):
-        sums += _product(sums, a, b, at, k)
-        if not has_trees or ends[k]:
-            held = limited(sums, register)
-            events, sums = count_changes(held, sums, events), held
+        sums += _product(sums, a, b, at, k >> 1, k & 1)
+        if ends[k]:
+            sums, events = _written(sums, events, register)
+    return sums, total(events)
+
+
+@inlined
+def _step_products(
+    sums: Tile, a: Panels, b: Panels, at: _Cursor, first_k: int, end_k: int, register: Register
+) -> tuple[Tile, int]:
+    """An odd depth ends with a product of zero, which changes nothing."""
+    events = fill(one_row(sums), 0)
+    for pair in range(first_k >> 1, (end_k + 1) >> 1):
+        sums, events = _written(sums + _product(sums, a, b, at, pair, 0), events, register)
+        sums, events = _written(sums + _product(sums, a, b, at, pair, 1), events, register)
     return sums, total(events)
 
 
@@ -198,14 +227,36 @@ def _sum_limited(
         first_k, end_k = block * BLOCK, min((block + 1) * BLOCK, len(ends))
         if bit_length(column_peaks(sums) + _travel(sums, a, b, at, block)) < register.bits:
             sums, events = _add_block(sums, a, b, at, first_k, end_k), 0
-        elif has_trees:  # Constant arguments give each case a loop of its own, without the others' branches.
-            sums, events = _step_block(sums, a, b, at, ends, first_k, end_k, register, True)
-        elif register.wraps:
-            sums, events = _step_block(sums, a, b, at, ends, first_k, end_k, Register(0, 0, register.bits, 1), False)
+        elif has_trees:
+            sums, events = _step_trees(sums, a, b, at, ends, first_k, end_k, register)
+        elif register.wraps:  # Constant arguments give each case a loop of its own, without the other's branches.
+            sums, events = _step_products(sums, a, b, at, first_k, end_k, Register(0, 0, register.bits, 1))
         else:
-            sums, events = _step_block(sums, a, b, at, ends, first_k, end_k, Register(0, 0, register.bits, 0), False)
+            sums, events = _step_products(sums, a, b, at, first_k, end_k, Register(0, 0, register.bits, 0))
         overflows += events
     return sums, overflows
+
+
+@inlined
+def _sum_narrow(
+    start: Tile, a: Array, stride: int, b: Array, depth: int, register: Register, out: Terms, place: Place
+) -> tuple[Tile, int]:
+    """The same as `_sum_limited`, in 16-bit lanes. The sums change their width by passing through `out`."""
+    keep_separate(start)
+    first = limited(start, register)
+    store_terms(first, out, place)
+    sums, overflows = narrow.add_products(load_terms(half_lanes(start), out, place), a, stride, b, depth, register)
+    store_terms(sums, out, place)
+    return load_terms(start, out, place), overflows + total(differs(first, start))
+
+
+@inlined
+def _finished(held: Tile, finish: Terms, register: Register, out: Terms, place: Place) -> int:
+    """Adds the last terms and stores the result. Returns the overflows of that."""
+    held += load_terms(held, finish, place)
+    final = limited(held, register)
+    store_terms(final, out, place)
+    return int(total(differs(final, held)))
 
 
 @kernel
@@ -215,6 +266,7 @@ def accumulate(
     a: Rows,
     runs: Array,
     b: Panels,
+    narrow_b: Array,
     ends: Array,
     start: Terms,
     finish: Terms,
@@ -227,7 +279,8 @@ def accumulate(
 ) -> tuple[int, int]:
     """Returns the overflows, and `seen` raised to the bit length of the largest unlimited running sum.
 
-    `strip` is zeroed room for `strip_rows` rows of a, and `halves` is its pairs seen as int16.
+    `strip` is zeroed room for `strip_rows` rows of a, and `halves` is its pairs seen as int16. `narrow_b` has b in
+    int16 panels if the register and each product fit 16 bits and there are no trees. Otherwise it is empty.
     """
     depth, cols, tall, wide = len(ends), out.row_stride, height(shape), width(shape)
     blocks, stride = -(-depth // BLOCK), len(strip.pairs) // strip_rows
@@ -256,15 +309,16 @@ def accumulate(
                     seen = max(seen, own)
                     if own < register.bits:
                         store_terms(sums, out, place)
-                        continue
-                    for part in range(row, min(row + tall, count), height(half)):
-                        at = _Cursor(part * stride, stride, at.b_at, at.a_norms_at, at.b_norms_at, blocks)
-                        place = Place(batch, top + part, col, count - part, cols - col)
-                        held, events = _sum_limited(
-                            load_terms(half, start, place), strip, b, at, ends, register, has_trees
-                        )
-                        held += load_terms(half, finish, place)
-                        final = limited(held, register)
-                        overflows += events + total(differs(final, held))
-                        store_terms(final, out, place)
+                    elif len(narrow_b):
+                        left, right = halves[2 * at.a_at :], narrow_b[panel * depth :]
+                        first = load_terms(shape, start, place)
+                        sums, events = _sum_narrow(first, left, 2 * stride, right, depth, register, out, place)
+                        overflows += events + _finished(sums, finish, register, out, place)
+                    else:
+                        for part in range(row, min(row + tall, count), height(half)):
+                            at = _Cursor(part * stride, stride, at.b_at, at.a_norms_at, at.b_norms_at, blocks)
+                            place = Place(batch, top + part, col, count - part, cols - col)
+                            held = load_terms(half, start, place)
+                            held, events = _sum_limited(held, strip, b, at, ends, register, has_trees)
+                            overflows += events + _finished(held, finish, register, out, place)
     return overflows, seen

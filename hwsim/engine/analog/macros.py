@@ -1,7 +1,6 @@
 """A right operand once it has been programmed: its cells, and the columns and ADCs that read them."""
 
 import math
-import warnings
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from hwsim.arith.arrays import Array
 from hwsim.engine.analog.cells import program
 from hwsim.engine.analog.periphery import ColumnSettings, code_tables, column_settings, macro_settings
 from hwsim.engine.analog.placement import Placement
-from hwsim.errors import HwsimWarning, OperandError
+from hwsim.errors import OperandError, warn
 from hwsim.reference.analog import Macro
 from hwsim.spec import Spec
 from hwsim.spec.slicing import MOST_SUM, Digits
@@ -56,7 +55,7 @@ class Macros:
             column_sums = planes[1].mean((1, 2, 3)) * min(spec.slicing.active_rows, len(slots))
             if (load_scales * column_sums).max() * spec.slicing.inputs.most / 2 > _MOST_LOAD:
                 message = "macro.wire_resistance loads the columns past where its approximation holds"
-                warnings.warn(message, HwsimWarning, stacklevel=2)
+                warn(message)
         columns = column_settings(placement, places, groups, compensation)
         return cls(spec, slots, groups, planes, shared, columns, code_tables(spec))
 
