@@ -19,7 +19,6 @@ RUNS: dict[str, list[list[str]]] = {
     "accuracy": [["PHOTOS"]],
     "format_accuracy": [["PHOTOS"]],
     "pt2e": [["PHOTOS"]],
-    "memory": [["PHOTOS"]],
     "analog_speed": [[]],
     "analog_ir_drop": [[]],
     "analog_accuracy": [["PHOTOS", "adc"], ["PHOTOS", "drift"]],

@@ -4,7 +4,8 @@ import tempfile
 from pathlib import Path
 
 import hwsim
-from benchmarks.common import RESNET, VIT, open_photos, photos_folder
+from benchmarks.common import open_photos, photos_folder
+from benchmarks.names import RESNET, VIT
 from benchmarks.tables import print_table
 from hwsim.graph.tables import share
 from hwsim.models.evaluate import evaluate

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import hwsim
-from benchmarks.common import RESNET, open_photos
+from benchmarks.common import open_photos
 from benchmarks.format_accuracy import classes
+from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.graph.tables import share
 from hwsim.models.evaluate import evaluate

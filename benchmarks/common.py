@@ -9,8 +9,6 @@ from pathlib import Path
 from hwsim.models.data import Dataset, open_dataset
 from hwsim.models.sources import LoadedModel
 
-RESNET, VIT = "microsoft/resnet-18", "google/vit-base-patch16-224"
-
 
 def photos_folder(description: str | None) -> Path:
     parser = argparse.ArgumentParser(description=description)

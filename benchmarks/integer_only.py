@@ -7,7 +7,8 @@ from pathlib import Path
 import torch
 
 import hwsim
-from benchmarks.common import VIT, median_seconds, open_photos
+from benchmarks.common import median_seconds, open_photos
+from benchmarks.names import VIT
 from benchmarks.tables import print_table
 from hwsim.cli.preparation import use_threads
 from hwsim.compress import compressed

@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 
 import hwsim
+from benchmarks.names import SMOLLM
 from benchmarks.tables import print_table
 from hwsim.cli.terminal import progress, tell
 from hwsim.compress import compressed
@@ -16,7 +17,6 @@ from hwsim.models.corpus import WINDOW, open_corpus
 from hwsim.models.perplexity import perplexity
 from hwsim.models.sources import load_model
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 FOUR_BITS = {"layers.kind:linear.weights.format": "int4", "layers.kind:linear.weights.granularity": 64}
 # The preset, its changes and the methods.
 ROWS = {
@@ -50,7 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a folder that holds wikitext2-test.txt and wikitext2-valid.txt")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
-    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--context", type=int, default=WINDOW, help="tokens in a window")
     parser.add_argument("--windows", type=int, default=16)
     parser.add_argument("--calibration-windows", type=int, default=16)

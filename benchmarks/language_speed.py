@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM, Cache
 
 import hwsim
 from benchmarks.common import median_seconds
+from benchmarks.names import SMOLLM
 from benchmarks.tables import print_table
 from hwsim.cli.preparation import use_threads
 from hwsim.formats import QTensor
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS, NEW_TOKENS = 512, 8
 SPARE_BYTES = 10**9
 
@@ -82,7 +82,7 @@ def memory(model: Any, sim: Any, peak: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default=MODEL)
+    parser.add_argument("model", nargs="?", default=SMOLLM)
     parser.add_argument("--only-compile", action="store_true", help="the process whose memory is measured")
     options = parser.parse_args()
     if options.only_compile:

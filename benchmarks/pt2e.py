@@ -3,7 +3,8 @@
 import torch
 
 import hwsim
-from benchmarks.common import RESNET, open_photos, photos_folder
+from benchmarks.common import open_photos, photos_folder
+from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.models.sources import load_model
 from tests.pt2e import FINE_BIAS, differences, quantized

@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 import hwsim
-from benchmarks.common import RESNET, open_photos
+from benchmarks.common import open_photos
+from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.graph.tables import share
 from hwsim.models.evaluate import evaluate

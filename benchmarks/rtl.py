@@ -9,7 +9,8 @@ import time
 from pathlib import Path
 
 import hwsim
-from benchmarks.common import RESNET, VIT, open_photos, photos_folder
+from benchmarks.common import open_photos, photos_folder
+from benchmarks.names import RESNET, VIT
 from benchmarks.tables import print_table
 from hwsim.models.sources import load_model
 from hwsim.verify.exports import Layout, write_export

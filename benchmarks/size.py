@@ -4,7 +4,8 @@ import argparse
 import time
 from pathlib import Path
 
-from benchmarks.common import RESNET, open_photos
+from benchmarks.common import open_photos
+from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.engine.accelerator import accelerator
 from hwsim.explore.sizing import size

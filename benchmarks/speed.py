@@ -10,7 +10,8 @@ import torch
 import transformers
 
 import hwsim
-from benchmarks.common import RESNET, VIT, median_seconds
+from benchmarks.common import median_seconds
+from benchmarks.names import RESNET, VIT
 from benchmarks.tables import print_table
 from hwsim.cli.preparation import use_threads
 from hwsim.models.sources import load_model

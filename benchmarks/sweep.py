@@ -11,7 +11,8 @@ import time
 from pathlib import Path
 
 import hwsim
-from benchmarks.common import RESNET, open_photos
+from benchmarks.common import open_photos
+from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.explore.sweep import sweep
 from hwsim.explore.sweep_points import held

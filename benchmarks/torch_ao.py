@@ -9,7 +9,8 @@ from torch.ao import quantization as ao
 from torch.ao.quantization import quantize_fx
 
 import hwsim
-from benchmarks.common import RESNET, open_photos, photos_folder
+from benchmarks.common import open_photos, photos_folder
+from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.models.resnet import ResNet
 from hwsim.models.sources import load_model

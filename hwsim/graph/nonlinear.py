@@ -1,7 +1,6 @@
 """Softmax, norms, activation functions and products of two tensors, on codes."""
 
 import math
-import warnings
 from collections.abc import Callable
 
 import numpy as np
@@ -13,7 +12,7 @@ from hwsim.engine.grid import Grid
 from hwsim.engine.nonlinear import settings
 from hwsim.engine.nonlinear.units import Settings, Unit
 from hwsim.engine.slow import ReferenceBackend
-from hwsim.errors import DataError, HwsimWarning, SpecError
+from hwsim.errors import DataError, SpecError, warn
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.graph.elementwise import combine, unit_of
 from hwsim.graph.step import Step
@@ -59,11 +58,9 @@ def softmax(step: Step, x: QTensor, axis: int, has_mask: bool, grid: Grid) -> QT
 
     unit = step.spec.nonlinear
     if x.shape[axis] << unit.value_bits + _LEAST_RECIPROCAL_BITS > 1 << unit.reciprocal_bits:
-        warnings.warn(
+        warn(
             f"{step.name}: the reciprocal of a flat row of {x.shape[axis]:,} scores keeps under "
-            f"{_LEAST_RECIPROCAL_BITS} bits; raise nonlinear.reciprocal_bits, or lower nonlinear.value_bits",
-            HwsimWarning,
-            stacklevel=1,
+            f"{_LEAST_RECIPROCAL_BITS} bits; raise nonlinear.reciprocal_bits, or lower nonlinear.value_bits"
         )
     stored, step.clipped = _unit(step, x, grid, program)(np.moveaxis(x.stored, axis, -1))
     return grid.tensor(np.moveaxis(stored, -1, axis))
