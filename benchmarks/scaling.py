@@ -40,7 +40,7 @@ def main() -> None:
     parser.add_argument("text", type=Path, help="a folder that holds wikitext2-test.txt and wikitext2-valid.txt")
     given = parser.parse_args()
     photos = "--data", given.photos / "eval", "--calibration", given.photos / "calibration", "--calibration-limit", 32
-    text = "--data", given.text / "wikitext2-test.txt"
+    text, prompt = ("--data", given.text / "wikitext2-test.txt"), ("--prompt", "1, 2, 3,")
     with tempfile.TemporaryDirectory() as folder:
         saved, calibration = f"{folder}/smol.hwsim", given.text / "wikitext2-valid.txt"
         flags = "--hw", "int8-llm", "--calibration", calibration, "--calibration-limit", 1, "--save", saved
@@ -51,7 +51,7 @@ def main() -> None:
             "{} tokens scored": (1024, lambda n: run(saved, "simulated", *text, "--limit", n // 512)),
             "{} tokens generated": (
                 25,
-                lambda n: run(saved, "generation", "--prompt", "1, 2, 3,", "--max-new-tokens", n),
+                lambda n: run(saved, "generation", *prompt, "--max-new-tokens", n),
             ),
             "{} dump lines, with a stuck bit": (1_000_000, compare),
         }

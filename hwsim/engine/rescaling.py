@@ -46,7 +46,7 @@ def rescaled(
         and not first_shift
         and is_exact
         and whole >> int(shift.min(initial=64)) < 1 << 50
-        and max(x.itemsize for x in (dtype, *(term.x for term in terms))) <= 4
+        and max(dtype.itemsize, *(term.x.itemsize for term in terms)) <= 4
     )
     rows = Rows.of(terms[0].x, *multipliers, offset, shift)
 

@@ -44,7 +44,7 @@ def tokens_of(path: str) -> Iterator[Token]:
             last, line = (kind, data), token.span.start.line
             if kind == "VAR":
                 codes.add(token.var.id_code)
-            elif kind in CHANGES and last[1].id_code not in codes:
+            elif kind in CHANGES and getattr(data, "id_code", None) not in codes:
                 raise DataError(f"{path}, line {line}: this changes no declared signal; is the file cut short?")
     except DataError:
         raise
