@@ -64,6 +64,23 @@ def test_plain_arrays_on_one_narrow_register(formats, bits, overflow, sizes, bat
     assert_kernels_equal_reference(chip, lambda on: on.matmul(a, b, start))
 
 
+@settings(max_examples=80)
+@given(
+    st.sampled_from(["int8", "uint8", "int9", "uint3"]),
+    st.sampled_from(["int8", "uint7", "uint8"]),
+    st.sampled_from([14, 16, 18, 20, 32]),
+    st.sampled_from(["subtract", "fold"]),
+    st.sampled_from([1, 1, 3, 80]),
+    st.integers(61, 200),
+    generators,
+)
+def test_long_sums_of_operands_that_just_fit_a_byte_or_just_fail_to(left, right, bits, zero_points, tree, k, rng):
+    keys = "inputs.format", "weights.format", "accumulator.bits", "zero_points", "tree.size"
+    chip = hwsim.accelerator("int8", dict(zip(keys, (left, right, bits, zero_points, tree), strict=True)))
+    a, b = operand(rng, left, (1, 9, k), [-1]), operand(rng, right, (k, 3), [-2])
+    assert_kernels_equal_reference(chip, lambda on: on.matmul(a, b, 1))
+
+
 def test_a_scoreboard_may_reuse_its_arrays_and_hears_of_bad_ones():
     chip, a = hwsim.accelerator("int8", {"accumulator.bits": 16}), np.full((2, 3), 127)
     b = a.T.copy()

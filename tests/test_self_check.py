@@ -12,13 +12,13 @@ import hwsim
 from hwsim.arith import self_check
 from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.tile import instruction_sets
-from hwsim.engine import direct, real_fast, rescaling, summation
+from hwsim.engine import direct, paired, real_fast, rescaling, summation
 from hwsim.engine.analog import fast as analog
 from hwsim.engine.analog import placement
 from hwsim.errors import SlowPathWarning
 from hwsim.formats import kernels
 
-MODULES = direct, real_fast, rescaling, summation, analog, placement, kernels
+MODULES = direct, paired, real_fast, rescaling, summation, analog, placement, kernels
 CHECKS = [x for module in MODULES for x in vars(module).values() if isinstance(x, SelfCheck)]
 needs_vector_kernels = pytest.mark.skipif(len(instruction_sets()) == 1, reason="this CPU runs only portable kernels")
 
@@ -80,7 +80,7 @@ def products(preset, settings, rows):
     ("check", "job"),
     [
         (direct._CHECK, lambda: products("int8", {}, 2).values),
-        (summation._PAIRED, lambda: products("int8", {"accumulator.bits": 14}, 200).values),
+        (paired._CHECK, lambda: products("int8", {"accumulator.bits": 14}, 200).values),
         (summation._STAGED, lambda: products("int8", {"product.drop_bits": 3}, 9).values),
         (rescaling._CHECK, lambda: hwsim.accelerator().requantize(products("int8", {}, 9), 0.003).codes),
         (real_fast._CHECK, lambda: products("h100-fp8", {}, 9).values),

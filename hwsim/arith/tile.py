@@ -13,18 +13,28 @@ from numba import config, types
 from numba.extending import NativeValue, models, register_model, unbox
 
 PORTABLE = "portable"
-VECTOR_BITS = {"avx512": 512, "avx2": 256, PORTABLE: 128}
+VNNI = "avx512vnni"
+"""AVX-512 with dot products of bytes. A kernel that has a use for them asks `for_bytes`."""
+VECTOR_BITS = {VNNI: 512, "avx512": 512, "avx2": 256, PORTABLE: 128}
+
+
+@cache
+def _features() -> set[str]:
+    features = config.CPU_FEATURES
+    if features is None:
+        features = binding.get_host_cpu_features().flatten() if config.ENABLE_AVX else ""
+    return set(features.split(","))
 
 
 @cache
 def instruction_sets() -> tuple[str, ...]:
     """Those that numba may emit on this host, widest first. `portable` has no target-specific code."""
-    features = config.CPU_FEATURES
-    if features is None:
-        features = binding.get_host_cpu_features().flatten() if config.ENABLE_AVX else ""
-    present = set(features.split(","))
     needs = {"avx512": "+avx512bw", "avx2": "+avx2"}
-    return (*(isa for isa, feature in needs.items() if feature in present), PORTABLE)
+    return (*(isa for isa, feature in needs.items() if feature in _features()), PORTABLE)
+
+
+def for_bytes(isa: str) -> str:
+    return VNNI if isa == "avx512" and "+avx512vnni" in _features() else isa
 
 
 @dataclass(frozen=True)
@@ -39,6 +49,16 @@ class Shape:
     @property
     def lanes(self) -> int:
         return 1 if self.bits > 64 else VECTOR_BITS[self.isa] // self.bits
+
+    @property
+    def is_avx512(self) -> bool:
+        """Then there are 32 vector registers, and masks."""
+        return VECTOR_BITS[self.isa] == 512
+
+    @property
+    def terms(self) -> int:
+        """How many products `add_dots` adds to each lane."""
+        return 4 if self.isa == VNNI else 2
 
     @property
     def cols(self) -> int:

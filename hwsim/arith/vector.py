@@ -19,7 +19,6 @@ from hwsim.arith.tile import Shape, ShapeType, TileType
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FLOATS = {32: ir.FloatType(), 64: ir.DoubleType()}
-_PAIR_DOT = {"avx512": "llvm.x86.avx512.pmaddw.d.512", "avx2": "llvm.x86.avx2.pmadd.wd"}
 
 
 def _lane(llvm_type: Any) -> Any:
@@ -216,6 +215,17 @@ def down(e: Emitter, like: Any, array: Any, offset: Any, stride: Any) -> Any:
 
 
 @primitive()
+def down_in_twos(e: Emitter, like: Any, array: Any, offset: Any, stride: Any) -> Any:
+    """The same, but odd columns hold the next element. With 16-bit lanes that is a plain load, and no shuffle."""
+    b, start = e.builder, e.address(array, offset)
+    double = Emitter(e.context, b, replace(e.shape, bits=2 * e.shape.bits))
+    places = (b.gep(start, [b.mul(e.index(stride), _I64(row))]) for row in range(e.shape.rows))
+    twos = (b.load(b.bitcast(place, ir.IntType(double.shape.bits).as_pointer()), align=1) for place in places)
+    vectors = (b.bitcast(double.broadcast(two), e.shape.vector_type) for two in twos)
+    return e.tile([vector for vector in vectors for _ in range(e.shape.vectors)])
+
+
+@primitive()
 def gather(e: Emitter, indices: Any, array: Any) -> Any:
     """Each lane is array[that lane of `indices`]."""
     b, start, lane = e.builder, e.address(array, (types.int64, _I64(0))), e.shape.vector_type.element
@@ -302,23 +312,6 @@ def sign_extend(e: Emitter, x: Any, bits: Any) -> Any:
     return e.lanewise(lambda v: e.builder.ashr(e.builder.shl(v, spare), spare), x)
 
 
-@primitive()
-def pair_dot(e: Emitter, x: Any, y: Any) -> Any:
-    """Each 32-bit lane is two int16 values: multiply them pairwise and add the two products."""
-    b, shape = e.builder, e.shape
-
-    def native(u: Any, v: Any) -> Any:
-        halves = ir.VectorType(ir.IntType(16), 2 * shape.lanes)
-        return e.call(_PAIR_DOT[shape.isa], u.type, b.bitcast(u, halves), b.bitcast(v, halves))
-
-    def portable(u: Any, v: Any) -> Any:
-        sixteen = e.broadcast(_I64(16))
-        low = b.mul(b.ashr(b.shl(u, sixteen), sixteen), b.ashr(b.shl(v, sixteen), sixteen))
-        return b.add(low, b.mul(b.ashr(u, sixteen), b.ashr(v, sixteen)))
-
-    return e.lanewise(native if shape.isa in _PAIR_DOT else portable, x, y)
-
-
 def _single_row(shape: Shape) -> Any:
     return TileType(replace(shape, rows=1))
 
@@ -342,12 +335,12 @@ def count_changes(e: Emitter, x: Any, y: Any, counts: Any) -> Any:
     """`counts`, a single row, plus the number of places in each column where x ≠ y."""
     b, shape, one = e.builder, e.shape, e.broadcast(_I64(1))
     columns = [b.extract_value(counts[1], v) for v in range(shape.vectors)]
-    if shape.isa != "avx512":  # Without mask registers it is cheaper to count all, less the equal ones.
+    if not shape.is_avx512:  # Without mask registers it is cheaper to count all, less the equal ones.
         columns = [b.add(column, e.broadcast(_I64(shape.rows))) for column in columns]
     for i, (u, v) in enumerate(zip(e.vectors(x), e.vectors(y), strict=True)):
         column, same = columns[i % shape.vectors], b.icmp_signed("==", u, v)
         masked = b.select(same, column, b.add(column, one))
-        columns[i % shape.vectors] = masked if shape.isa == "avx512" else b.add(column, b.sext(same, u.type))
+        columns[i % shape.vectors] = masked if shape.is_avx512 else b.add(column, b.sext(same, u.type))
     return e.tile(columns)
 
 

@@ -17,9 +17,10 @@ from hwsim.arith.threads import over_rows
 from hwsim.arith.tile import Shape
 from hwsim.engine.backend import STAGES, Sums
 from hwsim.engine.jobs import as_rows
+from hwsim.engine.paired import PairedSummation
 from hwsim.engine.result import Result
-from hwsim.engine.summation import Summation
 from hwsim.formats import Format, IntegerFormat
+from hwsim.formats.spans import Span, span_of
 from hwsim.kernels import direct
 from hwsim.kernels.layout import ENDS_PARTIAL, Terms
 from hwsim.spec import Spec
@@ -133,7 +134,7 @@ class DirectProduct:
             registers, observed_bits = _CHECK(self.isa, partial(self._row_by_row, rows, source, zeros, biases))
         if observed_bits is None or observed_bits > spec.accumulator.bits:
             start = _CHECK(self.isa, partial(self._starts, rows, source, zeros, biases)) if start_most else _ZEROS
-            registers, counts, observed_bits = self._in_tiles(rows, source, _largest(fmt), start)
+            registers, counts, observed_bits = self._in_tiles(rows, source, span_of(fmt), start)
             overflows |= counts
         output_bias = np.zeros((1,) * a.ndim, np.int64)
         return Sums(registers.reshape(*a.shape[:-1], cols), output_bias, overflows, observed_bits, None)
@@ -168,15 +169,14 @@ class DirectProduct:
         over_rows(lambda first, end: direct.starts(tile, first, end, rows, a, zeros, b, bias, starts), count, b.cols)
         return Terms(flat(starts), rows * stride, stride)
 
-    def _in_tiles(self, rows: int, a: Array, a_most: int, start: Terms) -> tuple[Array, dict[str, int], int]:
-        summation = self._summation
+    def _in_tiles(self, rows: int, a: Array, a_span: Span, start: Terms) -> tuple[Array, dict[str, int], int]:
+        summation, ends = self._paired
         count, depth, cols = summation.b.shape
-        left = as_rows(a, (count, rows, depth))
-        totals = summation.run_paired(left, a_most, summation.ends, start, _ZEROS, (count, rows, cols))
+        totals = summation.run(as_rows(a, (count, rows, depth)), a_span, ends, start, _ZEROS, (count, rows, cols))
         return totals.registers, totals.overflows, totals.observed_bits
 
     @cached_property
-    def _summation(self) -> Summation:
+    def _paired(self) -> tuple[PairedSummation, Array]:
         *batch, depth, cols = self.b.shape
-        ends = flat(np.full(depth, ENDS_PARTIAL, np.uint8))
-        return Summation(self.isa, self.spec, self.b.reshape(math.prod(batch), depth, cols), ends, False)
+        summation = PairedSummation(self.isa, self.spec.accumulator, self.b.reshape(math.prod(batch), depth, cols))
+        return summation, flat(np.full(depth, ENDS_PARTIAL, np.uint8))

@@ -1,6 +1,7 @@
 """Laying operands out for the array's kernels, and cutting their work into jobs."""
 
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -9,11 +10,20 @@ from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.buffers import aligned, flat
 from hwsim.arith.threads import get_threads, spans
 from hwsim.arith.tile import Shape
+from hwsim.engine.backend import AdcCounts
 from hwsim.errors import OperandError
 from hwsim.kernels.layout import Job, Rows, Terms
 from hwsim.spec.stages import MAX_DEPTH_BITS
 
 _LEAST_JOB_MACS, _MOST_JOB_MACS = 1 << 22, 1 << 31
+
+
+class Totals(NamedTuple):
+    registers: Array
+    overflows: dict[str, int]
+    observed_bits: int
+    overflow_map: Array | None
+    adc: AdcCounts | None = None
 
 
 def check_depth(depth: int) -> None:
@@ -47,6 +57,11 @@ def as_terms(x: Array, shape: tuple[int, ...], dtype: np.dtype) -> Terms:
     cols = 0 if x.size == 1 and not (x.any() or np.signbit(x).any()) else shape[2]
     data = flat(np.broadcast_to(x, (count, rows, cols)), dtype)
     return Terms(data, rows * cols if count > 1 else 0, cols if rows > 1 else 0)
+
+
+def new_outputs(shape: tuple[int, ...], dtype: np.dtype) -> Terms:
+    count, rows, cols = shape
+    return Terms(aligned(count * rows * cols, dtype), rows * cols, cols)
 
 
 def jobs(shape: tuple[int, ...], cost_per_output: int, tile: Shape) -> list[Job]:

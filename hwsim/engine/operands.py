@@ -25,14 +25,14 @@ _EXACT = Spec().updated({"accumulator.bits": 64})
 _Program = Callable[[str, Spec, Array, Array], AnalogSummation]
 
 
-def _port(spec: Spec, x: Array, zero: Array, fmt: Span) -> tuple[Array, Array, int]:
-    """An operand as the multipliers see it, the zero point that is still in it, and a bound on its size."""
+def _port(spec: Spec, x: Array, zero: Array, fmt: Span) -> tuple[Array, Array, Span]:
+    """An operand as the multipliers see it, the zero point that is still in it, and its bounds."""
     if spec.zero_points is not ZeroPoints.SUBTRACT or not zero.any():
-        return x, zero, max(-fmt.low, fmt.high)
-    most = max(int(zero.max()) - fmt.low, fmt.high - int(zero.min()))
-    dtype = integer_dtype(min(-most, fmt.low), max(most, fmt.high), least_bytes=2)
+        return x, zero, fmt
+    span = fmt._replace(low=fmt.low - int(zero.max()), high=fmt.high - int(zero.min()))
+    dtype = integer_dtype(min(-span.most, fmt.low), max(span.most, fmt.high), least_bytes=2)
     centred = np.subtract(x, zero.astype(dtype), dtype=dtype, casting="unsafe")
-    return centred, np.zeros((1,) * zero.ndim, np.int64), most
+    return centred, np.zeros((1,) * zero.ndim, np.int64), span
 
 
 def _kernel_dtype(x: Array) -> type:
@@ -58,11 +58,11 @@ class _Array:
         self.analog = analog and analog(isa, spec, b, slots)
 
     def run(
-        self, a: Rows, a_zero: Array, a_most: int, start: Array, bias: Array, map_overflows: bool, reads: Reads | None
+        self, a: Rows, a_zero: Array, a_span: Span, start: Array, bias: Array, map_overflows: bool, reads: Reads | None
     ) -> Sums:
         shape = (len(a.batches), len(a.rows), self.summation.b.shape[2])
         if a_zero.any() or self.b_zero.any():
-            bias = self._with_zero_points(bias, a, a_zero, a_most)
+            bias = self._with_zero_points(bias, a, a_zero, a_span)
         bias, clipped = _saturated(bias, self.spec.bias.bits)
         placed = dict.fromkeys(BiasPosition, _NOTHING) | {self.spec.bias.position: bias}
         first = placed[BiasPosition.FIRST]
@@ -73,25 +73,25 @@ class _Array:
         if self.analog is not None and reads is not None:
             totals = self.analog.run(a, first, placed[BiasPosition.LAST], map_overflows, reads)
         else:
-            totals = self.summation.run(a, a_most, first, placed[BiasPosition.LAST], map_overflows)
+            totals = self.summation.run(a, a_span, first, placed[BiasPosition.LAST], map_overflows)
         events = int(np.broadcast_to(clipped, shape).sum()) if clipped.any() else 0
         counts = None if totals.overflow_map is None else totals.overflow_map + clipped
         output_bias = placed[BiasPosition.OUTPUT].astype(np.int64)
         overflows = {"bias": events, **totals.overflows}
         return Sums(totals.registers, output_bias, overflows, totals.observed_bits, counts, adc=totals.adc)
 
-    def _with_zero_points(self, bias: Array, a: Rows, a_zero: Array, a_most: int) -> Array:
+    def _with_zero_points(self, bias: Array, a: Rows, a_zero: Array, a_span: Span) -> Array:
         """Σ(a − za)(b − zb) = Σab − za·Σ(b − zb) − zb·Σa."""
         point, depth = self.spec.fraction_bits, len(a.ks)
         shift = point.exact_product - point.bias
         b_most = self.summation.b_most + largest_magnitude(self.b_zero)
-        reach = (2 * a_most * b_most * depth + 1 << abs(shift)) + largest_magnitude(bias)
+        reach = (2 * a_span.most * b_most * depth + 1 << abs(shift)) + largest_magnitude(bias)
         exact = np.int32 if reach < 1 << 30 else np.int64 if reach < 1 << 62 else object
         missing = -a_zero.astype(exact) * self._centred_column_sums.astype(exact)
         if not shift:  # Then the bias can join before the row sums spread it over every output.
             missing, bias = missing + bias.astype(exact), _NOTHING
         if self.b_zero.any():
-            row_sums = self._adder.run(a, a_most, _NOTHING, _NOTHING, False).registers
+            row_sums = self._adder.run(a, a_span, _NOTHING, _NOTHING, False).registers
             missing = missing - self.b_zero.astype(exact) * row_sums.astype(exact)
         return np.asarray(bias.astype(exact) + shift_to_even(missing, shift) if shift else missing)
 
@@ -134,7 +134,7 @@ class Matrices:
         self, a: Array, a_zero: Array, start: Array, bias: Array, map_overflows: bool, reads: Reads | None = None
     ) -> Sums:
         spec = self.array.spec
-        a, a_zero, a_most = _port(spec, a, a_zero, span_of(spec.inputs.number_format))
+        a, a_zero, a_span = _port(spec, a, a_zero, span_of(spec.inputs.number_format))
         if self.lanewise:
             strides = 0, len(a) * a.shape[2], len(a)
             source = as_rows(flat(a.transpose(1, 2, 0), _kernel_dtype(a)), (1, *a.shape[1:]), strides)
@@ -142,7 +142,7 @@ class Matrices:
             source = as_rows(flat(a, _kernel_dtype(a)), a.shape)
         turned = self._turned
         reads = reads and reads._replace(keys=reads.keys[..., 0])
-        sums = self.array.run(source, turned(a_zero), a_most, turned(start), turned(bias), map_overflows, reads)
+        sums = self.array.run(source, turned(a_zero), a_span, turned(start), turned(bias), map_overflows, reads)
         return sums.rearranged(turned)
 
 
@@ -167,10 +167,10 @@ class Filters:
         self, a: Array, a_zero: Array, start: Array, bias: Array, map_overflows: bool, reads: Reads | None = None
     ) -> Sums:
         spec, patches = self.array.spec, self.patches
-        a, a_zero, a_most = _port(spec, a, a_zero, span_of(spec.inputs.number_format))
+        a, a_zero, a_span = _port(spec, a, a_zero, span_of(spec.inputs.number_format))
         source = patches.rows(padded_channels_last(a, patches.window.padding, a_zero, _kernel_dtype(a)))
         pixels = (len(a), *patches.window.output_size(*a.shape[2:]))
         zeros, starts, biases = (patches.by_group(x, pixels) for x in (a_zero, start, bias))
         reads = reads and reads._replace(keys=reads.keys.reshape(1, -1))
-        sums = self.array.run(source, zeros, a_most, starts, biases, map_overflows, reads)
+        sums = self.array.run(source, zeros, a_span, starts, biases, map_overflows, reads)
         return sums.rearranged(lambda grouped: patches.by_pixel(grouped, pixels))

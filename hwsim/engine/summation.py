@@ -1,37 +1,25 @@
 """Running the array's kernels: prove which registers cannot overflow, then take the fastest kernel left."""
 
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.buffers import aligned, flat, largest_magnitude
+from hwsim.arith.buffers import flat, largest_magnitude
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.arith.self_check import SelfCheck
-from hwsim.arith.threads import over_rows, run_all
-from hwsim.engine.backend import AdcCounts
-from hwsim.engine.jobs import as_panels, as_terms, check_depth, jobs
+from hwsim.arith.threads import run_all
+from hwsim.engine.jobs import Totals, as_panels, as_terms, check_depth, jobs, new_outputs
+from hwsim.engine.paired import PairedSummation
+from hwsim.formats.spans import Span
 from hwsim.kernels import paired, staged
-from hwsim.kernels.layout import ENDS_PARTIAL, Job, Rows, Terms
+from hwsim.kernels.layout import ENDS_PARTIAL, Rows, Terms
 from hwsim.kernels.registers import Register
 from hwsim.spec import Spec
 from hwsim.spec.stages import product_table
 
-_STRIP_BYTES, _CACHED_BYTES = 256_000, 128_000
 _STAGED_COST = 8
-_INT16 = np.dtype(np.int16)
-_NO_PANELS = flat(np.empty(0, _INT16))
-_PAIRED = SelfCheck("exact integer products", paired.pack, paired.accumulate)
 _STAGED = SelfCheck("integer datapaths with stages", staged.accumulate)
-
-
-class Totals(NamedTuple):
-    registers: Array
-    overflows: dict[str, int]
-    observed_bits: int
-    overflow_map: Array | None
-    adc: AdcCounts | None = None
 
 
 class Summation:
@@ -44,13 +32,13 @@ class Summation:
         check_depth(b.shape[1])
         self.isa, self.spec, self.b, self.ends, self.lanewise = isa, spec, b, ends, lanewise
         self.b_most, self._table = largest_magnitude(b), product_table(spec)
+        self._paired = PairedSummation(isa, spec.accumulator, b)
         self._panels: dict[tuple[int, np.dtype], Array] = {}
-        self._pairs: dict[str, paired.Panels] = {}
 
-    def run(self, a: Rows, a_most: int, start: Array, finish: Array, map_overflows: bool) -> Totals:
-        """`a_most` bounds |a|. `start` and `finish` join the accumulator before and after the products."""
+    def run(self, a: Rows, a_span: Span, start: Array, finish: Array, map_overflows: bool) -> Totals:
+        """`start` and `finish` join the accumulator before and after the products."""
         shape = (len(a.batches), len(a.rows), self.b.shape[2])
-        outer = largest_magnitude(start) + largest_magnitude(finish)
+        a_most, outer = a_span.most, largest_magnitude(start) + largest_magnitude(finish)
         stages, reach = self._bounded(a_most, self.b_most * len(self.ends), outer)
         if reach >= 1 << 29:
             stages, reach = self._bounded(a_most, self._heaviest_column, outer)
@@ -65,7 +53,7 @@ class Summation:
         norms = [int(paired.BLOCK**0.5 * most) + 2 for most in (a_most, self.b_most)]
         fits = max(norms) < 1 << 15 and 2 * reach + norms[0] * norms[1] < 1 << 31 and a.data.dtype == np.int16
         if is_plain and fits and not (self.lanewise or map_overflows) and self._table is None:
-            return self.run_paired(a, a_most, flat(ends), first, last, shape)
+            return self._paired.run(a, a_span, flat(ends), first, last, shape)
         work = partial(self._run_staged, a, flat(ends), first, last, shape, stages, lane_bits, map_overflows)
         return _STAGED(self.isa, work)
 
@@ -119,55 +107,6 @@ class Summation:
             self._panels[width, dtype] = as_panels(self.b, width, dtype)
         return self._panels[width, dtype]
 
-    def _in_pairs(self, isa: str) -> paired.Panels:
-        if isa not in self._pairs:
-            tile, (count, depth, cols) = paired.tile_shape(isa), self.b.shape
-            panel_count, b = count * -(-cols // tile.cols), flat(self.b, np.int16)
-            pairs, norms = (aligned(panel_count * tile.cols * -(-depth // n), np.int32) for n in (2, paired.BLOCK))
-            panels = paired.Panels(pairs, norms)
-            over_rows(lambda i, j: paired.pack(tile, b, depth, cols, i, j, panels), panel_count, depth * tile.cols)
-            self._pairs[isa] = panels
-        return self._pairs[isa]
-
-    def run_paired(
-        self, a: Rows, a_most: int, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...]
-    ) -> Totals:
-        """The caller has proved that the sums fit the kernel."""
-        is_narrow = self.spec.accumulator.bits <= 16 and a_most * self.b_most < 1 << 15 and bool(ends.all())
-        return _PAIRED(self.isa, partial(self._run_paired, a, is_narrow, ends, start, finish, shape))
-
-    def _run_paired(
-        self, a: Rows, is_narrow: bool, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...], isa: str
-    ) -> Totals:
-        tile, panels, accumulator = paired.tile_shape(isa), self._in_pairs(isa), self.spec.accumulator
-        register = Register(0, 0, min(accumulator.bits, 32), int(accumulator.overflow is Overflow.WRAP))
-        out = _output(shape, np.dtype(np.int32))
-        narrow = self._in_panels(tile.cols, _INT16) if is_narrow else _NO_PANELS
-        breaks = np.flatnonzero(np.diff(a.ks) != 1) + 1
-        runs = flat(np.concatenate([[0], breaks, [len(ends)]] if len(ends) else [[0]]), np.int64)
-        blocks = -(-len(ends) // paired.BLOCK)
-        # The spare cache line keeps a tile's rows from falling into one set of the cache.
-        stride = blocks * paired.BLOCK // 2 + 16
-        # A tall strip uses each panel of b many times. If all of b stays cached, a low one writes the outputs in order.
-        most_rows = tile.rows if 2 * len(ends) * shape[2] <= _CACHED_BYTES else 128
-        strip_rows = -(-min(max(_STRIP_BYTES // (4 * stride), 32), most_rows, shape[1]) // tile.rows) * tile.rows
-        seen = 0
-
-        def work(job: Job) -> tuple[int, int]:
-            nonlocal seen
-            strip = paired.Panels(aligned(strip_rows * stride, np.int32), np.zeros(strip_rows * blocks, np.int32))
-            strip.pairs[:] = 0
-            halves = strip.pairs.view(np.int16)
-            overflows, widest = paired.accumulate(
-                tile, job, a, runs, panels, narrow, ends, start, finish, register, out, halves, strip, strip_rows, seen
-            )
-            seen = max(seen, widest)  # Only a head start for later jobs, so a lost update costs nothing.
-            return overflows, widest
-
-        outcomes = run_all(work, jobs(shape, len(ends), tile))
-        overflows = {"product": 0, "partial": 0, "accumulator": sum(count for count, _ in outcomes)}
-        return Totals(out.data.reshape(shape), overflows, 1 + max((w for _, w in outcomes), default=0), None)
-
     def _run_staged(
         self,
         a: Rows,
@@ -183,8 +122,8 @@ class Summation:
         tile = staged.tile_shape(isa, lane_bits)
         if not self._fits_int16:
             a = a._replace(data=flat(a.data, np.int64))
-        panels, out = self._in_panels(tile.cols, a.data.dtype), _output(shape, _stored_type(lane_bits))
-        counts = _output(shape if map_overflows else (0, 0, 0), np.dtype(np.int32))
+        panels, out = self._in_panels(tile.cols, a.data.dtype), new_outputs(shape, _stored_type(lane_bits))
+        counts = new_outputs(shape if map_overflows else (0, 0, 0), np.dtype(np.int32))
         outcomes = run_all(
             lambda job: staged.accumulate(
                 tile, job, a, self.lanewise, panels, ends, start, finish, self._multiplier, stages, out, counts
@@ -196,11 +135,6 @@ class Summation:
         return Totals(
             out.data.reshape(shape), overflows, observed_bits, counts.data.reshape(shape) if map_overflows else None
         )
-
-
-def _output(shape: tuple[int, ...], dtype: np.dtype) -> Terms:
-    count, rows, cols = shape
-    return Terms(aligned(count * rows * cols, dtype), rows * cols, cols)
 
 
 def _stored_type(lane_bits: int) -> np.dtype:

@@ -18,11 +18,11 @@ from hwsim.arith.vector import (
     fill,
     height,
     keep_separate,
-    pair_dot,
     store,
     total,
     width,
 )
+from hwsim.arith.vector_dots import pair_dot
 from hwsim.kernels.conversion import COLUMN_FIELDS, Converter, Readings, convert
 from hwsim.kernels.layout import Job, Place, Rows, Terms, load_terms, store_terms
 from hwsim.kernels.registers import Register, limited, magnitude

@@ -10,7 +10,8 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.tile import Shape, Tile
-from hwsim.arith.vector import across, bit_length, fill, load, maximum, minimum, pair_dot, store, width
+from hwsim.arith.vector import across, bit_length, fill, load, maximum, minimum, store, width
+from hwsim.arith.vector_dots import pair_dot
 
 
 class Right(NamedTuple):

@@ -4,6 +4,9 @@ A tile of outputs is first summed as if the accumulator were unlimited, a block 
 block no running sum exceeds (|before| + |after| + ‖a‖·‖b‖) / 2, by Cauchy-Schwarz. Only a block where that
 bound passes the widest sum seen so far is walked product by product, and only a tile that is then seen
 to leave the accumulator's range is redone with the real register. Widths and counts are still exact.
+
+With VNNI, the first pass takes bytes, four to a lane. It wants a's unsigned, so they carry an offset, whose share
+each block takes out again.
 """
 
 import math
@@ -11,7 +14,7 @@ from typing import NamedTuple
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
-from hwsim.arith.tile import Shape, Tile
+from hwsim.arith.tile import VECTOR_BITS, Shape, Tile
 from hwsim.arith.vector import (
     across,
     any_negative,
@@ -29,11 +32,12 @@ from hwsim.arith.vector import (
     load,
     merged,
     one_row,
-    pair_dot,
+    sign_extend,
     store,
     total,
     width,
 )
+from hwsim.arith.vector_dots import add_dots, pair_dot, terms
 from hwsim.kernels import narrow
 from hwsim.kernels.layout import CONTINUES, Job, Place, Rows, Terms, load_terms, store_terms
 from hwsim.kernels.registers import Register, limited, magnitude
@@ -43,14 +47,30 @@ _BLOCK_PAIRS = BLOCK // 2
 
 
 class Panels(NamedTuple):
-    """An operand in pairs along k, and the Euclidean norms of its blocks of k, rounded up."""
+    """b, with several k in a word. For each block of k, a column has its Euclidean norm, rounded up, and its total."""
 
+    words: Array
+    norms: Array
+    totals: Array
+
+
+class Strip(NamedTuple):
+    """Zeroed room for some rows of a, and their blocks' norms."""
+
+    rows: int
     pairs: Array
+    halves: Array
+    """The pairs, seen as int16."""
+    words: Array
+    """The pairs again, or with VNNI the bytes of a + offset."""
+    bytes: Array
+    """The words, seen as uint8."""
+    offset: int
     norms: Array
 
 
 class _Cursor(NamedTuple):
-    """Where one tile's operands lie in the pairs and norms of a and b."""
+    """Where one tile's operands lie in a's pairs, b's words and the norms of both."""
 
     a_at: int
     a_stride: int
@@ -62,7 +82,7 @@ class _Cursor(NamedTuple):
 
 def tile_shape(isa: str) -> Shape:
     """Half of the vector registers hold sums."""
-    return Shape(isa, 32, rows=8 if isa == "avx512" else 4, vectors=2)
+    return Shape(isa, 32, rows=8 if VECTOR_BITS[isa] == 512 else 4, vectors=2)
 
 
 @inlined
@@ -74,19 +94,22 @@ def _norm(sum_of_squares: int) -> int:
 def pack(shape: Shape, b: Array, depth: int, cols: int, first: int, end: int, panels: Panels) -> None:
     """Lay (G, depth, cols) out in panels as wide as a tile, each contiguous along k."""
     line, wide = one_row(shape), width(shape)
-    panels_per_batch, pairs, blocks = -(-cols // wide), -(-depth // 2), -(-depth // BLOCK)
+    panels_per_batch, words, blocks = -(-cols // wide), -(-depth // terms(shape)), -(-depth // BLOCK)
+    bits, block_words = 32 // terms(shape), BLOCK // terms(shape)
     for block in range(blocks):
         for panel in range(first, end):
             batch, col = panel // panels_per_batch, panel % panels_per_batch * wide
-            squares = fill(line, 0)
-            for pair in range(block * _BLOCK_PAIRS, min((block + 1) * _BLOCK_PAIRS, pairs)):
-                at = (batch * depth + 2 * pair) * cols + col
-                even = load(line, b, at, 0, 1, cols - col)
-                odd = load(line, b, at + cols, 0, depth - 2 * pair - 1, cols - col)
-                both = (even & 0xFFFF) | (odd << 16)
-                store(both, panels.pairs, (panel * pairs + pair) * wide, 0, 1, wide)
-                squares += pair_dot(both, both)
+            squares = totals = fill(line, 0)
+            for word in range(block * block_words, min((block + 1) * block_words, words)):
+                packed = fill(line, 0)
+                for term in range(terms(shape)):
+                    k = word * terms(shape) + term
+                    one = load(line, b, (batch * depth + k) * cols + col, 0, depth - k, cols - col)
+                    packed |= (one & (1 << bits) - 1) << bits * term
+                    squares, totals = squares + pair_dot(one & 0xFFFF, one), totals + one
+                store(packed, panels.words, (panel * words + word) * wide, 0, 1, wide)
             at = (panel * blocks + block) * wide
+            store(totals, panels.totals, at, 0, 1, wide)
             store(squares, panels.norms, at, 0, 1, wide)
             for i in range(at, at + wide):
                 panels.norms[i] = _norm(panels.norms[i])
@@ -104,7 +127,7 @@ def _gather(a: Rows, runs: Array, at: int, halves: Array, into: int) -> None:
 
 
 @inlined
-def _measure(shape: Shape, strip: Panels, row: int, stride: int, blocks: int) -> None:
+def _measure(shape: Shape, strip: Strip, row: int, stride: int, blocks: int) -> None:
     """For each block of the tile that begins at `row`, the largest norm among its rows."""
     line = one_row(shape)
     for block in range(blocks):
@@ -119,34 +142,50 @@ def _measure(shape: Shape, strip: Panels, row: int, stride: int, blocks: int) ->
 
 
 @inlined
-def _product(like: Tile, a: Panels, b: Panels, at: _Cursor, pair: int, half: int) -> Tile:
-    """Product 2·pair + half."""
-    one_of_b = across(like, b.pairs, at.b_at + pair * width(like)) & (0xFFFF << 16 * half)
-    return pair_dot(down(like, a.pairs, at.a_at + pair, at.a_stride), one_of_b)
+def _fill(shape: Shape, strip: Strip, a: Rows, runs: Array, batch: int, top: int, count: int, blocks: int) -> None:
+    stride, tall, line = len(strip.pairs) // strip.rows, height(shape), half_lanes(one_row(shape))
+    whole_tiles = -(-count // tall) * tall
+    for row in range(count):
+        _gather(a, runs, a.batches[batch] + a.rows[top + row], strip.halves, 2 * row * stride)
+    strip.pairs[count * stride : whole_tiles * stride] = 0
+    for row in range(0, count, tall):
+        _measure(shape, strip, row, stride, blocks)
+    if terms(shape) == 4:
+        for at in range(0, 2 * whole_tiles * stride, width(line)):
+            store(across(line, strip.halves, at) + strip.offset, strip.bytes, at, 0, 1, width(line))
 
 
 @inlined
-def _add_pairs(sums: Tile, a: Panels, b: Panels, at: _Cursor, first: int, count: int) -> Tile:
-    for pair in range(count):
-        row_pairs = down(sums, a.pairs, at.a_at + first + pair, at.a_stride)
-        sums += pair_dot(row_pairs, across(sums, b.pairs, at.b_at + (first + pair) * width(sums)))
+def _product(like: Tile, a: Strip, b: Panels, at: _Cursor, pair: int, half: int) -> Tile:
+    """Product 2·pair + half."""
+    if terms(like) == 4:
+        four = across(like, b.words, at.b_at + (pair >> 1) * width(like))
+        both = sign_extend(four >> 16 * (pair & 1) + 8 * half, 8) << 16 * half
+    else:
+        both = across(like, b.words, at.b_at + pair * width(like))
+    return pair_dot(down(like, a.pairs, at.a_at + pair, at.a_stride), both & (0xFFFF << 16 * half))
+
+
+@inlined
+def _add_block(sums: Tile, a: Strip, b: Panels, at: _Cursor, block: int, length: int) -> Tile:
+    first, shift = block * (BLOCK // terms(sums)), terms(sums) // 4
+    for word in range(-(-length // terms(sums))):
+        row_words = down(sums, a.words, (at.a_at >> shift) + first + word, at.a_stride >> shift)
+        sums = add_dots(sums, row_words, across(sums, b.words, at.b_at + (first + word) * width(sums)))
+    if terms(sums) == 4:
+        sums -= pair_dot(across(sums, b.totals, at.b_norms_at + block * width(sums)), a.offset)
     return sums
 
 
 @inlined
-def _add_block(sums: Tile, a: Panels, b: Panels, at: _Cursor, first_k: int, end_k: int) -> Tile:
-    return _add_pairs(sums, a, b, at, first_k >> 1, (end_k - first_k + 1) >> 1)
-
-
-@inlined
-def _travel(like: Tile, a: Panels, b: Panels, at: _Cursor, block: int) -> Tile:
+def _travel(like: Tile, a: Strip, b: Panels, at: _Cursor, block: int) -> Tile:
     """For each column, a bound on the summed magnitudes of a block's products."""
     b_norms = across(one_row(like), b.norms, at.b_norms_at + block * width(like))
     return pair_dot(b_norms, down(b_norms, a.norms, at.a_norms_at + block, 0))
 
 
 @inlined
-def _walk_back(sums: Tile, a: Panels, b: Panels, at: _Cursor, ends: Array, first_k: int, end_k: int) -> int:
+def _walk_back(sums: Tile, a: Strip, b: Panels, at: _Cursor, ends: Array, first_k: int, end_k: int) -> int:
     """From the sums after a block, the bit length of the largest that the accumulator held within it."""
     keep_separate(sums)
     seen = merged(fill(sums, 0))
@@ -165,21 +204,23 @@ def _ceiling(own: int, seen: int, bits: int) -> int:
 
 
 @inlined
-def _sum_unlimited(
-    sums: Tile, a: Panels, b: Panels, at: _Cursor, ends: Array, bits: int, seen: int
-) -> tuple[Tile, int]:
+def _sum_unlimited(sums: Tile, a: Strip, b: Panels, at: _Cursor, ends: Array, bits: int, seen: int) -> tuple[Tile, int]:
     """The sums, and their largest bit length on the way; that is exact where it reaches `bits` or passes `seen`."""
     own, before = bit_length(magnitude(sums)), column_peaks(sums)
     ceiling = _ceiling(own, seen, bits)
     for block in range(at.blocks):
         first_k, end_k = block * BLOCK, (block + 1) * BLOCK
         if end_k <= len(ends):  # A constant length spares the loop its preamble.
-            sums = _add_pairs(sums, a, b, at, block * _BLOCK_PAIRS, _BLOCK_PAIRS)
+            sums = _add_block(sums, a, b, at, block, BLOCK)
         else:
-            sums = _add_block(sums, a, b, at, first_k, len(ends))
+            sums, end_k = _add_block(sums, a, b, at, block, len(ends) - first_k), len(ends)
         after = column_peaks(sums)
-        if any_negative(ceiling - (before + after + _travel(sums, a, b, at, block))):
-            own = max(own, _walk_back(sums, a, b, at, ends, first_k, min(end_k, len(ends))))
+        twice_bound = before + after + _travel(sums, a, b, at, block)
+        if any_negative(ceiling - twice_bound):
+            if ends[end_k - 1]:
+                own = max(own, bit_length(magnitude(sums)))
+            if any_negative(_ceiling(own, seen, bits) - twice_bound):
+                own = max(own, _walk_back(sums, a, b, at, ends, first_k, end_k))
             ceiling = _ceiling(own, seen, bits)
         before = after
     return sums, own
@@ -193,7 +234,7 @@ def _written(sums: Tile, events: Tile, register: Register) -> tuple[Tile, Tile]:
 
 @inlined
 def _step_trees(
-    sums: Tile, a: Panels, b: Panels, at: _Cursor, ends: Array, first_k: int, end_k: int, register: Register
+    sums: Tile, a: Strip, b: Panels, at: _Cursor, ends: Array, first_k: int, end_k: int, register: Register
 ) -> tuple[Tile, int]:
     events = fill(one_row(sums), 0)
     for k in range(first_k, end_k):
@@ -205,7 +246,7 @@ def _step_trees(
 
 @inlined
 def _step_products(
-    sums: Tile, a: Panels, b: Panels, at: _Cursor, first_k: int, end_k: int, register: Register
+    sums: Tile, a: Strip, b: Panels, at: _Cursor, first_k: int, end_k: int, register: Register
 ) -> tuple[Tile, int]:
     """An odd depth ends with a product of zero, which changes nothing."""
     events = fill(one_row(sums), 0)
@@ -217,7 +258,7 @@ def _step_products(
 
 @inlined
 def _sum_limited(
-    start: Tile, a: Panels, b: Panels, at: _Cursor, ends: Array, register: Register, has_trees: bool
+    start: Tile, a: Strip, b: Panels, at: _Cursor, ends: Array, register: Register, has_trees: bool
 ) -> tuple[Tile, int]:
     """The sums in the real register, and their overflows."""
     keep_separate(start)
@@ -226,7 +267,7 @@ def _sum_limited(
     for block in range(at.blocks):
         first_k, end_k = block * BLOCK, min((block + 1) * BLOCK, len(ends))
         if bit_length(column_peaks(sums) + _travel(sums, a, b, at, block)) < register.bits:
-            sums, events = _add_block(sums, a, b, at, first_k, end_k), 0
+            sums, events = _add_block(sums, a, b, at, block, end_k - first_k), 0
         elif has_trees:
             sums, events = _step_trees(sums, a, b, at, ends, first_k, end_k, register)
         elif register.wraps:  # Constant arguments give each case a loop of its own, without the other's branches.
@@ -272,36 +313,29 @@ def accumulate(
     finish: Terms,
     register: Register,
     out: Terms,
-    halves: Array,
-    strip: Panels,
-    strip_rows: int,
+    strip: Strip,
     seen: int,
 ) -> tuple[int, int]:
     """Returns the overflows, and `seen` raised to the bit length of the largest unlimited running sum.
 
-    `strip` is zeroed room for `strip_rows` rows of a, and `halves` is its pairs seen as int16. `narrow_b` has b in
-    int16 panels if the register and each product fit 16 bits and there are no trees. Otherwise it is empty.
+    `narrow_b` has b as `narrow` takes it, if the register and each product fit 16 bits and there are no trees.
+    Otherwise it is empty.
     """
     depth, cols, tall, wide = len(ends), out.row_stride, height(shape), width(shape)
-    blocks, stride = -(-depth // BLOCK), len(strip.pairs) // strip_rows
+    words, blocks, stride = -(-depth // terms(shape)), -(-depth // BLOCK), len(strip.pairs) // strip.rows
     # Clamping and counting need registers of their own.
     half = half_height(shape)
     overflows, has_trees = 0, False
     for end in ends:
         has_trees |= end == CONTINUES
     for batch in range(job.first_batch, job.end_batch):
-        for top in range(job.first_row, job.end_row, strip_rows):
-            count = min(strip_rows, job.end_row - top)
-            for row in range(count):
-                _gather(a, runs, a.batches[batch] + a.rows[top + row], halves, 2 * row * stride)
-            strip.pairs[count * stride : -(-count // tall) * tall * stride] = 0
-            for row in range(0, count, tall):
-                _measure(shape, strip, row, stride, blocks)
-
+        for top in range(job.first_row, job.end_row, strip.rows):
+            count = min(strip.rows, job.end_row - top)
+            _fill(shape, strip, a, runs, batch, top, count, blocks)
             for col in range(job.first_col, job.end_col, wide):
                 panel = batch * -(-cols // wide) * wide + col
                 for row in range(0, count, tall):
-                    at = _Cursor(row * stride, stride, panel * -(-depth // 2), row * blocks, panel * blocks, blocks)
+                    at = _Cursor(row * stride, stride, panel * words, row * blocks, panel * blocks, blocks)
                     place = Place(batch, top + row, col, count - row, cols - col)
                     sums, own = _sum_unlimited(load_terms(shape, start, place), strip, b, at, ends, register.bits, seen)
                     sums += load_terms(shape, finish, place)
@@ -310,7 +344,7 @@ def accumulate(
                     if own < register.bits:
                         store_terms(sums, out, place)
                     elif len(narrow_b):
-                        left, right = halves[2 * at.a_at :], narrow_b[panel * depth :]
+                        left, right = strip.halves[2 * at.a_at :], narrow_b[panel * (depth + 1) :]
                         first = load_terms(shape, start, place)
                         sums, events = _sum_narrow(first, left, 2 * stride, right, depth, register, out, place)
                         overflows += events + _finished(sums, finish, register, out, place)

@@ -11,7 +11,7 @@ from hwsim.engine.analog.fast import KernelMacros
 from hwsim.engine.analog.macros import Macros, check_digits
 from hwsim.engine.analog.slow import ReferenceMacros
 from hwsim.engine.backend import AdcCounts, Reads
-from hwsim.engine.summation import Totals
+from hwsim.engine.jobs import Totals
 from hwsim.errors import OperandError
 from hwsim.kernels.layout import Rows
 from hwsim.spec import Spec
