@@ -11,7 +11,8 @@ from typing import NamedTuple
 import pytest
 
 import hwsim
-from benchmarks.common import RESNET, VIT, open_photos
+from benchmarks.common import open_photos
+from benchmarks.names import RESNET, VIT
 from hwsim.errors import ModelError
 from hwsim.models.sources import load_model
 from hwsim.verify.exports import Layout, write_export
