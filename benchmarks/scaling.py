@@ -6,13 +6,16 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
 from benchmarks.dumps import COLS, make_dumps
 from benchmarks.names import RESNET, SMOLLM, VIT
 from benchmarks.processes import HWSIM, timed
 from benchmarks.tables import print_table
 
-# The seconds of the work alone, where the command reports them; those of the whole command; and its peak bytes.
-Costs = tuple[float | None, float, int]
+# The seconds of the work alone, or 0 if they are not reported; those of the whole command; and its peak bytes.
+Costs = tuple[float, float, int]
+_ROUNDS = 3
 
 
 def run(model: str, part: str, *flags: object) -> Costs:
@@ -24,13 +27,14 @@ def compare(lines: int) -> Costs:
     with tempfile.TemporaryDirectory() as folder:
         make_dumps(folder, lines // COLS)
         cost = timed([*HWSIM, "compare", f"{folder}/golden", f"{folder}/stuck.hex", "--tensor", "accumulators"])
-    return None, cost.seconds, cost.peak_bytes
+    return 0, cost.seconds, cost.peak_bytes
 
 
 def row(title: str, count: int, job: Callable[[int], Costs]) -> list[str]:
     job(count)  # Compiles the kernels.
-    (work, whole, peak), (more_work, more_whole, higher_peak) = job(count), job(10 * count)
-    ratios = f"{more_work / work:.1f}" if work and more_work else "", f"{more_whole / whole:.1f}"
+    rounds = [(job(count), job(10 * count)) for _ in range(_ROUNDS)]
+    (work, whole, peak), (more_work, more_whole, higher_peak) = np.median(rounds, axis=0)
+    ratios = f"{more_work / work:.1f}" if work else "", f"{more_whole / whole:.1f}"
     return [title.format(f"{count:,}"), *ratios, f"{peak / 1e9:.2f}", f"{higher_peak / 1e9:.2f}"]
 
 
