@@ -75,12 +75,12 @@ def requantize(
     largest = np.asarray(scale.max(initial=0.0))
     if requantizer_settings(stage, largest)[0] == 0 and largest:  # This also refuses what is too large.
         warn("a scale is too small for requantize.shift or max_shift: its multiplier is 0")
-    order, back = memory_order(result.registers)
+    order, back = memory_order(result.stored)
 
     def in_memory_order(x: Array) -> Array:
         return with_axes(x, len(order)).transpose(order)
 
-    x, overflows = backend.read_out(stage, in_memory_order(result.registers), in_memory_order(result.output_bias))
+    x, overflows = backend.read_out(stage, in_memory_order(result.stored), in_memory_order(result.output_bias))
     if offsets is not None:
         x = backend.add_offsets(x, in_memory_order(offsets))
     is_stochastic = stage.rounding is Rounding.STOCHASTIC
@@ -97,7 +97,7 @@ def to_float32(backend: Backend, result: Result) -> Output:
             if (result.scale != 1).any():
                 floats *= result.scale.astype(np.float32)
         return Output(floats, 0, 0)
-    x, overflows = backend.read_out(result.spec.requantize, result.registers, result.output_bias)
+    x, overflows = backend.read_out(result.spec.requantize, result.stored, result.output_bias)
     if isinstance(result, FactoredResult) and result.factors is not None:
         unit = float(scale_after_readout(result.spec, np.ones(())))
         return Output(scaled_to_floats(x, result.factors, unit), overflows, 0)

@@ -31,6 +31,10 @@ class RealResult(Result):
         integers = [int((Fraction(high) + Fraction(low)) / unit) for high, low in parts]
         return np.array(integers, np.int64 if accumulator.bits <= 64 else object).reshape(self.shape)
 
+    @property
+    def stored(self) -> Array:
+        return self.registers
+
     @cached_property
     def values(self) -> Array:
         """a @ b + c in float64, with block scales but without those that are applied later."""

@@ -65,7 +65,12 @@ class Result:
 
     @cached_property
     def registers(self) -> Array:
-        """The signed integers in the accumulators."""
+        """The signed integers in the accumulators, as int64 whichever kernel ran."""
+        return converted(self.held, np.int64)
+
+    @property
+    def stored(self) -> Array:
+        """`registers` without a copy, in the kernel's own type and order."""
         return self.held
 
     @cached_property
@@ -76,7 +81,7 @@ class Result:
     def values(self) -> Array:
         """a @ b + c without `QTensor` scales: int64, or float64 if the accumulator has fraction bits."""
         fraction_bits = self.spec.fraction_bits.accumulator
-        integers = converted(self.registers, np.int64)
+        integers = converted(self.held, np.int64)
         if fraction_bits > 0:
             floats = integers.astype(np.float64)
             if (
@@ -93,7 +98,7 @@ class Result:
     @property
     def codes(self) -> Array:
         """The accumulators' bit patterns."""
-        return bit_patterns(self.registers, self.spec.accumulator.bits)
+        return bit_patterns(self.held, self.spec.accumulator.bits)
 
     @property
     def macs(self) -> int:
@@ -128,7 +133,7 @@ class Result:
     def dequantize(self) -> NDArray[np.float64]:
         """Real numbers: with the operands' scales, and any bias that is left for the output stage."""
         point = self.spec.fraction_bits
-        sums = np.ldexp(self.registers.astype(np.float64), -point.accumulator)
+        sums = np.ldexp(self.held.astype(np.float64), -point.accumulator)
         return np.asarray((sums + np.ldexp(self.output_bias.astype(np.float64), -point.bias)) * self.scale)
 
     def __getstate__(self) -> dict[str, object]:

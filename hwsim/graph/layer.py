@@ -122,7 +122,7 @@ def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Arr
     scales_in_turn = layer.grid is not None and step.spec.bias.method is BiasMethod.SCALED
     is_in_float = layer.grid is None or not product.is_integer or scales_in_turn
     if scales_in_turn:
-        x, overflows = step.backend.read_out(step.spec.requantize, result.registers, result.output_bias)
+        x, overflows = step.backend.read_out(step.spec.requantize, result.stored, result.output_bias)
         out = output.Output(output.scaled_in_turn(x, *output.separate_scales(result, a)), overflows, 0)
     elif layer.grid is None or is_in_float:
         out = output.to_float32(step.backend, result)

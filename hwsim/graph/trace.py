@@ -150,7 +150,7 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     if layer.grid is not None and spec.is_integer:
         scale = scale_after_readout(spec, scale_to_grid(results[0], events[0].args[0], layer.grid))
         multiplier, shift = requantizer_settings(spec.requantize, scale.reshape(-1))
-    registers = _joined(events, [result.registers for result in results])
+    registers = _joined(events, [result.stored for result in results])
     is_preloaded = layer.bias is not None and layer.bias.dtype == np.float64
     bias = nearest_start(spec, layer.array_bias)[0] if is_preloaded else layer.bias
     bias = layer.offsets if bias is None else bias

@@ -29,4 +29,4 @@ def trace_conversions(workload: Workload, g: int, m: int, n: int) -> dict[str, A
             }
             | {"weight": weight}
         )
-    return {"layer": workload.name, "accumulator": int(result.registers[g, 0, n]), "conversions": steps}
+    return {"layer": workload.name, "accumulator": int(result.stored[g, 0, n]), "conversions": steps}

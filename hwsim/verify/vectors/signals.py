@@ -54,7 +54,7 @@ class Signal:
     @classmethod
     def of_result(cls, result: Result) -> "Signal":
         word = accumulator_word(result.spec)
-        return cls(result.registers if word.format is None else result.codes, word)
+        return cls(result.stored if word.format is None else result.codes, word)
 
     def storage(self, fmt: Format) -> Array:
         """For a `QTensor` of a format of this width, which need not read the bits as this word does."""
