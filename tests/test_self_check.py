@@ -37,7 +37,7 @@ if "faulty" in sys.argv:
 logging.basicConfig(stream=sys.stdout, format="%(message)s")
 logging.getLogger("hwsim").setLevel(logging.INFO)
 chip, (a, b) = hwsim.accelerator(), np.random.default_rng(0).integers(-128, 128, (2, 2, 16, 16))
-print(all(np.array_equal(chip.matmul(x, b).values, x @ b) for x in [0 * a] + [a] * 200))
+print(all(np.array_equal(chip.matmul(x, b).values, x @ b) for x in [0 * a] + [a] * 200 * ("zeros" not in sys.argv)))
 """
 
 
@@ -48,6 +48,7 @@ def run(arguments, cache):
 
 @needs_vector_kernels
 def test_a_miscompiled_kernel_gives_way_and_is_not_kept(tmp_path):
+    assert run(["-c", SCOREBOARD, "faulty", "zeros"], tmp_path).stderr == ""  # Zeros hide the fault.
     faulty = run(["-c", SCOREBOARD, "faulty"], tmp_path)
     assert faulty.stdout.endswith("True\n")
     assert faulty.stderr.count("differs from the portable one") == 1

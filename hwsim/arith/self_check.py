@@ -1,6 +1,7 @@
 """Checking freshly compiled kernels for the host's vector instructions against the portable ones."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -22,6 +23,8 @@ class SelfCheck:
         self.job, self.has_failed = job, False
         self._caches: list[KernelCache] = [kernel._cache for kernel in kernels]
         self._compiled = self._numbers_owed = 0
+        self._waiting: list[Callable[[], None]] = []
+        """The saving of code that has agreed, but only on zeros so far."""
 
     def __call__(self, isa: str, work: Callable[[str], Outcome]) -> Outcome:
         """work(isa), unless that differs from work("portable") or once did. It may run twice, so it changes nothing."""
@@ -38,10 +41,14 @@ class SelfCheck:
         if not _are_same(own, portable):
             self._give_way(isa)
             return portable
-        self._numbers_owed -= max(_nonzero(own), _ENOUGH_NUMBERS // _MOST_CALLS)
+        numbers = _nonzero(own)
+        self._numbers_owed -= max(numbers, _ENOUGH_NUMBERS // _MOST_CALLS)
         for cache, first, end in zip(self._caches, before, after, strict=True):
-            for signature, code in cache.unchecked[first:end] if not self.has_failed else ():
-                cache.keep(signature, code)
+            self._waiting += [partial(cache.keep, *compiled) for compiled in cache.unchecked[first:end]]
+        if (numbers or self._numbers_owed <= 0) and not self.has_failed:
+            waiting, self._waiting = self._waiting, []
+            for keep in waiting:
+                keep()
         return own
 
     def _give_way(self, isa: str) -> None:
