@@ -49,6 +49,7 @@ def identify(
     from hwsim.spec import load_spec
     from hwsim.verify.comparison.evidence import read_dumps
     from hwsim.verify.exports import Layout, open_export, write_export
+    from hwsim.verify.exports.respecifying import respecified
     from hwsim.verify.exports.staging import check_target
     from hwsim.verify.identification import explain
     from hwsim.verify.identification.files import read_evidence
@@ -61,7 +62,7 @@ def identify(
     if len(files) == 2 and not any([*named, c, depth]):
         export = open_export(files[0])
         start, evidence, notes = read_dumps(export, Path(files[1]), layers or None, tensor, reading)
-        start, layout = options.respecified(start, hw, changes), replace(export.layout, orders=())
+        start, layout = respecified(start, hw, changes), replace(export.layout, orders=())
     elif (len(files) == 3 and not any(named)) or (not files and all(named)):
         start = load_spec(hw or "int8", changes)
         paths = dict(zip(("a", "b", "measured"), map(Path, files) if files else named, strict=True))

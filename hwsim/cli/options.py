@@ -1,17 +1,11 @@
 """Options that several commands take."""
 
-import dataclasses
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
 from hwsim.errors import OperandError
-
-if TYPE_CHECKING:
-    from hwsim.spec import Spec
-    from hwsim.verify.measurements import Reading
-    from hwsim.verify.vectors import Workload
 
 MODEL_HELP = (
     "A built-in name (digits-resnet, digits-vit, digits-bnn), a Hugging Face id or folder, file.py:function, "
@@ -72,60 +66,12 @@ Layers = Annotated[
 Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier run wrote.")]
 
 
-def _dump_option(flag: str, metavar: str | None, text: str, **limits: Any) -> Any:
-    return typer.Option(flag, metavar=metavar, help=text, **limits)
-
-
-Tensor = Annotated[
-    str | None, _dump_option("--tensor", "NAME", "accumulators, outputs or adc_codes; the first two unless given.")
-]
-Radix = Annotated[str | None, _dump_option("--radix", "hex|bin|dec", "Where a dump's digits leave it open.")]
-Signed = Annotated[bool | None, _dump_option("--signed/--unsigned", None, "Whether a dump's integers have a sign.")]
-Bits = Annotated[int | None, _dump_option("--bits", "N", "The width of one number in a dump.", min=1)]
-Decimals = Annotated[str | None, _dump_option("--decimals", "values|codes", "What whole decimals stand for.")]
-Name = Annotated[str | None, _dump_option("--name", "NAME", "A CSV's column, an archive's array or a VCD's signal.")]
-Clock = Annotated[str | None, _dump_option("--clock", "SIGNAL", "Sample a VCD at this clock's rising edges.")]
-Valid = Annotated[str | None, _dump_option("--valid", "SIGNAL", "Only while this signal of a VCD is 1.")]
-Skip = Annotated[int, _dump_option("--skip", "N", "Drop a dump's first N words.", min=0)]
-Lanes = Annotated[int | None, _dump_option("--lanes", "N", "The numbers in one word of a dump.", min=1)]
-LaneOrder = Annotated[str | None, _dump_option("--lane-order", "lsb|msb", "Where a word's first number lies.")]
-ByteOrder = Annotated[str | None, _dump_option("--byte-order", "little|big", "Of a raw dump.")]
-
-
 def check_outputs(outputs: dict[str, str | None], *inputs: str | None) -> None:
     """By flag. None may replace an input, or another one."""
     taken = {os.path.realpath(path): "an input" for path in inputs if path is not None and os.path.exists(path)}
     for flag, path in outputs.items():
         if path is not None and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
             raise OperandError(f"{flag} {path} would replace {other}{' file' * other.startswith('-')}; name another")
-
-
-def reading_of(arguments: dict[str, Any]) -> "Reading":
-    """From a command's own arguments, which have the names of its fields."""
-    from hwsim.verify.measurements import Reading
-
-    return Reading(**{field.name: arguments[field.name] for field in dataclasses.fields(Reading)})
-
-
-def respecified(exported: "Spec", hw: str | None, changes: dict[str, Any], layer: "Workload | None" = None) -> "Spec":
-    """Other hardware for an export's bits, with its rules for one of the export's layers."""
-    from hwsim.spec import load_spec
-
-    spec = load_spec(hw or exported, changes)
-    if layer is not None and layer.geometry is not None:
-        is_batched = layer.sizes.g > 1 or layer.geometry.groups > 1
-        spec = spec.for_layer(layer.name, "conv" if layer.is_grouped else "matmul" if is_batched else "linear")
-        if layer.is_grouped and spec.convolution != exported.convolution:
-            raise OperandError("the export's convolutions lie in another order along k; trace the model instead")
-    for side in ("inputs", "weights"):
-        was, now = (getattr(x, side) for x in (exported, spec))
-        if (was.number_format.bits, was.block_size) != (now.number_format.bits, now.block_size):
-            raise OperandError(f"the export's {side} are {was.format}, which {side}.format: {now.format} cannot take")
-    if spec.is_integer != exported.is_integer:
-        raise OperandError(
-            f"the export is for {'an integer' if exported.is_integer else 'a float'} datapath, and this is not one"
-        )
-    return spec
 
 
 def numbers(text: str, flag: str) -> list[int]:

@@ -43,6 +43,7 @@ def trace(
     """Show each PE's operands, product and sum, cycle by cycle, for one output or one tile."""
     from hwsim.files import refuse_to_overwrite
     from hwsim.verify.exports import is_export, open_export
+    from hwsim.verify.exports.respecifying import respecified
     from hwsim.verify.tracing import trace_conversions, trace_output, trace_tile
 
     if (output is None) == (tile is None):
@@ -57,7 +58,7 @@ def trace(
         cases = open_export(source).matching(patterns)
         workload = _the_one(layer, [case.name for case in cases], lambda i: cases[i].workload(with_results=False))
         if hw or changes:
-            workload = workload.on(options.respecified(workload.spec, hw, changes, workload))
+            workload = workload.on(respecified(workload.spec, hw, changes, workload))
     else:
         from hwsim.cli.preparation import Request, traced
 
