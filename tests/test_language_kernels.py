@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import hwsim
 from hwsim.engine import dynamic
-from hwsim.engine.direct import FactoredResult
+from hwsim.engine.factors import FactoredResult
 from hwsim.engine.matmul import MatrixProduct
 from hwsim.engine.output import to_float32
 from hwsim.engine.products import NOTHING

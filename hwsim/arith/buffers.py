@@ -18,6 +18,15 @@ def flat(x: Array, dtype: DTypeLike | None = None) -> Array:
     return vector
 
 
+def spelled_out(x: Array, shape: tuple[int, ...], dtype: type) -> Array:
+    """x broadcast to the shape, as `flat` gives it."""
+    if x.shape == shape:
+        return flat(x, dtype)
+    whole: Array = np.empty(shape, dtype)
+    whole[...] = x
+    return flat(whole)
+
+
 def converted(x: Array, dtype: DTypeLike) -> Array:
     """A copy in another type and in C order. A large one is shared among the threads."""
     if x.size < _LEAST_SHARED or not x.flags.c_contiguous:

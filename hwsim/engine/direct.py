@@ -6,19 +6,17 @@ bounds from its numbers, would take several times as long as the sums. Here the 
 
 import math
 from functools import cached_property, partial
-from typing import NamedTuple
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.buffers import aligned, flat, largest_magnitude
+from hwsim.arith.buffers import aligned, flat, largest_magnitude, spelled_out
 from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import over_rows
 from hwsim.arith.tile import Shape
 from hwsim.engine.backend import STAGES, Sums
 from hwsim.engine.jobs import as_rows
 from hwsim.engine.paired import PairedSummation
-from hwsim.engine.result import Result
 from hwsim.formats import Format, IntegerFormat
 from hwsim.formats.spans import Span, span_of
 from hwsim.kernels import direct
@@ -56,58 +54,12 @@ def _largest(fmt: Format) -> int:
     return max(-fmt.low, fmt.high)
 
 
-def _spelled_out(x: Array, shape: tuple[int, ...], dtype: type) -> Array:
-    if x.shape == shape:
-        return flat(x, dtype)
-    whole: Array = np.empty(shape, dtype)
-    whole[...] = x
-    return flat(whole)
-
-
-class Factors(NamedTuple):
-    """The scales of a's rows and of b's columns, which broadcast against the result."""
-
-    rows: Array
-    cols: Array
-
-
-class FactoredResult(Result):
-    """Its `scale` may have an entry for every output, so it is multiplied out only when asked for."""
-
-    factors: Factors | None = None
-
-    @classmethod
-    def of(cls, result: Result, factors: Factors) -> "FactoredResult":
-        factored = cls.__new__(cls)
-        vars(factored).update(vars(result), factors=factors)
-        del vars(factored)["scale"]
-        return factored
-
-    @cached_property
-    def scale(self) -> Array:
-        assert self.factors is not None
-        return np.asarray(self.factors.rows * self.factors.cols)
-
-
-def scaled_to_floats(x: Array, factors: Factors, unit: float) -> Array:
-    """f32(x·(the factors' product·unit)) of a stack of matrices, with the products taken in float64."""
-    *batch, rows, cols = x.shape
-    if factors.cols.size == factors.cols.shape[-1]:
-        rows, b_scales = x.size // cols, _spelled_out(factors.cols.reshape(-1), (cols,), np.float64)
-    else:
-        b_scales = _spelled_out(factors.cols, (*batch, 1, cols), np.float64)
-    source, a_scales = flat(x), _spelled_out(factors.rows, (*x.shape[:-1], 1), np.float64)
-    out = np.empty(x.size, np.float32)
-    over_rows(lambda i, j: direct.to_floats(i, j, rows, source, a_scales, b_scales, unit, out), len(a_scales), cols)
-    return out.reshape(x.shape)
-
-
 class DirectProduct:
     """A right operand of a small format, with at least two axes and none empty, on a datapath that `is_direct`."""
 
     def __init__(self, isa: str, spec: Spec, b: Array, fmt: Format, zero: Array) -> None:
         self.isa, self.spec, self.b, self._most = isa, spec, b, _largest(fmt)
-        self._zeros = _spelled_out(zero, (*b.shape[:-2], 1, b.shape[-1]), np.int32)
+        self._zeros = spelled_out(zero, (*b.shape[:-2], 1, b.shape[-1]), np.int32)
         self._has_zeros = bool(np.count_nonzero(zero))
         self._packed: dict[tuple[str, bool], tuple[Shape, direct.Right]] = {}
 
@@ -127,8 +79,8 @@ class DirectProduct:
         ):
             return None
         rows = a.shape[-2] if self.b.ndim > 2 else a.size // depth
-        zeros = _spelled_out(zero, (*a.shape[:-1], 1), np.int64)
-        biases = _spelled_out(bias, (cols,), np.int32) if bias_most else _ZEROS.data
+        zeros = spelled_out(zero, (*a.shape[:-1], 1), np.int64)
+        biases = spelled_out(bias, (cols,), np.int32) if bias_most else _ZEROS.data
         source, overflows, observed_bits = flat(a, np.int16), dict.fromkeys(STAGES, 0), None
         if rows <= _FEW_ROWS or a.size * cols <= _FEW_MACS:
             registers, observed_bits = _CHECK(self.isa, partial(self._row_by_row, rows, source, zeros, biases))

@@ -11,7 +11,8 @@ from hwsim.arith.random import Keyed
 from hwsim.engine.analog.ranging import RANDOM_ROWS, ideal_twin, needs_ranges, random_operand
 from hwsim.engine.backend import Backend, Reads, Sums
 from hwsim.engine.bounds import Columns, proven_bits, proven_real_bits
-from hwsim.engine.direct import DirectProduct, FactoredResult, Factors, is_direct, is_small
+from hwsim.engine.direct import DirectProduct, is_direct, is_small
+from hwsim.engine.factors import FactoredResult, Factors
 from hwsim.engine.operands import Matrices
 from hwsim.engine.products import NOTHING, Product, broadcastable
 from hwsim.engine.result import Result

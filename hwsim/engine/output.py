@@ -10,7 +10,7 @@ from hwsim.arith.buffers import memory_order
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise
 from hwsim.engine.backend import Backend
-from hwsim.engine.direct import FactoredResult, scaled_to_floats
+from hwsim.engine.factors import FactoredResult, scaled_to_floats
 from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.real_result import RealResult
