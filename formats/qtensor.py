@@ -187,18 +187,22 @@ def in_block_shape(given: Array, shape: tuple[int, ...], block: Block | None) ->
     return given.reshape(counts) if is_short else given
 
 
+def codes_with_specials(fmt: Format, x: Array) -> Array:
+    """The nearest codes. NaN and ±∞ take their own, or zero's if the format has none."""
+    is_special = ~np.isfinite(x)
+    if not is_special.any():
+        return fmt.encode(x)
+    codes = fmt.encode(np.where(is_special, 0, x))
+    own_codes = *fmt.infinity_codes, (fmt.nan_codes or [None])[0]
+    for where, code in zip((x == np.inf, x == -np.inf, x != x), own_codes, strict=True):
+        codes = codes if code is None else np.where(where, codes.dtype.type(code), codes)
+    return codes
+
+
 def exact_codes(fmt: Format, x: Array, what: str) -> Array:
     """The codes of numbers that must already be values of the format; NaN and ±∞ too, if it has them."""
     wide = x if x.dtype == np.float32 else as_float64(x)
-    is_special = ~np.isfinite(wide)
-    codes = fmt.encode(np.where(is_special, 0, wide) if is_special.any() else wide)
-    if is_special.any():
-        specials = zip((np.inf, -np.inf), fmt.infinity_codes, strict=True)
-        for where, code in [
-            *((wide == end, code) for end, code in specials),
-            (wide != wide, (fmt.nan_codes or [None])[0]),
-        ]:
-            codes = codes if code is None else np.where(where, codes.dtype.type(code), codes)
+    codes = codes_with_specials(fmt, wide)
     values = fmt.decode(codes)
     if (bad := (values != wide) & ~(np.isnan(values) & np.isnan(wide))).any() or (
         x.dtype.kind in "iuO" and (bad := (np.abs(wide) >= 2**53) & (wide.astype(object) != x.astype(object))).any()

@@ -90,7 +90,7 @@ def proven_real_bits(spec: Spec, depth: int, start: Array) -> int | None:
 
 def _may_wrap(spec: Spec, bits: int, terms: int, fraction_bits: int, a_most: int) -> bool:
     fmt, point = span_of(spec.weights.number_format), spec.fraction_bits
-    b_most = fmt.high - fmt.low if spec.zero_points is ZeroPoints.SUBTRACT else max(-fmt.low, fmt.high)
+    b_most = fmt.high - fmt.low if spec.zero_points is ZeroPoints.SUBTRACT else fmt.most
     one = -(-a_most * b_most >> spec.product.drop_bits)
     shift = point.product - fraction_bits
     one = -(-one >> shift) if shift > 0 else one << -shift

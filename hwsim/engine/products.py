@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hwsim.arith.arrays import Array, locate, with_axes
-from hwsim.arith.modes import Overflow, Rounding
+from hwsim.arith.modes import Overflow
 from hwsim.arith.random import Keyed, Noise, stream_key
 from hwsim.engine import ports
 from hwsim.engine.analog.conversions import Conversions, summed_squares
@@ -139,7 +139,7 @@ class Product(ABC):
         return *Reals.of(x, port, name, k_axes), np.zeros((1,) * x.ndim, np.int64)
 
     def _streams(self, noise: Keyed | None, shape: tuple[int, ...]) -> Array | None:
-        if Rounding.STOCHASTIC not in (self.spec.partial.rounding, self.spec.accumulator.rounding):
+        if not self.spec.sums_at_random:
             return None
         return (noise or Noise(stream_key(self.spec.seed), 0)).keys(shape)
 

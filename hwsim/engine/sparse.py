@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from hwsim.arith.arrays import Array
 from hwsim.engine import schedule
@@ -149,13 +148,9 @@ class SparseWeights:
         return np.asarray(np.tile(depths, (gemm.count // len(depths), 1, 1)))
 
     def _of_windows(self, images: Array, zero_points: Array, window: Window, dtype: type) -> Array:
-        (count, channels, height, width), ((top, _), (side, _)) = images.shape, window.padding
-        padded: Array = np.zeros((count, channels, *window.padded_size(height, width)), dtype)
-        if folds_zero_points(self.spec):  # Padding is the zero point's code.
-            padded[...] = zero_points != 0
-        padded[:, :, top : top + height, side : side + width] = images
-        views = sliding_window_view(padded, (window.span(0), window.span(1)), (2, 3))
-        views = views[:, :, :: window.stride[0], :: window.stride[1], :: window.dilation[0], :: window.dilation[1]]
+        # Padding is the zero point's code.
+        views = window.views(images, zero_points != 0 if folds_zero_points(self.spec) else 0, dtype)
+        channels = images.shape[1]
         filters: Array = self._kept.reshape(self.groups, -1, *self._kept.shape[1:]).astype(dtype)
 
         def of_tap(row: int, col: int) -> Array:

@@ -4,7 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import DTypeLike
 
+from hwsim.arith.arrays import Array
 from hwsim.errors import OperandError
 
 Sides = tuple[int, int]
@@ -46,6 +49,14 @@ class Window:
             )
         rows, cols = ((padded[axis] - self.span(axis)) // self.stride[axis] + 1 for axis in (0, 1))
         return rows, cols
+
+    def views(self, images: Array, fill: Array | int, dtype: DTypeLike) -> Array:
+        """NCHW, padded with `fill`, as (N, C, output row, output column, tap row, tap column)."""
+        (count, channels, height, width), ((top, _), (side, _)) = images.shape, self.padding
+        padded = np.full((count, channels, *self.padded_size(height, width)), fill, dtype)
+        padded[:, :, top : top + height, side : side + width] = images
+        views = sliding_window_view(padded, (self.span(0), self.span(1)), (2, 3))
+        return views[:, :, :: self.stride[0], :: self.stride[1], :: self.dilation[0], :: self.dilation[1]]
 
 
 def sides(given: object, what: str, least: int) -> Sides:

@@ -24,7 +24,7 @@ _STEPS = 64
 
 
 def skewed(b: Array) -> Array:
-    """(G, K, N) with a row more. Odd columns run a step ahead, since two neighbours in a load faster than one."""
+    """(G, K, N) with a row more. Odd columns run a step ahead, so that one load of a serves two columns."""
     count, depth, cols = b.shape
     out = np.zeros((count, depth + 1, cols), b.dtype)
     out[:, 1:, ::2], out[:, :-1, 1::2] = b[:, :, ::2], b[:, :, 1::2]

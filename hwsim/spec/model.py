@@ -66,7 +66,11 @@ class Spec(Datapath):
 
     @property
     def rounds_at_random(self) -> bool:
-        return Rounding.STOCHASTIC in (self.requantize.rounding, self.partial.rounding, self.accumulator.rounding)
+        return self.sums_at_random or self.requantize.rounding is Rounding.STOCHASTIC
+
+    @property
+    def sums_at_random(self) -> bool:
+        return Rounding.STOCHASTIC in (self.partial.rounding, self.accumulator.rounding)
 
     @cached_property
     def slicing(self) -> Slicing:

@@ -12,6 +12,7 @@ from hwsim.arith.modes import Overflow, Rounding
 from hwsim.arith.random import hashed, stream_key
 from hwsim.engine.grid import Grid
 from hwsim.formats import BlockFormat, Format
+from hwsim.formats.qtensor import codes_with_specials
 from hwsim.formats.spans import element_of, least_normal
 from hwsim.spec import Spec
 from hwsim.verify.vectors.signals import AXES, FLOAT32, PATTERN64, Signal
@@ -76,14 +77,8 @@ class Palette:
         return np.where(np.isfinite(values), values, fmt.max_value)
 
     def signal(self, x: Array) -> Signal:
-        fmt, word, is_number = self.format, Word.of(self.format), np.isfinite(x)
-        codes = fmt.encode(np.where(is_number, x, 0))
-        specials = zip(
-            (x == np.inf, x == -np.inf, x != x), (*fmt.infinity_codes, (fmt.nan_codes or [None])[0]), strict=True
-        )
-        for where, code in specials:
-            codes = codes if code is None else np.where(where, codes.dtype.type(code), codes)
-        return Signal(word.stored(codes)[None], word)
+        word = Word.of(self.format)
+        return Signal(word.stored(codes_with_specials(self.format, x))[None], word)
 
 
 class Bench:
@@ -132,7 +127,7 @@ class Bench:
         if grid is not None and spec.requantize.rounding is Rounding.STOCHASTIC:
             drawn = np.clip(self.dice.between(-(1 << 29), 9 << 29, *shape), 0, (1 << 32) - 1)  # Often at an end.
             tensors["draws"] = Signal(drawn, Word(32, signed=False))
-        if Rounding.STOCHASTIC in (spec.partial.rounding, spec.accumulator.rounding):
+        if spec.sums_at_random:
             tensors["keys"] = Signal(self.dice.bits(*shape), PATTERN64)
         return _without_errors(Workload(name, spec, tensors, grid, (blocks[0], blocks[1]), purpose=purpose))
 

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from hwsim.arith.arrays import Array
 from hwsim.engine.schedule import Taps, convolution_slots, convolution_taps
@@ -89,14 +88,8 @@ class Unrolling:
 
     def left(self, images: Array, padding: Array | int, idle: int = 0) -> Array:
         """NCHW as (g, m, k). `padding` is one number, or one for each image."""
-        window, taps, (count, channels, height, width) = self.window, self.taps, images.shape
-        padded = np.empty((count, channels, *window.padded_size(height, width)), images.dtype)
-        (top, _), (side, _) = window.padding
-        padded[...] = np.reshape(padding, (-1, 1, 1, 1))
-        padded[:, :, top : top + height, side : side + width] = images
-        views = sliding_window_view(padded, (window.span(0), window.span(1)), (2, 3))
-        views = views[:, :, :: window.stride[0], :: window.stride[1], :: window.dilation[0], :: window.dilation[1]]
-        by_group = views.reshape(count, self.groups, -1, *views.shape[2:]).transpose(1, 0, 3, 4, 2, 5, 6)
+        taps, views = self.taps, self.window.views(images, np.reshape(padding, (-1, 1, 1, 1)), images.dtype)
+        by_group = views.reshape(len(images), self.groups, -1, *views.shape[2:]).transpose(1, 0, 3, 4, 2, 5, 6)
         return self._in_slots(by_group[..., taps.channel, taps.row, taps.col], idle)
 
     def right(self, filters: Array, idle: Array | int = 0) -> Array:

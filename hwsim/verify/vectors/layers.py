@@ -85,7 +85,7 @@ def lowered(trace: LayerTrace) -> Workload:
         grouped = layer.window is not None
         numbers = np.add.outer(np.multiply(trace.samples, count), np.arange(count)).astype(np.uint64)
         tensors["read_numbers"] = Signal(numbers.reshape(1 if grouped else geometry.groups, -1, 1), PATTERN64)
-    if Rounding.STOCHASTIC in (spec.partial.rounding, spec.accumulator.rounding):
+    if spec.sums_at_random:
         keys = [layer_noise(spec, trace.name, sample, "sums").keys(one_sample) for sample in trace.samples]
         tensors["keys"] = Signal(geometry.as_matrices(np.concatenate(keys).view(np.uint64)), PATTERN64)
 
