@@ -22,7 +22,6 @@ from hwsim.errors import DataError, HwsimWarning, OperandError
 from hwsim.frontend.capture import CALIBRATION_BATCH
 from hwsim.frontend.causal import is_causal
 from hwsim.frontend.simulation import Simulation, load
-from hwsim.graph.cache import has_cache
 from hwsim.graph.storage import is_program
 from hwsim.graph.trace import UNIT_OPS
 from hwsim.models.corpus import open_corpus
@@ -186,11 +185,6 @@ def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
     if _reads_windows(request, "eos" in metadata, tokenizer) and tokenizer is not None:
         return sim, None, _windows(request, tokenizer)
     return sim, None, _open(request, preprocess, tokenizer, metadata.get("class_names"), own_data)
-
-
-def is_language_model(sim: Simulation) -> bool:
-    metadata = sim.program.metadata
-    return has_cache(sim.program) or ("eos" in metadata and bool(metadata.get("tokenizer")))
 
 
 def _reads_windows(request: Request, is_language: bool, tokenizer: Tokenizer | None) -> bool:

@@ -71,9 +71,10 @@ def run(
     prices = None if energy is None else read_energy(energy)
 
     from hwsim.cli.analyses import costs_view, errors_view
-    from hwsim.cli.preparation import Request, is_language_model, prepare, use_threads
+    from hwsim.cli.preparation import Request, prepare, use_threads
     from hwsim.explore.costs import costs
     from hwsim.explore.error_sources import error_sources
+    from hwsim.graph.cache import is_language_model
     from hwsim.models.evaluate import evaluate
 
     use_threads(threads)
@@ -110,7 +111,7 @@ def run(
 
             write_report(report, "run", document | about)
 
-    if is_language_model(sim):
+    if is_language_model(sim.program):
         from hwsim.cli.language import run_tasks
 
         if chips is not None:

@@ -89,8 +89,9 @@ def size(
 
 
 def _prepared(request: "Request", needs_capture: bool) -> tuple["Simulation", "Dataset", "Capture | None"]:
-    from hwsim.cli.preparation import is_language_model, is_saved, prepare
+    from hwsim.cli.preparation import is_saved, prepare
     from hwsim.compress import Job, Method
+    from hwsim.graph.cache import is_language_model
 
     class KeepCapture(Method):
         """Changes nothing, so that the search lowers the same network with the same calibration."""
@@ -104,7 +105,7 @@ def _prepared(request: "Request", needs_capture: bool) -> tuple["Simulation", "D
     keeper = KeepCapture()
     methods: Any = (keeper,) if needs_capture and not is_saved(request) else ()
     sim, _, samples = prepare(replace(request, methods=methods))
-    if is_language_model(sim):
+    if is_language_model(sim.program):
         raise ModelError("sizing compares top-1, which a language model does not have")
     return sim, samples, keeper.capture
 

@@ -22,6 +22,11 @@ def has_cache(program: Program) -> bool:
     return "cache_bits" in program.metadata
 
 
+def is_language_model(program: Program) -> bool:
+    """With a cache or without one."""
+    return has_cache(program) or ("eos" in program.metadata and bool(program.metadata.get("tokenizer")))
+
+
 def with_empty_cache(program: Program, arrays: Sequence[Array]) -> list[Array]:
     """All of the program's inputs, for a call that starts a text and wants every position's logits."""
     if not has_cache(program):

@@ -12,7 +12,7 @@ from hwsim.explore.sizing.samples import Batch, Judge, Scores, halves, some
 from hwsim.explore.sizing.targets import Accumulators, Target, target_named
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.cache import has_cache
+from hwsim.graph.cache import is_language_model
 from hwsim.graph.executor import Event, Executor
 from hwsim.models.dataset import Dataset
 from hwsim.progress import Progress, silently
@@ -92,7 +92,7 @@ def size(
 ) -> Sizing:
     """Search on the even samples and check on the odd ones. `precision` needs the capture that `sim` was made from."""
     check_budget(budget)
-    if has_cache(sim.program):
+    if is_language_model(sim.program):
         raise ModelError("sizing compares top-1, which a language model does not have")
     target = target_named(what)(sim, capture)
     searched, held_out = map(Judge, halves(data, batch_size, sim.uses_sample_numbers))
