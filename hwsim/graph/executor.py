@@ -9,6 +9,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.engine.backend import Backend
 from hwsim.engine.output import checked_first_sample
+from hwsim.engine.slow import ReferenceBackend
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
 from hwsim.graph import cache, elementwise, encoding, nonlinear, plain, pooling, selection
@@ -96,7 +97,8 @@ class Executor:
         self._arguments = [resolver(node.args) for node in program.nodes]
         self._packed: dict[str, Any] = {}
         last_use = {ref.index: i for i, node in enumerate(program.nodes) for ref in refs(node.args)}
-        self._codes_behind = {} if self.substitutes else functions_of_codes(program)
+        takes_no_short_cut = bool(self.substitutes) or isinstance(backend, ReferenceBackend)
+        self._codes_behind = {} if takes_no_short_cut else functions_of_codes(program)
         for position, index in self._codes_behind.items():
             last_use[index] = max(last_use[index], position)
         kept = {ref.index for ref in refs(program.outputs)}
