@@ -81,6 +81,13 @@ def test_long_sums_of_operands_that_just_fit_a_byte_or_just_fail_to(left, right,
     assert_kernels_equal_reference(chip, lambda on: on.matmul(a, b, 1))
 
 
+@pytest.mark.parametrize("kernels", ["vector", "reference"])
+@pytest.mark.parametrize("shape", [(4, 4), (1, 4, 4)])
+def test_registers_leave_room_for_the_callers_own_arithmetic(kernels, shape):
+    result = hwsim.accelerator("int8", kernels=kernels).matmul(np.full(shape, 127), np.full((4, 4), -128))
+    assert ((result.registers << 40) == (4 * 127 * -128) << 40).all()
+
+
 def test_a_scoreboard_may_reuse_its_arrays_and_hears_of_bad_ones():
     chip, a = hwsim.accelerator("int8", {"accumulator.bits": 16}), np.full((2, 3), 127)
     b = a.T.copy()

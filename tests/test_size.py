@@ -101,6 +101,13 @@ def test_refusals(counter, overrides, arguments, error, message):
         size(counting(counter, overrides), Dataset.from_arrays(leading(1)), **arguments)
 
 
+def test_a_language_model_without_a_cache_is_refused_too(counter):
+    sim = counting(counter)
+    sim.program.metadata.update(eos=[0], tokenizer="{}")
+    with pytest.raises(ModelError, match="language model"):
+        size(sim, Dataset.from_arrays(leading(1, 2)))
+
+
 @pytest.mark.parametrize("what", ["accumulator", "precision"])
 def test_run_takes_the_spec_and_repeats_its_scores(hwsim_cli, tmp_path, what):
     spec, model = tmp_path / "sized.yaml", "digits-resnet --limit 16 --calibration-limit 8 --json"
