@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX sig
 
 # A plug-in runs before any command, and needs no torch.
 PREAMBLE = """
-import contextlib, sys, time
+import atexit, contextlib, os, sys, time
 from hwsim.files import replacing
 
 def wait():
@@ -23,12 +23,21 @@ class Finalized:
     def __del__(self):
         wait()
 
+class FreedTwice:
+    # As llvmlite's objects are, between a call that consumes them and the note of that.
+    is_exiting = False
+    def __del__(self):
+        self.is_exiting or os._exit(139)
+
+atexit.register(setattr, FreedTwice, "is_exiting", True)
+
 with replacing("out.txt") as scratch:
     scratch.write_text("half")
 """
 PLUG_INS = {
     "plain": "wait()",
     "dropped by a finalizer": "Finalized(); time.sleep(0.3); wait()",
+    "beside an object that must not be freed": "(lambda module: wait())(FreedTwice())",
     "swallowed": "with contextlib.suppress(BaseException): wait()\n    wait()",
     "turned into another error": "try: wait()\n    except BaseException: raise ImportError('no such module')",
     "with a slow clean-up": "try: wait()\n    finally: time.sleep(0.3); print('clean', file=sys.stderr)",

@@ -17,6 +17,10 @@ class _Stop(KeyboardInterrupt):
     """No `except Exception` takes it, and libraries that clean up after Ctrl-C do."""
 
 
+# They keep the interrupted frames alive. LLVM may have just taken over a module there, which llvmlite would free again.
+_raised: list[_Stop] = []
+
+
 def _is_unwinding() -> bool:
     error = sys.exception()
     while error is not None and not isinstance(error, _Stop):
@@ -46,7 +50,8 @@ def stopping_on_signals() -> Iterator[None]:
             # Not a Thread, whose locks the interrupted code may hold.
             _thread.start_new_thread(_insist, (signal.Signals(number),))
         if is_running and not _is_unwinding():
-            raise _Stop
+            _raised.append(_Stop())
+            raise _raised[-1]
 
     for number in (signal.SIGINT, signal.SIGTERM):
         if signal.getsignal(number) is not signal.SIG_IGN:  # As it is for a shell's background job.
