@@ -26,6 +26,13 @@ def test_help_and_specs_need_neither_torch_nor_numba():
     assert python("import hwsim.cli, hwsim.spec, sys; print({'torch', 'numba'} & set(sys.modules))").stdout == "set()\n"
 
 
+def test_a_model_runs_where_no_temporary_folder_can_be_written(monkeypatch):
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
+    code = "import tempfile, hwsim.cli; tempfile._candidate_tempdir_list = list\n"
+    done = python(code + "hwsim.cli.main(['run', 'digits-resnet', '--limit', '4'])")
+    assert (done.returncode, done.stdout[:13]) == (0, "digits-resnet"), done.stderr
+
+
 def test_listing_formats_needs_neither():
     code = "import sys, hwsim.cli; hwsim.cli.app(['formats', 'list'], standalone_mode=False)\n"
     code += "print({'torch', 'numba'} & set(sys.modules))"

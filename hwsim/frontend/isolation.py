@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
@@ -12,6 +13,7 @@ import torch
 
 from hwsim.errors import ignoring_warnings
 
+_TORCH_CACHE = "TORCHINDUCTOR_CACHE_DIR"
 _lock = threading.RLock()
 
 
@@ -67,6 +69,21 @@ def muted() -> Iterator[None]:
             for handler in getattr(logger, "handlers", ()):
                 handler.addFilter(mute)
                 undo.callback(handler.removeFilter, mute)
+        yield
+
+
+@contextmanager
+def temporary_folder_named() -> Iterator[None]:
+    """torch.export asks for one and writes nothing there. On a read-only system, any folder that exists stands in."""
+    with alone(), ExitStack() as undo:
+        try:
+            tempfile.gettempdir()
+        except FileNotFoundError:
+            undo.callback(setattr, tempfile, "tempdir", None)
+            tempfile.tempdir = sys.prefix
+            if _TORCH_CACHE not in os.environ:
+                undo.callback(os.environ.pop, _TORCH_CACHE)
+                os.environ[_TORCH_CACHE] = sys.prefix
         yield
 
 
