@@ -1,6 +1,7 @@
 """The command line, as a user types it."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -150,3 +151,13 @@ def test_the_demo_shows_accuracy_holding_and_collapsing(hwsim_cli):
     widest, narrowest = ([row for row in rows if row[0] == bits] for bits in (rows[0][0], rows[-1][0]))
     assert [(float(top1) > 97, overflows) for _, top1, overflows in widest] == [(True, "0")] * 2
     assert [float(top1) < 30 for _, top1, _ in narrowest] == [True] * 2
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
+def test_a_pipe_that_is_not_utf_8(encoding):
+    def printed(*arguments):
+        command, env = [sys.executable, "-m", "hwsim", *arguments], os.environ | {"PYTHONIOENCODING": encoding}
+        return subprocess.run(command, env=env, capture_output=True, check=True).stdout
+
+    assert b"gemmini-ws" in printed("presets")
+    assert "−1 Ω" in printed("presets", "int8", "--set", "description=−1 Ω").decode()

@@ -1,5 +1,6 @@
 """The `hwsim` command. Commands import the simulator when they run, so that --help is quick."""
 
+import io
 import logging
 import os
 import sys
@@ -67,6 +68,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
             if is_urgent:
                 tell(f"warning: {message}")
 
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
+        sys.stdout.reconfigure(errors="replace")  # A Windows pipe has no minus sign, for one.
     if arguments is None:
         compiling = logging.getLogger("hwsim.compiling")
         compiling.addHandler(_CompilingNotice())

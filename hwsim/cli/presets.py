@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from hwsim.cli.terminal import Json, Plugins, Settings, overrides, show_json
+from hwsim.cli.terminal import Json, Plugins, Settings, overrides, show_file, show_json
 
 
 def presets(
@@ -31,4 +31,4 @@ def presets(
         show_json(spec.to_dict())
     else:
         is_as_shipped = not every_key and spec.name in preset_names() and spec == load_spec(spec.name)
-        print(preset_text(spec.name) if is_as_shipped else spec_to_yaml(spec), end="")
+        show_file(preset_text(spec.name) if is_as_shipped else spec_to_yaml(spec))

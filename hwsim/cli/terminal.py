@@ -1,5 +1,6 @@
 """Options and output that the commands share. Results go to stdout, and everything else to stderr."""
 
+import io
 import json
 import sys
 import time
@@ -97,14 +98,19 @@ def show(view: RenderableType) -> None:
     if sys.stdout.isatty():
         Console(markup=False, highlight=False, emoji=False).print(view)
     else:
-        encoding = sys.stdout.encoding or "utf-8"
-        print(as_text(view).encode(encoding, "replace").decode(encoding))
+        print(as_text(view))
 
 
 def show_lines(lines: Iterable[str]) -> None:
     """As they are, but for what a layer's or a file's name could do to a terminal."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n".join(map(_printable, lines)).encode(encoding, "replace").decode(encoding))
+    print("\n".join(map(_printable, lines)))
+
+
+def show_file(text: str) -> None:
+    """Redirected, it is UTF-8 in any locale, so that no character of it is lost."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
+        sys.stdout.reconfigure(encoding="utf-8")
+    print(text, end="")
 
 
 def show_json(document: Any) -> None:
