@@ -8,7 +8,7 @@ _WIDTHS = (32, 24, 20, 19, 18, 17, 16, 14)
 
 def demo() -> None:
     """Narrow the accumulator under two built-in networks, and watch accuracy hold and then collapse."""
-    tell("Running the built-in networks. The first run also compiles kernels, which takes a moment.")
+    tell("Running the built-in networks. The first run can take a minute.")
 
     from rich.console import Group
     from rich.text import Text

@@ -103,7 +103,7 @@ def _lines(
     found: "Identification", inseparable: dict[str, tuple[Any, ...]] | None, out: str | None, vectors: str | None
 ) -> Iterator[str]:
     if found.fits:
-        yield f"All {found.total:,} outputs match {found.accelerator.summary}" + (
+        yield f"All {found.total:,} outputs match the spec {found.accelerator.summary}" + (
             ", with:" if found.changes else ", as it was given."
         )
     else:
