@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX sig
 
 # A plug-in runs before any command, and needs no torch.
 PREAMBLE = """
-import atexit, contextlib, os, sys, time
+import atexit, contextlib, gc, os, sys, time
 from hwsim.files import replacing
 
 def wait():
@@ -37,7 +37,9 @@ with replacing("out.txt") as scratch:
 PLUG_INS = {
     "plain": "wait()",
     "dropped by a finalizer": "Finalized(); time.sleep(0.3); wait()",
-    "beside an object that must not be freed": "(lambda module: wait())(FreedTwice())",
+    "beside an object that must not be freed": (
+        "with contextlib.suppress(BaseException): (lambda module: wait())(FreedTwice())\n    gc.collect(); wait()"
+    ),
     "swallowed": "with contextlib.suppress(BaseException): wait()\n    wait()",
     "turned into another error": "try: wait()\n    except BaseException: raise ImportError('no such module')",
     "with a slow clean-up": "try: wait()\n    finally: time.sleep(0.3); print('clean', file=sys.stderr)",
