@@ -128,8 +128,8 @@ def speed() -> None:
             plain, *simulated = median_seconds(calls, scheme.rounds)
             times = (f"{1e3 * seconds:.1f}" for seconds in (plain, first, simulated[0]))
             rows.append([scheme.name, str(threads), *times, *(f"{plain / seconds:.3f}" for seconds in simulated)])
-    headings = [f"{M}×{K}×{N}", "threads", "torch ms", "hwsim ms,\nfirst call", "hwsim ms,\nlater calls"]
-    print_table([*headings, "hwsim\nspeed ratio", *["AIHWKit\nspeed ratio"] * with_peer], rows)
+    headings = [f"{M}×{K}×{N}", "threads", "torch ms", "hwsim ms, first call", "hwsim ms, later calls"]
+    print_table([*headings, "hwsim speed ratio", *["AIHWKit speed ratio"] * with_peer], rows)
 
 
 def peak_bytes(scheme: Scheme, batch: int) -> int:
@@ -151,8 +151,8 @@ def memory() -> None:
         conversions = (K // scheme.rows) * (BITS // scheme.dac_bits) * (BITS // scheme.cell_bits)
         growth = (high - low) / ((large - small) * N)
         rows.append([scheme.name, str(conversions), f"{low / 1e6:.1f}", f"{high / 1e6:.1f}", f"{growth:.1f}"])
-    peaks = (f"peak MB,\nbatch {batch}" for batch in (small, large))
-    print_table(["memory", "conversions\nan output", *peaks, "bytes for each\nfurther output"], rows)
+    peaks = (f"peak MB, batch {batch}" for batch in (small, large))
+    print_table(["memory", "conversions an output", *peaks, "bytes for each further output"], rows)
 
 
 if __name__ == "__main__":
