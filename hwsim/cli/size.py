@@ -12,7 +12,7 @@ import typer
 from hwsim.cli import options
 from hwsim.cli.reporting import ReportFile
 from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
-from hwsim.errors import FileError, HwsimWarning, ModelError
+from hwsim.errors import FileError, HwsimWarning
 
 if TYPE_CHECKING:
     from hwsim.cli.preparation import Request
@@ -91,7 +91,6 @@ def size(
 def _prepared(request: "Request", needs_capture: bool) -> tuple["Simulation", "Dataset", "Capture | None"]:
     from hwsim.cli.preparation import is_saved, prepare
     from hwsim.compress import Job, Method
-    from hwsim.graph.cache import is_language_model
 
     class KeepCapture(Method):
         """Changes nothing, so that the search lowers the same network with the same calibration."""
@@ -105,8 +104,6 @@ def _prepared(request: "Request", needs_capture: bool) -> tuple["Simulation", "D
     keeper = KeepCapture()
     methods: Any = (keeper,) if needs_capture and not is_saved(request) else ()
     sim, _, samples = prepare(replace(request, methods=methods))
-    if is_language_model(sim.program):
-        raise ModelError("sizing compares top-1, which a language model does not have")
     return sim, samples, keeper.capture
 
 

@@ -49,16 +49,11 @@ def is_small(fmt: Format) -> bool:
     return isinstance(fmt, IntegerFormat) and fmt.bits <= _MOST_OPERAND_BITS
 
 
-def _largest(fmt: Format) -> int:
-    assert isinstance(fmt, IntegerFormat)
-    return max(-fmt.low, fmt.high)
-
-
 class DirectProduct:
     """A right operand of a small format, with at least two axes and none empty, on a datapath that `is_direct`."""
 
     def __init__(self, isa: str, spec: Spec, b: Array, fmt: Format, zero: Array) -> None:
-        self.isa, self.spec, self.b, self._most = isa, spec, b, _largest(fmt)
+        self.isa, self.spec, self.b, self._most = isa, spec, b, span_of(fmt).most
         self._zeros = spelled_out(zero, (*b.shape[:-2], 1, b.shape[-1]), np.int32)
         self._has_zeros = bool(np.count_nonzero(zero))
         self._packed: dict[tuple[str, bool], tuple[Shape, direct.Right]] = {}
@@ -70,7 +65,7 @@ class DirectProduct:
             return None
         has_zeros = self._has_zeros or bool(np.count_nonzero(zero))
         bias_most = largest_magnitude(bias) if bias.ndim else abs(int(bias))
-        whole = depth * _largest(fmt) * self._most
+        whole = depth * span_of(fmt).most * self._most
         start_most = bias_most + whole * (3 if self._has_zeros else has_zeros)
         if (
             (has_zeros and spec.zero_points is not ZeroPoints.FOLD)
