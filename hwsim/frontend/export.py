@@ -16,7 +16,7 @@ from torch.utils import _pytree as pytree
 from hwsim.errors import ModelError, first_line
 from hwsim.frontend.calls import Call
 from hwsim.frontend.decompositions import decompose
-from hwsim.frontend.isolation import muted, temporary_folder_named
+from hwsim.frontend.isolation import muted
 from hwsim.graph.program import map_leaves
 
 _TRIAL_LENGTHS = 67
@@ -26,7 +26,7 @@ def export(model: torch.nn.Module, call: Call) -> ExportedProgram:
     """With a free batch size, and a free sequence length where the model allows."""
     # torch takes an axis of length 1 to be fixed.
     doubled = Call(*map_leaves(lambda x: torch.cat([x, x]) if _has_axes(x) and len(x) == 1 else x, tuple(call)))
-    with muted(), temporary_folder_named():  # A failed export logs and prints whole graphs.
+    with muted():  # A failed export logs and prints whole graphs.
         importlib.import_module("torch._dynamo")  # Its failure is not the model's, and a second try hides the cause.
         for free_axes in (2, 1):
             with contextlib.suppress(Exception):  # The last attempt reports what is wrong.

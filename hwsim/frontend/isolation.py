@@ -60,8 +60,11 @@ class _Mute:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Without this thread's warnings, log records and stderr. Other threads are still heard."""
-    with alone(), ignoring_warnings(), ExitStack() as undo:
+    """Without this thread's warnings, log records and stderr. Other threads are still heard.
+
+    Exporting and loading a model both run in here, so this is also where torch gets its temporary folder.
+    """
+    with alone(), _temporary_folder_named(), ignoring_warnings(), ExitStack() as undo:
         mute: Any = _Mute()
         undo.callback(setattr, mute, "thread", None)  # A handler that is made meanwhile keeps it as its stream.
         undo.enter_context(redirect_stderr(mute))
@@ -73,9 +76,9 @@ def muted() -> Iterator[None]:
 
 
 @contextmanager
-def temporary_folder_named() -> Iterator[None]:
+def _temporary_folder_named() -> Iterator[None]:
     """torch.export asks for one and writes nothing there. On a read-only system, any folder that exists stands in."""
-    with alone(), ExitStack() as undo:
+    with ExitStack() as undo:
         try:
             tempfile.gettempdir()
         except FileNotFoundError:
