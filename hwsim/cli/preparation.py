@@ -57,6 +57,7 @@ class Request:
     methods: tuple[str, ...] = ()
     context: int | None = None
     prompt: str | None = None
+    preprocess: str | None = None
 
 
 def use_threads(count: int | None) -> None:
