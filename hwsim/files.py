@@ -4,13 +4,17 @@ import codecs
 import os
 import secrets
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from hwsim.errors import FileError
 
 StrPath = str | os.PathLike[str]
+REPORT_MARK = "an hwsim report"
+"""In the metadata of each page and plot, so that a later run knows that it may replace them."""
+_guard: ContextVar[Callable[[Path], None] | None] = ContextVar("guard", default=None)
 
 
 def read_text(path: StrPath, max_bytes: int) -> str:
@@ -45,14 +49,25 @@ def _decoded(path: StrPath, raw: bytes) -> str | None:
     return None
 
 
-def refuse_to_overwrite(path: StrPath) -> None:
-    if os.path.lexists(path):
-        raise FileError(f"{path} exists; give --force to replace it")
+@contextmanager
+def guarding(check: Callable[[Path], None]) -> Iterator[None]:
+    """Inside the block, `check` sees each file before it is written or removed, and may raise."""
+    token = _guard.set(check)
+    try:
+        yield
+    finally:
+        _guard.reset(token)
+
+
+def check_write(path: StrPath) -> None:
+    if check := _guard.get():
+        check(Path(path))
 
 
 @contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
     """Yield a scratch path that takes the place of `path` once the block has succeeded."""
+    check_write(path)
     target = Path(os.path.realpath(path))
     scratch = target.parent / f".hwsim-{secrets.token_hex(6)}.part"
     try:

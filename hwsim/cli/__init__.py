@@ -2,9 +2,7 @@
 
 import io
 import logging
-import os
 import sys
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Annotated, NoReturn
@@ -17,19 +15,20 @@ from hwsim.cli.demo import demo
 from hwsim.cli.export import export
 from hwsim.cli.fit import fit
 from hwsim.cli.formats import formats
+from hwsim.cli.guard import GuardedCommand, noting_opened_files
 from hwsim.cli.identify import identify
 from hwsim.cli.presets import presets
 from hwsim.cli.run import run
 from hwsim.cli.size import size
 from hwsim.cli.stopping import stopping_on_signals
 from hwsim.cli.sweep import sweep
-from hwsim.cli.terminal import BAD_INPUT, Plugins, tell
+from hwsim.cli.terminal import BAD_INPUT, Plugins, collecting_warnings, outliving_its_reader, tell
 from hwsim.cli.trace import trace
-from hwsim.errors import HwsimError, HwsimWarning, SlowPathWarning
+from hwsim.errors import HwsimError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (run, sweep, size, export, trace, compare, identify, fit, presets, demo):
-    app.command()(command)
+    app.command(cls=GuardedCommand)(command)
 app.add_typer(formats, name="formats")
 
 
@@ -59,15 +58,8 @@ class _CompilingNotice(logging.Handler):
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
     """A program that gives its own `arguments` keeps its own handling of signals and of logs."""
-    caught: dict[str, bool] = {}
-
-    def keep(message: Warning | str, category: type[Warning], *where: object, **more: object) -> None:
-        """Warnings come last, beside the results that they concern, but for one that explains a wait."""
-        if issubclass(category, HwsimWarning) and str(message) not in caught:
-            caught[str(message)] = is_urgent = issubclass(category, SlowPathWarning)
-            if is_urgent:
-                tell(f"warning: {message}")
-
+    if arguments is None:
+        sys.stdout, sys.stderr = outliving_its_reader(sys.stdout), outliving_its_reader(sys.stderr)
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="replace")  # A Windows pipe has no minus sign, for one.
     if arguments is None:
@@ -76,13 +68,13 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
         compiling.setLevel(logging.INFO)
         compiling.propagate = False
     try:
-        with stopping_on_signals() if arguments is None else nullcontext(), warnings.catch_warnings():
-            warnings.showwarning = keep
+        with (
+            stopping_on_signals() if arguments is None else nullcontext(),
+            collecting_warnings(),
+            noting_opened_files(),
+        ):
             status = app(arguments, prog_name="hwsim", standalone_mode=False)
             sys.stdout.flush()
-        for message, is_told in caught.items():
-            if not status and not is_told:
-                tell(f"warning: {message}")
     except HwsimError as error:
         tell(f"error: {error}")
         status = BAD_INPUT
@@ -92,9 +84,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     except MemoryError:
         tell("error: out of memory; try a smaller --batch-size")
         status = BAD_INPUT
-    except BrokenPipeError:  # The reader has seen enough, as `head` does.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        status = 0
     except OSError as error:
         tell(f"error: {error.filename or 'a file'}: {error.strerror or error}")
         status = BAD_INPUT

@@ -10,7 +10,7 @@ import typer
 
 from hwsim.cli import options
 from hwsim.cli.dump_flags import Tensor, with_dump_flags
-from hwsim.cli.reporting import ReportFile
+from hwsim.cli.reporting import ReportFile, write_report
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show, show_json, show_lines
 from hwsim.errors import OperandError
 
@@ -53,18 +53,20 @@ def compare(
     data: options.Data = None,
     calibration: options.Calibration = None,
     calibration_limit: options.CalibrationLimit = None,
+    preprocess: options.Preprocessing = None,
     image_size: options.ImageSize = 224,
     plugins: Plugins = None,
     as_json: Json = False,
     methods: options.Methods = None,
     report: ReportFile = None,
+    force: options.Force = False,
 ) -> None:
     """Compare measured with simulated outputs: where they first differ, by how much, and why."""
     from hwsim.verify import comparison
     from hwsim.verify.words import Word
 
-    if model is None and (hw or settings or data or calibration):
-        raise OperandError("--hw, --set, --data and --calibration belong to --model; an export holds its own spec")
+    if model is None and (hw or settings or data or calibration or preprocess or methods):
+        raise OperandError("--hw, --set, --method and the flags of data belong to --model; an export has its spec")
     if any(limit is not None and math.isnan(limit) for limit in (tolerance, max_bias, min_snr)):
         raise OperandError("a tolerance cannot be NaN")
     found = comparison.compare(
@@ -96,6 +98,7 @@ def compare(
             calibration_limit,
             image_size,
             methods=tuple(methods or ()),
+            preprocess=preprocess,
         )
         with contextlib.redirect_stdout(sys.stderr):
             sim, _, samples = prepare(request)
@@ -105,10 +108,7 @@ def compare(
         show_json(document)
     else:
         _print(found, feedback)
-    if report is not None:
-        from hwsim.explore.reports import write_report
-
-        write_report(report, "compare", document)
+    write_report(report, "compare", document)
     if not found.passes:
         raise typer.Exit(FOUND_A_DIFFERENCE)
 

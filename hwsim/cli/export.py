@@ -57,6 +57,7 @@ def export(
     adc_codes: Annotated[bool, typer.Option("--adc-codes", help="Of analog layers, with their ideal sums.")] = False,
     force: options.Force = False,
     calibration_limit: options.CalibrationLimit = None,
+    preprocess: options.Preprocessing = None,
     image_size: options.ImageSize = 224,
     save: options.Save = None,
     plugins: Plugins = None,
@@ -64,7 +65,6 @@ def export(
     methods: options.Methods = None,
 ) -> None:
     """Write golden vectors for a test bench: a model's layers and integer operations, or directed ones for a spec."""
-    from hwsim.files import refuse_to_overwrite
     from hwsim.graph.trace import OpTrace
     from hwsim.spec import load_spec
     from hwsim.verify.exports import Layout, write_export
@@ -80,10 +80,8 @@ def export(
     part = [options.span(text, f"--{flag}") for flag, text in (("groups", groups), ("rows", rows), ("cols", cols))]
     options.sample_numbers(samples)
     check_target(Path(out), force)
-    if directed and (save or data or calibration or samples != "0"):
-        raise OperandError("--save, --data, --calibration and --samples belong to a MODEL, not to --directed")
-    if save is not None and not force:
-        refuse_to_overwrite(save)
+    if directed and (save or data or calibration or preprocess or methods or samples != "0"):
+        raise OperandError("--save, --method, --samples and the flags of data belong to a MODEL, not to --directed")
 
     source: dict[str, Any]
     workloads: Iterable[Workload | Operation]
@@ -94,7 +92,15 @@ def export(
         from hwsim.cli.preparation import Request, traced_nodes
 
         request = Request(
-            model, hw, changes, data, calibration, calibration_limit, image_size, methods=tuple(methods or ())
+            model,
+            hw,
+            changes,
+            data,
+            calibration,
+            calibration_limit,
+            image_size,
+            methods=tuple(methods or ()),
+            preprocess=preprocess,
         )
         sim, names, traces = traced_nodes(request, layers, samples, with_units=True)
         workloads = (Operation.from_trace(x) if isinstance(x, OpTrace) else Workload.from_trace(x) for x in traces)

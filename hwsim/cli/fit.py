@@ -8,7 +8,7 @@ import typer
 
 from hwsim.cli import options
 from hwsim.cli.dump_flags import with_dump_flags
-from hwsim.cli.reporting import ReportFile
+from hwsim.cli.reporting import ReportFile, write_report
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show, show_json, show_lines
 from hwsim.errors import OperandError
 
@@ -49,14 +49,11 @@ def fit(
     report: ReportFile = None,
 ) -> None:
     """Estimate an analog macro's gain, offset, nonlinearity and noise, or its cells' errors, from bench data."""
-    from hwsim.files import refuse_to_overwrite
     from hwsim.spec import load_spec
     from hwsim.spec.reading import save_spec
     from hwsim.verify import fitting
     from hwsim.verify.exports import is_export, open_export
 
-    if out is not None and not force:
-        refuse_to_overwrite(out)
     found: AdcFit | CellFit
     if dumps is not None:
         _refuse({"chip": chip, "condition": condition, "sums": sums, "columns": columns, "unit": unit}, "a log")
@@ -88,10 +85,7 @@ def fit(
             show_lines(line for key, one in found.groups.items() for line in _lines(key, one.to_dict()))
         last = "--out FILE writes the spec." if out is None else f"Wrote the spec to {out}."
         show_lines([*(f"Note: {note}" for note in found.notes), last])
-    if report is not None:
-        from hwsim.explore.reports import write_report
-
-        write_report(report, "fit", found.to_dict())
+    write_report(report, "fit", found.to_dict())
     if isinstance(found, fitting.AdcFit) and not found.adequate:
         raise typer.Exit(FOUND_A_DIFFERENCE)
 

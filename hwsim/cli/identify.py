@@ -45,7 +45,6 @@ def identify(
     as_json: Json = False,
 ) -> None:
     """Find the datapath that explains a chip's outputs, and say what they leave open."""
-    from hwsim.files import refuse_to_overwrite
     from hwsim.spec import load_spec
     from hwsim.verify.comparison.evidence import read_dumps
     from hwsim.verify.exports import Layout, open_export, write_export
@@ -55,8 +54,6 @@ def identify(
     from hwsim.verify.identification.files import read_evidence
 
     files, changes, named, layout = files or [], overrides(settings), [a, b, measured], Layout()
-    if out is not None and not force:
-        refuse_to_overwrite(out)
     if vectors is not None:
         check_target(Path(vectors), force)
     if len(files) == 2 and not any([*named, c, depth]):

@@ -1,6 +1,5 @@
 """Options that several commands take."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -10,7 +9,7 @@ from hwsim.errors import OperandError
 MODEL_HELP = (
     "A built-in name (digits-resnet, digits-vit, digits-bnn), a Hugging Face id or folder, file.py:function, "
     "a .pt2 or .onnx file, or a saved program. "
-    "file.py:function and .pt2 files run code: use only ones that you trust."
+    "file.py:function runs code: use only a file that you trust."
 )
 _DATA_HELP = (
     "An image folder (with labels.csv, class subfolders or no labels), a .npy or .npz file, "
@@ -50,6 +49,14 @@ ImageSize = Annotated[
         "--image-size", min=1, max=4096, metavar="N", help="For a model that does not say how to preprocess images."
     ),
 ]
+Preprocessing = Annotated[
+    str | None,
+    typer.Option(
+        "--preprocess",
+        metavar="NAME|FILE",
+        help="How images become inputs, for a model that does not say: imagenet, unit, raw or a file of settings.",
+    ),
+]
 BatchSize = Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")]
 Limit = Annotated[
@@ -63,15 +70,7 @@ Layers = Annotated[
     list[str] | None,
     typer.Option("--layer", metavar="PATTERN", help="A layer's name, or a glob. Repeatable; all unless given."),
 ]
-Force = Annotated[bool, typer.Option("--force", help="Replace what an earlier run wrote.")]
-
-
-def check_outputs(outputs: dict[str, str | None], *inputs: str | None) -> None:
-    """By flag. None may replace an input, or another one."""
-    taken = {os.path.realpath(path): "an input" for path in inputs if path is not None and os.path.exists(path)}
-    for flag, path in outputs.items():
-        if path is not None and (other := taken.setdefault(os.path.realpath(path), flag)) != flag:
-            raise OperandError(f"{flag} {path} would replace {other}{' file' * other.startswith('-')}; name another")
+Force = Annotated[bool, typer.Option("--force", help="Replace files that exist. Inputs are never replaced.")]
 
 
 def numbers(text: str, flag: str) -> list[int]:

@@ -1,8 +1,10 @@
 """`--report`, which several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+
+from hwsim.cli.terminal import with_warnings
 
 
 def _checked(path: str | None) -> str | None:
@@ -23,3 +25,10 @@ ReportFile = Annotated[
         help="Write a page with tables and plots (.html), or the plots alone (.png, .svg, .pdf).",
     ),
 ]
+
+
+def write_report(path: str | None, kind: str, document: dict[str, Any]) -> None:
+    if path is not None:
+        from hwsim.explore import reports
+
+        reports.write_report(path, kind, with_warnings(document))

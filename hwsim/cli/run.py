@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hwsim.cli import options
-from hwsim.cli.reporting import ReportFile
+from hwsim.cli.reporting import ReportFile, write_report
 from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json, show_lines
 from hwsim.errors import OperandError
 
@@ -28,6 +28,7 @@ def run(
     limit: options.Limit = None,
     calibration_limit: options.CalibrationLimit = None,
     batch_size: options.BatchSize = 16,
+    preprocess: options.Preprocessing = None,
     image_size: options.ImageSize = 224,
     threads: options.Threads = None,
     kernels: Annotated[
@@ -57,6 +58,7 @@ def run(
         str | None, typer.Option(metavar="FILE", help="A YAML or CSV table of energy per event. Implies --costs.")
     ] = None,
     report: ReportFile = None,
+    force: options.Force = False,
 ) -> None:
     """Run a model on an accelerator: accuracy beside float, and each layer's cycles, bits and overflows."""
     from hwsim.explore.energy import read_energy
@@ -81,7 +83,7 @@ def run(
     # What a user's model prints must not end up inside the JSON.
     with contextlib.redirect_stdout(sys.stderr):
         request = Request(model, hw, changes, data, calibration, calibration_limit, image_size, kernels, limit)
-        request = replace(request, methods=tuple(methods or ()), context=context, prompt=prompt)
+        request = replace(request, methods=tuple(methods or ()), context=context, prompt=prompt, preprocess=preprocess)
         sim, float_model, samples = prepare(request)
         if save is not None:
             sim.save(save)
@@ -106,10 +108,7 @@ def run(
         else:
             for view in analyses:
                 show(view)
-        if report is not None:
-            from hwsim.explore.reports import write_report
-
-            write_report(report, "run", document | about)
+        write_report(report, "run", document | about)
 
     if is_language_model(sim.program):
         from hwsim.cli.language import run_tasks

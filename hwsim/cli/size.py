@@ -4,15 +4,14 @@ import contextlib
 import sys
 import warnings
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hwsim.cli import options
-from hwsim.cli.reporting import ReportFile
+from hwsim.cli.reporting import ReportFile, write_report
 from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
-from hwsim.errors import FileError, HwsimWarning
+from hwsim.errors import HwsimWarning
 
 if TYPE_CHECKING:
     from hwsim.cli.preparation import Request
@@ -39,6 +38,7 @@ def size(
     ] = 1000,
     calibration_limit: options.CalibrationLimit = None,
     batch_size: options.BatchSize = 16,
+    preprocess: options.Preprocessing = None,
     image_size: options.ImageSize = 224,
     threads: options.Threads = None,
     plugins: Plugins = None,
@@ -46,17 +46,10 @@ def size(
     report: ReportFile = None,
 ) -> None:
     """Find each layer's narrowest accumulator, ADC or weights within an accuracy budget."""
-    from hwsim.files import refuse_to_overwrite
     from hwsim.spec import load_spec
 
     changes = overrides(settings)
     spec = load_spec(hw or "int8", changes if hw else None)  # A slip is reported before torch has loaded.
-    options.check_outputs({"--out": out, "--report": report}, model, data, calibration)
-    if out is not None:
-        if Path(out).is_dir() or not Path(out).parent.is_dir():
-            raise FileError(f"cannot write {out}: --out takes a file in a folder that exists")
-        if not force:
-            refuse_to_overwrite(out)
 
     from hwsim.cli.preparation import Request, use_threads
     from hwsim.explore import sizing
@@ -67,7 +60,9 @@ def size(
     needs_capture = target_named(what) is Precisions or may_be_mixed
     use_threads(threads)
     with contextlib.redirect_stdout(sys.stderr):
-        request = Request(model, hw, changes, data, calibration, calibration_limit, image_size, limit=limit)
+        request = Request(
+            model, hw, changes, data, calibration, calibration_limit, image_size, limit=limit, preprocess=preprocess
+        )
         sim, samples, capture = _prepared(request, needs_capture)
         found = sizing.size(
             sim, samples.take(limit), what, budget, capture=capture, batch_size=batch_size, progress=progress
@@ -82,10 +77,7 @@ def size(
         show_json(document)
     else:
         _print(f"{model} on {sim.chip.summary}", found, out)
-    if report is not None:
-        from hwsim.explore.reports import write_report
-
-        write_report(report, "size", document)
+    write_report(report, "size", document)
 
 
 def _prepared(request: "Request", needs_capture: bool) -> tuple["Simulation", "Dataset", "Capture | None"]:

@@ -1,7 +1,6 @@
 """`hwsim sweep`."""
 
 import contextlib
-import os
 import sys
 import warnings
 from dataclasses import replace
@@ -10,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hwsim.cli import options
-from hwsim.cli.reporting import ReportFile
+from hwsim.cli.reporting import ReportFile, write_report
 from hwsim.cli.terminal import Json, Plugins, Settings, loaded_plugins, overrides, progress, show, show_json
-from hwsim.errors import FileError, HwsimError, HwsimWarning, OperandError
+from hwsim.errors import HwsimError, HwsimWarning, OperandError
 
 if TYPE_CHECKING:
     from hwsim.cli.preparation import Request
@@ -41,6 +40,7 @@ def sweep(
     limit: options.Limit = None,
     calibration_limit: options.CalibrationLimit = None,
     batch_size: options.BatchSize = 16,
+    preprocess: options.Preprocessing = None,
     image_size: options.ImageSize = 224,
     context: options.Window = None,
     methods: options.Methods = None,
@@ -55,6 +55,7 @@ def sweep(
     ] = 1,
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write one row for each point.")] = None,
     report: ReportFile = None,
+    force: options.Force = False,
     plugins: Plugins = None,
     as_json: Json = False,
 ) -> None:
@@ -68,15 +69,12 @@ def sweep(
     grid, changes = Grid.parse(vary or []), overrides(settings)
     check_costs(minimize or (), grid)
     load_spec(hw or "int8")
-    options.check_outputs({"--out": out, "--csv": csv, "--report": report}, model, hw, data, calibration)
     if report is not None and not grid.keys and not report.lower().endswith((".html", ".htm")):
         raise OperandError("without --vary there is nothing to plot; give --report a .html file")
     if shards > 1 and scheduler is None:
         raise OperandError("--shards belongs to --scheduler")
     if out is not None:
         Store(out)
-    if csv is not None and (os.path.isdir(csv) or not os.path.isdir(os.path.dirname(csv) or ".")):
-        raise FileError(f"cannot write {csv}: --csv takes a file in a folder that exists")
 
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
         client = None
@@ -89,7 +87,9 @@ def sweep(
         from hwsim.explore.sweep import sweep as run_sweep
 
         use_threads(threads)
-        request = Request(model, hw, {}, data, calibration, calibration_limit, image_size, limit=limit)
+        request = Request(
+            model, hw, {}, data, calibration, calibration_limit, image_size, limit=limit, preprocess=preprocess
+        )
         result = run_sweep(
             **_subject(replace(request, methods=tuple(methods or ()), context=context)),
             vary=grid,
@@ -114,10 +114,7 @@ def sweep(
         show(result.view())
     if csv is not None:
         result.save_csv(csv)
-    if report is not None:
-        from hwsim.explore.reports import write_report
-
-        write_report(report, "sweep", result.to_dict())
+    write_report(report, "sweep", result.to_dict())
 
 
 def _subject(request: "Request") -> dict[str, Any]:

@@ -4,6 +4,7 @@ import io
 import json
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Annotated, Any, TextIO
@@ -12,6 +13,8 @@ import typer
 from rich.console import Console, RenderableType
 from rich.progress import MofNCompleteColumn, Progress
 
+from hwsim.errors import HwsimWarning, SlowPathWarning
+
 Settings = Annotated[
     list[str] | None,
     typer.Option(
@@ -19,6 +22,50 @@ Settings = Annotated[
     ),
 ]
 _results: list[TextIO] = []
+_warnings: dict[str, bool] = {}
+"""The running command's warnings, and whether each has been printed."""
+
+
+class _Pipe(io.FileIO):
+    """A reader that has seen enough, as `head` does, changes neither the command's work nor its exit status."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def outliving_its_reader(stream: TextIO) -> TextIO:
+    if stream is None or stream.isatty():
+        return stream
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)
+
+
+@contextmanager
+def collecting_warnings() -> Iterator[None]:
+    """Warnings come last, beside the results that they concern, but for one that explains a wait."""
+
+    def keep(message: Warning | str, category: type[Warning], *where: object, **more: object) -> None:
+        if issubclass(category, HwsimWarning) and str(message) not in _warnings:
+            _warnings[str(message)] = is_urgent = issubclass(category, SlowPathWarning)
+            if is_urgent:
+                tell(f"warning: {message}")
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("always", category=HwsimWarning, append=True)
+            warnings.showwarning = keep
+            yield
+    finally:
+        for message in [message for message, is_told in _warnings.items() if not is_told]:
+            tell(f"warning: {message}")
+        _warnings.clear()
+
+
+def with_warnings(document: Any) -> Any:
+    return document | {"warnings": list(_warnings)} if _warnings and isinstance(document, dict) else document
 
 
 @contextmanager
@@ -114,7 +161,7 @@ def show_file(text: str) -> None:
 
 
 def show_json(document: Any) -> None:
-    print(json.dumps(document, indent=2, allow_nan=False), file=(_results or [sys.stdout])[-1])
+    print(json.dumps(with_warnings(document), indent=2, allow_nan=False), file=(_results or [sys.stdout])[-1])
 
 
 @contextmanager

@@ -35,13 +35,13 @@ def trace(
     sample: Annotated[int, typer.Option(min=0, metavar="N", help="Which sample of a model's data.")] = 0,
     force: options.Force = False,
     calibration_limit: options.CalibrationLimit = None,
+    preprocess: options.Preprocessing = None,
     image_size: options.ImageSize = 224,
     plugins: Plugins = None,
     as_json: Json = False,
     methods: options.Methods = None,
 ) -> None:
     """Show each PE's operands, product and sum, cycle by cycle, for one output or one tile."""
-    from hwsim.files import refuse_to_overwrite
     from hwsim.verify.exports import is_export, open_export
     from hwsim.verify.exports.respecifying import respecified
     from hwsim.verify.tracing import trace_conversions, trace_output, trace_tile
@@ -52,9 +52,9 @@ def trace(
         raise OperandError("--stream belongs to --tile")
     index, streamed = options.numbers(output or "0", "--output"), options.span(stream, "--stream")
     patterns, changes = None if layer is None else [layer], overrides(settings)
-    if vcd is not None and not force:
-        refuse_to_overwrite(vcd)
     if is_export(source):
+        if data or calibration or preprocess or methods or sample:
+            raise OperandError("--method, --sample and the flags of data belong to a MODEL; an export has its operands")
         cases = open_export(source).matching(patterns)
         workload = _the_one(layer, [case.name for case in cases], lambda i: cases[i].workload(with_results=False))
         if hw or changes:
@@ -63,7 +63,15 @@ def trace(
         from hwsim.cli.preparation import Request, traced
 
         request = Request(
-            source, hw, changes, data, calibration, calibration_limit, image_size, methods=tuple(methods or ())
+            source,
+            hw,
+            changes,
+            data,
+            calibration,
+            calibration_limit,
+            image_size,
+            methods=tuple(methods or ()),
+            preprocess=preprocess,
         )
         _, names, workloads = traced(request, patterns, str(sample))
         workload = _the_one(layer, names, lambda i: list(workloads)[i])

@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
 from hwsim.errors import ignoring_warnings
 from hwsim.explore.reports.content import Plot, printable
+from hwsim.files import REPORT_MARK
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, SKY, PINK = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7"
@@ -35,7 +36,7 @@ _STYLE: dict[str, Any] = {
     "svg.hashsalt": "hwsim",
     "pdf.fonttype": 42,  # Publishers refuse Type 3 fonts.
 }
-_UNDATED: dict[str, dict[str, None]] = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+_UNDATED: dict[str, dict[str, None]] = {"png": {}, "svg": {"Date": None}, "pdf": {"CreationDate": None}}
 _style_lock = threading.Lock()
 """A style holds for the whole process."""
 
@@ -46,7 +47,7 @@ def picture(plot: Plot, file_format: str) -> bytes:
     with _style_lock, matplotlib.style.context(["default", _STYLE]), ignoring_warnings(UserWarning):
         figure = Figure((WIDTH, _HEIGHT), layout="constrained")
         plot.draw(figure)
-        figure.savefig(out, format=file_format, dpi=200, metadata=_UNDATED.get(file_format))
+        figure.savefig(out, format=file_format, dpi=200, metadata={"Creator": REPORT_MARK, **_UNDATED[file_format]})
     return out.getvalue()
 
 

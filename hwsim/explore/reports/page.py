@@ -14,11 +14,12 @@ from markupsafe import Markup
 from hwsim import __version__
 from hwsim.explore.reports.content import Content, printable
 from hwsim.explore.reports.drawing import picture
+from hwsim.files import REPORT_MARK
 
 _PACKAGES = ("numpy", "numba", "torch", "scipy", "transformers", "onnx", "matplotlib")
 
 
-def render(content: Content, command: Sequence[str] | None) -> str:
+def render(content: Content, command: Sequence[str] | None, warnings: Sequence[str] = ()) -> str:
     folder = resources.files(__package__)
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True, finalize=_as_text
@@ -28,6 +29,8 @@ def render(content: Content, command: Sequence[str] | None) -> str:
     )
     return environment.from_string((folder / "page.html").read_text("utf-8")).render(
         content=content,
+        mark=REPORT_MARK,
+        warnings=warnings,
         style=Markup((folder / "page.css").read_text("utf-8")),
         pictures=[base64.b64encode(picture(plot, "svg")).decode() for plot in content.plots],
         command=command and shlex.join(command),

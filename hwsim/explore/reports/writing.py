@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -42,15 +43,15 @@ def write_report(path: StrPath, kind: str, document: Document, command: Sequence
     content, target = import_module(f"{__package__}.{kind}").content_of(document), Path(path)
     suffix = target.suffix.lower()
     if suffix in _PAGES:
-        files = {target: page.render(content, command or _own_command()).encode()}
+        files = {target: page.render(content, command or _own_command(), document.get("warnings", ())).encode()}
     elif content.plots:
         paths = [target, *(target.with_stem(f"{target.stem}-{plot.name}") for plot in content.plots[1:])]
         files = {one: drawing.picture(plot, suffix[1:]) for one, plot in zip(paths, content.plots, strict=True)}
     else:
         raise OperandError(f"this {kind} has nothing to plot in {path}; a .html report has its tables")
-    for one, data in files.items():
-        with replacing(one) as scratch:
-            scratch.write_bytes(data)
+    with ExitStack() as stack:  # No file appears unless all may.
+        for one, data in files.items():
+            stack.enter_context(replacing(one)).write_bytes(data)
     return list(files)
 
 

@@ -8,13 +8,38 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hwsim.errors import FileError
+from hwsim.files import check_write
+from hwsim.verify.exports.folders import checksum
 from hwsim.verify.exports.manifest import NAME, read_manifest
 
 
 def check_target(folder: Path, force: bool) -> None:
-    """What can be refused before any work is done."""
+    """Clear what a killed export left, and refuse what can be refused before any work is done."""
     if folder.exists() and not folder.is_dir():
         raise FileError(f"{folder} is a file, and an export is a folder")
+    for scratch in folder.glob(".hwsim-*.part"):
+        if (scratch / "new").is_dir() and not scratch.is_symlink():
+            _undo_killed_export(scratch, folder)
+    _check_manifest(folder, force)
+
+
+def _undo_killed_export(scratch: Path, folder: Path) -> None:
+    """While the new manifest is still in `scratch`, the swap has not ended: its files go, and the old ones return."""
+    if (scratch / "new" / NAME).exists():
+        with suppress(FileError):  # The manifest was cut short, so the swap had not begun.
+            for file in read_manifest(scratch / "new").files:
+                path = folder / file.path
+                if not (scratch / "new" / file.path).exists() and path.is_file() and checksum(path) == file.sha256:
+                    path.unlink()
+                    _remove_if_empty([path.parent] if path.parent != folder else [])
+        for old in [path for path in (scratch / "old").rglob("*") if path.is_file()]:
+            if not os.path.lexists(path := folder / old.relative_to(scratch / "old")):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                os.replace(old, path)
+    shutil.rmtree(scratch)
+
+
+def _check_manifest(folder: Path, force: bool) -> None:
     if os.path.lexists(folder / NAME) and not force:
         raise FileError(f"{folder / NAME} exists; give --force to replace that export, or choose another folder")
 
@@ -41,12 +66,15 @@ def staged(folder: Path, force: bool) -> Iterator[Path]:
 
 
 def _swap(scratch: Path, folder: Path, force: bool) -> None:
-    check_target(folder, force)
+    _check_manifest(folder, force)
+    check_write(folder / NAME)  # Before it is read here, which would make it an input.
     new = [path.relative_to(scratch / "new") for path in (scratch / "new").rglob("*") if path.is_file()]
     earlier: list[Path] = []
     with suppress(FileError):  # Then nothing says which files were its own.
         earlier = [Path(file.path) for file in read_manifest(folder).files]
     old = [path for path in dict.fromkeys([Path(NAME), *new, *earlier]) if os.path.lexists(folder / path)]
+    for path in {*new, *old} - {Path(NAME)}:
+        check_write(folder / path)
     for path in old:
         if (folder / path).is_dir() or not force:
             advice = "it is a folder" if (folder / path).is_dir() else "give --force to replace it"
