@@ -56,4 +56,4 @@ def simulation(capture: Capture, chip: Accelerator) -> Simulation:
         warn(warning)
     for warning in slow_path_warnings(program):
         warn(warning, SlowPathWarning)
-    return Simulation(program, chip.kernels, FloatTwin(capture.network, builder.origins))
+    return Simulation(program, chip.kernels, FloatTwin(capture, builder.origins))

@@ -29,6 +29,7 @@ from hwsim.spec.analog_refusals import draws_on_each_read
 from hwsim.spec.rules import matching
 
 if TYPE_CHECKING:
+    from hwsim.frontend.capture import Capture
     from hwsim.frontend.twin import FloatTwin
 
 _SAMPLES_A_POSITION = 1 << 20
@@ -162,6 +163,11 @@ class Simulation(torch.nn.Module):
         for index, batch in samples:
             self._executor.run(self._inputs((), as_keywords(self.program, batch)), index, watch)
         return recorder.trace()
+
+    @property
+    def capture(self) -> "Capture | None":
+        """The float network and its calibration, to compile again from. A saved program has none."""
+        return None if self.twin is None else self.twin.capture
 
     @property
     def uses_sample_numbers(self) -> bool:

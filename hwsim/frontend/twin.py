@@ -12,6 +12,7 @@ from torch.fx import Node
 from hwsim.arith.arrays import Array
 from hwsim.formats import QTensor
 from hwsim.frontend.builder import chain
+from hwsim.frontend.capture import Capture
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import clamp_bounds
@@ -21,8 +22,12 @@ from hwsim.graph.executor import Event, Executor
 
 @dataclass
 class FloatTwin:
-    network: Network
+    capture: Capture
     origins: dict[str, Node]
+
+    @property
+    def network(self) -> Network:
+        return self.capture.network
 
     @isolated()
     def sqnr_db(self, executor: Executor, inputs: Sequence[Array]) -> dict[str, float | None]:
