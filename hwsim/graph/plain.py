@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from fractions import Fraction
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from hwsim.arith.arrays import Array
@@ -71,6 +72,8 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "ceil": np.ceil,
     "trunc": np.trunc,
     "round": np.rint,
+    "round_to_float16": lambda x: x.astype(np.float16),
+    "round_to_bfloat16": lambda x: x.astype(ml_dtypes.bfloat16),
     "minimum": np.minimum,
     "maximum": np.maximum,
     "clamp": np.clip,
