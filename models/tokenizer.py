@@ -39,6 +39,8 @@ class Tokenizer:
     context: int | None = None
     pad_id: int = 0
     truncation_side: str = "right"
+    bos_id: int | None = None
+    eos_id: int | None = None
 
     @classmethod
     @_blaming_the_tokenizer()
@@ -50,6 +52,7 @@ class Tokenizer:
         # transformers writes "no limit" as 1e30.
         context = min((int(n) for n in (source.model_max_length, positions) if n and 0 < n < 1 << 31), default=None)
         copy = cls(source.backend_tokenizer.to_str(), names, context, source.pad_token_id or 0, source.truncation_side)
+        copy = replace(copy, bos_id=source.bos_token_id, eos_id=source.eos_token_id)
         for texts in _PROBES:
             expected, (found, _) = source(*texts, truncation=bool(context), max_length=context), copy.encode(*texts)
             if any(found[name].tolist() != expected.get(name) for name in names):
@@ -76,9 +79,8 @@ class Tokenizer:
         """Of the text alone: no special tokens are added, and nothing is cut."""
         return np.array(self._whole.encode(text, add_special_tokens=False).ids, np.int32)
 
-    def text(self, ids: NDArray[Any]) -> str:
-        """Without the special tokens."""
-        return str(self._whole.decode(ids.tolist()))
+    def text(self, ids: NDArray[Any], special_tokens: bool = False) -> str:
+        return str(self._whole.decode(ids.tolist(), skip_special_tokens=not special_tokens))
 
     @cached_property
     @_blaming_the_tokenizer()
