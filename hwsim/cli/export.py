@@ -58,7 +58,7 @@ def export(
     force: options.Force = False,
     calibration_limit: options.CalibrationLimit = None,
     preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = 224,
+    image_size: options.ImageSize = None,
     save: options.Save = None,
     plugins: Plugins = None,
     as_json: Json = False,

@@ -95,13 +95,19 @@ def _is_same(path: Path, other: str | Path) -> bool:
         return False
 
 
+def _names_external_data(model: Path, path: Path) -> bool:
+    """ONNX stores the file's name in a protobuf field that follows the key `location`."""
+    places = re.findall(rb"location\x12[\x80-\xff]?[\x00-\x7f]([^\x00-\x1f]+)", model.read_bytes())
+    return any(os.fsencode(path.name) in place for place in places)
+
+
 @dataclass
 class Guard:
     outputs: dict[str, tuple[Path, Kind]]
     """By flag."""
     inputs: list[Path]
     force: bool
-    written: dict[Path, str] = field(default_factory=dict)
+    written: set[Path] = field(default_factory=set)
 
     @classmethod
     def of(cls, command: str, given: Mapping[str, Any], plugins: list[str]) -> "Guard":
@@ -136,16 +142,16 @@ class Guard:
     def check_write(self, path: Path) -> None:
         """By now the command has read the inputs that no argument names, and knows the names of its plots."""
         if flag := self._flag_of(path):
-            if self.written.setdefault(path.resolve(), flag) != flag:
-                raise FileError(f"{flag} {path} would replace {self.written[path.resolve()]}'s output; name another")
+            if path.resolve() in self.written:
+                raise FileError(f"{flag} {path} would replace another of this command's outputs; name another")
+            self.written.add(path.resolve())
             self._check(flag, path)
 
     def _flag_of(self, path: Path) -> str | None:
         """None for a store's points and a spec's arrays, which are named by their contents."""
         for flag, (target, kind) in sorted(self.outputs.items(), key=lambda item: item[1][1].is_folder):
-            is_plot = flag == "--report" and path == target.with_stem(
-                f"{target.stem}-{path.stem[len(target.stem) + 1 :]}"
-            )
+            is_plot = flag == "--report" and path.parent == target.parent and path.stem.startswith(f"{target.stem}-")
+            is_plot &= path.suffix == target.suffix
             if path == target or is_plot or (kind is _EXPORT and path.is_relative_to(target)):
                 return flag
         return None
@@ -170,10 +176,7 @@ class Guard:
         models = [one for one in self.inputs if one.is_file()]
         if path.suffix == ".safetensors" and any(one.suffix == ".py" for one in models):
             return True
-        return any(
-            one.suffix == ".onnx" and b"location\x12" in (text := one.read_bytes()) and os.fsencode(path.name) in text
-            for one in models
-        )
+        return any(one.suffix == ".onnx" and _names_external_data(one, path) for one in models)
 
 
 class GuardedCommand(TyperCommand):

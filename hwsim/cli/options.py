@@ -44,9 +44,9 @@ Methods = Annotated[
     ),
 ]
 ImageSize = Annotated[
-    int,
+    int | None,
     typer.Option(
-        "--image-size", min=1, max=4096, metavar="N", help="For a model that does not say how to preprocess images."
+        "--image-size", min=1, max=4096, metavar="N", help="With --preprocess imagenet, unit or raw: 224 unless given."
     ),
 ]
 Preprocessing = Annotated[
@@ -54,14 +54,13 @@ Preprocessing = Annotated[
     typer.Option(
         "--preprocess",
         metavar="NAME|FILE",
-        help="How images become inputs, for a model that does not say: imagenet, unit, raw or a file of settings.",
+        help="How images become inputs: imagenet, unit (0 to 1), raw (0 to 255), a YAML file of settings "
+        "or a preprocessor_config.json. Needed unless the model says.",
     ),
 ]
 BatchSize = Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")]
-Limit = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="Run only the first N samples, or windows of a text.")
-]
+Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Score only N samples, or windows of a text.")]
 Window = Annotated[
     int | None, typer.Option(min=2, metavar="N", help="Tokens in a language model's window: 512 unless given.")
 ]

@@ -36,7 +36,7 @@ def trace(
     force: options.Force = False,
     calibration_limit: options.CalibrationLimit = None,
     preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = 224,
+    image_size: options.ImageSize = None,
     plugins: Plugins = None,
     as_json: Json = False,
     methods: options.Methods = None,
