@@ -95,7 +95,7 @@ class Executor:
         check_float_steps(program)
         self._specs = [spec_of(program, node) for node in program.nodes]
         self._arguments = [resolver(node.args) for node in program.nodes]
-        self._packed: dict[str, Any] = {}
+        self._packed: dict[Any, Any] = {}
         last_use = {ref.index: i for i, node in enumerate(program.nodes) for ref in refs(node.args)}
         takes_no_short_cut = bool(self.substitutes) or isinstance(backend, ReferenceBackend)
         self._codes_behind = {} if takes_no_short_cut else functions_of_codes(program)

@@ -52,6 +52,8 @@ class Layer:
     """In place of `bias`, where a float32 output stage adds it: float64, in the units of the readout."""
     bias_error: float = 0.0
     """How far rounding an imported model's float bias moves the outputs, in codes, on average."""
+    weights_of: str = ""
+    """The earlier layer whose stored weights, and analog cells, this one uses. Empty if it has its own."""
 
     @property
     def array_bias(self) -> Array:
@@ -68,8 +70,21 @@ def layer_product(backend: Backend, spec: Spec, name: str, b: QTensor, layer: La
             "it was compiled for a digital array, and so has no inputs for adc.range: calibrated; compile it again"
         )
     if layer.window is None:
-        return MatrixProduct(backend, spec, b, name, layer.probe)
-    return Convolution(backend, spec, b, layer.window, layer.groups, name, layer.probe)
+        return MatrixProduct(backend, spec, b, layer.weights_of or name, layer.probe)
+    return Convolution(backend, spec, b, layer.window, layer.groups, layer.weights_of or name, layer.probe)
+
+
+def _product(step: Step, b: QTensor, layer: Layer) -> MatrixProduct | Convolution:
+    """Fixed weights are packed, or programmed, once for all the layers that run them on the same hardware."""
+    if layer.kind == "matmul":
+        return layer_product(step.backend, _with_ranges(step, layer), step.name, b, layer)
+    if step.name not in step.packed:
+        key = layer.weights_of or step.name, step.spec, layer.window
+        if key not in step.packed:
+            step.packed[key] = layer_product(step.backend, step.spec, step.name, b, layer)
+        step.packed[step.name] = step.packed[key]
+    product: MatrixProduct | Convolution = step.packed[step.name]
+    return product
 
 
 def _with_ranges(step: Step, layer: Layer) -> Spec:
@@ -107,11 +122,7 @@ def layer_noise(spec: Spec, name: str, sample: int, *purpose: str) -> Noise:
 
 
 def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Array:
-    product = step.packed.get(step.name)
-    if product is None:
-        product = layer_product(step.backend, _with_ranges(step, layer), step.name, b, layer)
-        if layer.kind != "matmul":
-            step.packed[step.name] = product
+    product = _product(step, b, layer)
     keyed: Keyed | None = None
     if step.spec.is_analog:
         keyed = LayerReads(read_noise(step.spec, step.name, step.first_sample), step.size)

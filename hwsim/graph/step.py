@@ -18,7 +18,7 @@ class Step:
     """With this node's layer rules applied."""
     backend: Backend
     first_sample: int
-    packed: dict[str, Any]
+    packed: dict[Any, Any]
     """Lasts from call to call, for weights that have been laid out for the kernels."""
     size: int = 1
     """The samples in the batch."""
