@@ -29,7 +29,7 @@ from hwsim.formats.qtensor import (
     spread,
 )
 from hwsim.formats.registry import get_format
-from hwsim.formats.scaling import Calibration, ScaleRule
+from hwsim.formats.scaling import Calibration, ScaleRule, quiet_where_zero
 
 Granularity = str | int | Sequence[int]
 SLAB = 1 << 16
@@ -109,7 +109,11 @@ def quantize(
     if not 50 <= percentile <= 100:
         raise FormatError(f"percentile must be from 50 to 100, not {percentile}")
     rule = ScaleRule(fmt, fmt.min_value < 0 if symmetric is None else symmetric, power_of_two, method, percentile)
-    return apply_scales(numbers, fmt, *rule.for_range(*choose_ranges(numbers, rule, block)), block, rounder)
+    low, high = choose_ranges(numbers, rule, block)
+    scales, zeros = rule.for_range(low, high)
+    if isinstance(fmt, IntegerFormat):
+        scales = quiet_where_zero(scales, low == high)
+    return apply_scales(numbers, fmt, scales, zeros, block, rounder)
 
 
 def quantize_blocks(

@@ -108,6 +108,11 @@ class ScaleRule:
         return np.asarray(np.sum(np.square(kept - samples) * counts, axis=1))
 
 
+def quiet_where_zero(scale: Array, is_zero: Array) -> Array:
+    """Any scale suits a block of zeros. The least of the others keeps it from magnifying an analog array's noise."""
+    return np.where(is_zero, np.minimum(scale, np.min(scale, where=~is_zero, initial=np.inf)), scale)
+
+
 def float32_scale(scale: Array) -> Array:
     return np.asarray(np.maximum(scale, LEAST_STORED_SCALE).astype(np.float32), np.float64)
 

@@ -7,13 +7,15 @@ from hwsim.engine.runtimes import divided
 from hwsim.formats import BlockFormat, QTensor
 from hwsim.formats.qtensor import along_axis
 from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
-from hwsim.formats.scaling import float32_scale
+from hwsim.formats.scaling import float32_scale, quiet_where_zero
 from hwsim.formats.spans import is_cast, working_magnitude
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasMethod, Division, Granularity
 
 # As multiples of the largest product of the operand formats.
 _SMALL_BIAS, _LARGEST_BIAS = 1 << 4, 1 << 12
+# The range of weights that are all zero: far below any that matter, yet within a requantizer's reach.
+_RANGE_OF_ZEROS = 2.0**-16
 
 
 def quantize_weights(
@@ -34,18 +36,32 @@ def quantize_weights(
     channel = tuple(n if axis in k_axes else 1 for axis, n in enumerate(weights.shape, -weights.ndim))
     low, high = choose_ranges(weights, rule, channel if per_channel else None)
     widened = 0
-    if bias_per_input is not None and per_channel and not is_cast(rule.format):
+    is_empty = not (low.any() or high.any())
+    if bias_per_input is not None and (per_channel or is_empty) and not is_cast(rule.format):
         # BatchNorm leaves dead channels, whose bias outweighs all that their weights can add. At their own tiny
         # scale it would need more bits than any sum in the layer, so they take the widest live channel's.
         extent = np.maximum(-low, high)
         as_weight = np.abs(bias_per_input) / max(working_magnitude(spec.inputs.number_format), 1)
-        whole = np.abs(weights, dtype=np.float64).sum(k_axes, keepdims=True)
+        as_weight = as_weight if per_channel else as_weight.max()
+        whole = np.abs(weights, dtype=np.float64).sum(k_axes if per_channel else None, keepdims=per_channel)
         is_dead = as_weight > np.maximum(whole, _SMALL_BIAS * extent)
         wanted = np.maximum(np.max(extent, where=~is_dead, initial=0.0), as_weight / _LARGEST_BIAS)
         widens = is_dead & (wanted > extent)
         high, widened = np.where(widens, wanted, high), int(np.count_nonzero(widens))
+    if rule.format.has_zero and not (low.any() or high.any()):
+        high = high + _RANGE_OF_ZEROS
     scale, zero = rule.for_range(low, high)
+    scale = quiet_where_zero(scale, low == high)
     return apply_scales(weights, rule.format, float32_scale(scale), zero), widened
+
+
+def with_quiet_zero_channels(weights: QTensor, k_axes: tuple[int, ...]) -> QTensor:
+    """For imported codes on an analog array. Some quantizers give an all-zero channel the scale 1."""
+    is_zero = (weights.stored == weights.zero_point).all(k_axes, keepdims=True)
+    if weights.scale.shape != is_zero.shape:
+        return weights
+    scale = quiet_where_zero(weights.scale, is_zero)
+    return QTensor.from_storage(weights.stored, weights.format, scale, weights.zero_point)
 
 
 def in_array_layout(weights: QTensor) -> QTensor:

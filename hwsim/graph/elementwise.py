@@ -11,7 +11,7 @@ from hwsim.engine.backend import Codes, Term
 from hwsim.engine.grid import Grid
 from hwsim.errors import DataError
 from hwsim.formats import IntegerFormat, QTensor
-from hwsim.formats.scaling import ScaleRule
+from hwsim.formats.scaling import LEAST_STORED_SCALE, ScaleRule
 from hwsim.graph.step import Step
 from hwsim.spec.sections import Rescale, Sum
 
@@ -87,9 +87,19 @@ def quantize(step: Step, x: Array, grid: Grid) -> QTensor:
     return grid.tensor(stored.transpose(back))
 
 
-def quantize_dynamically(step: Step, x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
-    """By the minimum and maximum over `axes`, or over the whole tensor."""
-    return step.backend.quantize_dynamically(x, rule, axes)
+def quantize_dynamically(
+    step: Step, x: Array, rule: ScaleRule, axes: Sequence[int] | None, mutes_zeros: bool = False
+) -> QTensor:
+    """By the minimum and maximum over `axes`, or over the whole tensor.
+
+    With `mutes_zeros`, a vector of zeros has the least scale in place of 1, which would magnify analog noise.
+    """
+    codes = step.backend.quantize_dynamically(x, rule, axes)
+    if not mutes_zeros:
+        return codes
+    is_live = x.any() if axes is None else x.any(tuple(axes), keepdims=True)
+    scale = np.where(is_live, codes.scale, LEAST_STORED_SCALE)
+    return QTensor.from_storage(codes.stored, codes.format, scale, codes.zero_point)
 
 
 def dequantize(step: Step, x: QTensor) -> Array:
