@@ -10,7 +10,7 @@ from hwsim.arith.arrays import Array
 from hwsim.compress.quantizer import Quantizer
 from hwsim.compress.slots import Slot, WeightSlot
 from hwsim.errors import ModelError, SpecError
-from hwsim.formats import IntegerFormat
+from hwsim.formats import IntegerFormat, QTensor
 from hwsim.graph.executor import spec_of
 from hwsim.graph.layer import layer_proven_bits
 from hwsim.graph.program import Program
@@ -50,18 +50,24 @@ class AccumulatorAware(Quantizer):
         norms = (x.abs().flatten(1).sum(1) if own.ndim else x.abs().sum()).reshape(own.shape).clamp(min=1e-30)
         return torch.tensor(fits) * torch.where(torch.tensor(is_held), norms / norms.detach(), 1)
 
+    def _load(self, slot: WeightSlot, weights: Array, scale: Array) -> Array:
+        """For each scale, the largest sum in any order and any use, over the largest that the accumulator holds."""
+        codes = slot.nearest(weights, scale)
+        loads = np.max([self._load_of_use(use, codes) for use in slot.uses], axis=0)
+        return np.asarray(loads.reshape(scale.shape) if scale.ndim else loads.max())
+
     @staticmethod
-    def _load(slot: WeightSlot, weights: Array, scale: Array) -> Array:
-        """For each scale, the largest sum in any order over the largest that the accumulator holds."""
-        spec, codes = slot.spec, slot.nearest(weights, scale)
-        values, inputs = codes.values.reshape(len(weights), -1), spec.inputs.number_format
+    def _load_of_use(slot: WeightSlot, codes: QTensor) -> Array:
+        """By channel."""
+        spec = slot.spec
+        values, inputs = codes.values.reshape(codes.shape[0], -1), spec.inputs.number_format
         positive, negative = np.maximum(values, 0).sum(1), np.maximum(-values, 0).sum(1)
         step = inputs.step if isinstance(inputs, IntegerFormat) else 0
         zero = None if slot.input_zero_point is None else slot.input_zero_point * step
         bias: Array | float = 0.0
         if slot.bias is not None and slot.input_scale is not None:
             bias = slot.bias / (slot.input_scale * codes.scale.reshape(-1))
-        reach = np.zeros(len(weights))
+        reach = np.zeros(len(values))
         for centre in (0, inputs.min_value, inputs.max_value) if zero is None else (0, zero):
             above, below = inputs.max_value - centre, centre - inputs.min_value
             highest, lowest = above * positive + below * negative, below * positive + above * negative
@@ -70,10 +76,11 @@ class AccumulatorAware(Quantizer):
         points = spec.fraction_bits
         rounded = values.shape[1] * (min(points) < points.exact_product)
         load = (np.ldexp(reach, points.accumulator) + rounded + 0.5) / (math.ldexp(1, spec.accumulator.bits - 1) - 1)
-        return np.asarray(load.reshape(scale.shape) if scale.ndim else load.max())
+        return np.asarray(load)
 
     def check(self, program: Program) -> None:
-        for node in (node for node in program.layers if node.name == self.slot.name and self.is_for_weights):
+        names = {use.name for use in self.slot.uses} if isinstance(self.slot, WeightSlot) else ()
+        for node in (node for node in program.layers if node.name in names):
             spec, (_, weights, layer) = spec_of(program, node), node.args
             if (needed := layer_proven_bits(spec, weights, layer, layer.gemm.k) or 0) > spec.accumulator.bits:
                 raise ModelError(

@@ -1,6 +1,7 @@
 """Bias correction (Nagel et al., 2019): each bias takes up the mean error that rounding its weights causes."""
 
 from collections import defaultdict
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ class BiasCorrection(Method):
     def __call__(self, job: Job) -> None:
         batches, slots = job.batches(self.name), job.slots().weights.values()
         sums, counts = defaultdict[tuple[Node, Any], Any](float), defaultdict[Node, int](int)
-        ranks = {slot.node.all_input_nodes[0]: slot.start.ndim - 1 for slot in slots}
+        ranks = {use.node.all_input_nodes[0]: slot.start.ndim - 1 for slot in slots for use in slot.uses}
 
         def watch(node: Node, x: Any) -> None:
             """A layer is linear, so its mean error is its error on the mean input."""
@@ -34,12 +35,17 @@ class BiasCorrection(Method):
                 job.network.run(batch, watch)
                 advance(1)
         for slot in slots:
-            source = slot.node.all_input_nodes[0]
-            error = sum(_error(slot, x) for (node, _), x in sums.items() if node is source) / counts[source]
-            if not torch.as_tensor(error).isfinite().all():
-                raise DataError(f"bias_correction: {slot.name} meets NaN or infinity on the calibration data")
             job.choose(slot, slot.start)
-            job.change_bias(slot, torch.as_tensor(0.0 if slot.bias is None else slot.bias) - error)
+            by_bias = defaultdict[Node | None, list[WeightSlot]](list)
+            for use in slot.uses:
+                by_bias[arguments(use.node)["bias"]].append(use)
+            for uses in by_bias.values():
+                total = sum(_error(use, x) for use in uses for (node, _), x in sums.items() if node is use.node.args[0])
+                error = torch.as_tensor(total / sum(counts[use.node.all_input_nodes[0]] for use in uses))
+                if not error.isfinite().all():
+                    raise DataError(f"bias_correction: {slot.name} meets NaN or infinity on the calibration data")
+                first = replace(uses[0], later_uses=tuple(uses[1:]))
+                job.change_bias(first, torch.as_tensor(0.0 if first.bias is None else first.bias) - error)
 
 
 def _error(slot: WeightSlot, x: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from hwsim.compress.slots import Slots
+from hwsim.compress.slots import Slots, WeightSlot
 from hwsim.errors import ModelError
 from hwsim.formats import QTensor
 from hwsim.frontend.network import Network
@@ -41,11 +41,15 @@ class Calibrated:
             for part in parts
         ]
 
+    @property
+    def _uses(self) -> list[WeightSlot]:
+        return [use for slot in self.slots.weights.values() for use in slot.uses]
+
     def state(self) -> dict[str, Any]:
         """Only what `torch.load` takes with `weights_only`."""
         return {
             "parts": [torch.tensor(getattr(x, part).copy()) for x, part in self._parts()],
-            "inputs": [(slot.input_scale, slot.input_zero_point) for slot in self.slots.weights.values()],
+            "inputs": [(slot.input_scale, slot.input_zero_point) for slot in self._uses],
             "constants": [self.network.constants[node] for node in self.constants],
         }
 
@@ -57,6 +61,6 @@ class Calibrated:
         parts: list[Tensor] = state["parts"]
         for (x, part), value in zip(self._parts(), parts, strict=True):
             setattr(x, part, value.cpu().numpy().copy())
-        for slot, (scale, zero_point) in zip(self.slots.weights.values(), state["inputs"], strict=True):
+        for slot, (scale, zero_point) in zip(self._uses, state["inputs"], strict=True):
             vars(slot).update(input_scale=scale, input_zero_point=zero_point)
         self.network.constants.update(zip(self.constants, state["constants"], strict=True))

@@ -21,6 +21,7 @@ from hwsim.frontend.operators import arguments, kind
 _BLOCK = 128
 # Layers whose Hessians have this many numbers together share one pass over the data.
 _NUMBERS_A_PASS = 1 << 26
+_Source = tuple[Node, ...]
 
 
 @dataclass
@@ -84,14 +85,14 @@ def _nearest(slot: WeightSlot, x: Array, scales: Array, zeros: Array) -> Array:
     return np.asarray(values * scales, np.float32)
 
 
-def _source(slot: WeightSlot) -> Node:
-    """Linear layers that read one tensor have one Hessian."""
-    return slot.node.all_input_nodes[0] if kind(slot.node) == "linear" else slot.node.all_input_nodes[1]
+def _source(slot: WeightSlot) -> _Source:
+    """Linear layers that read the same tensors have one Hessian."""
+    return tuple(use.node.all_input_nodes[0] if kind(use.node) == "linear" else use.node for use in slot.uses)
 
 
 def _passes(slots: list[WeightSlot]) -> Iterator[list[WeightSlot]]:
     group: list[WeightSlot] = []
-    sizes: dict[Node, int] = {}
+    sizes: dict[_Source, int] = {}
     for slot in slots:
         if _source(slot) not in sizes and sum(sizes.values()) > _NUMBERS_A_PASS:
             yield group
@@ -101,19 +102,19 @@ def _passes(slots: list[WeightSlot]) -> Iterator[list[WeightSlot]]:
     yield group
 
 
-def _hessians(job: Job, slots: list[WeightSlot], batches: list[list[Array]]) -> dict[Node, Tensor]:
-    """Σ x·xᵀ over each group's inputs, as the layers that are already rounded give them."""
-    network, readers, sums = job.network, {_source(slot): slot for slot in slots}, dict[Node, Any]()
-    rounded = {
-        layer.all_input_nodes[1]: torch.from_numpy(codes.dequantize(np.float32))
+def _hessians(job: Job, slots: list[WeightSlot], batches: list[list[Array]]) -> dict[_Source, Tensor]:
+    """Σ x·xᵀ over each group's inputs in all uses, as the layers that are already rounded give them."""
+    network, readers, sums = job.network, {_source(slot): slot for slot in slots}, dict[_Source, Any]()
+    chosen = {
+        layer.all_input_nodes[1]: codes
         for layer, codes in network.chosen_weights.items()
-        if len(layer.all_input_nodes[1].users) == 1
+        if all(network.chosen_weights.get(user) is codes for user in layer.all_input_nodes[1].users)
     }
+    rounded = {weights: torch.from_numpy(codes.dequantize(np.float32)) for weights, codes in chosen.items()}
 
     def watch(node: Node, value: Any) -> None:
         for source, slot in readers.items():
-            if node is slot.node.args[0]:
-                vectors = _vectors(slot, value)
+            for vectors in (_vectors(use, value) for use in slot.uses if node is use.node.args[0]):
                 sums[source] = sums.get(source, 0) + vectors.mT @ vectors
 
     for batch in batches:

@@ -18,6 +18,7 @@ from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import lowered
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments
+from hwsim.frontend.sharing import change_shared_constant
 from hwsim.graph.executor import spec_of
 from hwsim.graph.program import Program
 from hwsim.progress import Progress, silently
@@ -59,15 +60,18 @@ class Job:
                 raise ModelError(
                     f"{slot.name}: its quantizer must give {slot.format} codes of shape {slot.start.shape}"
                 )
-            self.network.chosen_weights[slot.node] = codes
+            self.network.chosen_weights |= {use.node: codes for use in slot.uses}
         elif not isinstance(slot, DynamicSlot):
             self.network.chosen_scales[slot.node, slot.settings] = codes.scale.item(), codes.zero_point.item()
 
     def change_bias(self, slot: WeightSlot, bias: Tensor) -> None:
-        """The float network gets it too. The layer need not have had one."""
-        layer, given = slot.node, arguments(slot.node)
-        layer.args, layer.kwargs = tuple((given | {"bias": given["bias"] or given["weight"]}).values()), {}
-        self.network.change_constant(layer, 2, bias.float())
+        """The float network gets it too, as do the later uses that share it. The layer need not have had one."""
+        old = arguments(slot.node)["bias"]
+        layers = [use.node for use in slot.uses if arguments(use.node)["bias"] is old]
+        for layer in layers:
+            given = arguments(layer)
+            layer.args, layer.kwargs = tuple((given | {"bias": old or given["weight"]}).values()), {}
+        change_shared_constant(self.network, layers, 2, bias.float())
 
     def take(self, quantizer: Quantizer, weights: Array | None = None) -> None:
         slot = quantizer.slot

@@ -105,7 +105,8 @@ class LearnedStep(Quantizer):
             self.growth = nn.Parameter(torch.zeros(scale.shape, dtype=torch.float32))
 
     def _takes_part(self) -> bool:
-        return True
+        """Weights that start as zeros give no scale to start from, and follow the spec's rule as they grow."""
+        return not isinstance(self.slot, WeightSlot) or bool(self.slot.weights.any())
 
     def scale(self, x: Tensor) -> Tensor | None:
         return self.first * torch.exp(_SCALE_GAIN * self.growth) if self.learns else None

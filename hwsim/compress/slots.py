@@ -1,6 +1,8 @@
 """The tensors of a network that get quantized, and how the accelerator takes each."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 import numpy as np
 from torch.fx import Node
@@ -90,6 +92,12 @@ class WeightSlot(Slot):
     """These two are None where they change from call to call."""
     is_chosen: bool = False
     """An earlier method chose the start, whose scales then stay."""
+    later_uses: tuple["WeightSlot", ...] = field(default=(), repr=False)
+    """The other layers that use these weights, each with its own input and bias."""
+
+    @property
+    def uses(self) -> tuple["WeightSlot", ...]:
+        return (self, *self.later_uses)
 
     @property
     def weights(self) -> Array:
@@ -103,9 +111,9 @@ class WeightSlot(Slot):
     def nearest(self, x: Array, scale: Array | None = None) -> QTensor:
         if scale is not None or self.is_chosen:
             return super().nearest(x, scale)
-        bias, per_input = self.bias, None
-        if bias is not None and self.input_scale is not None:
-            per_input = bias.reshape(-1, *(1,) * (x.ndim - 1)) / self.input_scale
+        biases, per_input = [np.abs(bias) for use in self.uses if (bias := use.bias) is not None], None
+        if biases and self.input_scale is not None:
+            per_input = reduce(np.maximum, biases).reshape(-1, *(1,) * (x.ndim - 1)) / self.input_scale
         return quantize_weights(x, tuple(range(1 - x.ndim, 0)), self.spec, per_input)[0]
 
     def recalibrated(self, calibration: Calibration) -> QTensor:
@@ -115,6 +123,7 @@ class WeightSlot(Slot):
 @dataclass(frozen=True)
 class Slots:
     weights: dict[Node, WeightSlot]
+    """One for each stored tensor, under the first layer that uses it."""
     written: dict[Node, Slot]
     """Tensors that are quantized as they are made, so that all their readers get the codes."""
     read: dict[tuple[Node, Node], Slot]
@@ -123,6 +132,11 @@ class Slots:
     """Likewise, what is rounded to a KV cache's format before that."""
     static: list[Slot]
     """Every activation that has a static scale."""
+
+    @property
+    def by_use(self) -> dict[Node, WeightSlot]:
+        """The slot of every layer's weights. Layers that share weights have the same one."""
+        return {use.node: slot for slot in self.weights.values() for use in slot.uses}
 
     def of_input(self, layer: Node) -> Slot | None:
         """The one whose scale the layer's input has, or a constant multiple of it."""
@@ -154,14 +168,17 @@ def find_slots(builder: Builder) -> Slots:
         start = QTensor.from_storage(np.zeros(0, np.int8), settings.number_format, scale, zero)
         static[node, settings] = Slot(builder.names.within(node, kind(node) or "input"), node, settings, start)
     written = {
-        node: static[node, settings] for node, settings in builder.written.items() if builder.grid_of(node) is not None
+        node: static[builder.scale_owner(node), settings]
+        for node, settings in builder.written.items()
+        if builder.grid_of(node) is not None
     }
     slots = Slots({}, written, {}, {}, list(static.values()))
 
     def slot_of(layer: Node, x: Node, rounded: Rounded, axis: int) -> Slot | None:
         port = rounded.port
         if not (port.dynamic or rounded.block_size):
-            return None if static.get((x, port)) is written.get(x) else static.get((x, port))
+            slot = static.get((builder.scale_owner(x), port))
+            return None if slot is written.get(x) else slot
         start = QTensor.from_storage(np.zeros(0, np.int8), port.number_format, 1.0, 0, None, rounded.tensor_scale or 1)
         return DynamicSlot(f"{builder.names.layers[layer]}.input", x, port, start, axis, rounded.block_size)
 
@@ -171,11 +188,15 @@ def find_slots(builder: Builder) -> Slots:
     for (layer, x), rounded in builder.cached.items():
         if slot := slot_of(layer, x, rounded, -2 if role_of(layer) is Role.SCORES else -1):
             slots.cached[layer, x] = slot
+    by_first_use = defaultdict[str, list[WeightSlot]](list)
     for step in (step for step in builder.nodes if step.op == "layer"):
         layer = builder.origins[step.name]
         spec = builder.layer_spec(layer)
         if has_plain_weights(network, layer):
             start = in_torch_layout(step.args[1], len(shape_of(layer.all_input_nodes[1])))
             inputs = builder.input_scales[layer], step.args[2].zero_points[0], layer in network.chosen_weights
-            slots.weights[layer] = WeightSlot(step.name, layer, spec.weights, start, network, spec, *inputs)
+            use = WeightSlot(step.name, layer, spec.weights, start, network, spec, *inputs)
+            by_first_use[step.args[2].weights_of or step.name].append(use)
+    for first, *later in by_first_use.values():
+        slots.weights[first.node] = replace(first, later_uses=tuple(later))
     return slots

@@ -13,6 +13,7 @@ from hwsim.compress.slots import has_plain_weights
 from hwsim.errors import DataError, ModelError, SpecError
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import consumers, kind, shape_of
+from hwsim.frontend.sharing import change_shared_constant, joined
 
 # A channel that calibration never saw move must not get an enormous factor.
 _LEAST_SHARE = 1e-4
@@ -46,15 +47,22 @@ class SmoothQuant(Method):
             for batch in batches:
                 network.run(batch, watch)
                 advance(1)
-        for x, layers in readers.items():
-            if not peaks[x].isfinite().all():
+        # All the inputs that meet one weight take the same factors, so that it stays one tensor.
+        operands = joined(layer.all_input_nodes[:2] for layers in readers.values() for layer in layers)
+        for group in dict.fromkeys(operands.values()):
+            inputs, weights = [x for x in group if x in readers], [x for x in group if x not in readers]
+            input_peaks = torch.stack([peaks[x] for x in inputs]).amax(0)
+            if not input_peaks.isfinite().all():
                 raise DataError("smoothquant meets NaN or infinity on the calibration data")
-            weights = torch.stack([network.constants[layer.all_input_nodes[1]].abs().amax(0) for layer in layers])
-            factors = _floored(peaks[x]) ** self.alpha / _floored(weights.amax(0)) ** (1 - self.alpha)
-            smoothed = _divided(network, x, layers, factors)
-            for layer in layers:
-                layer.update_arg(0, smoothed)
-                network.change_constant(layer, 1, network.constants[layer.all_input_nodes[1]] * factors)
+            weight_peaks = torch.stack([network.constants[w].abs().amax(0) for w in weights]).amax(0)
+            factors = _floored(input_peaks) ** self.alpha / _floored(weight_peaks) ** (1 - self.alpha)
+            for x in inputs:
+                smoothed = _divided(network, x, readers[x], factors)
+                for layer in readers[x]:
+                    layer.update_arg(0, smoothed)
+            for w in weights:
+                layers = [layer for x in inputs for layer in readers[x] if layer.args[1] is w]
+                change_shared_constant(network, layers, 1, network.constants[w] * factors)
         job.capture.forget_ranges()
 
 

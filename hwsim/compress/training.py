@@ -80,11 +80,8 @@ class Trainable(nn.Module):
             self._place(
                 slot.name, Layer(slot, held[slot.node.all_input_nodes[1]], makers[0](slot), job.is_pruned(slot.name))
             )
-        self._nodes = [
-            node
-            for node in self._nodes
-            if not any(user in slots.weights and user.args[1] is node for user in node.users) or len(node.users) > 1
-        ]
+        weights = {layer.all_input_nodes[1] for layer in slots.weights}
+        self._nodes = [node for node in self._nodes if node not in weights or len(node.users) > 1]
         self.others = nn.ParameterList(held[node] for node in self._nodes)
         self._activations = list(dict.fromkeys([*slots.written.values(), *slots.read.values(), *slots.cached.values()]))
         self.activations = nn.ModuleList((makers[1] if _is_narrow(x) else Quantizer)(x) for x in self._activations)
@@ -121,7 +118,7 @@ class Trainable(nn.Module):
 
     def _trained_nodes(self, parameters: Collection[str]) -> list[Node]:
         network = self._job.network
-        of_layers = {arguments(layer)[part] for layer in self._slots.weights for part in ("weight", "bias")}
+        of_layers = {arguments(layer)[part] for layer in self._slots.by_use for part in ("weight", "bias")}
         return [
             node
             for node, value in network.constants.items()
@@ -133,7 +130,7 @@ class Trainable(nn.Module):
         """Training goes on from the codes that a post-training method chose."""
         network = self._job.network
         chosen = [network.chosen_weights.get(user) for user in node.users if user.args[1:2] == (node,)]
-        if len(chosen) == 1 and chosen[0] is not None:
+        if chosen and chosen[0] is not None and all(codes is chosen[0] for codes in chosen):
             return torch.from_numpy(chosen[0].dequantize(np.float32)).contiguous()
         start: Tensor = network.constants[node].clone(memory_format=torch.contiguous_format)
         return start
@@ -201,22 +198,24 @@ class Trainable(nn.Module):
         if any(x.device.type != "cpu" or x.dtype != torch.float32 for x in own.values()):
             raise ModelError("a Trainable runs in float32 on the CPU, as the simulator does")
         network.constants.update({node: x.detach() for node, x in own.items()})
-        return network.constants | own, {layer.node: layer.quantizer(kept[layer]) for layer in layers}
+        rounded = {layer.node: layer.quantizer(kept[layer]) for layer in layers}
+        return network.constants | own, {use: rounded[slot.node] for use, slot in self._slots.by_use.items()}
 
     def _rounded_biases(self, quantizer_of: dict[Slot, Any]) -> dict[tuple[Node, Node], Change]:
         """With few bits, the accumulator's unit is coarse enough to matter."""
         changes: dict[tuple[Node, Node], Change] = {}
-        for layer in (module for module in self.modules() if isinstance(module, Layer)):
-            slot = self._slots.weights[layer.node]
+        layers = (module for module in self.modules() if isinstance(module, Layer))
+        uses = [(layer, use) for layer in layers for use in self._slots.weights[layer.node].uses]
+        for layer, slot in uses:
             if slot.bias is None or slot.input_scale is None or not slot.spec.is_integer:
                 continue
-            source, growth = self._slots.of_input(layer.node), 1.0
+            source, growth = self._slots.of_input(slot.node), 1.0
             if source is not None:
                 learned = quantizer_of[source].quantized(torch.zeros(1, dtype=torch.float32))
                 growth = learned.scale.item() / source.start.scale.item()
             unit = slot.input_scale * growth * layer.quantizer.latest.scale.reshape(-1)
             held = np.ldexp(quantize_bias(slot.bias, unit, slot.spec) * unit, -slot.spec.fraction_bits.bias)
-            changes[layer.node, arguments(layer.node)["bias"]] = partial(_through, held)
+            changes[slot.node, arguments(slot.node)["bias"]] = partial(_through, held)
         return changes
 
     def _program(self) -> tuple[Program, Builder]:

@@ -23,7 +23,7 @@ class LayerCosts:
     cycles: int | None
     utilization: float | None
     bits_stored: int
-    """Fixed weights, with their scales and zero points."""
+    """Fixed weights, with their scales and zero points. Shared ones count at their first use."""
     input_traffic_bits: int
     weight_traffic_bits: int
     sum_traffic_bits: int
@@ -96,7 +96,9 @@ def _layer_costs(spec: Spec, node: Node, report: LayerReport) -> LayerCosts:
         macs=macs,
         cycles=report.cycles,
         utilization=report.utilization,
-        bits_stored=round(weights.bits_per_value * math.prod(weights.shape)) if is_fixed else 0,
+        bits_stored=round(weights.bits_per_value * math.prod(weights.shape))
+        if is_fixed and not layer.weights_of
+        else 0,
         input_traffic_bits=count * m * k * visits("n") * input_bits,
         weight_traffic_bits=0 if stays_in_place else count * k * n * visits("m") * weight_bits,
         # Each tile along k writes the sums, and each but the first has read them.

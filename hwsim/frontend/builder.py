@@ -1,6 +1,7 @@
 """A program under construction: what each tensor of the network has become, and the grids that they lie on."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -26,14 +27,18 @@ from hwsim.frontend.operators import (
     AFFINE,
     AVERAGES,
     CONVOLUTIONS,
+    MATMULS,
+    MOVE_NAMES,
     PRODUCTS,
     RESHAPES,
+    arguments,
     clamp_bounds,
     consumers,
     is_float,
     kind,
     only_consumer,
 )
+from hwsim.frontend.sharing import joined, layers_sharing_weights, weights_of
 from hwsim.graph.program import Node, Place, Ref
 from hwsim.spec import Spec
 from hwsim.spec.sections import Inputs, Tensors, ZeroPoints
@@ -100,6 +105,35 @@ class Builder:
         self.cached: dict[tuple[FxNode, FxNode], Rounded] = {}
         """By (layer, operand), as is the one before. The cache comes first."""
         self._converted: dict[tuple[FxNode, Any], Value] = {}
+        self.uses = self._shared_weights()
+        """For each layer whose stored weights are shared, all the layers that use them, in order."""
+        self.stored_weights: dict[FxNode, QTensor] = {}
+        """By the layer that uses them first."""
+        self._pools = joined(self._tensors_with_one_scale())
+
+    def _shared_weights(self) -> dict[FxNode, list[FxNode]]:
+        """Layers that quantize one weight differently, or lay it out differently, each store their own."""
+        groups = defaultdict[Any, list[FxNode]](list)
+        for number, layers in enumerate(layers_sharing_weights(self.network)):
+            for layer in layers:
+                spec, is_left = self.layer_spec(layer), layer.args[0] in self.network.constants
+                layout = self.layer_kind(layer), kind(layer) in MATMULS, is_left, arguments(layer).get("groups", 1)
+                groups[number, layout, spec.weights, spec.inputs, spec.array.compute].append(layer)
+        return {layer: layers for layers in groups.values() if len(layers) > 1 for layer in layers}
+
+    def _tensors_with_one_scale(self) -> Iterator[list[FxNode]]:
+        """The inputs of the layers that share a weight, and their results, as in hardware that runs one layer again."""
+        for first, layers in self.uses.items():
+            if first is layers[0]:
+                yield [self._input_of(layer) for layer in layers]
+                yield [[*chain(layer)][-1] for layer in layers]
+
+    def _input_of(self, layer: FxNode) -> FxNode:
+        return next(x for x in layer.all_input_nodes if x is not weights_of(self.network, layer))
+
+    def scale_owner(self, node: FxNode) -> FxNode:
+        """The tensor under which this one's scale is kept in `scales`."""
+        return self._pools.get(node, (node,))[0]
 
     def emit(self, op: str, name: str, place: Place, *args: Any) -> Ref:
         """Off the array, a name ends in what the operation does."""
@@ -168,6 +202,7 @@ class Builder:
 
     def scaling(self, node: FxNode, tensors: Tensors, name: str) -> tuple[float, int]:
         """A static scale and zero point: those that a method chose, or else calibration's."""
+        node = self.scale_owner(node)
         if (node, tensors) not in self.scales:
             chosen = self.network.chosen_scales.get((node, tensors))
             self.is_calibrated |= chosen is not None
@@ -185,10 +220,11 @@ class Builder:
                 f"{name} has no scale of its own in this model, so it needs calibration data: "
                 "pass calibration= (--calibration on the command line)"
             )
-        if not np.isfinite([self.seen[node].low, self.seen[node].high]).all():
+        parts = [self.seen[x] for x in self._pools.get(node, (node,))]
+        if not np.isfinite([(part.low, part.high) for part in parts]).all():
             raise DataError(f"{name} meets NaN or infinity on the calibration data")
         self.is_calibrated = True
-        return self.seen[node]
+        return Distribution.pooled(parts)
 
     def _distribution_of_constant(self, node: FxNode, name: str) -> Distribution:
         values, seen = self.plain(node), Distribution()
@@ -246,7 +282,8 @@ class Builder:
             if fitted == grid:
                 return value
             return Value(self.emit("relabel", name, Place.LAYOUT, value.ref, fitted), fitted)
-        if grid is not None and grid.format == fmt and (port.headroom == 1 or self.only_port(node) == port):
+        is_in_format = grid is not None and grid.format == fmt and (port.headroom == 1 or self.only_port(node) == port)
+        if grid is not None and is_in_format and self._has_pooled_scale(node, grid, port, name):
             middle = 0 if fmt.signed else 1 << (fmt.bits - 1)
             has_allowed_zero = not port.symmetric or grid.zero_point in (0, middle)
             if has_allowed_zero and (not port.power_of_two or math.frexp(grid.scale)[0] == 0.5):
@@ -254,6 +291,18 @@ class Builder:
                 return value
         chosen = self.calibrated(node, port, f"the input of layer {name}")
         return self.on_grid(node, self.checked(chosen, spec, f"layer {name}"), name)
+
+    def _has_pooled_scale(self, node: FxNode, grid: Grid, port: Inputs, name: str) -> bool:
+        """Whether the other uses of a shared weight get the same scale. Slices of one tensor do."""
+        if len({_before_moves(x) for x in self._pools.get(node, (node,))}) == 1:
+            return True
+        return (grid.scale, grid.zero_point) == self.scaling(node, port, f"the input of layer {name}")
+
+
+def _before_moves(node: FxNode) -> FxNode:
+    while kind(node) in MOVE_NAMES and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node
 
 
 def _plain_containers(x: Any) -> Any:

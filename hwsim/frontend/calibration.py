@@ -27,6 +27,14 @@ class Distribution:
         self.low, self.high = values.min(initial=self.low), values.max(initial=self.high)
         histogram.count(values.view(np.uint32), self._bins)
 
+    @classmethod
+    def pooled(cls, parts: Iterable["Distribution"]) -> "Distribution":
+        whole = cls()
+        for part in parts:
+            whole.low, whole.high = min(whole.low, part.low), max(whole.high, part.high)
+            whole._bins += part._bins
+        return whole
+
     def _filled_bins(self) -> tuple[Array, Array]:
         used, dropped = np.flatnonzero(self._bins), histogram.DROPPED_BITS
         return used, (used << dropped | 1 << (dropped - 1)).astype(np.uint32).view(np.float32)
@@ -47,6 +55,8 @@ class Distribution:
     def scaling(self, tensors: Tensors) -> tuple[float, int]:
         """The scale and the zero point."""
         low, high = self.choose_range(tensors.rule)
+        if self.low == self.high and tensors.number_format.has_zero:
+            high = high + 1  # Only zeros were seen. A scale of 1 would coarsen the bias and magnify analog noise.
         scale, zero = tensors.rule.for_range(low * tensors.headroom, high * tensors.headroom)
         return float32_scale(scale).item(), zero.item()
 

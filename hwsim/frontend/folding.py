@@ -28,6 +28,7 @@ from hwsim.frontend.operators import (
     only_consumer,
     shape_of,
 )
+from hwsim.frontend.sharing import layers_sharing_weights, merge_shared_weights
 
 aten = torch.ops.aten
 # A constant past this is a mask, which no integer grid can hold beside the numbers that it masks.
@@ -58,10 +59,12 @@ def simplify(network: Network) -> None:
         elif kind(node) == "max_pool2d_with_indices" and all(user.args[1] == 0 for user in node.users if user.users):
             node.target, node.meta["val"] = aten.max_pool2d.default, node.meta["val"][0]
     _remove_dead(network)
+    unscalable = {x for layers in layers_sharing_weights(network) if _factors_differ(network, layers) for x in layers}
     for node in list(network.graph.nodes):
         if kind(node) in PRODUCTS and node not in network.constants:
-            _fold_affine_into(network, node)
+            _fold_affine_into(network, node, node not in unscalable)
     _remove_dead(network)
+    merge_shared_weights(network)
     inherit_grids(network)
 
 
@@ -148,7 +151,20 @@ def affine_parts(network: Network, node: Node) -> tuple[Node, Tensor, Tensor] | 
     return (x, factor, offset) if factor.isfinite().all() and not is_mask else None
 
 
-def _fold_affine_into(network: Network, layer: Node) -> None:
+def _factors_differ(network: Network, layers: list[Node]) -> bool:
+    """Whether folding would give each of these layers its own copy of the weights that they share."""
+
+    def factor_after(node: Node) -> Tensor:
+        factor = _NO_STEP[0]
+        while (user := only_consumer(node)) and (parts := affine_parts(network, user)):
+            factor, node = factor * parts[1], user
+        return factor
+
+    first, *others = map(factor_after, layers)
+    return not all(torch.equal(first, other) for other in others)
+
+
+def _fold_affine_into(network: Network, layer: Node, may_scale: bool) -> None:
     """Take the per-channel factors and offsets after a layer, BatchNorm's among them, into its weights and bias."""
     constants = network.constants
     weights: Any = layer.args[1]
@@ -184,7 +200,7 @@ def _fold_affine_into(network: Network, layer: Node) -> None:
             return
         waiting.append(user)
         factor, offset = factor * more, offset * more + added
-        if weights in network.codes:
+        if weights in network.codes or not may_scale:
             if ((factor - 1).abs() > _CANCELLED * (len(waiting) > 1)).any():
                 continue
         elif (factor != 1).any():

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,14 @@ from hwsim.frontend import imported
 from hwsim.frontend.builder import Builder, Rounded, Value
 from hwsim.frontend.encodings import block_size_within, encoded, rounded_outputs
 from hwsim.frontend.operators import DEQUANTIZERS, arguments, is_float, kind, shape_of
-from hwsim.frontend.weights import bias_offsets, in_array_layout, in_bias_register, quantize_bias, quantize_weights
+from hwsim.frontend.weights import (
+    bias_offsets,
+    in_array_layout,
+    in_bias_register,
+    quantize_bias,
+    quantize_weights,
+    with_quiet_zero_channels,
+)
 from hwsim.graph.layer import Layer
 from hwsim.graph.moves import MOVES
 from hwsim.graph.program import Place, Ref
@@ -50,7 +58,7 @@ class LayerLowering:
         self.name = builder.names.layers[node]
         self.kind = builder.layer_kind(node)
         self.spec = builder.layer_spec(node)
-        self.constants = builder.network.constants
+        self.constants, self.uses = builder.network.constants, builder.uses.get(node, [node])
         self.a: Any = node.args[0]
         self.b: Any = node.args[1]
 
@@ -170,11 +178,9 @@ class LayerLowering:
             raise self.refuse("its dynamic scales need zero points, but zero_points is unsupported")
         axes = list(k_axes) if chooser is None and port.granularity is Granularity.TOKEN else None
         floats = self._moved(builder.plain(node), moves)
-        return (
-            builder.emit("quantize_dynamically", f"{self.name}.quantize", Place.FLOAT, floats, rule, axes),
-            None if has_zero else 0,
-            None,
-        )
+        settings = (rule, axes, True) if self.spec.is_analog else (rule, axes)
+        codes = builder.emit("quantize_dynamically", f"{self.name}.quantize", Place.FLOAT, floats, *settings)
+        return codes, None if has_zero else 0, None
 
     def _finite(self, node: Node, what: str) -> Array:
         values: Array = self.constants[node].float().numpy()
@@ -186,30 +192,37 @@ class LayerLowering:
         self, moves: Moves, k_axes: tuple[int, ...], input_scale: float | None
     ) -> tuple[QTensor, Array | None]:
         """With the accumulators' scale, if that is static."""
-        network, has_bias = self.builder.network, self.given.get("bias") is not None
-        self.builder.input_scales[self.node] = input_scale
-        if (chosen := network.chosen_weights.get(self.node)) is not None:
-            weights = in_array_layout(chosen)
-        elif self.b in network.codes:
-            parts = [_apply(moves, part.numpy()) for part in network.codes[self.b]]
-            weights = imported.imported_weights(parts, k_axes, self.spec, f"layer {self.name}")
-        else:
-            bias_per_input = None
-            if has_bias and input_scale is not None and self._joins_the_sum:
-                channels = (-1, 1, 1, 1) if self.kind == "conv" else (-1,)
-                bias_per_input = self._finite(self.given["bias"], "bias").reshape(channels) / input_scale
-            weights, widened = quantize_weights(
-                _apply(moves, self._finite(self.b, "weight")), k_axes, self.spec, bias_per_input
-            )
-            if widened:
-                self.builder.notes.append(
-                    f"{self.name}: {widened} channels have a bias but next to no weights; their weight scale "
-                    "was widened, or the bias would not fit a register that holds the layer's sums"
-                )
-            if self.spec.zero_points is ZeroPoints.UNSUPPORTED and weights.zero_point.any():
-                raise self.refuse(f"its weights need a zero point in {weights.format}, but zero_points is unsupported")
+        self.builder.input_scales[self.node], stored = input_scale, self.builder.stored_weights
+        if self.node is self.uses[0]:
+            stored[self.node] = self._quantized_weights(moves, k_axes, input_scale)
+        weights = stored[self.uses[0]]
         outer = weights.scale if weights.block is None else weights.tensor_scale
         return weights, None if input_scale is None else self._sum_scale(input_scale, outer.reshape(-1))
+
+    def _quantized_weights(self, moves: Moves, k_axes: tuple[int, ...], input_scale: float | None) -> QTensor:
+        network = self.builder.network
+        if (chosen := network.chosen_weights.get(self.node)) is not None:
+            return in_array_layout(chosen)
+        if self.b in network.codes:
+            parts = [_apply(moves, part.numpy()) for part in network.codes[self.b]]
+            weights = imported.imported_weights(parts, k_axes, self.spec, f"layer {self.name}")
+            return with_quiet_zero_channels(weights, k_axes) if self.spec.is_analog else weights
+        bias_per_input, biases = None, dict.fromkeys(arguments(use).get("bias") for use in self.uses)
+        sizes = [np.abs(self._finite(bias, "bias")) for bias in biases if bias in self.constants]
+        if sizes and input_scale is not None and self._joins_the_sum:
+            channels = (-1, 1, 1, 1) if self.kind == "conv" else (-1,)
+            bias_per_input = reduce(np.maximum, sizes).reshape(channels) / input_scale
+        weights, widened = quantize_weights(
+            _apply(moves, self._finite(self.b, "weight")), k_axes, self.spec, bias_per_input
+        )
+        if widened:
+            self.builder.notes.append(
+                f"{self.name}: {widened} channels have a bias but next to no weights; their weight scale "
+                "was widened, or the bias would not fit a register that holds the layer's sums"
+            )
+        if self.spec.zero_points is ZeroPoints.UNSUPPORTED and weights.zero_point.any():
+            raise self.refuse(f"its weights need a zero point in {weights.format}, but zero_points is unsupported")
+        return weights
 
     def _sum_scale(self, left: float, right: Array) -> Array:
         return product_scale(self.spec.requantize.division, left, right)
@@ -264,6 +277,8 @@ class LayerLowering:
         return self.kind != "matmul" and self.spec.weights.granularity is Granularity.CHANNEL
 
     def _emit(self, a: Ref, b: Ref | QTensor, layer: Layer, moves: Moves) -> Value:
+        if self.node is not self.uses[0]:
+            layer = replace(layer, weights_of=self.builder.names.layers[self.uses[0]])
         ref = self.builder.emit("layer", self.name, Place.ARRAY, a, b, layer)
         self.builder.origins[self.name] = self.node
         if layer.grid is None:

@@ -1,7 +1,8 @@
 """Weights that several layers use: the steps of a recurrent layer, a module that is called twice, tied layers."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -41,10 +42,24 @@ def merge_shared_weights(network: Network) -> None:
                     kept.append(own)
                     continue
                 layer.replace_input_with(own, first)
-                if not own.users:
-                    network.graph.erase_node(own)
-                    del network.constants[own]
-                    network.codes.pop(own, None)
+                _drop_if_unused(network, own)
+
+
+def change_shared_constant(network: Network, users: Sequence[Node], position: int, value: torch.Tensor) -> None:
+    """Give these nodes one new constant as their argument at this position."""
+    first, *others = users
+    network.change_constant(first, position, value)
+    for user in others:
+        old: Any = user.args[position]
+        user.update_arg(position, first.args[position])
+        _drop_if_unused(network, old)
+
+
+def _drop_if_unused(network: Network, constant: Node) -> None:
+    if not constant.users:
+        network.graph.erase_node(constant)
+        del network.constants[constant]
+        network.codes.pop(constant, None)
 
 
 def _are_equal(network: Network, a: Node, b: Node) -> bool:

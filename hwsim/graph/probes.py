@@ -1,6 +1,7 @@
 """What a program's analog layers learn from calibration data: some of their own inputs."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
@@ -30,26 +31,34 @@ def with_probes(program: Program, calibration: Iterable[list[Array]], backend: B
     batches = list(calibration)
     rules = {f"layers.{_exactly(name)}": _DIGITAL for name in names}
     executor = Executor(replace(program, spec=program.spec.updated(rules)), backend)
-    pieces = {name: list[list[QTensor]]() for name in names}
+    # Layers that share their cells also share their ADCs, which are ranged on the inputs of all of them.
+    macros = {
+        node.name: (node.args[2].weights_of or node.name, node.args[2].window, spec_of(program, node).inputs)
+        for node in program.layers
+        if node.name in names
+    }
+    uses = Counter(macros.values())
+    pieces = {key: list[list[QTensor]]() for key in uses}
 
     def watch(event: Event) -> None:
-        if (found := pieces.get(event.node.name)) is not None:
-            (a, b, layer), number = event.args, len(found)
-            found.append(
-                _matrices(a, b, len(batches), number)
-                if layer.kind == "matmul"
-                else [_vectors(a, layer, len(batches), number)]
+        if (key := macros.get(event.node.name)) is not None:
+            (a, b, layer), shares, number = event.args, len(batches) * uses[key], len(pieces[key])
+            pieces[key].append(
+                _matrices(a, b, shares, number) if layer.kind == "matmul" else [_vectors(a, layer, shares, number)]
             )
 
     for batch in batches:
         executor.run(batch, 0, watch)
     ordered = _sample_major(executor, batches[0], names)
+    probes = {
+        key: dict(zip(("probe", "right_probe"), map(_joined, zip(*found, strict=True)), strict=False))
+        for key, found in pieces.items()
+    }
 
     def informed(node: Node) -> Node:
         if node.name not in names:
             return node
-        probes = dict(zip(("probe", "right_probe"), map(_joined, zip(*pieces[node.name], strict=True)), strict=False))
-        layer = replace(node.args[2], **probes, is_sample_major=node.name in ordered)
+        layer = replace(node.args[2], **probes[macros[node.name]], is_sample_major=node.name in ordered)
         return replace(node, args=(*node.args[:2], layer))
 
     return replace(program, nodes=tuple(map(informed, program.nodes)))

@@ -30,7 +30,8 @@ VERSION = 1
 KIND = "hwsim program"
 MAX_HEADER_BYTES = 100_000_000
 """safetensors reads none that is longer."""
-_BYTES_A_TENSOR = 128
+_KEY_DIGITS = 24
+_BYTES_A_TENSOR = 128 + _KEY_DIGITS
 _RECORDS: dict[str, Any] = {
     cls.__name__: cls for cls in (Program, Input, Axis, Node, Ref, Layer, Grid, Gemm, Window, ScaleRule)
 }
@@ -44,8 +45,9 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
 
     name = type(value).__name__
     if isinstance(value, np.ndarray):
-        key = str(len(tensors))
-        tensors[key] = np.asarray(value, order="C")
+        array = np.asarray(value, order="C")
+        key = _checksum("", {"": array})[:_KEY_DIGITS]  # A tensor that several nodes use is then stored once.
+        tensors[key] = array
         return {"array": key}
     if isinstance(value, QTensor):
         blocks = [] if value.block is None else [value.block, value.tensor_scale]

@@ -51,6 +51,11 @@ class Prunable:
         return self.module.get_submodule(f"parametrizations.{self.attribute}") if is_parametrized else ()
 
     @property
+    def parameter(self) -> object:
+        """What the weight is made from. Tied layers have the same."""
+        return getattr(self._chain, "original", self._chain) if self._chain else getattr(self.module, self.attribute)
+
+    @property
     def mask(self) -> Mask | None:
         return next((step for step in self._chain if isinstance(step, Mask)), None)
 

@@ -6,6 +6,7 @@ import torch
 
 from hwsim.compress.job import Job, Method
 from hwsim.compress.pruning.selection import By, Target, chosen_masks, magnitudes
+from hwsim.frontend.sharing import change_shared_constant
 
 
 @dataclass
@@ -29,6 +30,7 @@ class Prune(Method):
         else:
             masks = [chosen_masks([own], target)[0] for own, target in zip(scores, targets, strict=True)]
         for slot, mask in zip(slots, masks, strict=True):
-            job.network.change_constant(slot.node, 1, torch.from_numpy(slot.weights * mask))
-        job.pruned |= {slot.name for slot in slots}
+            layers = [use.node for use in slot.uses]
+            change_shared_constant(job.network, layers, 1, torch.from_numpy(slot.weights * mask))
+        job.pruned |= {use.name for slot in slots for use in slot.uses}
         job.capture.forget_ranges()

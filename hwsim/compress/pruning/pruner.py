@@ -131,7 +131,12 @@ def _choose(targets: dict[Prunable, Target], progress: float, regrowth: bool) ->
     chosen: list[Array] = []
     first = next(iter(targets.values()))
     if first.by is By.GLOBAL:
-        chosen = chosen_masks([_scores(layer, regrowth) for layer in targets], first, progress)
+        # A weight that tied layers share counts once, and gets one mask.
+        keys = [(id(layer.parameter), layer.is_transposed) for layer in targets]
+        distinct = dict(zip(keys, targets, strict=True))
+        masks = chosen_masks([_scores(layer, regrowth) for layer in distinct.values()], first, progress)
+        by_key = dict(zip(distinct, masks, strict=True))
+        chosen = [by_key[key].copy() for key in keys]
     else:
         for layer, target in targets.items():
             chosen += chosen_masks([_scores(layer, regrowth)], target, progress)

@@ -1,7 +1,8 @@
 """The parts of a network whose results are reconstructed one after another: single layers, or residual blocks."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import accumulate
 
 from torch.fx import Node
 
@@ -31,6 +32,28 @@ def single_layers(network: Network, layers: Collection[Node]) -> list[Block]:
 def residual_blocks(network: Network, layers: Collection[Node]) -> list[Block]:
     """The graph is cut wherever all that it has worked out passes through one tensor."""
     return [_block(network, nodes, layers) for nodes in _between_cuts(network, layers) if set(nodes) & set(layers)]
+
+
+def with_all_uses(network: Network, blocks: list[Block], shared: Iterable[Collection[Node]]) -> list[Block]:
+    """Join the blocks from a weight's first use to its last, so that its rounding is learned once, on all of them."""
+    number = {layer: index for index, block in enumerate(blocks) for layer in block.layers}
+    reach = list(range(len(blocks)))
+    for layers in shared:
+        first = min(number[layer] for layer in layers)
+        reach[first] = max(reach[first], *(number[layer] for layer in layers))
+    order = [node for node in network.graph.nodes if node.op == "call_function" and node not in network.constants]
+    joined, first = [], 0
+    for index, last in enumerate(accumulate(reach, max)):
+        if index == last:
+            group, first = blocks[first : last + 1], last + 1
+            joined.append(group[0] if len(group) == 1 else _spanning(network, order, group))
+    return joined
+
+
+def _spanning(network: Network, order: list[Node], blocks: list[Block]) -> Block:
+    inside = {node for block in blocks for node in block.nodes}
+    places = [place for place, node in enumerate(order) if node in inside]
+    return _block(network, order[places[0] : places[-1] + 1], {layer for block in blocks for layer in block.layers})
 
 
 def _between_cuts(network: Network, layers: Collection[Node]) -> Iterator[list[Node]]:

@@ -16,7 +16,7 @@ from torch.nn import functional
 from hwsim.compress.differentiable import Change, run_nodes
 from hwsim.compress.job import Job, Method
 from hwsim.compress.reconstruction.biases import mean_error
-from hwsim.compress.reconstruction.blocks import Block, residual_blocks, single_layers
+from hwsim.compress.reconstruction.blocks import Block, residual_blocks, single_layers, with_all_uses
 from hwsim.compress.reconstruction.cache import Cache, Pair
 from hwsim.compress.reconstruction.draws import drawer, in_fast_layout
 from hwsim.compress.reconstruction.rounding import ActivationStep, SoftRounding
@@ -25,6 +25,7 @@ from hwsim.errors import DataError, SpecError, warn
 from hwsim.formats import QTensor
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments, consumers
+from hwsim.frontend.sharing import change_shared_constant
 
 Edge = tuple[Node, Node]
 """A node, and one that it reads."""
@@ -68,7 +69,9 @@ class _Reconstruction(Method):
 
     def __call__(self, job: Job) -> None:
         batches, slots, random = job.batches(self.name), job.slots(), np.random.default_rng(self.seed)
-        blocks, activations = self._blocks(job.network, slots.weights), _activations(slots)
+        uses = ([use.node for use in slot.uses] for slot in slots.weights.values())
+        blocks = with_all_uses(job.network, self._blocks(job.network, slots.by_use), uses)
+        activations = _activations(slots)
         cache = Cache(job.network, [batches[i] for i in random.permutation(len(batches))], self.cache_mb * 2**20)
         changes: dict[Edge, Change] = {edge: partial(_in_turn, own) for edge, own in activations.items()}
         fewest, settled, shifts = len(batches), set[ActivationStep](), dict[Edge, Tensor]()
@@ -78,8 +81,8 @@ class _Reconstruction(Method):
                 if not pairs:
                     name = slots.weights[block.layers[0]].name
                     raise DataError(f"{self.name}: one batch at layer {name} needs more than cache_mb={self.cache_mb}")
-                fewest = min(fewest, len(pairs))
-                weights = [SoftRounding(slots.weights[layer], self.fit_scales) for layer in block.layers]
+                fewest, firsts = min(fewest, len(pairs)), [layer for layer in block.layers if layer in slots.weights]
+                weights = [SoftRounding(slots.weights[layer], self.fit_scales) for layer in firsts]
                 narrow = {
                     edge: [x for x in own if x.slot.format.bits <= WIDEST_LEARNED]
                     for edge, own in activations.items()
@@ -95,14 +98,16 @@ class _Reconstruction(Method):
                     job.take(one.requires_grad_(False))
                 for rounding in weights:
                     job.choose(rounding.slot, codes := rounding.codes())
-                    changes[_weight_edge(rounding)] = partial(_dequantized, codes)
+                    changes |= dict.fromkeys(_weight_edges(rounding), partial(_dequantized, codes))
                 for layer in block.layers:
                     if self.fit_biases and (bias := arguments(layer)["bias"]) is not None:
                         shifts[layer, bias] = mean_error(job.network, block, layer, pairs, changes)
                         changes[layer, bias] = shifts[layer, bias].add
         # Not before the end, since the float network gives each block's targets.
-        for (layer, bias), shift in shifts.items():
-            job.network.change_constant(layer, layer.args.index(bias), job.network.constants[bias] + shift)
+        for bias in dict.fromkeys(bias for _, bias in shifts):
+            layers = [layer for layer, own in shifts if own is bias]
+            moved = job.network.constants[bias] + torch.stack([shifts[layer, bias] for layer in layers]).mean(0)
+            change_shared_constant(job.network, layers, layers[0].args.index(bias), moved)
         if fewest < len(batches):
             message = f"at some layers only {fewest} of {len(batches)} calibration batches fit cache_mb={self.cache_mb}"
             warn(f"{self.name}: {message}")
@@ -120,8 +125,8 @@ class _Reconstruction(Method):
         drop, scale_rate = self._activation_options()
         draw, mix = drawer(network, block, pairs, self.positions, random), partial(_mixed, drop, random)
         constants = {x: network.constants[x] for n in block.nodes for x in n.all_input_nodes if x in network.constants}
-        constants |= {(x := _weight_edge(one)[1]): in_fast_layout(constants[x]) for one in weights}
-        changes: dict[Edge, Change] = {_weight_edge(one): one.soft for one in weights}
+        constants |= {x: in_fast_layout(constants[x]) for one in weights for _, x in _weight_edges(one)}
+        changes: dict[Edge, Change] = {edge: one.soft for one in weights for edge in _weight_edges(one)}
         changes |= {edge: partial(_sometimes, mix, own) for edge, own in activations.items() if own}
         scales = [one.requires_grad_().growth for one in learners]
         groups: list[dict[str, Any]] = [{"params": [one.shares for one in weights]}, {"params": scales}]
@@ -187,8 +192,8 @@ def _activations(slots: Slots) -> dict[Edge, list[ActivationStep]]:
     return {edge: [quantizers[slot] for slot in own] for edge, own in found.items()}
 
 
-def _weight_edge(rounding: SoftRounding) -> Edge:
-    return rounding.slot.node, rounding.slot.node.all_input_nodes[1]
+def _weight_edges(rounding: SoftRounding) -> list[Edge]:
+    return [(use.node, use.node.all_input_nodes[1]) for use in rounding.slot.uses]
 
 
 def _dequantized(codes: QTensor, float_weights: Tensor) -> Tensor:

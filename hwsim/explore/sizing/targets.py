@@ -2,6 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -32,7 +33,13 @@ class Target(ABC):
     def __init__(self, sim: Simulation, capture: Capture | None = None) -> None:
         self.sim, self.capture = sim, capture
         self.specs = {node.name: spec_of(sim.program, node) for node in sim.program.layers}
-        self.nodes = {node.name: node for node in sim.program.layers if self.applies(node, self.specs[node.name])}
+        sized = {node.name: node for node in sim.program.layers if self.applies(node, self.specs[node.name])}
+        by_weights = defaultdict[str, list[str]](list)
+        for name, node in sized.items():
+            by_weights[node.args[2].weights_of or name].append(name)
+        self.uses = {names[0]: names for names in by_weights.values()}
+        """Layers that share a weight get one width, under the name of the first."""
+        self.nodes = {name: sized[name] for name in self.uses}
         if not self.nodes:
             raise SpecError(f"no layer has {self.needs} on {sim.program.spec.name}, so there is no {self.name} to size")
 
@@ -49,6 +56,12 @@ class Target(ABC):
     def bounds(self, report: LayerReport, events: Sequence[Event]) -> tuple[int | None, int | None]:
         """The proven and the observed width."""
         return None, None
+
+    def bounds_of_uses(self, reports: Sequence[LayerReport], events: Sequence[Event]) -> tuple[int | None, int | None]:
+        """The widest `bounds` among the layers that share a weight."""
+        each = (self.bounds(x, [event for event in events if event.node.name == x.name]) for x in reports)
+        proven, observed = (max(filter(None, widths), default=None) for widths in zip(*each, strict=True))
+        return proven, observed
 
     def start(self, name: str, observed: int | None) -> int:
         """A width that gives the baseline's results."""
@@ -77,7 +90,13 @@ class Target(ABC):
     def rules(self, widths: Widths) -> dict[str, Any]:
         """A pattern also covers what lies inside its layer, so the longer names come later and win."""
         taken = {rule.pattern for rule in self.sim.program.spec.layers}
-        return {"layers": {_pattern(name, taken): self.settings(name, widths[name]) for name in sorted(widths)}}
+        settings = {
+            use: self.settings(name, bits)
+            for name, bits in widths.items()
+            for use in self.uses[name]
+            if not use.startswith(f"{name}:")  # The first use's pattern covers it.
+        }
+        return {"layers": {_pattern(name, taken): settings[name] for name in sorted(settings)}}
 
 
 def _pattern(name: str, taken: set[str]) -> str:
