@@ -15,6 +15,7 @@ from hwsim.engine.analog.conversions import Conversions, summed_squares
 from hwsim.engine.analog.ranging import digital_twin, ideal_twin, ranged, some_of
 from hwsim.engine.analog.summation import Assignment
 from hwsim.engine.backend import Backend, Reads, Sums
+from hwsim.engine.jobs import check_depth
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_result import RealResult, nearest_start
 from hwsim.engine.result import Overflows, Result
@@ -61,6 +62,7 @@ class Product(ABC):
     def __init__(
         self, backend: Backend, spec: Spec, b: QTensor, name: str, k_axes: tuple[int, ...], layer: str
     ) -> None:
+        check_depth(math.prod(b.shape[axis] for axis in k_axes))
         self.backend, self.spec, self.is_integer = backend, spec, spec.is_integer
         self.b, self.scale, self.zero = self._operand(b, spec.weights, name, k_axes)
         self._right, self._layer, self._twins = b, layer, dict[object, Any]()
