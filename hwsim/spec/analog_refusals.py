@@ -7,7 +7,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.formats.spans import span_of
 from hwsim.spec import stages
-from hwsim.spec.analog import IDEAL, AdcRange, Compute, WeightMapping
+from hwsim.spec.analog import IDEAL, MAX_ADC_BITS, AdcRange, Compute, WeightMapping
 from hwsim.spec.arrays import array_of
 from hwsim.spec.sections import Datapath
 from hwsim.spec.slicing import MOST_CELL, Slicing, slicing_of
@@ -88,8 +88,6 @@ def _of_the_cells(spec: Datapath, slicing: Slicing) -> Iterator[str]:
         yield f"g_min, {cells.g_min:g}, must be below g_max, {cells.g_max:g}"
     if cells.stuck_low + cells.stuck_high > 1:
         yield "stuck_low and stuck_high are shares of all cells, and come to more than 1"
-    if cells.flicker_noise and cells.model in ("linear", "rram", "table"):
-        yield f"flicker_noise does nothing: the {cells.model} model has none"
     if cells.model == "rram" and cells.drift and cells.time > _RRAM_DAY:
         yield f"time: the rram model was measured for a day, {_RRAM_DAY:,} s"
     for name in ("faults", "conductances"):
@@ -110,8 +108,6 @@ def _of_the_cells(spec: Datapath, slicing: Slicing) -> Iterator[str]:
             yield f"table_shifts and table_spreads must be {len(times)} times by {len(levels)} levels"
         if cells.drift and cells.time > times[-1]:
             yield f"time: the table was measured for {times[-1]:g} s"
-        if cells.programming_error:
-            yield "programming_error does nothing: a table holds the change since programming, which is cells.drift"
 
 
 def _ascends(x: Array) -> bool:
@@ -132,6 +128,8 @@ def _of_the_adc(spec: Datapath, slicing: Slicing) -> Iterator[str]:
             yield f"low and high take one number, or one for each of the {digits} weight slices, and no thresholds"
         if (high - low < 1e-3).any():
             yield "low must be below adc.high"
+    if (levels or 0) > 1 << MAX_ADC_BITS:
+        yield f"thresholds gives {levels:,} levels, past the limit of {MAX_ADC_BITS} bits"
     if adc.thresholds is not None and not _ascends(array_of(adc.thresholds)):
         yield "thresholds must be one ascending list"
     if adc.values is not None and (

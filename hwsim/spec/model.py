@@ -17,9 +17,9 @@ from hwsim.spec.arrays import spelled_out
 from hwsim.spec.base import Section, Whole
 from hwsim.spec.formats import BoundName, FormatName, MultiplierName, Scope, with_used
 from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest, overlaid
-from hwsim.spec.merging import check_all_count, merged
+from hwsim.spec.merging import check_widths, merged
 from hwsim.spec.refusals import refusals
-from hwsim.spec.rules import LayerRule, apply_layer_changes
+from hwsim.spec.rules import LayerRule, UserChoice, apply_layer_changes
 from hwsim.spec.sections import EXACT, Dataflow, Datapath
 from hwsim.spec.slicing import Slicing, slicing_of
 from hwsim.spelling import as_whole, plain_key
@@ -54,6 +54,11 @@ class Spec(Datapath):
         for derived in vars(copy).keys() - type(self).model_fields.keys():
             del vars(copy)[derived]
         return copy
+
+    @cached_property
+    def choices(self) -> tuple[UserChoice, ...]:
+        """What the user set, which `load_spec` records. It is no part of the hardware, so a copy has none."""
+        return ()
 
     @cached_property
     def is_integer(self) -> bool:
@@ -125,7 +130,10 @@ class Spec(Datapath):
         )
 
     def updated(self, changes: Mapping[Any, Any]) -> "Spec":
-        """A copy with settings changed. Keys are dotted or nested; layers.PATTERN.KEY adds a layer rule."""
+        """A copy with settings changed. Keys are dotted or nested; layers.PATTERN.KEY adds a layer rule.
+
+        Unlike `load_spec`, it takes keys that do nothing, as a search or a sweep must.
+        """
         own, rules = apply_layer_changes(self.layers, changes)
         scope = Scope(self.scope, {str(multiplier): multiplier for multiplier in self.multipliers})
         for key in [key for key in own if plain_key(key) == "formats"]:
@@ -138,7 +146,7 @@ class Spec(Datapath):
         if str(as_whole(settings["version"])) != str(VERSION):
             raise SpecError(f"this hwsim reads specs of version {VERSION}, not {settings['version']}")
         plain = _validated(settings, scope)
-        check_all_count(given, plain, has_analog_layers=any("array.compute" in rule for rule in rules.values()))
+        check_widths(given, plain)
         checked, after = list(_checked_rules(rules, settings, scope)), plain.flat()
         layers = tuple(rule for rule, _ in checked)
         names = [name for spec in (plain, *(applied for _, applied in checked)) for name in spec._names]

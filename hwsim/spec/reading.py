@@ -14,6 +14,7 @@ from hwsim.errors import SpecError, suggest
 from hwsim.files import StrPath, read_text, replacing
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.arrays import FILE_NAME, array_of, is_packed
+from hwsim.spec.choices import chosen
 from hwsim.spec.keys import datapath_keys
 from hwsim.spec.model import Spec
 from hwsim.spec.yaml_text import Loader, as_yaml, parsing
@@ -57,7 +58,7 @@ def _preset(name: str) -> Spec:
 
 
 def load_spec(source: StrPath | Mapping[str, Any] | Spec, overrides: Mapping[str, Any] | None = None) -> Spec:
-    """A preset by name, a YAML file or a mapping of settings, with overrides applied."""
+    """A preset by name, a YAML file or a mapping of settings, with overrides. Keys that do nothing are refused."""
     if not isinstance(overrides, Mapping | None):
         raise SpecError(f"overrides are a mapping such as {{'accumulator.bits': 16}}, not a {type(overrides).__name__}")
     if isinstance(source, Spec):
@@ -73,7 +74,7 @@ def load_spec(source: StrPath | Mapping[str, Any] | Spec, overrides: Mapping[str
             raise SpecError(f"{source}: {error}") from error
     else:
         spec = _preset(str(source))
-    return spec.updated(overrides) if overrides else spec
+    return chosen(spec, overrides) if overrides else spec
 
 
 def _names_a_file(source: StrPath) -> bool:
@@ -90,7 +91,8 @@ def _from_document(document: Mapping[str, Any], default_name: str) -> Spec:
     if "base" in keys and settings[keys["base"]] is None:
         raise SpecError("base is empty; name a preset, such as int8")
     base = _preset(str(settings.pop(keys["base"]))) if "base" in keys else Spec()
-    return base.updated({"name": default_name}).updated(settings)
+    is_copy = "base" not in keys and settings.get(keys.get("name", "")) in preset_names()
+    return chosen(base.updated({"name": default_name}), settings, _preset(settings[keys["name"]]) if is_copy else base)
 
 
 def _parse(text: str, folder: Path = _PRESETS) -> Mapping[str, Any]:

@@ -1,10 +1,10 @@
-"""Combinations of settings that cannot be simulated exactly, or in which a setting would do nothing."""
+"""Combinations of settings that contradict each other, or that cannot be simulated exactly."""
 
 from collections.abc import Iterator
 
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.formats import BlockFormat, IntegerFormat
-from hwsim.formats.spans import is_cast, least_normal
+from hwsim.formats.spans import least_normal
 from hwsim.spec import stages
 from hwsim.spec.analog import Compute
 from hwsim.spec.analog_refusals import analog_refusals
@@ -37,8 +37,6 @@ def refusals(spec: Datapath) -> Iterator[str]:
         port = getattr(spec, section)
         if isinstance(port.number_format, BlockFormat) and (port.power_of_two or port.granularity == "token"):
             yield f"{port.format} chooses its scales by its own rule, so {section} takes no power_of_two or token"
-        if (isinstance(port.number_format, BlockFormat) or is_cast(port.number_format)) and port.headroom != 1:
-            yield f"{section}.headroom does nothing: no range is chosen for {port.format}"
     if spec.product.multiplier:
         spec.product.multiplier.table(spec.inputs.number_format, spec.weights.number_format)  # It raises if unfit.
     for stage in ("product", "tree", "partial", "accumulator"):

@@ -25,6 +25,19 @@ class LayerRule(NamedTuple):
         return any(fnmatchcase(name, self.pattern + tail) for tail in ("", ".*", ":*"))
 
 
+class UserChoice(NamedTuple):
+    """A key that the user set, in the rule for `pattern` or else for the whole spec. With no key, it is the rule."""
+
+    pattern: str | None
+    key: str = ""
+    value: Any = None
+    must_act: bool = False
+    """If not, it is enough that no rule overrides it."""
+
+    def __str__(self) -> str:
+        return self.key if self.pattern is None else f"layers.{self.pattern}.{self.key}"
+
+
 def matching(patterns: Iterable[str] | None, kinds: Mapping[str, str]) -> list[str]:
     """Of layers' names, each with its kind, those that any pattern matches; all, for None."""
     wanted: set[str] = set()
