@@ -1,30 +1,38 @@
-"""Classification: a simulation beside its float model, a batch at a time."""
+"""Scoring a simulation beside its float model, a batch at a time."""
 
 import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from rich import console
 from rich.text import Text
+from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
-from hwsim.errors import DataError, ModelError
+from hwsim.errors import DataError, ModelError, OperandError, suggest
 from hwsim.frontend.calls import Call, as_keywords, flatten_call, to_torch
 from hwsim.frontend.importers.ao import from_torch_ao
 from hwsim.frontend.importers.ao.fake import is_fake_quantizer
 from hwsim.frontend.isolation import alone
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
+from hwsim.graph.program import Place, Program, Ref, refs
 from hwsim.graph.report import Report
 from hwsim.graph.tables import as_html, plain_table, report_view, share
-from hwsim.models.dataset import Dataset, Group, Inputs
+from hwsim.models.dataset import Dataset, Group
+from hwsim.models.fidelity import Fidelity
 
 SQNR_SAMPLES = 8
+MOST_OUTPUT_BYTES = 1 << 30
+# Without labels, agreement is withheld if more of float's samples than this share one class,
+_MOST_IN_ONE_CLASS = 0.9
+# or if it is above this while R² is below it.
+_GOOD_SCORE = 0.9
 
 
 @dataclass
@@ -42,6 +50,9 @@ class FloatResults:
     score: Score
     classes: list[int] | None
     """Of each sample; None if the output is not class scores."""
+    is_constant: bool = False
+    outputs: Mapping[int, Sequence[Array]] | None = None
+    """Each sample's row of each output tensor, if they were kept."""
 
 
 @dataclass
@@ -53,6 +64,12 @@ class Evaluation:
     output_sha256: str
     """Of the simulated logits as little-endian float32, sample after sample."""
     report: Report
+    sqnr_db: float | None = None
+    """Of the model's outputs against float's, over all samples."""
+    r2: float | None = None
+    """Likewise, for data without labels."""
+    no_agreement: str | None = None
+    """Why `agreement` is withheld."""
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -60,6 +77,8 @@ class Evaluation:
             "float": self.float_model and vars(self.float_model),
             "simulated": vars(self.simulated),
             "agreement": self.agreement,
+            "sqnr_db": self.sqnr_db,
+            "r2": self.r2,
             "output_sha256": self.output_sha256,
         } | {key: value for key, value in self.report.to_dict().items() if key != "samples"}
 
@@ -69,17 +88,41 @@ class Evaluation:
             if score is not None:
                 scores.add_row(side, share(score.top1), f"{score.seconds:.2f}")
         lines = [f"Output SHA-256: {self.output_sha256}", ""]
+        if self.sqnr_db is not None:
+            r2 = "" if self.r2 is None else f", R² {share(self.r2)}"
+            lines.insert(0, f"Outputs against float: SQNR {self.sqnr_db:.1f} dB{r2}")
         if self.agreement is not None:
             lines.insert(0, f"Agreement with float: {share(self.agreement)}")
+        elif self.no_agreement is not None:
+            lines.insert(0, f"No agreement is given, since {self.no_agreement}.")
         return console.Group(scores, Text("\n" + "\n".join(lines)), report_view(self.report))
 
     def _repr_html_(self) -> str:
         return as_html(self.view())
 
 
-def logits_of(output: Any) -> Array:
+class Outputs(NamedTuple):
+    """What a model gave for one batch."""
+
+    logits: Array
+    tensors: list[Array]
+    """Every float output, with a row for each sample."""
+
+
+def with_metric(data: Dataset, metric: str | None, for_values: str) -> tuple[Dataset, str]:
+    """The data to score and the metric's name. Without labels, only the user can say that outputs are classes."""
+    known = ("top1", "agreement", for_values)
+    name = (metric or ("top1" if data.labelled else for_values)).strip().lower().replace("-", "")
+    if name not in known:
+        raise OperandError(f"unknown metric '{metric}'; {suggest(name, known)}")
+    if name == "top1" and not data.labelled:
+        raise DataError(f"top-1 needs data with labels; without them, the metric is agreement or {for_values}")
+    return data if name == "top1" else replace(data, labels=None), name
+
+
+def _logits_in(output: Any, leaf: type) -> Any:
     """The output called `logits`, or else the first."""
-    while not isinstance(output, torch.Tensor):
+    while not isinstance(output, leaf):
         if hasattr(output, "logits"):
             output = output.logits
         elif isinstance(output, Mapping) and output:
@@ -88,19 +131,54 @@ def logits_of(output: Any) -> Array:
             output = output[0]
         else:
             raise ModelError(f"the model returns {type(output).__name__}, with no tensor of logits in it")
-    return (output.dequantize() if output.is_quantized else output).detach().float().cpu().numpy()
+    return output
 
 
-def classes_of(logits: Array, count: int, labels: Array | None) -> Array | None:
-    """Each sample's best class, or −1 if it has a NaN; None if the output is not one row of scores for each."""
-    if logits.ndim < 2 or len(logits) != count or logits.size != count * max(logits.shape[1:]):
+def _as_floats(x: torch.Tensor) -> Array:
+    return (x.dequantize() if x.is_quantized else x).detach().float().cpu().numpy()
+
+
+def logits_of(output: Any) -> Array:
+    return _as_floats(_logits_in(output, torch.Tensor))
+
+
+def outputs_of(output: Any, count: int) -> Outputs:
+    logits = logits_of(output)
+    leaves = (x for x in pytree.tree_leaves(output) if isinstance(x, torch.Tensor))
+    floats = [_as_floats(x) for x in leaves if x.is_floating_point() or x.is_quantized]
+    return Outputs(logits, [_by_sample(x, count) for x in floats or [logits]])
+
+
+def _by_sample(x: Array, count: int) -> Array:
+    """A tensor with no axis for the samples belongs to each of them."""
+    if count in x.shape:
+        return np.moveaxis(x, x.shape.index(count), 0).reshape(count, -1)
+    return np.broadcast_to(x.ravel(), (count, x.size))
+
+
+def threshold_of(program: Program) -> float:
+    """A lone output above this means class 1. It is 0 for a logit, and 0.5 where the model ends in a sigmoid."""
+    value = program.outputs[_logits_in(program.structure, int)]
+    while isinstance(value, Ref) and value.index >= len(program.inputs):
+        node = program.nodes[value.index - len(program.inputs)]
+        if node.place not in (Place.LAYOUT, Place.CONVERSION):
+            return 0.5 if node.label == "sigmoid" else 0.0
+        value = next(refs(node.args), None)
+    return 0.0
+
+
+def classes_of(logits: Array, count: int, labels: Array | None, threshold: float = 0.0) -> Array | None:
+    """Each sample's class, or −1 if it has a NaN; None if the output is not one row of scores for each."""
+    is_lone = logits.size == count
+    if not is_lone and (logits.ndim < 2 or len(logits) != count or logits.size != count * max(logits.shape[1:])):
         if labels is not None:
             raise DataError(f"the data has labels, but the model's output of shape {logits.shape} is not class scores")
         return None
     scores = logits.reshape(count, -1)
-    if labels is not None and labels.max() >= scores.shape[1]:
-        raise DataError(f"the data has the label {labels.max()}, but the model has only {scores.shape[1]} classes")
-    return np.where(np.isnan(scores).any(axis=1), -1, scores.argmax(axis=1))
+    if labels is not None and labels.max() >= max(scores.shape[1], 2):
+        has = "one output, for the classes 0 and 1" if is_lone else f"only {scores.shape[1]} classes"
+        raise DataError(f"the data has the label {labels.max()}, but the model has {has}")
+    return np.where(np.isnan(scores).any(axis=1), -1, scores[:, 0] > threshold if is_lone else scores.argmax(axis=1))
 
 
 def scorable(model: torch.nn.Module) -> torch.nn.Module:
@@ -109,36 +187,24 @@ def scorable(model: torch.nn.Module) -> torch.nn.Module:
 
 
 @alone()
-def _run_float(model: torch.nn.Module, sim: Simulation, inputs: Inputs) -> Array:
+def _run_float(model: torch.nn.Module, sim: Simulation, group: Group) -> Outputs:
     """In the batches that the program takes, since an exported model may take only one size."""
     weights = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     parts = []
-    arrays = flatten_call(sim.program, Call((), as_keywords(sim.program, inputs)))
+    arrays = flatten_call(sim.program, Call((), as_keywords(sim.program, group.inputs)))
     specs = sim.program.inputs[: len(arrays)]
     for count, batch in split(specs, checked_inputs(specs, arrays), None):
         tensors = [x.to(weights if x.is_floating_point() else weights.device) for x in map(to_torch, batch)]
         named = {spec.name: x for spec, x in zip(specs, tensors, strict=True)}
         with torch.no_grad():
-            logits = logits_of(model(**named) if isinstance(inputs, dict) else model(*tensors))
+            output = model(**named) if isinstance(group.inputs, dict) else model(*tensors)
+        if not specs[0].is_batched:
+            return outputs_of(output, len(group.numbers))
+        logits, rows = outputs_of(output, len(batch[0]))
         # A model that ends in squeeze() drops the axis of a batch of one.
-        parts.append(logits.reshape(len(batch[0]), -1)[:count] if specs[0].is_batched else logits)
-    return np.concatenate(parts)
-
-
-@dataclass
-class _Side:
-    """The running score of the float model or the simulation."""
-
-    seconds: float = 0.0
-    right: int = 0
-
-    def classify(self, logits: Array, count: int, labels: Array | None) -> Array | None:
-        chosen = classes_of(logits, count, labels)
-        self.right += 0 if labels is None else int(np.sum(chosen == labels))
-        return chosen
-
-    def score(self, data: Dataset) -> Score:
-        return Score(self.right / len(data) if data.labelled else None, self.seconds)
+        parts.append([x[:count] for x in (logits.reshape(len(batch[0]), -1), *rows)])
+    logits, *rows = map(np.concatenate, zip(*parts, strict=True))
+    return Outputs(logits, rows)
 
 
 class _Digest:
@@ -156,34 +222,76 @@ class _Digest:
 
 
 class Scorer:
-    """Turns a simulation's logits, in batches of any order, into an evaluation."""
+    """Turns a model's outputs, in batches of any order, into its scores."""
 
-    def __init__(self, data: Dataset) -> None:
-        self._data, self._side, self._digest = data, _Side(), _Digest()
+    def __init__(self, program: Program, data: Dataset, exact: FloatResults | None = None) -> None:
+        self._data, self._threshold, self.exact = data, threshold_of(program), exact
+        self._seconds, self._digest, self._fidelity = 0.0, _Digest(), Fidelity()
         self._classes: Array | None = np.empty(len(data), np.int64)
+        self._first: Array | None = None
+        self._is_constant = self._is_like_a_probability = True
 
-    def add(self, numbers: Sequence[int], logits: Array, seconds: float) -> None:
-        labels = None if self._data.labels is None else self._data.labels[list(numbers)]
-        self._side.seconds += seconds
+    def add(
+        self, numbers: Sequence[int], outputs: Outputs, seconds: float, expected: Sequence[Array] | None = None
+    ) -> None:
+        """`expected` holds the float model's tensors for this batch, unless `exact` has kept them."""
+        logits, labels = outputs.logits, None if self._data.labels is None else self._data.labels[list(numbers)]
+        if labels is not None:
+            self._data.check_classes(logits.size // len(numbers))
+        self._seconds += seconds
         self._digest.add(numbers, logits)
-        chosen = self._side.classify(logits, len(numbers), labels)
+        if self.exact is not None and (kept := self.exact.outputs) is not None:
+            expected = [np.stack(rows) for rows in zip(*(kept[number] for number in numbers), strict=True)]
+        if expected is not None:
+            self._fidelity.add(outputs.tensors, expected)
+        chosen = classes_of(logits, len(numbers), labels, self._threshold)
         if chosen is None or self._classes is None:
             self._classes = None
-        else:
-            self._classes[list(numbers)] = chosen
+            return
+        self._classes[list(numbers)], scores = chosen, logits.reshape(len(numbers), -1)
+        self._first = scores[0] if self._first is None else self._first
+        self._is_constant &= all(np.array_equal(row, self._first) for row in scores)
+        self._is_like_a_probability &= scores.shape[1] == 1 and bool(((scores >= 0) & (scores <= 1)).all())
+
+    @property
+    def _score(self) -> Score:
+        labels = self._data.labels
+        return Score(None if labels is None else int(np.sum(self._classes == labels)) / len(labels), self._seconds)
 
     def as_float_results(self) -> FloatResults:
-        return FloatResults(self._side.score(self._data), None if self._classes is None else self._classes.tolist())
+        classes, labels = None if self._classes is None else self._classes.tolist(), self._data.labels
+        is_unclear = self._is_like_a_probability and not self._threshold and set(classes or ()) == {1}
+        if is_unclear and labels is not None and not labels.all():
+            raise ModelError(
+                "the model's one output stays between 0 and 1, so its sign cannot give the labels; "
+                "end the model in its logit or in a sigmoid, or give data without labels"
+            )
+        return FloatResults(self._score, classes, self._is_constant)
 
-    def evaluation(self, report: Report, exact: FloatResults | None) -> Evaluation:
-        count, agreement = len(self._data), None
-        if exact is not None and exact.classes is not None and self._classes is not None:
-            agreement = int(np.sum(self._classes == exact.classes)) / count
-        digest, float_score = self._digest.sha256.hexdigest(), None if exact is None else exact.score
-        return Evaluation(count, float_score, self._side.score(self._data), agreement, digest, report)
+    def evaluation(self, report: Report, is_classifier: bool = False) -> Evaluation:
+        agreement, why_not = self._agreement(is_classifier or self._data.labelled)
+        float_score, digest = None if self.exact is None else self.exact.score, self._digest.sha256.hexdigest()
+        sqnr_db, r2 = self._fidelity.sqnr_db, None if self._data.labelled else self._fidelity.r2
+        return Evaluation(len(self._data), float_score, self._score, agreement, digest, report, sqnr_db, r2, why_not)
+
+    def _agreement(self, is_classifier: bool) -> tuple[float | None, str | None]:
+        """The share of samples with float's class, or why it would mislead."""
+        if self.exact is None or self.exact.classes is None or self._classes is None:
+            return None, None
+        if self._is_constant and not self.exact.is_constant:
+            return 0.0, None
+        expected = np.array(self.exact.classes)
+        agreement = float(np.mean((self._classes == expected) & (expected >= 0)))
+        if is_classifier:
+            return agreement, None
+        if np.unique(expected, return_counts=True)[1].max() > _MOST_IN_ONE_CLASS * len(expected):
+            return None, "nearly all of float's outputs have one class or sign"
+        if agreement > _GOOD_SCORE > (self._fidelity.r2 or 0):
+            return None, "the values differ much, and no labels say that only their classes matter"
+        return agreement, None
 
 
-def _timed(run: Callable[[], Array]) -> tuple[Array, float]:
+def _timed(run: Callable[[], Outputs]) -> tuple[Outputs, float]:
     began = time.perf_counter()
     return run(), time.perf_counter() - began
 
@@ -193,9 +301,10 @@ def groups_for(sim: Simulation, data: Dataset, batch_size: int) -> Iterator[Grou
     return data.groups(batch_size, in_order=sim.uses_sample_numbers)
 
 
-def simulate(sim: Simulation, group: Group) -> tuple[Array, float]:
-    """The logits, and the seconds that they took."""
-    return _timed(lambda: logits_of(sim(**as_keywords(sim.program, group.inputs), first_sample=group.numbers[0])))
+def simulate(sim: Simulation, group: Group) -> tuple[Outputs, float]:
+    """The outputs, and the seconds that they took."""
+    inputs, numbers = as_keywords(sim.program, group.inputs), group.numbers
+    return _timed(lambda: outputs_of(sim(**inputs, first_sample=numbers[0]), len(numbers)))
 
 
 def float_results(
@@ -205,13 +314,21 @@ def float_results(
     batch_size: int = 16,
     advance: Callable[[int], None] | None = None,
 ) -> FloatResults:
-    """`sim` is any simulation of the model. It only says how the model is called."""
-    scorer = Scorer(data)
-    for numbers, inputs, _ in data.groups(batch_size):
-        scorer.add(numbers, *_timed(partial(_run_float, model, sim, inputs)))
+    """`sim` is any simulation of the model, and says how it is called. Without labels, the outputs are kept."""
+    scorer, kept = Scorer(sim.program, data), dict[int, Sequence[Array]]()
+    for group in data.groups(batch_size):
+        outputs, seconds = _timed(partial(_run_float, model, sim, group))
+        scorer.add(group.numbers, outputs, seconds)
+        if not data.labelled:
+            if (most := MOST_OUTPUT_BYTES // max(sum(x[0].nbytes for x in outputs.tensors), 1)) < len(data):
+                raise DataError(
+                    f"the float model's outputs would take over {MOST_OUTPUT_BYTES >> 30} GiB; "
+                    f"use at most {most:,} samples (--limit), or no float model (--no-float)"
+                )
+            kept.update(zip(group.numbers, zip(*outputs.tensors, strict=True), strict=True))
         if advance is not None:
-            advance(len(numbers))
-    return scorer.as_float_results()
+            advance(len(group.numbers))
+    return replace(scorer.as_float_results(), outputs=kept or None)
 
 
 def evaluate(
@@ -220,20 +337,28 @@ def evaluate(
     float_model: torch.nn.Module | FloatResults | None = None,
     batch_size: int = 16,
     advance: Callable[[int], None] | None = None,
+    *,
+    is_classifier: bool = False,
 ) -> Evaluation:
-    """With a float model, SQNR is measured too, on one batch. `advance` hears of each finished batch."""
+    """With a float model, each layer's SQNR is measured too, on one batch. `advance` hears of each finished batch.
+
+    `is_classifier` says that the outputs are class scores, as labels would, so that agreement is never withheld.
+    """
     sim.reset()
     known, model = (float_model, None) if isinstance(float_model, FloatResults) else (None, float_model)
     if model is not None:
         # Not --batch-size, so that the figure is the same for all.
         sim.sqnr(**as_keywords(sim.program, next(data.groups(SQNR_SAMPLES)).inputs))
-    simulated, exact = Scorer(data), Scorer(data)
+    simulated, exact = Scorer(sim.program, data, known), Scorer(sim.program, data)
     for group in groups_for(sim, data, batch_size):
-        logits, seconds = simulate(sim, group)
-        simulated.add(group.numbers, logits, seconds)
+        outputs, seconds = simulate(sim, group)
+        expected = None
         if model is not None:
-            expected, seconds = _timed(partial(_run_float, model, sim, group.inputs))
-            exact.add(group.numbers, expected.reshape(logits.shape), seconds)
+            (logits, expected), float_seconds = _timed(partial(_run_float, model, sim, group))
+            exact.add(group.numbers, Outputs(logits.reshape(outputs.logits.shape), expected), float_seconds)
+        simulated.add(group.numbers, outputs, seconds, expected)
         if advance is not None:
             advance(len(group.numbers))
-    return simulated.evaluation(sim.report(), known if model is None else exact.as_float_results())
+    if model is not None:
+        simulated.exact = exact.as_float_results()
+    return simulated.evaluation(sim.report(), is_classifier)

@@ -10,6 +10,7 @@ from torch import nn
 import hwsim
 from hwsim.errors import DataError, HwsimWarning, ModelError, OperandError, SpecError
 from hwsim.explore.sizing import size
+from hwsim.explore.sizing.targets import Accumulators
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import simulation
 from hwsim.models.dataset import Dataset
@@ -46,15 +47,31 @@ def test_the_accumulator_keeps_the_bit_that_decides(counter):
     assert (found.search.sized, found.held_out.sized, found.holds) == (1, 1, True)
 
 
-def test_held_out_samples_are_not_searched_on(counter):
-    found = size(counting(counter), Dataset.from_arrays(leading(1, 9, 1, 9)), budget=0)
-    assert (found.metric, found.layers[0].observed) == ("agreement", 16)
-    assert (found.search.sized, found.held_out.sized, found.held_out.lost, found.holds) == (1, 0, 2, False)
+def test_widths_that_fail_on_the_held_out_samples_are_widened(counter):
+    # The search sees 4 ones, and 17 bits do. The held-out 9 ones need 19.
+    found = size(counting(counter), Dataset.from_arrays(leading(4, 9, 4, 9)), budget=0, metric="agreement")
+    assert (found.layers[0].observed, found.layers[0].chosen, found.margin) == (18, 19, 2)
+    assert (found.search.sized, found.held_out.sized, found.holds) == (1, 1, True)
+
+
+def test_the_proven_width_is_the_last_resort(counter):
+    found = size(counting(counter), Dataset.from_arrays(leading(1, 9, 1, 9)), budget=0, metric="agreement")
+    assert (found.layers[0].observed, found.layers[0].chosen, found.margin, found.held_out.lost) == (16, 20, None, 0)
+
+
+def test_no_spec_is_written_if_nothing_holds(counter, hwsim_cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    counting(counter).save("counter.hwsim")
+    np.save("ones.npy", leading(1, 9, 2, 8))
+    monkeypatch.setattr(Accumulators, "bounds", lambda *_: (12, 12))  # A wrong proof.
+    done = hwsim_cli("size counter.hwsim --data ones.npy --out sized.yaml")
+    assert (done.status, done.out, (tmp_path / "sized.yaml").exists()) == (1, "", False)
+    assert "lose more than the budget" in done.err
 
 
 def test_a_budget_buys_bits(counter):
     data = Dataset.from_arrays(leading(*[9, 9] + [3] * 6))
-    tight, loose = (size(counting(counter), data, budget=points) for points in (24, 25))
+    tight, loose = (size(counting(counter), data, budget=points, metric="agreement") for points in (24, 25))
     assert (tight.layers[0].chosen, tight.search.lost, loose.search.lost) == (19, 0, 1)
     assert loose.layers[0].chosen < 19
 
@@ -62,14 +79,14 @@ def test_a_budget_buys_bits(counter):
 def test_the_answer_outranks_the_specs_own_rules(counter):
     sim = counting(counter, {"layers.0.accumulator.bits": 30, "layers.kind:linear.accumulator.bits": 17})
     with pytest.warns(HwsimWarning, match="already overflows"):
-        found = size(sim, Dataset.from_arrays(leading(9, 9)), budget=0)
+        found = size(sim, Dataset.from_arrays(leading(9, 9, 3, 3)), budget=0, metric="agreement")
     assert found.spec.for_layer("0", "linear").accumulator.bits == found.layers[0].chosen == 19
 
 
 def test_adc_bits(counter):
     analog = {"array.compute": "analog", "macro.dac_bits": 1, "macro.cell_bits": 1, "adc.range": "calibrated"}
     sim, data = counting(counter, analog), Dataset.from_arrays(leading(6, 6, 5, 5))
-    found = size(sim, data, "adc", 0)
+    found = size(sim, data, "adc", 0, metric="agreement")
     (layer,) = found.layers
     # Columns sum from −16 to 16, and here to 6. Over 0 to 16, eight levels tell 5 from 6 and four do not.
     assert (layer.given, layer.proven, layer.observed, layer.chosen) == (8, 6, 3, 3)
@@ -79,9 +96,9 @@ def test_adc_bits(counter):
 def test_precision_goes_to_the_layer_that_needs_it():
     # Any width holds the first layer's weights. Below 5 bits, 0.95 rounds to 1, and the classes tie.
     model = nn.Sequential(linear([[1, 0], [0, 1]]), linear([[0.95, 1], [1, 0.95]]))
-    capture = Capture(model, [torch.eye(2)])
+    sim = hwsim.compile(model, hwsim.accelerator("int8", UNSIGNED), [torch.eye(2)])
     data = Dataset.from_arrays(np.eye(2, dtype=np.float32)[[0, 0, 1, 1]])
-    found = size(simulation(capture, hwsim.accelerator("int8", UNSIGNED)), data, "precision", 0, capture=capture)
+    found = size(sim, data, "precision", 0, metric="agreement")
     assert [layer.chosen for layer in found.layers] == [2, 5]
 
 
@@ -90,7 +107,8 @@ def test_precision_goes_to_the_layer_that_needs_it():
     [
         ({}, {"what": "adc"}, SpecError, "no layer has an ADC"),
         ({}, {"what": "acumulator"}, OperandError, "did you mean 'accumulator'"),
-        ({}, {"what": "precision"}, ModelError, "float weights"),
+        ({}, {"metric": "top1"}, DataError, "needs data with labels"),
+        ({}, {"metric": "sqnr"}, OperandError, "unknown metric"),
         ({}, {"budget": float("nan")}, OperandError, "from 0 to 100"),
         ({"accumulator.overflow": "error"}, {}, SpecError, "saturate or wrap"),
         ({}, {}, DataError, "at least 2 samples"),
@@ -99,6 +117,16 @@ def test_precision_goes_to_the_layer_that_needs_it():
 def test_refusals(counter, overrides, arguments, error, message):
     with pytest.raises(error, match=message):
         size(counting(counter, overrides), Dataset.from_arrays(leading(1)), **arguments)
+
+
+def test_a_saved_program_has_no_weights_to_round_anew(counter):
+    with pytest.raises(ModelError, match="float weights"):
+        size(hwsim.Simulation(counting(counter).program), Dataset.from_arrays(leading(1, 2)), "precision")
+
+
+def test_a_baseline_that_does_not_vary_judges_nothing(counter):
+    with pytest.raises(DataError, match="do not vary"):
+        size(counting(counter), Dataset.from_arrays(leading(3, 3, 3, 3)))
 
 
 def test_a_language_model_without_a_cache_is_refused_too(counter):

@@ -11,6 +11,7 @@ import threading
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import pytest
@@ -164,6 +165,66 @@ def test_results_are_keyed_by_model_data_spec_and_version(tmp_path, monkeypatch)
     assert not reused(methods=["gptq"])
     monkeypatch.setattr("hwsim.explore.sweep.runner.__version__", "99")
     assert not reused()
+    monkeypatch.setattr("hwsim.explore.sweep.runner.code_hash", lambda: "corrected")
+    assert not reused()
+
+
+@pytest.mark.parametrize("mixes_samples", [True, False])
+def test_a_resumed_sweep_equals_a_fresh_one_at_another_batch_size(mixes_samples, tmp_path):
+    model = nn.Sequential(*tiny(), nn.BatchNorm1d(4, track_running_stats=False)) if mixes_samples else tiny()
+    data = DATA if mixes_samples else Dataset.from_arrays(INPUTS)
+
+    def points(widths, **options):
+        result = sweep(model, "int8", {"accumulator.bits": widths}, data, [INPUTS[:8]], **options)
+        return result.reused, [(x["output_sha256"], x["agreement"], x["sqnr_db"], x["r2"]) for x in result.points]
+
+    points([16], store=tmp_path, batch_size=20)
+    assert points([16], store=tmp_path, batch_size=4)[0] == 0
+    assert points([16, 24], store=tmp_path, batch_size=4) == (1, points([16, 24], batch_size=4)[1])
+
+
+def test_a_plug_in_is_keyed_by_its_code_and_what_that_uses(tmp_path, monkeypatch):
+    monkeypatch.setattr("hwsim.spec.devices._registered", {})
+    monkeypatch.setitem(sys.modules, "lab", lab := ModuleType("lab"))
+    source = (
+        "import hwsim, lab\n@hwsim.register_device\nclass Lab(hwsim.Device):\n    name = 'lab'\n"
+        "    def programming_error(self, cells, target, normal):\n        return {} * lab.SIGMA * normal('p')"
+    )
+
+    def point(factor, sigma):
+        lab.SIGMA = sigma
+        exec(source.format(factor), {"__name__": "notebook"})
+        result = sweep(program("pcm"), None, {"cells.model": ["lab"]}, DATA, store=tmp_path)
+        return result.reused, result.points[0]["output_sha256"]
+
+    reused, hashes = zip(point(1, 1.0), point(1, 1.0), point(2, 1.0), point(1, 3.0), strict=True)
+    assert (reused, len(set(hashes))) == ((0, 1, 0, 0), 3)
+
+
+def test_a_plug_in_format_and_a_method_keep_their_keys_as_they_are_used(tmp_path):
+    hwsim.load_plugin(ROOT / "examples/my6.py")
+    vary = {"weights.format": ["my6", "my6_blocks"]}
+    results = [swept(vary, "fake-quant", methods=["bias_correction"], store=tmp_path) for _ in range(2)]
+    assert [(result.reused, result.failed) for result in results] == [(0, []), (2, [])]
+
+
+def test_substituted_outputs_are_part_of_the_key(tmp_path):
+    data, zeros = DATA.take(1), np.zeros((1, 16), np.int64)
+    sims = program(), program().substituting({"0": {0: zeros}}), program().substituting({"0": {0: zeros + 9}})
+    assert [sweep(sim, None, {}, data, store=tmp_path).reused for sim in (*sims, sims[1])] == [0, 0, 0, 1]
+
+
+def test_a_point_does_not_depend_on_the_seed_that_was_compiled_first():
+    random = {"layers.0.array.compute": "digital", "layers.0.requantize.rounding": "stochastic"}
+    overrides = random | {"adc.range": "calibrated", "adc.bits": 4}
+    both, alone = (swept({"seed": seeds}, "sram-imc", overrides=overrides).points[-1] for seeds in ([0, 1], [1]))
+    assert bits(both) == bits(alone)
+
+
+def test_a_sweep_with_a_failed_point_ends_with_status_1_and_keeps_its_results(saved, hwsim_cli):
+    done = hwsim_cli(f"{saved} --set accumulator.overflow=error --vary accumulator.bits=8,32 --csv points.csv --json")
+    assert (done.status, len(json.loads(done.out)["points"])) == (1, 2)
+    assert Path("points.csv").read_text().count("\n") == 3
 
 
 def test_a_killed_sweep_resumes_without_repeating_a_point(tmp_path, calls):
@@ -344,6 +405,13 @@ def test_shards_give_the_hash_and_the_counts_of_the_whole(dask, preset, changes)
     assert bits(found.to_dict()) == bits(evaluate(sim, DATA, tiny(), batch_size=7).to_dict())
 
 
+def test_shards_give_the_sqnr_of_the_whole(dask):
+    data = Dataset.from_arrays(INPUTS)
+    found, whole = evaluate_in_shards(program(), data, dask, 3, tiny(), 7), evaluate(program(), data, tiny(), 7)
+    assert (found.sqnr_db, found.r2) == (whole.sqnr_db, whole.r2)
+    assert found.r2 > 0.9
+
+
 def test_a_plug_in_format_travels_with_the_program(dask):
     hwsim.load_plugin(ROOT / "examples/my6.py")
     vary = {"weights.format": ["my6"]}
@@ -395,8 +463,13 @@ def test_an_edited_multiplier_table_is_another_point(tmp_path):
 def test_overrides_apply_together_with_a_points_values_and_a_varied_size_is_a_cost():
     result = swept({"partial.bits": [24, 30]}, overrides={"partial.overflow": "wrap"})
     assert [(x["spec"]["partial"]["overflow"], x["pareto"]) for x in result.points] == [("wrap", True), ("wrap", False)]
-    with pytest.warns(HwsimWarning, match="leaves alone the layers whose rules set it: 0"):
-        swept({"accumulator.bits": [20]}, overrides={"layers.0.accumulator.bits": 18})
+
+
+def test_a_varied_key_that_rules_override_everywhere_is_refused():
+    vary, first = {"accumulator.bits": [12, 20]}, {"layers.0.accumulator.bits": 18}
+    assert len({point["output_sha256"] for point in swept(vary, overrides=first).points}) == 2
+    with pytest.raises(SpecError, match="rules override it everywhere"):
+        swept(vary, overrides=first | {"layers.2.accumulator.bits": 18})
 
 
 def test_a_design_that_fails_on_one_chip_is_off_the_front():

@@ -10,7 +10,18 @@ import typer
 
 from hwsim.cli import options
 from hwsim.cli.reporting import ReportFile, write_report
-from hwsim.cli.terminal import Json, Plugins, Settings, loaded_plugins, overrides, progress, show, show_json
+from hwsim.cli.terminal import (
+    FOUND_A_DIFFERENCE,
+    Json,
+    Plugins,
+    Settings,
+    loaded_plugins,
+    overrides,
+    progress,
+    show,
+    show_json,
+    show_lines,
+)
 from hwsim.errors import HwsimError, HwsimWarning, OperandError
 
 if TYPE_CHECKING:
@@ -23,6 +34,7 @@ _MINIMIZE_HELP = (
     "A cost for the Pareto front: accumulator_bits, weight_bits, cycles, adc_bits, "
     "conversions, macs, overflows, or a varied key. Repeatable; the first four and varied sizes unless given."
 )
+_METRIC_HELP = "What ranks the points: top1 with labels, and else the SQNR of the outputs against float."
 
 
 def sweep(
@@ -45,6 +57,7 @@ def sweep(
     context: options.Window = None,
     methods: options.Methods = None,
     minimize: Annotated[list[str] | None, typer.Option(metavar="COST", help=_MINIMIZE_HELP)] = None,
+    metric: Annotated[str | None, typer.Option(metavar="top1|agreement|sqnr", help=_METRIC_HELP)] = None,
     with_float: Annotated[bool, typer.Option("--float/--no-float", help="Whether the float model runs too.")] = True,
     threads: options.Threads = None,
     scheduler: Annotated[
@@ -83,19 +96,21 @@ def sweep(
 
             client = stack.enter_context(connected(scheduler)).client
 
-        from hwsim.cli.preparation import Request, use_threads
+        from hwsim.cli.preparation import Request, scored_line, use_threads
         from hwsim.explore.sweep import sweep as run_sweep
 
         use_threads(threads)
         request = Request(
             model, hw, {}, data, calibration, calibration_limit, image_size, limit=limit, preprocess=preprocess
         )
+        subject = _subject(replace(request, methods=tuple(methods or ()), context=context))
         result = run_sweep(
-            **_subject(replace(request, methods=tuple(methods or ()), context=context)),
+            **subject,
             vary=grid,
             overrides=changes,
             store=out,
             minimize=minimize,
+            metric=metric,
             with_float=with_float,
             batch_size=batch_size,
             scheduler=client,
@@ -108,13 +123,18 @@ def sweep(
         raise HwsimError(f"every point failed, the first with: {result.failed[0]['error']}")
     if result.failed:
         warnings.warn(f"{len(result.failed):,} of {len(result.points):,} points failed", HwsimWarning, stacklevel=1)
+    document = result.to_dict() | {"scored": subject["data"].span}
     if as_json:
-        show_json(result.to_dict())
+        show_json(document)
     else:
         show(result.view())
+        if line := scored_line(subject["data"]):
+            show_lines([line])
     if csv is not None:
         result.save_csv(csv)
-    write_report(report, "sweep", result.to_dict())
+    write_report(report, "sweep", document)
+    if result.failed:
+        raise typer.Exit(FOUND_A_DIFFERENCE)
 
 
 def _subject(request: "Request") -> dict[str, Any]:
@@ -130,7 +150,5 @@ def _subject(request: "Request") -> dict[str, Any]:
     for name in request.methods:
         method_of(name)
     source = open_source(request)
-    if source.self_calibration:
-        warnings.warn(source.self_calibration, HwsimWarning, stacklevel=1)
     compiling = {"calibration": source.batches(), "example": source.example, "methods": request.methods}
     return {"model": source.module, "chip": chip, "data": source.data.take(request.limit)} | compiling

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from hwsim import __version__
 from hwsim.arith.threads import set_threads
 from hwsim.errors import HwsimError, SlowPathWarning, first_line, ignoring_warnings, needing_extra, warn
+from hwsim.explore.store import code_hash
 from hwsim.usercode import USER_MODULES
 
 with needing_extra("cluster", "running on a Dask scheduler"):
@@ -53,11 +54,15 @@ def _pickled(thing: Any) -> bytes:
     return bytes(cloudpickle.dumps(thing))
 
 
+def _version() -> str:
+    return f"{__version__} (source {code_hash()})"
+
+
 def _work(version: str, call: bytes) -> Any:
     import torch
 
-    if version != __version__:
-        raise HwsimError(f"a worker has hwsim {__version__}, and this machine {version}; install the same on all")
+    if version != _version():
+        raise HwsimError(f"a worker has hwsim {_version()}, and this machine {version}; install the same on all")
     # Dask runs one task for each of a worker's threads, so a task gets one core.
     set_threads(1)
     torch.set_num_threads(1)
@@ -96,7 +101,7 @@ class Cluster:
         for task in tasks:
             call = _pickled((task.function, task.arguments))
             with self._reaching(), ignoring_warnings(UserWarning):  # Dask frowns on a task of a shard's size.
-                future = self.client.submit(_work, __version__, call, key=f"hwsim-{secrets.token_hex(8)}")
+                future = self.client.submit(_work, _version(), call, key=f"hwsim-{secrets.token_hex(8)}")
             self._running[future] = task.tag, {x for x in task.arguments if isinstance(x, Shared)}
             finished.add(future)
             while finished.has_ready() or len(self._running) >= _TASKS_A_THREAD * max(self._threads(), 1):

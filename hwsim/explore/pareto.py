@@ -10,11 +10,15 @@ import numpy as np
 
 from hwsim.errors import OperandError, suggest
 from hwsim.explore.grid import Grid
+from hwsim.spelling import plain_key
 
 COSTS = ("accumulator_bits", "weight_bits", "cycles", "adc_bits", "conversions", "macs", "overflows")
 DEFAULT_COSTS = COSTS[:4]
 SEEDS = ("seed", "read_seed")
 _SIZES = ("array.rows", "array.cols", "partial.bits", "product.bits", "requantize.multiplier_bits", "nonlinear.entries")
+
+_HEADINGS = {"top1": "top-1", "sqnr_db": "SQNR dB", "r2": "R²"}
+SHARES = ("top1", "agreement", "r2")
 
 Point = dict[str, Any]
 
@@ -38,6 +42,25 @@ def _numeric_keys(grid: Grid) -> list[str]:
     return [key for key, values in grid.values.items() if all(isinstance(x, int | float) for x in values)]
 
 
+def heading(name: str) -> str:
+    return _HEADINGS.get(name, name.replace("_", " "))
+
+
+def scores_beside(accuracy: str) -> list[str]:
+    """The scores that a table shows, with the front's first. Without labels, agreement never stands alone."""
+    has_labels = accuracy in ("top1", "perplexity")
+    return list(dict.fromkeys([accuracy, *(() if has_labels else ("sqnr_db", "r2")), "agreement"]))
+
+
+def design_of(point: Point) -> tuple[Any, ...]:
+    """The point's varied values but for its seeds."""
+    return tuple(value for key, value in point["settings"].items() if not is_seed(key))
+
+
+def is_seed(key: str) -> bool:
+    return plain_key(key.rpartition(".")[2]) in SEEDS
+
+
 def figure(point: Point, name: str) -> Any:
     """An accuracy, a cost or a varied key. None where the point has no such figure."""
     places = (point["settings"], point.get("cost_figures", {}), point.get("simulated", {}), point)
@@ -48,7 +71,7 @@ def on_front(points: Sequence[Point], accuracy: str, costs: Sequence[str]) -> li
     """Points that differ only in their seeds are one design, judged by its means: nobody can order a lucky chip."""
     by_design = defaultdict(list)
     for number, point in enumerate(points):
-        by_design[tuple(value for key, value in point["settings"].items() if key.lower() not in SEEDS)].append(number)
+        by_design[design_of(point)].append(number)
     is_scored = [point["error"] is None and figure(point, accuracy) is not None for point in points]
     designs = {design: numbers for design, numbers in by_design.items() if all(is_scored[n] for n in numbers)}
 

@@ -7,13 +7,12 @@ from typing import Any
 
 import torch
 
-from hwsim.arith.arrays import Array
 from hwsim.errors import OperandError
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.program import Program
 from hwsim.graph.report import Tally
 from hwsim.models.dataset import Dataset, Group
-from hwsim.models.evaluate import Evaluation, FloatResults, Scorer, float_results, groups_for, simulate
+from hwsim.models.evaluate import Evaluation, FloatResults, Outputs, Scorer, float_results, groups_for, simulate
 
 
 @dataclass
@@ -26,8 +25,8 @@ class Shard:
 
 @dataclass
 class ShardResult:
-    batches: list[tuple[Sequence[int], Array, float]]
-    """The numbers, the logits and the seconds of each."""
+    batches: list[tuple[Sequence[int], Outputs, float]]
+    """The numbers, the outputs and the seconds of each."""
     counts: dict[str, Any]
 
 
@@ -71,9 +70,9 @@ def run_shard(sim: Simulation, shard: Shard) -> ShardResult:
 class Total(Tally):
     """Adds up shards, in the order of the data whatever order they come in."""
 
-    def __init__(self, sim: Simulation, data: Dataset) -> None:
+    def __init__(self, sim: Simulation, data: Dataset, exact: FloatResults | None) -> None:
         super().__init__(sim.program)
-        self._scorer, self._expected = Scorer(data), len(data)
+        self._scorer, self._expected = Scorer(sim.program, data, exact), len(data)
         self._waiting: dict[int, ShardResult | BaseException] = {}
         self.has_failure = False
 
@@ -88,14 +87,14 @@ class Total(Tally):
         while (due := self._waiting.pop(self.samples, None)) is not None:
             if isinstance(due, BaseException):
                 raise due
-            for numbers, logits, seconds in due.batches:
-                self._scorer.add(numbers, logits, seconds)
+            for numbers, outputs, seconds in due.batches:
+                self._scorer.add(numbers, outputs, seconds)
                 self.samples += len(numbers)
             for name, more in due.counts.items():
                 self._add_counts(name, more)
 
-    def evaluation(self, exact: FloatResults | None) -> Evaluation:
-        return self._scorer.evaluation(self.report(), exact)
+    def evaluation(self, is_classifier: bool = False) -> Evaluation:
+        return self._scorer.evaluation(self.report(), is_classifier)
 
     def _add_counts(self, name: str, more: Any) -> None:
         counts = self._counts[name]
@@ -120,16 +119,17 @@ def evaluate_in_shards(
     batch_size: int = 16,
     advance: Callable[[int], None] | None = None,
 ) -> Evaluation:
-    """`evaluate` on Dask, but for SQNR. `scheduler` is an address or a client. The float model runs here."""
+    """`evaluate` on Dask, without the layers' SQNR. `scheduler` is an address or a client. Float runs here."""
     from hwsim.explore.cluster import Task, connected
 
     check_shards(shards)
-    total = Total(sim, data)
     with connected(scheduler) as cluster:
+        exact = None if float_model is None else float_results(float_model, sim, data, batch_size)
+        total = Total(sim, data, exact)
         shared = cluster.share(sim)
         tasks = (Task(x.samples_before, run_shard, (shared, x)) for x in cut(sim, data, shards, batch_size))
         for samples_before, outcome in cluster.run(tasks):
             total.add(samples_before, outcome)
             if advance is not None and isinstance(outcome, ShardResult):
                 advance(sum(len(numbers) for numbers, _, _ in outcome.batches))
-    return total.evaluation(None if float_model is None else float_results(float_model, sim, data, batch_size))
+    return total.evaluation()

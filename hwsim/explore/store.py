@@ -2,9 +2,11 @@
 
 import hashlib
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
+import hwsim
 from hwsim.errors import FileError, warn
 from hwsim.files import StrPath, read_text, replacing
 
@@ -15,6 +17,17 @@ MAX_BYTES = 256 << 20
 
 Record = dict[str, Any]
 Section = Literal["point", "float"]
+
+
+@cache
+def code_hash() -> str:
+    """A hash of hwsim's own source, since a correction can change results between two version numbers."""
+    package, digest = Path(hwsim.__file__).parent, hashlib.sha256()
+    # Each folder by itself, since a search does not follow the links to formats/ and models/.
+    files = [*package.glob("*.py"), *(file for folder in package.iterdir() for file in folder.rglob("*.py"))]
+    for file in sorted(files, key=Path.as_posix):
+        digest.update(file.read_text(encoding="utf-8").encode())
+    return digest.hexdigest()[:12]
 
 
 def _sealed(section: Section, key: str, record: object) -> Record:

@@ -51,7 +51,10 @@ def _figures(run: Document) -> dict[str, str]:
         figures |= {f"{side} top-1": share(score.get("top1")), f"{side} perplexity": cell(score.get("perplexity"))}
     return figures | {
         "agreement with float": share(run.get("agreement")),
-        "mean top-1 of the chips": share(chips.get("mean")),
+        "SQNR of the outputs, dB": cell(run.get("sqnr_db"), ".1f"),
+        "R² against float": share(run.get("r2")),
+        "mean top-1 of the chips": share(chips["mean"] if chips.get("top1") else None),
+        "mean SQNR of the chips, dB": cell(chips["mean"] if chips.get("sqnr_db") else None, ".1f"),
         "yield": share(chips.get("yield")),
         "samples": cell(run["samples"]),
         "cycles a sample": short(run["cycles"]),
@@ -95,10 +98,12 @@ def _bars(layers: Sequence[Document], key: str, quantity: str, figure: Figure) -
 
 def _chips(chips: Document, figure: Figure) -> None:
     axes = figure.subplots()
-    axes.ecdf(chips["top1"], complementary=True, color=drawing.BLUE, label=f"{len(chips['top1']):,} chips")
+    scores = chips["top1"] or chips["sqnr_db"]
+    axes.ecdf(scores, complementary=True, color=drawing.BLUE, label=f"{len(scores):,} chips")
     if chips["min_top1"] is not None:
         axes.axvline(chips["min_top1"], color=drawing.RED, linestyle="--", label="required")
-    axes.set(xlabel="top-1", ylabel="chips that reach it")
-    drawing.percentages(axes.xaxis)
+    axes.set(xlabel="top-1" if chips["top1"] else "SQNR of the outputs (dB)", ylabel="chips that reach it")
+    if chips["top1"]:
+        drawing.percentages(axes.xaxis)
     drawing.percentages(axes.yaxis)
     drawing.legend_above(figure)

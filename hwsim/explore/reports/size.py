@@ -5,6 +5,7 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
+from hwsim.explore.pareto import heading
 from hwsim.explore.reports import drawing
 from hwsim.explore.reports.content import Content, Document, Plot, Table, cell
 from hwsim.graph.tables import share
@@ -15,19 +16,20 @@ _HALVES = {"search": "searched", "held_out": "held-out"}
 
 def content_of(found: Document) -> Content:
     layers, quantity = found["layers"], _QUANTITIES[found["what"]]
-    metric = "top-1" if found["metric"] == "top1" else "agreement"
+    metric = heading(found["metric"])
     title = f"{found.get('model', 'A model')} on {found['spec']['name']}, with its {quantity} sized"
     content = Content(title, spec=found["spec"], spec_title="Sized spec")
     content.figures = {"widest layer": f"{max(x['chosen'] for x in layers)} bits"}
     content.figures |= {f"{name} {metric}": share(found[key]["sized"]) for key, name in _HALVES.items()}
     content.figures |= {"budget, in points": cell(found["budget"]), "held-out samples within it": cell(found["holds"])}
+    content.figures["bits added by the check"] = cell(found.get("margin") or None)
     caption = "No input needs more than the proven width, and the observed one is what samples needed."
     caption = caption if any(x["proven"] for x in layers) else "The widths in the spec, and those that the search kept."
     content.plots.append(Plot("widths", "Widths by layer", caption, partial(_widths, layers, quantity)))
     scores = [
         {"samples": name, "count": cell(found[key]["samples"])}
         | {f"{side} {metric}": share(found[key][side]) for side in ("baseline", "sized")}
-        | {"lost": cell(found[key]["lost"])}
+        | {"lost": cell(found[key]["lost"]), "SQNR dB": cell(found[key].get("sqnr_db"), ".1f")}
         for key, name in _HALVES.items()
     ]
     rows = [

@@ -11,13 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from hwsim.explore import pareto
-from hwsim.explore.pareto import SEEDS, Point
+from hwsim.explore.pareto import SHARES, Point, heading, is_seed
 from hwsim.explore.reports import drawing
 from hwsim.explore.reports.content import Content, Document, Plot, Table, cell, words
 from hwsim.graph.tables import share
 from hwsim.spec.keys import as_typed
 
-_MOST_NAMED, _MOST_TICKS = 12, 16
+_MOST_NAMED, _MOST_AT_A_DOT, _MOST_TICKS = 12, 3, 16
 
 
 class _Accuracy(NamedTuple):
@@ -26,14 +26,10 @@ class _Accuracy(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.key.replace("top1", "top-1")
-
-    @property
-    def is_share(self) -> bool:
-        return self.key != "perplexity"
+        return heading(self.key)
 
     def loss(self, score: float) -> float:
-        return -score if self.is_share else score
+        return score if self.key == "perplexity" else -score
 
 
 def content_of(sweep: Document) -> Content:
@@ -51,11 +47,13 @@ def content_of(sweep: Document) -> Content:
         "on the Pareto front": cell(sum(point["pareto"] for point in points)),
         "failed": cell(len(points) - len(done) or None),
     }
-    seeds = {varied for varied in sweep["varied"] if varied in SEEDS}
+    seeds = {varied for varied in sweep["varied"] if is_seed(varied)}
     for number, varied in enumerate(sweep["varied"] if scored else (), 1):
         caption = "A dot for each point." + " Lines join the means of the seeds." * bool(seeds and varied not in seeds)
         draw = partial(_against, scored, varied, accuracy)
-        content.plots.append(Plot(f"key-{number}", f"{accuracy.name.capitalize()} against {varied}", caption, draw))
+        content.plots.append(
+            Plot(f"key-{number}", f"{accuracy.name[0].upper()}{accuracy.name[1:]} against {varied}", caption, draw)
+        )
     for cost in costs:
         costed = [point for point in scored if pareto.figure(point, cost) is not None]
         if len({pareto.figure(point, cost) for point in costed}) > 1:
@@ -70,10 +68,10 @@ def content_of(sweep: Document) -> Content:
 
 def _tables(sweep: Document, done: Sequence[Point]) -> list[Table]:
     varied, (accuracy, *costs) = sweep["varied"], sweep["objectives"]
-    names = [x for x in dict.fromkeys([accuracy, "agreement", *costs, "overflows"]) if x not in varied]
+    names = [x for x in dict.fromkeys([*pareto.scores_beside(accuracy), *costs, "overflows"]) if x not in varied]
     rows = [
         _settings(point)
-        | {words(name).replace("top1", "top-1"): _shown(name, pareto.figure(point, name)) for name in names}
+        | {heading(name): _shown(name, pareto.figure(point, name)) for name in names}
         | {"Pareto": "yes" if point["pareto"] else ""}
         for point in done
     ]
@@ -83,11 +81,11 @@ def _tables(sweep: Document, done: Sequence[Point]) -> list[Table]:
 
 
 def _shown(name: str, value: Any) -> str:
-    return share(value) if name in ("top1", "agreement") else cell(value, ",.3f")
+    return share(value) if name in SHARES else cell(value, ",.3f")
 
 
-def _settings(point: Point, without: Sequence[str] = ()) -> dict[str, str]:
-    return {key: as_typed(value) for key, value in point["settings"].items() if key not in without}
+def _settings(point: Point) -> dict[str, str]:
+    return {key: as_typed(value) for key, value in point["settings"].items()}
 
 
 def _positions(axes: Axes, values: Sequence[Any]) -> list[float]:
@@ -112,7 +110,9 @@ def _against(points: Sequence[Point], key: str, accuracy: _Accuracy, figure: Fig
     axes = figure.subplots()
     series: dict[str, dict[float, list[float]]] = defaultdict(lambda: defaultdict(list))
     for point, x in zip(points, _positions(axes, [point["settings"][key] for point in points]), strict=True):
-        name = ", ".join(map("=".join, _settings(point, without=(key, *SEEDS)).items()))
+        name = ", ".join(
+            f"{other}={text}" for other, text in _settings(point).items() if other != key and not is_seed(other)
+        )
         series[name][x].append(pareto.figure(point, accuracy.key))
     colours, is_named = drawing.COLOURS, len(series) <= _MOST_NAMED
     for number, (name, scores) in enumerate(series.items()):
@@ -121,7 +121,7 @@ def _against(points: Sequence[Point], key: str, accuracy: _Accuracy, figure: Fig
         shown = drawing.label(name) if is_named and name else None
         dots = [(x, y) for x in places for y in scores[x]]
         axes.plot(*zip(*dots, strict=True), "x" if is_second_round else "o", color=colour, label=shown)
-        if key not in SEEDS:
+        if not is_seed(key):
             means = [statistics.fmean(scores[x]) for x in places]
             axes.plot(places, means, ":" if is_second_round else "-", color=colour)
     axes.set_xlabel(drawing.label(key))
@@ -132,23 +132,28 @@ def _against(points: Sequence[Point], key: str, accuracy: _Accuracy, figure: Fig
 def _front(points: Sequence[Point], cost: str, accuracy: _Accuracy, figure: Figure) -> None:
     axes, designs = figure.subplots(), defaultdict(list)
     for point in points:
-        designs[", ".join(_settings(point, without=SEEDS).values())].append(point)
+        designs[", ".join(map(as_typed, pareto.design_of(point)))].append(point)
     places = {
         name: [statistics.fmean(pareto.figure(point, key) for point in seeds) for key in (cost, accuracy.key)]
         for name, seeds in designs.items()
     }
-    for is_on_front, colour, shown in ((False, "#a9b4ba", "beaten"), (True, drawing.GREEN, "on the front")):
-        if dots := [places[name] for name, seeds in designs.items() if seeds[0]["pareto"] == is_on_front]:
-            axes.plot(*zip(*dots, strict=True), "o", color=colour, markersize=5, label=shown)
-    steps: list[str] = []
-    for name in sorted(places, key=lambda name: (places[name][0], accuracy.loss(places[name][1]))):
-        if not steps or accuracy.loss(places[name][1]) < accuracy.loss(places[steps[-1]][1]):
-            steps.append(name)
-    corners = [*(places[name] for name in steps), [max(x for x, _ in places.values()), places[steps[-1]][1]]]
-    axes.step(*zip(*corners, strict=True), where="post", color=drawing.GREEN, linewidth=1)
-    for name in steps if len(steps) <= _MOST_NAMED else ():
-        x, y = places[name]
-        axes.annotate(drawing.label(name), (x, y), (5, -11), textcoords="offset points", fontsize=8)
+    front = [name for name, seeds in designs.items() if seeds[0]["pareto"]]
+    beaten = [name for name in designs if name not in front]
+    for names, colour, shown in ((beaten, "#a9b4ba", "beaten"), (front, drawing.GREEN, "on the front")):
+        if names:
+            axes.plot(*zip(*map(places.__getitem__, names), strict=True), "o", color=colour, markersize=5, label=shown)
+    corners: list[list[float]] = []
+    for x, y in sorted(map(places.__getitem__, front), key=lambda place: (place[0], accuracy.loss(place[1]))):
+        if not corners or accuracy.loss(y) < accuracy.loss(corners[-1][1]):
+            corners.append([x, y])
+    if corners:
+        end = [max(x for x, _ in places.values()), corners[-1][1]]
+        axes.step(*zip(*corners, end, strict=True), where="post", color=drawing.GREEN, linewidth=1)
+    for x, y in corners if len(corners) <= _MOST_NAMED else ():
+        names = [drawing.label(name) for name in front if places[name] == [x, y]]
+        if len(names) > _MOST_AT_A_DOT:
+            names[_MOST_AT_A_DOT - 1 :] = [f"and {len(names) - _MOST_AT_A_DOT + 1} more"]
+        axes.annotate("\n".join(names), (x, y), (5, -4), textcoords="offset points", fontsize=8, va="top")
     axes.set_xlabel(drawing.label(words(cost)))
     axes.xaxis.set_major_formatter(EngFormatter() if axes.get_xlim()[1] > 1e4 else "{x:g}")
     if all(x.is_integer() for x, _ in places.values()):
@@ -161,8 +166,8 @@ def _accuracy_axis(axes: Axes, accuracy: _Accuracy) -> None:
     if accuracy.in_float is not None:
         axes.axhline(accuracy.in_float, color=drawing.GREY, linestyle="--", linewidth=1, label="float")
     axes.set_ylabel(accuracy.name)
-    if accuracy.is_share:
+    if accuracy.key in SHARES:
         drawing.percentages(axes.yaxis)
-    elif axes.dataLim.ymax > 20 * axes.dataLim.ymin:
+    elif accuracy.key == "perplexity" and axes.dataLim.ymax > 20 * axes.dataLim.ymin:
         axes.set_yscale("log")
         drawing.plain_numbers(axes.yaxis)

@@ -1,5 +1,5 @@
 """The narrowest width for each layer that keeps a model's accuracy."""
 
-from hwsim.explore.sizing.search import LayerSize, Sizing, check_budget, size
+from hwsim.explore.sizing.search import LayerSize, OverBudgetError, Sizing, check_budget, size
 
-__all__ = ["LayerSize", "Sizing", "check_budget", "size"]
+__all__ = ["LayerSize", "OverBudgetError", "Sizing", "check_budget", "size"]

@@ -1,6 +1,7 @@
 """The samples that a search may look at, and those held out to check it."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from hwsim.errors import DataError, ModelError
 from hwsim.frontend.calls import as_keywords
 from hwsim.frontend.simulation import Simulation
 from hwsim.models.dataset import Dataset, Inputs, Labels
-from hwsim.models.evaluate import classes_of, logits_of
+from hwsim.models.evaluate import Outputs, classes_of, outputs_of, threshold_of
+from hwsim.models.fidelity import Fidelity
 
 
 class Batch(NamedTuple):
@@ -23,13 +25,15 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """Top-1; without labels, the share of samples that keep the baseline's class."""
+    """Top-1, or how closely the baseline is followed: the agreement with its classes, or R² against its outputs."""
 
     samples: int
     baseline: float
     sized: float
-    lost: int
-    """Samples that the baseline gets right and the sized hardware does not."""
+    lost: int | None
+    """Samples that the baseline gets right and the sized hardware does not. R² has no such count."""
+    sqnr_db: float | None
+    """Of the sized hardware's outputs against the baseline's."""
 
     @property
     def points_lost(self) -> float:
@@ -57,35 +61,59 @@ def some(inputs: Inputs, chosen: Array | slice) -> Inputs:
 class Judge:
     """Scores simulations against a baseline on one half, and counts the samples that it runs."""
 
-    def __init__(self, batches: Sequence[Batch]) -> None:
+    def __init__(self, batches: Sequence[Batch], metric: str) -> None:
         self.batches, self.samples, self.simulated = batches, sum(batch.size for batch in batches), 0
-        self._truth: list[Array] = []
-        self._was_right: list[Array] = []
+        self._metric = metric
+        self._baseline: list[Outputs] = []
+        self.classes: list[Array] = []
+        """The baseline's, by batch. R² needs none."""
 
     def set_baseline(self, sim: Simulation) -> None:
-        chosen = list(self._classes(sim))
-        self._truth = [
-            x if batch.labels is None else batch.labels for x, batch in zip(chosen, self.batches, strict=True)
-        ]
-        self._was_right = [x == truth for x, truth in zip(chosen, self._truth, strict=True)]
+        self._baseline = list(self._outputs(sim))
+        pairs = zip(self.batches, self._baseline, strict=True)
+        self.classes = [] if self._metric == "r2" else [_classes(sim, *pair) for pair in pairs]
+        if self._metric == "r2" and (own := self._scores_of_values(self._baseline).sized) != 1:
+            fault = "hold a NaN" if own == 0 else "do not vary"
+            raise DataError(f"the baseline's outputs {fault} over half of the samples, so they cannot judge a width")
 
-    def score(self, sim: Simulation, most_lost: int | None = None) -> Scores | None:
-        """None as soon as more samples than that are lost."""
-        right = lost = 0
-        for chosen, truth, was_right in zip(self._classes(sim), self._truth, self._was_right, strict=True):
-            right += int(np.sum(chosen == truth))
-            lost += int(np.sum(was_right & (chosen != truth)))
-            if most_lost is not None and lost > most_lost:
+    def score(self, sim: Simulation) -> Scores:
+        if self._metric == "r2":
+            return self._scores_of_values(self._outputs(sim))
+        *_, scores = self._running_scores(sim)
+        return scores
+
+    def passing_score(self, sim: Simulation, budget: float) -> Scores | None:
+        """None once the losses are over the budget. A lucky gain does not pay for a loss."""
+        for scores in [self.score(sim)] if self._metric == "r2" else self._running_scores(sim):
+            if (scores.points_lost if scores.lost is None else round(100 * scores.lost / self.samples, 9)) > budget:
                 return None
-        baseline = sum(int(x.sum()) for x in self._was_right)
-        return Scores(self.samples, baseline / self.samples, right / self.samples, lost)
+        return scores
 
-    def _classes(self, sim: Simulation) -> Iterator[Array]:
+    def _scores_of_values(self, outputs: Iterable[Outputs]) -> Scores:
+        fidelity = Fidelity()
+        for found, expected in zip(outputs, self._baseline, strict=True):
+            fidelity.add(found.tensors, expected.tensors)
+        return Scores(self.samples, 1.0, math.nan if fidelity.r2 is None else fidelity.r2, None, fidelity.sqnr_db)
+
+    def _running_scores(self, sim: Simulation) -> Iterator[Scores]:
+        """The scores after each batch, as shares of the whole half."""
+        fidelity, before, right, lost = Fidelity(), 0, 0, 0
+        sides = zip(self.batches, self._outputs(sim), self._baseline, self.classes, strict=True)
+        for batch, found, expected, classes in sides:
+            fidelity.add(found.tensors, expected.tensors)
+            truth = classes if batch.labels is None else batch.labels
+            was_right, is_right = ((x == truth) & (x >= 0) for x in (classes, _classes(sim, batch, found)))
+            before, right = before + int(was_right.sum()), right + int(is_right.sum())
+            lost += int(np.sum(was_right & ~is_right))
+            yield Scores(self.samples, before / self.samples, right / self.samples, lost, fidelity.sqnr_db)
+
+    def _outputs(self, sim: Simulation) -> Iterator[Outputs]:
         for batch in self.batches:
-            logits = logits_of(sim(**as_keywords(sim.program, batch.inputs), first_sample=batch.first_sample))
             self.simulated += batch.size
-            if (chosen := classes_of(logits, batch.size, batch.labels)) is None:
-                raise ModelError(
-                    f"sizing compares top-1, but the model's output of shape {logits.shape} has no classes"
-                )
-            yield chosen
+            yield outputs_of(sim(**as_keywords(sim.program, batch.inputs), first_sample=batch.first_sample), batch.size)
+
+
+def _classes(sim: Simulation, batch: Batch, outputs: Outputs) -> Array:
+    if (chosen := classes_of(outputs.logits, batch.size, batch.labels, threshold_of(sim.program))) is None:
+        raise ModelError(f"the model's output of shape {outputs.logits.shape} has no classes; size it by the metric r2")
+    return chosen

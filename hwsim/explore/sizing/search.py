@@ -1,12 +1,22 @@
 """The search: each layer is probed alone, and then the least harmful cuts are taken as far as the budget allows."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from hwsim.engine.analog.conversions import summed_squares
-from hwsim.errors import HwsimWarning, ModelError, OperandError, SpecError, ignoring_warnings, warn
+from hwsim.errors import (
+    DataError,
+    HwsimError,
+    HwsimWarning,
+    ModelError,
+    OperandError,
+    SpecError,
+    ignoring_warnings,
+    warn,
+)
 from hwsim.explore.replay import PROBE_SAMPLES, program_inputs, real_values, rerun
 from hwsim.explore.sizing.samples import Batch, Judge, Scores, halves, some
 from hwsim.explore.sizing.targets import Accumulators, Target, target_named
@@ -15,12 +25,19 @@ from hwsim.frontend.simulation import Simulation
 from hwsim.graph.cache import is_language_model
 from hwsim.graph.executor import Event, Executor
 from hwsim.models.dataset import Dataset
+from hwsim.models.evaluate import with_metric
 from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
 # A width that leaves more than this share of a layer's output power as error is not tried.
 _MOST_NOISE = 0.5
 _WIDEST_ACCUMULATOR = 64
+# The check tries the search's widths with so many more bits in each layer, in this order.
+_MARGINS = (2, 1, 0)
+
+
+class OverBudgetError(HwsimError):
+    """No widths stay within the budget on the held-out samples."""
 
 
 @dataclass(frozen=True)
@@ -39,26 +56,36 @@ class Sizing:
     what: str
     budget: float
     metric: str
-    """`top1`, or `agreement` with the baseline where the data has no labels."""
+    """`top1`, or else the `agreement` with the baseline or the `r2` against it."""
     search: Scores
     held_out: Scores
     runs: float
     """Samples simulated, as a multiple of the data's. Probes of single layers count as their share of the MACs."""
     layers: list[LayerSize]
     simulation: Simulation = field(repr=False)
+    margin: int | None = 0
+    """Bits that the check added to the search's widths. None if only the safe widths held: proven, or else given."""
 
     @property
     def spec(self) -> Spec:
         return self.simulation.program.spec
 
     @property
+    def verdict(self) -> str:
+        within = f"The held-out samples are within the {self.budget:g}-point budget"
+        if self.margin is None:
+            return f"{within} only at the widths that lose nothing. More samples may allow narrower ones."
+        more = f", with up to {self.margin} more bit{'s' * (self.margin > 1)} a layer than the search found"
+        return f"{within}{more * (self.margin > 0)}."
+
+    @property
     def holds(self) -> bool:
-        """Whether the held-out samples also stay within the budget."""
+        """Whether the held-out samples stay within the budget. `size` returns no other result."""
         return self.held_out.points_lost <= self.budget
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **{key: getattr(self, key) for key in ("what", "budget", "metric", "holds", "runs")},
+            **{key: getattr(self, key) for key in ("what", "budget", "metric", "holds", "margin", "runs")},
             "search": asdict(self.search),
             "held_out": asdict(self.held_out),
             "layers": [asdict(layer) for layer in self.layers],
@@ -75,9 +102,15 @@ class _Cut(NamedTuple):
     bits: int
 
 
+class _Trial(NamedTuple):
+    widths: dict[str, int]
+    sim: Simulation
+    scores: Scores
+
+
 def check_budget(budget: float) -> None:
     if not 0 <= budget <= 100:
-        raise OperandError(f"the budget is in points of top-1, from 0 to 100, not {budget:g}")
+        raise OperandError(f"the budget is in percentage points, from 0 to 100, not {budget:g}")
 
 
 def size(
@@ -86,46 +119,58 @@ def size(
     what: str = "accumulator",
     budget: float = 1.0,
     *,
+    metric: str | None = None,
     capture: Capture | None = None,
     batch_size: int = 16,
     progress: Progress = silently,
 ) -> Sizing:
-    """Search on the even samples and check on the odd ones. `precision` needs the capture that `sim` was made from."""
+    """Search on the even samples and check on the odd ones. `metric` is top1 with labels and r2 without, or agreement.
+
+    `capture` is the one that `sim` was compiled from, unless given.
+    """
     check_budget(budget)
     if is_language_model(sim.program):
-        raise ModelError("sizing compares top-1, which a language model does not have")
-    target = target_named(what)(sim, capture)
-    searched, held_out = map(Judge, halves(data, batch_size, sim.uses_sample_numbers))
-    baseline = _baseline(target, searched)
+        raise ModelError("sizing does not measure perplexity, so it cannot judge a language model")
+    data, metric = with_metric(data, metric, "r2")
+    target = target_named(what)(sim, capture or sim.capture)
+    searched, held_out = (Judge(half, metric) for half in halves(data, batch_size, sim.uses_sample_numbers))
+    baseline, given = _baseline(target, searched, held_out)
+    if searched.classes and len(np.unique(np.concatenate([*searched.classes, *held_out.classes]))) == 1:
+        raise DataError(
+            "the baseline gives every sample the same class, so a constant output would pass; "
+            "use samples of several classes, or the metric r2"
+        )
     with progress("Probing layers", len(target.nodes)) as advance:
         probes = _Probes(target, baseline, searched.batches[0])
         cuts: list[_Cut] = []
         for name in target.nodes:
             cuts += probes.cuts(name)
             advance(1)
-    widths, sized, scores = _bisected(target, probes.starts, sorted(cuts), searched, budget, progress)
-    with progress("Checking on held-out samples", 2) as advance:
-        held_out.set_baseline(baseline)
-        advance(1)
-        checked = held_out.score(sized)
-        advance(1)
-    assert checked is not None
-    sized.reset()
-    layers = [LayerSize(name, target.given(name), *probes.bounds[name], widths[name]) for name in target.nodes]
+    found = _bisected(target, probes.starts, sorted(cuts), searched, budget, progress)
+    proven = {name: bits for name, (bits, _) in probes.bounds.items() if bits and isinstance(target, Accumulators)}
+    margin, found, checked = _checked(target, found, given | proven, searched, held_out, budget, progress)
+    found.sim.reset()
+    layers = [LayerSize(name, target.given(name), *probes.bounds[name], found.widths[name]) for name in target.nodes]
     runs = (searched.simulated + held_out.simulated + probes.simulated) / len(data)
-    return Sizing(target.name, budget, "top1" if data.labelled else "agreement", scores, checked, runs, layers, sized)
+    return Sizing(target.name, budget, metric, found.scores, checked, runs, layers, found.sim, margin)
 
 
-def _baseline(target: Target, judge: Judge) -> Simulation:
-    """The hardware as given, after a run on the judge's samples. The caller's report is left alone."""
-    sim = target.sim.using(target.sim.chip.kernels)
-    judge.set_baseline(sim)
-    overflowing = [x.name for x in sim.report().layers if x.overflows_by_stage.get("accumulator")]
+def _baseline(target: Target, searched: Judge, held_out: Judge) -> tuple[Simulation, dict[str, int]]:
+    """The hardware as given and its widths. Its report is of the searched samples, and the caller's is left alone."""
+
+    def judged(sim: Simulation) -> list[Simulation]:
+        copies = [sim.using(sim.chip.kernels) for _ in range(2)]
+        searched.set_baseline(copies[0])
+        held_out.set_baseline(copies[1])
+        return copies
+
+    runs = judged(target.sim)
+    overflowing = [x.name for run in runs for x in run.report().layers if x.overflows_by_stage.get("accumulator")]
     if isinstance(target, Accumulators) and overflowing:
         warn(f"the accumulator of {overflowing[0]} already overflows, so the baseline has {_WIDEST_ACCUMULATOR} bits")
-        sim = target.simulation(dict.fromkeys(target.nodes, _WIDEST_ACCUMULATOR))
-        judge.set_baseline(sim)
-    return sim
+        widths = dict.fromkeys(target.nodes, _WIDEST_ACCUMULATOR)
+        return judged(target.simulation(widths))[0], widths
+    return runs[0], {name: target.given(name) for name in target.nodes}
 
 
 class _Probes:
@@ -133,12 +178,17 @@ class _Probes:
 
     def __init__(self, target: Target, baseline: Simulation, batch: Batch) -> None:
         self.target, report = target, baseline.report()
-        self._events: dict[str, list[Event]] = {name: [] for name in target.nodes}
+        self._events: dict[str, list[Event]] = {layer.name: [] for layer in report.layers}
         self._shares = {layer.name: layer.macs / report.macs for layer in report.layers}
         inputs = program_inputs(baseline.program, some(batch.inputs, slice(PROBE_SAMPLES)))
         Executor(baseline.program, baseline.chip.backend).run(inputs, batch.first_sample, self._keep)
         self.simulated: float = min(batch.size, PROBE_SAMPLES)
-        self.bounds = {x.name: target.bounds(x, self._events[x.name]) for x in report.layers if x.name in target.nodes}
+        reports = {layer.name: layer for layer in report.layers}
+        self._events = {name: [x for use in uses for x in self._events[use]] for name, uses in target.uses.items()}
+        self.bounds = {
+            name: target.bounds_of_uses([reports[use] for use in uses], self._events[name])
+            for name, uses in target.uses.items()
+        }
         self.starts = {name: target.start(name, observed) for name, (_, observed) in self.bounds.items()}
 
     def _keep(self, event: Event) -> None:
@@ -157,35 +207,73 @@ class _Probes:
                 except SpecError:  # The rest of the datapath rules this width out.
                     return
                 noise += summed_squares(real_values(rerun(event, spec, event.args[0], b, layer)[1]) - expected)
-                self.simulated += event.samples * self._shares[name]
+                self.simulated += event.samples * self._shares[event.node.name]
             if not noise <= _MOST_NOISE * signal:
                 return
             worst = max(worst, noise and noise / signal)
             yield _Cut(worst / target.stake(name), depth, name, bits)
 
 
+def _quietly(target: Target, widths: dict[str, int]) -> Simulation:
+    with ignoring_warnings(HwsimWarning):  # Most trials are of hardware that nobody will build.
+        return target.simulation(widths)
+
+
 def _bisected(
     target: Target, starts: dict[str, int], cuts: Sequence[_Cut], judge: Judge, budget: float, progress: Progress
-) -> tuple[dict[str, int], Simulation, Scores]:
+) -> _Trial:
     """Takes as many of the cuts, least harmful first, as the budget allows."""
-
-    def trial(count: int, most_lost: int | None) -> tuple[dict[str, int], Simulation, Scores] | None:
-        widths = starts | {cut.name: cut.bits for cut in cuts[:count]}
-        with ignoring_warnings(HwsimWarning):  # Most trials are of hardware that nobody will build.
-            sim = target.simulation(widths)
-        scores = judge.score(sim, most_lost)
-        return None if scores is None else (widths, sim, scores)
-
-    allowed, best = math.floor(round(budget * judge.samples / 100, 9)), None
-    passed, failed = 0, len(cuts) + 1
+    best, passed, failed = None, 0, len(cuts) + 1
     with progress("Searching", len(cuts).bit_length()) as advance:
         while failed - passed > 1:
             middle = (passed + failed) // 2
-            if found := trial(middle, allowed):
-                passed, best = middle, found
+            widths = starts | {cut.name: cut.bits for cut in cuts[:middle]}
+            if scores := judge.passing_score(sim := _quietly(target, widths), budget):
+                passed, best = middle, _Trial(widths, sim, scores)
             else:
                 failed = middle
             advance(1)
-    best = best or trial(0, None)
-    assert best is not None
-    return best
+    return best or _Trial(starts, sim := _quietly(target, starts), judge.score(sim))
+
+
+def _checked(
+    target: Target,
+    found: _Trial,
+    safe: dict[str, int],
+    searched: Judge,
+    held_out: Judge,
+    budget: float,
+    progress: Progress,
+) -> tuple[int | None, _Trial, Scores]:
+    """The narrowest margin that holds, with its trial on the searched samples and its held-out scores.
+
+    The candidates are fixed before the check, which goes from the widest down and stops at the first failure. In such a
+    fixed-sequence test, widths that are too narrow pass no more often than if they alone were checked.
+    """
+    held: list[tuple[int | None, dict[str, int], Simulation, Scores]] = []
+
+    def holds(margin: int | None, widths: dict[str, int]) -> bool:
+        if held and held[-1][1] == widths:
+            sim, scores = held[-1][2:]
+        else:
+            scores = held_out.score(sim := found.sim if widths == found.widths else _quietly(target, widths))
+        if is_within := scores.points_lost <= budget:
+            held.append((margin, widths, sim, scores))
+        return is_within
+
+    def passing() -> tuple[int | None, _Trial, Scores] | None:
+        while held:
+            margin, widths, sim, checked = held.pop()
+            scores = found.scores if widths == found.widths else searched.score(sim)
+            if scores.points_lost <= budget:
+                return margin, _Trial(widths, sim, scores), checked
+        return None
+
+    with progress("Checking on held-out samples", len(_MARGINS)) as advance:
+        for margin in _MARGINS:
+            if not holds(margin, {name: min(x + margin, max(safe[name], x)) for name, x in found.widths.items()}):
+                break
+            advance(1)
+    if result := passing() or (holds(None, safe) and passing()):
+        return result
+    raise OverBudgetError(f"even the widest {target.name} widths lose more than the budget of {budget:g} points")

@@ -1,11 +1,13 @@
 """Measuring one point of a sweep, against float results that all points share."""
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
+from hwsim.arith.arrays import Array
 from hwsim.errors import HwsimError
 from hwsim.explore.costs import costs
 from hwsim.explore.store import Record
@@ -31,7 +33,7 @@ def held(data: Dataset) -> Dataset:
         return data
     batches = [inputs for inputs, _ in data.batches(16)]
     arrays = [x for x in batches if isinstance(x, np.ndarray) and x.shape[1:] == tuple(data.sample_shape)]
-    return Dataset.from_arrays(np.concatenate(arrays), data.labels) if len(arrays) == len(batches) else data
+    return replace(data, read=Dataset.from_arrays(np.concatenate(arrays)).read) if len(arrays) == len(batches) else data
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,22 @@ class Measurement:
     batch_size: int
     is_language: bool
     float_record: Record | None = None
+    metric: str = "top1"
+    float_outputs: Mapping[int, Sequence[Array]] | None = None
+    """They are too large for the store, so a resumed sweep computes them again."""
 
     @property
     def accuracy(self) -> str:
-        return "perplexity" if self.is_language else "top1" if self.data.labelled else "agreement"
+        """The key of the figure that ranks the points."""
+        return "perplexity" if self.is_language else "sqnr_db" if self.metric == "sqnr" else self.metric
+
+    @property
+    def is_classifier(self) -> bool:
+        return self.metric != "sqnr"
+
+    @property
+    def needs_float_outputs(self) -> bool:
+        return self.float_record is not None and not self.is_language and not self.data.labelled
 
     @property
     def float_score(self) -> Record | None:
@@ -53,8 +67,17 @@ class Measurement:
 
     @property
     def exact(self) -> FloatResults | None:
-        record = self.float_record
-        return None if record is None else FloatResults(Score(**record["score"]), record["classes"])
+        if (record := self.float_record) is None:
+            return None
+        is_constant = record.get("is_constant", False)
+        return FloatResults(Score(**record["score"]), record["classes"], is_constant, self.float_outputs)
+
+    def key(self, has_independent_samples: bool) -> list[object]:
+        """What a point's result depends on here, beside the data. The float model's last bits depend on the batch."""
+        record = self.float_record or {}
+        batch_counts = not self.is_language and (self.needs_float_outputs or not has_independent_samples)
+        in_float = bool(record), record.get("classes"), record.get("is_constant")
+        return [self.metric, in_float, self.batch_size if batch_counts else None]
 
     def with_float(self, model: torch.nn.Module, sim: Simulation, progress: Progress) -> "Measurement":
         module = scorable(model)
@@ -62,13 +85,14 @@ class Measurement:
             if self.is_language:
                 return replace(self, float_record={"score": vars(float_score(module, self.data, advance))})
             results = float_results(module, sim, self.data, self.batch_size, advance)
-        return replace(self, float_record={"score": vars(results.score), "classes": results.classes})
+        record = {"score": vars(results.score), "classes": results.classes, "is_constant": results.is_constant}
+        return replace(self, float_record=record, float_outputs=results.outputs)
 
     def of(self, sim: Simulation) -> Record:
         if self.is_language:
             scores = perplexity(sim, self.data).to_dict() | {"cache_bits": sim.program.metadata.get("cache_bits")}
             return _record(sim, scores | {"float": self.float_score})
-        return record_of(sim, evaluate(sim, self.data, self.exact, self.batch_size))
+        return record_of(sim, evaluate(sim, self.data, self.exact, self.batch_size, is_classifier=self.is_classifier))
 
 
 def record_of(sim: Simulation, evaluation: Evaluation) -> Record:

@@ -6,25 +6,33 @@ from typing import Any
 
 import torch
 
+from hwsim.arith.modes import Rounding
 from hwsim.compress import compile
 from hwsim.compress.registry import method_of
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import OperandError, SpecError
+from hwsim.explore.pareto import SEEDS
 from hwsim.explore.sweep.fingerprint import fingerprint
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import simulation
 from hwsim.frontend.simulation import Simulation
+from hwsim.graph.program import Program
 from hwsim.progress import Progress
 from hwsim.spec import Spec, analog
 
 # Keys, or their beginnings, that compiling does not read. `Simulation.on` allows more, but then differs from a new
 # compilation: an analog layer's probes, for one, pass through the accumulators of the digital layers before it.
-_CHIP_KEYS = ("seed", "read_seed", "name", "description", "evidence")
+_LABEL_KEYS = ("name", "description", "evidence")
 _ANALOG_KEYS = tuple(f"{section}." for section in analog.SECTIONS)
 _DIGITAL_KEYS = (
     *(f"{stage}.{key}" for stage in ("accumulator", "partial") for key in ("bits", "overflow")),
     *(f"array.{key}" for key in ("rows", "cols", "dataflow")),
 )
+
+
+def _has_independent_samples(program: Program) -> bool:
+    """Whether its outputs and their hash are the same at any batch size."""
+    return any(x.is_batched for x in program.inputs) and not any(program.output_axes)
 
 
 class SavedProgram:
@@ -33,7 +41,8 @@ class SavedProgram:
     def __init__(self, sim: Simulation, methods: Sequence[str]) -> None:
         if methods:
             raise OperandError("a compiled program keeps its codes; methods need the float model")
-        self._sim, self.metadata, self.fingerprint = sim, sim.program.metadata, fingerprint(sim.program)
+        self._sim, self.metadata, self.fingerprint = sim, sim.program.metadata, fingerprint(sim)
+        self.has_independent_samples = _has_independent_samples(sim.program)
 
     def family(self, spec: Spec) -> str:
         return ""
@@ -58,26 +67,34 @@ class Programs:
                 raise OperandError(
                     "a sweep takes methods by name, such as 'gptq:damp=0.05', since they key its results"
                 )
-            method_of(name)
+        steps = [method_of(name) for name in methods]
         self._model, self._example, self._methods, self._progress = model, example, list(methods), progress
         self._calibration = None if calibration is None else list(calibration)
         self._capture = Capture(model, self._calibration, example)
         self._latest: tuple[str, Simulation] | None = None
         self.metadata = self._capture.interface.metadata
+        self.has_independent_samples = _has_independent_samples(self._capture.interface)
+        # The float model runs in its own types, and methods find pruning masks by their names.
+        state = model.state_dict() if isinstance(model, torch.nn.Module) else {}
         # The exported graph, since the same weights may serve another forward().
         self.fingerprint = fingerprint(
             self._capture.network,
+            self._capture.interface,
+            self._capture.samples,
+            {name: getattr(tensor, "dtype", None) for name, tensor in state.items()},
             self._capture.has_data,
             self._capture.keep_batches(),
-            self._methods,
+            steps,
         )
 
     def family(self, spec: Spec) -> str:
         """The same for specs that can share a program."""
         is_analog = spec.is_analog or any("array.compute" in dict(rule.settings) for rule in spec.layers)
-        # A method may read any key of the datapath.
-        unread = _CHIP_KEYS + (() if self._methods else _ANALOG_KEYS if is_analog else _DIGITAL_KEYS)
         sections = [("", spec.flat().items()), *spec.layers]
+        is_random = any(value == Rounding.STOCHASTIC for _, keys in sections for _, value in keys)
+        # A method may read any key of the datapath, and probes pass through the digital layers' random rounding.
+        unread = _LABEL_KEYS + (() if self._methods else _ANALOG_KEYS if is_analog else _DIGITAL_KEYS)
+        unread += () if is_analog and is_random else SEEDS
         return fingerprint([(name, [x for x in keys if not x[0].startswith(unread)]) for name, keys in sections])
 
     def on(self, chip: Accelerator) -> Simulation:

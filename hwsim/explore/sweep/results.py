@@ -7,7 +7,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from hwsim.explore.pareto import COSTS, Point, figure
+from hwsim.explore.pareto import COSTS, SHARES, Point, figure, heading, scores_beside
 from hwsim.files import StrPath, replacing
 from hwsim.graph.tables import as_html, as_text, plain_table, share, short
 from hwsim.spec.keys import as_typed
@@ -35,11 +35,11 @@ class Sweep:
         return [point for point in self.points if point["error"] is not None]
 
     def to_dict(self) -> dict[str, Any]:
-        heading = {"model": self.model, "varied": self.varied, "objectives": self.objectives}
-        return heading | {"float": self.float_model, "reused": self.reused, "points": self.points}
+        head = {"model": self.model, "varied": self.varied, "objectives": self.objectives}
+        return head | {"float": self.float_model, "reused": self.reused, "points": self.points}
 
     def save_csv(self, path: StrPath) -> None:
-        figures = [self.objectives[0], "agreement", *COSTS, "seconds", "output_sha256", "pareto", "error"]
+        figures = [*scores_beside(self.objectives[0]), *COSTS, "seconds", "output_sha256", "pareto", "error"]
         names = list(dict.fromkeys([*self.varied, *figures]))
         rows = [["model", *names], *([self.model, *(figure(point, x) for x in names)] for point in self.points)]
         with replacing(path) as scratch, open(scratch, "w", newline="", encoding="utf-8", errors="replace") as file:
@@ -48,8 +48,8 @@ class Sweep:
     def view(self) -> RenderableType:
         headings, *rows = self._cells()
         table = plain_table(left=len(self.varied))
-        for position, heading in enumerate(headings):
-            table.add_column(Text(heading), justify="left" if position < len(self.varied) else "right", overflow="fold")
+        for position, title in enumerate(headings):
+            table.add_column(Text(title), justify="left" if position < len(self.varied) else "right", overflow="fold")
         for row in rows:
             table.add_row(*map(Text, row))
         return Group(Text(_printable(self.model) + "\n", "bold"), table, Text("\n" + "\n".join(self._notes())))
@@ -61,10 +61,10 @@ class Sweep:
         return as_html(self.view())
 
     def _cells(self) -> list[list[str]]:
-        wanted = dict.fromkeys([self.objectives[0], "agreement", *self.objectives[1:], "overflows"])
+        wanted = dict.fromkeys([*scores_beside(self.objectives[0]), *self.objectives[1:], "overflows"])
         columns = {name: [figure(point, name) for point in self.points] for name in (*self.varied, *wanted)}
         names = [name for name in wanted if self._tells_more(name, columns)]
-        rows = [[*self.varied, *(name.replace("_", " ").replace("top1", "top-1") for name in names), "Pareto"]]
+        rows = [[*self.varied, *map(heading, names), "Pareto"]]
         for point in self.points:
             mark = "failed" if point["error"] is not None else "*" * point["pareto"]
             figures = (_shown(name, figure(point, name)) for name in names)
@@ -83,7 +83,7 @@ class Sweep:
         if not self.front:
             notes = [f"No point has a figure for {accuracy}, so there is no Pareto front."]
         if (exact := (self.float_model or {}).get(accuracy)) is not None:
-            notes.insert(0, f"Float {accuracy.replace('top1', 'top-1')}: {_shown(accuracy, exact)}")
+            notes.insert(0, f"Float {heading(accuracy)}: {_shown(accuracy, exact)}")
         if len(self.points) == 1 and not self.failed:
             notes.append(f"Output SHA-256: {self.points[0]['output_sha256']}")
         if self.reused:
@@ -95,7 +95,7 @@ class Sweep:
 
 
 def _shown(name: str, value: Any) -> str:
-    if name in ("top1", "agreement"):
+    if name in SHARES:
         return share(value)
     return f"{value:,.3f}" if isinstance(value, float) else short(value)
 

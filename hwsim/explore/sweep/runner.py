@@ -4,7 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from itertools import chain
+from functools import cache
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,11 @@ import torch
 
 from hwsim import __version__
 from hwsim.engine.accelerator import Accelerator, accelerator
-from hwsim.errors import DataError, HwsimError, OperandError, warn
+from hwsim.errors import DataError, HwsimError, OperandError
 from hwsim.explore.grid import Grid
 from hwsim.explore.pareto import check_costs, default_costs, on_front
 from hwsim.explore.shards import check_shards
-from hwsim.explore.store import Record, Store
+from hwsim.explore.store import Record, Store, code_hash
 from hwsim.explore.sweep.fingerprint import fingerprint
 from hwsim.explore.sweep.points import MOST_BYTES_HELD, Measurement, failure, held, is_small
 from hwsim.explore.sweep.programs import Programs, SavedProgram
@@ -24,7 +25,9 @@ from hwsim.explore.sweep.results import Sweep
 from hwsim.explore.sweep.workers import run_here, run_on
 from hwsim.files import StrPath
 from hwsim.frontend.simulation import Simulation
+from hwsim.graph.idle_keys import check_sweep
 from hwsim.models.dataset import Dataset
+from hwsim.models.evaluate import with_metric
 from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
@@ -41,6 +44,7 @@ def sweep(
     methods: Sequence[str] = (),
     store: StrPath | None = None,
     minimize: Sequence[str] | None = None,
+    metric: str | None = None,
     with_float: bool = True,
     batch_size: int = 16,
     scheduler: Any = None,
@@ -52,8 +56,9 @@ def sweep(
     """Evaluate a float model, or a compiled one, on `chip` with every combination of the values in `vary`.
 
     `chip` None is `int8`, or a compiled model's own. `overrides` apply together with each point's values.
-    `minimize` names the costs of the Pareto front. `scheduler` is a Dask address or client, on which each point is
-    cut into `shards`. The contents of the files in `depends_on`, such as plug-ins, are part of each result's key.
+    The Pareto front weighs `metric` (top1, agreement or sqnr) against the costs in `minimize`. `scheduler` is a Dask
+    address or client, on which each point is cut into `shards`. The contents of the files in `depends_on`, such as
+    those that a plug-in reads as it runs, are part of each result's key.
     """
     grid = vary if isinstance(vary, Grid) else Grid(vary)
     check_costs(minimize or (), grid)
@@ -62,8 +67,10 @@ def sweep(
         raise OperandError("shards run on a Dask scheduler, and none is named")
     if not isinstance(data, Dataset):
         raise DataError(f"a sweep takes a Dataset, as from Dataset.from_arrays, not a {type(data).__name__}")
+    data, judged_by = with_metric(data, metric, "sqnr")
     base = (model.chip if isinstance(model, Simulation) else accelerator("int8")) if chip is None else accelerator(chip)
-    specs = _specs(base.spec, dict(overrides or {}), grid)
+    changes = [dict(overrides or {}) | settings for settings in grid.points()]
+    specs = _specs(base.spec, changes)
     results = _Results(None if store is None else Store(store))
     with ExitStack() as stack:
         cluster = None
@@ -80,24 +87,41 @@ def sweep(
             programs, with_float = SavedProgram(model, methods), False
         else:
             programs = Programs(model, calibration, example, methods, progress)
-        measurement = Measurement(held(data), batch_size, is_language="eos" in programs.metadata)
+        measurement = Measurement(held(data), batch_size, "eos" in programs.metadata, metric=judged_by)
         if shards > 1 and measurement.is_language:
             raise OperandError("a language model's perplexity cannot be cut into shards; its points run whole")
+        if metric is not None and measurement.is_language:
+            raise OperandError("a language model is judged by its perplexity, and takes no other metric")
+        if metric is not None and judged_by != "top1" and not with_float:
+            raise OperandError(f"the metric {judged_by} needs the float model, which this sweep does not run")
+
+        # It compiles, so a sweep whose points are all stored goes without it.
+        check_keys = cache(lambda: _check_keys(programs, base, zip(changes, specs, strict=True)))
 
         files = [Path(path).expanduser().read_bytes() for path in depends_on]
-        shared = fingerprint(__version__, programs.fingerprint, measurement.data.batches(1), with_float, files)
+        versions = __version__, code_hash(), str(torch.__version__)
+        shared = fingerprint(versions, programs.fingerprint, measurement.data.batches(1), files)
+        if with_float:
+            float_key = fingerprint(shared, None if measurement.is_language else batch_size)
+            measurement = replace(measurement, float_record=results.store and results.store.get("float", float_key))
+        if with_float and measurement.float_record is None:
+            check_keys()
+            valid = {str(number): spec for number, spec in enumerate(specs) if isinstance(spec, Spec)}
+            for _, sim in islice(_compiled(programs, valid, base.kernels, lambda *_: None), 1):
+                measurement = measurement.with_float(model, sim, progress)
+            if results.store is not None and measurement.float_record is not None:
+                results.store.put("float", float_key, measurement.float_record)
+
+        shared = fingerprint(shared, measurement.key(programs.has_independent_samples))
         keys = [fingerprint(shared, x if isinstance(x, Spec) else str(x)) for x in specs]
         missing = results.missing(dict(zip(keys, specs, strict=True)))
         reused = sum(results.is_done(key) for key in keys)
-        if with_float and results.store is not None:
-            measurement = replace(measurement, float_record=results.store.get("float", shared))
-
+        if missing:
+            check_keys()
         jobs = _compiled(programs, missing, base.kernels, results.add)
         if (first := next(jobs, None)) is not None:
-            if with_float and measurement.float_record is None:
+            if measurement.needs_float_outputs and measurement.float_outputs is None:
                 measurement = measurement.with_float(model, first[1], progress)
-                if results.store is not None and measurement.float_record is not None:
-                    results.store.put("float", shared, measurement.float_record)
             jobs = chain([first], jobs)
             with progress("Sweeping points", len(missing)) as advance:
                 for key, record in (
@@ -145,22 +169,24 @@ class _Results:
         return missing
 
 
-def _specs(base: Spec, overrides: dict[str, Any], grid: Grid) -> list[Spec | HwsimError]:
+def _specs(base: Spec, changes: Sequence[Mapping[str, Any]]) -> list[Spec | HwsimError]:
     """Each point's spec, or why it has none."""
     specs: list[Spec | HwsimError] = []
-    for settings in grid.points():
+    for settings in changes:
         try:
-            specs.append(base.updated(overrides | settings) if overrides or settings else base)
+            specs.append(base.updated(settings) if settings else base)
         except HwsimError as error:
             specs.append(error)
     if isinstance(first := specs[0], HwsimError) and not any(isinstance(spec, Spec) for spec in specs):
         raise first
-    rules = next(spec for spec in specs if isinstance(spec, Spec)).layers
-    for key in grid.keys:
-        if patterns := [rule.pattern for rule in rules if key.lower().replace("-", "_") in dict(rule.settings)]:
-            message = f"varying {key} leaves alone the layers whose rules set it: {', '.join(patterns[:8])}"
-            warn(message + ", ..." * (len(patterns) > 8))
     return specs
+
+
+def _check_keys(
+    programs: Programs | SavedProgram, base: Accelerator, points: Iterable[tuple[Mapping[str, Any], Spec | HwsimError]]
+) -> None:
+    valid = [(changes, spec) for changes, spec in points if isinstance(spec, Spec)]
+    check_sweep(base.spec, valid, lambda spec: programs.on(Accelerator(spec, base.kernels)).program)
 
 
 def _compiled(

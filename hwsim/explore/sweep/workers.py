@@ -42,7 +42,7 @@ def run_on(cluster: "Cluster", jobs: Jobs, measurement: Measurement, shards: int
             if whole is not None:
                 yield Task((key, 0), _whole_point, (program, sim.program.spec, whole))
                 continue
-            total = Total(sim, measurement.data)
+            total = Total(sim, measurement.data, measurement.exact)
             totals[key] = sim, total
             for shard in cut(sim, measurement.data, shards, measurement.batch_size):
                 if key not in totals or total.has_failure:
@@ -61,7 +61,7 @@ def _added(sim: Simulation, total: Total, samples_before: int, outcome: Any, mea
     """The point's record, once it has all of its shards or one has failed."""
     try:
         total.add(samples_before, outcome)
-        return record_of(sim, total.evaluation(measurement.exact)) if total.is_whole else None
+        return record_of(sim, total.evaluation(measurement.is_classifier)) if total.is_whole else None
     except Exception as error:
         return failure(error)
 
