@@ -35,7 +35,8 @@ def check_sweep(
     for changes, spec in points:
         idle = None
         for choice in choices_in(base, spec, changes):
-            if (at_any_value := choice._replace(value=None)) in passed:
+            at_any_value = choice._replace(value=None)
+            if passed & {at_any_value, at_any_value._replace(must_act=True)}:
                 continue
             if not (reason := idle_in_spec(spec, choice)):
                 try:
