@@ -19,13 +19,23 @@ from hwsim.verify.words import Packing, Word
 
 INT8, INT16, INT18, FIXED = Word(8), Word(16), Word(18), Word(8, True, 4)
 FP16, FP32, E2M1 = (Word.of(get_format(name)) for name in ("fp16", "fp32", "e2m1"))
+SIGNALTAP = """Groups:
+pe:u|y[7..0] = pe:u|y[7], pe:u|y[6], pe:u|y[5], pe:u|y[4], pe:u|y[3], pe:u|y[2], pe:u|y[1], pe:u|y[0],
+
+Data:
+time unit: ns, pe:u|valid, pe:u|y[7..0],
+0, X, XXh,
+1, 1, 0Ah,
+2, 1, FFh,
+3, 1, 10h,
+"""
 
 
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     folder = tmp_path_factory.mktemp("dumps")
 
-    def read(name, content, word, packing=None, count=None, rounds=False, **flags):
+    def read(name, content, word, /, packing=None, count=None, rounds=False, **flags):
         (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
         return read_measurement(folder / name, word, Reading(**flags), packing=packing, count=count, rounds=rounds)
 
@@ -62,6 +72,19 @@ def listed(measurement):
         ("a.txt", "000 001", INT8, {}, [0, 1]),
         ("a.txt", "010 11", INT8, {"radix": "BIN"}, [2, 3]),
         ("a.memb", "0x01 0x10", Word(4), {}, [None, None]),
+        ("a.hex", "0b10 0b1 12", INT16, {}, [2832, 177, 18]),
+        ("a.hex", "0b1 0b0", INT16, {}, [177, 176]),
+        ("a.hex", "0x1 12 345", INT16, {}, [None, 18, 0x345]),
+        ("a.hex", "0x1 0 0x345", INT16, {}, [1, 0, 0x345]),
+        ("a.txt", "0b1 ff", INT16, {}, [177, 255]),
+        ("a.txt", "0x12 0x34", INT16, {"bits": 8}, [0x12, 0x34]),
+        # SignalTap's suffix.
+        ("a.txt", "0Ah FFh 10h XXh 1Xh", INT8, {}, [10, -1, 16, None, None]),
+        ("a.txt", "0B1h 1E5H 0X1h", Word(12), {}, [0xB1, 0x1E5, None]),
+        ("a.txt", "3FFFBh 00005h", INT18, {}, [-5, 5]),
+        ("a.txt", "01FFh", INT8, {"lanes": 2}, [-1, 1]),
+        ("a.csv", SIGNALTAP, INT8, {"name": "pe:u|y[7..0]"}, [None, 10, -1, 16]),
+        ("a.csv", "y\n10h\n20h\n", INT8, {}, [16, 32]),
         ("a.hex", "1e5 0ff", Word(12), {}, [0x1E5, 255]),
         ("a.bin", "/* µ */ 00000011\n", INT8, {}, [3]),
         ("a.hex", "@2 01 /* 02\n 03 */ 04 # 05\n@0 06 @3 07", INT8, {}, [6, None, 1, 7]),
@@ -132,6 +155,9 @@ def test_dumps(read, name, content, word, options, expected):
     [
         ("a.txt", "1\n10\n25\n", INT8, {}, "line 2: '10' could be hex or decimal; give --radix"),
         ("a.txt", "0b10\n", INT16, {}, "line 1: .* --radix"),
+        ("a.hex", "0x12\n0x34\n", INT16, {}, "line 1: .* second digit is unknown; .* --bits 8"),
+        ("a.csv", "t,y\n12h,1\n24h,2\n", None, {"name": "t"}, "line 2: '12h' could be hex or hours"),
+        ("a.txt", "0Ah\n-1h\n", INT8, {}, "line 2: '-1h' is not a number"),
         ("a.hex", "01\nff\n", INT16, {}, "line 2: .* --bits 8"),
         ("a.hex", "01\nff\n", None, {}, "line 2: .* --signed or --unsigned"),
         ("a.dec", "1\n200\n", INT8, {}, "line 2: .* --unsigned .* --signed"),

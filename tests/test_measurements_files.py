@@ -25,6 +25,10 @@ $enddefinitions $end
 """
 MIF = "WIDTH=8; DEPTH=6; % two\nlines % ADDRESS_RADIX=HEX; DATA_RADIX={}; -- c\nCONTENT\nBEGIN\n{}\n"
 COE = "; c = 1;\nMEMORY_INITIALIZATION_RADIX = {}; c\nmemory_initialization_vector=\n{}\n"
+MEM = "// memory data file\n// instance=/tb/m\n// format={} addressradix={} dataradix={} version=1.0\n{}\n"
+PAUSED = """$var reg 8 ! q $end $var reg 1 " clk $end $enddefinitions $end #0 $dumpvars b1 ! 1" $end #5 0" #10 1" b10 !
+#15 0" #16 $dumpoff bx ! x" $end #50 $dumpon b11 ! 1" $end #55 0" #60 1"
+"""
 
 
 def read(path, content, word, packing=None, count=None, **flags):
@@ -68,6 +72,19 @@ def read(path, content, word, packing=None, count=None, **flags):
             [-1, 1, -3, 8],
         ),
         ("a.h", "int a[] = {1};\nint b[] = {10, -2};", INT8, {"name": "b"}, [10, -2]),
+        ("a.h", "int x[2][3] = {{1,2},{3,4,5}};", INT8, {}, [1, 2, 0, 3, 4, 5]),
+        ("a.h", "int x[ROWS][COLS] = {{1,2},{3,4}};", INT8, {}, [1, 2, 3, 4]),
+        ("a.h", "int32_t x[] = {0xBF800000, 0x80000000};", FP32, {}, [0xBF800000, 0x80000000]),
+        ("a.h", "float x[3] = {0.5f, -2e0F};", FP16, {}, [0x3800, 0xC000, 0]),
+        ("a.mem", MEM.format("mti", "h", "h", " 0: 0b10 0x12\n 2: ffff 0010"), INT16, {}, [0xB10, None, -1, 16]),
+        ("a.mem", MEM.format("mti", "d", "d", " 9: -5 10\n11: x 11"), INT8, {"skip": 9}, [-5, 10, None, 11]),
+        ("a.mem", MEM.format("mti", "d", "u", "3: 251 10\n1: 1 0"), INT8, {}, [0, 1, 10, -5]),
+        ("a.mem", MEM.format("mti", "h", "o", "2: 377 010 001"), INT8, {}, [1, 8, -1]),
+        ("a.mti", MEM.format("mti", "h", "s", "0: UUUU 0HL1 1-10 1111"), Word(4), {}, [None, 5, None, -1]),
+        ("a.mem", MEM.format("mti", "h", "h", "0: 01 02\n*\n6: 03"), INT8, {}, [1, 2, 1, 2, 1, 2, 3]),
+        ("a.mem", MEM.format("hex", "h", "h", "@3 10 11\n@1 12 13"), INT8, {}, [19, 18, 17, 16]),
+        ("a.hex", MEM.format("bin", "h", "b", "0010\n0011"), INT16, {}, [2, 3]),
+        ("a.vcd", PAUSED, INT8, {"name": "q", "clock": "clk"}, [1, 3]),
         ("a.vcd", WAVES, INT8, {"name": "tb.q"}, [None, -2, -1, 0]),
         ("a.vcd", WAVES, INT8, {"name": "q[7:0]", "clock": "clk"}, [None, -2, -1, 0, 0]),
         ("a.vcd", WAVES, INT8, {"name": "tb.q", "clock": "clk", "valid": "valid"}, [-2, -1, 0]),
@@ -118,6 +135,16 @@ def test_files(tmp_path, name, content, word, options, expected):
         ("a.mif", MIF.format("HEX", "0: 1;"), INT8, {}, "line 5: .* without END"),
         ("a.h", "/* a\nb */ int a[] = {\n0x1, N};", INT8, {}, "line 3: 'N' is not a number"),
         ("a.h", "int a[] = {1}; int b[] = {2};", INT8, {}, "--name, and choose from a, b"),
+        ("a.h", "int a[2] = {1, 2,\n3};", INT8, {}, "line 2: there are more numbers"),
+        ("a.h", "int a[][2] = {{1, 2, 3}};", INT8, {}, "more numbers"),
+        ("a.h", "int a[2][N] = {{1}, {2, 3}};", INT8, {}, "rows differ"),
+        ("a.h", "int a[] = {1 2};", INT8, {}, "'1 2' is not a number"),
+        ("a.h", "int a[] = {1, , 2};", INT8, {}, "a word is missing"),
+        ("a.h", "int a[] = {1, [0] = 2};", INT8, {}, "second time"),
+        ("a.h", "int a[100000000] = {1};", INT8, {}, "limit"),
+        ("a.mem", MEM.format("mti", "d", "h", "0: 01\nf: 02"), INT8, {}, "line 5: expected one address"),
+        ("a.mem", MEM.format("mti", "h", "h", "0: 01\n*"), INT8, {}, "line 5: .* -compress"),
+        ("a.mem", MEM.format("mti", "h", "a", "0: A"), INT8, {}, "-dataradix hex"),
         ("a.vcd", WAVES, INT8, {}, "--name, and choose from tb.q"),
         ("a.vcd", WAVES, INT8, {"name": "q"}, r"several .* tb.q\[7:0\], tb.u.q\[3:0\]"),
         ("a.vcd", WAVES, INT8, {"name": "vlaid"}, "did you mean 'valid'"),

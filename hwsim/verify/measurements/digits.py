@@ -9,9 +9,10 @@ from hwsim.verify.words import MAX_WORD_BITS
 # A word's kind. Without the rest of the file, 0b10 may be four hex digits, and 0x10 may have an unknown one.
 PLAIN, BLANK, LIKE_HEX, LIKE_BINARY, BASED_BINARY, BASED_OCTAL, BASED_DECIMAL, BASED_HEX = range(8)
 KINDS = 8
-# Its traits. GROUPED is a point or comma that could also mark thousands; BARE_EXPONENT is 1e5, which could be hex.
+# Its traits. GROUPED is a point or comma that could also mark thousands; BARE_EXPONENT is 1e5, which could be hex;
+# SUFFIXED is 0Ah, as SignalTap writes hex.
 BIT, DIGIT, LETTER, UNKNOWN, MALFORMED, NEGATIVE, PADDED, SIGNED = (1 << n for n in range(8))
-POINT, COMMA, REAL, BARE_EXPONENT, GROUPED, UNGROUPED, WHOLE = (1 << n for n in range(8, 15))
+POINT, COMMA, REAL, BARE_EXPONENT, GROUPED, UNGROUPED, WHOLE, SUFFIXED = (1 << n for n in range(8, 16))
 MAX_INT64_DIGITS = 18
 
 _FULL = 10 ** (MAX_INT64_DIGITS - 1)
@@ -33,6 +34,13 @@ def describe(
     """
     for i in range(len(starts)):
         at, end, kind, marks, extent = starts[i], ends[i], PLAIN, 0, 0
+        if end - at > 1 and text[end - 1] | 32 == _H:
+            for k in range(at, end - 1):
+                marks |= int(_TRAITS[text[k]])
+            if not marks & MALFORMED:
+                firsts[i], kinds[i], traits[i], digits[i], extents[i] = at, BASED_HEX, marks | SUFFIXED, end - at - 1, 0
+                continue
+            marks = 0
         if end - at > 1 and (text[at] == _MINUS or text[at] == _PLUS):
             marks = NEGATIVE if text[at] == _MINUS else 0
             at += 1

@@ -26,8 +26,7 @@ class Notation:
 
 def notation_of(source: Source, survey: Survey, given: int | None, widths: tuple[int, ...]) -> Notation:
     """`widths` are the bits that a word is expected to have; the first is that of one number."""
-    ordered = source.radix or given
-    stated = ordered or _SUFFIX_RADIXES.get(suffix_of(source.path))
+    stated = source.radix or given or _SUFFIX_RADIXES.get(suffix_of(source.path))
     plain = bare = survey.tallies[digits.PLAIN]
     prefixed = []
     for kind, trait in ((digits.LIKE_BINARY, digits.LETTER), (digits.LIKE_HEX, digits.UNKNOWN)):
@@ -35,27 +34,34 @@ def notation_of(source: Source, survey: Survey, given: int | None, widths: tuple
             continue
         if kind == digits.LIKE_HEX:
             is_digits = _is_among(unprefixed, bare) and bool(bare.width or plain.traits & digits.PADDED)
+            # No program writes a prefix on only some words, but for printf's bare 0.
+            is_digits |= stated == 16 and bare.longest > 1 and unprefixed.longest <= max(_hex_widths(widths), default=0)
             is_digits |= stated == 2 and not unprefixed.traits & (digits.DIGIT | digits.LETTER)
         else:
             could_be_words = not plain and unprefixed.width in _hex_widths(widths)
             if could_be_words and not stated:
                 _ask(source, kind, "hex or binary")
-            is_digits = stated != 2 and (ordered == 16 or could_be_words or _is_among(unprefixed, plain))
+            is_hex = stated == 16 or bool(plain.traits & digits.LETTER)
+            is_digits = stated != 2 and (is_hex or could_be_words or _is_among(unprefixed, plain))
         if is_digits and stated != 10:
             bare |= unprefixed
         else:
             prefixed.append(kind)
     # A simulator writes 0x12 for a word of 16 bits whose second digit is unknown.
     like_hex = survey.tallies[digits.LIKE_HEX].lengthened(2, 0)
-    is_doubtful = (
-        not bare and digits.LIKE_HEX in prefixed and like_hex.width in _hex_widths(widths) and not source.radix
-    )
-    notes = ("0x is read as a prefix, and not as a zero and an unknown digit",) if is_doubtful else ()
+    if not bare and digits.LIKE_HEX in prefixed and like_hex.width in _hex_widths(widths) and not source.radix:
+        remedy = f"if 0x is a prefix, give --bits {4 * (like_hex.longest - 2)}"
+        _refuse_first(source, digits.LIKE_HEX, f"is as wide as a word whose second digit is unknown; {remedy}")
+    based = survey.tallies[digits.BASED_HEX].traits
+    if based & digits.SUFFIXED and not based & digits.LETTER and source.cells and not widths and stated != 16:
+        _refuse_first(
+            source, digits.BASED_HEX, "could be hex or hours; give --radix hex, or put the unit in the heading"
+        )
     if stated:
-        return Notation(stated, bare, tuple(prefixed), notes)
+        return Notation(stated, bare, tuple(prefixed))
     if not bare:
         blank = survey.tallies[digits.BLANK]
-        return Notation(2 if blank.width in widths else 10 if source.cells else 16, bare, tuple(prefixed), notes)
+        return Notation(2 if blank.width in widths else 10 if source.cells else 16, bare, tuple(prefixed))
     radix = _by_digits(source, bare, widths)
     is_evident = bare.traits & (digits.LETTER | digits.REAL | digits.NEGATIVE) or (source.cells and radix == 10)
     notes = () if is_evident or bare.longest == 1 else (f"read as {NAMES[radix]}",)
@@ -93,6 +99,11 @@ def _by_digits(source: Source, bare: Tally, widths: tuple[int, ...]) -> int:
 
 def _hex_widths(widths: tuple[int, ...]) -> list[int]:
     return [-(-bits // 4) for bits in widths]
+
+
+def _refuse_first(source: Source, kind: int, problem: str) -> None:
+    for batch in source.batches():
+        batch.check(Spelling(batch).kinds == kind, problem)
 
 
 def _ask(source: Source, kind: int, choices: str) -> None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError
 from hwsim.files import StrPath
-from hwsim.verify.measurements import array_files, lanes, memory_files, raw_files, text, waveforms
+from hwsim.verify.measurements import array_files, c_arrays, lanes, memory_files, raw_files, text, waveforms
 from hwsim.verify.measurements.contents import Numbers, Patterns, shown
 from hwsim.verify.measurements.layout import column_of, find_layout, listed
 from hwsim.verify.measurements.meaning import Meaning, as_patterns, narrowest
@@ -17,7 +17,7 @@ from hwsim.verify.measurements.reading import NO_FLAGS, RADIXES, Reading
 from hwsim.verify.measurements.tokens import Source
 from hwsim.verify.words import Packing, Word
 
-_DUMP_SUFFIXES = (".hex", ".memh", ".memb", ".mem", ".dec", ".txt", ".dat", ".bin", ".raw")
+_DUMP_SUFFIXES = (".hex", ".memh", ".memb", ".mem", ".mti", ".dec", ".txt", ".dat", ".bin", ".raw")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 SUFFIXES = (*_DUMP_SUFFIXES, *_TABLE_SUFFIXES, *array_files.ARRAY_SUFFIXES, ".coe", ".mif", ".h", ".vcd")
 
@@ -112,9 +112,12 @@ def _source(path: str, suffix: str, reading: Reading, count: int | None) -> Sour
     if suffix == ".mif":
         return memory_files.mif_source(path)
     if suffix == ".h":
-        return memory_files.c_source(path, reading.name)
+        return c_arrays.c_source(path, reading.name)
+    head = "\n".join(text.head(path, 20))
+    if saved_memory := memory_files.modelsim_source(path, head):
+        return saved_memory
     if suffix not in _TABLE_SUFFIXES and reading.name is None:
-        start = re.sub(r"(?s)(//|#)[^\n]*|/\*.*?(\*/|\Z)", "", "\n".join(text.head(path, 20)))
+        start = re.sub(r"(?s)(//|#)[^\n]*|/\*.*?(\*/|\Z)", "", head)
         if re.match(r"\s*:[\dA-F]{10,}\s", start + "\n", re.I):
             raise DataError(f"{path} is Intel HEX, which is not read; convert it with objcopy -I ihex -O verilog")
         if not re.search(r'[;",]', start):

@@ -135,8 +135,8 @@ def _samples(tokens: Iterator[Token], code: str, clock: str | None, valid: str |
     before: dict[str | None, _Value] = {}
     for time, now in _steps(tokens, {code, clock, valid}):
         if clock:
-            # A clock that starts at 1 has not risen.
-            is_due, seen = before.get(clock) == 0 and now.get(clock) == 1, before
+            # The values with which a recording starts or resumes are no edges.
+            is_due, seen = bool(before and now) and _is_posedge(before.get(clock), now.get(clock)), before
         else:
             is_due, seen = code in now and any(now.get(key) != before.get(key) for key in (code, valid)), now
         if is_due and (valid is None or seen.get(valid) == 1):
@@ -145,15 +145,26 @@ def _samples(tokens: Iterator[Token], code: str, clock: str | None, valid: str |
         before = dict(now)
 
 
+def _is_posedge(before: _Value | None, after: _Value | None) -> bool:
+    """As in Verilog: from 0 to anything else, or from x or z to 1."""
+    return before != after and (before == 0 or after == 1)
+
+
 def _steps(tokens: Iterator[Token], codes: set[str | None]) -> Iterator[tuple[int, dict[Any, _Value]]]:
-    time, now, has_changed = 0, dict[Any, _Value](), False
+    """The signals' values after each time step that changes one. After $dumpoff they have none, rather than x."""
+    time, now, has_changed, is_on = 0, dict[Any, _Value](), False, True
     for kind, data in tokens:
         if kind == "CHANGE_TIME":
             if has_changed and data != time:
                 yield time, now
                 has_changed = False
             time = data
-        elif kind in CHANGES and data.id_code in codes:
+        elif kind == "DUMPOFF":
+            yield from [(time, now)] * has_changed + [(time, {})]
+            now, has_changed, is_on = {}, False, False
+        elif kind == "DUMPON":
+            is_on = True
+        elif is_on and kind in CHANGES and data.id_code in codes:
             value, has_changed = data.value, True
             if isinstance(value, str):
                 value = value.translate(_WEAK_LEVELS)
