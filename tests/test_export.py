@@ -342,3 +342,11 @@ def test_directed_vectors_depend_on_the_seed_alone(tmp_path):
     for name, seed in (("a", 0), ("b", 0), ("c", 1)):
         write_export(tmp_path / name, directed(hwsim.accelerator("int8", SMALL), seed), Layout(file_types="raw"))
     assert tree(tmp_path / "a") == tree(tmp_path / "b") != tree(tmp_path / "c")
+
+
+def test_padding_that_the_inputs_have_no_code_for_is_refused(tmp_path):
+    model, x = nn.Sequential(nn.Conv2d(2, 2, 1), nn.Conv2d(2, 2, 3, padding=1)), torch.randn(2, 2, 3, 3)
+    trace = hwsim.compile(model, hwsim.accelerator("int8", {"inputs.format": "binary"}), calibration=[x]).trace(x)
+    assert len(write_export(tmp_path, [Workload.from_trace(trace["0"])]).cases) == 1
+    with pytest.raises(OperandError, match="pads its inputs with zeros"):
+        Workload.from_trace(trace["1"])

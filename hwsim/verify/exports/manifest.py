@@ -127,6 +127,7 @@ class CaseEntry(_Entry):
     multiplier_table: FileEntry | None
     spec: dict[str, Any]
     sparsity: SparsityEntry | None = None
+    weights_of: str = ""
 
     @model_validator(mode="after")
     def _check_parts(self) -> Self:

@@ -107,6 +107,7 @@ class Case(Folder[CaseEntry]):
                 images,
                 entry.samples,
                 entry.purpose,
+                entry.weights_of,
             )
 
     def packed_weights(self) -> PackedWeights | None:

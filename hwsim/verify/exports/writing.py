@@ -121,6 +121,7 @@ def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, man
             "tensors": tensors,
             "multiplier_table": table,
             "spec": spec.model_copy(update={"layers": ()}).to_dict(without_code=True),
+            "weights_of": workload.weights_of,
             "sparsity": _sparsity(workload, packed),
         }
     )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwsim.engine.steps import Number, Step, Walk, walks
-from hwsim.engine.tiling import Placement, Sizes
+from hwsim.engine.tiling import Placement, Sizes, Tiling
 from hwsim.errors import OperandError, warn
 from hwsim.files import StrPath
 from hwsim.formats import QTensor
@@ -73,7 +73,7 @@ def check_output(workload: Workload, g: int, m: int, n: int) -> None:
 
 def trace_output(workload: Workload, g: int, m: int, n: int) -> Activity:
     check_output(workload, g, m, n)
-    tiling, [walk] = workload.tiling, _walks(workload, [(g, m, n)], workload.sizes.k)
+    [walk] = _walks(workload, [(g, m, n)], workload.sizes.k)
     one = workload.dots(*(np.array([i]) for i in (g, m, n))).solved()
     around: dict[str, Number] = {"start": walk.start, "accumulator": walk.end}
     for name, signal in one.tensors.items():
@@ -82,9 +82,9 @@ def trace_output(workload: Workload, g: int, m: int, n: int) -> Activity:
             is_float64 = name in ("float64_scales", "offsets") and not signal.word.format
             x = signal.stored.astype(np.uint64).view(np.float64) if is_float64 else signal.stored
             around[name if name == "bias" else name[:-1]] = (signal.values if signal.word.format else x).item()
-    places = (Sizes(g, m, step.k, n) for step in walk.steps)
+    tiling, places = workload.tiling, (Sizes(g, m, step.k, n) for step in walk.steps)
     return Activity(
-        workload, [Event(tiling.place(at), at, x) for at, x in zip(places, walk.steps, strict=True)], around
+        workload, [Event(_place(workload, tiling, at), at, x) for at, x in zip(places, walk.steps, strict=True)], around
     )
 
 
@@ -103,8 +103,13 @@ def trace_tile(workload: Workload, tile: int, streamed: slice = slice(None)) -> 
     outputs, events = [(g, m, n) for m in shares["m"] for n in shares["n"]], []
     for (_, m, n), walk in zip(outputs, _walks(workload, outputs, depth), strict=True):
         for step in walk.steps[shares["k"].start : shares["k"].stop]:
-            events.append(Event(tiling.place(at := Sizes(g, m, step.k, n)), at, step))
+            events.append(Event(_place(workload, tiling, at := Sizes(g, m, step.k, n)), at, step))
     return Activity(workload, sorted(events, key=lambda event: (event.place.cycle or 0, event.at)))
+
+
+def _place(workload: Workload, tiling: Tiling, at: Sizes) -> Placement:
+    """A tiling knows the cycles of the dense schedule only, so an array that saves cycles gets none."""
+    return tiling.place(at)._replace(cycle=None) if workload.savings.cycles else tiling.place(at)
 
 
 def _walks(workload: Workload, outputs: list[tuple[int, int, int]], depth: int) -> Iterator[Walk]:
@@ -117,7 +122,7 @@ def _walks(workload: Workload, outputs: list[tuple[int, int, int]], depth: int) 
             f"this trace needs {count * depth:,} products, past the limit of {most:,}; take fewer with --stream A:B"
         )
     if workload.savings.cycles or workload.savings.macs:
-        warn(f"{workload.name} is traced in the dense schedule, with a sparse array's sums but not its cycles")
+        warn(f"{workload.name} is traced on the PEs of the dense schedule, with the products that its array skips")
     dots = workload.dots(*np.array(outputs).T)
 
     def each(*names: str) -> np.ndarray[Any, Any]:

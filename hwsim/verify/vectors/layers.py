@@ -15,7 +15,7 @@ from hwsim.engine.output import scale_after_readout, scale_to_grid, separate_sca
 from hwsim.engine.ports import Reals
 from hwsim.engine.real_result import accumulator_codes
 from hwsim.errors import OperandError
-from hwsim.formats import BlockFormat, QTensor
+from hwsim.formats import BlockFormat, Format, QTensor
 from hwsim.graph.layer import layer_noise, layer_product
 from hwsim.graph.trace import LayerTrace
 from hwsim.spec import Spec
@@ -95,7 +95,9 @@ def lowered(trace: LayerTrace) -> Workload:
     tensors["accumulators"] = Signal(geometry.as_matrices(sums), accumulator)
     tensors["outputs"] = final.holding(geometry.as_matrices(final.stored))
     tensors = {**bare.tensors, **tensors}
-    return Workload(trace.name, spec, tensors, layer.grid, bare.blocks, geometry, bare.images, trace.samples)
+    return Workload(
+        trace.name, spec, tensors, layer.grid, bare.blocks, geometry, bare.images, trace.samples, "", layer.weights_of
+    )
 
 
 def keeping_the_bias(spec: Spec) -> Spec:
@@ -152,8 +154,18 @@ def _of_convolution(trace: LayerTrace) -> Workload:
         raise OperandError(
             f"{trace.name} unrolls to {count:,} inputs, past the limit of {MAX_ELEMENTS:,}; take fewer samples"
         )
+    if np.any(layer.window.padding) and not _has_zero(spec.inputs.number_format):
+        raise OperandError(
+            f"{trace.name} pads its inputs with zeros, which {spec.inputs.format} has no code for; "
+            "choose layers without padding with --layer"
+        )
     own = _block(spec, "inputs", a, (1, 2, 3)), _block(spec, "weights", b, (1, 2, 3))
     unrolling = Unrolling.of(spec, b.shape, layer.window, layer.groups, tuple(filter(None, own)))
+    has_idle_slots = unrolling.depth > math.prod(b.shape[1:])
+    if has_idle_slots and not any(_has_zero(port.number_format) for port in (spec.inputs, spec.weights)):
+        raise OperandError(
+            f"{trace.name} leaves multipliers idle, and neither operand has a code for zero to give them"
+        )
     blocks = (own[0] and unrolling.block, own[1] and unrolling.block)
     tensors = _operand(spec, "inputs", a, unrolling.left, blocks[0])
     tensors |= _operand(spec, "weights", b, unrolling.right, blocks[1])
@@ -164,6 +176,11 @@ def _of_convolution(trace: LayerTrace) -> Workload:
     }
     images["padding"] = images["inputs"].holding(_zero(a, images["inputs"].word, None).reshape(-1))
     return Workload(trace.name, spec, tensors, images=images)
+
+
+def _has_zero(fmt: Format) -> bool:
+    code_format = Word.of(fmt).format
+    return code_format is None or code_format.decode(code_format.encode(np.zeros(1)))[0] == 0
 
 
 def _block(spec: Spec, side: str, x: QTensor, k_axes: tuple[int, ...]) -> int | None:

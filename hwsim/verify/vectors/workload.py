@@ -60,6 +60,8 @@ class Workload:
     """A whole convolution's own `inputs`, `weights` and `padding`."""
     samples: tuple[int, ...] = ()
     purpose: str = ""
+    weights_of: str = ""
+    """The earlier layer whose analog cells it uses, if it shares that layer's weights."""
 
     @classmethod
     def from_trace(cls, layer: "LayerTrace") -> "Workload":
@@ -120,7 +122,7 @@ class Workload:
 
     def sums(self, kernels: str = "vector") -> Result:
         kind = UnrolledConvolution if self.is_grouped else MatrixProduct
-        product = kind(backend_named(kernels), self.spec, self.operand("weights"), self.name)
+        product = kind(backend_named(kernels), self.spec, self.operand("weights"), self.weights_of or self.name)
         start, bias, keys = (self.tensors.get(name) for name in ("start", "bias", "keys"))
         if self.spec.is_integer:
             first, loaded = (NOTHING if x is None else x.stored.astype(np.int64, copy=False) for x in (start, bias))
