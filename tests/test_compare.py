@@ -2,6 +2,8 @@
 
 import gzip
 import json
+import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import hwsim
 from hwsim.models.zoo import load_builtin
 from hwsim.verify.comparison import Tolerance, compare
 from hwsim.verify.exports import Layout, open_export, write_export
+from hwsim.verify.measurements import Reading
 from hwsim.verify.vectors import Signal, Workload, directed
 from hwsim.verify.words import Word
 
@@ -251,6 +254,115 @@ def test_a_stuck_bit_is_no_offset(tmp_path):
     assert compare(tmp_path / "x.npy", tmp_path / "y.npy").findings[0].kind == "stuck_bit"
 
 
-def test_an_export_is_no_dump_of_itself(golden):
-    with pytest.raises(hwsim.HwsimError, match="has no dump"):
-        compare(golden, golden)
+def test_an_export_is_no_dump_of_itself(golden, workload, tmp_path):
+    own, copy = golden / "fc/accumulators.hex", shutil.copytree(golden, tmp_path / "copy")
+    (tmp_path / "links").mkdir()
+    (tmp_path / "links/fc").symlink_to(golden / "fc")
+    for measured in (golden, copy, tmp_path / "links"):
+        with pytest.raises(hwsim.HwsimError, match="has no dump"):
+            compare(golden, measured)
+    for expected, measured in ((golden, own), (own, own), (copy / "topology.csv",) * 2):
+        with pytest.raises(hwsim.HwsimError, match="the expected numbers themselves"):
+            compare(expected, measured)
+    dump(copy, workload.tensors["accumulators"].stored)
+    assert compare(golden, copy).passes
+
+
+@pytest.fixture(scope="module")
+def two_layers(tmp_path_factory):
+    case = directed(hwsim.accelerator("int8", {"array.rows": 2, "array.cols": 2}))[-1]
+    cases = [replace(case, name=name) for name in ("block.fc", "head")]
+    return write_export(tmp_path_factory.mktemp("two"), cases).root
+
+
+def bench(export, folder, right, others):
+    """Right dumps under their own names, and other files: wrong numbers, unless their text is given."""
+    wrong = "7f\n" * (len((export / "head/outputs.hex").read_text().splitlines()) - 1)
+    texts = {name: (export / name).read_text() for name in right} | {name: x or wrong for name, x in others.items()}
+    for name, content in texts.items():
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        (folder / name).write_text(content)
+
+
+SUMS = ["block_fc/accumulators.hex", "head/accumulators.hex"]
+EVERY_RESULT = [*SUMS, "block_fc/outputs.hex", "head/outputs.hex"]
+
+
+@pytest.mark.parametrize(
+    "name", ["head/outputs.log", "Head/Outputs.HEX", "head/outputs", "head-outputs.out", "block.fc/outputs.hex"]
+)
+def test_a_dump_is_read_however_its_name_is_spelt(two_layers, tmp_path, name):
+    bench(two_layers, tmp_path, SUMS, {name: None})
+    found = compare(two_layers, tmp_path, reading=Reading(radix="hex"), explain=False)
+    assert (found.first.file, found.unread) == (str(tmp_path / name), [])
+
+
+@pytest.mark.parametrize(
+    ("right", "name", "content", "is_likely"),
+    [
+        (SUMS, "head/output.hex", None, True),
+        (SUMS, "head/y.log", None, True),
+        (SUMS, "head/dut_out.log", "t=5 y=7f\n", True),
+        (SUMS, "run2/head/outputs.hex", None, True),
+        (SUMS, "outputs.hex", None, True),
+        (SUMS, "sim.log", "Simulation finished at 100 ns\n", False),
+        (SUMS, "head/inputs.hex", None, False),
+        (SUMS, "accumulator.v", "module accumulator; endmodule\n", False),
+        (EVERY_RESULT, "head/outputs_rtl.hex", None, True),
+        (EVERY_RESULT, "head/outputs.log", None, True),
+        (EVERY_RESULT, "haed/outputs.hex", None, True),
+        (EVERY_RESULT, "firmware.hex", None, False),
+        (EVERY_RESULT, "output.log", "Simulation finished at 100 ns\n", False),
+        (EVERY_RESULT[1::2], "head/trace.csv", "cycle,sum\n" + "1,2\n" * 9, False),
+    ],
+)
+def test_every_other_file_is_named_and_a_likely_dump_fails(two_layers, tmp_path, right, name, content, is_likely):
+    bench(two_layers, tmp_path, right, {name: content})
+    found = compare(two_layers, tmp_path)
+    assert [(one.path, one.is_likely_dump) for one in found.unread] == [(str(tmp_path / name), is_likely)]
+    assert (found.passes, found.first) == (not is_likely, None)
+
+
+def test_what_was_not_compared_reaches_every_view(hwsim_cli, two_layers, tmp_path):
+    bench(two_layers, dumps := tmp_path / "d", SUMS[1:], {"head/output.hex": None, "notes.txt": "second run\n"})
+    done = hwsim_cli(f"compare {two_layers} {dumps} --report {tmp_path}/page.html")
+    assert (done.status, "All " in done.out) == (1, False)
+    for view in (" ".join(done.out.split()), page := (tmp_path / "page.html").read_text()):
+        assert all(part in view for part in ("no dump: block.fc, head outputs", "output.hex looks like", "notes.txt"))
+    assert "incomplete" in page
+    found = json.loads(hwsim_cli(f"compare {two_layers} {dumps} --json").out)
+    assert (found["passes"], found["missing"], len(found["unread"])) == (False, ["block.fc"], 2)
+    assert found["missing_tensors"] == {"block.fc": ["accumulators", "outputs"], "head": ["outputs"]}
+    assert "output.hex looks like a dump" in hwsim_cli(f"identify {two_layers} {dumps}").err
+    assert compare(two_layers, dumps, tensor="accumulators").passes
+
+
+def test_dumps_of_layers_that_were_not_chosen_do_not_fail(two_layers, tmp_path):
+    bench(two_layers, tmp_path, SUMS, {"block_fc/outputs.hex": None, "block_fc/output_rtl.hex": None})
+    found = compare(two_layers, tmp_path, layers=["head"])
+    assert (found.passes, len(found.unread)) == (True, 3)
+    with pytest.raises(hwsim.HwsimError, match="nothing to compare"):
+        compare(two_layers, tmp_path, layers=[])
+
+
+@pytest.mark.parametrize("content", ["\n", "// started\n", "00\n"])
+def test_an_empty_or_short_dump_beside_right_ones_is_refused(two_layers, tmp_path, content):
+    bench(two_layers, tmp_path, SUMS, {"head/outputs.hex": content})
+    with pytest.raises(hwsim.HwsimError, match=r"outputs\.hex"):
+        compare(two_layers, tmp_path)
+
+
+def test_adc_codes_are_compared_without_being_asked_for(tmp_path):
+    a, b = (np.random.default_rng(0).integers(0, 8, shape) for shape in ((1, 3, 8), (1, 8, 2)))
+    tensors = {"inputs": Signal(a, Word(8)), "weights": Signal(b, Word(8))}
+    spec = hwsim.accelerator("int8", {"array.compute": "analog"}).spec
+    [case] = write_export(tmp_path / "v", [Workload("fc", spec, tensors)]).cases
+    np.save(tmp_path / "fc_accumulators.npy", case.in_file_order("accumulators"))
+    np.save(tmp_path / "fc_adc_codes.npy", case.in_file_order("adc_codes") ^ 1)
+    assert compare(tmp_path / "v", tmp_path).first.tensor == "adc_codes"
+
+
+@pytest.mark.parametrize("limit", ["error", "bias", "snr_db"])
+def test_a_tolerance_that_nothing_can_miss_is_refused(limit):
+    with pytest.raises(hwsim.HwsimError, match="NaN"):
+        Tolerance(**{limit: float("nan")})

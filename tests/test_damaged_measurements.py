@@ -133,6 +133,7 @@ FILES = {
     "a.coe": (f"memory_initialization_radix=16;\nmemory_initialization_vector=\n{','.join(HEX)};\n", {}, plain_coe),
     "a.mif": ("WIDTH=16;\nDEPTH=6;\nCONTENT BEGIN\n" + each("{i} : {word:x};\n") + "END;\n", {}, plain_mif),
     "a.h": (f"const int16_t out[] = {{{str(NUMBERS)[1:-1]}}};\n", {"signed": True}, plain_c),
+    "a.mem": ("// format=mti addressradix=d dataradix=h\n" + each("{i}: {word:04x}\n"), {}, None),
     "a.vcd": (
         WAVES_HEAD + each('#{low}\nb{word:b} !\n0"\n#{high}\n1"\n'),
         {"name": "out", "clock": "clk"},
@@ -185,7 +186,9 @@ def test_damaged_dumps(name, tmp_path):
     check()
 
 
-@pytest.mark.parametrize("name", ["a.memb", "a.coe", "a.mif", "a.h", "a.vcd", "a.raw", "a.npy", "a.mat", "a.hex.gz"])
+@pytest.mark.parametrize(
+    "name", ["a.memb", "a.coe", "a.mif", "a.h", "a.mem", "a.vcd", "a.raw", "a.npy", "a.mat", "a.hex.gz"]
+)
 def test_no_file_that_is_cut_short_gives_other_numbers(name, tmp_path):
     (content, flags, _), path = FILES[name], tmp_path / name
     for size in range(len(content)):
@@ -297,12 +300,12 @@ def test_damaged_manifests(name, exports, tmp_path):
 @pytest.mark.parametrize("name", ["manifest.json", "case/inputs.npy", "case/accumulators.npy"])
 def test_a_damaged_export_never_gives_other_results(name, exports, tmp_path):
     shutil.copytree(exports / "tiles", tmp_path, dirs_exist_ok=True)
-    clean = use(tmp_path, exports / "tiles")
+    clean = use(tmp_path, dumps := exports / "tiles/case/accumulators.npy")
 
     @settings(max_examples=EXAMPLES)
     @given(damaged((tmp_path / name).read_bytes()))
     def check(data):
         (tmp_path / name).write_bytes(data)
-        assert outcome(use, tmp_path, exports / "tiles") in (None, clean)
+        assert outcome(use, tmp_path, dumps) in (None, clean)
 
     check()

@@ -166,3 +166,45 @@ def test_files_keep_their_shapes(hwsim_cli, tmp_path):
     operand_files = f"identify {tmp_path}/a.npy {tmp_path}/b.npy --c {tmp_path}/c.npy"
     assert "All 36 outputs match" in hwsim_cli(f"{operand_files} {tmp_path}/d.npy").out
     assert "has the shape (4, 9)" in hwsim_cli(f"{operand_files} {tmp_path}/wide.npy").err
+
+
+def degenerate_cases():
+    a, b = (x.reshape(12, 16) for x in operands(12, 16))
+    c, zeros, small = np.arange(-72, 72).reshape(12, 12) << 14, np.zeros((12, 12), int), np.array([[100], [-90], [70]])
+    wrapping = hwsim.accelerator("int8", {"accumulator.bits": 4, "accumulator.overflow": "wrap"})
+    return {
+        "in reset": (a, b.T, zeros, None, "constant"),
+        "stuck at all ones": (a, b.T, zeros - 1, None, "constant"),
+        "one known output": (a, b.T, np.ma.masked_array(a @ b.T, c != 0), None, "one output"),
+        "dead multipliers": (a // 16, b.T // 16, c, c, "inputs of zero"),
+        "idle inputs": (0 * a, b.T, c, c, "inputs of zero"),
+        "three nibbles": (small, [[3]], wrapping.matmul(small, [[3]]).values, None, "by chance"),
+    }
+
+
+@pytest.mark.parametrize("name", degenerate_cases())
+def test_data_that_cannot_tell_datapaths_apart_is_refused(name):
+    *arrays, message = degenerate_cases()[name]
+    with pytest.raises(hwsim.HwsimError, match=message):
+        hwsim.identify(*arrays)
+
+
+def test_a_dead_chip_leaves_no_spec(hwsim_cli, tmp_path):
+    a, b = operands(8, 4)
+    np.savez(tmp_path / "bench.npz", a=a[:, 0], b=b[..., 0], d=np.zeros(8, int))
+    done = hwsim_cli(f"identify {' '.join(f'{tmp_path}/bench.npz:{name}' for name in 'abd')} --out {tmp_path}/s.yaml")
+    assert (done.status, "constant" in done.err, (tmp_path / "s.yaml").exists()) == (2, True, False)
+
+
+def test_low_bits_that_the_operands_never_set_are_left_open():
+    a, b = operands(40, 8, most=16)
+    assert hwsim.identify(4 * a, b, 4 * a @ b).ambiguous["product.drop_bits"] == (0, 1, 2)
+
+
+def test_bits_is_the_width_of_c_too(hwsim_cli, tmp_path):
+    a, b = operands(40, 8)
+    c = np.random.default_rng(1).integers(-(2**32), 2**32, (40, 1, 1))
+    patterns = {name: (x % 2**34).astype(np.uint64).ravel() for name, x in (("c", c), ("d", a @ b + c))}
+    np.savez(path := tmp_path / "bench.npz", a=a[:, 0], b=b[..., 0], **patterns)
+    found = json.loads(hwsim_cli(f"identify {path}:a {path}:b {path}:d --c {path}:c --bits 34 --json").out)
+    assert (found["matched"], found["changes"]) == (40, {"accumulator.bits": 33})

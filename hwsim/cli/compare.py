@@ -54,7 +54,7 @@ def compare(
     calibration: options.Calibration = None,
     calibration_limit: options.CalibrationLimit = None,
     preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = 224,
+    image_size: options.ImageSize = None,
     plugins: Plugins = None,
     as_json: Json = False,
     methods: options.Methods = None,
@@ -67,8 +67,6 @@ def compare(
 
     if model is None and (hw or settings or data or calibration or preprocess or methods):
         raise OperandError("--hw, --set, --method and the flags of data belong to --model; an export has its spec")
-    if any(limit is not None and math.isnan(limit) for limit in (tolerance, max_bias, min_snr)):
-        raise OperandError("a tolerance cannot be NaN")
     found = comparison.compare(
         expected,
         measured,
@@ -82,13 +80,15 @@ def compare(
     )
     feedback = None
     if model is not None:
-        from hwsim.cli.preparation import Request, prepare
+        from hwsim.cli.preparation import Request, prepare_unscored
         from hwsim.models.feedback import feed_back
         from hwsim.verify.exports import Case
+        from hwsim.verify.vectors.signals import RESULTS
 
         layer_dumps = [dump for dump in found.dumps if isinstance(dump.case, Case)]
         if not layer_dumps and found.dumps:
             raise OperandError("--model feeds back layers on the array, and these dumps are of operations beside it")
+        layer_dumps = [dump for dump in layer_dumps if dump.tensor in RESULTS] or layer_dumps
         request = Request(
             model,
             hw,
@@ -101,7 +101,7 @@ def compare(
             preprocess=preprocess,
         )
         with contextlib.redirect_stdout(sys.stderr):
-            sim, _, samples = prepare(request)
+            sim, samples = prepare_unscored(request)
             feedback = feed_back(sim, samples, (dump.read(reading) for dump in layer_dumps))
     document = found.to_dict() | {"feedback": None if feedback is None else [vars(cost) for cost in feedback]}
     if as_json:
@@ -177,12 +177,15 @@ def _print_columns(one: "Difference") -> None:
 
 
 def _verdict(found: "Comparison") -> Iterator[str]:
-    if found.missing:
-        yield f"Not compared, since they have no dump: {', '.join(found.missing)}"
+    yield from found.omissions
     if (one := found.first) is None:
         is_exact = not any(one.largest_error for one in found.differences)
         total = sum(one.total for one in found.differences)
-        yield f"All {total:,} numbers {'match' if is_exact else 'are within the tolerance'}."
+        outcome = "match" if is_exact else "are within the tolerance"
+        if found.passes:
+            yield f"All {total:,} numbers {outcome}."
+        else:
+            yield f"No pass: the {total:,} numbers that were read {outcome}, but a likely dump is unread."
         return
     if (first := one.first) is None:
         yield f"The first to fail is {one.name} {one.tensor}, by the bias or SNR of its columns."

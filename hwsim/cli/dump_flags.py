@@ -8,7 +8,8 @@ from typing import Annotated, Any
 import typer
 
 Tensor = Annotated[
-    str | None, typer.Option(metavar="NAME", help="accumulators, outputs or adc_codes; the first two unless given.")
+    str | None,
+    typer.Option(metavar="NAME", help="accumulators, outputs or adc_codes; all that have a dump unless given."),
 ]
 
 

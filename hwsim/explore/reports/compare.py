@@ -14,7 +14,8 @@ from hwsim.graph.tables import share
 
 def content_of(found: Document) -> Content:
     cases, spec = found["cases"], found["spec"]
-    figures = {"verdict": "passes" if found["passes"] else "differs", "numbers": cell(found["total"])}
+    failure = "incomplete" if all(case["passes"] for case in cases) else "differs"
+    figures = {"verdict": "passes" if found["passes"] else failure, "numbers": cell(found["total"])}
     figures |= {key: cell(found[key]) for key in ("mismatches", "unknown")}
     title = "Measured against simulated" + (f" on {spec['name']}" if spec and spec.get("name") else "")
     content = Content(title, figures, _notes(found), spec=spec, spec_title="Spec of the first layer")
@@ -48,8 +49,7 @@ def _notes(found: Document) -> list[str]:
     for finding in found["findings"]:
         explains = f" ({finding['explains']:.0%} of the mismatches)" if finding["explains"] else ""
         notes.append(f"{'Cause' if finding['explains'] >= 0.5 else 'Clue'}: {finding['text']}{explains}.")
-    if found["missing"]:
-        notes.append(f"Not compared, since they have no dump: {', '.join(found['missing'])}.")
+    notes += (f"{sentence}." for sentence in found["omissions"])
     return notes + list(dict.fromkeys(note for case in found["cases"] for note in case["notes"]))
 
 

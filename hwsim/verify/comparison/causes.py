@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from hwsim.errors import DataError
 from hwsim.spec.keys import as_typed
 from hwsim.verify.comparison import places
 from hwsim.verify.comparison.difference import Difference
@@ -69,10 +70,12 @@ def other_datapath(layers: Sequence[Sequence[Pair]]) -> Finding | None:
             most = max(min(_MOST_OUTPUTS, _MOST_PRODUCTS // whole.workload.sizes.k) // 2, 16)
             flat = np.concatenate([spaced(np.flatnonzero(mask & known), most) for mask in (wrong, ~wrong)])
             evidence += [whole.at(flat)] * bool(len(flat))
-    before = explain(start, evidence, 0) if evidence else None
-    if before is None or before.fits:
+    try:
+        if (before := explain(start, evidence, 0)).fits:
+            return None
+        found = explain(start, evidence, _EFFORT)
+    except DataError:  # These outputs cannot tell datapaths apart.
         return None
-    found = explain(start, evidence, _EFFORT)
     share = 1 - (found.total - found.matched) / (before.total - before.matched)
     if share < _LIKELY:
         return None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.errors import OperandError
 from hwsim.verify.comparison.pair import Finding, Pair, distance
 from hwsim.verify.comparison.pe_map import PeMap, pe_map
 from hwsim.verify.comparison.places import folded
@@ -24,6 +25,10 @@ class Tolerance:
     """Of each column's mean error."""
     snr_db: float | None = None
     """The least that a column may have."""
+
+    def __post_init__(self) -> None:
+        if any(limit is not None and not math.isfinite(limit) for limit in (self.error, self.bias, self.snr_db)):
+            raise OperandError("a tolerance cannot be NaN or infinite, since every dump would be within it")
 
     @property
     def is_exact(self) -> bool:

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from itertools import product
 from pathlib import Path
 from typing import Generic
 
 from hwsim.errors import DataError, FileError, OperandError
+from hwsim.verify.comparison.inventory import DUMPED, Inventory, Unread, identity
 from hwsim.verify.comparison.pair import Pair
 from hwsim.verify.exports import Case, Export, UnitCase, is_export, open_export
-from hwsim.verify.exports.folders import checksum
 from hwsim.verify.exports.reading import AnyCase
-from hwsim.verify.measurements import SUFFIXES, Reading, read_measurement
+from hwsim.verify.measurements import Reading, read_measurement
 from hwsim.verify.vectors.signals import ADC_CODES, RESULTS
 from hwsim.verify.words import Packing, Word
+
+_LISTED_FILES = 12
 
 
 @dataclass(frozen=True)
@@ -43,28 +44,87 @@ class Dump(Generic[AnyCase]):
         return Pair(self.tensor, memory.word, expected, measured, unknown, found, packing, *owners)
 
 
+@dataclass(frozen=True)
+class Dumps(Generic[AnyCase]):
+    """What a folder or a file holds of the chosen cases' results."""
+
+    found: list[Dump[AnyCase]]
+    """In the order in which they were computed."""
+    missing_tensors: dict[str, list[str]]
+    """The results that have no dump, by the name of their case."""
+    unread: list[Unread]
+
+    @property
+    def missing(self) -> list[str]:
+        """The cases that have no dump at all."""
+        dumped = {dump.case.name for dump in self.found}
+        return [name for name in self.missing_tensors if name not in dumped]
+
+    def refuse_unread(self) -> None:
+        if likely := next((one for one in self.unread if one.is_likely_dump), None):
+            raise FileError(_complaint(likely))
+
+
 def find_dumps(
     export: Export, measured: Path, patterns: Iterable[str] | None, tensor: str | None
 ) -> tuple[list[Dump[Case]], list[str]]:
-    """Of the layers on the array."""
-    return dumps_of(export.matching(patterns), measured, tensor)
+    """The dumps of the layers on the array, and the names of those that have none."""
+    dumps = dumps_of(export, export.matching(patterns), measured, tensor)
+    dumps.refuse_unread()
+    return dumps.found, dumps.missing
 
 
-def dumps_of(cases: list[AnyCase], measured: Path, tensor: str | None) -> tuple[list[Dump[AnyCase]], list[str]]:
-    """In the order in which they were computed; and the names of the layers that have none."""
-    if tensor not in (None, *RESULTS, ADC_CODES):
+def dumps_of(export: Export, cases: list[AnyCase], measured: Path, tensor: str | None) -> Dumps[AnyCase]:
+    if tensor not in (None, *DUMPED):
         raise OperandError(f"--tensor is {', '.join(RESULTS)} or {ADC_CODES}, not '{tensor}'")
+    if not cases:
+        raise OperandError(f"no layer of {export.root} is chosen, so there is nothing to compare")
     if not measured.exists():
         raise FileError(f"there is no {measured}")
-    tensors = RESULTS if tensor is None else (tensor,)
-    if not measured.is_dir():
-        return [_the_only(cases, tensors, measured)], []
-    dumps = [dump for case in cases for dump in _in_folder(case, tensors, measured, len(cases) == 1)]
-    if not dumps:
-        first = next((tensor for tensor in tensors if tensor in cases[0].entry.tensors), tensors[0])
-        example = measured / cases[0].entry.folder / f"{first}.hex"
-        raise FileError(f"{measured} has no dump of {' or '.join(tensors)}, such as {example}")
-    return dumps, [case.name for case in cases if all(dump.case is not case for dump in dumps)]
+    tensors = DUMPED if tensor is None else (tensor,)
+    wanted = [(case, tensor) for case in cases for tensor in tensors if tensor in case.entry.tensors]
+    if measured.is_dir():
+        inventory = Inventory(export, cases, tensors, measured)
+        found = [Dump(*result, inventory.found[result]) for result in wanted if result in inventory.found]
+        unread = inventory.unread
+    else:
+        refuse_own_file(measured, *(export.root / file.path for file in export.manifest.files))
+        found, unread = [_the_only(cases, tensors, measured)], []
+    dumped, missing = {(dump.case, dump.tensor) for dump in found}, dict[str, list[str]]()
+    for case, name in wanted:
+        if (case, name) not in dumped:
+            missing.setdefault(case.name, []).append(name)
+    dumps = Dumps(found, missing, unread)
+    if not found:
+        dumps.refuse_unread()
+        if not wanted:
+            raise OperandError(f"the chosen layers of {export.root} have no {tensor}")
+        example = measured / wanted[0][0].entry.folder / f"{wanted[0][1]}.hex"
+        own = "; the export's own files, and a copy of them all, are no dumps" * is_export(measured)
+        raise FileError(f"{measured} has no dump of {tensor or ' or '.join(RESULTS)}, such as {example}{own}")
+    return dumps
+
+
+def describe_omissions(
+    missing: list[str], missing_tensors: dict[str, list[str]], unread: list[Unread]
+) -> Iterator[str]:
+    results = [name if name in missing else f"{name} {' and '.join(own)}" for name, own in missing_tensors.items()]
+    if results:
+        yield f"Not compared, since they have no dump: {', '.join(results)}"
+    for reason in dict.fromkeys(one.reason for one in unread if not one.is_likely_dump):
+        paths = [one.path for one in unread if one.reason == reason]
+        more = f" and {len(paths) - _LISTED_FILES:,} more, which compare --json lists" * (len(paths) > _LISTED_FILES)
+        yield f"Not read, since {reason}: {', '.join(paths[:_LISTED_FILES])}{more}"
+    yield from (_complaint(one) for one in unread if one.is_likely_dump)
+
+
+def _complaint(likely: Unread) -> str:
+    return f"{likely.path} looks like a dump, and was not read; name it CASE/TENSOR, or move it out of the folder"
+
+
+def refuse_own_file(measured: Path, *expected: Path) -> None:
+    if (own := identity(measured)) and own in map(identity, expected):
+        raise FileError(f"{measured} holds the expected numbers themselves; name the file that the chip or bench wrote")
 
 
 def _the_only(cases: list[AnyCase], tensors: tuple[str, ...], path: Path) -> Dump[AnyCase]:
@@ -72,34 +132,17 @@ def _the_only(cases: list[AnyCase], tensors: tuple[str, ...], path: Path) -> Dum
     stem = Path(path.name.lower().removesuffix(".gz")).stem
     stems = [
         stem,
-        *(stem.removesuffix(tensor).rstrip("_.-") for tensor in RESULTS),
+        *(stem.removesuffix(tensor).rstrip("_.-") for tensor in DUMPED),
         path.absolute().parent.name.lower(),
     ]
     cases = next(filter(None, ([case for case in cases if case.entry.folder.lower() == x] for x in stems)), cases)
     if len(cases) > 1:
         raise OperandError(f"which layer is {path}? Give --layer, such as {cases[0].name}")
     there = [tensor for tensor in tensors if tensor in cases[0].entry.tensors] or list(tensors)
-    there = [tensor for tensor in there if stem.endswith(tensor)] or there
+    there = [tensor for tensor in there if stem.endswith(tensor)] or [x for x in there if x in RESULTS] or there
     if len(there) > 1:
         raise OperandError(f"what does {path} hold? Give --tensor {' or --tensor '.join(there)}")
     return Dump(cases[0], there[0], path)
-
-
-def _in_folder(case: AnyCase, tensors: tuple[str, ...], folder: Path, is_alone: bool) -> Iterator[Dump[AnyCase]]:
-    name = case.entry.folder
-    for tensor in (tensor for tensor in tensors if tensor in case.entry.tensors):
-        stems = [f"{name}{joint}{tensor}" for joint in "/_."] + [tensor] * is_alone
-        names = map("".join, product(stems, SUFFIXES, ("", ".gz")))
-        found = [folder / name for name in names if (folder / name).is_file()]
-        golden = [case.root / file.path for file in case.entry.tensors[tensor].files.values()]
-        found = [path for path in found if not any(own.exists() and path.samefile(own) for own in golden)]
-        if len(found) > 1:  # In a copy of an export, the dump is the file that is no longer as it was written.
-            own = open_export(folder).manifest.files if is_export(folder) else []
-            sums = {file.sha256 for file in own}
-            found = [path for path in found if checksum(path) not in sums] or found[:1]
-        if len(found) > 1:
-            raise FileError(f"both {found[0]} and {found[1]} could be the {tensor} of {case.name}; name one")
-        yield from (Dump(case, tensor, path) for path in found)
 
 
 def exported_as(path: Path) -> tuple[Case | UnitCase, str] | None:

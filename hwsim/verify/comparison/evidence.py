@@ -9,10 +9,11 @@ import numpy as np
 from hwsim.errors import OperandError
 from hwsim.spec import Spec
 from hwsim.spec.keys import datapath_keys
-from hwsim.verify.comparison.dumps import find_dumps
+from hwsim.verify.comparison.dumps import describe_omissions, dumps_of
 from hwsim.verify.comparison.pair import Pair
 from hwsim.verify.exports import Export
 from hwsim.verify.identification import Evidence
+from hwsim.verify.identification.found import require_digital
 from hwsim.verify.measurements import Reading
 from hwsim.verify.vectors import Signal, Workload
 
@@ -37,18 +38,21 @@ def read_dumps(
     export: Export, dumps: Path, layers: Iterable[str] | None, tensor: str | None, reading: Reading
 ) -> tuple[Spec, list[Evidence], list[str]]:
     """The spec of the first layer that differs, the evidence of all layers with its arithmetic, and notes."""
-    found, missing = find_dumps(export, dumps, layers, tensor)
+    inventory = dumps_of(export, export.matching(layers), dumps, tensor)
+    inventory.refuse_unread()
+    found = inventory.found
     pairs_of = {case: [dump.read(reading) for dump in own] for case, own in groupby(found, lambda dump: dump.case)}
     differing = [case for case, pairs in pairs_of.items() if any(pair.wrong.any() for pair in pairs)]
     first, evidence, others = (differing or [found[0].case])[0], [], []
     for case, pairs in pairs_of.items():
         if arithmetic_of(case.spec) == arithmetic_of(first.spec):
+            require_digital(case.spec)
             evidence.append(evidence_of(pairs, case.workload(with_results=False)))
         elif case in differing:
             raise OperandError(f"{first.name} and {case.name} both differ, and have two specs; choose with --layer")
         else:
             others.append(case.name)
     unknown = sum(int((~one.known).sum()) for one in evidence if one.known is not None)
-    reasons = {"have no dump": missing, f"match, on another spec than that of {first.name}": others}
-    notes = [f"left out, since they {why}: {', '.join(names)}" for why, names in reasons.items() if names]
+    notes = list(describe_omissions(inventory.missing, inventory.missing_tensors, inventory.unread))
+    notes += [f"left out, since they match on another spec than {first.name}'s: {', '.join(others)}"] * bool(others)
     return first.spec, evidence, notes + [f"{unknown:,} unknown results were left out"] * bool(unknown)

@@ -1,7 +1,7 @@
 """Measured against simulated, for a file or a whole export, with the likeliest causes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,8 @@ from hwsim.errors import OperandError
 from hwsim.files import StrPath
 from hwsim.verify.comparison import causes
 from hwsim.verify.comparison.difference import Difference, Tolerance, measure
-from hwsim.verify.comparison.dumps import Dump, dumps_of, exported_as, plain_pair
+from hwsim.verify.comparison.dumps import Dump, describe_omissions, dumps_of, exported_as, plain_pair, refuse_own_file
+from hwsim.verify.comparison.inventory import Unread
 from hwsim.verify.comparison.pair import Finding, Pair
 from hwsim.verify.comparison.pe_map import merged
 from hwsim.verify.exports import Case, UnitCase, is_export, open_export
@@ -30,10 +31,20 @@ class Comparison:
     findings: list[Finding] = field(default_factory=list)
     """Of all tensors together, the most telling first."""
     dumps: list[Dump[Case | UnitCase]] = field(default_factory=list, repr=False)
+    missing_tensors: dict[str, list[str]] = field(default_factory=dict)
+    """Each result that has no dump, by the name of its layer."""
+    unread: list[Unread] = field(default_factory=list)
+    """Every other file in the dump folder."""
 
     @property
     def passes(self) -> bool:
-        return all(difference.passes for difference in self.differences)
+        """Whether something was compared, all of it passed, and no likely dump was left unread."""
+        return bool(self.differences) and self.first is None and not any(one.is_likely_dump for one in self.unread)
+
+    @property
+    def omissions(self) -> list[str]:
+        """Sentences on what was not compared."""
+        return list(describe_omissions(self.missing, self.missing_tensors, self.unread))
 
     @property
     def first(self) -> Difference | None:
@@ -46,6 +57,9 @@ class Comparison:
             "first_layer": self.first and self.first.name,
             "findings": [finding.to_dict() for finding in self.findings],
             "missing": self.missing,
+            "missing_tensors": self.missing_tensors,
+            "unread": [asdict(one) for one in self.unread],
+            "omissions": self.omissions,
             "cases": [difference.to_dict() for difference in self.differences],
             "pe_maps": [pes.to_dict() for pes in merged(one.pes for one in self.differences if one.pes)],
             "spec": next((dump.case.entry.spec for dump in self.dumps if isinstance(dump.case, Case)), None),
@@ -72,8 +86,13 @@ def compare(
         raise OperandError(f"the manifest says what {expected} holds, so --format and --shape do not apply")
     if not is_folder and (layers or tensor):
         raise OperandError("--layer and --tensor choose from an export's folder, not from a file")
+    if not is_folder:
+        refuse_own_file(Path(measured), Path(expected))
     if is_folder:
-        found.dumps, found.missing = dumps_of(chosen(open_export(expected).in_order, layers), Path(measured), tensor)
+        export = open_export(expected)
+        inventory = dumps_of(export, chosen(export.in_order, layers), Path(measured), tensor)
+        found.dumps, found.unread = inventory.found, inventory.unread
+        found.missing, found.missing_tensors = inventory.missing, inventory.missing_tensors
     elif own:
         found.dumps = [Dump(*own, Path(measured))]
     else:

@@ -99,6 +99,12 @@ class Evidence:
         wrong = ~self.outcome(spec).matches
         return np.flatnonzero(wrong if self.known is None else wrong & self.known)
 
+    def fits_without_inputs(self, spec: Spec) -> bool:
+        """Whether the spec gives every known output from inputs of zero too, as dead multipliers would."""
+        inputs = self.workload.tensors["inputs"]
+        zeros = inputs.holding(np.full_like(inputs.stored, self.workload.zero("inputs")))
+        return not len(replace(self, workload=self.workload.with_tensors(inputs=zeros)).missed(spec))
+
     def at(self, flat: Array) -> "Evidence":
         dots = self.workload.dots(*np.unravel_index(flat, self.workload.sizes.along("gmn")))
         return replace(self, workload=dots, known=None)

@@ -64,24 +64,24 @@ def _broadcastable(c: Measurement, shape: tuple[int, int, int]) -> Array:
 
 
 def _read(key: str, path: Path, word: Word, reading: Reading) -> Measurement:
-    """The flags describe the measured file. Another is read by those on digits and signs only if it needs them."""
+    """The flags describe the measured file, and --bits also c, which is the same register.
+
+    An operand's file takes the flags on digits and signs only if it cannot be read without them.
+    """
     file, _, name = str(path).rpartition(":")
     has_name = not path.exists() and Path(file).is_file()
     own = reading if key == "measured" else Reading()
     own = replace(own, name=name) if has_name else own
-    try:
-        return read_measurement(file if has_name else path, word, own, rounds=key == "c")
-    except DataError:
-        shared = replace(
-            own,
-            radix=reading.radix,
-            signed=reading.signed,
-            decimals=reading.decimals,
-            bits=reading.bits if key == "c" else own.bits,
-        )
-        if shared == own:
-            raise
-        return read_measurement(file if has_name else path, word, shared, rounds=key == "c")
+    shared = replace(own, radix=reading.radix, signed=reading.signed, decimals=reading.decimals)
+    widths = (reading.bits, None) if key == "c" else (own.bits,)
+    # Hardware with a narrow float accumulator is often handed a float32 c.
+    rounds, errors = key == "c" and word.format is not None, []
+    for attempt in dict.fromkeys(replace(flags, bits=bits) for bits in widths for flags in (own, shared)):
+        try:
+            return read_measurement(file if has_name else path, word, attempt, rounds=rounds)
+        except DataError as error:
+            errors.append(error)
+    raise errors[-1]
 
 
 def _operands(a: Measurement, b: Measurement, measured: Measurement, depth: int | None) -> tuple[Array, Array]:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Rounding
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import DataError, HwsimError, SpecError
@@ -21,6 +22,8 @@ from hwsim.verify.vectors.bench import saturating
 from hwsim.verify.vectors.signals import RESULTS
 
 EFFORT = 6000
+_LEAST_BITS = 32
+"""Results with less information may fit one of the thousands of specs that a search tries by chance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,11 +127,15 @@ def explain(
     start: Spec, evidence: Sequence[Evidence], effort: int | None = None, notes: Sequence[str] = ()
 ) -> Identification:
     """The spec that explains the evidence with the fewest changes from `start` that the search comes upon."""
-    if start.is_analog:
-        raise SpecError("identify matches bits, which an analog array does not repeat; use hwsim fit")
+    require_digital(start)
     evidence = [one for one in evidence if one.count]
     if not evidence:
         raise DataError("no measured output is known, so there is nothing to explain")
+    results = {name: x for name in RESULTS if (x := _known_results(evidence, name)).size}
+    for name, x in results.items():
+        if (x == x[0]).all():
+            what = f"every measured number of the {name} is the same" if x.size > 1 else "one output is known"
+            raise DataError(f"{what}, and constant data identifies no datapath; check the reset, and vary the operands")
     spec = start = saturating(start.model_copy(update={"layers": ()}))  # A chip that gave an output did not raise.
     spec, tried = spec.updated(_undrawn(spec, evidence)), 0
     for stage in ("array", "output"):
@@ -142,10 +149,33 @@ def explain(
     total = sum(one.count for one in evidence)
     matched = total - sum(map(len, Search(start, evidence, 0).missed(spec)))
     found = changes(start, spec)
+    if matched == total and all(one.fits_without_inputs(spec) for one in evidence):
+        raise DataError("these outputs are what inputs of zero give, so they show nothing of the datapath")
+    if matched == total and found and sum(map(_information_bits, results.values())) < _LEAST_BITS:
+        raise DataError(
+            "too few outputs differ from each other to tell a datapath from one that fits by chance; "
+            "measure more, such as those of hwsim export --directed"
+        )
     if found:
         evidence_text = f"Matches {matched:,} of {total:,} measured outputs"
         spec = spec.updated({"name": "identified", "description": "", "evidence": evidence_text})
     return Identification(Accelerator(spec), matched, total, found, tried, tuple(notes), evidence)
+
+
+def require_digital(spec: Spec) -> None:
+    if spec.is_analog:
+        raise SpecError("identify matches bits, which an analog array does not repeat; use hwsim fit")
+
+
+def _known_results(evidence: Sequence[Evidence], name: str) -> Array:
+    parts = [one.workload.tensors[name].stored.flat[one.positions] for one in evidence if name in one.workload.tensors]
+    return np.concatenate(parts) if parts else np.empty(0)
+
+
+def _information_bits(results: Array) -> int:
+    """A rough count: each result but those of the commonest value has the bits that their range needs."""
+    values, counts = np.unique(results, return_counts=True)
+    return int(results.size - counts.max()) * (int(values[-1]) - int(values[0])).bit_length()
 
 
 def _undrawn(spec: Spec, evidence: Sequence[Evidence]) -> Settings:

@@ -153,6 +153,7 @@ def single_settings(spec: Spec, clues: Clues) -> dict[str, Iterable[Any]]:
     options: dict[str, Iterable[Any]] = {}
     terms = min(spec.partial_terms or (spec.array.rows if spec.partial.bits is None else 1 << 12), 1 << 12)
     options["product.bits"] = [None, *range(2, _product_bits(spec))]
+    options["product.drop_bits"] = range(min(_product_bits(spec) + spec.product.drop_bits - 1, 25))
     options["partial.bits"] = range(2, min(_sum_bits(spec, terms), 65))
     options |= {f"{stage}.overflow": FIXED for stage in ("product", "partial") if getattr(spec, stage).bits}
     options |= {"product.rounding": ROUNDINGS} if spec.product.drop_bits else {}
