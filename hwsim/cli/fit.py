@@ -39,7 +39,10 @@ def fit(
     ] = None,
     columns: Annotated[list[str] | None, typer.Option(metavar="ROLE=COLUMN,...", help=_COLUMNS_HELP)] = None,
     unit: Annotated[
-        str | None, typer.Option(metavar="S|mS|uS|ohm", help="Of cell reads whose headings do not say.")
+        str | None, typer.Option(metavar="S|mS|uS|ohm", help="Of cell reads whose file does not say.")
+    ] = None,
+    time_unit: Annotated[
+        str | None, typer.Option(metavar="ms|s|min|h", help="Of their times, likewise. Seconds unless given.")
     ] = None,
     layers: options.Layers = None,
     *,
@@ -55,8 +58,9 @@ def fit(
     from hwsim.verify.exports import is_export, open_export
 
     found: AdcFit | CellFit
+    chosen: dict[str, Any] = {"chip": chip, "condition": condition, "unit": unit, "time_unit": time_unit}
     if dumps is not None:
-        _refuse({"chip": chip, "condition": condition, "sums": sums, "columns": columns, "unit": unit}, "a log")
+        _refuse(chosen | {"sums": sums, "columns": columns}, "a log")
         export = open_export(log)
         spec = (
             load_spec(hw or next((case.spec for case in export.cases), "int8"), overrides(settings))
@@ -70,9 +74,10 @@ def fit(
         raise OperandError("give --hw PRESET|FILE, the macro that was measured, such as xnor-sram")
     else:
         _refuse(vars(reading) | {"name": None, "skip": reading.skip or None, "layer": layers}, "an export's dumps")
-        chosen: dict[str, Any] = {"chip": chip, "condition": condition, "unit": unit, "name": reading.name}
         spec = load_spec(hw, overrides(settings))
-        found = fitting.fit(log, spec, tabular=tabular, sums=_ends(sums), columns=_roles(columns), **chosen)
+        found = fitting.fit(
+            log, spec, tabular=tabular, sums=_ends(sums), columns=_roles(columns), name=reading.name, **chosen
+        )
 
     if out is not None:
         save_spec(found.spec, out)

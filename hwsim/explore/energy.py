@@ -6,13 +6,16 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 
 from hwsim.errors import DataError, suggest
 from hwsim.files import StrPath, read_text
 from hwsim.spec.yaml_text import Loader, parsing
+from hwsim.verify.measurements.units import ENERGY, TableUnits, Unit, heads_units
 
 EVENTS = {
     "mac": "macs",
@@ -25,15 +28,18 @@ EVENTS = {
 }
 """Each with the count that it prices."""
 MAX_BYTES = 64_000
-_JOULES = {"aj": 1e-18, "fj": 1e-15, "pj": 1e-12, "nj": 1e-9, "uj": 1e-6, "μj": 1e-6, "mj": 1e-3, "j": 1.0}
-_UNITS = "aJ, fJ, pJ, nJ, uJ, mJ and J"
-_UNIT = re.compile(r"(?<![^\W_])[afpnuμm]?j(?![^\W_])")
-# As in "pico J" and "1e-12 J", whose unit is not the joule.
-_FACTOR = re.compile(
-    r"(?<![^\W_])([afpnuμm]|atto|femto|pico|nano|micro|milli|[x×] ?\d+|\d*e[-−]\d+|10[\^*⁻-]\S+)[ _-]*$"
-)
+_PER = re.compile(r"(?:/|(?<![^\W_])per[\s_-])[\s_]*([^\W_]+)", re.I)
+_ANY_EVENT = ("event", "op", "operation", "action", "use", "count", "unit")
 _AMOUNT = re.compile(r"\+?([\d.,]++)(e[-+]?\d++)?\s*(\w*)")
 _Row = tuple[int, list[str]]
+
+
+class _Price(NamedTuple):
+    line: int
+    event: str
+    cost: str
+    unit: Unit | None
+    """For a cost that has none of its own."""
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,7 @@ def _event(cell: str) -> str:
     return next((event for event, count in EVENTS.items() if name in (event, f"{event}s", count)), name)
 
 
-def _yaml_rows(text: str) -> Iterator[_Row]:
-    """(line, [event, cost, unit])."""
+def _yaml_rows(text: str) -> Iterator[_Price]:
     with parsing(DataError):
         document = Loader(text.expandtabs()).get_single_node()
     if not isinstance(document, yaml.MappingNode):
@@ -82,10 +87,10 @@ def _yaml_rows(text: str) -> Iterator[_Row]:
         if not (isinstance(key, yaml.ScalarNode) and isinstance(value, yaml.ScalarNode)):
             raise DataError(f"line {key.start_mark.line + 1}: expected `event: cost`, such as mac: 1 pJ")
         rows.append((key.start_mark.line + 1, key.value, value.value))
-    units = [cost for _, event, cost in rows if _event(event) == "unit"]
+    units = [cost for _, event, cost in rows if heads_units(event)]
     if len(units) > 1:
         raise DataError("unit is given twice")
-    return ((line, [event, cost, "".join(units)]) for line, event, cost in rows if _event(event) != "unit")
+    return (_Price(line, event, cost, ENERGY.unit(*units)) for line, event, cost in rows if not heads_units(event))
 
 
 def _split(text: str, delimiter: str) -> list[_Row]:
@@ -94,14 +99,14 @@ def _split(text: str, delimiter: str) -> list[_Row]:
     return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
 
 
-def _csv_rows(text: str) -> Iterator[_Row]:
-    """(line, [event, cost, unit]). The header is the row that names the events' column."""
+def _csv_rows(text: str) -> Iterator[_Price]:
+    """The header is the row that names the events' column."""
     for delimiter in ";\t|,":
         rows = [row for row in _split(text, delimiter) if row[1][0].casefold() != f"sep={delimiter}"]
         for position, (line, cells) in enumerate(rows):
             names = [cell.casefold() for cell in cells]
             if len(cells) > 1 and "event" in names:
-                return _under_header(line, names, rows[position + 1 :])
+                return _under_header(line, cells, rows[position + 1 :])
             if len(cells) > 1 and _event(cells[0]) in EVENTS:
                 if position:
                     raise DataError(
@@ -111,28 +116,50 @@ def _csv_rows(text: str) -> Iterator[_Row]:
     raise DataError("no table of events and costs is in it; start with the header event,energy")
 
 
-def _under_header(header_line: int, names: list[str], rows: list[_Row]) -> Iterator[_Row]:
-    costs = [i for i, name in enumerate(names) if name.startswith(("energy", "cost")) or _UNIT.fullmatch(name)]
-    if len(costs) != 1:
+def _under_header(header_line: int, headings: list[str], rows: list[_Row]) -> Iterator[_Price]:
+    names = [heading.casefold() for heading in headings]
+    costs = [k for k, name in enumerate(names) if name.startswith(("energy", "cost")) or ENERGY.find(name)]
+    if len(costs := [k for k in costs if not heads_units(names[k])]) != 1:
         raise DataError(f"line {header_line}: the header needs one column called energy, and has {len(costs)}")
-    stated = _UNIT.search(heading := names[costs[0]])
-    if _FACTOR.search(heading[: stated.start()][-40:]) if stated else re.search(r"[(\[]", heading):
-        raise DataError(f"line {header_line}: the unit in '{heading}' is none of {_UNITS}")
+    if wide := [line for line, cells in rows if any(cells[len(names) :])]:
+        raise DataError(f"line {wide[0]} has more cells than the header; write decimals with a point")
+    rows = [(line, cells + [""] * (len(names) - len(cells))) for line, cells in rows]
+    rows = [(line, cells) for line, cells in rows if [cell.casefold() for cell in cells] != names]
+    event, cost = names.index("event"), costs[0]
+    has_units_row = bool(rows) and not _event(rows[0][1][event]).strip("_()[]:").removesuffix("s").removesuffix("unit")
+    unit_rows = [rows.pop(0)[1]] if has_units_row and not _AMOUNT.match(rows[0][1][cost]) else []
+
+    def distinct(column: int) -> set[str]:
+        return {_without_per(cells[column]) for _, cells in rows}
+
+    others = {k: partial(distinct, k) for k in range(len(names)) if k not in (event, cost)}
+    plain_headings, *plain_rows = ([*map(_without_per, row)] for row in (headings, *unit_rows))
+    units = TableUnits(plain_headings, plain_rows, {cost: ENERGY}, others)
     for line, cells in rows:
-        if [cell.casefold() for cell in cells] == names:
-            continue
-        if any(cells[len(names) :]):
-            raise DataError(f"line {line} has more cells than the header; write decimals with a point")
-        named = dict(zip(names, cells, strict=False))
-        unit = named.get("unit") or (stated[0] if stated else "")
-        yield line, [named.get("event", ""), named.get(heading, ""), unit]
+        own = [cells[k] for k in units.unit_columns.values()]
+        try:
+            _check_per(_event(cells[event]), headings[cost], *(row[cost] for row in unit_rows), *own)
+            yield _Price(line, cells[event], cells[cost], units.of(cost, *map(_without_per, own)))
+        except DataError as error:
+            raise DataError(f"line {line if own else header_line}: {error}") from error
 
 
-def _table(rows: list[_Row]) -> EnergyTable:
+def _without_per(text: str) -> str:
+    """Turns pJ/op into pJ, and leaves `energy / pJ` as it is."""
+    return _PER.sub(lambda found: found[0] if ENERGY.find(found[1]) else "", text)
+
+
+def _check_per(event: str, *texts: str) -> None:
+    for word in _PER.findall(" ".join(texts)):
+        if not ENERGY.find(word) and word.casefold().removesuffix("s") not in (*_ANY_EVENT, *event.split("_")):
+            raise DataError(f"the cost of {event[:40]} is per {word[:40]}; give that of one event")
+
+
+def _table(rows: list[_Price]) -> EnergyTable:
     costs: dict[str, float] = {}
     without_unit: list[int] = []
-    has_commas = any("," in cost for _, (_, cost, _) in rows)
-    for line, (name, cost, unit) in rows:
+    has_commas = any("," in row.cost for row in rows)
+    for line, name, cost, unit in rows:
         try:
             if (event := _event(name)) in costs:
                 raise DataError(f"{event} is given twice")
@@ -150,17 +177,15 @@ def _table(rows: list[_Row]) -> EnergyTable:
     return EnergyTable(costs, None if without_unit else "J")
 
 
-def _amount(cost: str, default_unit: str) -> tuple[float, bool]:
+def _amount(cost: str, default_unit: Unit | None) -> tuple[float, bool]:
     """In joules if it has a unit, and whether it has."""
     found = _AMOUNT.fullmatch(cost.strip().casefold())
     if not found or not re.fullmatch(r"\d++[.,]?\d*|[.,]\d+", found[1]):
         raise DataError(f"the cost must be a number from 0, with or without a unit such as pJ, not '{cost}'")
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", found[1]) and not found[2]:
         raise DataError(f"the comma in '{cost}' may mark decimals or thousands; write a point, or no separator")
-    unit = found[3] or default_unit.strip().casefold()
-    if unit and unit not in _JOULES:
-        raise DataError(f"the unit '{unit}' is none of {_UNITS}")
-    amount = float(found[1].replace(",", ".") + (found[2] or "")) * _JOULES.get(unit, 1.0)
+    unit = ENERGY.unit(found[3]) or default_unit
+    amount = float(found[1].replace(",", ".") + (found[2] or "")) * (unit.factor if unit else 1.0)
     if not math.isfinite(amount):
         raise DataError(f"the cost '{cost}' is too large")
-    return amount, bool(unit)
+    return amount, unit is not None

@@ -19,6 +19,8 @@ LEAST_READS = 30
 MOST_TIMES, MOST_LEVELS, BINS = 32, 256, 32
 _TIME_GAP, _WIDEST_TIME = 0.1, 0.5
 """In decades."""
+_EARLIEST_DATE = 1e9
+"""As Unix time, this is in 2001. As an age, it is 32 years."""
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,8 @@ def fit_cells(spec: Spec, columns: Mapping[str, ArrayLike], source: str = "array
     time, now, notes = given["time"].astype(np.float64), given["conductance"], []
     if (time < 0).any():
         raise DataError(f"{source}: a time is {time.min():g}, but times count from programming")
+    if time.size and time.min() > _EARLIEST_DATE:
+        raise DataError(f"{source}: times from {time.min():.0f} s on are dates; subtract the time of programming")
     is_later = time > 0
     if "target" in given:
         before = given["target"]
@@ -103,8 +107,15 @@ def fit_cells(spec: Spec, columns: Mapping[str, ArrayLike], source: str = "array
         notes.append(f"{(~is_known).sum()} entries have too few reads, and come from the levels beside them")
     if beyond > 0.01:
         notes.append(f"{beyond:.1%} of the changes lie beyond 3σ, against 0.3% of the Gaussian ones that a run draws")
-    if not spec.cells.g_max / 2 <= levels[-1] <= 2 * spec.cells.g_max:
-        notes.append(f"levels reach {levels[-1]:.3g} µS, but cells.g_max is {spec.cells.g_max:g}; check it, and --unit")
+    if not spec.cells.g_max / 10 <= levels[-1] <= 10 * spec.cells.g_max:
+        raise DataError(
+            f"{source}: levels reach {levels[-1]:.3g} µS, but cells.g_max is {spec.cells.g_max:g}; "
+            "check the unit, or give the chip's as --set cells.g_max=MICROSIEMENS"
+        )
+    if levels[-1] < spec.cells.g_max / 2:
+        notes.append(f"no cell was read from {levels[-1]:.3g} µS up to cells.g_max, which is {spec.cells.g_max:g}")
+    if not times[0] <= spec.cells.time <= times[-1]:
+        notes.append(f"the spec's cells.time is the nearest that was measured, in place of {spec.cells.time:g} s")
     return CellFit(spec, source, levels, times, rounded(shifts), rounded(spreads), counts, beyond, tuple(notes))
 
 

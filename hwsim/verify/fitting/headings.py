@@ -1,11 +1,11 @@
 """Which column of a bench's file holds what."""
 
-import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from hwsim.errors import DataError, suggest
 from hwsim.verify.measurements import Table
-from hwsim.verify.measurements.layout import column_of, listed
+from hwsim.verify.measurements.layout import column_of, listed, probe_names
+from hwsim.verify.measurements.units import without_unit
 
 Roles = Mapping[str, str]
 """Each role's other headings, with blanks between them."""
@@ -21,20 +21,18 @@ ADC_ROLES: Roles = {
 }
 CELL_ROLES: Roles = {
     "cell": "cell_id address addr",
-    "time": "t seconds",
+    "time": "t seconds minutes hours days",
     "conductance": "g resistance r ohms",
     "target": "g_target target_conductance",
     "first": "g0 g_first initial first_conductance",
     "level": "state",
 }
-_UNIT = re.compile(r"(.+)_(s|ms|us|µs|μs|ohms?|ω|min|h|lsbs?)")
+ABSENT = "none"
+"""In place of a column, this says that no column has the role."""
 
 
-def split_unit(heading: str) -> tuple[str, str | None]:
-    """Such as g (µS), or time_s."""
-    plain = re.sub(r"[\W_]+", "_", heading.lower()).strip("_")
-    found = _UNIT.fullmatch(plain)
-    return (found[1], found[2]) if found else (plain, None)
+def plain_name(heading: str) -> str:
+    return without_unit((heading, *probe_names(heading))[-1])
 
 
 def find_columns(table: Table, roles: Roles, stated: Mapping[str, str]) -> dict[str, int]:
@@ -42,11 +40,16 @@ def find_columns(table: Table, roles: Roles, stated: Mapping[str, str]) -> dict[
     if unknown := stated.keys() - roles.keys():
         role = min(unknown)
         raise DataError(f"--columns: '{role}' is no part of this kind of log; {suggest(role, roles)}")
-    found = {role: column_of(table.path, table.names, table.width, name) for role, name in stated.items()}
+    absent = {role for role, name in stated.items() if name.lower() == ABSENT and not table.has(name)}
+    found = {
+        role: column_of(table.path, table.names, table.width, name)
+        for role, name in stated.items()
+        if role not in absent
+    }
     if len(set(found.values())) < len(found):
         raise DataError("--columns names one column twice")
-    free = {k: split_unit(name)[0] for k, name in enumerate(table.names) if k not in found.values()}
-    for role in (role for role in roles if role not in found):
+    free = {k: plain_name(name) for k, name in enumerate(table.names) if k not in found.values()}
+    for role in (role for role in roles if role not in stated):
         matches = [k for k, name in free.items() if name == role]
         matches = matches or [k for k, name in free.items() if name in roles[role].split()]
         if len(matches) > 1:
@@ -64,7 +67,6 @@ def require(table: Table, found: Mapping[str, int], *roles: str) -> None:
         raise DataError(f"{table.path} has no column {' or '.join(missing)}; {there}; give --columns {flag}")
 
 
-def unused(table: Table, found: Mapping[str, int]) -> list[str]:
-    """A note, since a column of counts or chips under an unknown heading would change the fit."""
-    names = tuple(name for k, name in enumerate(table.names) if name and k not in found.values())
+def unused(table: Table, used: Collection[int]) -> list[str]:
+    names = tuple(name for k, name in enumerate(table.names) if name and k not in used)
     return [f"the columns {listed(names)} were not used; --columns gives one a role"] * bool(names)

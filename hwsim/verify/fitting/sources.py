@@ -16,12 +16,9 @@ from hwsim.verify.fitting.adc_fit import AdcFit, fit_log
 from hwsim.verify.fitting.cell_fit import CellFit, fit_cells
 from hwsim.verify.fitting.converter import require_analog
 from hwsim.verify.fitting.headings import ADC_ROLES, CELL_ROLES
-from hwsim.verify.fitting.reads import LABELS, log_of, log_of_matrix
+from hwsim.verify.fitting.log_columns import GivenUnits, read_adc_columns, read_cell_columns
+from hwsim.verify.fitting.reads import log_of, log_of_matrix
 from hwsim.verify.measurements import Reading, Table, array_files, read_array, read_table, text
-
-_MICROSIEMENS = {"s": 1e6, "ms": 1e3, "us": 1.0, "µs": 1.0, "μs": 1.0}
-_OHMS = ("ohm", "ohms", "ω")
-_SECONDS = {None: 1.0, "s": 1.0, "ms": 1e-3, "us": 1e-6, "µs": 1e-6, "μs": 1e-6, "min": 60.0, "h": 3600.0}
 
 
 def fit(
@@ -35,28 +32,34 @@ def fit(
     columns: Mapping[str, str] | None = None,
     unit: str | None = None,
     name: str | None = None,
+    time_unit: str | None = None,
 ) -> AdcFit | CellFit:
-    """`data` is a file, arrays by role (conductances in µS), or a matrix of probabilities. See docs/fit.md."""
+    """`data` is a file, arrays by role (by default in µS and s), or a matrix of probabilities. See docs/fit.md."""
     require_analog(spec := load_spec(hw))
     source, where, notes = "arrays", "row {}".format, list[str]()
+    units, table, is_file = GivenUnits(unit, time_unit), None, isinstance(data, str | os.PathLike)
     if isinstance(data, str | os.PathLike):
         path, source, stated = os.fspath(data), Path(data).name, columns or {}
         if (table := _table(spec, path, name, stated)) is None:
             data = read_array(path, Reading(name=name))
         else:
-            data, notes = _read_columns(table, stated, unit)
             where = table.where  # type: ignore[assignment]
+            is_cells = bool(stated.keys() & CELL_ROLES.keys()) if stated else _has_cell_headings(table)
+            data, notes = read_cell_columns(table, stated, units) if is_cells else read_adc_columns(table, stated, spec)
 
     is_cells = isinstance(data, Mapping) and "conductance" in data
-    for_codes = {"tabular": tabular or None, "chip": chip, "condition": condition}
-    idle = (for_codes if is_cells else {"unit": unit}) | ({"sums": sums} if isinstance(data, Mapping) else {})
+    idle: dict[str, object] = {"tabular": tabular or None, "chip": chip, "condition": condition}
+    idle = idle if is_cells else {"unit": unit, "time-unit": time_unit}
+    idle |= {"sums": sums} if isinstance(data, Mapping) else {}
+    idle |= {"columns": columns or None} if table is None else {}
+    idle |= {"name": name} if table is not None or not is_file else {}
     if given := [flag for flag, value in idle.items() if value is not None]:
         raise OperandError(f"--{given[0]} does nothing for {source}, which holds {'cell' if is_cells else 'ADC'} reads")
     if not isinstance(data, Mapping):
         return fit_log(spec, log_of_matrix(spec, data, sums, source), source, tabular, chip, condition)
     _check_roles(data, source, is_cells)
     if is_cells:
-        cells = fit_cells(spec, data, source)
+        cells = fit_cells(spec, data if is_file else units.applied(data), source)
         return replace(cells, notes=(*cells.notes, *notes))
     found = fit_log(spec, log_of(spec, data, where), source, tabular, chip, condition)
     return replace(found, notes=(*found.notes, *notes))
@@ -89,32 +92,3 @@ def _has_cell_headings(table: Table) -> bool:
         return False
     for_cells = headings.find_columns(table, CELL_ROLES, {})
     return "conductance" in for_cells or ("time" in for_cells and "ideal" not in for_adc)
-
-
-def _read_columns(table: Table, stated: Mapping[str, str], unit: str | None) -> tuple[dict[str, Array], list[str]]:
-    is_cells = bool(stated.keys() & CELL_ROLES.keys()) if stated else _has_cell_headings(table)
-    found = headings.find_columns(table, CELL_ROLES if is_cells else ADC_ROLES, stated)
-    headings.require(table, found, *(("time", "conductance") if is_cells else ("ideal", "code")))
-    data = {role: table.texts(k) if role in LABELS else table.numbers(k) for role, k in found.items()}
-    for role in data.keys() & {"time", "conductance", "target", "first"}:
-        heading = table.names[found[role]] if table.names else ""
-        base, own = headings.split_unit(heading)
-        if role != "time":
-            data[role] = _in_microsiemens(table, data[role], role, own or (base if base in _OHMS else None), unit)
-        elif own not in _SECONDS:
-            raise DataError(f"{table.path}: '{heading}' is not in a unit of time")
-        else:
-            data[role] = data[role] * _SECONDS[own]
-    return data, headings.unused(table, found)
-
-
-def _in_microsiemens(table: Table, x: Array, role: str, in_heading: str | None, given: str | None) -> Array:
-    unit = in_heading or (given or "").strip().lower()
-    if unit in _MICROSIEMENS:
-        return x * _MICROSIEMENS[unit]
-    if unit not in _OHMS:
-        problem = f"'{unit}' is no unit of conductance" if unit else f"the unit of its {role} is not stated"
-        raise DataError(f"{table.path}: {problem}; give --unit S, mS, uS or ohm")
-    if (x == 0).any():
-        raise DataError(f"{table.where(int((x == 0).argmax()))}: a resistance is 0")
-    return 1e6 / x

@@ -3,21 +3,24 @@
 import re
 from collections import Counter
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
 from hwsim.errors import DataError
 from hwsim.verify.measurements.reading import Reading
+from hwsim.verify.measurements.units import fits_units_row
 
 T = TypeVar("T")
 
 _DECIMAL = r"(\d[\d_]*([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?|nan|inf"
-NUMBER = re.compile(rf"[+-]?({_DECIMAL}|(0x|\d*'s?[hbdo])?[\da-fxz?_]+)", re.I)
+# SignalTap's 0Ah, but not the headings Ch, Ah and each.
+_SUFFIXED_HEX = r"(?-i:[A-FX]{2,}h)|[a-fx]*\d[\da-fx]*h"
+NUMBER = re.compile(rf"[+-]?({_DECIMAL}|(0x|\d*'s?[hbdo])?[\da-fxz?_]+)|{_SUFFIXED_HEX}", re.I)
 _BARE_HEX = re.compile(r"(?!0[xb].|[\d.]+e\d+$)[\dxz_]*[a-f][\da-fxz_]*", re.I)
 # What stands in a cell that should have had a number.
 _FAILED = re.compile(r"(?=.*\d)[\W\d]+|#[A-Z/]+.*|n/?a|null|none|err(or)?|ovld|overload", re.I)
-_UNIT = re.compile(
-    r"[-%#]|[(\[].*[)\]]|[gkmnpuµμ]?([vasωΩwf]|hz|ohms?)|°?c|db|lsbs?|ulps?|volts?|amps?|sec(onds?)?|codes|counts", re.I
-)
+# Vivado's ILA writes this before the first cell of the row under its header.
+_RADIX_ROW = re.compile(r"radix\s*-\s*(?=\w+$)", re.I)
 
 
 class Row(NamedTuple):
@@ -47,6 +50,17 @@ class Top:
         self._path, self._rows, self._radix = path, rows, reading.radix
         name = (reading.name or "").strip().lower()
         self._name = "" if name.isdecimal() else name
+        self.unit_rows: list[Row] = []
+        self.radixes: list[str] = []
+        """The name of each column's radix, if a row states them."""
+        for above, row in pairwise(rows):
+            if stated := _RADIX_ROW.match(row.cells[0]):
+                self.header: Row | None = above
+                self.width, self.first_line = above.width, row.line + 1
+                self.radixes = [row.cells[0][stated.end() :], *row.cells[1 : row.width]]
+                if row.width != above.width:
+                    raise DataError(f"{path}, line {row.line}: {row.width} radixes stand under {above.width} headings")
+                return
         last = tail(rows, lambda row: any(map(NUMBER.fullmatch, row.cells)))
         votes = Counter(k for row in last for k, cell in enumerate(row.cells) if NUMBER.fullmatch(cell))
         self._numeric = sorted(k for k, count in votes.items() if 2 * count >= len(last))
@@ -97,7 +111,9 @@ class Top:
             index -= bool(is_remark or (self.width > 1 and self._has_units(above[index])))
         last = above[index]
         for row in above[index + 1 : index + 3]:
-            if not (self._has_units(row) or all(re.fullmatch(r"([:=-]{3,})?", cell) for cell in row.cells)):
+            if self._has_units(row):
+                self.unit_rows.append(row)
+            elif not all(re.fullmatch(r"([:=-]{3,})?", cell) for cell in row.cells):
                 break
             last = row
         return above[index], last.line + 1
@@ -109,7 +125,7 @@ class Top:
 
     def _has_units(self, row: Row) -> bool:
         cells = row.at(self._numeric)
-        return bool(cells) and all(_UNIT.fullmatch(cell) and not _FAILED.fullmatch(cell) for cell in cells)
+        return bool(cells) and all(fits_units_row(cell) and not _FAILED.fullmatch(cell) for cell in cells)
 
     def _headless_start(self, first: int) -> int:
         while first and len((row := self._rows[first - 1]).cells) >= self.width:

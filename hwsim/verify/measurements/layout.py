@@ -2,7 +2,7 @@
 
 import csv
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from hwsim.errors import DataError, suggest
 from hwsim.verify.measurements import text
@@ -10,11 +10,13 @@ from hwsim.verify.measurements.headers import NUMBER, Row, Top, tail
 from hwsim.verify.measurements.limits import HEAD_LINES, MAX_COLUMNS
 from hwsim.verify.measurements.reading import Reading
 from hwsim.verify.measurements.tokens import Cells, Source
+from hwsim.verify.measurements.units import BIT_RANGE
 
 _DELIMITERS = ";\t|,"
 # Single letters are left out: they are more often part of a remark than hex.
 _CELL = re.compile(rf"(?=.*[\dxz]|[a-f]{{2}}|nan|inf)({NUMBER.pattern})", re.I)
 _COMMENT = re.compile(r"(#(?![A-Z])|//)\s*")
+_RADIXES = {"hex": 16, "unsigned": 10, "signed": 10, "octal": 8, "binary": 2, "bin": 2}
 
 
 @dataclass(frozen=True)
@@ -23,13 +25,34 @@ class Layout:
     delimiter: str
     first_line: int
     width: int
-    names: tuple[str, ...]
+    headings: tuple[str, ...]
     notes: tuple[str, ...]
+    unit_rows: tuple[tuple[str, ...], ...]
+    radixes: tuple[str, ...]
+    """Of each column of a logic analyzer's capture, and otherwise empty."""
+    remarks: tuple[str, ...]
+    """Titles and comments."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(heading.lower() for heading in self.headings)
 
     def source(self, column: int | None) -> Source:
         """One column, or all of them."""
         columns = range(self.width) if column is None else range(column, column + 1)
-        return Source(self.path, cells=Cells(self.delimiter, self.first_line, self.width, columns), notes=self.notes)
+        source = Source(self.path, cells=Cells(self.delimiter, self.first_line, self.width, columns), notes=self.notes)
+        return self._as_probe(source, column) if self.radixes else source
+
+    def _as_probe(self, source: Source, column: int | None) -> Source:
+        """A probe holds bits in any radix, and its heading ends with their range."""
+        if column is None and self.width > 1:
+            raise DataError(f"{self.path} has the columns {listed(self.names)}; give --name")
+        heading, radix = self.headings[column or 0], self.radixes[column or 0]
+        if radix.lower() not in _RADIXES:
+            raise DataError(f"{self.path}: {heading[:40]!r} is in the radix {radix[:40]!r}; export it as HEX")
+        ends = BIT_RANGE.search(heading)
+        bits = abs(int(ends[1]) - int(ends[2])) + 1 if ends else None
+        return replace(source, radix=_RADIXES[radix.lower()], bits=bits, is_memory=bits is not None)
 
     @property
     def is_matrix(self) -> bool:
@@ -45,6 +68,8 @@ def column_of(path: str, names: tuple[str, ...], width: int, wanted: str | int) 
             raise DataError(f"{path} has {names.count(name)} columns named {name!r}; give one's number, from 1")
         if name in names:
             return names.index(name)
+        if len(probes := [k for k, known in enumerate(names) if name in probe_names(known)]) == 1:
+            return probes[0]
         position = int(name) - 1 if name.isdecimal() and len(name) < 10 else -1
     else:
         position = wanted
@@ -53,6 +78,13 @@ def column_of(path: str, names: tuple[str, ...], width: int, wanted: str | int) 
     there = f"its columns are {listed(names)}" if names else f"it has no header, and {width} columns"
     near = suggest(str(wanted), names)
     raise DataError(f"{path} has no column {wanted!r}; {there}{f'; {near}' if near.endswith('?') else ''}")
+
+
+def probe_names(heading: str) -> tuple[str, ...]:
+    """The shorter names of a probe such as top/y[7:0]."""
+    if not BIT_RANGE.search(heading):
+        return ()
+    return heading.rpartition("/")[2], (path := BIT_RANGE.sub("", heading)), path.rpartition("/")[2]
 
 
 def listed(names: tuple[str, ...]) -> str:
@@ -80,10 +112,14 @@ def find_layout(path: str, reading: Reading) -> Layout:
     elif header is None:  # np.savetxt writes its header as a comment.
         comments = [(number, _COMMENT.sub("", line, 1)) for number, line in lines if number < rows[0].line]
         header = next((row for row in _rows(path, comments[-1:], delimiter) if row.width == top.width), None)
-    names = tuple(cell.lower() for cell in header.cells[: header.width]) if header else ()
-    if delimiter == " " and len(names) != top.width:
-        names = ()
-    return Layout(path, delimiter, first_line, max(top.width, len(names)), names, notes)
+    # Between blanks, a row with another number of cells does not line up with the columns.
+    aligned = [row for row in (header, *top.unit_rows) if row and (delimiter != " " or row.width == top.width)]
+    headings = tuple(header.cells[: header.width]) if header in aligned and header else ()
+    unit_rows = tuple(tuple(row.cells) for row in top.unit_rows if row in aligned)
+    taken = {row.line for row in aligned}
+    remarks = tuple(x for number, x in lines if number not in taken and (number < first_line or _COMMENT.match(x)))
+    width = max(top.width, len(headings))
+    return Layout(path, delimiter, first_line, width, headings, notes, unit_rows, tuple(top.radixes), remarks)
 
 
 def _cells_at_most(line: str) -> int:

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -23,16 +24,24 @@ class Table(ABC):
     """Columns go by their heading in any case, or by their position from 0."""
 
     path: str
-    names: tuple[str, ...]
-    """In lower case; empty without a header."""
+    headings: tuple[str, ...]
+    """Empty without a header."""
     width: int
+    unit_rows: tuple[tuple[str, ...], ...] = ()
+    remarks: tuple[str, ...] = ()
+    """Titles, comments, and the settings in a file of arrays."""
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The headings in lower case."""
+        return tuple(heading.lower() for heading in self.headings)
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def numbers(self, column: str | int) -> Array:
-        """As float64. A bad or empty cell is an error."""
+    def numbers(self, column: str | int, signed: bool | None = None) -> Array:
+        """As float64. A bad or empty cell is an error. `signed` says whether bit patterns are two's complement."""
 
     @abstractmethod
     def texts(self, column: str | int) -> Array: ...
@@ -50,7 +59,8 @@ class Table(ABC):
 class _TextTable(Table):
     def __init__(self, path: str, reading: Reading) -> None:
         self._layout, self._reading = find_layout(path, reading), reading
-        self.path, self.names, self.width = path, self._layout.names, self._layout.width
+        self.path, self.headings, self.width = path, self._layout.headings, self._layout.width
+        self.unit_rows, self.remarks = self._layout.unit_rows, self._layout.remarks
 
     @cached_property
     def _length(self) -> int:
@@ -59,8 +69,12 @@ class _TextTable(Table):
     def __len__(self) -> int:
         return self._length
 
-    def numbers(self, column: str | int) -> Array:
-        return _floats(self.contents(self._position(column)), self._reading, allows_nan=False)
+    def numbers(self, column: str | int, signed: bool | None = None) -> Array:
+        position, radixes = self._position(column), self._layout.radixes
+        signed = self._reading.signed if signed is None else signed
+        if signed is None and radixes and radixes[position].lower() == "unsigned":
+            signed = False
+        return _floats(self.contents(position), replace(self._reading, signed=signed), allows_nan=False)
 
     def contents(self, position: int | None) -> Patterns | Numbers:
         return parse(self._layout.source(position), RADIXES[self._reading.radix or "dec"], ())
@@ -84,12 +98,17 @@ class _ArrayTable(Table):
             shapes = ", ".join(f"{key} {array.shape}" for key, array in self._columns[:12])
             raise DataError(f"{path} is no table, which is named vectors of one length; it has {shapes.strip()}")
         self.path, self.width = path, len(self._columns)
-        self.names = tuple(key.strip().lower() for key, _ in self._columns)
+        self.headings = tuple(key.strip() for key, _ in self._columns)
+        self.remarks = tuple(
+            f"{key}: {array.astype(str)[0]}"
+            for key, array in found.items()
+            if array.size == 1 and array.dtype.kind == "U"
+        )
 
     def __len__(self) -> int:
         return len(self._columns[0][1])
 
-    def numbers(self, column: str | int) -> Array:
+    def numbers(self, column: str | int, signed: bool | None = None) -> Array:
         key, array = self._columns[self._position(column)]
         return _floats(array_files.load(self.path, key, lambda: array), NO_FLAGS, allows_nan=False)
 
