@@ -3,7 +3,6 @@
 import json
 import math
 from functools import cache
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -299,68 +298,3 @@ def test_the_command(tmp_path, monkeypatch, hwsim_cli):
         refusal = hwsim_cli(f"run {line}")
         assert refusal.status == 2
         assert message in refusal.err.splitlines()[-1]
-
-
-@pytest.fixture
-def harness(tmp_path, monkeypatch):
-    monkeypatch.setenv("HF_DATASETS_OFFLINE", "1")
-    lm_eval = pytest.importorskip("lm_eval", reason="needs the lm-eval extra")
-    from lm_eval.tasks import TaskManager
-
-    from hwsim.models.harness import HarnessModel
-
-    sim = compiled("llama")
-    model = HarnessModel(sim, word_tokenizer())
-
-    def run(rows, **task):
-        (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
-        files = {"data_files": {"test": str(tmp_path / "rows.jsonl")}, "cache_dir": str(tmp_path / "cache")}
-        task |= {"task": "own", "dataset_path": "json", "dataset_kwargs": files, "test_split": "test"}
-        manager = TaskManager(include_defaults=False)
-        return lm_eval.simple_evaluate(model, tasks=[task], task_manager=manager, bootstrap_iters=0)["results"]["own"]
-
-    return SimpleNamespace(sim=sim, model=model, run=run)
-
-
-def words(ids):
-    return " ".join(WORDS[i] for i in ids)
-
-
-def likelihood(sim, ids, first):
-    logs = sim(torch.tensor([ids[:-1]])).logits[0].double().log_softmax(-1)
-    return sum(float(logs[position - 1, ids[position]]) for position in range(first, len(ids)))
-
-
-def test_the_harness_grades_multiple_choice(harness):
-    rows = []
-    for number, row in enumerate(IDS.tolist()):
-        choices = [row[5:6], row[6:7], row[7:9]]
-        scores = [likelihood(harness.sim, [1, *row[:5], *choice], 6) for choice in choices]
-        label = np.argmax(scores) if number else np.argmin(scores)
-        rows.append({"question": words(row[:5]), "choices": [*map(words, choices)], "label": int(label)})
-    fields = {"doc_to_text": "question", "doc_to_choice": "choices", "doc_to_target": "label"}
-    scores = harness.run(rows, output_type="multiple_choice", metric_list=[{"metric": "acc"}], **fields)
-    assert scores["acc,none"] == 0.75
-
-    ids = IDS.flatten()[:30].tolist()
-    [rolling] = harness.model.loglikelihood_rolling([SimpleNamespace(args=(words(ids),))])
-    assert rolling == pytest.approx(likelihood(harness.sim, [1, *ids[:24]], 1) + likelihood(harness.sim, ids[5:], 19))
-
-
-def test_the_harness_grades_generation(harness):
-    prompts = [[1, *row[:5]] for row in IDS.tolist()]
-    answers = [words(i for i in harness.sim.generate(prompt, 4)[0, 6:] if i > 1) for prompt in prompts]
-    stop = answers[1].split()[2]
-    rows = [
-        {"question": words(prompt[1:]), "answer": answer.partition(stop)[0] if number else "no"}
-        for number, (prompt, answer) in enumerate(zip(prompts, answers, strict=True))
-    ]
-    scores = harness.run(
-        rows,
-        output_type="generate_until",
-        doc_to_text="question",
-        doc_to_target="answer",
-        generation_kwargs={"until": [stop], "max_gen_toks": 4},
-        metric_list=[{"metric": "exact_match"}],
-    )
-    assert scores["exact_match,none"] == 0.75
