@@ -2,7 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint benchmarks
+# Tests compare with AIHWKit. It requires torchvision, which they do not use and which would replace torch.
+AIHWKIT := --no-deps aihwkit==1.1.0
+FLOORS ?= build/floors
+
+.PHONY: demo test lint floors benchmarks
 
 demo: .venv/.base
 	$(BIN)/hwsim demo
@@ -16,6 +20,14 @@ lint: .venv/.dev
 	$(BIN)/mypy -p hwsim
 	$(BIN)/lint-imports
 
+# The tests on the oldest versions that setup.cfg admits. Kernels that the older numba compiles are kept apart.
+floors:
+	$(PYTHON) -m venv "$(FLOORS)"
+	sed -nE 's/^ +([A-Za-z0-9_-]+)>=([0-9.]+).*/\1==\2/p' setup.cfg > "$(FLOORS)/floors.txt"
+	"$(FLOORS)/bin/pip" install --quiet --no-compile --constraint "$(FLOORS)/floors.txt" --editable ".[dev]"
+	"$(FLOORS)/bin/pip" install --quiet --no-compile $(AIHWKIT)
+	NUMBA_CACHE_DIR="$(abspath $(FLOORS))/kernels" "$(FLOORS)/bin/pytest" $(PYTEST_ARGS)
+
 # DATA holds photos/, tensor-cores/ and text/. PHOTOS or TENSOR_CORES names one that lies elsewhere.
 benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(if $(PHOTOS),--photos "$(PHOTOS)") \
@@ -28,4 +40,5 @@ benchmarks: .venv/.dev
 
 .venv/.dev: .venv/.base
 	$(INSTALL) --editable ".[dev]"
+	$(INSTALL) $(AIHWKIT)
 	touch $@

@@ -1,4 +1,5 @@
 import copy
+import importlib
 import os
 import zlib
 from pathlib import Path
@@ -20,6 +21,8 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # Its idle threads spin, on cores that the other workers need.
+if os.environ.get("CI"):  # There, a missing package fails the tests that need it.
+    pytest.importorskip = lambda name, **_: importlib.import_module(name)
 
 
 def pytest_addoption(parser):

@@ -1,11 +1,15 @@
 """Imports, the wheel and the kernel cache."""
 
+import configparser
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
+import grimp
 import pytest
 import torch
 
@@ -55,6 +59,17 @@ def test_the_top_level_folders_refuse_their_bare_names(name):
 
 def test_every_public_name_exists():
     assert [name for name in hwsim.__all__ if not hasattr(hwsim, name)] == []
+
+
+def test_every_package_that_is_imported_is_declared_with_a_floor():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    extras = [text for name, text in setup["options.extras_require"].items() if name != "dev"]
+    declared = set(re.findall(r"([\w-]+)>=", " ".join([setup["options"]["install_requires"], *extras]).lower()))
+    modules = grimp.build_graph("hwsim", include_external_packages=True, cache_dir=None).modules
+    imported = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - {"hwsim"}
+    owners = packages_distributions()
+    assert {name for name in imported if not declared & set(map(str.lower, owners.get(name, [name])))} == set()
 
 
 @pytest.fixture
