@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hwsim.errors import DataError, warn
+from hwsim.errors import DataError
 from hwsim.models.classes import ClassLookup
 from hwsim.models.dataset import Dataset, Labels
-from hwsim.models.preprocess import Preprocess
+from hwsim.models.preprocess import Preprocess, Preprocessor
 from hwsim.npy import StoredArray, archive_keys
 
 _INPUT_KEYS = {"x", "input", "inputs", "image", "images", "data", "features", "pixel_values", "input_ids"}
@@ -21,15 +21,19 @@ _SPLIT = "(?:train|test|val|valid|validation|eval|calib|calibration)"
 _SPLIT_AFFIX = re.compile(f"^{_SPLIT}_|_{_SPLIT}$")
 
 
-def open_npy(path: Path, preprocess: Preprocess | None, for_calibration: bool) -> Dataset:
+def open_npy(path: Path, preprocess: Preprocessor | None, for_calibration: bool) -> Dataset:
     return _dataset(_samples(path), None, preprocess, for_calibration)
 
 
 def open_npz(
-    path: Path, preprocess: Preprocess | None, class_names: Sequence[str] | None, for_calibration: bool
+    path: Path, preprocess: Preprocessor | None, class_names: Sequence[str] | None, for_calibration: bool
 ) -> Dataset:
-    input_key, label_key = _choose_keys(path, archive_keys(path))
+    keys = archive_keys(path)
+    input_key, label_key = _choose_keys(path, keys)
     inputs = _samples(path, input_key)
+    for key in keys:
+        if key not in (input_key, label_key):
+            _check_unused(StoredArray(path, key), inputs, lacks_labels=label_key is None and not for_calibration)
     if label_key is None or for_calibration:
         return _dataset(inputs, None, preprocess, for_calibration)
     return _dataset(inputs, _labels(StoredArray(path, label_key), inputs.shape[0], class_names), preprocess)
@@ -55,10 +59,17 @@ def _choose_keys(path: Path, keys: Sequence[str]) -> tuple[str, str | None]:
             f"{path}: cannot tell the inputs and the labels among {_listed(keys)}; "
             "save one array as 'inputs' and at most one as 'labels'"
         )
-    if unused := [key for key in keys if key not in inputs + labels]:
-        role = "the inputs, and there are no labels" if not labels else f"the inputs and {labels[0]!r} the labels"
-        warn(f"{path}: ignoring {_listed(unused)}; {inputs[0]!r} is {role}")
     return inputs[0], labels[0] if labels else None
+
+
+def _check_unused(other: StoredArray, inputs: StoredArray, lacks_labels: bool) -> None:
+    """Numbers for each sample may be a second input, such as a mask, or labels under another name."""
+    if other.shape[:1] != inputs.shape[:1] or other.dtype.kind not in "biuf":
+        return
+    if other.size > other.shape[0]:
+        raise DataError(f"{other.name} would be left unused, since one array is a model's input; save it without")
+    if lacks_labels:
+        raise DataError(f"{other.name} has a number for each sample; call it 'labels', or save the file without it")
 
 
 def _listed(keys: Sequence[str]) -> str:
@@ -87,11 +98,11 @@ def _label_text(value: bytes | str | float) -> str:
 
 
 def _dataset(
-    stored: StoredArray, labels: Labels | None, preprocess: Preprocess | None, passes_nan: bool = False
+    stored: StoredArray, labels: Labels | None, preprocess: Preprocessor | None, passes_nan: bool = False
 ) -> Dataset:
     if stored.dtype.kind not in "biuf":
         raise DataError(f"{stored.name} holds {stored.dtype}; a model's inputs are floats or integers")
-    if not (stored.dtype == np.uint8 and _channel_axis(stored.shape[1:]) is not None):
+    if not are_pixels(stored.dtype, stored.shape[1:]):
         preprocess = None
 
     def read(count: int, batch_size: int) -> Iterator[NDArray[Any]]:
@@ -105,7 +116,11 @@ def _dataset(
             else:
                 yield _integers(batch)
 
-    return Dataset(read, stored.shape[0], next(read(1, 1)).shape[1:], labels)
+    return Dataset(read, stored.shape[0], next(read(1, 1)).shape[1:], labels, holds_images=preprocess is not None)
+
+
+def are_pixels(dtype: np.dtype[Any], sample_shape: Sequence[int]) -> bool:
+    return dtype == np.uint8 and _channel_axis(sample_shape) is not None
 
 
 def _channel_axis(shape: Sequence[int]) -> int | None:
@@ -115,8 +130,9 @@ def _channel_axis(shape: Sequence[int]) -> int | None:
     return 0 if len(shape) == 3 and shape[0] in (1, 3, 4) else None
 
 
-def _preprocessed(batch: NDArray[np.uint8], preprocess: Preprocess, name: str) -> NDArray[np.float32]:
-    if batch.shape[1:] == preprocess.shape or _channel_axis(batch.shape[1:]) == 0:
+def _preprocessed(batch: NDArray[np.uint8], preprocess: Preprocessor, name: str) -> NDArray[Any]:
+    planes = preprocess.shape if isinstance(preprocess, Preprocess) and not preprocess.channels_last else None
+    if batch.shape[1:] == planes or _channel_axis(batch.shape[1:]) == 0:
         batch = np.moveaxis(batch, 1, -1)
     if batch.shape[3:] == (1,):
         batch = batch[..., 0]

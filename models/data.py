@@ -9,7 +9,7 @@ from hwsim.files import StrPath
 from hwsim.models.arrays import open_npy, open_npz
 from hwsim.models.dataset import Dataset, check_limit
 from hwsim.models.folders import open_images
-from hwsim.models.preprocess import Preprocess
+from hwsim.models.preprocess import Preprocessor
 from hwsim.models.text_files import TEXT_SUFFIXES, holds_text
 from hwsim.models.texts import open_texts
 from hwsim.models.tokenizer import Tokenizer
@@ -19,7 +19,7 @@ __all__ = ["Dataset", "open_dataset"]
 
 def open_dataset(
     path: StrPath,
-    preprocess: Preprocess | None,
+    preprocess: Preprocessor | None,
     class_names: Sequence[str] | None = None,
     *,
     for_calibration: bool = False,
@@ -53,7 +53,7 @@ def check_is_text(source: Path) -> None:
 
 
 def _open_tensors(
-    source: Path, preprocess: Preprocess | None, class_names: Sequence[str] | None, for_calibration: bool
+    source: Path, preprocess: Preprocessor | None, class_names: Sequence[str] | None, for_calibration: bool
 ) -> Dataset:
     suffix = source.suffix.lower()
     if holds_text(source):

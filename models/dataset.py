@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -34,6 +35,12 @@ class Dataset:
     sample_shape: tuple[int, ...]
     """Of the largest sample, where they differ."""
     labels: Labels | None = field(default=None, repr=False)
+    first: int = field(default=0, kw_only=True)
+    """The first sample's number in the data that it was read from."""
+    holds_images: bool = field(default=False, kw_only=True)
+    """Whether the inputs come from preprocessing."""
+    class_folders: int | None = field(default=None, kw_only=True)
+    """The number of folders, if the labels are only their places in sorted order."""
 
     @classmethod
     def from_arrays(cls, inputs: NDArray[Any], labels: Labels | None = None) -> Self:
@@ -54,6 +61,35 @@ class Dataset:
     @property
     def labelled(self) -> bool:
         return self.labels is not None
+
+    @property
+    def span(self) -> dict[str, int]:
+        """Which samples of the data these are, for a report."""
+        return {"first": self.first, "count": self.count}
+
+    def check_classes(self, outputs: int) -> None:
+        """Sorted order numbers the folders rightly only if each class has one. One logit stands for two classes."""
+        if self.class_folders not in (None, max(outputs, 2)):
+            raise DataError(
+                f"the data has {self.class_folders} folders and the model {outputs} outputs, so sorted order cannot "
+                "give the labels; name each folder by its class index, or write a labels.csv"
+            )
+
+    def drop(self, skipped: int) -> Self:
+        """Without the first `skipped` samples."""
+        if not skipped:
+            return self
+        labels = None if self.labels is None else self.labels[skipped:]
+        read = self._reader_after(skipped)
+        return replace(self, read=read, count=self.count - skipped, labels=labels, first=self.first + skipped)
+
+    def _reader_after(self, skipped: int) -> Reader:
+        def read(count: int, batch_size: int) -> Iterator[NDArray[Any]]:
+            samples: Iterator[Any] = islice(self.read(skipped + count, 1), skipped, None)
+            while batch := list(islice(samples, batch_size)):
+                yield np.concatenate(batch)
+
+        return read
 
     def take(self, limit: int | None) -> Self:
         """The first `limit` samples, or all of them if there are fewer or `limit` is None."""

@@ -12,7 +12,7 @@ from hwsim.errors import DataError
 from hwsim.frontend.calls import as_keywords
 from hwsim.frontend.simulation import Simulation
 from hwsim.models.dataset import Dataset
-from hwsim.models.evaluate import classes_of, logits_of
+from hwsim.models.evaluate import classes_of, logits_of, threshold_of
 from hwsim.verify.comparison.pair import Pair
 from hwsim.verify.vectors import Signal, Workload
 from hwsim.verify.vectors.signals import RESULTS
@@ -49,14 +49,15 @@ def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[Pair]) -> list[Fee
         return np.concatenate([logits_of(output) for output in outputs])
 
     before, found = run(sim), []
+    data.check_classes(before.size // len(numbers))
     for name, (case, pair) in by_layer.items():
         if not pair.wrong.any():
             continue
         outputs = _in_its_layer(Workload.from_trace(sim.trace_samples(samples, [name])[name]), case.workload(), pair)
         after = run(sim.substituting({name: dict(zip(numbers, np.split(outputs, len(numbers)), strict=True))}))
-        chosen = [classes_of(logits, len(numbers), labels) for logits in (before, after)]
+        chosen = [classes_of(logits, len(numbers), labels, threshold_of(sim.program)) for logits in (before, after)]
         top1 = [None if labels is None else float(np.mean(classes == labels)) for classes in chosen]
-        agreement = None if chosen[0] is None else float(np.mean(chosen[0] == chosen[1]))
+        agreement = None if chosen[0] is None else float(np.mean((chosen[0] == chosen[1]) & (chosen[0] >= 0)))
         powers = summed_squares(before), summed_squares(after - before)
         found.append(
             Feedback(

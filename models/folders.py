@@ -1,9 +1,11 @@
 """Folders of images: listed in labels.csv, sorted into a subfolder for each class, or unlabelled."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,33 +13,35 @@ from numpy.typing import NDArray
 from hwsim.errors import DataError, first_line, warn
 from hwsim.models.classes import ClassLookup
 from hwsim.models.dataset import Dataset, spans
-from hwsim.models.images import IMAGE_SUFFIXES, read_image
+from hwsim.models.images import IMAGE_SUFFIXES, UNREAD_IMAGE_SUFFIXES, read_image
 from hwsim.models.labels_csv import read_labels
-from hwsim.models.preprocess import Preprocess
+from hwsim.models.preprocess import NEEDS_PREPROCESS, Preprocessor
 
 LABELS_FILE = "labels.csv"
 MAX_DEPTH = 64
 # What archivers, Python, Windows and network drives leave behind, besides names that start with a dot.
 _LITTER = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
 _SPLITS = {"train", "training", "val", "valid", "validation", "dev", "test", "eval", "calibration"}
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".ods")
 
-Listing = tuple[list[Path], list[int] | None]
+
+class Listing(NamedTuple):
+    images: list[Path]
+    labels: list[int] | None = None
+    class_folders: int | None = None
 
 
 def open_images(
-    path: Path, preprocess: Preprocess | None, class_names: Sequence[str] | None, with_labels: bool
+    path: Path, preprocess: Preprocessor | None, class_names: Sequence[str] | None, with_labels: bool
 ) -> Dataset:
     """The samples of a folder, or of a table that lists images."""
     if preprocess is None:
-        raise DataError(
-            f"{path}: the model does not say how to preprocess images; pass its inputs as .npy or .npz data, "
-            "or return (module, Preprocess) from file.py:function"
-        )
+        raise DataError(f"{path}: {NEEDS_PREPROCESS}")
     list_images = _list_folder if path.is_dir() else read_labels
-    images, labels = list_images(path, class_names, with_labels)
+    images, labels, class_folders = Listing(*list_images(path, class_names, with_labels))
     shape = _load(images[0], preprocess).shape
 
-    def load_alike(image: Path) -> NDArray[np.float32]:
+    def load_alike(image: Path) -> NDArray[Any]:
         pixels = _load(image, preprocess)
         if pixels.shape != shape:
             raise DataError(
@@ -46,13 +50,14 @@ def open_images(
             )
         return pixels
 
-    def read(count: int, batch_size: int) -> Iterator[NDArray[np.float32]]:
+    def read(count: int, batch_size: int) -> Iterator[NDArray[Any]]:
         return (np.stack([load_alike(image) for image in images[span]]) for span in spans(count, batch_size))
 
-    return Dataset(read, len(images), shape, None if labels is None else np.array(labels, dtype=np.int64))
+    indices = None if labels is None else np.array(labels, dtype=np.int64)
+    return Dataset(read, len(images), shape, indices, holds_images=True, class_folders=class_folders)
 
 
-def _load(path: Path, preprocess: Preprocess) -> NDArray[np.float32]:
+def _load(path: Path, preprocess: Preprocessor) -> NDArray[Any]:
     image = read_image(path)
     try:
         return preprocess(image)
@@ -64,7 +69,7 @@ def _list_folder(folder: Path, class_names: Sequence[str] | None, with_labels: b
     files, subfolders = _entries(folder)
     for file in files:
         if file.name.lower() == LABELS_FILE:
-            return read_labels(file, class_names, with_labels)
+            return Listing(*read_labels(file, class_names, with_labels))
 
     loose = _images_among(files)
     nested = {subfolder: _images_under(subfolder, {folder.resolve()}) for subfolder in subfolders}
@@ -72,31 +77,36 @@ def _list_folder(folder: Path, class_names: Sequence[str] | None, with_labels: b
     if not loose and not filled:
         raise DataError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)})")
     if not with_labels:
-        return _in_turn([loose, *nested.values()]), None
+        return Listing(_in_turn([loose, *nested.values()]))
+    for file in files:
+        if "label" in file.stem.lower() and file.suffix.lower() in _TABLE_SUFFIXES and not filled:
+            raise DataError(f"{file} seems to hold the labels; save it as {LABELS_FILE}, or move it out of the folder")
     if unread := [file for file in files if file.suffix.lower() == ".csv" or file.stem.lower() == "labels"]:
         warn(f"{unread[0]} is ignored: only {LABELS_FILE} is read")
     if not filled:
-        return loose, None
+        return Listing(loose)
     if loose:
         raise DataError(
             f"{folder} has images both in it ({loose[0].name}) and in subfolders ({filled[0].name}); "
             f"move them all into class subfolders, or list them in {LABELS_FILE}"
         )
-    indices = _class_indices(folder, subfolders, filled, class_names)
-    label_of = {image: indices[subfolder] for subfolder in filled for image in nested[subfolder]}
-    images = _in_turn([nested[subfolder] for subfolder in sorted(filled, key=indices.__getitem__)])
-    return images, [label_of[image] for image in images]
-
-
-def _class_indices(
-    folder: Path, subfolders: Sequence[Path], filled: Sequence[Path], class_names: Sequence[str] | None
-) -> dict[Path, int]:
     lookup = ClassLookup(class_names, (subfolder.name for subfolder in filled))
     named = {each: lookup.index(each.name, str(each)) for each in filled if lookup.knows(each.name)}
-    unknown = [subfolder for subfolder in filled if subfolder not in named]
-    if not unknown:
-        return named
+    are_named = len(named) == len(filled)
+    indices = named if are_named else _sorted_order(folder, subfolders, filled, named, class_names)
+    label_of = {image: indices[subfolder] for subfolder in filled for image in nested[subfolder]}
+    images = _in_turn([nested[subfolder] for subfolder in sorted(filled, key=indices.__getitem__)])
+    return Listing(images, [label_of[image] for image in images], None if are_named else len(subfolders))
 
+
+def _sorted_order(
+    folder: Path,
+    subfolders: Sequence[Path],
+    filled: Sequence[Path],
+    named: dict[Path, int],
+    class_names: Sequence[str] | None,
+) -> dict[Path, int]:
+    unknown = [subfolder for subfolder in filled if subfolder not in named]
     are_splits = all(each.name.lower() in _SPLITS or (each / LABELS_FILE).exists() for each in filled)
     if are_splits or (len(subfolders) == 1 and class_names is None):
         raise DataError(f"the subfolders of {folder} are not classes; pass one of them, such as {filled[0]}")
@@ -107,12 +117,23 @@ def _class_indices(
         obstacle = f"that would make {moved[0].name!r} class {in_order[moved[0]]}"
     elif class_names is None and len(filled) < len(subfolders):
         obstacle = f"{next(each.name for each in subfolders if each not in filled)!r} holds no images"
+    elif class_names is not None and (place := _first_mismatch([each.name for each in subfolders], class_names)) >= 0:
+        obstacle = f"that would make {subfolders[place].name!r} the class {class_names[place]!r}"
     else:
         return in_order
     raise DataError(
         f"{unknown[0]} is not named by a class index or a class of the model, and sorted order cannot be "
         f"used, since {obstacle}; rename it, or write a {LABELS_FILE}"
     )
+
+
+def _first_mismatch(folders: Sequence[str], class_names: Sequence[str]) -> int:
+    """The first folder whose name does not begin like its class's, or −1. Serial names, such as n01, say nothing."""
+    for names in (folders, class_names):
+        if len({re.sub(r"\d+$", "#", name) for name in names}) == 1 and not names[0].isdigit():
+            return -1
+    pairs = zip(map(str.casefold, folders), map(str.casefold, class_names), strict=True)
+    return next((place for place, (a, b) in enumerate(pairs) if not a.startswith(b) and not b.startswith(a)), -1)
 
 
 def _in_turn(groups: Sequence[Sequence[Path]]) -> list[Path]:
@@ -135,6 +156,8 @@ def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _images_among(files: Sequence[Path]) -> list[Path]:
+    if unread := [file for file in files if file.suffix.lower() in UNREAD_IMAGE_SUFFIXES]:
+        raise DataError(f"{unread[0]} is in a format that is not read; convert it to PNG, or move it away")
     images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
     for image in images:
         if not os.path.isfile(image):

@@ -2,8 +2,9 @@
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,13 @@ from hwsim.errors import ModelError, first_line, needing_extra, warn
 from hwsim.frontend.isolation import muted
 from hwsim.models.config_limits import check_folder, check_size
 from hwsim.models.loaded import LoadedModel
-from hwsim.models.preprocess import Preprocess
+from hwsim.models.preprocess import Preprocess, Preprocessor
+from hwsim.models.processors import ImageProcessor
+from hwsim.models.recipes import InputType
 from hwsim.models.tokenizer import Tokenizer
+
+# These keys of a config choose among implementations, some of which transformers would download from a hub.
+_SELECTS_CODE = re.compile(r".*_implementation(_internal)?|auto_map|fusion_config|kernel_config|use_\w*kernels")
 
 
 class _Task(Enum):
@@ -27,7 +33,7 @@ class _Task(Enum):
     LANGUAGE = "AutoModelForCausalLM", "predict text"
 
 
-def load_hugging_face(name: str) -> LoadedModel:
+def load_hugging_face(name: str, with_processor: bool = True) -> LoadedModel:
     """The model in float32 and eval mode. Code that comes with a checkpoint is never run."""
     if os.path.isdir(name):
         check_folder(Path(name))
@@ -36,21 +42,30 @@ def load_hugging_face(name: str) -> LoadedModel:
         with _no_progress_bars(transformers):
             config = _config(transformers, name)
             task = _task(transformers, name, config)
+            _refuse_adapter(transformers, name)
             module = _module(transformers, name, config, task)
             preprocess = tokenizer = obstacle = None
             try:
                 if task is not _Task.IMAGES:
                     tokenizer = load_tokenizer(transformers, name, module)
-                else:
-                    preprocess = _preprocess(transformers, name, config)
+                elif with_processor:
+                    preprocess = load_image_processor(name, getattr(config, "num_channels", 3))
             except ModelError as error:
                 obstacle = error
     if obstacle:  # Not fatal, or the arrays that the message asks for could never be run.
         warn(f"{name}: {obstacle}")
     if task is _Task.LANGUAGE:
         return LoadedModel(module, tokenizer=tokenizer)
-    class_names = tuple(str(config.id2label.get(index, index)) for index in range(config.num_labels))
-    return LoadedModel(module, preprocess, class_names, tokenizer=tokenizer)
+    # Names that are not numbered from 0 cannot be matched with the outputs.
+    are_numbered = sorted(config.id2label) == list(range(config.num_labels))
+    class_names = tuple(str(config.id2label[i]) if are_numbered else f"LABEL_{i}" for i in range(config.num_labels))
+    takes = InputType("float32", _image_shape(config)) if task is _Task.IMAGES and preprocess is None else None
+    return LoadedModel(module, preprocess, class_names, tokenizer=tokenizer, takes=takes)
+
+
+def _image_shape(config: Any) -> tuple[int | None, ...]:
+    size = getattr(config, "image_size", None)
+    return getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else (size, size))
 
 
 def import_transformers(needed_by: str) -> Any:
@@ -73,9 +88,38 @@ def _no_progress_bars(transformers: Any) -> Iterator[None]:
 
 def _config(transformers: Any, name: str) -> Any:
     try:
-        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        stated = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        return type(stated).from_dict(_without_code(name, stated.to_dict()))
+    except ModelError:
+        raise
     except Exception as error:
         raise _not_loaded(name, error) from error
+
+
+def _without_code(name: str, settings: Any) -> Any:
+    """A config's settings without those that select code, in its sub-configs and single layers too."""
+    if not isinstance(settings, dict):
+        return settings
+    if settings.get("quantization_config"):
+        raise ModelError(
+            f"{name} is quantized for another library, whose code its quantization_config would select; "
+            "pass the float checkpoint, or load it yourself in file.py:function"
+        )
+    return {
+        key: value if key == "label2id" else _without_code(name, value)
+        for key, value in settings.items()
+        if not _SELECTS_CODE.fullmatch(str(key)) and key != "quantization_config"
+    }
+
+
+def _refuse_adapter(transformers: Any, name: str) -> None:
+    """With peft installed, the adapter's config would choose classes to import. Without it, the adapter is lost."""
+    try:
+        adapter = transformers.utils.find_adapter_config_file(name)
+    except Exception as error:
+        raise _not_loaded(name, error) from error
+    if adapter is not None:
+        raise ModelError(f"{name} has a PEFT adapter; save it after merge_and_unload(), or load it in file.py:function")
 
 
 def _task(transformers: Any, name: str, config: Any) -> _Task:
@@ -99,6 +143,8 @@ def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module
     loader = getattr(transformers, kind)
     if task is _Task.TEXT:
         config.use_cache = False  # A decoder would return its cache, which is no tensor.
+    if getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        config._attn_implementation = "eager"  # The default, torch's fused attention, has no cap.
     try:
         if os.path.isdir(name):
             with torch.device("meta"):
@@ -108,6 +154,8 @@ def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module
             config=config,
             dtype=torch.float32,
             trust_remote_code=False,
+            use_kernels=False,
+            weights_only=True,
             output_loading_info=True,
             # Its own error for these only points to a log, which is silenced.
             ignore_mismatched_sizes=True,
@@ -120,25 +168,40 @@ def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module
     untrained = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if untrained := {key for key in untrained if not key.endswith("num_batches_tracked")}:
         raise ModelError(f"{name} has no weights that fit {min(untrained)}; pass a checkpoint trained to {purpose}")
+    if lost := _lost_weights(module, report["unexpected_keys"]):
+        raise ModelError(f"{name} has the weight {min(lost)}, which the model of its config.json would leave unused")
     loaded: nn.Module = module.eval()
     return loaded
 
 
-def _preprocess(transformers: Any, name: str, config: Any) -> Preprocess:
-    try:
-        # The other backend resizes with torchvision, which gives other pixels.
-        processor = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", trust_remote_code=False)
-    except Exception as error:
-        raise ModelError(
-            "its image processor (preprocessor_config.json) is missing or does not load; "
-            "pass preprocessed images as .npy or .npz data"
-        ) from error
-    return Preprocess.from_processor(processor, channels=getattr(config, "num_channels", 3))
+def _lost_weights(module: nn.Module, unused: Iterable[str]) -> list[str]:
+    """Further layers, or further tensors of a layer. Heads for other tasks, such as a pooler, are no loss."""
+    patterns = {re.sub(r"\d+", "#", key) for key, _ in module.named_parameters()}
+    layers = tuple(f"{path}." for path, part in module.named_modules() if isinstance(part, nn.Linear | nn.Conv2d))
+    return [key for key in unused if re.sub(r"\d+", "#", key) in patterns or key.startswith(layers)]
+
+
+def load_image_processor(name: str, channels: int = 3) -> Preprocessor:
+    """From a model or a preprocessor_config.json. Where settings give the same pixels, they are returned instead."""
+    with muted():
+        transformers = import_transformers(name)
+        try:
+            # The other backend resizes with torchvision, which gives other pixels.
+            source = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", trust_remote_code=False)
+        except Exception as error:
+            raise ModelError(
+                "its image processor (preprocessor_config.json) is missing or does not load; "
+                "give --preprocess, or pass the model's inputs as .npy or .npz data"
+            ) from error
+        with suppress(ModelError):
+            return Preprocess.from_processor(source, channels)
+    return ImageProcessor(source, channels)
 
 
 def load_tokenizer(transformers: Any, name: str, module: Any) -> Tokenizer:
     advice = "save the tokenizer beside the model, or pass token ids as .npy or .npz data"
     try:
+        _check_tokenizer_class(transformers, name, module.config)
         source = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:
         raise ModelError(f"its tokenizer is missing or does not load; {advice}") from error
@@ -146,6 +209,16 @@ def load_tokenizer(transformers: Any, name: str, module: Any) -> Tokenizer:
     if not source.get_vocab().keys() - set(source.all_special_tokens):
         raise ModelError(f"its tokenizer is missing; {advice}")
     return Tokenizer.from_transformers(source, _positions(module)).for_model(module.forward)
+
+
+def _check_tokenizer_class(transformers: Any, name: str, config: Any) -> None:
+    """transformers loads whichever of its classes the files name, even a model with the config's own kernels."""
+    auto = transformers.models.auto.tokenization_auto
+    for named in (auto.get_tokenizer_config(name).get("tokenizer_class"), getattr(config, "tokenizer_class", None)):
+        for spelling in (named, named.removesuffix("Fast")) if named else ():
+            found = auto.tokenizer_class_from_name(spelling)
+            if found is not None and not issubclass(found, transformers.PreTrainedTokenizerBase):
+                raise TypeError(f"{named} is not a tokenizer")
 
 
 def _positions(module: Any) -> int | None:

@@ -12,18 +12,22 @@ MAX_PIXELS = 178_956_970
 """Pillow's own limit, which any code in the process can lift."""
 # Pillow goes by content, not by suffix, and hands some formats (EPS) to other programs.
 _DECODERS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "PPM", "WEBP")
+UNREAD_IMAGE_SUFFIXES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".j2k", ".pbm", ".pnm", ".tga", ".exr", ".dcm")
 # Twice what Huffman coding reaches, at one bit for a block of 8×8.
 _JPEG_PIXELS_A_BYTE = 1024
 
 
 def read_image(path: Path) -> Image.Image:
-    """The first frame of an image file, fully decoded."""
+    """An image file, fully decoded."""
     try:
         with ignoring_warnings():
             with Image.open(path, formats=_DECODERS) as image:
                 _check_size(image, path.stat().st_size)
                 image.verify()  # Decoding alone skips the checksums of a PNG's pixels.
             with Image.open(path, formats=_DECODERS) as image:
+                # A phone's JPEG, which Pillow calls MPO, keeps previews and depth maps as further frames.
+                if image.format != "MPO" and getattr(image, "is_animated", False):
+                    raise ValueError("it holds several frames; save the one that is meant on its own")
                 image.load()
                 return image
     except UnidentifiedImageError as error:
@@ -46,14 +50,19 @@ def _check_size(image: ImageFile.ImageFile, file_bytes: int) -> None:
         raise ValueError(f"its header claims {image.width}×{image.height} pixels, but it holds fewer")
 
 
-def as_displayed(image: Image.Image, channels: int) -> Image.Image:
+def as_displayed(image: Image.Image, channels: int, over_white: bool = True) -> Image.Image:
     """The image as a viewer shows it: turned by its EXIF tag, over white, in 8-bit grey or RGB."""
-    image = _upright(image)
-    if image.mode == "F" or image.mode.startswith("I"):
-        image = _to_8_bits(image)
+    image = upright_8_bits(image)
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        if over_white:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     return image.convert("RGB").convert("L") if channels == 1 else image.convert("RGB")
+
+
+def upright_8_bits(image: Image.Image) -> Image.Image:
+    image = _upright(image)
+    return _to_8_bits(image) if image.mode == "F" or image.mode.startswith("I") else image
 
 
 def _upright(image: Image.Image) -> Image.Image:
@@ -70,4 +79,6 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
     pixels = np.asarray(image, dtype=np.float64)
     if not np.all((pixels >= 0) & (pixels <= white)):
         raise DataError(f"its pixels lie outside 0 to {white}; pass such data as a float .npy array")
+    if image.mode != "F" and 0 < pixels.max() <= 255:
+        raise DataError("it has 16 bits but no pixel above 255, and would turn black; save it with 8 bits")
     return Image.fromarray(np.rint(pixels * (255 / white)).astype(np.uint8))

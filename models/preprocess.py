@@ -1,6 +1,7 @@
 """The steps from a decoded image to a model's input."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields
 from numbers import Integral, Real
 from typing import Any, Self
@@ -9,15 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hwsim.errors import DataError, ModelError, first_line, suggest
+from hwsim.errors import DataError, ModelError, suggest
 from hwsim.models.images import as_displayed
-from hwsim.models.processors import gives_same_pixels, settings_of
+from hwsim.models.processors import ImageProcessor, gives_same_pixels, settings_of
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 IMAGENET_CROP_SHARE = 224 / 256
 MAX_EDGE = 8192
 _FILTERS = {method.name.lower(): method for method in Image.Resampling}
+_ALPHA = ("white", "drop")
+_DTYPES = ("float32", "uint8", "int8", "int16", "int32", "int64")
+# Programs of version 1 may lack these, and then mean their defaults.
+_OPTIONAL = ("bgr", "channels_last", "alpha", "dtype")
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,8 @@ class Preprocess:
     """Resize, crop the centre, then compute (pixel·rescale − mean) / std.
 
     `resize` is the length of the shortest edge, an exact (height, width), or None to keep the size.
-    `crop` is (height, width) or None. `mean` and `std` hold one number, or one for each channel.
+    `crop` is (height, width) or None. `mean` and `std` hold one number, or one for each channel, in the order
+    of the result: blue first under `bgr`. `alpha` lays transparent pixels over "white", or is "drop" to ignore it.
     """
 
     resize: int | tuple[int, int] | None = None
@@ -35,12 +41,20 @@ class Preprocess:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
     channels: int = 3
+    bgr: bool = False
+    channels_last: bool = False
+    alpha: str = "white"
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
         if not _is_integer(self.channels) or self.channels not in (1, 3):
             raise _invalid("channels", "1 or 3", self.channels)
-        if not isinstance(self.resample, str) or self.resample not in _FILTERS:
-            raise _invalid("resample", f"one of {', '.join(_FILTERS)}", self.resample)
+        for name, choices in (("resample", tuple(_FILTERS)), ("alpha", _ALPHA), ("dtype", _DTYPES)):
+            if not isinstance(getattr(self, name), str) or getattr(self, name) not in choices:
+                raise _invalid(name, f"one of {', '.join(choices)}", getattr(self, name))
+        for name in ("bgr", "channels_last"):
+            if not isinstance(getattr(self, name), bool):
+                raise _invalid(name, "true or false", getattr(self, name))
         if not _is_float32(self.rescale) or self.rescale <= 0:
             raise _invalid("rescale", "a positive number", self.rescale)
         # Plain tuples, ints and floats, so that a copy read back from JSON compares equal.
@@ -56,15 +70,26 @@ class Preprocess:
             object.__setattr__(self, name, value)
         if np.float32(min(self.std)) <= 0:
             raise _invalid("std", "positive", self.std)
+        if self.dtype != "float32":
+            limits = np.iinfo(self.dtype)
+            if not self.keeps_integers or -max(self.mean) < limits.min or 255 - min(self.mean) > limits.max:
+                offset = 128 if self.dtype == "int8" else 0
+                raise ModelError(f"preprocessing: {self.dtype} pixels need the settings rescale: 1 and mean: {offset}")
+
+    @property
+    def keeps_integers(self) -> bool:
+        return self.rescale == 1 and set(self.std) == {1} and all(mean.is_integer() for mean in self.mean)
 
     @property
     def shape(self) -> tuple[int, int, int] | None:
-        """The (C, H, W) of every result, or None where that depends on the image."""
+        """The (C, H, W) or (H, W, C) of every result, or None where that depends on the image."""
         size = self.crop or self.resize
-        return (self.channels, *size) if isinstance(size, tuple) else None
+        if not isinstance(size, tuple):
+            return None
+        return (*size, self.channels) if self.channels_last else (self.channels, *size)
 
-    def __call__(self, image: Image.Image) -> NDArray[np.float32]:
-        image = as_displayed(image, self.channels)
+    def __call__(self, image: Image.Image) -> NDArray[Any]:
+        image = as_displayed(image, self.channels, over_white=self.alpha == "white")
         image = image.resize(self._resized(*image.size), _FILTERS[self.resample])
         if self.crop:
             height, width = self.crop
@@ -72,9 +97,10 @@ class Preprocess:
             image = image.crop((left, top, left + width, top + height))
         # The order and the precision of these steps are those of transformers' image processors.
         pixels = (np.atleast_3d(np.asarray(image, dtype=np.float64)) * self.rescale).astype(np.float32)
+        pixels = pixels[..., ::-1] if self.bgr else pixels
         pixels -= np.array(self.mean, np.float32)
         pixels /= np.array(self.std, np.float32)
-        return np.ascontiguousarray(pixels.transpose(2, 0, 1))
+        return np.ascontiguousarray(pixels if self.channels_last else pixels.transpose(2, 0, 1), self.dtype)
 
     def _resized(self, width: int, height: int) -> tuple[int, int]:
         """The size to resize to, width first as Pillow has it."""
@@ -88,7 +114,7 @@ class Preprocess:
         return (self.resize, longest) if width <= height else (longest, self.resize)
 
     def describe(self) -> str:
-        steps = ["RGB" if self.channels == 3 else "grey"]
+        steps = ["grey" if self.channels == 1 else "BGR" if self.bgr else "RGB"]
         if isinstance(self.resize, tuple):
             steps.append(f"resize to {self.resize[0]}×{self.resize[1]} ({self.resample})")
         elif self.resize:
@@ -113,7 +139,7 @@ class Preprocess:
             if key not in known:
                 raise ModelError(f"preprocessing has no setting {key!r}; {suggest(str(key), known)}")
         # A default in place of a lost setting would give other pixels without a sign.
-        if missing := [key for key in known if key not in settings]:
+        if missing := [key for key in known if key not in settings and key not in _OPTIONAL]:
             raise ModelError(f"preprocessing lacks {', '.join(missing)}")
         return cls(**settings)
 
@@ -131,18 +157,19 @@ class Preprocess:
     @classmethod
     def from_processor(cls, processor: Any, channels: int = 3) -> Self:
         """The twin of a Hugging Face image processor, checked against it on probe images."""
-        try:
-            twin = cls(**settings_of(processor), channels=channels)
-            same = gives_same_pixels(twin, processor, channels)
-            reason = None if same else "it has steps other than resize, crop and normalize"
-        except Exception as error:  # Processors differ in which settings they have, and in their types.
-            reason = first_line(error)
-        if reason:
-            raise ModelError(
-                f"cannot reproduce {type(processor).__name__} ({reason}); "
-                "preprocess the images with it yourself and pass them as .npy or .npz data"
-            )
-        return twin
+        own = ImageProcessor(processor, channels)
+        for alpha in _ALPHA:
+            with suppress(Exception):  # Processors differ in which settings they have, and in their types.
+                if gives_same_pixels(twin := cls(**settings_of(processor), channels=channels, alpha=alpha), own):
+                    return twin
+        raise ModelError(f"cannot reproduce {own.name} by resizing, cropping and normalizing; use ImageProcessor")
+
+
+Preprocessor = Preprocess | ImageProcessor
+NEEDS_PREPROCESS = (
+    "the model does not say how to preprocess images; give --preprocess imagenet, unit (0 to 1), raw (0 to 255) "
+    "or a file of settings (in Python, load_model's preprocess=)"
+)
 
 
 def _invalid(name: str, wanted: str, value: object) -> ModelError:

@@ -1,14 +1,42 @@
-"""What a Hugging Face image processor does to an image."""
+"""Running a Hugging Face image processor, and reading its settings."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
+from hwsim.errors import DataError, first_line, ignoring_warnings
+from hwsim.models.images import as_displayed, upright_8_bits
+
 # ConvNeXt's processor stops cropping at this size, and squeezes the whole image to a square.
 _CONVNEXT_WARP_EDGE = 384
+
+
+@dataclass(frozen=True)
+class ImageProcessor:
+    """Calls a Hugging Face image processor. It is code, so a saved program cannot hold it."""
+
+    source: Any = field(repr=False)
+    channels: int = 3
+
+    @property
+    def name(self) -> str:
+        return type(self.source).__name__.removesuffix("Pil")
+
+    def __call__(self, image: Image.Image) -> NDArray[np.float32]:
+        # The processor converts to RGB itself, so that transparent pixels become what it makes of them.
+        image = as_displayed(image, 1) if self.channels == 1 else upright_8_bits(image)
+        try:
+            with ignoring_warnings():
+                outputs = self.source(image, do_convert_rgb=self.channels != 1)
+        except Exception as error:
+            raise DataError(f"{self.name} fails: {first_line(error)}") from error
+        if list(outputs) != ["pixel_values"]:
+            raise DataError(f"{self.name} gives {', '.join(outputs)}, and only pixel_values can be passed to a model")
+        return np.ascontiguousarray(outputs["pixel_values"][0], np.float32)
 
 
 def settings_of(processor: Any) -> dict[str, Any]:
@@ -36,14 +64,12 @@ def settings_of(processor: Any) -> dict[str, Any]:
     return settings
 
 
-def _probes(channels: int) -> list[Image.Image]:
-    """Noise, which shows any shift or change of filter: one image to shrink and one to enlarge."""
+def _probes() -> list[Image.Image]:
+    """Noise, which shows any shift or change of filter: to shrink, to enlarge, narrow, and with transparency."""
     generator = np.random.default_rng(0)
-    return [
-        Image.fromarray(generator.integers(0, 256, (*size, channels), dtype=np.uint8).squeeze())
-        for size in [(431, 602), (157, 94)]
-    ]
+    shapes = [(431, 602, 3), (157, 94, 3), (21, 130, 3), (67, 80, 4)]
+    return [Image.fromarray(generator.integers(0, 256, shape, dtype=np.uint8)) for shape in shapes]
 
 
-def gives_same_pixels(twin: Callable[[Image.Image], NDArray[np.float32]], processor: Any, channels: int) -> bool:
-    return all(np.array_equal(twin(x), np.asarray(processor(x)["pixel_values"][0])) for x in _probes(channels))
+def gives_same_pixels(twin: Callable[[Image.Image], NDArray[Any]], processor: ImageProcessor) -> bool:
+    return all(np.array_equal(twin(image), processor(image)) for image in _probes())

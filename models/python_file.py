@@ -9,7 +9,7 @@ from torch.export import ExportedProgram
 from hwsim.errors import ModelError
 from hwsim.models.exported import from_program
 from hwsim.models.loaded import LoadedModel
-from hwsim.models.preprocess import Preprocess
+from hwsim.models.preprocess import Preprocessor
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.usercode import function_in, import_file, running
 
@@ -25,7 +25,7 @@ def load_function(path: Path, function_name: str) -> LoadedModel:
             result = function()
 
     model, reader = result, None
-    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Preprocess | Tokenizer | None):
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Preprocessor | Tokenizer | None):
         model, reader = result
     if not isinstance(model, nn.Module | ExportedProgram):
         raise ModelError(
@@ -36,7 +36,7 @@ def load_function(path: Path, function_name: str) -> LoadedModel:
         loaded = from_program(model) if isinstance(model, ExportedProgram) else LoadedModel(_in_eval(model))
     if isinstance(reader, Tokenizer):
         return replace(loaded, tokenizer=reader.for_model(loaded.module.forward))
-    return replace(loaded, preprocess=reader or loaded.preprocess)
+    return replace(loaded, preprocess=reader)
 
 
 def _in_eval(module: nn.Module) -> nn.Module:

@@ -2,9 +2,13 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
+import torch
+
 from hwsim.errors import ModelError, suggest
+from hwsim.files import StrPath
 from hwsim.models.dataset import Dataset
 from hwsim.models.exported import load_pt2
 from hwsim.models.hugging_face import load_hugging_face
@@ -12,6 +16,7 @@ from hwsim.models.loaded import LoadedModel
 from hwsim.models.onnx_file import load_onnx
 from hwsim.models.preprocess import Preprocess
 from hwsim.models.python_file import load_function
+from hwsim.models.recipes import InputType, chosen_preprocess
 from hwsim.models.zoo import BUILTIN, DIGIT_NAMES, DIGIT_SHAPE, load_builtin, load_digits
 
 __all__ = ["LoadedModel", "load_model"]
@@ -30,18 +35,36 @@ _ADVICE = {
 }
 
 
-def load_model(name: str) -> LoadedModel:
-    """A built-in model, a Hugging Face id or folder, an .onnx file, `file.py:function` or a .pt2 file.
+def load_model(name: str, preprocess: StrPath | None = None, image_size: int | None = None) -> LoadedModel:
+    """A built-in model, a Hugging Face id or folder, an .onnx file, a .pt2 file or `file.py:function`.
 
-    The last two run code. Only a name of the form owner/name that is not a path reaches the network.
+    Only the last runs code, and only a name of the form owner/name that is not a path reaches the network.
+    `preprocess` is "imagenet", "unit", "raw" or a file of settings, and takes the place of the model's own.
     """
+    model = _load(name, with_processor=preprocess is None)
+    takes = model.takes or _exported_input(model.module)
+    if preprocess is not None and model.tokenizer is not None:
+        raise ModelError(f"--preprocess is for images, and {name} takes text")
+    return replace(model, takes=takes, preprocess=chosen_preprocess(preprocess, image_size, model.preprocess, takes))
+
+
+def _exported_input(module: torch.nn.Module) -> InputType | None:
+    nodes = module.graph.find_nodes(op="placeholder") if isinstance(module, torch.fx.GraphModule) else ()
+    tensors = [x for node in nodes if isinstance(x := node.meta.get("val"), torch.Tensor) and x.ndim]
+    if len(tensors) != 1:
+        return None
+    shape = tuple(length if isinstance(length, int) else None for length in tensors[0].shape[1:])
+    return InputType(str(tensors[0].dtype).removeprefix("torch."), shape)
+
+
+def _load(name: str, with_processor: bool) -> LoadedModel:
     if name in BUILTIN:
         return _load_builtin(name)
     location = os.path.expanduser(name)
     if os.path.isdir(location):
         if not os.path.isfile(os.path.join(location, "config.json")):
             raise ModelError(f"the folder {name} has no config.json; pass one that save_pretrained wrote")
-        return load_hugging_face(location)
+        return load_hugging_face(location, with_processor)
 
     file, _, function = location.rpartition(":")
     if file.endswith(".py") and function:
@@ -58,7 +81,7 @@ def load_model(name: str) -> LoadedModel:
     if os.path.exists(location):
         raise ModelError(f"{name} is not a model; pass {_FORMS}")
     if _HUB_ID.fullmatch(name) and suffix != ".hwsim":
-        return load_hugging_face(name)
+        return load_hugging_face(name, with_processor)
     if suffix or "/" in name or os.sep in name:
         raise ModelError(f"there is no file or folder '{name}'; pass {_FORMS}")
     raise ModelError(

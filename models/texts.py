@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -28,6 +28,10 @@ class TokenDataset(Dataset):
                 yield from (_stacked(run[span]) for span in spans(len(run), batch_size))
 
         return cls(read, len(samples), (max(map(_length, samples)),), labels, samples)
+
+    def drop(self, skipped: int) -> "TokenDataset":
+        labels = None if self.labels is None else self.labels[skipped : self.count]
+        return replace(self.of(self.samples[skipped : self.count], labels), first=self.first + skipped)
 
     def groups(self, batch_size: int, in_order: bool = False) -> Iterator[Group]:
         if in_order or batch_size <= 1:

@@ -71,16 +71,13 @@ def test_the_hash_survives_saving_and_every_way_of_running(hwsim_cli, folder, us
     assert narrow["output_sha256"] != first["output_sha256"]
 
 
-def test_a_function_on_unlabelled_images_says_what_it_assumed(hwsim_cli, folder):
-    done = hwsim_cli("run net.py:small --data images --image-size 16 --json")
+def test_a_function_on_unlabelled_images_says_which_it_scored(hwsim_cli, folder):
+    line = "run net.py:small --data images --preprocess imagenet --image-size 16"
+    done = hwsim_cli(f"{line} --json")
     document = json.loads(done.out)
-    assert (document["samples"], document["simulated"]["top1"], document["layers"][0]["shape"]["m"]) == (
-        3,
-        None,
-        196,
-    )
-    assert "does not say how to preprocess" in done.err
+    assert (document["samples"], document["simulated"]["top1"], document["layers"][0]["shape"]["m"]) == (2, None, 196)
     assert "without --calibration" in done.err
+    assert "Scored: samples 1 to 2;" in hwsim_cli(line).out
 
 
 def test_a_pt2_file_with_a_fixed_batch(hwsim_cli, folder, digits):
@@ -127,7 +124,7 @@ def test_presets_are_listed_and_printed_ready_to_edit(hwsim_cli, folder, tmp_pat
         ("run digits-resnet --data broken", "2.png"),
         ("run digits-resnet --data missing", "lost.png"),
         ("run digits-resnet --calibration nan.npy", "nan.npy.*layer conv1"),
-        ("run net.py:poisoned --data images", r"layer 4: weight\[1, 2\] = nan"),
+        ("run net.py:poisoned --data images --preprocess unit", r"layer 4: weight\[1, 2\] = nan"),
         ("run net.py:Branching --data digits.npz", "net.py, line .*torch.where"),
         ("run net.py:small --data digits.npz", r"fails on inputs of shape \(8, 1, 8, 8\)"),
         ("rnu", "rnu"),

@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 
-from hwsim.errors import DataError, HwsimWarning
+from hwsim.errors import DataError
 from hwsim.models.data import open_dataset
 from hwsim.models.preprocess import Preprocess
 
@@ -92,9 +92,12 @@ def test_usual_keys(tmp_path, arrays):
     np.testing.assert_array_equal(batches[1][0], X[3:4])
 
 
-def test_unused_keys_are_pointed_out(tmp_path):
-    with pytest.warns(HwsimWarning, match="ignoring 'truth'"):
-        assert not open_dataset(archive(tmp_path, x=X, truth=Y), None).labelled
+def test_no_array_that_may_matter_is_left_out(tmp_path):
+    with pytest.raises(DataError, match=r"truth.*call it 'labels'"):
+        open_dataset(archive(tmp_path, x=X, truth=Y), None)
+    with pytest.raises(DataError, match=r"attention_mask.*unused"):
+        open_dataset(archive(tmp_path, input_ids=X, attention_mask=X, labels=Y), None)
+    assert open_dataset(archive(tmp_path, x=X, y=Y, index=Y, names=Y.astype(str), scale=2), None).labelled
 
 
 @pytest.mark.parametrize(

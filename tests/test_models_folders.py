@@ -111,6 +111,8 @@ def test_numbers_that_are_class_names(tmp_path, heading, label):
         (["sea_lion", "Tench", "3"], NAMES, [1, 0, 3]),
         (["dog", "cat"], None, [1, 0]),
         (["n02", "n01"], ["x", "y"], [1, 0]),
+        (["dogs", "cats"], ["cat", "dog"], [1, 0]),
+        (["dog", "cat"], ["LABEL_0", "LABEL_1"], [1, 0]),
         (["2", "10"], ["1", "10", "2"], [2, 1]),
     ],
 )
@@ -124,6 +126,9 @@ def test_class_subfolders(tmp_path, folders, class_names, labels):
     [
         (["cat/a.png", "dog/a.png"], NAMES, "2 subfolders for the model's 4 classes"),
         (["cat/a.png", "dgo/a.png"], ["dog", "cat"], "would make 'cat' class 0"),
+        (["cats/a.png", "dogs/a.png"], ["dog", "cat"], "would make 'cats' the class 'dog'"),
+        (["zero/a.png", "one/a.png"], ["0", "1"], "would make 'one' the class '0'"),
+        (["a.png", "b.HEIC"], None, "b.HEIC is in a format"),
         (["0/a.png", "9/a.png"], NAMES, "outside the model's"),
         (["cat/a.png", "dog/a.txt"], None, "'dog' holds no images"),
         (["train/cat/a.png", "val/cat/a.png"], None, "not classes"),
@@ -158,7 +163,7 @@ def test_litter_and_loops_are_passed_over(tmp_path):
 
 def test_a_misnamed_table_is_pointed_out(tmp_path):
     (draw(tmp_path, "a.png") / "label.csv").write_text("a.png,3")
-    with pytest.warns(HwsimWarning, match="label.csv is ignored"):
+    with pytest.raises(DataError, match=r"label\.csv seems to hold the labels"):
         open_dataset(tmp_path, GREY)
     assert samples(open_dataset(tmp_path / "label.csv", GREY)) == [(0, 3)]
 

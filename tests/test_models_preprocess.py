@@ -75,6 +75,17 @@ def test_bad_settings_are_named(change):
         Preprocess.from_dict(RAW.to_dict() | change)
 
 
+def test_the_first_programs_lack_some_settings():
+    first = {key: RAW.to_dict()[key] for key in ("resize", "crop", "resample", "rescale", "mean", "std", "channels")}
+    assert Preprocess.from_dict(first) == RAW
+
+
+def test_int8_pixels_need_their_offset():
+    with pytest.raises(ModelError, match="mean: 128"):
+        Preprocess(rescale=1, dtype="int8")
+    assert Preprocess(rescale=1, mean=128, dtype="int8")(Image.new("L", (1, 1), 255)).tolist() == [[[127]]] * 3
+
+
 def test_lost_settings_are_not_made_up():
     with pytest.raises(ModelError, match="lacks crop"):
         Preprocess.from_dict({"resize": 4})
@@ -112,6 +123,18 @@ def test_pixel_layouts_look_as_in_a_viewer(tmp_path, suffix, image, colour):
 def test_float_pixels_of_unknown_range_are_refused():
     with pytest.raises(DataError, match="outside 0 to 1"):
         RAW(Image.new("F", (2, 2), 900.0))
+    with pytest.raises(DataError, match="would turn black"):
+        RAW(Image.new("I;16", (2, 2), 200))
+
+
+def test_no_frame_is_lost(tmp_path):
+    noise(2, 2).save(tmp_path / "stack.tif", save_all=True, append_images=[noise(2, 2)])
+    with pytest.raises(DataError, match="several frames"):
+        read_image(tmp_path / "stack.tif")
+
+
+def test_alpha_can_be_dropped():
+    assert Preprocess(rescale=1, alpha="drop")(Image.new("RGBA", (1, 1), (1, 2, 3, 0))).ravel().tolist() == [1, 2, 3]
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
@@ -143,5 +166,5 @@ def test_equals_the_hugging_face_processor(kind, settings):
 
 def test_a_processor_with_other_steps_is_refused():
     flips_channels = pytest.importorskip("transformers").MobileViTImageProcessorPil()
-    with pytest.raises(ModelError, match=r"cannot reproduce MobileViT.*\.npy"):
+    with pytest.raises(ModelError, match=r"cannot reproduce MobileViT"):
         Preprocess.from_processor(flips_channels)

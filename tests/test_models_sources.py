@@ -2,8 +2,10 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 from hwsim.errors import HwsimWarning, ModelError
@@ -46,7 +48,7 @@ def refusal(name):
     ],
 )
 def test_wrong_names_get_advice_without_the_network(monkeypatch, name, advice):
-    monkeypatch.setattr(sources, "load_hugging_face", lambda name: pytest.fail("asked the hub"))
+    monkeypatch.setattr(sources, "load_hugging_face", lambda *_: pytest.fail("asked the hub"))
     assert advice in refusal(name)
 
 
@@ -101,7 +103,6 @@ def test_pt2(tmp_path):
     torch.export.save(torch.export.export(net, (images[:2],), dynamic_shapes=dynamic), "net.pt2")
     model = load_model("net.pt2")
     assert torch.equal(model.module(images), net(images))
-    assert model.preprocess == Preprocess.for_shape((3, 14, 14))
 
     torch.export.save(torch.export.export(nn.Linear(4, 2), (torch.ones(3, 4),)), "static.pt2")
     model = load_model("static.pt2")
@@ -152,9 +153,108 @@ def test_a_model_without_a_usable_processor_still_loads(transformers, config):
     transformers.ResNetForImageClassification(config).save_pretrained("net")
     with pytest.warns(HwsimWarning, match=r"is missing.*\.npy"):
         assert load_model("net").preprocess is None
-    transformers.MobileViTImageProcessorPil().save_pretrained("net")
-    with pytest.warns(HwsimWarning, match=r"cannot reproduce.*\.npy"):
-        assert load_model("net").preprocess is None
+    assert load_model("net", "unit", 32).preprocess == Preprocess(resize=(32, 32))
+
+
+@pytest.mark.parametrize("kind", ["MobileViT", "EfficientNet", "Levit", "Perceiver", "ViT", "Bit"])
+def test_pixels_are_the_processors_own(transformers, config, kind):
+    transformers.ResNetForImageClassification(config).save_pretrained("net")
+    (processor := getattr(transformers, f"{kind}ImageProcessorPil")()).save_pretrained("net")
+    preprocess = load_model("net").preprocess
+    image = Image.fromarray(np.random.default_rng(2).integers(0, 256, (45, 70, 4), dtype=np.uint8))
+    for mode in ("RGB", "RGBA", "LA", "L", "P"):
+        image.convert(mode).save("image.png")
+        with Image.open("image.png") as saved:
+            np.testing.assert_array_equal(preprocess(saved), processor(saved, do_convert_rgb=True)["pixel_values"][0])
+
+
+def amend(path, **settings):
+    with open(path) as file:
+        before = json.load(file)
+    with open(path, "w") as file:
+        json.dump(before | settings, file)
+
+
+@pytest.fixture
+def kernels_asked_for(transformers, monkeypatch):
+    """A tiny language model in `net`, and a stand-in for the hub that records each request for a kernel."""
+    from transformers.integrations import hub_kernels
+
+    asked = []
+
+    def get_kernel(name, *args, **options):
+        asked.append(name)
+        raise FileNotFoundError(name)
+
+    monkeypatch.setattr(hub_kernels, "get_kernel", get_kernel, raising=False)
+    monkeypatch.setattr(hub_kernels, "get_kernel_hub", get_kernel, raising=False)
+    monkeypatch.setattr(hub_kernels, "kernelize", lambda *args, **options: asked.append("any"), raising=False)
+    monkeypatch.setattr("transformers.modeling_utils.kernelize", hub_kernels.kernelize, raising=False)
+    monkeypatch.setattr(pytest.importorskip("kernels"), "get_kernel", get_kernel)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(vocab_size=9, num_hidden_layers=2, num_local_experts=2, **sizes)
+    transformers.MixtralForCausalLM(config).save_pretrained("net")
+    return asked
+
+
+@pytest.mark.filterwarnings("ignore:.*its tokenizer is missing")
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"attn_implementation": "owner/repo"},
+        {"attn_implementation": "flash_attention_2"},
+        {"_attn_implementation": "owner/repo", "_attn_implementation_internal": "owner/repo"},
+        {"attn_implementation": {"": "owner/repo"}},
+        {"experts_implementation": "sonicmoe"},
+        {"auto_map": {"AutoModelForCausalLM": "owner/repo--own.Model"}},
+        {"attn_implementation": "owner/repo", "tokenizer_class": "MixtralForCausalLM"},
+    ],
+)
+def test_a_config_selects_no_code(kernels_asked_for, settings):
+    ids = torch.tensor([[1, 2, 3]])
+    expected = load_model("net").module(ids).logits
+    amend("net/config.json", **settings)
+    assert torch.equal(load_model("net").module(ids).logits, expected)
+    assert kernels_asked_for == []
+
+
+@pytest.mark.filterwarnings("ignore:.*its image processor")
+def test_a_sub_config_selects_no_code(transformers, kernels_asked_for):
+    tower = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    transformers.CLIPForImageClassification(transformers.CLIPConfig(vision_config=tower)).save_pretrained("clip")
+    amend("clip/config.json", attn_implementation={"vision_config": "owner/repo"})
+    assert load_model("clip").module.config.vision_config._attn_implementation == "sdpa"
+    assert kernels_asked_for == []
+
+
+def test_quantizers_adapters_and_pickles_are_refused(kernels_asked_for, tmp_path):
+    class Writes:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    (tmp_path / "net/model.safetensors").unlink()
+    torch.save({"lm_head.weight": Writes()}, "net/pytorch_model.bin")
+    assert "cannot load net" in refusal("net")
+    (tmp_path / "net/adapter_config.json").write_text("{}")
+    assert "merge_and_unload" in refusal("net")
+    amend("net/config.json", quantization_config={"quant_method": "mxfp4"})
+    assert "quantization_config" in refusal("net")
+    assert (kernels_asked_for, (tmp_path / "ran").exists()) == ([], False)
+
+
+@pytest.mark.parametrize("settings", [{"num_hidden_layers": 1}, {"qkv_bias": False}])
+def test_trained_weights_are_never_left_out(transformers, settings):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 2}
+    transformers.ViTForImageClassification(transformers.ViTConfig(**sizes)).save_pretrained("net")
+    amend("net/config.json", **settings)
+    assert "would leave unused" in refusal("net")
+
+
+@pytest.mark.filterwarnings("ignore:.*its image processor")
+def test_names_numbered_from_1_are_not_used(transformers, config):
+    transformers.ResNetForImageClassification(config).save_pretrained("net")
+    amend("net/config.json", id2label={"1": "cat", "2": "dog"})
+    assert load_model("net").class_names == ("LABEL_0", "LABEL_1")
 
 
 def test_random_weights_are_never_passed_off_as_trained(transformers, config):

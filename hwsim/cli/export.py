@@ -114,7 +114,9 @@ def export(
         parts = (one.part(part[1]) if isinstance(one, Operation) else one.part(*part) for one in workloads)
         written = write_export(out, parts, chosen, force=force, source=source, advance=advance)
     if save is not None:
-        sim.save(save)
+        from hwsim.cli.preparation import save_program
+
+        save_program(sim, save)
     if as_json:
         show_json(written.manifest.model_dump(mode="json"))
     else:

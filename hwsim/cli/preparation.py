@@ -1,12 +1,12 @@
 """From the names on a command line to a simulation and its data."""
 
 import contextlib
-import os
+import hashlib
 import sys
-import warnings
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import cached_property
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -18,19 +18,22 @@ from hwsim.cli.terminal import progress
 from hwsim.compress import compile
 from hwsim.compress.registry import method_of
 from hwsim.engine.accelerator import accelerator
-from hwsim.errors import DataError, HwsimWarning, OperandError
+from hwsim.errors import DataError, ModelError, OperandError, warn
 from hwsim.frontend.capture import CALIBRATION_BATCH
 from hwsim.frontend.causal import is_causal
 from hwsim.frontend.simulation import Simulation, load
+from hwsim.graph.executor import spec_of
 from hwsim.graph.storage import is_program
 from hwsim.graph.trace import UNIT_OPS
+from hwsim.models.arrays import are_pixels
 from hwsim.models.corpus import open_corpus
 from hwsim.models.data import open_dataset
 from hwsim.models.dataset import Dataset, Inputs
 from hwsim.models.evaluate import scorable
-from hwsim.models.preprocess import Preprocess
+from hwsim.models.preprocess import NEEDS_PREPROCESS, Preprocess, Preprocessor
+from hwsim.models.processors import ImageProcessor
+from hwsim.models.recipes import InputType, chosen_preprocess
 from hwsim.models.sources import load_model
-from hwsim.models.text_files import holds_text
 from hwsim.models.texts import TokenDataset
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.models.zoo import BUILTIN
@@ -51,7 +54,7 @@ class Request:
     data: str | None = None
     calibration: str | None = None
     calibration_limit: int | None = None
-    image_size: int = 224
+    image_size: int | None = None
     kernels: str = "vector"
     limit: int | None = None
     methods: tuple[str, ...] = ()
@@ -72,13 +75,18 @@ class Source:
     """A float model with its data, before any accelerator is chosen."""
 
     module: torch.nn.Module
-    data: Dataset
+    all_data: Dataset
     calibration: Dataset
     calibration_batch: int
     example: Any
     about_data: dict[str, Any]
-    self_calibration: str | None
-    """The warning for scales that are chosen on the data itself."""
+    calibrating: int
+    """How many of the data's first samples are the calibration."""
+
+    @cached_property
+    def data(self) -> Dataset:
+        """The samples to score."""
+        return _held_out(self.all_data, self.calibrating)
 
     def batches(self) -> Generator[Inputs, None, None]:
         with progress("Calibrating", len(self.calibration)) as advance:
@@ -92,9 +100,54 @@ def is_saved(request: Request) -> bool:
 
 
 def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Dataset]:
-    """The simulation, the float model unless it is a saved program, and the samples to run."""
-    if is_saved(request):
-        return _saved(request)
+    """The simulation, the float model unless it is a saved program, and the samples to score."""
+    sim, model, data = _saved(request) if is_saved(request) else _compiled(request)
+    if request.data is not None:
+        pairs = zip(sim.program.metadata.get("calibrated_on", ()), _digests(data), strict=False)
+        data = _held_out(data, sum(takewhile(bool, (kept == found for kept, found in pairs))))
+    return sim, model, data
+
+
+def prepare_unscored(request: Request) -> tuple[Simulation, Dataset]:
+    """The simulation with every sample of the data, as --samples numbers them."""
+    sim, _, data = _saved(request) if is_saved(request) else _compiled(request)
+    return sim, data
+
+
+def scored_line(samples: Dataset) -> str:
+    last = samples.first + len(samples) - 1
+    return f"Scored: samples {samples.first:,} to {last:,}; the earlier ones calibrated." if samples.first else ""
+
+
+def save_program(sim: Simulation, path: str) -> None:
+    sim.save(path)
+    if (name := sim.program.metadata.get("image_processor")) is not None:
+        warn(f"{path}: {_lacks_processor(name)}")
+
+
+def _lacks_processor(name: str) -> str:
+    return f"a program cannot store {name}; to run it on images, give --preprocess the model's preprocessor_config.json"
+
+
+def _held_out(data: Dataset, calibrating: int) -> Dataset:
+    if calibrating >= len(data):
+        raise DataError(
+            "every sample of the data calibrates the model, which leaves none to score; "
+            "give more samples, or compile with --calibration or a smaller --calibration-limit"
+        )
+    if calibrating:
+        warn(f"without --calibration, the first {calibrating:,} of the data's samples calibrate, and are not scored")
+    return data.drop(calibrating)
+
+
+def _digests(data: Dataset) -> Iterator[str]:
+    """One for each sample. A saved program keeps those that calibrated it, and so does not score them either."""
+    for inputs, _ in data.batches(1):
+        arrays = inputs.values() if isinstance(inputs, dict) else [inputs]
+        yield hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
+
+
+def _compiled(request: Request) -> tuple[Simulation, torch.nn.Module, Dataset]:
     chip = accelerator(request.hw or "int8", request.overrides, kernels=request.kernels)
     methods = [method_of(name) for name in request.methods]  # A slip is reported before the model has loaded.
     source = open_source(request)
@@ -104,26 +157,36 @@ def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Datas
     except DataError as error:
         name = request.calibration or request.data or request.model
         raise DataError(str(error) if name in str(error) else f"{name}: {error}") from error
-    if source.self_calibration and (methods or sim.program.metadata.get("calibrated")):
-        warnings.warn(source.self_calibration, HwsimWarning, stacklevel=1)
-    sim.program.metadata.update(source.about_data, builtin=request.model if request.model in BUILTIN else None)
-    return sim, scorable(source.module), source.data
+    except ModelError as error:
+        if "fails on inputs" in str(error) and _holds_bare_pixels(source.calibration):
+            raise ModelError(f"{error}; for uint8 images, give --preprocess") from error
+        raise
+    program = sim.program
+    program.metadata.update(source.about_data, builtin=request.model if request.model in BUILTIN else None)
+    # An analog layer keeps some calibration inputs, from which its ADCs take their ranges.
+    is_analog = any(spec_of(program, node).is_analog for node in program.layers)
+    if source.calibrating and (methods or is_analog or program.metadata.get("calibrated")):
+        if request.data is None:
+            warn("without --calibration, scales were chosen on the prompt itself")
+        else:
+            program.metadata["calibrated_on"] = list(_digests(source.calibration))
+    return sim, scorable(source.module), source.all_data
 
 
 def open_source(request: Request) -> Source:
-    model = load_model(request.model)
+    model = load_model(request.model, request.preprocess, request.image_size)
     preprocess, tokenizer, is_language = model.preprocess, model.tokenizer, is_causal(model.module)
-    if preprocess is None and tokenizer is None:
-        preprocess = _assumed(request, (3, request.image_size, request.image_size))
     reads_windows = _reads_windows(request, is_language, tokenizer)
-    most = request.calibration_limit or (_CALIBRATION_WINDOWS if is_language else _CALIBRATION_SAMPLES)
-    calibration = model.calibration
+    has_calibration = request.calibration is not None or model.calibration is not None
+    usual = _CALIBRATION_WINDOWS if is_language else _CALIBRATION_SAMPLES if has_calibration else _SELF_CALIBRATION
+    most, calibration = request.calibration_limit or usual, model.calibration
     if tokenizer is not None and reads_windows:
         data = _windows(request, tokenizer)
         if request.calibration is not None:
             calibration = open_corpus(request.calibration, tokenizer, request.context)
     else:
-        data = _open(request, preprocess, tokenizer, model.class_names, model.data)
+        # Enough is read that --limit cannot change which samples calibrate.
+        data = _open(request, preprocess, tokenizer, model.class_names, model.data, spare=2 * most)
         if request.calibration is not None:
             calibration = open_dataset(
                 request.calibration,
@@ -133,18 +196,20 @@ def open_source(request: Request) -> Source:
                 tokenizer=tokenizer,
                 limit=most,
             )
-    samples = (calibration or data.take(_SELF_CALIBRATION)).take(most)
+    _check_preprocessing(request, model.takes, data, calibration)
+    if calibration is None:
+        samples = data.take(request.calibration_limit or min(most, max(len(data) // 2, 1)))
+    else:
+        samples = calibration.take(most)
     example = None if tokenizer is None or reads_windows else tokenizer.padded(_EXAMPLE_TEXTS)
-    used = f"the first {len(samples)} samples of the data" if request.data or not reads_windows else "the prompt"
-    warning = f"without --calibration, scales were chosen on {used} itself" if calibration is None else None
     about_data = {
-        "preprocess": preprocess and preprocess.to_dict(),
+        "preprocess": preprocess.to_dict() if isinstance(preprocess, Preprocess) else None,
         "tokenizer": tokenizer and tokenizer.to_dict(),
         "class_names": model.class_names and list(model.class_names),
-    }
+    } | ({"image_processor": preprocess.name} if isinstance(preprocess, ImageProcessor) else {})
     # Not --batch-size: torch's float results, and so the scales, can change with it.
     batch = 1 if reads_windows else CALIBRATION_BATCH
-    return Source(model.module, data, samples, batch, example, about_data, warning)
+    return Source(model.module, data, samples, batch, example, about_data, len(samples) * (calibration is None))
 
 
 def traced(
@@ -160,7 +225,7 @@ def traced_nodes(
 ) -> tuple[Simulation, list[str], Iterator[Any]]:
     """The same as traces, which can include those of the integer units beside the array."""
     with contextlib.redirect_stdout(sys.stderr):
-        sim, _, data = prepare(request)
+        sim, data = prepare_unscored(request)
     ops = ("layer", *UNIT_OPS * with_units)
     names = matching(patterns, {node.name: node.kind for node in sim.program.nodes if node.op in ops})
     trace = sim.trace_samples(data.chosen(sample_numbers(samples, len(data))), names)
@@ -170,22 +235,31 @@ def traced_nodes(
 def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
     if request.methods:
         raise OperandError("a saved program keeps its codes; --method needs the float model")
+    if request.calibration is not None or request.calibration_limit is not None:
+        raise OperandError("a saved program keeps its scales; --calibration and its limit need the float model")
     sim = load(request.model, kernels=request.kernels)
     if request.hw or request.overrides:
         sim = sim.on(accelerator(request.hw or sim.chip, request.overrides))
-    if request.calibration is not None:
-        warnings.warn("a saved program keeps its scales, so --calibration is not used", HwsimWarning, stacklevel=1)
-    metadata, shape = sim.program.metadata, sim.program.inputs[0].shape[1:]
-    if metadata.get("preprocess"):
-        preprocess: Preprocess | None = Preprocess.from_dict(metadata["preprocess"])
-    else:
-        is_image = len(shape) == 3 and shape[0] in (1, 3) and all(isinstance(n, int) for n in shape)
-        preprocess = _assumed(request, shape) if is_image else None
+    metadata, first = sim.program.metadata, sim.program.inputs[0]
+    takes = InputType(first.dtype, tuple(n if isinstance(n, int) else None for n in first.shape[1:]))
+    stated = Preprocess.from_dict(metadata["preprocess"]) if metadata.get("preprocess") else None
+    preprocess = chosen_preprocess(request.preprocess, request.image_size, stated, takes)
+    if request.preprocess is not None and isinstance(preprocess, Preprocess):
+        metadata.update(preprocess=preprocess.to_dict(), image_processor=None)
     own_data = load_model(metadata["builtin"]).data if metadata.get("builtin") in BUILTIN else None
     tokenizer = Tokenizer.from_dict(metadata["tokenizer"]) if metadata.get("tokenizer") else None
-    if _reads_windows(request, "eos" in metadata, tokenizer) and tokenizer is not None:
-        return sim, None, _windows(request, tokenizer)
-    return sim, None, _open(request, preprocess, tokenizer, metadata.get("class_names"), own_data)
+    try:
+        if _reads_windows(request, "eos" in metadata, tokenizer) and tokenizer is not None:
+            data = _windows(request, tokenizer)
+        else:
+            spare = len(metadata.get("calibrated_on", ()))
+            data = _open(request, preprocess, tokenizer, metadata.get("class_names"), own_data, spare)
+        _check_preprocessing(request, takes, data, None)
+    except DataError as error:
+        if metadata.get("image_processor") and NEEDS_PREPROCESS in str(error):
+            raise DataError(f"{request.model}: {_lacks_processor(metadata['image_processor'])}") from error
+        raise
+    return sim, None, data
 
 
 def _reads_windows(request: Request, is_language: bool, tokenizer: Tokenizer | None) -> bool:
@@ -210,27 +284,32 @@ def _windows(request: Request, tokenizer: Tokenizer) -> Dataset:
 
 def _open(
     request: Request,
-    preprocess: Preprocess | None,
+    preprocess: Preprocessor | None,
     tokenizer: Tokenizer | None,
     classes: Sequence[str] | None,
     own: Dataset | None,
+    spare: int,
 ) -> Dataset:
+    """`spare` samples are read beyond --limit."""
     if request.data is not None:
-        # Without --calibration the first samples serve for it, and --limit must not change the scales.
-        limit = request.limit and max(request.limit, _SELF_CALIBRATION * (request.calibration is None))
+        limit = request.limit and request.limit + spare
         return open_dataset(request.data, preprocess, classes, tokenizer=tokenizer, limit=limit)
     if own is None:
         raise DataError("--data must name the samples to run; only the built-in models bring their own")
     return own
 
 
-def _assumed(request: Request, shape: Any) -> Preprocess | None:
-    """The usual preprocessing, if there are image files to read."""
-    paths = [path for path in (request.data, request.calibration) if path is not None]
-    if not any(os.path.isdir(path) or (path.lower().endswith(".csv") and not holds_text(Path(path))) for path in paths):
-        return None
-    preprocess = Preprocess.for_shape(shape)
-    warnings.warn(
-        f"the model does not say how to preprocess images; using {preprocess.describe()}", HwsimWarning, stacklevel=1
-    )
-    return preprocess
+def _check_preprocessing(request: Request, takes: InputType | None, data: Dataset, calibration: Dataset | None) -> None:
+    """Pixels reach a float input only through preprocessing, and --preprocess must have pixels to act on."""
+    for path, samples in ((request.data, data), (request.calibration, calibration)):
+        if path and samples and takes and takes.is_float and _holds_bare_pixels(samples):
+            raise DataError(f"{path}: {NEEDS_PREPROCESS}, or save the model's inputs as floats")
+    if request.preprocess is not None and not data.holds_images and not (calibration and calibration.holds_images):
+        raise DataError("--preprocess is for image files and uint8 images; this data reaches the model as it is")
+
+
+def _holds_bare_pixels(samples: Dataset) -> bool:
+    if samples.holds_images:
+        return False
+    inputs, _ = next(samples.batches(1))
+    return isinstance(inputs, np.ndarray) and are_pixels(inputs.dtype, inputs.shape[1:])

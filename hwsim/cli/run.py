@@ -15,7 +15,6 @@ from hwsim.errors import OperandError
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-    from hwsim.models.chips import Population
     from hwsim.models.evaluate import Evaluation
 
 
@@ -29,7 +28,7 @@ def run(
     calibration_limit: options.CalibrationLimit = None,
     batch_size: options.BatchSize = 16,
     preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = 224,
+    image_size: options.ImageSize = None,
     threads: options.Threads = None,
     kernels: Annotated[
         str, typer.Option(metavar="PATH_NAME", help="vector, portable or reference. All give the same bits.")
@@ -73,7 +72,7 @@ def run(
     prices = None if energy is None else read_energy(energy)
 
     from hwsim.cli.analyses import costs_view, errors_view
-    from hwsim.cli.preparation import Request, prepare, use_threads
+    from hwsim.cli.preparation import Request, prepare, save_program, scored_line, use_threads
     from hwsim.explore.costs import costs
     from hwsim.explore.error_sources import error_sources
     from hwsim.graph.cache import is_language_model
@@ -86,9 +85,11 @@ def run(
         request = replace(request, methods=tuple(methods or ()), context=context, prompt=prompt, preprocess=preprocess)
         sim, float_model, samples = prepare(request)
         if save is not None:
-            sim.save(save)
-    samples, title = samples.take(limit), f"{model} on {sim.chip.summary}"
+            save_program(sim, save)
+    samples = samples.take(limit)
+    title = f"{model} on {sim.chip.summary}\n{scored_line(samples)}".rstrip()
     about: dict[str, Any] = {"model": model, "spec": sim.program.spec.to_dict()}
+    about["scored"] = None if prompt is not None and data is None else samples.span
     analyses: list[RenderableType] = []
     # These two refuse some programs, which must not cost the long run.
     if prices is not None:
@@ -129,31 +130,15 @@ def run(
             if chips is not None:
                 from hwsim.models.chips import check_population, evaluate_chips
 
-                check_population(sim, samples, chips)
+                check_population(sim, samples, chips, min_top1, float_model)
             evaluation = evaluate(sim, samples, float_model, batch_size, advance)
             if chips is not None:
-                population = evaluate_chips(
-                    sim, samples, chips, min_top1, batch_size, advance, evaluation.simulated.top1
-                )
+                population = evaluate_chips(sim, samples, chips, min_top1, batch_size, advance, evaluation, float_model)
     if not as_json:
         _print(title, evaluation)
         if population is not None:
-            show_lines(_population_lines(population))
+            show_lines(["", *population.lines()])
     finish(evaluation.to_dict() | {"chips": population and population.to_dict()})
-
-
-def _population_lines(chips: "Population") -> list[str]:
-    (low, high), count = chips.interval, len(chips.top1)
-    lines = [
-        "",
-        f"All of the above is the chip of seed {chips.seeds[0]}. Over {count:,} chips:",
-        f"  top-1 {chips.mean:.2%} on average (95% interval {low:.2%} to {high:.2%})",
-        f"  one chip's σ {chips.spread:.2%}, worst {min(chips.top1):.2%}, best {max(chips.top1):.2%}",
-    ]
-    if chips.passing is not None and (interval := chips.yield_interval):
-        ends = f"95% interval {interval[0]:.0%} to {interval[1]:.0%}"
-        lines.append(f"  yield at {chips.min_top1:.2%}: {chips.passing / count:.0%} ({chips.passing} chips; {ends})")
-    return lines
 
 
 def _print(title: str, evaluation: "Evaluation") -> None:
