@@ -35,7 +35,7 @@ def size(
     calibration_limit: options.CalibrationLimit = None,
     batch_size: options.BatchSize = 16,
     preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = 224,
+    image_size: options.ImageSize = None,
     threads: options.Threads = None,
     plugins: Plugins = None,
     as_json: Json = False,

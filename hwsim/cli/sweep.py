@@ -53,7 +53,7 @@ def sweep(
     calibration_limit: options.CalibrationLimit = None,
     batch_size: options.BatchSize = 16,
     preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = 224,
+    image_size: options.ImageSize = None,
     context: options.Window = None,
     methods: options.Methods = None,
     minimize: Annotated[list[str] | None, typer.Option(metavar="COST", help=_MINIMIZE_HELP)] = None,

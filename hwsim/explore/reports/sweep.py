@@ -18,6 +18,8 @@ from hwsim.graph.tables import share
 from hwsim.spec.keys import as_typed
 
 _MOST_NAMED, _MOST_AT_A_DOT, _MOST_TICKS = 12, 3, 16
+# A label's width and height, as shares of the plot's.
+_LABEL_SIZE = (0.1, 0.05)
 
 
 class _Accuracy(NamedTuple):
@@ -149,17 +151,27 @@ def _front(points: Sequence[Point], cost: str, accuracy: _Accuracy, figure: Figu
     if corners:
         end = [max(x for x, _ in places.values()), corners[-1][1]]
         axes.step(*zip(*corners, end, strict=True), where="post", color=drawing.GREEN, linewidth=1)
-    for x, y in corners if len(corners) <= _MOST_NAMED else ():
-        names = [drawing.label(name) for name in front if places[name] == [x, y]]
-        if len(names) > _MOST_AT_A_DOT:
-            names[_MOST_AT_A_DOT - 1 :] = [f"and {len(names) - _MOST_AT_A_DOT + 1} more"]
-        axes.annotate("\n".join(names), (x, y), (5, -4), textcoords="offset points", fontsize=8, va="top")
+    _label_dots(axes, {name: places[name] for name in front}, corners)
     axes.set_xlabel(drawing.label(words(cost)))
     axes.xaxis.set_major_formatter(EngFormatter() if axes.get_xlim()[1] > 1e4 else "{x:g}")
     if all(x.is_integer() for x, _ in places.values()):
         drawing.whole_numbers(axes.xaxis)
     _accuracy_axis(axes, accuracy)
     drawing.legend_above(figure)
+
+
+def _label_dots(axes: Axes, places: dict[str, list[float]], first: Sequence[list[float]]) -> None:
+    """Name the designs at each dot, from `first` on. A dot that is too near a labelled one goes without."""
+    width, height = axes.dataLim.size * _LABEL_SIZE
+    labelled: list[list[float]] = []
+    for x, y in (*first, *places.values()):
+        if any(abs(x - other_x) <= width and abs(y - other_y) <= height for other_x, other_y in labelled):
+            continue
+        labelled.append([x, y])
+        names = [drawing.label(name) for name, place in places.items() if place == [x, y]]
+        if len(names) > _MOST_AT_A_DOT:
+            names[_MOST_AT_A_DOT - 1 :] = [f"and {len(names) - _MOST_AT_A_DOT + 1} more"]
+        axes.annotate("\n".join(names), (x, y), (4, 3), textcoords="offset points", fontsize=8)
 
 
 def _accuracy_axis(axes: Axes, accuracy: _Accuracy) -> None:

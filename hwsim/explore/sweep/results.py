@@ -79,9 +79,11 @@ class Sweep:
 
     def _notes(self) -> list[str]:
         accuracy, *costs = self.objectives
-        notes = [f"* No other point is as good in {', '.join([accuracy, *costs])} and better in one of them."]
+        notes = [
+            f"* No other point is as good in {', '.join(map(heading, [accuracy, *costs]))} and better in one of them."
+        ]
         if not self.front:
-            notes = [f"No point has a figure for {accuracy}, so there is no Pareto front."]
+            notes = ["There is no Pareto front, which needs labels or the float model, and a design that never fails."]
         if (exact := (self.float_model or {}).get(accuracy)) is not None:
             notes.insert(0, f"Float {heading(accuracy)}: {_shown(accuracy, exact)}")
         if len(self.points) == 1 and not self.failed:
@@ -97,7 +99,7 @@ class Sweep:
 def _shown(name: str, value: Any) -> str:
     if name in SHARES:
         return share(value)
-    return f"{value:,.3f}" if isinstance(value, float) else short(value)
+    return format(value, ".1f" if name == "sqnr_db" else ",.3f") if isinstance(value, float) else short(value)
 
 
 def _printable(text: str) -> str:
