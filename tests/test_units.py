@@ -120,6 +120,7 @@ def test_the_flags_for_units(written, hwsim_cli):
         ("time,g_uA,target_uS", "{t},{g},{target}", {"unit": "uS"}, "'uA', is not one of conductance"),
         ("time,g (uS/cm),target_uS", "{t},{g},{target}", {"columns": {"conductance": "2"}}, "'uS/cm', is not"),
         ("time,r (mohm),target_uS", "{t},{g},{target}", {}, "'mohm', is not"),
+        ("time,g,target\nStunden,uS,uS", "{t},{g},{target}", {}, "'Stunden', is not"),
         ("time_s,g,target\n[h],[uS],[uS]", "{t},{g},{target}", {}, "both s and h"),
         ("time,g_uS,target_uS", "{t},{g},{target}", {"unit": "mS"}, "both uS and mS"),
         ("time,g_uS,target_uS", "{t},{g},{target}", {"time_unit": "parsec"}, "'parsec', is not"),
@@ -244,6 +245,12 @@ def test_an_ila_capture_states_each_radix(written, name, radix, words):
     )
     assert read_measurement(path, Word(8), Reading(name=name)).stored.tolist() == [16, 17, -112]
     assert read_table(path).numbers(name, signed=True).tolist() == [16, 17, -112]
+
+
+@pytest.mark.parametrize("row", ["UNSIGNED,HEX", "[ns],[hex]", "-,hex"])
+def test_so_may_any_row_under_the_header(written, row):
+    table = read_table(written(f"time,y\n{row}", ["10,10", "20,11"]))
+    assert (table.numbers("time").tolist(), table.numbers("y").tolist()) == ([10, 20], [16, 17])
 
 
 def test_an_ila_capture_needs_a_name_and_a_radix_of_numbers(written):

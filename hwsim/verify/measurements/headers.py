@@ -19,8 +19,10 @@ NUMBER = re.compile(rf"[+-]?({_DECIMAL}|(0x|\d*'s?[hbdo])?[\da-fxz?_]+)|{_SUFFIX
 _BARE_HEX = re.compile(r"(?!0[xb].|[\d.]+e\d+$)[\dxz_]*[a-f][\da-fxz_]*", re.I)
 # What stands in a cell that should have had a number.
 _FAILED = re.compile(r"(?=.*\d)[\W\d]+|#[A-Z/]+.*|n/?a|null|none|err(or)?|ovld|overload", re.I)
+RADIX_NAMES = {"hex": 16, "unsigned": 10, "signed": 10, "octal": 8, "oct": 8, "binary": 2, "bin": 2}
 # Vivado's ILA writes this before the first cell of the row under its header.
 _RADIX_ROW = re.compile(r"radix\s*-\s*(?=\w+$)", re.I)
+_SURELY_A_UNIT = re.compile(r"[(\[].*[)\]]|[mnuµμ]S")
 
 
 class Row(NamedTuple):
@@ -51,15 +53,16 @@ class Top:
         name = (reading.name or "").strip().lower()
         self._name = "" if name.isdecimal() else name
         self.unit_rows: list[Row] = []
-        self.radixes: list[str] = []
-        """The name of each column's radix, if a row states them."""
+        self.radixes: dict[int, str] = {}
+        """By column, where a row under the header states one."""
         for above, row in pairwise(rows):
-            if stated := _RADIX_ROW.match(row.cells[0]):
-                self.header: Row | None = above
-                self.width, self.first_line = above.width, row.line + 1
-                self.radixes = [row.cells[0][stated.end() :], *row.cells[1 : row.width]]
+            cells = [_RADIX_ROW.sub("", cell) for cell in row.cells[: row.width]]
+            is_all_radixes = row.width == above.width and all(cell.lower() in RADIX_NAMES for cell in cells)
+            if any(map(_RADIX_ROW.match, row.cells)) or (is_all_radixes and not self._is_named(row)):
                 if row.width != above.width:
                     raise DataError(f"{path}, line {row.line}: {row.width} radixes stand under {above.width} headings")
+                self.header: Row | None = above
+                self.width, self.first_line, self.radixes = above.width, row.line + 1, dict(enumerate(cells))
                 return
         last = tail(rows, lambda row: any(map(NUMBER.fullmatch, row.cells)))
         votes = Counter(k for row in last for k, cell in enumerate(row.cells) if NUMBER.fullmatch(cell))
@@ -112,7 +115,9 @@ class Top:
         last = above[index]
         for row in above[index + 1 : index + 3]:
             if self._has_units(row):
-                self.unit_rows.append(row)
+                bare = [cell.strip("()[]") for cell in row.cells]
+                self.radixes |= {k: cell for k, cell in enumerate(bare) if cell.lower() in RADIX_NAMES}
+                self.unit_rows.append(Row(row.line, ["" if k in self.radixes else x for k, x in enumerate(row.cells)]))
             elif not all(re.fullmatch(r"([:=-]{3,})?", cell) for cell in row.cells):
                 break
             last = row
@@ -125,7 +130,10 @@ class Top:
 
     def _has_units(self, row: Row) -> bool:
         cells = row.at(self._numeric)
-        return bool(cells) and all(fits_units_row(cell) and not _FAILED.fullmatch(cell) for cell in cells)
+        is_plain = all(map(fits_units_row, cells)) or 2 * sum(bool(_SURELY_A_UNIT.fullmatch(x)) for x in cells) > len(
+            cells
+        )
+        return bool(cells) and is_plain and not any(map(_FAILED.fullmatch, cells))
 
     def _headless_start(self, first: int) -> int:
         while first and len((row := self._rows[first - 1]).cells) >= self.width:

@@ -2,11 +2,12 @@
 
 import csv
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from hwsim.errors import DataError, suggest
 from hwsim.verify.measurements import text
-from hwsim.verify.measurements.headers import NUMBER, Row, Top, tail
+from hwsim.verify.measurements.headers import NUMBER, RADIX_NAMES, Row, Top, tail
 from hwsim.verify.measurements.limits import HEAD_LINES, MAX_COLUMNS
 from hwsim.verify.measurements.reading import Reading
 from hwsim.verify.measurements.tokens import Cells, Source
@@ -16,7 +17,6 @@ _DELIMITERS = ";\t|,"
 # Single letters are left out: they are more often part of a remark than hex.
 _CELL = re.compile(rf"(?=.*[\dxz]|[a-f]{{2}}|nan|inf)({NUMBER.pattern})", re.I)
 _COMMENT = re.compile(r"(#(?![A-Z])|//)\s*")
-_RADIXES = {"hex": 16, "unsigned": 10, "signed": 10, "octal": 8, "binary": 2, "bin": 2}
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class Layout:
     headings: tuple[str, ...]
     notes: tuple[str, ...]
     unit_rows: tuple[tuple[str, ...], ...]
-    radixes: tuple[str, ...]
-    """Of each column of a logic analyzer's capture, and otherwise empty."""
+    radixes: Mapping[int, str]
+    """By column, where the file states one, as a logic analyzer's capture does."""
     remarks: tuple[str, ...]
     """Titles and comments."""
 
@@ -41,18 +41,20 @@ class Layout:
         """One column, or all of them."""
         columns = range(self.width) if column is None else range(column, column + 1)
         source = Source(self.path, cells=Cells(self.delimiter, self.first_line, self.width, columns), notes=self.notes)
-        return self._as_probe(source, column) if self.radixes else source
-
-    def _as_probe(self, source: Source, column: int | None) -> Source:
-        """A probe holds bits in any radix, and its heading ends with their range."""
-        if column is None and self.width > 1:
+        if not any(k in columns for k in self.radixes):
+            return source
+        if len(columns) > 1:
             raise DataError(f"{self.path} has the columns {listed(self.names)}; give --name")
-        heading, radix = self.headings[column or 0], self.radixes[column or 0]
-        if radix.lower() not in _RADIXES:
+        return self._as_probe(source, columns[0])
+
+    def _as_probe(self, source: Source, column: int) -> Source:
+        """A probe holds bits in any radix, and its heading ends with their range."""
+        heading, radix = "".join(self.headings[column : column + 1]), self.radixes[column]
+        if radix.lower() not in RADIX_NAMES:
             raise DataError(f"{self.path}: {heading[:40]!r} is in the radix {radix[:40]!r}; export it as HEX")
         ends = BIT_RANGE.search(heading)
         bits = abs(int(ends[1]) - int(ends[2])) + 1 if ends else None
-        return replace(source, radix=_RADIXES[radix.lower()], bits=bits, is_memory=bits is not None)
+        return replace(source, radix=RADIX_NAMES[radix.lower()], bits=bits, is_memory=bits is not None)
 
     @property
     def is_matrix(self) -> bool:
@@ -113,13 +115,15 @@ def find_layout(path: str, reading: Reading) -> Layout:
         comments = [(number, _COMMENT.sub("", line, 1)) for number, line in lines if number < rows[0].line]
         header = next((row for row in _rows(path, comments[-1:], delimiter) if row.width == top.width), None)
     # Between blanks, a row with another number of cells does not line up with the columns.
-    aligned = [row for row in (header, *top.unit_rows) if row and (delimiter != " " or row.width == top.width)]
+    aligned = [row for row in (header, *top.unit_rows) if row and (delimiter != " " or len(row.cells) == top.width)]
+    if top.radixes and any(row not in aligned for row in top.unit_rows):
+        raise DataError(f"{path}, line {top.unit_rows[0].line}: this row of radixes needs a cell for each column")
     headings = tuple(header.cells[: header.width]) if header in aligned and header else ()
     unit_rows = tuple(tuple(row.cells) for row in top.unit_rows if row in aligned)
     taken = {row.line for row in aligned}
     remarks = tuple(x for number, x in lines if number not in taken and (number < first_line or _COMMENT.match(x)))
     width = max(top.width, len(headings))
-    return Layout(path, delimiter, first_line, width, headings, notes, unit_rows, tuple(top.radixes), remarks)
+    return Layout(path, delimiter, first_line, width, headings, notes, unit_rows, top.radixes, remarks)
 
 
 def _cells_at_most(line: str) -> int:

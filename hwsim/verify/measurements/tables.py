@@ -72,7 +72,7 @@ class _TextTable(Table):
     def numbers(self, column: str | int, signed: bool | None = None) -> Array:
         position, radixes = self._position(column), self._layout.radixes
         signed = self._reading.signed if signed is None else signed
-        if signed is None and radixes and radixes[position].lower() == "unsigned":
+        if signed is None and radixes.get(position, "").lower() == "unsigned":
             signed = False
         return _floats(self.contents(position), replace(self._reading, signed=signed), allows_nan=False)
 
