@@ -11,7 +11,7 @@ from hwsim.arith.arrays import Array, as_numbers
 from hwsim.errors import FormatError, HwsimError, suggest
 from hwsim.formats.base import Format
 from hwsim.formats.completeness import NAME
-from hwsim.formats.spans import Span, element_of
+from hwsim.formats.spans import Span, element_of, span_of
 from hwsim.npy import StoredArray
 from hwsim.usercode import described_failure
 
@@ -77,13 +77,30 @@ class Stored:
         table = self.tables.get((a.name, b.name), self.tables.get(None))
         if table is None:
             raise FormatError(f"no table of this multiplier was stored for {a} by {b}")
-        return table
+        return _from_bit_patterns(table, a, b) if table.dtype.kind in "iu" else table
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Stored) and self.digest == other.digest
 
     def __hash__(self) -> int:
         return hash(self.digest)
+
+
+def _from_bit_patterns(table: Array, a: Format, b: Format) -> Array:
+    """Integers that cannot be these formats' products as they stand are bit patterns, as a test bench dumps them."""
+    x, y = span_of(a), span_of(b)
+    ends = [i * j for i in (x.low, x.high) for j in (y.low, y.high)]
+    if x.fraction_bits + y.fraction_bits > 0:
+        if table.dtype.kind == "u" and min(ends) < 0:
+            raise FormatError(f"a table of {table.dtype} cannot hold products of {a} and {b}; save their float values")
+        return table
+    if min(ends) >= 0:
+        is_wrapped = table.dtype.kind == "i" and max(ends).bit_length() == 8 * table.itemsize
+        return table.astype(f"u{table.itemsize}") if is_wrapped else table
+    width = int(table.max(initial=0)).bit_length()
+    if table.min(initial=0) < 0 or width <= max(max(ends), ~min(ends)).bit_length():
+        return table
+    return (table.astype(np.uint64) << np.uint64(64 - width)).view(np.int64) >> (64 - width)
 
 
 class _OverCodes:
