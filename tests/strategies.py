@@ -6,12 +6,18 @@ from hypothesis import strategies as st
 import hwsim
 from hwsim.arith.modes import Rounding
 from hwsim.arith.tile import instruction_sets
+from hwsim.spec import load_spec
 
 KERNELS = instruction_sets()
 ROUNDINGS = [mode.value for mode in Rounding]
 fixed_roundings = st.sampled_from([mode for mode in ROUNDINGS if mode != "stochastic"])
 overflows = st.sampled_from(["saturate", "wrap"])
 generators = st.integers(0, 2**32).map(np.random.default_rng)
+
+
+def drawn_chip(preset, settings, kernels="vector"):
+    """Random settings include keys that do nothing, which `hwsim.accelerator` would refuse."""
+    return hwsim.Accelerator(load_spec(preset).updated(settings), kernels)
 
 
 @st.composite

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import hwsim
 from hwsim.arith.tile import instruction_sets
 from hwsim.errors import HwsimWarning, SpecError
-from tests.strategies import operand
+from tests.strategies import drawn_chip, operand
 
 pytestmark = pytest.mark.filterwarnings("ignore:macro.wire_resistance loads")
 ANALOG = {"array.compute": "analog"}
@@ -29,7 +29,7 @@ EFFECTS = CELL_EFFECTS | COLUMN_EFFECTS | READ_EFFECTS
 
 def chip_or_skip(overrides, kernels="vector"):
     try:
-        return hwsim.accelerator("int8", overrides, kernels=kernels)
+        return drawn_chip("int8", overrides, kernels)
     except SpecError:
         assume(False)
 

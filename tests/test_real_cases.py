@@ -11,7 +11,7 @@ import hwsim
 from hwsim.errors import SlowPathWarning
 from hwsim.verify.trial import same
 from tests.real_strategies import real_operand
-from tests.strategies import KERNELS, datapaths, generators, operand
+from tests.strategies import KERNELS, datapaths, drawn_chip, generators, operand
 
 
 def both(name):
@@ -162,7 +162,7 @@ def test_table_multipliers_equal_the_reference(settings, a_bits, b_bits, rng):
     settings = {key: value for key, value in settings.items() if "fraction_bits" not in key}
     table = rng.integers(-(1 << rng.choice([8, 40])), 1 << 8, (1 << a_bits, 1 << b_bits))
     settings |= {"inputs.format": f"uint{a_bits}", "weights.format": f"int{b_bits}", "product.multiplier": table}
-    chip = hwsim.accelerator("int8", settings | {"zero_points": "fold"})
+    chip = drawn_chip("int8", settings | {"zero_points": "fold"})
     images, filters = (
         operand(rng, f"uint{a_bits}", (1, 4, 3, 3), (-3, -2, -1)),
         operand(rng, f"int{b_bits}", (4, rng.choice([1, 4]), 2, 2), (-3, -2, -1)),
@@ -192,6 +192,32 @@ def test_a_multiplier_as_a_function_a_name_or_a_file(chip, tmp_path):
         assert chip(tmp_path / "saved.yaml").matmul([15, 3], [-8, 7]).values == -98
     with pytest.raises(hwsim.HwsimError, match="a file can only name a multiplier"):
         chip(from_file, {"product.multiplier": lambda a, b: a}).save(tmp_path / "saved.yaml")
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dtype", "bits"),
+    [
+        ("int8", "int8", "u2", 16),
+        ("uint8", "int8", "u2", 16),
+        ("int8", "int8", "i8", 16),
+        ("int8", "int8", "u4", 32),
+        ("int4", "int4", "u2", 8),
+        ("uint8", "uint8", "i2", 16),
+        ("uint8", "uint8", "u2", 16),
+    ],
+)
+def test_a_multipliers_table_may_hold_bit_patterns(left, right, dtype, bits, tmp_path):
+    a, b = (hwsim.get_format(name).value_table.astype(int) for name in (left, right))
+    np.save(tmp_path / "table.npy", (np.outer(a, b) % 2**bits).astype(dtype))
+    settings = {"inputs.format": left, "weights.format": right, "product.multiplier": tmp_path / "table.npy"}
+    np.testing.assert_array_equal(
+        hwsim.accelerator("int8", settings).matmul(a[:, None], b[None]).values, np.outer(a, b)
+    )
+
+
+def test_a_table_of_words_is_no_table_of_float_products():
+    with pytest.raises(hwsim.HwsimError, match="save their float values"):
+        hwsim.accelerator("fp16", {**both("fp8_e4m3"), "product.multiplier": np.ones((256, 256), np.uint16)})
 
 
 def test_mitchells_multiplier(chip):

@@ -1,5 +1,6 @@
 from decimal import Decimal
 
+import numpy as np
 import pydantic
 import pytest
 import yaml
@@ -7,7 +8,7 @@ import yaml
 import hwsim
 from hwsim.spec import load_spec, preset_names, preset_text
 
-CLEAN = "name: mine\narray:\n  rows: 8\n  dataflow: os\naccumulator:\n  bits: 16\ninputs:\n  percentile: 99.9\n"
+CLEAN = "name: mine\narray:\n  rows: 8\n  dataflow: os\naccumulator:\n  bits: 16\ninputs:\n  headroom: 99.9\n"
 
 
 def read(tmp_path, content):
@@ -46,7 +47,7 @@ def test_a_spec_is_frozen():
         f"# 8 × 16\n{CLEAN}".encode("cp1252"),
         CLEAN.replace("  ", "\xa0\xa0"),
         CLEAN.replace("99.9", "9.99e1").replace("16", "016").replace("os", "OS").replace("array", "Array"),
-        "{name: mine, array.rows: '8', array.dataflow: os, accumulator: {bits: 16.0}, inputs.percentile: 99.9}",
+        "{name: mine, array.rows: '8', array.dataflow: os, accumulator: {bits: 16.0}, inputs.headroom: 99.9}",
         f"---\nversion: 1\nweights:\nlayers:\n{CLEAN}",
     ],
 )
@@ -176,3 +177,32 @@ BOMB = "name: &a0 [x, x]\n" + "".join(f"k{i}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" fo
 def test_bad_files(content, message, tmp_path):
     with pytest.raises(hwsim.HwsimError, match=f"chip.yaml.*{message}"):
         read(tmp_path, content)
+
+
+@pytest.mark.parametrize("kernels", ["vector", "reference"])
+@pytest.mark.parametrize(("preset", "fmt"), [("int8", "int2"), ("int8", "int16"), ("fp16", "int2"), ("pcm", "int2")])
+def test_no_path_takes_more_terms_than_the_limit(preset, fmt, kernels):
+    chip = hwsim.accelerator(preset, {"inputs.format": fmt, "weights.format": fmt}, kernels=kernels)
+    ones = hwsim.QTensor.from_storage(np.broadcast_to(np.int8(1), (2**24 + 1, 2)), hwsim.get_format("int2"), 1.0, 0)
+    with pytest.raises(hwsim.HwsimError, match="16,777,217 terms is past the limit"):
+        chip.matmul(ones.transposed((1, 0)), ones)
+    images = ones.rearranged(lambda x: x.T[..., None, None])
+    with pytest.raises(hwsim.HwsimError, match="16,777,217 terms is past the limit"):
+        chip.conv2d(images, images)
+
+
+@pytest.mark.parametrize(
+    ("preset", "changes", "message"),
+    [
+        ("int8", {"layers.fc.inputs.format": "int33"}, "int33"),
+        ("int8", {"layers.fc.partial.bits": 65}, "from 2 to 64"),
+        ("fp16", {"accumulator.bits": 8193}, "from 2 to 8192"),
+        ("pcm", {"weights.format": "int17"}, "up to 16 bits"),
+        ("int8", {"array.cols": 16385, "layers.fc.array.compute": "analog"}, "at most 16,384"),
+        ("pcm", {"adc.bits": 23}, "from 1 to 22"),
+        ("pcm", {"adc.levels": 2**22 + 1}, "from 2 to 4194304"),
+    ],
+)
+def test_the_stated_limits_hold(preset, changes, message):
+    with pytest.raises(hwsim.HwsimError, match=message):
+        hwsim.accelerator(preset, changes)

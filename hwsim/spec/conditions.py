@@ -10,6 +10,7 @@ from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import is_cast
 from hwsim.spec.analog_refusals import draws_on_each_read
 from hwsim.spec.arrays import array_of
+from hwsim.spec.devices import BUILT_IN
 from hwsim.spec.model import Spec
 from hwsim.spec.sections import EXACT, Method, Tensors, ZeroPoints
 
@@ -181,6 +182,7 @@ _DEVICE = _until(
     *("cells.programming_error", "cells.drift", "cells.flicker_noise"),
 )
 _DRIFTS = _until(lambda s: s.cells.drift, "cells.drift")
+_HAS_AGED = _until(lambda s: s.cells.time or s.cells.model not in BUILT_IN, "cells.time")
 _AGES = _until(lambda s: s.cells.drift or _has_flicker(s), "cells.drift", "cells.flicker_noise")
 _FLICKERS = Need(
     lambda s: s.cells.model not in ("linear", "rram", "table"), "until cells.model is one that has it, such as pcm"
@@ -260,7 +262,8 @@ CONDITIONS: dict[str, Acts] = (
     | _keys("cells", "model", Reader.LAYER, *_EFFECTS, _DEVICE)
     | _keys("cells", "programming_error", Reader.LAYER, *_EFFECTS, _NO_TABLE)
     | _keys("cells", "flicker_noise", Reader.LAYER, *_EFFECTS, _FLICKERS)
-    | _keys("cells", "drift mismatch stuck_low stuck_high faults conductances", Reader.LAYER, *_EFFECTS)
+    | _keys("cells", "drift", Reader.LAYER, *_EFFECTS, _HAS_AGED)
+    | _keys("cells", "mismatch stuck_low stuck_high faults conductances", Reader.LAYER, *_EFFECTS)
     | _keys("cells", "time", Reader.LAYER, *_EFFECTS, _AGES)
     | _keys("cells", "compensate_drift", Reader.LAYER, *_EFFECTS, _DRIFTS)
     | _keys("cells", "table_levels table_times table_shifts table_spreads", Reader.LAYER, *_EFFECTS, _DRIFTS)
