@@ -341,6 +341,7 @@ def test_dumps_of_layers_that_were_not_chosen_do_not_fail(two_layers, tmp_path):
     bench(two_layers, tmp_path, SUMS, {"block_fc/outputs.hex": None, "block_fc/output_rtl.hex": None})
     found = compare(two_layers, tmp_path, layers=["head"])
     assert (found.passes, len(found.unread)) == (True, 3)
+    assert compare(two_layers, tmp_path / "head").missing == ["block.fc"]
     with pytest.raises(hwsim.HwsimError, match="nothing to compare"):
         compare(two_layers, tmp_path, layers=[])
 

@@ -24,7 +24,7 @@ PUBLISHED = {
 
 
 def test_each_tensor_core_from_its_raw_files(hwsim_cli, real_data, tmp_path):
-    paths = sorted(real_data("tensor-cores").glob("*/*/d_*.txt"))
+    paths = sorted(path for name in PUBLISHED for path in real_data("tensor-cores").glob(f"{name}/d_*.txt"))
     assert len(paths) == 20
     for path in paths:
         kind, result = path.parent.name, path.stem[-4:]
@@ -208,3 +208,14 @@ def test_bits_is_the_width_of_c_too(hwsim_cli, tmp_path):
     np.savez(path := tmp_path / "bench.npz", a=a[:, 0], b=b[..., 0], **patterns)
     found = json.loads(hwsim_cli(f"identify {path}:a {path}:b {path}:d --c {path}:c --bits 34 --json").out)
     assert (found["matched"], found["changes"]) == (40, {"accumulator.bits": 33})
+
+
+def test_vectors_that_leave_the_multipliers_idle_identify_a_requantizer(hwsim_cli, tmp_path):
+    chip = hwsim.accelerator("int8", {"array.rows": 2, "array.cols": 2})
+    [ties] = (case for case in directed(chip) if case.name == "requantize")
+    write_export(tmp_path / "v", [ties])
+    write_export(tmp_path / "chip", [ties.on(chip.spec.updated({"requantize.rounding": "nearest_up"}))])
+    found = json.loads(hwsim_cli(f"identify {tmp_path}/v {tmp_path}/chip --json").out)
+    assert found["changes"] == {"requantize.rounding": "nearest_up"}
+    (tmp_path / "chip/requantize/outputs.hex").write_text("xx\n" * found["total"])
+    assert "outputs.hex is x or z" in hwsim_cli(f"identify {tmp_path}/v {tmp_path}/chip").err

@@ -157,6 +157,8 @@ def test_dumps(read, name, content, word, options, expected):
         ("a.txt", "0b10\n", INT16, {}, "line 1: .* --radix"),
         ("a.hex", "0x12\n0x34\n", INT16, {}, "line 1: .* second digit is unknown; .* --bits 8"),
         ("a.csv", "t,y\n12h,1\n24h,2\n", None, {"name": "t"}, "line 2: '12h' could be hex or hours"),
+        ("a.txt", "00001010b\n", INT8, {}, "line 1: .* the b means binary"),
+        ("a.csv", SIGNALTAP, INT8, {"name": "3", "valid": "valid"}, "--valid sample only a VCD"),
         ("a.txt", "0Ah\n-1h\n", INT8, {}, "line 2: '-1h' is not a number"),
         ("a.hex", "01\nff\n", INT16, {}, "line 2: .* --bits 8"),
         ("a.hex", "01\nff\n", None, {}, "line 2: .* --signed or --unsigned"),

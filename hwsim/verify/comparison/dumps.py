@@ -11,7 +11,7 @@ from hwsim.verify.comparison.inventory import DUMPED, Inventory, Unread, identit
 from hwsim.verify.comparison.pair import Pair
 from hwsim.verify.exports import Case, Export, UnitCase, is_export, open_export
 from hwsim.verify.exports.reading import AnyCase
-from hwsim.verify.measurements import Reading, read_measurement
+from hwsim.verify.measurements import Reading, read_measurement, text
 from hwsim.verify.vectors.signals import ADC_CODES, RESULTS
 from hwsim.verify.words import Packing, Word
 
@@ -165,7 +165,8 @@ def plain_pair(
     """Two files with no manifest. What the flags say of the dump holds for the other too, where that needs it."""
     count = None if shape is None else math.prod(shape)
     meaning = Reading(signed=reading.signed, bits=reading.bits)
-    attempts = (meaning, replace(meaning, radix=reading.radix), replace(reading, skip=0))
+    sampled = reading if text.suffix_of(str(expected)) == ".vcd" else replace(reading, clock=None, valid=None)
+    attempts = (meaning, replace(meaning, radix=reading.radix), replace(sampled, skip=0))
     for number, attempt in enumerate(attempts[-1:] if reading.lanes else attempts):
         try:
             golden = read_measurement(expected, word, attempt, count=count)

@@ -1,12 +1,12 @@
 """An export's dumps as evidence for the search for a datapath."""
 
 from collections.abc import Iterable, Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 
 import numpy as np
 
-from hwsim.errors import OperandError
+from hwsim.errors import DataError, OperandError
 from hwsim.spec import Spec
 from hwsim.spec.keys import datapath_keys
 from hwsim.verify.comparison.dumps import describe_omissions, dumps_of
@@ -42,6 +42,9 @@ def read_dumps(
     inventory.refuse_unread()
     found = inventory.found
     pairs_of = {case: [dump.read(reading) for dump in own] for case, own in groupby(found, lambda dump: dump.case)}
+    for pair in chain.from_iterable(pairs_of.values()):
+        if pair.known is not None and not pair.known.any():
+            raise DataError(f"every number of {pair.source.path} is x or z, which no datapath gives")
     differing = [case for case, pairs in pairs_of.items() if any(pair.wrong.any() for pair in pairs)]
     first, evidence, others = (differing or [found[0].case])[0], [], []
     for case, pairs in pairs_of.items():

@@ -17,8 +17,12 @@ DUMPED = (ADC_CODES, *RESULTS)
 """The tensors that a bench can dump, in the order in which they are computed."""
 MAX_FILES = 100_000
 
-_NAME_HINTS = {ADC_CODES: r"adc", "accumulators": r"accum|(?<![a-z])(accs?|p?sums?)(?![a-z])|result"}
-_NAME_HINTS["outputs"] = r"output|(?<![a-z])d?outs?(?![a-z])|result"
+_NAME_HINTS = {
+    ADC_CODES: r"adc",
+    "accumulators": r"accum|(?<![a-z])(accs?|p?sums?)(?![a-z])|result",
+    "outputs": r"output|(?<![a-z])d?outs?(?![a-z])|result",
+}
+# Files with these suffixes hold other things as often as dumps.
 _GENERAL_SUFFIXES = (".txt", ".dat", ".csv", ".tsv", ".h", ".vcd")
 _NEVER_DUMPS = (".v", ".sv", ".vhd", ".vhdl", ".py", ".c", ".cpp", ".o", ".md", ".html", ".pdf", ".png", ".svg")
 _WORD = re.compile(r"(?i)(?:(?:0x|\d*'s?[hbd])?[\da-fxz_]+h?)")
@@ -41,6 +45,7 @@ class Inventory:
     def __init__(self, export: Export, cases: Sequence[Case | UnitCase], tensors: Sequence[str], folder: Path) -> None:
         self._folder, self._cases, self._tensors = folder, cases, tensors
         self._by_folder = {_key(case.entry.folder): case for case in export.in_order}
+        self._implied_case = cases[0] if len(cases) == 1 else self._by_folder.get(_key(folder.resolve().name))
         # Another export can stand in for a chip. In a copy of this one, a dump is a file that has changed.
         other = open_export(folder).manifest if is_export(folder) else None
         self._exported = {folder / file.path: file.sha256 for file in other.files} if other else {}
@@ -83,8 +88,7 @@ class Inventory:
         if name.suffix not in _NEVER_DUMPS and not path.is_dir():
             for words in (_key(str(name.with_suffix(""))).split("_"), _key(str(name)).split("_")):
                 for split in range(len(words)):
-                    case = self._by_folder.get("_".join(words[:split]))
-                    case = self._cases[0] if split == 0 and len(self._cases) == 1 else case
+                    case = self._by_folder.get("_".join(words[:split])) if split else self._implied_case
                     if case is not None and (tensor := "_".join(words[split:])) in case.entry.tensors:
                         return case, tensor
         return None, ""
@@ -109,7 +113,7 @@ class Inventory:
         owner = max((key for key in self._by_folder if f"_{key}_" in words), key=len, default=None)
         cases = [case for case in self._cases if owner is None or case is self._by_folder[owner]]
         wanted = [(case, tensor) for case in cases for tensor in self._tensors if tensor in case.entry.tensors]
-        name = f"_{_key(path.name.partition('.')[0] if path.suffix == '.out' else path.name)}_"
+        name = f"_{_key(path.name.removesuffix('.out'))}_"
         hinted = {tensor for tensor, hint in _NAME_HINTS.items() if re.search(hint, name.replace(f"_{owner}_", "_"))}
         if hinted and not hinted.intersection(self._tensors):
             return False

@@ -10,7 +10,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.rounding import signed_width
 from hwsim.engine.output import scale_after_readout
-from hwsim.errors import OperandError
+from hwsim.errors import HwsimError, OperandError
 from hwsim.spec import Spec
 from hwsim.verify.vectors.signals import AXES, RESULTS, Signal
 from hwsim.verify.vectors.workload import Workload
@@ -99,11 +99,16 @@ class Evidence:
         wrong = ~self.outcome(spec).matches
         return np.flatnonzero(wrong if self.known is None else wrong & self.known)
 
-    def fits_without_inputs(self, spec: Spec) -> bool:
-        """Whether the spec gives every known output from inputs of zero too, as dead multipliers would."""
+    def ignores_inputs(self, spec: Spec) -> bool:
+        """Whether inputs of zero would give the same known outputs on this spec."""
         inputs = self.workload.tensors["inputs"]
         zeros = inputs.holding(np.full_like(inputs.stored, self.workload.zero("inputs")))
-        return not len(replace(self, workload=self.workload.with_tensors(inputs=zeros)).missed(spec))
+        idle = replace(self, workload=self.workload.with_tensors(inputs=zeros))
+        try:
+            pairs = zip(self.predicted(spec).values(), idle.predicted(spec).values(), strict=True)
+        except HwsimError:
+            return False
+        return all((x.stored == y.stored).flat[self.positions].all() for x, y in pairs)
 
     def at(self, flat: Array) -> "Evidence":
         dots = self.workload.dots(*np.unravel_index(flat, self.workload.sizes.along("gmn")))

@@ -149,8 +149,11 @@ def explain(
     total = sum(one.count for one in evidence)
     matched = total - sum(map(len, Search(start, evidence, 0).missed(spec)))
     found = changes(start, spec)
-    if matched == total and all(one.fits_without_inputs(spec) for one in evidence):
-        raise DataError("these outputs are what inputs of zero give, so they show nothing of the datapath")
+    if matched == total and all(one.ignores_inputs(spec) for one in evidence):
+        # Vectors for the bias and the requantizer leave the multipliers idle on purpose.
+        is_on_purpose = (found or "outputs" in results) and all(one.ignores_inputs(start) for one in evidence)
+        if not is_on_purpose:
+            raise DataError("these outputs are what inputs of zero give, so they show nothing of the datapath")
     if matched == total and found and sum(map(_information_bits, results.values())) < _LEAST_BITS:
         raise DataError(
             "too few outputs differ from each other to tell a datapath from one that fits by chance; "

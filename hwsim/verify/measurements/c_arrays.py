@@ -161,6 +161,8 @@ class _Initializer:
 
     def _spell(self, word: bytes) -> bytes:
         """As a word of a dump. Hex and binary stay so, since a dump takes those for bit patterns."""
+        if b"#" in word:
+            self._refuse("a directive among the numbers is not read; run the preprocessor first")
         types = [self._type]
         if cast := _CAST.fullmatch(word):
             types, word = [_integer_type(cast[1]), self._type], cast[2]

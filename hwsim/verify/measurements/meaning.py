@@ -101,7 +101,7 @@ class Meaning:
             if not word.signed or signed or low < 0 or not high >> (bits - 1):
                 return word, given
             if signed is None and not given.is_text and items.dtype.kind == "u":
-                given = given.noting(f"unsigned integers are read as bit patterns of {word}")
+                given = given.noting(f"unsigned integers are read as patterns of {bits} bits, in two's complement")
             elif signed is None and high >> bits:
                 return word, given
             elif signed is None:

@@ -44,23 +44,24 @@ def modelsim_source(path: str, head: str) -> Source | None:
     address_radix, radix = (_MODELSIM_RADIXES.get(settings.get(key, "h")) for key in ("addressradix", "dataradix"))
     if not address_radix or not radix:
         raise DataError(f"{path} has a radix that is not read; save it with -dataradix hex -addressradix hex")
+    body = re.sub(rb"//.*", b"", text.whole(path))
+    # Here 0x12 always has an unknown digit, which z says without looking like a prefix.
+    body = (body.translate(_VHDL_LEVELS) if radix == 2 else body).lower().replace(b"x", b"z")
+    *others, last = [len(word) for word in body[-MAX_WORD_BITS:].split()[-4:] if word.isalnum()] or [0]
+    if radix != 10 and len(set(others)) == 1 and last < others[0] and text.ends_within_a_word(path):
+        raise DataError(f"{place(path, body, len(body.rstrip()))}: the last word is short; is the file cut short?")
+    if not re.search(rb"[@:*]", body):
+        return Source(path, body, radix=radix, is_memory=True)
     rows: list[tuple[int, int | None, list[bytes]]] = []
-    for number, line in enumerate(re.sub(rb"//.*", b"", text.whole(path)).split(b"\n"), 1):
+    for number, line in enumerate(body.split(b"\n"), 1):
         try:
             if not (parts := _MODELSIM_LINE.fullmatch(line)):
                 raise ValueError
             address = int(parts[1] or parts[2], address_radix) if parts[1] or parts[2] else None
         except ValueError:
             raise DataError(f"{path}, line {number}: expected one address, and then its words") from None
-        # Here 0x12 always has an unknown digit, which z says without looking like a prefix.
-        words = (parts[3].translate(_VHDL_LEVELS) if radix == 2 else parts[3]).lower().replace(b"x", b"z").split()
-        if words or address is not None:
+        if (words := parts[3].split()) or address is not None:
             rows.append((number, address, words))
-    if not any(words for _, _, words in rows):
-        raise DataError(f"{path} holds no numbers")
-    widths = [len(word) for _, _, words in rows[-4:] for word in words]
-    if radix != 10 and len(set(widths[:-1])) == 1 and widths[-1] < widths[0] and text.ends_within_a_word(path):
-        raise DataError(f"{path}, line {rows[-1][0]}: the last word is shorter than the others; is the file cut short?")
     return Source(path, _modelsim_dump(path, rows), radix=radix, is_memory=True)
 
 

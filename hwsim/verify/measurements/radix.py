@@ -78,6 +78,8 @@ def _by_digits(source: Source, bare: Tally, widths: tuple[int, ...]) -> int:
     if traits & digits.REAL:
         return 10
     if traits & digits.LETTER:
+        if width > 4 and width - 1 in widths and width not in _hex_widths(widths):
+            _refuse_first(source, digits.PLAIN, "is too long for hex; if the b means binary, save the bus in hex")
         return 16
     if traits & digits.NEGATIVE or bare.longest == 1:
         return 10

@@ -111,7 +111,7 @@ def _source(path: str, suffix: str, reading: Reading, count: int | None) -> Sour
         return memory_files.coe_source(path)
     if suffix == ".mif":
         return memory_files.mif_source(path)
-    if suffix == ".h":
+    if suffix in (".h", ".c"):
         return c_arrays.c_source(path, reading.name)
     head = "\n".join(text.head(path, 20))
     if saved_memory := memory_files.modelsim_source(path, head):
@@ -124,6 +124,8 @@ def _source(path: str, suffix: str, reading: Reading, count: int | None) -> Sour
             return Source(path)
         if not re.search(r'[;"]', start) and re.match(r"\s*(@|0[xX]|-?\d*')", start):
             return Source(path, separator=",")
+    if reading.clock or reading.valid:
+        raise DataError(f"{path} is a table, and --clock and --valid sample only a VCD; save the capture as .vcd")
     layout = find_layout(path, reading)
     if reading.name is not None:
         return layout.source(column_of(path, layout.names, layout.width, reading.name))
