@@ -1,9 +1,18 @@
-"""Programs from torch.export, in memory or in .pt2 files."""
+"""Programs from torch.export, in memory or in .pt2 files.
 
+torch.export.load unpickles, loads compiled libraries, imports modules by name and pastes a file's strings into Python
+source. So it never sees the user's file, but an archive that holds only raw tensors and a graph that has been checked.
+"""
+
+import ast
 import importlib
+import io
+import json
 import os
+import re
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.export import ExportedProgram
@@ -12,44 +21,68 @@ from hwsim.errors import ModelError, first_line
 from hwsim.frontend.isolation import muted
 from hwsim.models.hugging_face import import_transformers
 from hwsim.models.loaded import LoadedModel
-from hwsim.models.preprocess import MAX_EDGE, Preprocess
 
 MAX_GROWTH_BYTES = 1 << 30
 """How much more a file may unpack to than its size. torch itself compresses nothing."""
 
+_GRAPH, _SAMPLE_INPUTS = "models/model.json", "data/sample_inputs/model.pt"
+_TENSOR_LISTS = "data/weights/model_weights_config.json", "data/constants/model_constants_config.json"
+_HEADERS = "archive_format", "archive_version", "byteorder", ".data/version"
+_RAW_TENSOR = re.compile(r"(weight|tensor)_\d+")
+_OPERATOR = re.compile(
+    r"torch\.ops\.(aten|prims|quantized_decomposed|torchao)\.(?!(from_file|save|_print)\.)\w+\.\w+"
+    r"|torch\.ops\.higher_order\.(wrap_with_set_grad_enabled|wrap_with_autocast|cond)"
+    r"|_operator\.(add|sub|mul|truediv|floordiv|mod|pow|neg|pos|eq|ne|lt|le|gt|ge|and_|or_|lshift|rshift)"
+    r"|torch\._?sym_[a-z]+|math\.trunc"
+)
+_IDENTIFIER, _KEY, _UNQUOTED = re.compile(r"\w*"), re.compile(r"[\w.\-/ ]*"), re.compile(r"[^'\"\\\x00-\x1f]*")
+_NODE_ARGUMENT = "nodes", "inputs", "arg"
+"""Where a graph holds an operator's arguments, whose strings torch quotes properly."""
+_ARITHMETIC = ast.Call, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Subscript
+# What torch writes for a free length, and for a condition on the inputs' shapes.
+_SHAPE_WORDS = {
+    "Symbol", "Integer", "Float", "Rational", "Add", "Mul", "Pow", "Max", "Min", "Mod", "Abs", "And", "Or", "Not",
+    "Equality", "Unequality", "LessThan", "GreaterThan", "StrictLessThan", "StrictGreaterThan", "true", "false",
+    "FloorDiv", "CleanDiv", "CeilDiv", "PythonMod", "ModularIndexing", "Where", "CeilToInt", "FloorToInt", "TruncToInt",
+    "RoundToInt", "RoundDecimal", "ToFloat", "TruncToFloat", "FloatPow", "PowByNatural", "FloatTrueDiv", "IntTrueDiv",
+    "LShift", "RShift", "Identity", "IsNonOverlappingAndDenseIndicator", "OpaqueUnaryFn_sqrt", "floor", "ceiling",
+    "L", "size", "stride", "storage_offset", "min", "max", "abs", "round", "int", "float", "inf", "math", "ceil",
+    "trunc", "sqrt", "isnan", "torch", "sym_float", "sym_int", "sym_max", "sym_min", "_sym_sqrt",
+}  # fmt: skip
+
+
+class _CodeError(Exception):
+    """The file holds something that only running code could load."""
+
 
 def load_pt2(path: Path) -> LoadedModel:
-    """A file that torch.export.save wrote. Loading one may unpickle, and so run code."""
+    """A file that torch.export.save wrote. Nothing in it is run."""
     try:
-        with muted():
-            with zipfile.ZipFile(path) as archive:
-                _check_members(path, archive)
-                _register_what_it_uses(path, archive)
-            with open(path, "rb") as file:
-                return from_program(torch.export.load(file))
+        with muted(), zipfile.ZipFile(path) as archive:
+            _check_members(path, archive)
+            program = torch.export.load(_without_code(path, archive))
+            # torch checks shapes only if it has sample inputs, and reads nothing of them but their nesting.
+            inputs: Any = program.call_spec.in_spec
+            program.example_inputs = inputs.unflatten([0] * inputs.num_leaves)
+            return from_program(program)
+    except _CodeError as error:
+        raise ModelError(
+            f"{path} holds {error}, and loading that could run code; "
+            "if you trust the file, return torch.export.load(...) from a function and give file.py:function"
+        ) from None
     except ModelError:
         raise
     except Exception as error:
         reason = getattr(error, "strerror", None) or first_line(error)
         # torch logs the cause, and then raises an error that only points to the log.
-        if "warnings above" in reason or isinstance(error, zipfile.BadZipFile):
+        if "warnings above" in reason or isinstance(error, zipfile.BadZipFile | KeyError):
             reason = "it is damaged, uses unknown operators, or is not from this version's torch.export.save"
         raise ModelError(f"cannot load {path}: {reason}") from error
 
 
 def from_program(program: ExportedProgram) -> LoadedModel:
     """The program as a module. Its mode was fixed at export, and .eval() on it raises."""
-    names = program.graph_signature.user_inputs
-    inputs = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in names]
-    tensors = [value for value in inputs if isinstance(value, torch.Tensor) and value.ndim]
-    return LoadedModel(program.module(), _image_preprocess(tensors[0]) if len(tensors) == 1 else None)
-
-
-def _image_preprocess(example: torch.Tensor) -> Preprocess | None:
-    shape = example.shape[1:]
-    is_static = all(isinstance(size, int) and size <= MAX_EDGE // 2 for size in shape)
-    is_image = example.is_floating_point() and is_static and len(shape) == 3 and shape[0] in (1, 3)
-    return Preprocess.for_shape(shape) if is_image else None
+    return LoadedModel(program.module())
 
 
 def _check_members(path: Path, archive: zipfile.ZipFile) -> None:
@@ -61,13 +94,101 @@ def _check_members(path: Path, archive: zipfile.ZipFile) -> None:
         raise ModelError(f"{path} is damaged: {name!r} does not match its checksum")
 
 
-def _register_what_it_uses(path: Path, archive: zipfile.ZipFile) -> None:
+def _without_code(path: Path, archive: zipfile.ZipFile) -> io.BytesIO:
+    members = {member.filename.partition("/")[2]: member for member in archive.infolist()}
+    if "data/weights/model.pt" in members or "serialized_state_dict.pt" in archive.namelist():
+        raise _CodeError("pickled weights, as older versions of torch saved them")
+    if _GRAPH not in members and any(name.startswith("data/aotinductor/") for name in members):
+        raise _CodeError("a compiled library")
+    for member in members.values():
+        del member.CRC  # Checked already; zipfile would refuse a file that was saved without checksums.
+    documents = {name: json.loads(archive.read(members[name])) for name in (_GRAPH, *_TENSOR_LISTS)}
+    copied = set(_HEADERS)
+    for name in _TENSOR_LISTS:
+        for tensor, entry in documents[name]["config"].items():
+            if entry["use_pickle"] or not _RAW_TENSOR.fullmatch(entry["path_name"]):
+                raise _CodeError(f"{tensor[:80]!r} as a pickled object")
+            copied.add(f"{name.rpartition('/')[0]}/{entry['path_name']}")
+    for document in documents.values():
+        _check_strings(document, ())
+    _register_what_it_uses(path, json.dumps(documents[_GRAPH]))
+    with zipfile.ZipFile(stream := io.BytesIO(), "w") as safe:
+        safe.writestr(f"archive/{_SAMPLE_INPUTS}", b"")
+        for name, document in documents.items():
+            safe.writestr(f"archive/{name}", json.dumps(document))
+        for name in copied:
+            safe.writestr(f"archive/{name}", archive.read(members[name]))
+    stream.seek(0)
+    return stream
+
+
+def _check_strings(value: Any, keys: tuple[str, ...]) -> None:
+    """`keys` lead to the value in the JSON. Metadata is dropped on the way, but for module paths."""
+    key = keys[-1] if keys else ""
+    if isinstance(value, dict):
+        if "target" in value and isinstance(metadata := value.get("metadata"), dict):
+            value["metadata"] = {name: metadata[name] for name in metadata.keys() & {"nn_module_stack"}}
+        for name, item in value.items():
+            _require(_UNQUOTED, name, "the name")
+            if not (name == "metadata" and ("target" in value or keys == ("graph_module",))):
+                _check_strings(item, (*keys, name))
+    elif isinstance(value, list):
+        for item in value:
+            _check_strings(item, keys)
+    elif not isinstance(value, str) or (key in ("as_string", "as_strings") and keys[-4:-1] == _NODE_ARGUMENT):
+        return
+    elif key in ("target", "as_operator"):
+        _require(_OPERATOR, value, "the operator")
+    elif key in ("expr_str", "guards_code"):
+        _check_expression(value)
+    elif key in ("in_spec", "out_spec"):
+        _check_nesting(json.loads(value), _KEY if key == "in_spec" else _UNQUOTED)
+    else:
+        _require(_IDENTIFIER if key in ("name", "as_name", "forward_arg_names") else _UNQUOTED, value, "the name")
+
+
+def _require(pattern: re.Pattern[str], text: str, what: str) -> None:
+    if not pattern.fullmatch(text):
+        raise _CodeError(f"{what} {text[:80]!r}")
+
+
+def _check_expression(text: str) -> None:
+    """Only arithmetic on lengths passes. Strings are restricted too, since sympy evaluates those."""
+
+    def is_allowed(node: ast.AST) -> bool:
+        if isinstance(node, ast.Name | ast.Attribute):
+            word = node.id if isinstance(node, ast.Name) else node.attr
+            return word in _SHAPE_WORDS or (isinstance(node, ast.Name) and bool(re.fullmatch(r"z?[su]f?\d+", word)))
+        if isinstance(node, ast.Constant):
+            return not isinstance(node.value, str | bytes) or bool(re.fullmatch(r"[\w.+\-/ ]*", str(node.value)))
+        return not isinstance(node, ast.expr) or isinstance(node, _ARITHMETIC)
+
+    _require(re.compile(r"[\w ()\[\]'.,+\-*/%<>=!&|]*", re.ASCII), text, "the expression")
+    if not all(map(is_allowed, ast.walk(ast.parse(text, mode="eval")))):
+        raise _CodeError(f"the expression {text[:80]!r}")
+
+
+def _check_nesting(value: Any, pattern: re.Pattern[str]) -> None:
+    """The description of nested inputs or outputs. An enum or a defaultdict there names a module to import."""
+    if isinstance(value, str):
+        if value in ("__enum__", "collections.defaultdict"):
+            raise _CodeError("an enum or a defaultdict among its inputs or outputs")
+        _require(pattern, value, "the key")
+    elif isinstance(value, list):
+        for item in value:
+            _check_nesting(item, pattern)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            holds_json = key == "context" and isinstance(item, str) and value.get("type") != "collections.namedtuple"
+            _check_nesting([key, json.loads(item) if holds_json and "children_spec" in value else item], pattern)
+
+
+def _register_what_it_uses(path: Path, graph: str) -> None:
     """A graph names its operators and output classes, but torch does not import their owners."""
-    graphs = b"".join(archive.read(name) for name in archive.namelist() if name.endswith("/model.json"))
-    if b"torch.ops.quantized_decomposed." in graphs:
+    if "torch.ops.quantized_decomposed." in graph:
         importlib.import_module("torch.ao.quantization.fx._decomposed")
-    if b"torch.ops.torchao." in graphs:
+    if "torch.ops.torchao." in graph:
         importlib.import_module("torchao.quantization")
-    if b"transformers.modeling_outputs." in graphs:
+    if "transformers.modeling_outputs." in graph:
         import_transformers(str(path))
         importlib.import_module("transformers.modeling_outputs")
