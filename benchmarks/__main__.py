@@ -10,6 +10,7 @@ from pathlib import Path
 RUNS: dict[str, list[list[str]]] = {
     "speed": [[]],
     "startup": [[]],
+    "source_check": [[]],
     "scaling": [["PHOTOS", "TEXT"]],
     "formats": [[]],
     "datapaths": [[]],

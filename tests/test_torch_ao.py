@@ -241,7 +241,7 @@ def test_an_unfolded_batch_norm_needs_no_calibration(gain):
 
 def test_folding_keeps_a_bias_s_codes():
     model = Handmade(1)
-    network = Network.of(export(model, Call((noise(2, 8),), {})))
+    network = Network.of(export(model, Call((noise(2, 8),), {}))[0])
     simplify(network)
     (layer,) = network.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
     assert torch.equal(network.codes[layer.args[2]][0], model.bias_codes)

@@ -1,32 +1,28 @@
 """What the inputs' axes mean, found by trying the float network: which counts samples, and how short each may be."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array
-from hwsim.frontend.network import Network
-from hwsim.frontend.operators import kind, shape_of
+from hwsim.frontend.agreement import agree, is_close
+from hwsim.frontend.network import Evaluator, Network, evaluate
+from hwsim.frontend.operators import DEQUANTIZERS, QUANTIZERS, kind, shape_of
 from hwsim.graph.program import Axis, Input
 
 NO_BATCH_NOTE = (
     "the first axis of the inputs does not count independent samples, so each call counts as one sample, "
-    "and a dynamic scale for a tensor covers the whole call"
+    "a dynamic scale for a tensor covers the whole call, and results depend on the batch size, as the model's do"
 )
 
 
 def _lengths(value: Any) -> list[str]:
     """A number, or a symbol's name, for each axis."""
     return [str(n) for n in getattr(value.meta.get("val"), "shape", ())] if isinstance(value, Node) else []
-
-
-def _differ(x: Any, y: Any) -> bool:
-    x, y = (torch.as_tensor(value).float().nan_to_num(0, 0, 0) for value in (x, y))
-    return x.shape != y.shape or bool((x - y).norm() > 1e-3 * x.norm())
 
 
 def batch_axes(network: Network, arrays: Sequence[Array]) -> tuple[list[bool], tuple[int | None, ...]] | None:
@@ -44,26 +40,49 @@ def batch_axes(network: Network, arrays: Sequence[Array]) -> tuple[list[bool], t
     is_computed = [isinstance(x, Node) and x not in network.constants for x in network.outputs]
     if any(computed and axis is None for computed, axis in zip(is_computed, output_axes, strict=True)):
         return None
-    # A dynamic PT2E scale spans torch's batch, but is meant for one sample as much as ours is.
-    if batch == "1" or any("choose_qparams" in kind(node) for node in network.graph.nodes):
-        return batched, output_axes
+    return (batched, output_axes) if _are_independent(network, arrays, batched, output_axes) else None
 
-    def run(rows: list[int]) -> list[Any]:
-        pairs = zip(arrays, batched, strict=True)
-        return network.run([_two_samples(x)[rows] if is_batched else x for x, is_batched in pairs])
 
-    # A sample must give the same beside others as beside copies of itself. Time steps in a causal model
-    # pass that test in the first place, so try the last too.
-    size = int(batch) if batch.isdigit() else 2
+def _are_independent(
+    network: Network, arrays: Sequence[Array], batched: Sequence[bool], output_axes: Sequence[int | None]
+) -> bool:
+    """Whether a sample gives the same alone as beside another, in the first place and in the last."""
+    axis = next(x.shape[0] for x in network.input_specs([""] * len(batched), batched) if x.is_batched)
+    least, size = (axis.least, max(axis.least, 2)) if isinstance(axis, Axis) else (axis, axis)
+    if size == 1:
+        return True
+    samples = [_two_samples(x) if is_batched else x for x, is_batched in zip(arrays, batched, strict=True)]
+
+    def run(rows: list[int], evaluator: Evaluator = evaluate) -> list[Any]:
+        inputs = [x[rows] if is_batched else x for x, is_batched in zip(samples, batched, strict=True)]
+        return network.run(inputs, evaluator=partial(_without_dynamic_scales, evaluator))
+
+    def row(outputs: list[Any], index: int) -> list[Any]:
+        return [x.select(axis, index) for x, axis in zip(outputs, output_axes, strict=True) if axis is not None]
+
+    def alone(sample: int, evaluator: Evaluator = evaluate) -> list[Any]:
+        return row(run([sample] * least, evaluator), 0)
+
     try:
-        mixed, ends = run([0] + [1] * (size - 1)), {0: run([0] * size), -1: run([1] * size)}
+        mixed = run([0] + [1] * (size - 1))
+        for sample, end in enumerate((0, -1)):
+            expected, found = row(mixed, end), alone(sample)
+            if all(map(is_close, expected, found)):
+                continue
+            # Another batch size may flip ties, but copies of the sample in a batch of this size cannot.
+            beside_copies = row(run([sample] * size), end)
+            if not (all(map(is_close, expected, beside_copies)) and agree(expected, partial(alone, sample), found)):
+                return False
     except (RuntimeError, IndexError):
-        return None
-    for end, alone in ends.items():
-        for axis, x, y in zip(output_axes, mixed, alone, strict=True):
-            if axis is not None and _differ(x.select(axis, end), y.select(axis, end)):
-                return None
-    return batched, output_axes
+        return False
+    return True
+
+
+def _without_dynamic_scales(evaluator: Evaluator, node: Node, values: Mapping[Node, Any]) -> Any:
+    """Such a scale spans torch's batch, but a program gives each sample its own."""
+    scale = node.args[1] if kind(node) in QUANTIZERS | DEQUANTIZERS else None
+    is_dynamic = isinstance(scale, Node) and any("choose_qparams" in kind(x) for x in scale.all_input_nodes)
+    return values[node.all_input_nodes[0]] if is_dynamic else evaluator(node, values)
 
 
 def _two_samples(x: Array) -> Array:
@@ -83,8 +102,8 @@ def with_least_lengths(
         return tuple(inputs)
     shortest = [x[tuple(slice(1 if f else None) for f in axes)] for x, axes in zip(arrays, free, strict=True)]
     try:
-        pairs = zip(run_model(shortest), network.run(shortest), strict=True)
-        agrees = not any(x is not None and _differ(x, y) for x, y in pairs)
+        run = partial(network.run, shortest, None)
+        agrees = agree(run_model(shortest), run, run(evaluate), network.epsilon)
     except Exception:  # The model is the user's code, which may raise anything.
         agrees = False
 

@@ -14,17 +14,20 @@ from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, HwsimError, ModelError, first_line
 from hwsim.frontend.axes import NO_BATCH_NOTE, batch_axes, with_least_lengths
 from hwsim.frontend.calibration import Distribution, Ranges
-from hwsim.frontend.calls import Call, Signature, by_name, flatten_call, is_tensor, to_torch
+from hwsim.frontend.calls import Call, Signature, by_name, flatten_call, is_tensor
 from hwsim.frontend.causal import Decoder, absorb_marks, as_decoder, facts_of, is_causal
 from hwsim.frontend.export import export, in_exported_batch
 from hwsim.frontend.folding import simplify
 from hwsim.frontend.importers import as_module, with_own_quantizers
+from hwsim.frontend.importers.sources import NoSourceError, is_onnx, run_by_its_framework, run_by_torch
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.modules import prepared
 from hwsim.frontend.naming import Names
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import shape_of
-from hwsim.frontend.support import check_supported
+from hwsim.frontend.self_check import SelfCheck
+from hwsim.frontend.state import preserved
+from hwsim.frontend.support import check_codes_are_known, check_supported
 from hwsim.frontend.windows import windows
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.probes import MOST_BATCHES
@@ -49,10 +52,14 @@ class Capture:
         call = first if example is None else signature.example_call(example)
         if call is None:
             raise DataError("the model needs sample inputs: pass calibration=batches, or example=x if it is quantized")
-        with prepared(with_own_quantizers(source, call)) as module:
+        with preserved(source):
+            imported = with_own_quantizers(source, call)
+        with prepared(imported) as module:
             call = in_exported_batch(module, call)
             data: Iterator[Call] = iter([call]) if first is None else chain([first], calls)
-            if (found := as_decoder(module, call)) is not None:
+            with preserved(module):
+                found = as_decoder(module, call)
+            if found is not None:
                 data = windows(data, found[1]["context"])
                 if (window := next(data, None)) is None:
                     raise DataError("the calibration data is empty: its attention_mask hides every token")
@@ -60,7 +67,8 @@ class Capture:
                 network, interface = _captured_decoder(*found, window)
             else:
                 network = _network(module, call)
-                interface = _interface(module, signature, call, network)
+                original = source if imported is not source or is_onnx(source) else None
+                interface = _interface(module, signature, call, network, original)
                 if is_causal(module):
                     interface = replace(interface, metadata=facts_of(module))
 
@@ -103,7 +111,11 @@ class Capture:
 
 
 def _network(module: torch.nn.Module, call: Call) -> Network:
-    network = Network.of(export(module, call))
+    with preserved(module):
+        program, odd_lengths = export(module, call)
+    network = Network.of(program)
+    network.odd_lengths = odd_lengths
+    check_codes_are_known(network)
     absorb_marks(network.graph)
     simplify(network)
     check_supported(network)
@@ -126,26 +138,44 @@ def _captured_decoder(decoder: Decoder, facts: dict[str, Any], window: Call) -> 
     return network, replace(interface, inputs=(spec,), metadata=facts | {"context": context})
 
 
-def _interface(module: torch.nn.Module, signature: Signature, call: Call, network: Network) -> Program:
-    """A program with its inputs and the form of its result, but no nodes yet."""
+def _interface(
+    module: torch.nn.Module, signature: Signature, call: Call, network: Network, original: torch.nn.Module | None = None
+) -> Program:
+    """A program with its inputs and the form of its result, but no nodes yet. `original` is what was imported."""
     positional, numbers = signature.positional_names(len(call.args)), count()
     parameters = map_leaves(lambda x: Ref(next(numbers)) if is_tensor(x) else x, by_name(positional, call))
     required = tuple(name for name, value in parameters.items() if not signature.is_default(name, value))
     no_axes = (None,) * len(network.outputs)
     program = Program(Spec(), (), (), (), no_axes, parameters, positional, required, network.structure())
-
-    def run_model(arrays: list[Array]) -> list[Any]:
-        tensors = iter(map(to_torch, arrays))
-        args, kwargs = map_leaves(lambda x: next(tensors).to(x.dtype) if is_tensor(x) else x, tuple(call))
-        with torch.no_grad():
-            return list(pytree.tree_leaves(module(*args, **kwargs)))
-
     arrays = [leaf.numpy() for leaf in pytree.tree_leaves(call) if is_tensor(leaf)]
     axes = batch_axes(network, arrays)
     batched, output_axes = axes or ([False] * len(arrays), no_axes)
     inputs = network.input_specs([name for name, tree in parameters.items() for _ in refs(tree)], batched)
-    inputs = with_least_lengths(inputs, network, arrays, run_model)
-    return replace(program, inputs=inputs, output_axes=output_axes, notes=() if axes else (NO_BATCH_NOTE,))
+    with run_by_torch(module, call, network.changes_parameters) as source:
+        inputs = with_least_lengths(inputs, network, arrays, source)
+    program = replace(program, inputs=inputs, output_axes=output_axes, notes=() if axes else (NO_BATCH_NOTE,))
+    return _checked(program, module, call, network, original)
+
+
+def _checked(
+    interface: Program, module: torch.nn.Module, call: Call, network: Network, original: torch.nn.Module | None
+) -> Program:
+    """Where the original cannot run, the imported module stands in, and a note says that the import is unchecked."""
+    arrays = [x.numpy() for x in pytree.tree_leaves(call) if is_tensor(x)]
+    if original is not None:
+        try:
+            with run_by_its_framework(original, call) as source:
+                SelfCheck(source, network, interface, arrays).run()
+            return interface
+        except NoSourceError as error:
+            note = f"the imported graph was not compared with its source, since {error}"
+            interface = replace(interface, notes=(*interface.notes, note))
+    try:
+        with run_by_torch(module, call, network.changes_parameters) as source:
+            SelfCheck(source, network, interface, arrays).run()
+    except NoSourceError as error:
+        raise ModelError(f"the captured graph cannot be checked, since {error}") from error
+    return interface
 
 
 def _calibration_batches(

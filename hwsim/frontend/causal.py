@@ -4,6 +4,7 @@ The float network has no cache. Some of its nodes have a `Role`, from which lowe
 """
 
 import inspect
+import json
 import math
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -158,7 +159,9 @@ def facts_of(model: Any) -> dict[str, Any]:
     config = model.config.get_text_config()
     stated = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     ends = getattr(config, "eos_token_id", None) if stated is None else stated
+    settings = getattr(model, "generation_config", None)
     return {
+        "generation": {} if settings is None else json.loads(settings.to_json_string()),
         "context": getattr(config, "max_position_embeddings", None),
         "eos": [] if ends is None else [ends] if isinstance(ends, int) else list(ends),
     }

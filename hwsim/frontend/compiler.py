@@ -13,9 +13,10 @@ from hwsim.frontend.isolation import isolated
 from hwsim.frontend.lowering import Lowering
 from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.twin import FloatTwin
-from hwsim.graph.cache import has_cache, with_empty_cache
+from hwsim.graph.cache import with_empty_cache
 from hwsim.graph.checks import bias_warnings, check_layer_rules, range_warnings, slow_path_warnings
 from hwsim.graph.executor import spec_of
+from hwsim.graph.idle_keys import check_keys_act
 from hwsim.graph.probes import with_probes
 from hwsim.graph.program import Program
 from hwsim.spec import Spec
@@ -38,6 +39,7 @@ def lowered(capture: Capture, spec: Spec) -> tuple[Program, Builder]:
     program = replace(interface, spec=spec, nodes=tuple(builder.nodes), outputs=outputs, notes=notes, metadata=metadata)
     program = lowering.cache.added_to(program)
     check_layer_rules(program)
+    check_keys_act(program)
     return program, builder
 
 
@@ -45,8 +47,6 @@ def simulation(capture: Capture, chip: Accelerator) -> Simulation:
     program, builder = lowered(capture, chip.spec)
     batches = (with_empty_cache(program, batch) for batch in capture.first_batches)
     program = with_probes(program, batches, backend_named("vector"))
-    if not has_cache(program) and any(spec_of(program, node).cache.format for node in program.layers):
-        warn("cache.format does nothing, since this model has no KV cache")
     if not capture.has_data and any(needs_ranges(spec_of(program, node)) for node in program.layers):
         program = replace(program, notes=(*program.notes, _RANGED_ON_THE_EXAMPLE))
         warn(_RANGED_ON_THE_EXAMPLE)

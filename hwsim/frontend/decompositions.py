@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +11,9 @@ from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 from torch.nn import functional
 
+from hwsim.frontend.importers.ao.levels import codes_by_channel
 from hwsim.frontend.operators import KNOWN, VIEWS, is_unmapped_product, kind
+from hwsim.frontend.quantizers import dequantize_per_channel, on_grid
 
 aten = torch.ops.aten
 _MOST_ROUNDS = 8
@@ -137,6 +140,13 @@ def _select_scatter(x: Tensor, part: Tensor, dim: int, index: int) -> Any:
     return aten.slice_scatter(x, part.unsqueeze(dim), dim, index, index + 1 or None)
 
 
+def _fake_quantize_channels(x: Tensor, scales: Tensor, zero_points: Tensor, axis: int, low: int, high: int) -> Any:
+    """Weights, which have their channels first, keep their codes."""
+    if axis != 0 or zero_points.is_floating_point():
+        return NotImplemented
+    return dequantize_per_channel(codes_by_channel(x, scales, zero_points, 0, low, high), scales, zero_points, 0)
+
+
 _OWN: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _attention,
     aten._native_batch_norm_legit_no_training.default: _batch_norm,
@@ -167,6 +177,8 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.copy.default: lambda x, source, non_blocking=False: source.to(x.dtype).expand(x.shape),
     aten.index_put.default: _fill_where,
     aten.select_scatter.default: _select_scatter,
+    aten.fake_quantize_per_tensor_affine.default: partial(on_grid, by_reciprocal=True),
+    aten.fake_quantize_per_channel_affine.default: _fake_quantize_channels,
     aten.expm1.default: lambda x: x.exp() - 1,
     aten.log1p.default: lambda x: (x + 1).log(),
 }

@@ -22,8 +22,9 @@ from hwsim.graph.program import map_leaves
 _TRIAL_LENGTHS = 67
 
 
-def export(model: torch.nn.Module, call: Call) -> ExportedProgram:
-    """With a free batch size, and a free sequence length where the model allows."""
+def export(model: torch.nn.Module, call: Call) -> tuple[ExportedProgram, set[int]]:
+    """With a free batch size and sequence length where the model allows, and else with lengths that forbade it."""
+    odd_lengths: set[int] = set()
     # torch takes an axis of length 1 to be fixed.
     doubled = Call(*map_leaves(lambda x: torch.cat([x, x]) if _has_axes(x) and len(x) == 1 else x, tuple(call)))
     with muted():  # A failed export logs and prints whole graphs.
@@ -31,10 +32,11 @@ def export(model: torch.nn.Module, call: Call) -> ExportedProgram:
         for free_axes in (2, 1):
             with contextlib.suppress(Exception):  # The last attempt reports what is wrong.
                 program = _export(model, doubled if _batch_size(call) == 1 else call, free_axes)
-                if not _has_hidden_conditions(program):
-                    return decompose(program)
+                if (lengths := _lengths_left_out(program)) is None:
+                    return decompose(program), odd_lengths
+                odd_lengths = lengths
         try:
-            return decompose(_export(model, call, 0))
+            return decompose(_export(model, call, 0)), odd_lengths
         except ModelError:  # An importer's own refusal.
             raise
         except Exception as error:
@@ -69,13 +71,13 @@ def _export(model: torch.nn.Module, call: Call, free_axes: int) -> ExportedProgr
     return torch.export.export(model, call.args, call.kwargs, dynamic_shapes=shapes, strict=False)
 
 
-def _has_hidden_conditions(program: ExportedProgram) -> bool:
-    """Whether the graph holds only for some lengths, in a way that a range cannot say: even ones, for instance."""
+def _lengths_left_out(program: ExportedProgram) -> set[int] | None:
+    """Examples, if the graph fails for lengths that a range cannot leave out, such as even ones. Otherwise None."""
     ranges = program.range_constraints
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     free = [n.node for x in examples for n in getattr(x, "shape", ()) if isinstance(n, torch.SymInt)]
     if not all(length.expr.is_Symbol or length.expr.is_Integer for length in free):
-        return True
+        return set()
     conditions = [free[0].shape_env.replace(guard.expr) for guard in free[0].shape_env.guards] if free else []
     # Most conditions that torch records always hold, but it cannot prove so; try them on many lengths.
     trials = [[trial * (2 * i + 1) % _TRIAL_LENGTHS + 2 for i in range(len(ranges))] for trial in range(_TRIAL_LENGTHS)]
@@ -86,8 +88,8 @@ def _has_hidden_conditions(program: ExportedProgram) -> bool:
             for length, (symbol, limits) in zip(trial, ranges.items(), strict=True)
         }
         if any(condition.xreplace(lengths) == sympy.false for condition in conditions):
-            return True
-    return False
+            return set(map(int, lengths.values()))
+    return None
 
 
 def _explain(model: torch.nn.Module, call: Call, error: Exception) -> str:

@@ -116,6 +116,31 @@ def _fold_constant(network: Network, node: Node) -> None:
     elif kind(node) in MOVE_NAMES and first in network.codes:
         moved = (evaluate(node, network.constants | {first: part.contiguous()}) for part in network.codes[first])
         network.codes[node] = tuple(moved)
+    elif kind(node) == "cat" and all(x in network.codes for x in node.all_input_nodes):
+        parts = (network.codes[x] for x in arguments(node)["tensors"])
+        network.codes[node] = tuple(torch.cat(same, arguments(node)["dim"]) for same in zip(*parts, strict=True))
+    elif kind(node) in ("_to_copy", "mul") and is_float(node) and (scaled := _scaled_codes(network, node)):
+        network.codes[node] = scaled
+
+
+def _scaled_codes(network: Network, node: Node) -> tuple[Tensor, ...] | None:
+    """Of weights that the model holds as int8 and turns into floats itself, with or without a scale."""
+    result, operands = network.constants[node], [*node.args[:2], 1.0][:2]
+    for x, other in (operands, operands[::-1]):
+        held, factor = network.resolved(x), torch.as_tensor(network.resolved(other), dtype=torch.float64)
+        if (
+            result.ndim < 2
+            or getattr(held, "shape", ()) != result.shape
+            or factor.shape == result.shape
+            or not (factor > 0).all()
+        ):
+            continue
+        if x in network.codes:
+            codes, scale, zero = network.codes[x]  # type: ignore[index]
+            return codes, scale * factor, zero
+        if held.dtype == torch.int8:
+            return held, factor.expand(held.shape), torch.zeros((), dtype=torch.int64).expand(held.shape)
+    return None
 
 
 def _remove_dead(network: Network) -> None:

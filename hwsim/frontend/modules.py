@@ -21,8 +21,12 @@ _CPU = torch.device("cpu")
 def prepared(model: nn.Module) -> Iterator[nn.Module]:
     """The model in eval mode, or a copy if it is not in float32 on the CPU, or was made in inference mode."""
     _refuse_unconverted(model)
-    with in_eval_mode(in_float32(model) if any(map(_must_move, _tensors(model))) else model) as module:
+    with in_eval_mode(on_cpu_in_float32(model)) as module:
         yield module
+
+
+def on_cpu_in_float32(model: nn.Module) -> nn.Module:
+    return in_float32(model) if any(map(_must_move, _tensors(model))) else model
 
 
 @contextmanager

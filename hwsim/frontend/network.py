@@ -1,7 +1,7 @@
 """The float network: an exported graph with its constants worked out."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,13 @@ from hwsim.formats import QTensor
 from hwsim.frontend.calls import to_torch
 from hwsim.graph.program import Axis, Input
 from hwsim.spec.sections import Tensors
+
+Evaluator = Callable[[Node, Mapping[Node, Any]], Any]
+
+
+def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
+    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+    return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 @dataclass
@@ -39,6 +46,12 @@ class Network:
     chosen_scales: dict[tuple[Node, Tensors], tuple[float, int]] = field(default_factory=dict)
     """Likewise the scale and zero point of an activation under these settings."""
     notes: list[str] = field(default_factory=list)
+    epsilon: float = 0.0
+    """Of the coarsest float type that the model computes in. The network computes in float32 throughout."""
+    odd_lengths: Collection[int] = ()
+    """Lengths for which the model may take another path, so that its axes could not be left free."""
+    changes_parameters: bool = False
+    """Whether the model writes to a parameter as it runs, as one that clips its weights does."""
 
     @classmethod
     def of(cls, program: ExportedProgram) -> "Network":
@@ -68,6 +81,9 @@ class Network:
                     "so export it in eval mode, or pass the state in and out"
                 )
         output.args = (tuple(kept),)
+        network.changes_parameters = any(x.kind is OutputKind.PARAMETER_MUTATION for x in signature.output_specs)
+        dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in graph.nodes}
+        network.epsilon = max((torch.finfo(x).eps for x in dtypes & {torch.float16, torch.bfloat16}), default=0.0)
         return network
 
     @property
@@ -106,7 +122,9 @@ class Network:
         inputs, notes = [new[node] for node in self.inputs], [*self.notes]
         return dataclasses.replace(self, graph=graph, inputs=inputs, chosen_scales=scales, notes=notes, **by_node), new
 
-    def run(self, inputs: Sequence[Array], watch: Callable[[Node, Any], None] | None = None) -> list[Any]:
+    def run(
+        self, inputs: Sequence[Array], watch: Callable[[Node, Any], None] | None = None, evaluator: Evaluator = evaluate
+    ) -> list[Any]:
         """Evaluate the graph with torch. `watch` sees each value that is not a constant."""
         values = self.constants | {node: to_torch(x) for node, x in zip(self.inputs, inputs, strict=True)}
         last_user = {used: node for node in self.graph.nodes for used in node.all_input_nodes}
@@ -115,7 +133,7 @@ class Network:
                 if node.op == "output" or node in self.constants:
                     continue
                 if node.op == "call_function":
-                    values[node] = evaluate(node, values)
+                    values[node] = evaluator(node, values)
                 if watch is not None:
                     watch(node, values[node])
                 for used in node.all_input_nodes:
@@ -155,11 +173,6 @@ class Network:
             return items if isinstance(value, list) else tuple(items)
 
         return plain(pytree.tree_unflatten(markers, self.output_spec))
-
-
-def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
-    args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    return node.target(*args, **kwargs)  # type: ignore[operator]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -20,11 +20,13 @@ from hwsim.frontend.windows import without_padding_mask
 from hwsim.graph.cache import has_cache, with_empty_cache
 from hwsim.graph.checks import check_layer_rules, check_same_codes, slow_path_warnings
 from hwsim.graph.executor import Event, Executor, spec_of
+from hwsim.graph.idle_keys import check_keys_act
 from hwsim.graph.program import Place, Program, map_leaves, refs
 from hwsim.graph.report import Report, Tally
 from hwsim.graph.storage import load_program, save_program
 from hwsim.graph.substitutes import Substitutes
 from hwsim.graph.trace import Recorder, Trace
+from hwsim.spec import load_spec
 from hwsim.spec.analog_refusals import draws_on_each_read
 from hwsim.spec.rules import matching
 
@@ -204,13 +206,14 @@ class Simulation(torch.nn.Module):
 
     def on(self, chip: Accelerator | StrPath | Mapping[str, Any]) -> "Simulation":
         """The same scales and codes on another accelerator, or on this one with overrides. No calibration."""
-        spec = self.program.spec.updated(chip) if isinstance(chip, Mapping) else accelerator(chip).spec
+        spec = load_spec(self.program.spec, chip) if isinstance(chip, Mapping) else accelerator(chip).spec
         changed = replace(self.program, spec=spec)
         check_layer_rules(changed)
         check_same_codes(self.program, changed)
         for node in self.program.layers if has_cache(changed) else ():
             if node.kind == "matmul" and spec_of(self.program, node).cache != spec_of(changed, node).cache:
                 raise SpecError(f"changing the cache would change the codes of {node.name}; compile the model again")
+        check_keys_act(changed)
         overall = slow_path_warning(spec) if isinstance(chip, Mapping) else None
         for warning in filter(None, [overall, *slow_path_warnings(changed)]):
             warn(warning, SlowPathWarning)

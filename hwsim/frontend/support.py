@@ -22,6 +22,17 @@ def check_supported(network: Network) -> None:
             raise unsupported(node)
 
 
+def check_codes_are_known(network: Network) -> None:
+    """Folding would turn such weights into floats, and they would be quantized a second time."""
+    for node in network.graph.nodes:
+        is_quantizer = "quantize" in (name := ops.kind(node)) and "fake" not in name
+        if is_quantizer and name not in ops.QUANTIZERS | ops.DEQUANTIZERS | {"quantize_per_channel"}:
+            raise ModelError(
+                f"{node.target} in {module_path(node) or 'the model'} is a quantizer whose codes hwsim does not "
+                "import; quantize by tensor or by channel with PT2E, or compile the float model"
+            )
+
+
 def unsupported(node: Node) -> ModelError:
     where = f"{node.target} in {module_path(node) or 'the model'}"
     if ops.is_unmapped_product(node.target):

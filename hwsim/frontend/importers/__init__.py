@@ -1,6 +1,7 @@
 """Models that were quantized elsewhere, rewritten with `frontend.quantizers` so that torch.export can capture them."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,16 +14,47 @@ from hwsim.frontend.calls import Call
 def as_module(model: Any) -> tuple[torch.nn.Module, Any]:
     """Whatever `compile` takes as a module, and an example input if the model states its shapes."""
     if isinstance(model, ExportedProgram):
-        return model.module(), None
+        return as_module(model.module())
     if isinstance(model, torch.nn.Module):
+        _check_importable(model)
         return model, getattr(model, "example_inputs", None) if _is_from(model, __name__) else None
     if not isinstance(model, str | os.PathLike) and not _is_from(model, "onnx", "qonnx"):
-        raise ModelError(
-            f"compile takes a torch.nn.Module, an ExportedProgram or an ONNX model, not {type(model).__name__}"
-        )
+        raise ModelError(f"compile takes a torch.nn.Module, an ExportedProgram or an ONNX model, not {_what(model)}")
     with needing_extra("onnx", "reading an ONNX model"):
         from hwsim.frontend.importers.onnx import read_onnx
     return as_module(read_onnx(model))
+
+
+def _what(value: object) -> str:
+    if isinstance(value, type):
+        return f"the class {value.__name__}; pass an instance of it"
+    if isinstance(value, Mapping):
+        return "a dict; load a state dict into its model first"
+    return f"{type(value).__name__}{'; call it in the forward of a module' if callable(value) else ''}"
+
+
+def _check_importable(model: torch.nn.Module) -> None:
+    if isinstance(model, torch.jit.ScriptModule):
+        raise ModelError("a TorchScript module cannot be captured; pass the module that it was made from, or ONNX")
+    for path, module in model.named_modules():
+        where = f"the module {path}" if path else "the model"
+        tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+        is_torchao = _is_from(module, "torchao") and not _is_from(
+            module, "torchao.quantization.pt2e", "torchao.sparsity"
+        )
+        if is_torchao or any(_is_from(x, "torchao") for x in tensors):
+            raise ModelError(
+                f"{where} was changed by torchao's quantize_, whose codes hwsim does not import; "
+                "use torchao's PT2E flow, or compile the float model"
+            )
+        for x in tensors:
+            if torch.nn.parameter.is_lazy(x):
+                raise ModelError(f"{where} is lazy and has no weights yet; call the model once first")
+            if x.is_meta:
+                raise ModelError(f"{where} is on the meta device and has no weights; load them first")
+            if x.layout != torch.strided or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+                what = type(x).__name__ if x.layout == torch.strided else x.layout
+                raise ModelError(f"{where} holds a {what} tensor; replace it with a plain, dense one")
 
 
 def with_own_quantizers(model: torch.nn.Module, call: Call) -> torch.nn.Module:
