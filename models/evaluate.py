@@ -53,6 +53,8 @@ class FloatResults:
     is_constant: bool = False
     outputs: Mapping[int, Sequence[Array]] | None = None
     """Each sample's row of each output tensor, if they were kept."""
+    is_classifier: bool = False
+    """Whether the user has said that the outputs are class scores, as labels would."""
 
 
 @dataclass
@@ -268,13 +270,13 @@ class Scorer:
             )
         return FloatResults(self._score, classes, self._is_constant)
 
-    def evaluation(self, report: Report, is_classifier: bool = False) -> Evaluation:
-        agreement, why_not = self._agreement(is_classifier or self._data.labelled)
+    def evaluation(self, report: Report) -> Evaluation:
+        agreement, why_not = self._agreement()
         float_score, digest = None if self.exact is None else self.exact.score, self._digest.sha256.hexdigest()
         sqnr_db, r2 = self._fidelity.sqnr_db, None if self._data.labelled else self._fidelity.r2
         return Evaluation(len(self._data), float_score, self._score, agreement, digest, report, sqnr_db, r2, why_not)
 
-    def _agreement(self, is_classifier: bool) -> tuple[float | None, str | None]:
+    def _agreement(self) -> tuple[float | None, str | None]:
         """The share of samples with float's class, or why it would mislead."""
         if self.exact is None or self.exact.classes is None or self._classes is None:
             return None, None
@@ -282,7 +284,7 @@ class Scorer:
             return 0.0, None
         expected = np.array(self.exact.classes)
         agreement = float(np.mean((self._classes == expected) & (expected >= 0)))
-        if is_classifier:
+        if self._data.labelled or self.exact.is_classifier:
             return agreement, None
         if np.unique(expected, return_counts=True)[1].max() > _MOST_IN_ONE_CLASS * len(expected):
             return None, "nearly all of float's outputs have one class or sign"
@@ -337,13 +339,8 @@ def evaluate(
     float_model: torch.nn.Module | FloatResults | None = None,
     batch_size: int = 16,
     advance: Callable[[int], None] | None = None,
-    *,
-    is_classifier: bool = False,
 ) -> Evaluation:
-    """With a float model, each layer's SQNR is measured too, on one batch. `advance` hears of each finished batch.
-
-    `is_classifier` says that the outputs are class scores, as labels would, so that agreement is never withheld.
-    """
+    """With a float model, each layer's SQNR is measured too, on one batch. `advance` hears of each batch."""
     sim.reset()
     known, model = (float_model, None) if isinstance(float_model, FloatResults) else (None, float_model)
     if model is not None:
@@ -361,4 +358,4 @@ def evaluate(
             advance(len(group.numbers))
     if model is not None:
         simulated.exact = exact.as_float_results()
-    return simulated.evaluation(sim.report(), is_classifier)
+    return simulated.evaluation(sim.report())

@@ -93,8 +93,8 @@ class Total(Tally):
             for name, more in due.counts.items():
                 self._add_counts(name, more)
 
-    def evaluation(self, is_classifier: bool = False) -> Evaluation:
-        return self._scorer.evaluation(self.report(), is_classifier)
+    def evaluation(self) -> Evaluation:
+        return self._scorer.evaluation(self.report())
 
     def _add_counts(self, name: str, more: Any) -> None:
         counts = self._counts[name]

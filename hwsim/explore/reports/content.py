@@ -64,5 +64,13 @@ def cell(value: Any, form: str = ".4g") -> str:
     return format(value, form) if isinstance(value, float) else str(value)
 
 
+def scored_notes(document: Document) -> list[str]:
+    """Say which samples were scored, if the first ones were not."""
+    span = document.get("scored") or {}
+    if not (first := span.get("first")):
+        return []
+    return [f"Scored: samples {first:,} to {first + span['count'] - 1:,}; the earlier ones calibrated."]
+
+
 def words(key: str) -> str:
     return key.replace("_", " ")

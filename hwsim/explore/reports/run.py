@@ -6,7 +6,7 @@ from functools import partial
 from matplotlib.figure import Figure
 
 from hwsim.explore.reports import analyses, drawing
-from hwsim.explore.reports.content import Content, Document, Plot, Table, cell
+from hwsim.explore.reports.content import Content, Document, Plot, Table, cell, scored_notes
 from hwsim.graph.report import LayerReport
 from hwsim.graph.tables import layer_cells, share, short
 
@@ -14,7 +14,7 @@ from hwsim.graph.tables import layer_cells, share, short
 def content_of(run: Document) -> Content:
     layers = run["layers"]
     content = Content(f"{run.get('model', 'A model')} on {run['accelerator']}", _figures(run), spec=run.get("spec"))
-    content.notes += run["notes"]
+    content.notes += [*scored_notes(run), *run["notes"]]
     if run["float_ops"]:
         content.notes.append(f"{len(run['float_ops']):,} steps ran in float, beside the array.")
     if made := run.get("generation"):

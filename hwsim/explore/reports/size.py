@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from hwsim.explore.pareto import heading
 from hwsim.explore.reports import drawing
-from hwsim.explore.reports.content import Content, Document, Plot, Table, cell
+from hwsim.explore.reports.content import Content, Document, Plot, Table, cell, scored_notes
 from hwsim.graph.tables import share
 
 _QUANTITIES = {"accumulator": "accumulator bits", "adc": "ADC bits", "precision": "weight bits"}
@@ -18,7 +18,7 @@ def content_of(found: Document) -> Content:
     layers, quantity = found["layers"], _QUANTITIES[found["what"]]
     metric = heading(found["metric"])
     title = f"{found.get('model', 'A model')} on {found['spec']['name']}, with its {quantity} sized"
-    content = Content(title, spec=found["spec"], spec_title="Sized spec")
+    content = Content(title, notes=scored_notes(found), spec=found["spec"], spec_title="Sized spec")
     content.figures = {"widest layer": f"{max(x['chosen'] for x in layers)} bits"}
     content.figures |= {f"{name} {metric}": share(found[key]["sized"]) for key, name in _HALVES.items()}
     content.figures |= {"budget, in points": cell(found["budget"]), "held-out samples within it": cell(found["holds"])}

@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 from hwsim.explore import pareto
 from hwsim.explore.pareto import SHARES, Point, heading, is_seed
 from hwsim.explore.reports import drawing
-from hwsim.explore.reports.content import Content, Document, Plot, Table, cell, words
+from hwsim.explore.reports.content import Content, Document, Plot, Table, cell, scored_notes, words
 from hwsim.graph.tables import share
 from hwsim.spec.keys import as_typed
 
@@ -39,7 +39,7 @@ def content_of(sweep: Document) -> Content:
     accuracy = _Accuracy(key, (sweep["float"] or {}).get(key))
     done = [point for point in points if point["error"] is None]
     scored = [point for point in done if pareto.figure(point, key) is not None]
-    content = Content(f"A sweep of {sweep['model']}", spec_title="Spec of the first point")
+    content = Content(f"A sweep of {sweep['model']}", notes=scored_notes(sweep), spec_title="Spec of the first point")
     content.spec = done[0]["spec"] if done else None
     best = min((pareto.figure(point, key) for point in scored), key=accuracy.loss, default=None)
     content.figures = {

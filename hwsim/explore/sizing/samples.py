@@ -68,6 +68,10 @@ class Judge:
         self.classes: list[Array] = []
         """The baseline's, by batch. R² needs none."""
 
+    @property
+    def outputs_a_sample(self) -> int:
+        return self._baseline[0].logits.size // self.batches[0].size
+
     def set_baseline(self, sim: Simulation) -> None:
         self._baseline = list(self._outputs(sim))
         pairs = zip(self.batches, self._baseline, strict=True)

@@ -135,6 +135,8 @@ def size(
     target = target_named(what)(sim, capture or sim.capture)
     searched, held_out = (Judge(half, metric) for half in halves(data, batch_size, sim.uses_sample_numbers))
     baseline, given = _baseline(target, searched, held_out)
+    if data.labelled:
+        data.check_classes(searched.outputs_a_sample)
     if searched.classes and len(np.unique(np.concatenate([*searched.classes, *held_out.classes]))) == 1:
         raise DataError(
             "the baseline gives every sample the same class, so a constant output would pass; "

@@ -25,6 +25,9 @@ from hwsim.frontend.simulation import Simulation
 from hwsim.spec import Spec
 from hwsim.spec.devices import registered_devices
 
+# What hwsim works out for a format and keeps on it, once the format is used.
+_KEPT_ON_FORMATS = ("_span", "_is_complete")
+
 
 def fingerprint(*things: Any) -> str:
     """An iterator among the things is read to its end, an item at a time."""
@@ -113,7 +116,8 @@ def _contents(thing: Any) -> list[Any] | None:
             return [hashlib.sha256(pickle.dumps(thing)).hexdigest()]
         return None
     state = thing.__getstate__() if isinstance(thing, Format) else vars(thing)
-    return [kind, {key: x for key, x in state.items() if not isinstance(getattr(kind, key, None), cached_property)}]
+    derived = {*_KEPT_ON_FORMATS, *(key for key in state if isinstance(getattr(kind, key, None), cached_property))}
+    return [kind, {key: x for key, x in state.items() if key not in derived}]
 
 
 def _library_of(module: str | None) -> str | None:

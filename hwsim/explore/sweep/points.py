@@ -54,10 +54,6 @@ class Measurement:
         return "perplexity" if self.is_language else "sqnr_db" if self.metric == "sqnr" else self.metric
 
     @property
-    def is_classifier(self) -> bool:
-        return self.metric != "sqnr"
-
-    @property
     def needs_float_outputs(self) -> bool:
         return self.float_record is not None and not self.is_language and not self.data.labelled
 
@@ -69,8 +65,8 @@ class Measurement:
     def exact(self) -> FloatResults | None:
         if (record := self.float_record) is None:
             return None
-        is_constant = record.get("is_constant", False)
-        return FloatResults(Score(**record["score"]), record["classes"], is_constant, self.float_outputs)
+        score, is_constant = Score(**record["score"]), record.get("is_constant", False)
+        return FloatResults(score, record["classes"], is_constant, self.float_outputs, self.metric == "agreement")
 
     def key(self, has_independent_samples: bool) -> list[object]:
         """What a point's result depends on here, beside the data. The float model's last bits depend on the batch."""
@@ -92,7 +88,7 @@ class Measurement:
         if self.is_language:
             scores = perplexity(sim, self.data).to_dict() | {"cache_bits": sim.program.metadata.get("cache_bits")}
             return _record(sim, scores | {"float": self.float_score})
-        return record_of(sim, evaluate(sim, self.data, self.exact, self.batch_size, is_classifier=self.is_classifier))
+        return record_of(sim, evaluate(sim, self.data, self.exact, self.batch_size))
 
 
 def record_of(sim: Simulation, evaluation: Evaluation) -> Record:

@@ -61,7 +61,7 @@ def _added(sim: Simulation, total: Total, samples_before: int, outcome: Any, mea
     """The point's record, once it has all of its shards or one has failed."""
     try:
         total.add(samples_before, outcome)
-        return record_of(sim, total.evaluation(measurement.is_classifier)) if total.is_whole else None
+        return record_of(sim, total.evaluation()) if total.is_whole else None
     except Exception as error:
         return failure(error)
 
