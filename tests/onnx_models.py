@@ -33,9 +33,18 @@ def graph_of(nodes, inputs, constants=None, outputs=("y",), opset=21):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset), *others], ir_version=10)
 
 
+def case(op, x, *constants, version=21, outputs=("y",), **attributes):
+    """One node, whose first input is the graph's."""
+    domain, _, op = op.rpartition(".")
+    given = {f"c{i}": np.float32(c) if type(c) is float else c for i, c in enumerate(constants) if c is not None}
+    names = ["x", *(f"c{i}" if c is not None else "" for i, c in enumerate(constants))]
+    node = helper.make_node(op, names, outputs, "the/node", domain=domain, **attributes)
+    return graph_of([node], {"x": x}, given, outputs, version), x
+
+
 def session(model):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
     if any(tensor.data_type == onnx.TensorProto.UINT8 for tensor in model.graph.initializer):
         # Without VNNI, the faster kernels for uint8 by int8 clip pairs of products.
         options.add_session_config_entry("session.x64quantprecision", "1")

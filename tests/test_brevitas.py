@@ -5,6 +5,7 @@ from brevitas import nn as qnn
 from brevitas import quant
 from brevitas.inject.enum import FloatToIntImplType
 from brevitas.quant.float_quant_ocp import Fp8e4m3OCPWeightPerTensorFloat
+from brevitas_examples.common.generative.quantizers import Int8DynamicActPerTensorFloat
 from onnx.helper import make_node
 from torch import nn
 
@@ -14,9 +15,12 @@ from hwsim.frontend.calls import Call
 from hwsim.frontend.importers.brevitas import from_brevitas
 from hwsim.frontend.importers.onnx import read_onnx
 from tests.brevitas_models import DigitsNet, changed_weights, differences, trained
+from tests.networks import Function
 from tests.onnx_models import graph_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:brevitas", "ignore::UserWarning:torch")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::UserWarning:brevitas", "ignore::UserWarning:torch", "ignore:no operation"
+)
 
 
 def settled(model, *inputs, **named):
@@ -68,8 +72,13 @@ def test_signature_and_result_keep_their_form():
         {"weight_quant": quant.ShiftedUint8WeightPerChannelFloat},
         {"weight_quant": quant.SignedBinaryWeightPerTensorConst, "input_quant": quant.SignedBinaryActPerTensorConst},
         {"input_float_to_int_impl_type": FloatToIntImplType.CEIL, "input_narrow_range": True, "input_bit_width": 3},
+        {"input_bit_width": 1, "input_signed": False, "weight_bit_width": 1, "weight_narrow_range": False},
+        {"input_bit_width": 1},
+        {"input_quant": quant.SignedTernaryActPerTensorConst, "input_threshold": 0.2},
+        {"bias_quant": quant.Int16Bias, "bias_float_to_int_impl_type": FloatToIntImplType.FLOOR},
+        {"weight_quant": quant.Int8AccumulatorAwareWeightQuant, "weight_accumulator_bit_width": 14},
     ],
-    ids=["weights rounded down", "zero points", "binary", "inputs rounded up"],
+    ids=lambda options: " ".join(options),
 )
 def test_other_quantizers(options):
     x = torch.randn(50, 16)
@@ -84,16 +93,95 @@ def test_nine_bits_need_a_wider_port():
         hwsim.compile(model, example=x)
 
 
-def test_float_quantizers_are_refused():
-    model = nn.Sequential(qnn.QuantLinear(4, 2, weight_quant=Fp8e4m3OCPWeightPerTensorFloat))
-    with pytest.raises(ModelError, match=r"'0\.weight_quant.*FloatQuant\): this operator is not supported"):
-        hwsim.compile(model, example=torch.randn(2, 4))
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"weight_quant": Fp8e4m3OCPWeightPerTensorFloat}, r"0\.weight_quant is a float quantizer"),
+        ({"weight_quant": quant.MXInt8Weight}, r"0\.weight_quant is a group-wise quantizer"),
+        ({"weight_quant_delay_steps": 9}, r"0\.weight_quant gives values that are no multiples"),
+        ({"input_quant": Int8DynamicActPerTensorFloat}, r"0\.input_quant takes its scale from each input"),
+    ],
+)
+def test_quantizers_that_are_refused(options, message):
+    with pytest.raises(ModelError, match=message):
+        hwsim.compile(nn.Sequential(qnn.QuantLinear(4, 2, **options)), example=torch.randn(2, 4))
+
+
+def entry(**options):
+    return qnn.QuantIdentity(return_quant_tensor=True, **options)
+
+
+def assert_exact(model, x):
+    """Without calibration, so no tensor gets a scale of hwsim's."""
+    sim = hwsim.compile(settled(model, x), "fake-quant", example=x[:2])
+    torch.testing.assert_close(sim(x), model(x).detach())
+    return sim
+
+
+def test_tied_weights_keep_each_layers_codes():
+    coarse, fine = qnn.QuantLinear(8, 8, weight_bit_width=2), qnn.QuantLinear(8, 8)
+    fine.weight = coarse.weight
+    fine.weight_quant.init_tensor_quant()
+    model, x = nn.Sequential(entry(), coarse, entry(), fine), torch.randn(4, 8)
+    assert changed_weights(model, assert_exact(model, x), x) == {"1": 0, "3": 0}
+
+
+def test_a_layer_that_is_called_twice_has_one_weight_and_two_biases():
+    layer = qnn.QuantLinear(4, 4, bias_quant=quant.Int16Bias)
+    sim = assert_exact(nn.Sequential(entry(), layer, entry(), layer), torch.randn(4, 4))
+    first, second = (node.args[1] for node in sim.program.layers)
+    assert first is second
+
+
+def test_rows_of_an_embedding_keep_their_codes():
+    assert_exact(nn.Sequential(qnn.QuantEmbedding(9, 4), qnn.QuantLinear(4, 2)), torch.randint(9, (4, 5)))
+
+
+@pytest.mark.parametrize("join", [lambda a, b: torch.cat([a, b], 1)[:, 2:6], lambda a, b: (a + b).relu()])
+def test_joined_codes_are_kept(join):
+    def network(m, x):
+        return m.head(join(m.entry(x).value, m.entry(x.flip(1)).value))
+
+    assert_exact(Function(network, entry=entry(bit_width=7), head=qnn.QuantLinear(4, 2)), torch.randn(9, 4))
+
+
+def test_a_branch_on_the_data_is_refused_but_not_one_on_a_shape():
+    x = torch.rand(4, 4)
+    assert_exact(Function(lambda m, x: m.entry(x if x.shape[1] == 4 else -x).value, entry=entry()), x)
+    branching = Function(lambda m, x: m.entry(x / 255 if x.max() > 1 else x), entry=entry())
+    with pytest.raises(ModelError, match=r"branches on its data.*test_brevitas\.py, line"):
+        hwsim.compile(settled(branching, x), example=x)
+
+
+def test_ties_round_as_the_dpu_does():
+    fixed = {"act_quant": quant.Int8ActPerTensorFixedPoint}
+    narrow = qnn.QuantIdentity(**fixed, bit_width=6, float_to_int_impl_type=FloatToIntImplType.DPU)
+    assert_exact(nn.Sequential(entry(**fixed), narrow), torch.linspace(-2, 2, 256).reshape(32, 8))
+
+
+@pytest.mark.parametrize(
+    ("weight", "zero", "expected"), [(1, 3, [-1, -1, 1, 1, 3]), (1, 2, [-2, 0, 0, 2, 2]), (1.1, 3, [-2, -1, 1, 2, 3])]
+)
+def test_the_zero_point_is_added_before_rounding_in_integers(weight, zero, expected):
+    def quantizer(x, y, scale, zero):
+        return make_node("Quant", [x, scale, zero, "eight"], [y], domain="qonnx.custom_op.general")
+
+    nodes = [quantizer("x", "a", "one", "nil"), quantizer("w", "b", "scale", "nil"), make_node("MatMul", "ab", "c")]
+    constants = {"nil": 0, "one": 1, "two": 2, "eight": 8, "zero": zero, "scale": weight, "w": [[weight]]}
+    x = np.float32([[-3], [-1], [1], [3], [5]])
+    model = graph_of(
+        [*nodes, quantizer("c", "y", "two", "zero")], {"x": x}, {k: np.float32(c) for k, c in constants.items()}
+    )
+    sim = hwsim.compile(model, "fake-quant")
+    assert not sim.report().float_ops
+    assert (sim(x).ravel() / 2).tolist() == expected
+    assert any(node.op == "weighted_sum" for node in sim.program.nodes) == (weight == 1 and zero == 3)
 
 
 @pytest.mark.parametrize(
     ("op", "constants", "attributes", "expected"),
     [
-        ("IntQuant", [1, 1, 3], {"signed": 0, "narrow": 1}, [-1, -1, 0, 1, 2, 5]),
+        ("IntQuant", [1, 1, 3], {"signed": 0, "narrow": 1}, [-1, -1, 0, 1, 3, 5]),
         ("Quant", [1, 0, 8], {"rounding_mode": "HALF_UP"}, [-7, -3, 0, 1, 3, 14]),
         ("Quant", [2, 0, 1], {"signed": 1}, [-2, -2, 2, 2, 2, 2]),
         ("BipolarQuant", [0.5], {}, [-0.5, -0.5, 0.5, 0.5, 0.5, 0.5]),

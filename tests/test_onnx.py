@@ -1,5 +1,8 @@
+import importlib
 import json
+import pkgutil
 import sys
+import warnings
 
 import ml_dtypes
 import numpy as np
@@ -7,6 +10,7 @@ import onnx
 import pytest
 import torch
 from onnx import TensorProto
+from onnx.backend.test.case import node as node_tests
 from onnx.helper import make_node
 from torch import nn
 
@@ -14,9 +18,11 @@ import hwsim
 from hwsim.errors import HwsimError, ModelError
 from hwsim.frontend.importers.onnx import read_onnx
 from hwsim.frontend.importers.onnx.names import identifiers, path_of
+from hwsim.frontend.importers.onnx.nodes import OPERATORS
 from hwsim.models.zoo import load_builtin
+from tests import onnx_random
 from tests.networks import Function, relative_error
-from tests.onnx_models import FORMS, exported, graph_of, quantized, session
+from tests.onnx_models import FORMS, case, exported, graph_of, quantized, session
 
 RANDOM = np.random.default_rng(0)
 FAR = np.iinfo(np.int64).max
@@ -29,15 +35,6 @@ def floats(*shape):
 def codes(dtype, *shape):
     limits = ml_dtypes.iinfo(dtype)
     return RANDOM.integers(limits.min, limits.max + 1, shape).astype(dtype)
-
-
-def case(op, x, *constants, version=21, outputs=("y",), **attributes):
-    """One node, whose first input is the graph's."""
-    domain, _, op = op.rpartition(".")
-    given = {f"c{i}": np.float32(c) if type(c) is float else c for i, c in enumerate(constants) if c is not None}
-    names = ["x", *(f"c{i}" if c is not None else "" for i, c in enumerate(constants))]
-    node = make_node(op, names, outputs, "the/node", domain=domain, **attributes)
-    return graph_of([node], {"x": x}, given, outputs, version), x
 
 
 def refusal(source):
@@ -141,6 +138,80 @@ def test_operators_equal_onnx_runtime(model, x):
         assert result.shape == expected.shape
         tolerance = 2e-5 if expected.dtype.kind == "f" else 0
         np.testing.assert_allclose(result.double(), expected.astype(float), tolerance, tolerance)
+
+
+@pytest.mark.parametrize("kind", onnx_random.KINDS)
+def test_random_attributes_are_right_or_refused(kind):
+    found = onnx_random.verdicts(kind, 40)
+    assert [seed for seed, word in found.items() if word == "wrong"] == []
+    assert list(found.values()).count("right") >= 15
+
+
+def test_onnxs_own_node_tests_are_right_or_refused():
+    """Importing an operator's module makes its cases. Attention's are many, and slow to make."""
+    wanted, found = {op.lower() for op in OPERATORS} - {"attention"}, {}
+    with warnings.catch_warnings(action="ignore"):
+        for module in pkgutil.iter_modules(node_tests.__path__):
+            if module.name.replace("_", "") in wanted:
+                importlib.import_module(f"{node_tests.__name__}.{module.name}")
+    for example in node_tests._NodeTestCases:
+        inputs, expected = example.data_sets[0]
+        is_of_tensors = all(isinstance(x, np.ndarray | np.generic | TensorProto) for x in inputs)
+        if inputs and is_of_tensors and [node.op_type in OPERATORS for node in example.model.graph.node] == [True]:
+            inputs, expected = (
+                [onnx.numpy_helper.to_array(x) if isinstance(x, TensorProto) else np.asarray(x) for x in arrays]
+                for arrays in (inputs, expected)
+            )
+            is_half = inputs[0].dtype.name.endswith("float16")
+            found[example.name] = onnx_random.verdict(example.model, inputs, expected, 2e-2 if is_half else 1e-3)
+    assert [name for name, word in found.items() if word == "wrong"] == []
+    assert list(found.values()).count("right") > 400
+
+
+def counting(length):
+    return np.arange(length, dtype=np.float32).reshape(1, 1, length)
+
+
+HUNDREDS = np.full((1, 1, 3, 3), 100, np.uint8)
+OVERHANGING = {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1}
+
+
+@pytest.mark.filterwarnings("ignore:no operation")
+@pytest.mark.parametrize(
+    ("example", "expected"),
+    [
+        (case("com.microsoft.QLinearAveragePool", HUNDREDS, *[0.1, np.uint8(0)] * 2, **OVERHANGING), [100, 50, 50, 25]),
+        (case("Resize", counting(20), None, None, [1, 1, 6], nearest_mode="round_prefer_ceil"), [1, 5, 8, 11, 15, 18]),
+        (case("Resize", counting(10), None, np.float32([1, 1, 0.7])), [0, 2, 3, 4, 6, 7, 9]),
+        (case("Pad", counting(5), [0, 0, -1, 0, 0, 2], mode="wrap"), [1, 2, 3, 4, 1, 2]),
+        (case("Cast", np.float32([[-9, -8.5, 7, 8]]), to=TensorProto.INT4), [0, -8, 7, 0]),
+        (case("Cast", np.int32([[-9, -8, 7, 8]]), to=TensorProto.INT4), [7, -8, 7, -8]),
+        (case("Cast", np.float32([[70000, 2049, 1e-8]]), to=TensorProto.FLOAT16), [np.inf, 2048, 0]),
+        (case("CastLike", np.float32([[257, 259]]), np.zeros(1, ml_dtypes.bfloat16)), [256, 260]),
+    ],
+)
+def test_edge_cases_in_a_program(example, expected):
+    model, x = example
+    assert hwsim.compile(model, "onnxruntime")(x).ravel().tolist() == expected
+
+
+def test_a_cast_to_half_precision_keeps_codes():
+    model, stored = linear()
+    *quantizers, product = model.graph.node
+    casts = [make_node("Cast", [name], [f"{name}16"], to=TensorProto.FLOAT16) for name in "ab"]
+    product.input[:] = "a16", "b16"
+    model.graph.CopyFrom(
+        onnx.helper.make_graph(
+            [*quantizers, *casts, product], "test", model.graph.input, model.graph.output, model.graph.initializer
+        )
+    )
+    assert np.array_equal(hwsim.compile(model).trace(floats(2, 6))["fc"].weights.values, stored)
+
+
+@pytest.mark.parametrize(("stated", "given"), [(IMAGE, BYTES), (BYTES, IMAGE)])
+def test_floats_and_integers_do_not_stand_in_for_each_other(stated, given):
+    with pytest.raises(HwsimError, match=f"the ONNX input 'x' takes .*, not {given.dtype}"):
+        read_onnx(case("Abs", stated)[0])(torch.from_numpy(given))
 
 
 @pytest.mark.parametrize("form", FORMS)

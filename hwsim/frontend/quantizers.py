@@ -17,10 +17,12 @@ def quantize_per_tensor(
     quant_max: int,
     dtype: torch.dtype,
     by_reciprocal: bool = False,
+    zero_point_first: bool = False,
 ) -> Tensor:
-    """torch.ao multiplies by the scale's reciprocal, which can round a weight near a tie the other way."""
+    """torch.ao multiplies by the scale's reciprocal, and QONNX adds the zero point before it rounds. Both move ties."""
     steps = input * (1 / scale) if by_reciprocal else input / scale
-    return (steps.round().double() + zero_point).clamp(quant_min, quant_max).to(dtype)
+    codes = (steps + zero_point).round().double() if zero_point_first else steps.round().double() + zero_point
+    return codes.clamp(quant_min, quant_max).to(dtype)
 
 
 @torch.library.custom_op("hwsim::dequantize_per_tensor", mutates_args=())
@@ -34,8 +36,19 @@ def dequantize_per_channel(input: Tensor, scales: Tensor, zero_points: Tensor, a
     return (input.long() - zero_points.reshape(shape)).float() * scales.reshape(shape).float()
 
 
+@torch.library.custom_op("hwsim::round_to_float16", mutates_args=())
+def round_to_float16(input: Tensor) -> Tensor:
+    """The result is float32, as every float of a program is."""
+    return input.half().float()
+
+
+@torch.library.custom_op("hwsim::round_to_bfloat16", mutates_args=())
+def round_to_bfloat16(input: Tensor) -> Tensor:
+    return input.bfloat16().float()
+
+
 quantize_per_tensor.register_fake(lambda x, scale, zero, low, high, dtype, *_: torch.empty_like(x, dtype=dtype))
-for _op in (dequantize_per_tensor, dequantize_per_channel):
+for _op in (dequantize_per_tensor, dequantize_per_channel, round_to_float16, round_to_bfloat16):
     _op.register_fake(lambda x, *_: torch.empty_like(x, dtype=torch.float32))
 
 
@@ -46,8 +59,18 @@ def storage_for(low: int, high: int) -> torch.dtype:
     raise ModelError(f"codes from {low} to {high} need more than 32 bits")
 
 
-def on_grid(x: Tensor, scale: float, zero_point: int, low: int, high: int, by_reciprocal: bool = False) -> Tensor:
+def on_grid(
+    x: Tensor,
+    scale: float,
+    zero_point: int,
+    low: int,
+    high: int,
+    by_reciprocal: bool = False,
+    zero_point_first: bool = False,
+) -> Tensor:
     """An activation's nearest values with codes from `low` to `high`, as floats."""
-    codes = quantize_per_tensor(x, scale, zero_point, low, high, storage_for(low, high), by_reciprocal)
+    codes = quantize_per_tensor(
+        x, scale, zero_point, low, high, storage_for(low, high), by_reciprocal, zero_point_first
+    )
     values: Tensor = dequantize_per_tensor(codes, scale, zero_point)
     return values

@@ -11,7 +11,8 @@ from hwsim.frontend.importers.onnx.names import identifiers, path_of
 
 def read_onnx(source: Any) -> OnnxModule:
     """From a path, a ModelProto or qonnx's ModelWrapper. The module returns one tensor, or several in a dict."""
-    graph = Graph.of(*load_proto(source), path_of)
+    proto, path = load_proto(source)
+    graph = Graph.of(proto, path, path_of)
     names = identifiers(port.name for port in graph.ports)
     module = module_with(
         graph,
@@ -19,5 +20,5 @@ def read_onnx(source: Any) -> OnnxModule:
         lambda bound: bound.args,
         lambda results: results[0] if len(results) == 1 else dict(zip(graph.outputs, results, strict=True)),
     )
-    module.example_inputs = graph.example()
+    module.example_inputs, module.origin = graph.example(), path or proto
     return module

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from hwsim.frontend.importers.onnx.files import numpy_type
 from hwsim.frontend.importers.onnx.layout import flatten
-from hwsim.frontend.importers.onnx.nodes import MICROSOFT, Node, operator, torch_type
+from hwsim.frontend.importers.onnx.nodes import MICROSOFT, Node, operator
 
 _WITHOUT_SETTINGS: dict[str, Callable[..., Tensor]] = {
     "Abs": torch.abs,
@@ -73,10 +72,10 @@ def _apply(function: Callable[..., Tensor], node: Node) -> Tensor:
 
 
 def _reduce(function: Callable[..., Tensor], node: Node) -> Tensor:
-    x, axes = node.tensor(), node.numbers(1, "axes")
-    if not axes:
-        node.choice("noop_with_empty_axes", 0)
-    return function(x, [axis % x.ndim for axis in axes or range(x.ndim)], bool(node.get("keepdims", 1)))
+    x, axes, keep = node.tensor(), node.numbers(1, "axes"), bool(node.get("keepdims", 1))
+    if not axes and node.get("noop_with_empty_axes"):
+        x, axes, keep = x.unsqueeze(0), [0], False
+    return function(x, [axis % x.ndim for axis in axes or range(x.ndim)], keep).to(x.dtype)
 
 
 def _place_of(function: Callable[..., Tensor], node: Node) -> Tensor:
@@ -99,8 +98,6 @@ operator("ArgMax", "axis keepdims select_last_index")(partial(_place_of, torch.a
 operator("ArgMin", "axis keepdims select_last_index")(partial(_place_of, torch.argmin))
 operator("Softmax", "axis")(partial(_along_axis, torch.softmax))
 operator("LogSoftmax", "axis")(partial(_along_axis, torch.log_softmax))
-operator("Cast", "to saturate round_mode")(lambda node: node.tensor().to(torch_type(numpy_type(node["to"]))))
-operator("CastLike", "saturate round_mode")(lambda node: node.tensor().to(node.tensor(1).dtype))
 operator("Mod", "fmod")(lambda node: (torch.fmod if node.get("fmod") else torch.remainder)(*node.tensors()))
 operator("LeakyRelu", "alpha")(lambda node: functional.leaky_relu(node.tensor(), node.get("alpha", 0.01)))
 operator("Elu", "alpha")(lambda node: functional.elu(node.tensor(), node.get("alpha", 1.0)))
@@ -143,7 +140,8 @@ def _clip(node: Node) -> Tensor:
 @operator("Pow")
 def _power(node: Node) -> Tensor:
     x = node.tensor()
-    return torch.pow(x, _number_if_known(node, 1)).to(x.dtype)
+    exponent = _number_if_known(node, 1) if node.tensor(1).ndim <= x.ndim else node.tensor(1)
+    return torch.pow(x, exponent).to(x.dtype)
 
 
 @operator("CumSum", "exclusive reverse")

@@ -140,6 +140,10 @@ def _folded(step: Step, constants: dict[str, Array], budget: _Budget) -> Step | 
         with blaming(step):
             step, parts = as_stored_codes(node)
             names = tuple(f"{step.outputs[0]}\0{part}" for part in ("codes", "scale", "zero point"))
+        # A weight that is quantized in the same way at each use is stored once.
+        shared = f"{step.inputs[0]}\0shared codes"
+        if np.array_equal(constants.setdefault(shared, parts[0]), parts[0]):
+            names = (shared, *names[1:])
         constants.update(zip(names, parts, strict=True))
         return replace(step, inputs=names)
     results = _without_data(step, constants)

@@ -1,5 +1,7 @@
 """Convolutions, matrix products, pools and norms."""
 
+import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,6 +46,17 @@ class _Window(NamedTuple):
     @property
     def suits_a_torch_pool(self) -> bool:
         return self.before == self.after and all(2 * n <= k for n, k in zip(self.before, self.kernel, strict=True))
+
+    def rounded_up(self, size: Sequence[int]) -> "_Window":
+        """With the padding that ceil_mode adds: a last window may overhang, if it begins before the far padding."""
+        after = []
+        for length, span, stride, first, last in zip(
+            size, self.spans, self.strides, self.before, self.after, strict=True
+        ):
+            room = int(length) + first + last - span
+            overhang = -room % stride
+            after.append(last + overhang if room + overhang < length + first else last)
+        return self._replace(after=after)
 
     def in_two_dimensions(self) -> "_Window":
         added = 2 - len(self.kernel)
@@ -124,10 +137,11 @@ def _max_pool(node: Node) -> Tensor:
     x, window, rounds_up = _pooled(node)
     padding = window.before
     if not window.suits_a_torch_pool:
-        if rounds_up or max(window.dilations) > 1:
-            raise ModelError("ceil_mode and dilations are not supported together with uneven or wide pads")
+        reach = window.rounded_up(x.shape[2:]) if rounds_up else window
+        if max(window.dilations) > 1:
+            raise ModelError("dilations are not supported together with uneven or wide pads")
         # A window that reaches into the padding holds the edge too, so copies of that change no maximum.
-        x, padding = pad_from_itself(x, window.before, window.after, "edge"), [0, 0]
+        x, padding, rounds_up = pad_from_itself(x, reach.before, reach.after, "edge"), [0, 0], False
     y = torch.max_pool2d(x, window.kernel, window.strides, padding, window.dilations, rounds_up)
     return y if len(node["kernel_shape"]) == 2 else y.squeeze(2)
 
@@ -137,16 +151,18 @@ def average_pool(node: Node) -> Tensor:
     x, window, rounds_up = _pooled(node)
     node.choice("dilations", [1] * len(node["kernel_shape"]))
     counts_padding = bool(node.get("count_include_pad"))
-
-    def over_zeros(x: Tensor) -> Tensor:
-        return functional.avg_pool2d(pad_with(x, window.before, window.after), window.kernel, window.strides)
-
+    # ONNX Runtime's QLinearAveragePool also counts what overhangs the padding.
+    counts_all = counts_padding and (not rounds_up or "QLinear" in node.step.op)
     if window.suits_a_torch_pool:
-        y = functional.avg_pool2d(x, window.kernel, window.strides, window.before, rounds_up, counts_padding)
-    elif rounds_up:
-        raise ModelError("ceil_mode is not supported together with uneven or wide pads")
+        divisor = math.prod(window.kernel) if counts_all and rounds_up else None
+        y = functional.avg_pool2d(x, window.kernel, window.strides, window.before, rounds_up, counts_padding, divisor)
     else:
-        y = over_zeros(x) if counts_padding else over_zeros(x) / over_zeros(torch.ones(1, *x.shape[2:]))
+        reach = window.rounded_up(x.shape[2:]) if rounds_up else window
+        y = functional.avg_pool2d(pad_with(x, reach.before, reach.after), window.kernel, window.strides)
+        if not counts_all:
+            counted = pad_with(torch.ones(1, *x.shape[2:]), window.before, window.after, counts_padding)
+            overhang = [far - near for far, near in zip(reach.after, window.after, strict=True)]
+            y = y / functional.avg_pool2d(pad_with(counted, [0, 0], overhang), window.kernel, window.strides)
     return y if len(node["kernel_shape"]) == 2 else y.squeeze(2)
 
 

@@ -16,7 +16,7 @@ from hwsim.frontend.importers.onnx.nodes import Node, operator, torch_type
 _FAR = (1 << 31) - 1
 """Exporters write "to the end" as the largest int32 or int64."""
 
-operator("Identity", keeps_codes=True)(Node.tensor)
+operator("Identity", keeps_codes=True)(lambda node: node.value(0))
 operator("Concat", "axis")(lambda node: torch.cat(node.tensors(), node["axis"]))
 operator("Tile", keeps_codes=True)(lambda node: node.tensor().repeat(node.numbers(1)))
 
@@ -68,11 +68,13 @@ def _expand(node: Node) -> Tensor:
     return x.expand(torch.broadcast_shapes(x.shape, node.numbers(1)))
 
 
-def slices(node: Node, rank: int) -> tuple[slice, ...]:
+def slices(node: Node, shape: Sequence[int]) -> tuple[slice, ...]:
     starts, ends = node.numbers(1), node.numbers(2)
     axes, strides = node.numbers(3, default=range(len(starts))), node.numbers(4, default=[1] * len(starts))
-    parts = [slice(None)] * rank
+    parts = [slice(None)] * len(shape)
     for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
+        if stride < 0:  # ONNX moves a start that lies before the axis onto it, where Python takes nothing.
+            start = max(start, -shape[axis])
         parts[axis] = slice(start, None if isinstance(end, int) and end >= _FAR and stride > 0 else end, stride)
     return tuple(parts)
 
@@ -80,10 +82,10 @@ def slices(node: Node, rank: int) -> tuple[slice, ...]:
 @operator("Slice", keeps_codes=True)
 def _slice(node: Node) -> Tensor:
     x = node.tensor()
-    for axis, part in enumerate(slices(node, x.ndim)):
+    for axis, part in enumerate(slices(node, x.shape)):
         if part.step is not None and part.step < 0:
             last = x.shape[axis] - 1
-            start, end, stride = slice(max(part.start, -last - 1), part.stop, part.step).indices(last + 1)
+            start, end, stride = part.indices(last + 1)
             x = torch.ops.aten.slice(x.flip(axis), axis, last - start, last - end, -stride)
         elif part.step is not None:
             x = torch.ops.aten.slice(x, axis, part.start, part.stop, part.step)
@@ -157,7 +159,11 @@ def _pad(node: Node) -> Tensor:
     mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
     if mode == "constant":
         return pad_with(x, before, after, node.number(2, default=0))
-    return pad_from_itself(x, before, after, mode)
+    # Negative pads crop first, so what they remove is not copied.
+    for axis, (first, last) in enumerate(zip(before, after, strict=True)):
+        if min(first, last) < 0:
+            x = x.narrow(axis, -min(first, 0), x.shape[axis] + min(first, 0) + min(last, 0))
+    return pad_from_itself(x, [max(n, 0) for n in before], [max(n, 0) for n in after], mode)
 
 
 @operator("Trilu", "upper")

@@ -12,6 +12,7 @@ from hwsim.errors import OperandError
 from hwsim.frontend.importers.onnx.graph import Graph
 from hwsim.frontend.importers.onnx.nodes import Node, Value, as_tensor, for_torch
 from hwsim.frontend.importers.onnx.steps import run_step
+from hwsim.frontend.network import dtype_name
 
 # `naming` calls a layer after its weights unless they have this name, which PT2E gives them.
 _BUFFER = "_frozen_param{}"
@@ -28,6 +29,8 @@ class OnnxModule(nn.Module):
     """Interprets the graph with torch's operations and `frontend.quantizers`."""
 
     example_inputs: tuple[Tensor, ...] | None = None
+    origin: Any = None
+    """The path or ModelProto that was read."""
 
     def __init__(self, graph: Graph) -> None:
         super().__init__()
@@ -64,6 +67,9 @@ class OnnxModule(nn.Module):
             stated = x.shape if port.shape is None else port.shape
             if len(stated) != x.ndim or any(n is not None and n != m for n, m in zip(stated, x.shape, strict=True)):
                 raise OperandError(f"the ONNX input {port.name!r} has the shape {stated}, not {tuple(x.shape)}")
+            if x.is_floating_point() != port.dtype.is_floating_point:
+                wanted = "floats" if port.dtype.is_floating_point else "integers"
+                raise OperandError(f"the ONNX input {port.name!r} takes {wanted}, not {dtype_name(x.dtype)}")
             values[port.name] = x if x.dtype == port.dtype else x.to(port.dtype)
         last_user = {name: step for step in graph.steps for name in step.inputs if name not in graph.outputs}
         for step in graph.steps:

@@ -25,6 +25,7 @@ _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "UP": lambda x: x.sign() * x.abs().ceil(),
     "HALF_UP": lambda x: x.sign() * (x.abs() + 0.5).floor(),
     "HALF_DOWN": lambda x: x.sign() * (x.abs() - 0.5).ceil(),
+    "DPU": lambda x: torch.where((x < 0) & (x - x.floor() == 0.5), x.ceil(), x.round()),
 }
 
 
@@ -70,7 +71,8 @@ def as_stored_codes(node: Node) -> tuple[Step, list[Array]]:
     else:
         low, high = _code_range(node, _bits(node, 3))
         codes = _rounding(node, "ROUND")(torch.from_numpy(steps)).double().numpy()
-    codes = np.asarray(codes.clip(low, high), np.int8 if low >= -128 and high < 128 else np.int64)
+    codes = codes.clip(low, high)
+    codes = np.asarray(codes, np.int8 if -128 <= codes.min() <= codes.max() < 128 else np.int64)
     shape = np.broadcast_shapes(scale.shape, zero.shape, (1,) * codes.ndim)
     axes = [axis for axis, length in enumerate(shape) if length > 1]
     if len(axes) > 1:
@@ -83,9 +85,10 @@ def _quantize(node: Node) -> Tensor:
     x, scale, zero = node.tensor(), only(checked_scale(node.array(1)), "scale"), only(_zero_point(node), "zero point")
     if _is_bipolar(node):
         return on_grid(torch.where(x >= -zero * scale, 1.0 - zero, -1.0 - zero) * scale, scale, zero, -1, 1)
+    low, high = _code_range(node, _bits(node, 3))
     if (rounded := _rounding(node, "ROUND")) is not torch.round:
-        x = (rounded(x / scale + zero) - zero) * scale
-    return on_grid(x, scale, zero, *_code_range(node, _bits(node, 3)))
+        return on_grid((rounded(x / scale + zero) - zero) * scale, scale, zero, low, high)
+    return on_grid(x, scale, zero, low, high, zero_point_first=True)
 
 
 for _op in QUANTIZERS:

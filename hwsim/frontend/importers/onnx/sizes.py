@@ -34,10 +34,7 @@ def _size(node: Node) -> Array:
 
 
 def _cast(node: Node, x: Array) -> Array | None:
-    dtype = numpy_type(node["to"])
-    if x.dtype == object:
-        return x if dtype in (np.int32, np.int64) else None
-    return x.astype(dtype)
+    return x if x.dtype == object and numpy_type(node["to"]) in (np.int32, np.int64) else None
 
 
 def _divide(node: Node, x: Array, y: Array) -> Any:
@@ -64,6 +61,12 @@ def _squeeze(node: Node, x: Array, *_: Array) -> Array:
     return x.squeeze(tuple(axes) if axes else None)
 
 
+def _product(node: Node, x: Array, *_: Array) -> Any:
+    if x.ndim != 1 or node.get("noop_with_empty_axes"):
+        return None
+    return x.prod(keepdims=bool(node.get("keepdims", 1)))
+
+
 def _extreme(of_symbols: Callable[..., Any], of_numbers: Callable[..., Any]) -> Callable[..., Any]:
     def run(node: Node, *parts: Array) -> Any:
         return reduce(np.frompyfunc(of_symbols, 2, 1) if any(x.dtype == object for x in parts) else of_numbers, parts)
@@ -75,7 +78,7 @@ _ON_LENGTHS: dict[str, Callable[..., Any]] = {
     "Identity": lambda node, x: x,
     "Cast": _cast,
     "Gather": lambda node, x, indices: x.take(indices.astype(np.int64), node.get("axis", 0)),
-    "Slice": lambda node, x, *_: x[slices(node, x.ndim)],
+    "Slice": lambda node, x, *_: x[slices(node, x.shape)],
     "Concat": lambda node, *parts: np.concatenate(parts, node["axis"]),
     "Unsqueeze": lambda node, x, *_: np.expand_dims(x, tuple(node.numbers(1, "axes"))),
     "Squeeze": _squeeze,
@@ -95,7 +98,7 @@ _ON_LENGTHS: dict[str, Callable[..., Any]] = {
     "Max": _extreme(torch.sym_max, np.maximum),
     "Equal": lambda node, x, y: x == y,
     "Where": lambda node, condition, x, y: np.where(condition, x, y),
-    "ReduceProd": lambda node, x, *_: x.prod(keepdims=bool(node.get("keepdims", 1))) if x.ndim == 1 else None,
+    "ReduceProd": _product,
 }
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from hwsim.errors import HwsimError, ModelError, first_line
 from hwsim.frontend.importers.onnx import elementwise, qonnx_ops, quantized, resizing  # noqa: F401  (fill the table)
+from hwsim.frontend.importers.onnx.casts import with_typed_casts
 from hwsim.frontend.importers.onnx.files import read_tensor
 from hwsim.frontend.importers.onnx.nodes import MICROSOFT, OPERATORS, QONNX, Codes, Node, Step, Value, operator
 from hwsim.frontend.importers.onnx.sizes import on_lengths
@@ -67,7 +68,7 @@ def read_steps(model: ModelProto, model_path: Path | None, path_of: Callable[[No
         defined.update(node.output)
     if missing := [output.name for output in graph.output if output.name not in defined - {""}]:
         raise ModelError(f"no ONNX node gives the graph's output {missing[0]!r}")
-    return steps
+    return list(with_typed_casts(model, steps))
 
 
 def _attribute(entry: AttributeProto, model_path: Path | None) -> Any:
