@@ -43,7 +43,7 @@ def chosen_preprocess(
         if takes is None and isinstance(stated, Preprocess) and stated.shape is not None:
             takes = InputType(stated.dtype, stated.shape)
         chosen: Preprocessor | None = _recipe(str(given), image_size, takes)
-    elif image_size not in (None, IMAGE_SIZE):
+    elif image_size is not None:
         raise ModelError("--image-size belongs to --preprocess imagenet, unit or raw")
     else:
         chosen = stated if given is None else _from_file(given)
@@ -60,7 +60,7 @@ def _recipe(name: str, image_size: int | None, takes: InputType | None) -> Prepr
     if len(shape) != 3 or shape[0] not in (1, 3):
         raise ModelError(f"--preprocess makes images, but the model takes samples of shape {takes.shape}")
     channels, height, width = (length or image_size or IMAGE_SIZE for length in shape)
-    if image_size not in (None, IMAGE_SIZE, height, width):
+    if image_size not in (None, height, width):
         raise ModelError(f"the model takes images of {height}×{width}, so --image-size {image_size} cannot apply")
     if name != "imagenet":
         recipe = Preprocess(resize=(height, width), rescale=1 if name == "raw" else 1 / 255, channels=channels)

@@ -140,7 +140,7 @@ def test_bad_input_gets_one_line_and_status_2(line, message, hwsim_cli, folder):
 def test_the_installed_command_warns_that_some_models_run_code():
     command = shutil.which("hwsim", path=sys.prefix + "/bin") or shutil.which("hwsim")
     shown = subprocess.run([command, "run", "--help"], capture_output=True, text=True, check=True).stdout
-    assert "file.py:function and .pt2 files run code" in " ".join(shown.split())
+    assert "file.py:function runs code" in " ".join(shown.split())
 
 
 def test_the_demo_shows_accuracy_holding_and_collapsing(hwsim_cli):
