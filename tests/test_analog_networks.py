@@ -70,8 +70,8 @@ def test_other_batch_layouts_repeat_too(kind):
     assert digest(torch.cat([sim(x[:3]), sim(x[3:], first_sample=3)])) == digest(sim(x))
 
 
-def test_ranges_from_an_example_come_with_a_warning():
-    with pytest.warns(hwsim.HwsimWarning, match="ranges from the example"):
+def test_an_example_is_not_enough_for_calibrated_adcs():
+    with pytest.raises(hwsim.HwsimError, match="ranges from typical data"):
         hwsim.compile(nn.Linear(4, 2), hwsim.accelerator("pcm", {"inputs.dynamic": True}), example=torch.zeros(2, 4))
 
 

@@ -91,8 +91,9 @@ def logging(m, x):
         lambda m, x: m.fc((x + 9).log()),
         lambda m, x: m.fc((x * 999).round()),
         lambda m, x: m.fc(x.bfloat16().float()),
+        lambda m, x: m.fc(x) + torch.zeros(8, 16),
     ],
-    ids=["state without effect", "NaN on other inputs", "ties", "half precision"],
+    ids=["state without effect", "NaN on other inputs", "ties", "half precision", "one batch size"],
 )
 def test_ordinary_models_pass(function):
     model = around(function, calls=0).train()
@@ -141,7 +142,8 @@ def test_a_comparison_that_did_not_happen_is_reported(monkeypatch):
 )
 def test_codes_that_the_model_makes_itself_are_kept(weights):
     codes = torch.randint(-7, 8, (4, 16), dtype=torch.int8)
-    model = Function(lambda m, x: nn.functional.linear(x, weights(m)), w=codes / 2, scales=torch.full((4,), 0.5))
+    model = Function(lambda m, x: nn.functional.linear(x, weights(m)), w=codes / 2)
+    model.register_buffer("scales", torch.full((4,), 0.5))
     model.register_buffer("codes", codes)
     sim = compiled(model, X)
     (layer,) = sim.program.layers

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from hwsim.engine.accelerator import Accelerator, backend_named
 from hwsim.engine.analog.ranging import needs_ranges
-from hwsim.errors import SlowPathWarning, warn
+from hwsim.errors import DataError, SlowPathWarning, warn
 from hwsim.frontend.builder import Builder, tensors_to_calibrate
 from hwsim.frontend.capture import CALIBRATION_BATCH as CALIBRATION_BATCH
 from hwsim.frontend.capture import Capture
@@ -20,10 +20,6 @@ from hwsim.graph.idle_keys import check_keys_act
 from hwsim.graph.probes import with_probes
 from hwsim.graph.program import Program
 from hwsim.spec import Spec
-
-_RANGED_ON_THE_EXAMPLE = (
-    "calibrated ADCs took their ranges from the example; unless that is typical data, pass calibration="
-)
 
 
 @isolated()
@@ -45,11 +41,10 @@ def lowered(capture: Capture, spec: Spec) -> tuple[Program, Builder]:
 
 def simulation(capture: Capture, chip: Accelerator) -> Simulation:
     program, builder = lowered(capture, chip.spec)
+    if not capture.has_data and any(needs_ranges(spec_of(program, node)) for node in program.layers):
+        raise DataError("calibrated ADCs take their ranges from typical data; pass calibration=, or set adc.range")
     batches = (with_empty_cache(program, batch) for batch in capture.first_batches)
     program = with_probes(program, batches, backend_named("vector"))
-    if not capture.has_data and any(needs_ranges(spec_of(program, node)) for node in program.layers):
-        program = replace(program, notes=(*program.notes, _RANGED_ON_THE_EXAMPLE))
-        warn(_RANGED_ON_THE_EXAMPLE)
     if not program.layers:
         warn("no operation of this model runs on the array")
     for warning in [*bias_warnings(program), *range_warnings(program)]:

@@ -31,6 +31,8 @@ from hwsim.frontend.operators import (
 from hwsim.frontend.sharing import layers_sharing_weights, merge_shared_weights
 
 aten = torch.ops.aten
+IMPLIED = "is_implied"
+"""Marks the rounding that torch.ao's `convert` would add, and that the model does not have yet."""
 # A constant past this is a mask, which no integer grid can hold beside the numbers that it masks.
 _MASK_SIZE = 1e4
 # Factors whose product is this near 1 differ only by float32's rounding.
@@ -65,7 +67,10 @@ def simplify(network: Network) -> None:
             _fold_affine_into(network, node, node not in unscalable)
     _remove_dead(network)
     merge_shared_weights(network)
+    own = set(network.graph.nodes)
     inherit_grids(network)
+    for node in set(network.graph.nodes) - own:
+        node.meta[IMPLIED] = True
 
 
 def _fix_squeezed_axes(node: Node) -> None:

@@ -5,7 +5,7 @@ importer can misread a quantizer. So both run on other inputs, and a model that 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +19,7 @@ from torch.fx import Node
 from hwsim.arith.arrays import Array
 from hwsim.errors import ModelError, OperandError, first_line
 from hwsim.frontend.agreement import agree, is_close
+from hwsim.frontend.folding import IMPLIED
 from hwsim.frontend.importers.sources import NoSourceError, Source, TorchSource
 from hwsim.frontend.naming import module_path
 from hwsim.frontend.network import Evaluator, Network, evaluate
@@ -71,9 +72,22 @@ class SelfCheck:
         """The source's result. None if it or the program refuses the inputs, so that nothing wrong can come back."""
         try:
             checked_inputs(self.interface.inputs, arrays)
-            return self.source(arrays)
+            result = self.source(arrays)
         except Exception:
             return None
+        return result if self._has_a_row_for_each_sample(result, _size(arrays)) else None
+
+    def _has_a_row_for_each_sample(self, result: list[Any], size: int) -> bool:
+        """A model that is written for one batch size may broadcast or reshape another without an error."""
+        fixed = self._first_axis
+        return (
+            not isinstance(fixed, int)
+            or size == fixed
+            or all(
+                axis is None or not isinstance(x, Tensor) or x.numel() * fixed == math.prod(shape_of(node)) * size
+                for x, node, axis in zip(result, self.network.outputs, self.interface.output_axes, strict=False)
+            )
+        )
 
     @property
     def _first_axis(self) -> int | Axis | None:
@@ -114,7 +128,7 @@ class SelfCheck:
     def _graph(self, arrays: list[Array], evaluator: Evaluator = evaluate) -> list[Any]:
         """In the batches that the program would make of the inputs."""
         counts, batches = zip(*split(self.interface.inputs, arrays, None), strict=True)
-        parts = [self.network.run(batch, evaluator=evaluator) for batch in batches]
+        parts = [self.network.run(batch, evaluator=partial(_as_captured, evaluator)) for batch in batches]
         return [
             pieces[0] if axis is None else join([x.numpy() for x in pieces], counts, axis)
             for pieces, axis in zip(zip(*parts, strict=True), self.interface.output_axes, strict=True)
@@ -129,8 +143,8 @@ class SelfCheck:
                 return
         self._refuse_state(first, expected or result)
         raise ModelError(
-            f"{self._first_to_differ(arrays)} is not captured right: {when}, the graph differs from {self.source.name}; "
-            "remove any Python branch on values or on the batch size there, or write it with other operations"
+            f"{self._first_to_differ(arrays)} is not captured right: {when}, the graph differs from "
+            f"{self.source.name}; remove any branch on values or on the batch size there, or use other operations"
         )
 
     def _refuse_state(self, first: list[Array], expected: list[Any]) -> None:
@@ -176,6 +190,10 @@ class SelfCheck:
 
     def _module_paths(self) -> list[list[str]]:
         return [module_path(node).split(".") for node in self.network.graph.nodes]
+
+
+def _as_captured(evaluator: Evaluator, node: Node, values: Mapping[Node, Any]) -> Any:
+    return values[node.all_input_nodes[0]] if node.meta.get(IMPLIED) else evaluator(node, values)
 
 
 def _size(arrays: Sequence[Array]) -> int:
