@@ -314,3 +314,6 @@ def test_what_runs_or_is_shown_dense_says_so(pruned, tmp_path):
     assert (case.packed_weights(), case.entry.sparsity.cycles_saved) == (None, 0)
     with pytest.warns(HwsimWarning, match="dense schedule"):
         trace_output(by_hand(skip="weights").solved(), 0, 0, 0)
+    faster = Workload.from_trace(pruned[1].trace(images(1))["3"])
+    with pytest.warns(HwsimWarning, match="dense schedule"):
+        assert {event.place.cycle for event in trace_output(faster, 0, 0, 0).events} == {None}
