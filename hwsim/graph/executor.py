@@ -1,5 +1,6 @@
 """Running a program."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -81,6 +82,8 @@ class Event(NamedTuple):
     output: Any
     samples: int
     size: int
+    repeated: Counter[str] | None = None
+    """The step's counts for a batch that holds only the last real sample, if repeats of that fill this one."""
 
 
 def spec_of(program: Program, node: Node) -> Spec:
@@ -122,11 +125,24 @@ class Executor:
         counts: list[int] = []
         parts = []
         for count, batch in split(specs, checked_inputs(specs, inputs), 1 if self._one_at_a_time else None):
-            parts.append(self.run_batch(batch, first_sample, count, watch))
+            is_filled_up = count < sample_count(specs, batch)
+            watcher = self._with_repeats(batch, first_sample, count, watch) if is_filled_up else watch
+            parts.append(self.run_batch(batch, first_sample, count, watcher))
             first_sample += count
             counts.append(count)
         by_output = zip(*parts, strict=True)
         return [join(pieces, counts, axis) for pieces, axis in zip(by_output, self.program.output_axes, strict=True)]
+
+    def _with_repeats(
+        self, batch: list[Array], first_sample: int, samples: int, watch: Callable[[Event], None]
+    ) -> Callable[[Event], None]:
+        """A watcher whose events have `repeated`, so that a report can leave the repeats out."""
+        if samples == 1:
+            return lambda event: watch(event._replace(repeated=event.step.counts()))
+        pairs, counts = zip(self.program.inputs, batch, strict=True), dict[Node, Counter[str]]()
+        repeats = [x[-1:].repeat(len(x), 0) if spec.is_batched else x for spec, x in pairs]
+        self.run_batch(repeats, first_sample + samples - 1, 1, lambda x: counts.update({x.node: x.step.counts()}))
+        return lambda event: watch(event._replace(repeated=counts[event.node]))
 
     def run_batch(
         self, inputs: list[Array], first_sample: int, samples: int, watch: Callable[[Event], None]

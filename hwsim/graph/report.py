@@ -134,13 +134,10 @@ class Report:
 
 @dataclass
 class _Counts:
-    overflows: Counter[str] = field(default_factory=Counter)
-    clipped: int = 0
-    underflows: int = 0
-    nans: int = 0
+    totals: Counter[str] = field(default_factory=Counter)
+    """Of `Step.counts`."""
     observed_bits: int | None = None
     gemm: Gemm | None = None
-    adc: Counter[str] = field(default_factory=Counter)
     signal: float = 0.0
     noise: float = 0.0
     weights: SparseWeights | None = None
@@ -164,17 +161,17 @@ class Tally:
         signal, noise = adc.powers if adc and self.samples < SNR_SAMPLES else (0, 0)
         is_sparse = step.result is not None and step.spec.sparsity.is_on
         saved = self._savings_by_sample(event) if is_sparse else ()
+        found = step.counts() if step.result is not None or step.clipped else None
+        if found and event.repeated:
+            repeats = event.size - event.samples
+            found.subtract({key: count * repeats // event.size for key, count in event.repeated.items()})
         with self._lock:
-            if adc:
-                counts.adc.update(conversions=adc.count, adc_clipped=adc.clipped, unmeasured=adc.unmeasured)
-                counts.signal, counts.noise = counts.signal + signal, counts.noise + noise
             self.samples += event.samples * (event.node is self.program.nodes[-1])
-            counts.clipped += step.clipped
+            if found:
+                counts.totals.update(found)
             if step.result is not None:
-                counts.overflows.update(step.overflows.by_stage)
+                counts.signal, counts.noise = counts.signal + signal, counts.noise + noise
                 counts.observed_bits = max(counts.observed_bits or 0, step.result.observed_bits or 0) or None
-                counts.underflows = counts.underflows + step.result.underflows
-                counts.nans = counts.nans + step.result.nans
                 gemm = step.result.gemm.per_sample(event.size, event.node.kind == "conv")
                 counts.gemm = gemm if counts.gemm is None or gemm.macs > counts.gemm.macs else counts.gemm
                 for one in saved:
@@ -211,7 +208,7 @@ class Tally:
 
     def _off_array(self, node: Node) -> Iterator[OpReport]:
         if node.place not in (Place.ARRAY, Place.LAYOUT):
-            yield OpReport(node.name, node.label, node.place.value, self._counts[node.name].clipped)
+            yield OpReport(node.name, node.label, node.place.value, self._counts[node.name].totals["clipped"])
         elif node.place is Place.ARRAY and (
             (layer := node.args[2]).grid is None or not spec_of(self.program, node).is_integer
         ):
@@ -227,6 +224,9 @@ class Tally:
         gemm, is_sparse = counts.gemm or layer.gemm, spec.sparsity.is_on
         saved = self._savings(node, gemm) if is_sparse else NO_SAVINGS
         cycles = schedule.cycles(spec, gemm, saved)
+        overflows = {
+            stage: counts.totals[stage] for stage in (*(STAGES if spec.is_integer else REAL_STAGES), "readout")
+        }
         return LayerReport(
             name=node.name,
             kind=layer.kind,
@@ -240,17 +240,15 @@ class Tally:
             accumulator_bits=spec.accumulator.bits,
             proven_bits=layer_proven_bits(spec, b, layer, gemm.k),
             observed_bits=counts.observed_bits,
-            overflows=counts.overflows.total(),
-            overflows_by_stage={
-                stage: counts.overflows[stage] for stage in (*(STAGES if spec.is_integer else REAL_STAGES), "readout")
-            },
-            underflows=None if spec.is_integer else counts.underflows,
-            nans=None if spec.is_integer else counts.nans,
-            clipped=counts.clipped,
+            overflows=sum(overflows.values()),
+            overflows_by_stage=overflows,
+            underflows=None if spec.is_integer else counts.totals["underflows"],
+            nans=None if spec.is_integer else counts.totals["nans"],
+            clipped=counts.totals["clipped"],
             sqnr_db=self.sqnr_db.get(node.name),
             snr_db=decibels(counts.signal, counts.noise),
             macs_saved=saved.macs if is_sparse else None,
             cycles_saved=saved.cycles if is_sparse and cycles is not None else None,
             pattern=spec.sparsity.pattern if counts.weights and counts.weights.pattern else None,
-            **{key: counts.adc[key] for key in ("conversions", "adc_clipped", "unmeasured") if spec.is_analog},
+            **{key: counts.totals[key] for key in ("conversions", "adc_clipped", "unmeasured") if spec.is_analog},
         )

@@ -1,5 +1,6 @@
 """What an operation is given when it runs, and what it leaves behind."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,3 +27,12 @@ class Step:
     result: Result | None = None
     unit: Unit | None = None
     overflows: Overflows = _NO_OVERFLOWS
+
+    def counts(self) -> Counter[str]:
+        """What happened in the whole batch. Overflows are under the names of their stages."""
+        found = Counter({"clipped": self.clipped, **self.overflows.by_stage})
+        if (result := self.result) is not None:
+            found.update(underflows=result.underflows, nans=result.nans)
+            if (adc := result.conversions) is not None:
+                found.update(conversions=adc.count, adc_clipped=adc.clipped, unmeasured=adc.unmeasured)
+        return found
