@@ -145,6 +145,12 @@ def test_the_accumulator_bound_holds_for_every_use():
     assert all(layer.proven_bits <= 16 for layer in sim.report().layers)
 
 
+@pytest.mark.parametrize("later", ["gptq", "adaround:steps=1"])
+def test_corrected_biases_are_not_left_behind_by_new_codes(later):
+    with pytest.raises(hwsim.HwsimError, match="must come before the biases are corrected"):
+        compiled("tied", methods=["bias_correction", later])
+
+
 def test_training_keeps_one_weight():
     model, x, _ = captured("gru")
     trained = hwsim.compress.prepare(model, "int8", [x], quantizer="lsq")

@@ -37,6 +37,7 @@ class Gptq(Method):
             raise SpecError(f"gptq: damp must be above 0 and at most 1, not {self.damp}")
 
     def __call__(self, job: Job) -> None:
+        job.refuse_if_corrected(self.name)
         batches, slots = job.batches(self.name), list(job.slots().weights.values())
         with job.progress("GPTQ", len(slots)) as advance:
             for group in _passes(slots):

@@ -35,6 +35,7 @@ class Job:
     """Those that have a say on the finished program."""
     pruned: set[str] = field(default_factory=set)
     """The layers, or their modules, whose zeros must stay."""
+    has_corrected_biases: bool = False
 
     @property
     def network(self) -> Network:
@@ -72,6 +73,7 @@ class Job:
             given = arguments(layer)
             layer.args, layer.kwargs = tuple((given | {"bias": old or given["weight"]}).values()), {}
         change_shared_constant(self.network, layers, 2, bias.float())
+        self.has_corrected_biases = True
 
     def take(self, quantizer: Quantizer, weights: Array | None = None) -> None:
         slot = quantizer.slot
@@ -94,6 +96,10 @@ class Job:
     def refuse_if_rounded(self, method: str) -> None:
         if self.network.chosen_weights or self.network.chosen_scales:
             raise ModelError(f"{method} changes the float weights, so it must come before the methods that round them")
+
+    def refuse_if_corrected(self, method: str) -> None:
+        if self.has_corrected_biases:
+            raise ModelError(f"{method} rounds the weights anew, so it must come before the biases are corrected")
 
 
 class Method(ABC):

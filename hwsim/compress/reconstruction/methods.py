@@ -68,6 +68,7 @@ class _Reconstruction(Method):
         return 0.0, 0.0
 
     def __call__(self, job: Job) -> None:
+        job.refuse_if_corrected(self.name)
         batches, slots, random = job.batches(self.name), job.slots(), np.random.default_rng(self.seed)
         uses = ([use.node for use in slot.uses] for slot in slots.weights.values())
         blocks = with_all_uses(job.network, self._blocks(job.network, slots.by_use), uses)
@@ -108,6 +109,7 @@ class _Reconstruction(Method):
             layers = [layer for layer, own in shifts if own is bias]
             moved = job.network.constants[bias] + torch.stack([shifts[layer, bias] for layer in layers]).mean(0)
             change_shared_constant(job.network, layers, layers[0].args.index(bias), moved)
+            job.has_corrected_biases = True
         if fewest < len(batches):
             message = f"at some layers only {fewest} of {len(batches)} calibration batches fit cache_mb={self.cache_mb}"
             warn(f"{self.name}: {message}")
