@@ -81,6 +81,10 @@ def quantize(
         granularity = fmt.block_size if isinstance(fmt, BlockFormat) else "tensor"
     block, method = _block(numbers.shape, axis, granularity), Calibration.parse(calibration)
     is_adjusted = power_of_two or method is not Calibration.MINMAX
+    if not 50 <= percentile <= 100:
+        raise FormatError(f"percentile must be from 50 to 100, not {percentile}")
+    if percentile != ScaleRule.percentile and method is not Calibration.PERCENTILE:
+        raise FormatError("percentile does nothing until calibration is 'percentile'")
     if symmetric is False and not isinstance(fmt, IntegerFormat):
         raise FormatError(f"only integer and fixed-point formats take a zero point, and {fmt} is neither")
     if scale is None and zero_point is not None:
@@ -106,8 +110,6 @@ def quantize(
         if is_adjusted:
             raise FormatError(f"{fmt} chooses its scales by its own rule, so it takes no calibration or power_of_two")
         return quantize_blocks(numbers, fmt if scale_rule is None else fmt.with_rule(scale_rule), block, outer, rounder)
-    if not 50 <= percentile <= 100:
-        raise FormatError(f"percentile must be from 50 to 100, not {percentile}")
     rule = ScaleRule(fmt, fmt.min_value < 0 if symmetric is None else symmetric, power_of_two, method, percentile)
     low, high = choose_ranges(numbers, rule, block)
     scales, zeros = rule.for_range(low, high)
