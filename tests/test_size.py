@@ -77,7 +77,7 @@ def test_a_budget_buys_bits(counter):
 
 
 def test_the_answer_outranks_the_specs_own_rules(counter):
-    sim = counting(counter, {"layers.0.accumulator.bits": 30, "layers.kind:linear.accumulator.bits": 17})
+    sim = counting(counter, {"layers.0.accumulator.bits": 30}).on({"layers.kind:linear.accumulator.bits": 17})
     with pytest.warns(HwsimWarning, match="already overflows"):
         found = size(sim, Dataset.from_arrays(leading(9, 9, 3, 3)), budget=0, metric="agreement")
     assert found.spec.for_layer("0", "linear").accumulator.bits == found.layers[0].chosen == 19

@@ -98,10 +98,8 @@ class Total(Tally):
 
     def _add_counts(self, name: str, more: Any) -> None:
         counts = self._counts[name]
-        counts.overflows.update(more.overflows)
-        counts.adc.update(more.adc)
-        for field in ("clipped", "underflows", "nans", "signal", "noise"):
-            setattr(counts, field, getattr(counts, field) + getattr(more, field))
+        counts.totals.update(more.totals)
+        counts.signal, counts.noise = counts.signal + more.signal, counts.noise + more.noise
         counts.observed_bits = max(counts.observed_bits or 0, more.observed_bits or 0) or None
         if counts.gemm is None or more.gemm.macs > counts.gemm.macs:
             counts.gemm = more.gemm

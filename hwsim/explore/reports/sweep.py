@@ -19,7 +19,7 @@ from hwsim.spec.keys import as_typed
 
 _MOST_NAMED, _MOST_AT_A_DOT, _MOST_TICKS = 12, 3, 16
 # A label's width and height, as shares of the plot's.
-_LABEL_SIZE = (0.1, 0.05)
+_LABEL_WIDTH, _LABEL_HEIGHT = 0.1, 0.05
 
 
 class _Accuracy(NamedTuple):
@@ -162,7 +162,7 @@ def _front(points: Sequence[Point], cost: str, accuracy: _Accuracy, figure: Figu
 
 def _label_dots(axes: Axes, places: dict[str, list[float]], first: Sequence[list[float]]) -> None:
     """Name the designs at each dot, from `first` on. A dot that is too near a labelled one goes without."""
-    width, height = axes.dataLim.size * _LABEL_SIZE
+    width, height = axes.dataLim.width * _LABEL_WIDTH, axes.dataLim.height * _LABEL_HEIGHT
     labelled: list[list[float]] = []
     for x, y in (*first, *places.values()):
         if any(abs(x - other_x) <= width and abs(y - other_y) <= height for other_x, other_y in labelled):

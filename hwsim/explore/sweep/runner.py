@@ -101,9 +101,9 @@ def sweep(
         files = [Path(path).expanduser().read_bytes() for path in depends_on]
         versions = __version__, code_hash(), str(torch.__version__)
         shared = fingerprint(versions, programs.fingerprint, measurement.data.batches(1), files)
-        if with_float:
-            float_key = fingerprint(shared, None if measurement.is_language else batch_size)
-            measurement = replace(measurement, float_record=results.store and results.store.get("float", float_key))
+        float_key = fingerprint(shared, None if measurement.is_language else batch_size)
+        if with_float and results.store is not None:
+            measurement = replace(measurement, float_record=results.store.get("float", float_key))
         if with_float and measurement.float_record is None:
             check_keys()
             valid = {str(number): spec for number, spec in enumerate(specs) if isinstance(spec, Spec)}
