@@ -14,7 +14,7 @@ import hwsim
 from hwsim.cli import main
 from hwsim.compress import compressed
 from hwsim.engine.accelerator import backend_named
-from hwsim.errors import DataError, HwsimWarning, ModelError, OperandError, SpecError
+from hwsim.errors import DataError, ModelError, OperandError, SpecError
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import simulation
 from hwsim.frontend.generation import Sampler
@@ -206,7 +206,7 @@ def test_a_model_compiled_without_a_cache_generates_without_one():
     assert torch.equal(tokens[:, 3:], sim(tokens).logits[:, 2:-1].argmax(-1))
     with pytest.raises(ModelError, match="no KV cache"):
         sim.generate(prompt, 3, use_cache=True)
-    with pytest.warns(HwsimWarning, match="cache.format does nothing"):
+    with pytest.raises(SpecError, match="cache.format does nothing"):
         compiled("no cache", "int8", {"cache.format": "int4"})
 
 
