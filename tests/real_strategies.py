@@ -5,7 +5,7 @@ from hypothesis import assume
 from hypothesis import strategies as st
 
 import hwsim
-from tests.strategies import ROUNDINGS, drawn_chip, fixed_roundings
+from tests.strategies import ROUNDINGS, fixed_roundings, unchecked_chip
 
 OPERANDS = "fp16 bf16 tf32 fp32 fp8_e4m3 fp8_e5m2 fp8_e4m3fnuz fp4_e2m1 posit8_2 posit16_1 log8_3 nf4 binary int4 uint8"
 BLOCKS = "mxfp8_e4m3 mxfp8_e5m2 mxfp4 mxint8 nvfp4 bfp6_5 int4_block3_fp16 nf4_block8_fp32 binary_block4_e4m3"
@@ -73,7 +73,7 @@ def real_datapaths(draw):
         if "fp" in settings[f"{port}.format"][:4] and "bfp" not in settings[f"{port}.format"]:
             settings[f"{port}.flush_subnormals"] = draw(st.sampled_from([False, False, False, True]))
     try:
-        return drawn_chip("fp16", settings).spec
+        return unchecked_chip("fp16", settings).spec
     except hwsim.HwsimError:
         assume(False)
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 import hwsim
+from hwsim.spec import load_spec
 
 TYPES = {"E4M3": "fp8_e4m3", "E5M2": "fp8_e5m2"}
 PROMOTED = {"partial.format": "fp32", "partial.terms": 128}
@@ -23,7 +24,7 @@ class Recording(NamedTuple):
     scale: np.float32 | None = None
 
     def mismatches(self, changes=None, kernels="vector"):
-        chip = hwsim.accelerator(self.preset, self.settings | (changes or {}), kernels=kernels)
+        chip = hwsim.Accelerator(load_spec(self.preset).updated(self.settings | (changes or {})), kernels)
         result = chip.matmul(self.a, self.b, self.c)
         floats = result.values.astype(np.float32) * (1 if self.scale is None else self.scale)
         is_plain = self.scale is None and result.codes.dtype == np.uint32

@@ -15,8 +15,8 @@ overflows = st.sampled_from(["saturate", "wrap"])
 generators = st.integers(0, 2**32).map(np.random.default_rng)
 
 
-def drawn_chip(preset, settings, kernels="vector"):
-    """Random settings include keys that do nothing, which `hwsim.accelerator` would refuse."""
+def unchecked_chip(preset, settings, kernels="vector"):
+    """It takes keys that do nothing, as random settings have them, which `hwsim.accelerator` would refuse."""
     return hwsim.Accelerator(load_spec(preset).updated(settings), kernels)
 
 

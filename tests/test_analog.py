@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import hwsim
 from hwsim.arith.tile import instruction_sets
 from hwsim.errors import HwsimWarning, SpecError
-from tests.strategies import drawn_chip, operand
+from tests.strategies import operand, unchecked_chip
 
 pytestmark = pytest.mark.filterwarnings("ignore:macro.wire_resistance loads")
 ANALOG = {"array.compute": "analog"}
@@ -29,7 +29,7 @@ EFFECTS = CELL_EFFECTS | COLUMN_EFFECTS | READ_EFFECTS
 
 def chip_or_skip(overrides, kernels="vector"):
     try:
-        return drawn_chip("int8", overrides, kernels)
+        return unchecked_chip("int8", overrides, kernels)
     except SpecError:
         assume(False)
 
@@ -167,9 +167,7 @@ def operands(rows=70, depth=300, cols=45):
 
 def noisy(**changes):
     geometry = {"array.rows": 64, "array.cols": 24, "macro.cell_bits": 4, "macro.dac_bits": 4, "adc.bits": 12}
-    return hwsim.accelerator(
-        "int8", ANALOG | geometry | {"cells.model": "pcm", "cells.time": 100, "cells.drift": 0} | changes
-    )
+    return unchecked_chip("int8", ANALOG | geometry | {"cells.model": "pcm", "cells.time": 100} | changes)
 
 
 def test_draws_do_not_depend_on_threads_batches_tiles_or_instruction_sets(use_threads):

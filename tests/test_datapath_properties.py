@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hwsim
-from tests.strategies import KERNELS, datapaths, drawn_chip, full_range, generators, operand, start_values
+from tests.strategies import KERNELS, datapaths, full_range, generators, operand, start_values, unchecked_chip
 
 any_datapath = datapaths() | datapaths(plain=True)
 matmul_shapes = st.tuples(
@@ -36,7 +36,7 @@ def assert_kernels_equal_reference(chip, call):
 @given(any_datapath, matmul_shapes, generators)
 def test_matmul(overrides, shapes, rng):
     (a_batch, b_batch), m, k, n = shapes
-    chip = drawn_chip("int8", overrides)
+    chip = unchecked_chip("int8", overrides)
     a = operand(rng, chip.spec.inputs.format, (*a_batch, m, k), [-1])
     b = operand(rng, chip.spec.weights.format, (*b_batch, k, n), [-2])
     c = start_values(rng, chip.spec, (*np.broadcast_shapes(a_batch, b_batch), m, n))
@@ -123,7 +123,7 @@ def convolutions(draw):
 @given(any_datapath, convolutions(), generators)
 def test_conv2d(overrides, convolution, rng):
     image_shape, filter_shape, geometry = convolution
-    chip = drawn_chip("int8", overrides)
+    chip = unchecked_chip("int8", overrides)
     x = operand(rng, chip.spec.inputs.format, image_shape, [-1, -2, -3])
     w = operand(rng, chip.spec.weights.format, filter_shape, [-1, -2, -3])
     c = start_values(rng, chip.spec, chip.conv2d(x, w, **geometry).shape)

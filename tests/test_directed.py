@@ -14,7 +14,7 @@ from hwsim.verify.tracing import trace_output, trace_tile
 from hwsim.verify.vectors import Signal, Workload, directed
 from hwsim.verify.words import Word
 from tests.real_strategies import real_datapaths
-from tests.strategies import datapaths, drawn_chip
+from tests.strategies import datapaths, unchecked_chip
 
 ROUNDINGS = ["nearest_even", "nearest_away", "nearest_up", "toward_zero", "floor", "ceil", "odd"]
 DEEP = {
@@ -144,7 +144,7 @@ def check_traces(spec):
 @settings(max_examples=25)
 @given(datapaths())
 def test_any_integer_spec_has_vectors_whose_traces_end_in_the_kernels_results(drawn):
-    check_traces(drawn_chip("int8", drawn).spec)
+    check_traces(unchecked_chip("int8", drawn).spec)
 
 
 @pytest.mark.filterwarnings("ignore::hwsim.errors.SlowPathWarning")

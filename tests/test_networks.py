@@ -182,10 +182,10 @@ def test_mixed_precision_and_power_of_two_scales(digits):
 
 def test_calibration_methods_trade_clipping_for_resolution():
     model, x = nn.Sequential(nn.Linear(64, 4)), torch.distributions.Laplace(0.0, 1.0).sample((500, 64))
-    settings = {"inputs.format": "int5", "inputs.percentile": 99, "inputs.symmetric": True}
+    settings = {"inputs.format": "int5", "inputs.symmetric": True}
     inputs = {
-        m: compiled(model, x, settings | {"inputs.calibration": m}).trace(x)["0"].inputs
-        for m in ("minmax", "percentile", "mse")
+        m: compiled(model, x, settings | {"inputs.calibration": m} | more).trace(x)["0"].inputs
+        for m, more in (("minmax", {}), ("percentile", {"inputs.percentile": 99}), ("mse", {}))
     }
     assert inputs["minmax"].scale == pytest.approx(x.abs().max().item() / 15)
     assert inputs["percentile"].scale == pytest.approx(x.abs().quantile(0.99).item() / 15, rel=0.01)

@@ -13,7 +13,7 @@ from hwsim.engine.accelerator import backend_named
 from hwsim.engine.backend import Term
 from hwsim.engine.grid import Grid
 from hwsim.kernels.floats import FUNCTIONS
-from tests.strategies import KERNELS, ROUNDINGS, drawn_chip, fixed_roundings, formats, full_range, generators
+from tests.strategies import KERNELS, ROUNDINGS, fixed_roundings, formats, full_range, generators, unchecked_chip
 
 REFERENCE = backend_named("reference")
 shapes = st.sampled_from([(1, 1), (3, 5), (2, 37), (2, 2, 9), (600,), (0, 4), (4, 0), ()])
@@ -37,7 +37,7 @@ def requantizers(draw):
             "flush_small_scales": draw(st.booleans()),
             "shift": draw(st.none() | st.none() | st.integers(0, 40)),
         }
-    return drawn_chip("int8", {"requantize": stage}).spec.requantize
+    return unchecked_chip("int8", {"requantize": stage}).spec.requantize
 
 
 @st.composite

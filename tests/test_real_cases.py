@@ -11,7 +11,7 @@ import hwsim
 from hwsim.errors import SlowPathWarning
 from hwsim.verify.trial import same
 from tests.real_strategies import real_operand
-from tests.strategies import KERNELS, datapaths, drawn_chip, generators, operand
+from tests.strategies import KERNELS, datapaths, generators, operand, unchecked_chip
 
 
 def both(name):
@@ -162,7 +162,7 @@ def test_table_multipliers_equal_the_reference(settings, a_bits, b_bits, rng):
     settings = {key: value for key, value in settings.items() if "fraction_bits" not in key}
     table = rng.integers(-(1 << rng.choice([8, 40])), 1 << 8, (1 << a_bits, 1 << b_bits))
     settings |= {"inputs.format": f"uint{a_bits}", "weights.format": f"int{b_bits}", "product.multiplier": table}
-    chip = drawn_chip("int8", settings | {"zero_points": "fold"})
+    chip = unchecked_chip("int8", settings | {"zero_points": "fold"})
     images, filters = (
         operand(rng, f"uint{a_bits}", (1, 4, 3, 3), (-3, -2, -1)),
         operand(rng, f"int{b_bits}", (4, rng.choice([1, 4]), 2, 2), (-3, -2, -1)),
@@ -271,8 +271,8 @@ class OwnRounding(hwsim.Format):
         ("fp16", {"fused.normalize": True}, "does nothing until fused.alignment_bits is set"),
         ("fp16", {"product.multiplier": "mitchell"}, "at most 20 bits, not fp16 and fp16"),
         ("fp16", {"inputs.granularity": 32}, "needs inputs.dynamic"),
-        ("fp16", {"accumulator.random_bits": 4}, "until accumulator.rounding is set to stochastic"),
-        ("fp16", {"weights.headroom": 4}, "no range is chosen for fp16"),
+        ("fp16", {"accumulator.random_bits": 4}, "until accumulator.rounding is stochastic"),
+        ("fp16", {"weights.headroom": 4}, "no range is chosen for this weights.format"),
         ("mxfp8", {"weights.power_of_two": True}, "by its own rule"),
         ("h100-fp8", {"accumulator.bits": 32}, "a fused unit rounds to a float"),
         ("h100-fp8", {"product.format": "fp16"}, "aligns exact products"),
