@@ -91,7 +91,7 @@ def _overriding_rule(spec: Spec, choice: UserChoice, node: Node) -> str | None:
 
 
 def _overridden(spec: Spec, choice: UserChoice, node: Node) -> str:
-    found = f"{node.name} has {as_typed(spec.for_layer(node.name, node.kind).flat()[choice.key])}"
+    found = f"layer {node.name} has {as_typed(spec.for_layer(node.name, node.kind).flat()[choice.key])}"
     if pattern := _overriding_rule(spec, choice, node):
         return (
             f"{choice} does nothing: layer rules override it everywhere ({found} by the rule '{pattern}'); "
