@@ -11,11 +11,6 @@ from hwsim.frontend.weights import with_quiet_zero_channels
 NOISY = {"reads.adc_noise": 1}
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
 def errors(layer, x, settings, calibration=None):
     sim = hwsim.compile(layer, hwsim.accelerator("pcm", settings), [x if calibration is None else calibration])
     return (sim(x) - layer(x).detach()).square()
