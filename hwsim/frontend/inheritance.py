@@ -120,7 +120,9 @@ def _can_tie(network: Network, x: Node, scale: float) -> bool:
             if _is_simple(torch.tensor(scale / (levels.scale if levels else 1))):
                 return True
         elif kind(node) not in PRODUCTS or all(
-            y in network.codes and _is_simple(network.codes[y][1]) for y in node.args[:2] if y in network.constants
+            y in network.codes and _is_simple(network.codes[y][1])
+            for y in node.all_input_nodes[:2]
+            if y in network.constants
         ):
             earlier = {y for y in node.all_input_nodes if y not in seen and y not in network.constants}
             waiting, seen = [*waiting, *earlier], seen | earlier
