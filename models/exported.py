@@ -35,7 +35,7 @@ _OPERATOR = re.compile(
     r"|_operator\.(add|sub|mul|truediv|floordiv|mod|pow|neg|pos|eq|ne|lt|le|gt|ge|and_|or_|lshift|rshift)"
     r"|torch\._?sym_[a-z]+|math\.trunc"
 )
-_IDENTIFIER, _KEY, _UNQUOTED = re.compile(r"\w*"), re.compile(r"[\w.\-/ ]*"), re.compile(r"[^'\"\\\x00-\x1f]*")
+_IDENTIFIER, _KEY, _UNQUOTED = re.compile(r"\w*"), re.compile(r"[\w.\-+@/ ]*"), re.compile(r"[^'\"\\\x00-\x1f]*")
 _NODE_ARGUMENT = "nodes", "inputs", "arg"
 """Where a graph holds an operator's arguments, whose strings torch quotes properly."""
 _ARITHMETIC = ast.Call, ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Subscript
@@ -126,11 +126,11 @@ def _check_strings(value: Any, keys: tuple[str, ...]) -> None:
     """`keys` lead to the value in the JSON. Metadata is dropped on the way, but for module paths."""
     key = keys[-1] if keys else ""
     if isinstance(value, dict):
-        if "target" in value and isinstance(metadata := value.get("metadata"), dict):
-            value["metadata"] = {name: metadata[name] for name in metadata.keys() & {"nn_module_stack"}}
         for name, item in value.items():
-            _require(_UNQUOTED, name, "the name")
-            if not (name == "metadata" and ("target" in value or keys == ("graph_module",))):
+            _require(_KEY, name, "the name")
+            if name == "metadata" and key in ("nodes", "graph_module"):
+                value[name] = {kept: str(item[kept]) for kept in item.keys() & {"nn_module_stack"}}
+            else:
                 _check_strings(item, (*keys, name))
     elif isinstance(value, list):
         for item in value:

@@ -126,6 +126,16 @@ def test_an_onnx_graph_is_compared_with_onnx_runtime():
         Capture(module, [X])
 
 
+def test_an_integer_softmax_may_be_a_step_off():
+    scales = {"sx": np.float32(0.1), "sy": np.float32(1 / 255), "zx": np.uint8(128), "zy": np.uint8(0)}
+    nodes = [
+        make_node("QuantizeLinear", ["x", "sx", "zx"], ["q"]),
+        make_node("QLinearSoftmax", ["q", "sx", "zx", "sy", "zy"], ["p"], domain="com.microsoft", axis=-1, opset=13),
+        make_node("DequantizeLinear", ["p", "sy", "zy"], ["y"]),
+    ]
+    assert Capture(graph_of(nodes, {"x": X.numpy()}, scales), [5 * X]).interface.notes == ()
+
+
 def test_a_comparison_that_did_not_happen_is_reported(monkeypatch):
     monkeypatch.setattr(sources, "find_spec", lambda name: None)
     assert "not compared with its source, since onnxruntime" in Capture(onnx_layer(), [X]).interface.notes[0]

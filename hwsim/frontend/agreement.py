@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.fx.node import map_arg
 
 from hwsim.frontend.network import Evaluator, evaluate
-from hwsim.frontend.operators import PRODUCTS, QUANTIZERS, kind
+from hwsim.frontend.operators import PRODUCTS, QUANTIZERS, RESHAPES, SOFTMAXES, kind
 
 _LEAST_TOLERANCE = 1e-3
 _ZERO = 1e-7
@@ -54,9 +53,9 @@ def _numbers(x: Any) -> Tensor:
 
 
 def _distance(expected: Any, found: Any) -> float:
-    """Over the finite elements of `expected`: a perturbed input may lie outside the model's domain."""
+    """Without NaNs and the infinities of `expected`: a perturbed input may lie outside the model's domain."""
     x, y = _numbers(expected), _numbers(found)
-    return float((x - y)[x.isfinite()].norm().nan_to_num(torch.inf, torch.inf)) if x.shape == y.shape else torch.inf
+    return float((x - y)[x.isfinite() & ~y.isnan()].norm()) if x.shape == y.shape else torch.inf
 
 
 def _excess(expected: Any, found: Any, epsilon: float) -> float:
@@ -68,6 +67,13 @@ def _excess(expected: Any, found: Any, epsilon: float) -> float:
     return _distance(x, found) - float(tolerance)
 
 
+def _tie_width(node: Node) -> float:
+    """The runtimes' integer softmax is only right to a whole step."""
+    while kind(node) in RESHAPES and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return 1.0 if kind(node) in SOFTMAXES else _TIE_WIDTH
+
+
 def _shaken(sign: int, noise: float, node: Node, values: Mapping[Node, Any]) -> Any:
     """Evaluate a node with an error in each sum of products, and in each quantizer's input."""
 
@@ -76,7 +82,8 @@ def _shaken(sign: int, noise: float, node: Node, values: Mapping[Node, Any]) -> 
         return x + signs * (sign * float(amount)) if x.is_floating_point() else x
 
     if kind(node) in QUANTIZERS:
-        (x, scale, *others), options = map_arg((node.args, node.kwargs), values.__getitem__)
-        return node.target(moved(x, _TIE_WIDTH * scale), scale, *others, **options)  # type: ignore[operator]
+        x, scale = node.all_input_nodes[0], node.args[1]
+        step: Any = values[scale] if isinstance(scale, Node) else scale
+        return evaluate(node, {**values, x: moved(values[x], _tie_width(x) * float(step))})
     result = evaluate(node, values)
     return moved(result, noise * result.float().square().nanmean().sqrt()) if kind(node) in PRODUCTS else result

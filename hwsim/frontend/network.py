@@ -82,7 +82,7 @@ class Network:
                 )
         output.args = (tuple(kept),)
         network.changes_parameters = any(x.kind is OutputKind.PARAMETER_MUTATION for x in signature.output_specs)
-        dtypes = {getattr(node.meta.get("val"), "dtype", None) for node in graph.nodes}
+        dtypes: set[Any] = {getattr(node.meta.get("val"), "dtype", None) for node in graph.nodes}
         network.epsilon = max((torch.finfo(x).eps for x in dtypes & {torch.float16, torch.bfloat16}), default=0.0)
         return network
 
@@ -114,7 +114,7 @@ class Network:
         """With the new node for each old one. The two share their tensors."""
         graph, new = Graph(), dict[Node, Node]()
         graph.output(graph.graph_copy(self.graph, new))
-        by_node = {
+        by_node: dict[str, Any] = {
             name: {new[node]: x for node, x in getattr(self, name).items() if node in new}
             for name in ("constants", "sources", "codes", "chosen_weights")
         }

@@ -5,7 +5,7 @@ importer can misread a quantizer. So both run on other inputs, and a model that 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -27,8 +27,7 @@ from hwsim.frontend.operators import shape_of
 from hwsim.graph.batches import checked_inputs, join, split
 from hwsim.graph.program import Axis, Program
 
-# (factor, offset). Models tell 0..255 from 0..1, and signed inputs from unsigned ones, by looking at them.
-_RESCALINGS = {"scaled up": (255.0, 2.0), "scaled down": (1 / 255, 0.0), "negated and shifted": (-1.0, -1.0)}
+_PIXEL_RANGE = 255
 _LARGE_BATCH = 65
 _LARGE_BATCH_VALUES = 1 << 20
 """A large batch is tried only as far as the graph then computes this many values."""
@@ -106,20 +105,26 @@ class SelfCheck:
         ]
 
     def _trials(self, first: list[Array]) -> Iterator[tuple[str, list[Array]]]:
+        """Few enough to be cheap for a large model, so one trial changes both the values and the batch size."""
+        pair = self._batch(max(_size(first), 2)) if isinstance(self._first_axis, Axis) else first
         # The source's half-precision steps would overflow or vanish where the graph's float32 does not.
         if not self._epsilon and any(x.dtype.kind == "f" for x in first):
-            for how, (factor, offset) in _RESCALINGS.items():
-                yield f"on the example {how}", _rescaled(first, factor, offset)
+            # Models tell 0..255 from 0..1, and signed inputs from unsigned ones, by looking at them.
+            yield "on the example scaled up", _perturbed(first, lambda x: (abs(x) + 1) * _PIXEL_RANGE)
+            yield f"on a batch of {_size(pair)}, scaled down", _perturbed(pair, lambda x: -abs(x) / _PIXEL_RANGE)
+        elif pair is not first:
+            yield f"on a batch of {_size(pair)}", _perturbed(pair)
         if (axis := self._first_axis) is None:
             return
         computed = [x for x in self.network.graph.nodes if x not in self.network.constants]
         values = sum(math.prod(shape_of(x)) for x in computed if isinstance(x.meta.get("val"), Tensor))
         per_sample = max(values // next(shape_of(x)[0] for x in self.network.inputs if shape_of(x)), 1)
-        sizes = {2, max(min(_LARGE_BATCH, _LARGE_BATCH_VALUES // per_sample), 2)}
-        limits = (axis.least - 1, axis.least, (axis.most or 0) + 1) if isinstance(axis, Axis) else (axis, axis + 1)
+        largest = min(_LARGE_BATCH, _LARGE_BATCH_VALUES // per_sample)
+        sizes = {min(2, largest), largest}
+        limits = (axis.least - 1, axis.least, (axis.most or 0) + 1) if isinstance(axis, Axis) else (2, axis, axis + 1)
         sizes |= {size for size in (*limits, *self.network.odd_lengths) if size * per_sample <= _LIMIT_VALUES}
         for size in sorted(sizes - {0, _size(first)}):
-            yield f"on a batch of {size}", _rescaled(self._batch(size), 1.0, 0.0)
+            yield f"on a batch of {size}", _perturbed(self._batch(size))
 
     @property
     def _epsilon(self) -> float:
@@ -204,12 +209,12 @@ def _named(path: str) -> str:
     return f"the module {path}" if path else "the model"
 
 
-def _rescaled(arrays: Sequence[Array], factor: float, offset: float) -> list[Array]:
+def _perturbed(arrays: Sequence[Array], change: Callable[[Array], Array] = np.asarray) -> list[Array]:
     """Floats get noise too, since an example may be all zeros. Token ids and masks of integers stay valid."""
     random = np.random.default_rng(0)
 
     def changed(x: Array) -> Array:
         with np.errstate(over="ignore"):
-            return np.asarray((x + random.random(x.shape, np.float32) / 4) * factor + offset, x.dtype)
+            return np.asarray(change(x + random.random(x.shape, np.float32) / 4), x.dtype)
 
     return [changed(x) if x.dtype.kind == "f" else x for x in arrays]

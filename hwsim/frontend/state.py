@@ -76,7 +76,8 @@ class Snapshot:
         for tensor, data in self._storages:
             if not tensor.is_set_to(data):
                 tensor.data = data
-        for _, now, then in (*self._modules, *self._held.values()):
+        entries: list[tuple[Any, Any, Any]] = [*self._modules, *self._held.values()]
+        for _, now, then in entries:
             if _is_same(now, then):
                 continue
             if isinstance(now, Tensor):

@@ -135,7 +135,7 @@ def _departs_from_the_standard(node: Any) -> bool:
 
     given = {x.name: helper.get_attribute_value(x) for x in node.attribute}
     if node.op_type == "Cast":
-        return TensorProto.DataType.Name(given["to"]).endswith(("INT4", "INT2"))
+        return str(TensorProto.DataType.Name(given["to"])).endswith(("INT4", "INT2"))
     has_gaps = any(x > y for x, y in zip(given.get("strides", ()), given.get("kernel_shape", ()), strict=False))
     return given.get("auto_pad", b"").startswith(b"SAME") and (has_gaps or max(given.get("dilations", [1])) > 1)
 
