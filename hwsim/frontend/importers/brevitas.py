@@ -25,6 +25,7 @@ from hwsim.frontend.modules import in_float32
 
 _READS = {"__bool__", "__int__", "__float__", "__index__", "item", "tolist", "numpy", "__array__", "equal", "allclose"}
 _OPSET = 18
+_INSIDE_A_QUANTIZER = re.compile(r"(\.fused_activation_quant_proxy)?\.tensor_quant$")
 
 
 class _Flat(nn.Module):
@@ -42,7 +43,7 @@ class _Flat(nn.Module):
 
     def path_of(self, node: NodeProto) -> str:
         numbers = re.findall(r"/module(\d+)", node.name)
-        return str(self._parts[int(numbers[-1])][0]) if numbers else ""
+        return _INSIDE_A_QUANTIZER.sub("", self._parts[int(numbers[-1])][0]) if numbers else ""
 
     def result(self, *tensors: Tensor) -> Any:
         args, kwargs = _with_tensors(tuple(self._call), tensors)
