@@ -76,7 +76,7 @@ class Quantity:
 
 def _prefixed(symbol: str, names: str, smallest: str, own: float) -> dict[str, Unit]:
     """Every spelling of an SI unit and its fractions, for a quantity that is counted in `own` of it."""
-    units = {}
+    units: dict[str, Unit] = {}
     for prefix, size in _PREFIXES.items():
         if size >= _PREFIXES[smallest]:
             letters = "uμ" if prefix == "micro" else [prefix[:1]]
