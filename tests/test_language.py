@@ -206,7 +206,7 @@ def test_a_model_compiled_without_a_cache_generates_without_one():
     assert torch.equal(tokens[:, 3:], sim(tokens).logits[:, 2:-1].argmax(-1))
     with pytest.raises(ModelError, match="no KV cache"):
         sim.generate(prompt, 3, use_cache=True)
-    with pytest.raises(SpecError, match="cache.format does nothing"):
+    with pytest.raises(SpecError, match=r"cache\.format does nothing"):
         compiled("no cache", "int8", {"cache.format": "int4"})
 
 
