@@ -171,6 +171,12 @@ class Halves(hwsim.Format):
         return round(min(max(2 * x, 0), 7))
 
 
+def test_a_wide_format_whose_rounding_cannot_be_checked_does_not_pass():
+    model = hwsim.get_format("tf32")
+    [failed] = check_format(like(model, model.encode)).failed
+    assert "code_order" in failed.counterexample
+
+
 def test_modes_that_a_formats_own_encode_lacks_are_skipped():
     found = check_format(Halves())
     assert found.passed

@@ -10,7 +10,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import NOISE_BITS, Rounding
-from hwsim.errors import FormatError, warn
+from hwsim.errors import FormatError
 from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format, pack, unpack
 from hwsim.formats.blocks import checked_rule, has_own_scale_rule
 from hwsim.formats.completeness import check_complete
@@ -47,11 +47,20 @@ def check_format(
     checks += [kit.special_values(), kit.packing()]
     if has_own_scale_rule(fmt):
         checks.append(kit.scale_rule())
-    if reference is not None:
+    if reference is None:
+        checks = list(map(_required, checks))
+    else:
         checks.append(against_encoder(kit.trial, kit.survey, kit.probes, reference))
     if reference_decode is not None:
         checks.append(against_decoder(kit.trial, kit.survey, reference_decode))
     return Conformance(fmt.name, kit.survey.is_exhaustive, checks)
+
+
+def _required(check: Check) -> Check:
+    """A format whose usual rounding could not be checked at all does not pass."""
+    if not check.skipped or check.name != f"midpoints, {Rounding.NEAREST_EVEN}":
+        return check
+    return Check(check.name, 1, 1, f"it cannot be checked: {check.skipped}; mend that, or give a reference encoder")
 
 
 def assert_conforms(
@@ -62,9 +71,6 @@ def assert_conforms(
     found = check_format(format, reference, reference_decode)
     if not found.passed:
         raise AssertionError(str(found))
-    for check in found.checks:
-        if check.skipped and check.name == f"midpoints, {Rounding.NEAREST_EVEN}":
-            warn(f"the rounding of {found.format} was not checked: {check.skipped}")
 
 
 class _Kit:
