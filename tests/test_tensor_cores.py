@@ -15,7 +15,7 @@ def recordings(real_data):
 
 @pytest.mark.parametrize("kernels", sorted({KERNELS[0], KERNELS[-1]}))
 def test_every_recorded_output(recordings, kernels):
-    assert (len(recordings), sum(one.d.size for one in recordings)) == (93, 424_129)
+    assert (len(recordings), sum(one.d.size for one in recordings)) == (97, 444_129)
     assert {one.name: count for one in recordings if (count := one.mismatches(kernels=kernels))} == {}
 
 
@@ -80,15 +80,15 @@ def unpinned(preset, recordings):
 ONLY_ADA_FP8_PINS = {"subnormal results", "infinity", "NaN's code", "promotion", "larger block"}
 UNPINNED = {
     "ada-fp8": set(),
-    **dict.fromkeys(["ada-fp16", "h100-fp16"], ONLY_ADA_FP8_PINS),
+    **dict.fromkeys(["ada-fp16", "h100-fp16", "b200-fp16"], ONLY_ADA_FP8_PINS),
     "v100-fp16": ONLY_ADA_FP8_PINS | {"subnormal operands"},
     "a100-fp16": ONLY_ADA_FP8_PINS | {"fp16 rounding"},
     "h100-fp8": ONLY_ADA_FP8_PINS | {"fp16 rounding", "addend"},
     **{
         preset: ONLY_ADA_FP8_PINS
         | {"fp16 rounding", "subnormal operands"}
-        | ({"smaller block"} if preset == "h100-tf32" else set())
-        for preset in (f"{chip}-{kind}" for chip in ("a100", "ada", "h100") for kind in ("bf16", "tf32"))
+        | ({"smaller block"} if preset in ("h100-tf32", "b200-tf32") else set())
+        for preset in (f"{chip}-{kind}" for chip in ("a100", "ada", "h100", "b200") for kind in ("bf16", "tf32"))
     },
 }
 
@@ -99,4 +99,4 @@ def test_which_parameters_the_recordings_pin(recordings):
     assert found == UNPINNED
     assert set.intersection(*found.values()) == set()
     unrecorded = {name for name in preset_names() if hwsim.accelerator(name).spec.fused.alignment_bits} - set(found)
-    assert unrecorded == {"b200-fp16", "b200-bf16", "b200-tf32"}
+    assert unrecorded == set()

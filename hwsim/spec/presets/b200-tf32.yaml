@@ -2,7 +2,7 @@
 version: 1
 name: b200-tf32
 description: B200 tensor core, tf32; blocks of 8 products aligned to 25 bits, 23-bit result
-evidence: "Documentation only: said to equal H100's, and no recording was run"
+evidence: "Measured silicon for 4 products; that a block has 8 is from documentation"
 
 array: {timing: unmodelled}
 
