@@ -163,7 +163,7 @@ class Guard:
         with noting_opened_files():  # Looking at the file does not make it an input.
             is_own = (target / "manifest.json").exists() if kind is _EXPORT else kind.is_own(path)
         modules = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-        read = [*self.inputs, *_opened[-1], *(filter(None, modules) if path.suffix == ".py" else ())]
+        read: list[str | Path] = [*self.inputs, *_opened[-1], *(filter(None, modules) if path.suffix == ".py" else ())]
         folders = path.resolve().parents, path.absolute().parents
         is_in_input = any(_is_same(folder, one) for chain in folders for folder in chain for one in self.inputs)
         if any(_is_same(path, one) for one in read) or (not is_own and (is_in_input or self._may_be_weights(path))):
