@@ -9,6 +9,7 @@ from pathlib import Path
 # The arguments of each run. One in capitals is a folder of real data.
 RUNS: dict[str, list[list[str]]] = {
     "speed": [[]],
+    "fingerprints": [[]],
     "startup": [[]],
     "source_check": [[]],
     "scaling": [["PHOTOS", "TEXT"]],

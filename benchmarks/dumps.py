@@ -17,16 +17,19 @@ def write_files(folder: Path, rows: int) -> None:
     import numpy as np
 
     import hwsim
-    from hwsim.engine.grid import Grid
+    from hwsim.engine.output import OutputStage
+    from hwsim.engine.quant_params import QuantParams
     from hwsim.verify.exports import Layout, write_export
     from hwsim.verify.vectors import Signal, Workload
-    from hwsim.verify.vectors.layers import requantizer_tensors
+    from hwsim.verify.vectors.layers import output_stage_tensors
     from hwsim.verify.words import Word
 
     spec, rng = hwsim.accelerator("int8", {"array.cols": 10}).spec, np.random.default_rng(0)
-    grid = Grid.whole(hwsim.IntegerFormat(8), 1)
+    grid = QuantParams.whole(hwsim.IntegerFormat(8), 1)
     a, b = (Signal(rng.integers(-128, 128, shape), Word(8)) for shape in ((1, rows, DEPTH), (1, DEPTH, COLS)))
-    tensors = {"inputs": a, "weights": b} | requantizer_tensors(spec, np.full((1, 1, 1), 1 / 300), grid)
+    tensors = {"inputs": a, "weights": b} | output_stage_tensors(
+        OutputStage(spec, (np.full((1, 1, 1), 1 / 300),), grid)
+    )
     workload = Workload("fc", spec, tensors, grid)
     export = write_export(folder / "golden", [workload], Layout("tiles"))
     write_export(folder / "narrow", [workload.on(spec.updated({"accumulator.bits": 16}))], Layout("tiles"))

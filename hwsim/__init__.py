@@ -9,8 +9,8 @@ from hwsim.errors import HwsimError, HwsimWarning
 if TYPE_CHECKING:
     from hwsim.arith.threads import get_threads, set_threads
     from hwsim.compress import compile
+    from hwsim.datapaths.result import Result
     from hwsim.engine.accelerator import Accelerator, accelerator
-    from hwsim.engine.result import Result
     from hwsim.formats import (
         BlockFormat,
         Codebook,
@@ -78,7 +78,7 @@ __all__ = [
 _HOMES = {
     "Accelerator": "engine.accelerator",
     "Device": "spec.devices",
-    "Result": "engine.result",
+    "Result": "datapaths.result",
     "Simulation": "frontend.simulation",
     "Spec": "spec",
     "accelerator": "engine.accelerator",

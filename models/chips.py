@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from scipy import stats
 
+from hwsim.datapaths import datapath_of
 from hwsim.errors import DataError, SpecError
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.executor import spec_of
@@ -97,7 +98,7 @@ def check_population(
         raise DataError("comparing chips needs data with labels, or the float model, which a saved program lacks")
     if any(key == "seed" for rule in sim.program.spec.layers for key, _ in rule.settings):
         raise SpecError("a layer rule sets the seed, so that layer would be the same on every chip")
-    if not any(spec_of(sim.program, node).is_analog for node in sim.program.layers):
+    if not any(datapath_of(spec_of(sim.program, node)).holds_weights_in_cells for node in sim.program.layers):
         raise SpecError("no layer runs on an analog array, so all chips are the same")
 
 

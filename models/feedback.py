@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.analog.conversions import decibels, summed_squares
+from hwsim.datapaths.result import decibels, summed_squares
 from hwsim.errors import DataError
 from hwsim.frontend.calls import as_keywords
 from hwsim.frontend.simulation import Simulation

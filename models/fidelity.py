@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.analog.conversions import summed_squares
+from hwsim.datapaths.result import summed_squares
 
 # JSON has no infinity, so equal outputs show as this, and a NaN as its negative.
 LIMIT_DB = 240.0

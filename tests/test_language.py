@@ -13,7 +13,7 @@ import transformers
 import hwsim
 from hwsim.cli import main
 from hwsim.compress import compressed
-from hwsim.engine.accelerator import backend_named
+from hwsim.engine.backend import backend_named
 from hwsim.errors import DataError, ModelError, OperandError, SpecError
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import simulation

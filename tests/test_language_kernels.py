@@ -6,11 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hwsim
+from hwsim.datapaths.integer.kernels import PairedKernel
+from hwsim.datapaths.plan import NOTHING
 from hwsim.engine import dynamic
-from hwsim.engine.factors import FactoredResult
-from hwsim.engine.matmul import MatrixProduct
-from hwsim.engine.output import to_float32
-from hwsim.engine.products import NOTHING
+from hwsim.engine.output import OutputStage
 from hwsim.errors import FormatError
 from hwsim.formats.quantize import SLAB
 from hwsim.formats.scaling import ScaleRule
@@ -61,13 +60,17 @@ def scaled_operand(rng, fmt, shape, k_axis):
     return hwsim.QTensor(x.codes, fmt, scale, x.zero_point)
 
 
-def assert_same_product(found, expected, backend, other_backend):
+def as_floats(result, isa):
+    return OutputStage.of_layer(result.spec, result.scales, None, None).run(result.held, isa).array
+
+
+def assert_same_product(found, expected, isa, other_isa):
     for part in ("registers", "scale"):
         np.testing.assert_array_equal(getattr(found, part), getattr(expected, part))
     for part in ("observed_bits", "proven_bits", "gemm"):
         assert getattr(found, part) == getattr(expected, part)
     assert found.overflows.by_stage == expected.overflows.by_stage
-    np.testing.assert_array_equal(to_float32(backend, found).array, to_float32(other_backend, expected).array)
+    np.testing.assert_array_equal(as_floats(found, isa), as_floats(expected, other_isa))
 
 
 @settings(max_examples=80)
@@ -92,10 +95,9 @@ def test_direct_products_equal_the_reference(pair, batches, sizes, data, rng):
     chip = hwsim.accelerator("int8", overrides)
     a, b = scaled_operand(rng, pair[0], (*batches[0], m, k), -1), scaled_operand(rng, pair[1], (*batches[1], k, n), -2)
     bias = full_range(rng, -(1 << bits), 1 << bits, n) if rng.random() < 0.5 else NOTHING
-    reference = chip.using("reference").backend
-    expected = MatrixProduct(reference, chip.spec, b)(a, bias=bias)
-    for backend in (chip.using(kernels).backend for kernels in KERNELS):
-        assert_same_product(MatrixProduct(backend, chip.spec, b)(a, bias=bias), expected, backend, reference)
+    expected = chip.datapath.plan(b, None)(a, bias=bias)
+    for isa in (chip.using(kernels).backend.isa for kernels in KERNELS):
+        assert_same_product(chip.datapath.plan(b, isa)(a, bias=bias), expected, isa, None)
 
 
 @pytest.mark.parametrize(
@@ -103,16 +105,15 @@ def test_direct_products_equal_the_reference(pair, batches, sizes, data, rng):
 )
 @pytest.mark.parametrize("granularity", ["token", "tensor"])
 @pytest.mark.parametrize("is_b_symmetric", [True, False])
-def test_large_direct_products_equal_the_general_path(a_shape, b_shape, granularity, is_b_symmetric):
+def test_large_direct_products_equal_the_general_path(a_shape, b_shape, granularity, is_b_symmetric, monkeypatch):
     chip, rng = hwsim.accelerator("int8"), np.random.default_rng(0)
     a, b = (
         hwsim.quantize(rng.normal(1, size=shape), "int8", axis, granularity=granularity, symmetric=symmetric)
         for shape, axis, symmetric in ((a_shape, -1, False), (b_shape, -2, is_b_symmetric))
     )
-    found, expected = chip.matmul(a, b), chip.matmul(a, b, 0)
-    assert isinstance(found, FactoredResult)
-    assert not isinstance(expected, FactoredResult)
-    assert_same_product(found, expected, chip.backend, chip.backend)
+    expected = chip.matmul(a, b, 0)  # The direct kernel takes no c.
+    monkeypatch.setattr(PairedKernel, "run", None)
+    assert_same_product(chip.matmul(a, b), expected, "portable", "portable")
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "channel", 32, 50, (16, 48)])

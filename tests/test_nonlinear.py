@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hwsim.engine.grid import Grid
 from hwsim.engine.nonlinear import settings as programmed
-from hwsim.engine.nonlinear.tables import tabulated
+from hwsim.engine.nonlinear.settings import tabulated
 from hwsim.engine.nonlinear.units import Unit
+from hwsim.engine.quant_params import QuantParams
 from hwsim.formats import IntegerFormat
 from hwsim.reference import nonlinear
 from hwsim.spec.nonlinear import Nonlinear
@@ -34,7 +34,7 @@ def grids(draw, most_bits, octaves):
         draw(st.sampled_from([n for n in (2, 8, 12, 16, 24, 32) if n <= most_bits])), draw(st.booleans())
     )
     scale = math.ldexp(draw(st.floats(1, 2)), draw(st.integers(*octaves)) - fmt.bits)
-    return Grid.whole(fmt, scale, draw(st.sampled_from([0, fmt.low, fmt.high, fmt.high // 3])))
+    return QuantParams.whole(fmt, scale, draw(st.sampled_from([0, fmt.low, fmt.high, fmt.high // 3])))
 
 
 def rows(grid, seed, length):
@@ -60,7 +60,7 @@ def test_activations_equal_the_reference(unit, name, source, target, seed):
 @settings(max_examples=100)
 @given(units, grids(16, (-12, 12)), grids(32, (-1, 2)), st.integers(1, 70), st.booleans())
 def test_softmax_equals_the_reference(unit, source, target, length, has_mask):
-    source = Grid.whole(IntegerFormat(16), source.scale) if has_mask else source
+    source = QuantParams.whole(IntegerFormat(16), source.scale) if has_mask else source
     unit = programmed.softmax(unit, source, target, has_mask, FUNCTION)
     assert_same(unit, source, target, rows(source, length, length))
 
@@ -84,7 +84,7 @@ def test_a_table_of_513_entries_is_tosas():
 
 
 def test_eight_bits_index_a_table_of_output_codes():
-    source, target = Grid.whole(IntegerFormat(8), 0.05, 3), Grid.whole(IntegerFormat(8), 1 / 256, -128)
+    source, target = QuantParams.whole(IntegerFormat(8), 0.05, 3), QuantParams.whole(IntegerFormat(8), 1 / 256, -128)
     unit = programmed.activation(Nonlinear(method="table", entries=256), "sigmoid", 1, source, target, FUNCTION)
     expected = [min(round(256 / (1 + math.exp(-0.05 * (q - 3)))) - 128, 127) for q in range(-128, 128)]
     assert list(unit.curve.entries) == expected

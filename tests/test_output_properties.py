@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import hwsim
-from hwsim.engine.accelerator import backend_named
-from hwsim.engine.backend import Term
-from hwsim.engine.grid import Grid
-from hwsim.kernels.floats import FUNCTIONS
+from hwsim.arith.floats import FUNCTIONS
+from hwsim.engine import output
+from hwsim.engine.backend import backend_named
+from hwsim.engine.quant_params import QuantParams
+from hwsim.engine.rescaling import ScaledTerm
 from tests.strategies import KERNELS, ROUNDINGS, fixed_roundings, formats, full_range, generators, unchecked_chip
 
 REFERENCE = backend_named("reference")
@@ -43,7 +44,7 @@ def requantizers(draw):
 @st.composite
 def grids(draw):
     fmt = draw(formats())
-    grid = Grid.whole(fmt, draw(st.sampled_from([1.0, 0.25, 0.0123])), draw(st.integers(fmt.low, fmt.high)))
+    grid = QuantParams.whole(fmt, draw(st.sampled_from([1.0, 0.25, 0.0123])), draw(st.integers(fmt.low, fmt.high)))
     return grid.clamped(draw(st.sampled_from([None, 0.0])), draw(st.sampled_from([None, None, 6.0])))
 
 
@@ -67,6 +68,10 @@ def assert_same(call):
         assert (result.shape, own_count) == (expected.shape, count)
 
 
+def assert_step_is_exact(step, x):
+    assert_same(lambda backend: step.run(x, backend.isa) if backend.isa else step.reference(x))
+
+
 @settings(max_examples=400)
 @given(requantizers(), grids(), st.sampled_from([4, 20, 32, 33, 64]), st.integers(-40, 3), shapes, generators)
 def test_requantize(stage, grid, bits, headroom, shape, rng):
@@ -75,7 +80,7 @@ def test_requantize(stage, grid, bits, headroom, shape, rng):
     if stage.shift is not None:
         octave = min(octave, stage.multiplier_bits - 2 - stage.shift)
     scale, noise = ratios(rng, octave, shape), np.asarray(full_range(rng, 0, 2**32 - 1, shape))
-    assert_same(lambda backend: backend.requantize(stage, x, scale, grid, noise))
+    assert_step_is_exact(output.Requantizer(stage, scale, grid, noise), x)
 
 
 @settings(max_examples=100)
@@ -86,15 +91,34 @@ def test_products_longer_than_a_float_round_once(multiplier, shift, name, rng):
     inverse = pow(multiplier, -1, 2**shift)
     x = [(2 ** (shift - 1) + miss) * inverse % 2**shift for miss in range(-300, 301)]
     x = np.array([n for n in x if n < 2**31] + list(rng.integers(-(2**31), 2**31, 40)), np.int32)
-    stage, grid = hwsim.accelerator("int8").spec.requantize, Grid.whole(hwsim.get_format(name), 1.0, 3)
-    assert_same(lambda backend: backend.requantize(stage, x, np.asarray(multiplier / 2**shift), grid, None))
+    stage, grid = hwsim.accelerator("int8").spec.requantize, QuantParams.whole(hwsim.get_format(name), 1.0, 3)
+    assert_step_is_exact(output.Requantizer(stage, np.asarray(multiplier / 2**shift), grid, np.array(0)), x)
 
 
 @settings(max_examples=150)
 @given(requantizers(), st.sampled_from([20, 32, 64]), st.sampled_from([8, 32, 64]), shapes, generators)
 def test_read_out(stage, bits, bias_bits, shape, rng):
     x, bias = integers(rng, bits, shape), integers(rng, bias_bits, shape[-1:]).astype(np.int64)
-    assert_same(lambda backend: backend.read_out(stage, x, bias))
+    assert_step_is_exact(output.Readout(stage), x)
+    assert_step_is_exact(output.AddBias(bias), x)
+
+
+@settings(max_examples=100)
+@given(st.sampled_from([8, 32, 64, None]), st.sampled_from([(3, 17), (2, 1, 5), (2, 3, 1)]), generators)
+def test_steps_in_float(bits, shape, rng):
+    """On integers, and on floats of every kind. Scales reach overflow and underflow."""
+    x = integers(rng, bits, shape) if bits else rng.integers(0, 2**32, shape, np.uint32).view(np.float32)
+    rows, cols = (
+        np.ldexp(rng.uniform(0.5, 1, n), rng.integers(-90, 60, n)) for n in ((*shape[:-1], 1), (1, shape[-1]))
+    )
+    offsets = rng.normal(size=shape[-1]) * 2.0 ** (bits or 0)
+    steps = [output.ScaleInFloat32(cols), output.AddInFloat32(offsets), output.AddInFloat32(offsets.astype("f4"))]
+    steps += [output.ScaleInFloat64((rows, cols)), output.ScaleInFloat64((rows * cols,))] if bits else []
+    for step in steps:
+        with np.errstate(all="ignore"):
+            found, expected = step.run(x.copy(), "portable")[0], step.reference(x)[0]
+        np.testing.assert_array_equal(found, expected, strict=True)
+        assert (np.signbit(found) == np.signbit(expected))[~np.isnan(found)].all()
 
 
 @settings(max_examples=200)
@@ -109,7 +133,7 @@ def test_read_out(stage, bits, bias_bits, shape, rng):
 def test_combine(multiplier_bits, rounding, term_formats, grid, shape, rng):
     unit = hwsim.accelerator("int8", {"elementwise": {"multiplier_bits": multiplier_bits, "rounding": rounding}})
     terms = [
-        Term(
+        ScaledTerm(
             fmt.clipped(full_range(rng, fmt.low, fmt.high, shape)),
             int(full_range(rng, fmt.low, fmt.high, ())),
             ratios(rng, min(grid.format.bits - fmt.bits, 12) - int(rng.integers(3)), shape) * rng.choice([1, -1, 0]),
@@ -135,7 +159,7 @@ def test_quantize(grid, x):
 
 def test_quantize_equals_torchs():
     x = np.random.default_rng(0).normal(size=2_000_000).astype(np.float32)
-    grid = Grid.whole(hwsim.get_format("uint8"), np.float32(0.0213), 119)
+    grid = QuantParams.whole(hwsim.get_format("uint8"), np.float32(0.0213), 119)
     expected = torch.clamp(torch.round(torch.from_numpy(x) * (1 / grid.scale)) + 119, 0, 255)
     np.testing.assert_array_equal(backend_named("vector").quantize(x, grid)[0], expected)
 

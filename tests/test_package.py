@@ -99,7 +99,7 @@ def test_the_wheel_holds_all_of_hwsim_and_nothing_else(source):
 def test_the_kernel_cache_is_used_until_a_helper_changes(source):
     code = """
 import numpy as np
-from hwsim.kernels.floats import elementwise
+from hwsim.arith.floats import elementwise
 out = np.zeros(1, np.float32)
 elementwise(0, np.ones(1, np.float32), out)
 print(f"{out[0]:.2f}", sum(elementwise.stats.cache_hits.values()))

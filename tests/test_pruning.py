@@ -13,7 +13,6 @@ from hwsim.formats import QTensor
 from hwsim.verify.exports import Layout, open_export, write_export, writing
 from hwsim.verify.tracing import trace_output
 from hwsim.verify.vectors import Workload
-from hwsim.verify.vectors.layers import of_matrices
 
 
 class Conv1D(nn.Module):
@@ -279,7 +278,9 @@ def test_an_export_has_the_kept_weights_and_their_indices(pruned, tmp_path, layo
 
 def by_hand(preset="int8", **settings):
     chip = hwsim.accelerator(preset, {f"sparsity.{key}": value for key, value in settings.items()})
-    return of_matrices("fc", *chip.operands(np.ones((2, 5)), np.array([[0, 2, 0, 0, 3], [-0.0, 0, 0, 4, 0]]).T))
+    return Workload.of_matrices(
+        "fc", *chip.operands(np.ones((2, 5)), np.array([[0, 2, 0, 0, 3], [-0.0, 0, 0, 4, 0]]).T)
+    )
 
 
 @pytest.mark.parametrize("preset", ["int8", "fp16"])

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hwsim
-from hwsim.engine.real_slow import RealReference
+from hwsim.datapaths.floating.slow import FloatReference
 from hwsim.verify.trial import same
 from tests.real_strategies import one_of, real_datapaths, real_operand, real_start
 from tests.strategies import KERNELS, generators
@@ -74,7 +74,7 @@ def test_ordinary_numbers_need_no_reference_and_no_thread_count(preset, override
     )
     corner = hwsim.QTensor(a.codes[:1], a.format, a.scale[:1] if a.block else a.scale, 0, a.block, a.tensor_scale)
     expected = chip.using("reference").matmul(corner, b).codes
-    monkeypatch.delattr(RealReference, "completed")
+    monkeypatch.delattr(FloatReference, "completed")
     use_threads(1)
     alone = chip.matmul(a, b)
     use_threads(3)

@@ -13,10 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hwsim
-from hwsim.engine.accelerator import backend_named
-from hwsim.engine.backend import Codes
-from hwsim.engine.grid import Grid
-from hwsim.engine.runtimes import divided
+from hwsim.engine.backend import backend_named
+from hwsim.engine.output import AddInFloat32
+from hwsim.engine.quant_params import QuantParams
+from hwsim.engine.runtimes import ScaledCodes, divided
 from hwsim.errors import HwsimWarning, OperandError, SpecError
 from hwsim.graph.checks import float32_notes
 from hwsim.reference import runtimes as reference
@@ -163,7 +163,7 @@ def test_unfit_combinations_are_refused(overrides, reason):
 def test_a_scale_that_float32_cannot_work_with_is_refused():
     with pytest.raises(OperandError, match="float32 steps"):
         backend_named("vector").quantize(
-            np.ones(1, np.float32), Grid.whole(hwsim.get_format("int8"), 1e-44), Quantizer.FUSED
+            np.ones(1, np.float32), QuantParams.whole(hwsim.get_format("int8"), 1e-44), Quantizer.FUSED
         )
 
 
@@ -174,7 +174,7 @@ def test_offsets_are_added_with_one_rounding(bits, shape, rng):
     # Next to half of float32's last place, by less than float64 can tell once x is added.
     halves = np.spacing(np.abs(x).astype(np.float32) + 1).astype(np.float64) / 2 * rng.choice([-3, -1, 1, 3], shape)
     offsets = np.asarray(halves * (1 + rng.choice([-(2.0**-45), 0, 2.0**-45, 0.3], shape)))
-    assert_same(lambda backend: (backend.add_offsets(x, offsets), 0))
+    np.testing.assert_array_equal(AddInFloat32(offsets).run(x, "portable")[0], AddInFloat32(offsets).reference(x)[0])
 
 
 @settings(max_examples=30)
@@ -196,7 +196,7 @@ def test_quantizers(method, grid, shape, rng):
 )
 def test_sums(method, unit, operands, grid, shape, rng):
     terms = [
-        Codes(
+        ScaledCodes(
             fmt.clipped(full_range(rng, fmt.low, fmt.high, shape)),
             int(full_range(rng, fmt.low, fmt.high, ())),
             scale * grid.unit * 2.0 ** min(grid.format.bits - fmt.bits - 1, 8),

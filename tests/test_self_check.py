@@ -12,13 +12,15 @@ import hwsim
 from hwsim.arith import self_check
 from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.tile import instruction_sets
-from hwsim.engine import direct, paired, real_fast, rescaling, summation
-from hwsim.engine.analog import fast as analog
-from hwsim.engine.analog import placement
+from hwsim.datapaths.analog import kernel as analog
+from hwsim.datapaths.analog import placement
+from hwsim.datapaths.floating import kernel as floating
+from hwsim.datapaths.integer import kernels as integer
+from hwsim.engine import rescaling
 from hwsim.errors import SlowPathWarning
 from hwsim.formats import kernels
 
-MODULES = direct, paired, real_fast, rescaling, summation, analog, placement, kernels
+MODULES = integer, floating, rescaling, analog, placement, kernels
 CHECKS = [x for module in MODULES for x in vars(module).values() if isinstance(x, SelfCheck)]
 needs_vector_kernels = pytest.mark.skipif(len(instruction_sets()) == 1, reason="this CPU runs only portable kernels")
 
@@ -53,13 +55,13 @@ def test_a_miscompiled_kernel_gives_way_and_is_not_kept(tmp_path):
     assert faulty.stdout.endswith("True\n")
     assert faulty.stderr.count("differs from the portable one") == 1
     sound, again = (run(["-c", SCOREBOARD], tmp_path) for _ in range(2))
-    assert "compiling hwsim.kernels.direct.accumulate" in sound.stdout
+    assert "compiling hwsim.datapaths.integer.direct.accumulate" in sound.stdout
     assert (sound.stdout[-5:], sound.stderr) == ("True\n", "")
     assert again.stdout == "True\n"
 
     for damaged in tmp_path.rglob("*direct.pack*"):
         damaged.write_bytes(damaged.read_bytes()[:100])
-    assert run(["-c", SCOREBOARD], tmp_path).stdout == "compiling hwsim.kernels.direct.pack\n" * 2 + "True\n"
+    assert run(["-c", SCOREBOARD], tmp_path).stdout == "compiling hwsim.datapaths.integer.direct.pack\n" * 2 + "True\n"
 
 
 def test_a_command_says_once_that_it_compiles_and_the_next_compiles_nothing(tmp_path):
@@ -80,11 +82,11 @@ def products(preset, settings, rows):
 @pytest.mark.parametrize(
     ("check", "job"),
     [
-        (direct._CHECK, lambda: products("int8", {}, 2).values),
-        (paired._CHECK, lambda: products("int8", {"accumulator.bits": 14}, 200).values),
-        (summation._STAGED, lambda: products("int8", {"product.drop_bits": 3}, 9).values),
+        (integer._DIRECT_CHECK, lambda: products("int8", {}, 2).values),
+        (integer._PAIRED_CHECK, lambda: products("int8", {"accumulator.bits": 14}, 200).values),
+        (integer._STAGED_CHECK, lambda: products("int8", {"product.drop_bits": 3}, 9).values),
         (rescaling._CHECK, lambda: hwsim.accelerator().requantize(products("int8", {}, 9), 0.003).codes),
-        (real_fast._CHECK, lambda: products("h100-fp8", {}, 9).values),
+        (floating._CHECK, lambda: products("h100-fp8", {}, 9).values),
         (analog._CHECK, lambda: products("pcm", {}, 9).values),
         (placement._CHECK, lambda: placement.normal_at(1, np.arange(99))),
         (kernels.CHECK, lambda: hwsim.quantize(np.linspace(-9, 9, 8192, dtype=np.float32), "mxfp4").dequantize()),

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from hwsim.engine.accelerator import backend_named
-from hwsim.engine.grid import Grid
+from hwsim.engine.backend import backend_named
 from hwsim.engine.nonlinear import settings
 from hwsim.engine.nonlinear.units import Unit
+from hwsim.engine.quant_params import QuantParams
 from hwsim.formats import IntegerFormat
 
 FUNCTION = backend_named("vector").function
@@ -27,8 +27,8 @@ REAL = {
 
 def largest_error(unit, name):
     """With 16-bit inputs over ±8. Activations get every code; the rest, normal rows with σ from 0.25 to 4."""
-    source = Grid.whole(IntegerFormat(16), 8 / 32768)
-    target = Grid.whole(IntegerFormat(16), (1 if name in ("sigmoid", "tanh", "softmax") else 8) / 32767)
+    source = QuantParams.whole(IntegerFormat(16), 8 / 32768)
+    target = QuantParams.whole(IntegerFormat(16), (1 if name in ("sigmoid", "tanh", "softmax") else 8) / 32767)
     rows = np.random.default_rng(0).normal(size=(1000, ROW)) * np.geomspace(0.25, 4, 1000)[:, None]
     x = np.clip(np.rint(rows / source.unit), source.low, source.high).astype(np.int16)
     if name == "softmax":

@@ -17,7 +17,7 @@ def stream_key(*parts: int | str) -> int:
 
 
 def hashed(key: int, shape: tuple[int, ...], first: int = 0) -> NDArray[np.uint64]:
-    """At each position from `first` on."""
+    """The hash of each position from `first` on."""
     return hashed_at(key, np.arange(math.prod(shape), dtype=np.uint64) + np.uint64(first % (1 << 64))).reshape(shape)
 
 
@@ -42,6 +42,15 @@ class Keyed(Protocol):
         """The key of each element's own stream."""
 
 
+class GivenKeys(NamedTuple):
+    """Keys that are known already, such as those of an export."""
+
+    patterns: NDArray[Any]
+
+    def keys(self, shape: tuple[int, ...]) -> NDArray[np.int64]:
+        return np.broadcast_to(self.patterns.astype(np.uint64).view(np.int64), shape)
+
+
 class Noise(NamedTuple):
     """Draws for stochastic rounding. Index i on the first axis is sample first_sample + i."""
 
@@ -52,5 +61,5 @@ class Noise(NamedTuple):
         return rounding_noise(self.key, shape, first=self.first_sample * math.prod(shape[1:]))
 
     def keys(self, shape: tuple[int, ...]) -> NDArray[np.int64]:
-        """For elements that each need many draws: the key of each one's own stream, as a signed pattern."""
+        """The key of each element's own stream, as a signed pattern, for elements that need many draws."""
         return hashed(self.key, shape, self.first_sample * math.prod(shape[1:])).view(np.int64)

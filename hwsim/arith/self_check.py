@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hwsim.arith.jit_cache import KernelCache
+from hwsim.arith.jit import KernelCache
 from hwsim.arith.tile import PORTABLE
 from hwsim.errors import SlowPathWarning, warn
 

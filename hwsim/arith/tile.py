@@ -28,7 +28,7 @@ def _features() -> set[str]:
 
 @cache
 def instruction_sets() -> tuple[str, ...]:
-    """Those that numba may emit on this host, widest first. `portable` has no target-specific code."""
+    """The instruction sets that numba may emit on this host, widest first. `portable` has no target-specific code."""
     needs = {"avx512": "+avx512bw", "avx2": "+avx2"}
     return (*(isa for isa, feature in needs.items() if feature in _features()), PORTABLE)
 
@@ -52,7 +52,7 @@ class Shape:
 
     @property
     def is_avx512(self) -> bool:
-        """Then there are 32 vector registers, and masks."""
+        """Whether there are 32 vector registers, and masks."""
         return VECTOR_BITS[self.isa] == 512
 
     @property

@@ -90,7 +90,7 @@ class Emitter:
         return self.builder.bitcast(patterns, _with_lanes(_FLOATS[_lane(patterns.type).width], patterns.type))
 
     def converted(self, value: Any, target: Any, dtype: Any) -> Any:
-        """Between a lane's width and that of an array of this type."""
+        """Convert between a lane's width and that of an array of this type."""
         have, want = _lane(value.type).width, _lane(target).width
         if not isinstance(dtype, types.Float) or have == want:
             return self.resize(value, target, getattr(dtype, "signed", True))
@@ -182,7 +182,7 @@ def half_height(e: Emitter, like: Any) -> Any:
 
 @primitive(lambda shape: ShapeType(replace(shape, bits=shape.bits // 2, vectors=shape.vectors // 2)))
 def half_lanes(e: Emitter, like: Any) -> Any:
-    """As many rows and columns, in lanes of half the width."""
+    """A tile of as many rows and columns, in lanes of half the width."""
     return e.context.get_dummy_value()
 
 
@@ -216,7 +216,7 @@ def down(e: Emitter, like: Any, array: Any, offset: Any, stride: Any) -> Any:
 
 @primitive()
 def down_in_twos(e: Emitter, like: Any, array: Any, offset: Any, stride: Any) -> Any:
-    """The same, but odd columns hold the next element. With 16-bit lanes that is a plain load, and no shuffle."""
+    """Like `down`, but odd columns hold the next element. With 16-bit lanes that is a plain load, and no shuffle."""
     b, start = e.builder, e.address(array, offset)
     double = Emitter(e.context, b, replace(e.shape, bits=2 * e.shape.bits))
     places = (b.gep(start, [b.mul(e.index(stride), _I64(row))]) for row in range(e.shape.rows))

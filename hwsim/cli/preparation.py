@@ -22,7 +22,6 @@ from hwsim.errors import DataError, ModelError, OperandError, warn
 from hwsim.frontend.capture import CALIBRATION_BATCH
 from hwsim.frontend.causal import is_causal
 from hwsim.frontend.simulation import Simulation, load
-from hwsim.graph.executor import spec_of
 from hwsim.graph.storage import is_program
 from hwsim.graph.trace import UNIT_OPS
 from hwsim.models.arrays import are_pixels
@@ -164,8 +163,8 @@ def _compiled(request: Request) -> tuple[Simulation, torch.nn.Module, Dataset]:
     program = sim.program
     program.metadata.update(source.about_data, builtin=request.model if request.model in BUILTIN else None)
     # An analog layer keeps some calibration inputs, from which its ADCs take their ranges.
-    is_analog = any(spec_of(program, node).is_analog for node in program.layers)
-    if source.calibrating and (methods or is_analog or program.metadata.get("calibrated")):
+    has_probes = any(node.args[2].probe is not None for node in program.layers)
+    if source.calibrating and (methods or has_probes or program.metadata.get("calibrated")):
         if request.data is None:
             warn("without --calibration, scales were chosen on the prompt itself")
         else:

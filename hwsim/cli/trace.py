@@ -76,7 +76,7 @@ def trace(
         _, names, workloads = traced(request, patterns, str(sample))
         workload = _the_one(layer, names, lambda i: list(workloads)[i])
 
-    if workload.spec.is_analog and tile is None and vcd is None:
+    if workload.datapath.conversions_per_output(1) and tile is None and vcd is None:
         found = trace_conversions(workload, *_position(workload, index))
         show_json(found) if as_json else show_lines(_conversion_lines(found))
         return

@@ -9,6 +9,8 @@ from torch import Tensor
 from hwsim.arith.arrays import Array
 from hwsim.compress.quantizer import Quantizer
 from hwsim.compress.slots import Slot, WeightSlot
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.integer import IntegerDatapath
 from hwsim.errors import ModelError, SpecError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.graph.executor import spec_of
@@ -27,7 +29,7 @@ class AccumulatorAware(Quantizer):
         super().__init__(slot)
         if not isinstance(slot, WeightSlot):
             return
-        if not slot.spec.is_integer or slot.spec.is_analog:
+        if type(datapath_of(slot.spec)) is not IntegerDatapath:
             raise SpecError(f"{slot.name}: accumulator_aware needs a digital array with a fixed-point accumulator")
         if slot.start.zero_point.any():
             raise SpecError(f"{slot.name}: accumulator_aware needs signed weights with weights.symmetric: true")

@@ -21,6 +21,7 @@ from hwsim.compress.job import Job
 from hwsim.compress.quantizer import Quantizer
 from hwsim.compress.registry import Maker
 from hwsim.compress.slots import WIDEST_LEARNED, Slot, WeightSlot
+from hwsim.datapaths import datapath_of
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import ModelError
 from hwsim.frontend.builder import Builder
@@ -207,7 +208,7 @@ class Trainable(nn.Module):
         layers = (module for module in self.modules() if isinstance(module, Layer))
         uses = [(layer, use) for layer in layers for use in self._slots.weights[layer.node].uses]
         for layer, slot in uses:
-            if slot.bias is None or slot.input_scale is None or not slot.spec.is_integer:
+            if slot.bias is None or slot.input_scale is None or datapath_of(slot.spec).bias_fraction_bits is None:
                 continue
             source, growth = self._slots.of_input(slot.node), 1.0
             if source is not None:

@@ -1,132 +1,200 @@
-"""The arithmetic that the engine asks for. The kernels and the reference each provide all of it."""
+"""The units beside the array, on the kernels and on the reference. Both give the same bits."""
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from hwsim.arith import floats
 from hwsim.arith.arrays import Array
-from hwsim.engine.grid import Grid
-from hwsim.engine.ports import Reals
-from hwsim.engine.window import Window
+from hwsim.arith.buffers import flat
+from hwsim.arith.modes import Rounding
+from hwsim.arith.threads import over_rows
+from hwsim.arith.tile import instruction_sets
+from hwsim.engine import dynamic, runtimes
+from hwsim.engine.multipliers import elementwise_settings
+from hwsim.engine.quant_params import QuantParams
+from hwsim.engine.rescaling import NO_INTEGERS, ScaledTerm, clamp_of, requantized_in_float32, rescaled
+from hwsim.engine.runtimes import ScaledCodes
+from hwsim.errors import HwsimError, suggest
 from hwsim.formats import QTensor
 from hwsim.formats.scaling import ScaleRule
-from hwsim.spec import Spec
-from hwsim.spec.sections import Average, Elementwise, Quantizer, Requantize, Sum
+from hwsim.reference import floats as exact_floats
+from hwsim.reference import output as exact_output
+from hwsim.reference import runtimes as exact_runtimes
+from hwsim.spec.sections import Average, Elementwise, Quantizer, Sum
 
-STAGES = ("bias", "product", "partial", "accumulator")
-REAL_STAGES = ("bias", "product", "tree", "partial", "accumulator")
-
-
-class Reads(NamedTuple):
-    """What an analog array needs beside its operands."""
-
-    keys: Array
-    """For each left vector's draws. They have the result's axes, with length 1 for its columns."""
-    records: bool = False
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
-class AdcCounts(NamedTuple):
-    conversions: int
-    clipped: int
-    unmeasured: int
-    codes: Array | None
-    """By conversion, and then as the registers."""
+@dataclass(frozen=True)
+class KernelBackend:
+    """A method that returns a pair gives the output's integers, and how many of them were clipped."""
 
+    isa: str
 
-class Sums(NamedTuple):
-    registers: Array
-    output_bias: Array
-    """What the output stage has yet to add. It broadcasts against the registers."""
-    overflows: dict[str, int]
-    observed_bits: int
-    overflow_map: Array | None
-    underflows: int = 0
-    remainders: Array | None = None
-    """What float64 `registers` lack of a wide fixed-point accumulator: floats, or else fractions."""
-    adc: AdcCounts | None = None
-
-    def rearranged(self, move: Callable[[Array], Array]) -> "Sums":
-        counts, rests = (None if x is None else move(x) for x in (self.overflow_map, self.remainders))
-        moved = self._replace(registers=move(self.registers), output_bias=move(self.output_bias))
-        if (adc := self.adc) is not None and adc.codes is not None:
-            adc = adc._replace(
-                codes=np.array([*map(move, adc.codes)], np.int32).reshape(len(adc.codes), *moved.registers.shape)
-            )
-        return moved._replace(overflow_map=counts, remainders=rests, adc=adc)
-
-
-class Term(NamedTuple):
-    """(x − zero_point)·ratio, where ratio is one number or one for each position on x's last axis."""
-
-    x: Array
-    zero_point: int
-    ratio: Array | float
-
-
-class Codes(NamedTuple):
-    """They stand for (x − zero_point)·unit."""
-
-    x: Array
-    zero_point: int
-    unit: float
-
-
-class Loaded(Protocol):
-    """A right operand, ready to meet any number of left ones. Operands are integers of their formats."""
-
-    def multiply(self, a: Array, a_zero: Array, start: Array, bias: Array, map_overflows: bool) -> Sums:
-        """Zero points broadcast against their operand; `start` and `bias` against the result."""
-
-
-class LoadedReals(Protocol):
-    """The same, on a datapath on real numbers."""
-
-    def multiply(self, a: Reals, start: Array, streams: Array | None) -> Sums:
-        """`start` is float64, and `streams` has a key for each output's draws. Both broadcast against the result."""
-
-
-class Backend(Protocol):
-    """Methods that return a pair give the integers on the grid, and how many of them were clipped."""
-
-    def load_matrices(self, spec: Spec, b: Array, b_zero: Array) -> Loaded:
-        """b is (G, K, N). It takes (G, M, K) and gives (G, M, N)."""
-
-    def load_filters(self, spec: Spec, filters: Array, zero: Array, window: Window, groups: int) -> Loaded:
-        """Filters are (O, C / groups, h, w), with (O,) zero points. It takes NCHW and gives NHWC."""
-
-    def load_reals(self, spec: Spec, b: Reals, window: Window | None, groups: int) -> LoadedReals:
-        """Matrices without a window, and filters with one, laid out as above."""
-
-    def read_out(self, stage: Requantize, registers: Array, bias: Array) -> tuple[Array, int]: ...
-
-    def requantize(
-        self, stage: Requantize, x: Array, scale: Array, grid: Grid, noise: Array | None
-    ) -> tuple[Array, int]: ...
-
-    def combine(self, unit: Elementwise, terms: Sequence[Term], offset: Array | float, grid: Grid) -> tuple[Array, int]:
+    def combine(
+        self, unit: Elementwise, terms: Sequence[ScaledTerm], offset: Array | float, grid: QuantParams
+    ) -> tuple[Array, int]:
         """The sum of one or two terms of the same shape, and an offset that is shaped like a ratio."""
+        multipliers, constant, shift = elementwise_settings(unit, [term.ratio for term in terms], offset)
+        scaled = [term._replace(ratio=m) for term, m in zip(terms, multipliers, strict=True)]
+        return rescaled(self.isa, scaled, constant, shift, unit.rounding, clamp_of(grid), grid.dtype)
 
-    def quantize(self, x: Array, grid: Grid, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
-        """Of float32 numbers that are not NaN. By default, nearest_even(f32(x·f32(1 / unit)))."""
+    def quantize(self, x: Array, grid: QuantParams, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
+        """float32 numbers that are not NaN. By default, nearest_even(f32(x·f32(1 / unit)))."""
+        if method is Quantizer.FUSED:
+            return _nearest_codes(runtimes.multiply_add(x, runtimes.reciprocal(grid.unit), _zero_point(grid)), grid)
+        if method is Quantizer.UNFUSED:
+            with np.errstate(over="ignore"):
+                return _nearest_codes(np.asarray(x * runtimes.reciprocal(grid.unit) + _zero_point(grid)), grid)
+        if method is Quantizer.DIVIDE:
+            with np.errstate(over="ignore"):
+                return _nearest_steps(np.asarray(x / runtimes.single(grid.unit)), 1.0, grid)
+        return _nearest_steps(x, 1 / grid.unit, grid)
 
     def quantize_dynamically(self, x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
         """By the range over `axes`, which count from the end, or over the whole tensor."""
+        return dynamic.quantized(x, rule, axes)
 
-    def add_offsets(self, x: Array, offsets: Array) -> Array:
-        """f32(f32(x) + offset), of integers and float64 offsets that broadcast against them."""
-
-    def add(self, unit: Elementwise, method: Sum, terms: Sequence[Codes], grid: Grid) -> tuple[Array, int]:
+    def add(self, unit: Elementwise, method: Sum, terms: Sequence[ScaledCodes], grid: QuantParams) -> tuple[Array, int]:
         """One or two terms of the same shape, by any method but `multiplier`."""
+        if method is Sum.DEQUANTIZED:
+            return _nearest_steps(runtimes.dequantized_sum(terms), runtimes.reciprocal(grid.unit), grid)
+        if method is Sum.FUSED:
+            return _nearest_codes(runtimes.fused_sum(terms, grid), grid)
+        multipliers, shift = runtimes.ratio_multipliers(unit, terms, grid)
+        scaled = [ScaledTerm(term.x, term.zero_point, m) for term, m in zip(terms, multipliers, strict=True)]
+        return rescaled(self.isa, scaled, np.array(0), shift, unit.rounding, clamp_of(grid), grid.dtype)
 
-    def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: Grid) -> tuple[Array, int]:
-        """In float32, of sums of distances from a zero point. The counts broadcast against them."""
+    def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: QuantParams) -> tuple[Array, int]:
+        """In float32, from sums of distances to a zero point. The counts broadcast against them."""
+        own, target, sizes = runtimes.single(unit), runtimes.single(grid.unit), counts.astype(np.float32)
+        ratios = own / (target * sizes) if method is Average.FLOAT32 else own / target / sizes
+        if method is not Average.FUSED:
+            return _nearest_steps(sums, ratios, grid)
+        # The ratio may vary, so the exact product is the addend.
+        products = np.asarray(sums.astype(np.float32).astype(np.float64) * ratios)
+        return _nearest_codes(runtimes.multiply_add(np.full(sums.shape, _zero_point(grid)), 1.0, products), grid)
 
     def function(self, name: str, x: Array) -> Array:
         """This and the rest take and give float32. The rest work along the last axis."""
+        number, source, out = floats.FUNCTIONS.index(name), flat(x), np.empty(x.size, np.float32)
+        over_rows(lambda first, end: floats.elementwise(number, source[first:end], out[first:end]), x.size, 4)
+        return out.reshape(x.shape)
 
-    def total(self, x: Array) -> Array: ...
+    def total(self, x: Array) -> Array:
+        return _along_rows(floats.totals, x, 1)[..., 0]
 
-    def softmax(self, x: Array) -> Array: ...
+    def softmax(self, x: Array) -> Array:
+        return _along_rows(floats.softmax, x, x.shape[-1])
 
-    def normalize(self, x: Array, epsilon: float) -> Array: ...
+    def normalize(self, x: Array, epsilon: float) -> Array:
+        return _along_rows(floats.normalize, x, x.shape[-1], float(epsilon))
+
+
+def _nearest_steps(x: Array, scale: Array | np.float32 | float, grid: QuantParams) -> tuple[Array, int]:
+    return requantized_in_float32(x, np.asarray(scale, np.float32), Rounding.NEAREST_EVEN, NO_INTEGERS, grid)
+
+
+def _nearest_codes(x: Array, grid: QuantParams) -> tuple[Array, int]:
+    """Of floats that already include the zero point."""
+    return requantized_in_float32(
+        x, np.ones((), np.float32), Rounding.NEAREST_EVEN, NO_INTEGERS, grid, clamp_of(grid)._replace(zero_point=0)
+    )
+
+
+def _zero_point(grid: QuantParams) -> np.float32:
+    return np.float32(grid.zero_point)
+
+
+def _along_rows(kernel: Callable[..., None], x: Array, out_cols: int, *settings: float) -> Array:
+    count, cols = math.prod(x.shape[:-1]), x.shape[-1]
+    source, out = flat(x).reshape(count, cols), np.empty((count, out_cols), np.float32)
+    over_rows(lambda first, end: kernel(source[first:end], np.empty(cols), out[first:end], *settings), count, 4 * cols)
+    return out.reshape(*x.shape[:-1], out_cols)
+
+
+class ReferenceBackend:
+    """Hands every single number to the reference."""
+
+    isa = None
+
+    def combine(
+        self, unit: Elementwise, terms: Sequence[ScaledTerm], offset: Array | float, grid: QuantParams
+    ) -> tuple[Array, int]:
+        def one(constant: float, *numbers: Any) -> int:
+            centred = [(numbers[2 * i] - term.zero_point, numbers[2 * i + 1]) for i, term in enumerate(terms)]
+            return exact_output.combine(unit, centred, constant)
+
+        results = each(one, offset, *(part for term in terms for part in (term.x, term.ratio)))
+        return clamped(results, terms[0].x.shape, grid)
+
+    def quantize(self, x: Array, grid: QuantParams, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
+        finite = np.clip(x, -_FLOAT32_MAX, _FLOAT32_MAX)
+        results = each(lambda v: exact_runtimes.quantize(method, v, grid.unit, grid.zero_point), finite)
+        return clamped(results, x.shape, grid)
+
+    def quantize_dynamically(self, x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
+        return dynamic.quantized_in_numpy(x, rule, axes)
+
+    def add(self, unit: Elementwise, method: Sum, terms: Sequence[ScaledCodes], grid: QuantParams) -> tuple[Array, int]:
+        def one(*numbers: int) -> int:
+            codes = [(x, term.zero_point, term.unit) for x, term in zip(numbers, terms, strict=True)]
+            return exact_runtimes.add(unit, method, codes, grid.unit, grid.zero_point)
+
+        return clamped(each(one, *(term.x for term in terms)), terms[0].x.shape, grid)
+
+    def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: QuantParams) -> tuple[Array, int]:
+        results = each(
+            lambda x, n: exact_runtimes.average(method, x, n, unit, grid.unit, grid.zero_point), sums, counts
+        )
+        return clamped(results, sums.shape, grid)
+
+    def function(self, name: str, x: Array) -> Array:
+        return _by_row(lambda row: [exact_floats.FUNCTIONS[name](row[0])], x[..., None], 1)[..., 0]
+
+    def total(self, x: Array) -> Array:
+        return _by_row(lambda row: [exact_floats.total(row)], x, 1)[..., 0]
+
+    def softmax(self, x: Array) -> Array:
+        return _by_row(exact_floats.softmax, x, x.shape[-1])
+
+    def normalize(self, x: Array, epsilon: float) -> Array:
+        return _by_row(lambda row: exact_floats.normalize(row, epsilon), x, x.shape[-1])
+
+
+def each(function: Callable[..., Any], *arrays: Array | float) -> list[Any]:
+    """Call a function on Python numbers, for each element of the broadcast arrays."""
+    columns = [array.ravel().tolist() for array in np.broadcast_arrays(*arrays)]
+    return [function(*numbers) for numbers in zip(*columns, strict=True)]
+
+
+def clamped(results: list[int], shape: tuple[int, ...], grid: QuantParams) -> tuple[Array, int]:
+    """The reference's results with the zero point and the clamp, and how many were clipped."""
+    counts_low, counts_high = grid.clips
+    shifted = [result + grid.zero_point for result in results]
+    held = [max(grid.low, min(x, grid.high)) for x in shifted]
+    clipped = sum((counts_low and x < grid.low) or (counts_high and x > grid.high) for x in shifted)
+    return np.array(held, grid.dtype).reshape(shape), clipped
+
+
+def _by_row(function: Callable[[list[float]], list[float]], x: Array, cols: int) -> Array:
+    rows = [function(x[at].tolist()) for at in np.ndindex(x.shape[:-1])]
+    with np.errstate(over="ignore"):
+        return np.array(rows, np.float32).reshape(*x.shape[:-1], cols)
+
+
+Backend = KernelBackend | ReferenceBackend
+
+
+def backend_named(kernels: str) -> Backend:
+    """`vector` is the widest instruction set that the host has."""
+    choices = ("vector", *instruction_sets(), "reference")
+    if kernels not in choices:
+        raise HwsimError(f"there are no '{kernels}' kernels on this machine; {suggest(str(kernels), choices)}")
+    if kernels == "reference":
+        return ReferenceBackend()
+    return KernelBackend(instruction_sets()[0] if kernels == "vector" else kernels)

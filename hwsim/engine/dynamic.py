@@ -9,10 +9,10 @@ import numpy as np
 from hwsim.arith.arrays import Array, integer_dtype
 from hwsim.arith.buffers import flat
 from hwsim.arith.threads import over_rows
+from hwsim.engine.kernels import ranges
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.quantize import apply_scales, choose_ranges
 from hwsim.formats.scaling import LEAST_SCALE, Calibration, ScaleRule
-from hwsim.kernels import dynamic
 
 
 def quantized_in_numpy(x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
@@ -36,9 +36,9 @@ def quantized(x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
 
     def work(first: int, end: int) -> bool:
         if cols == 1:
-            return dynamic.quantize_rows(first, end, source, settings, scales, zeros, stored)
+            return ranges.quantize_rows(first, end, source, settings, scales, zeros, stored)
         below, above = np.empty(cols, np.int32), np.empty(cols, np.int32)
-        return dynamic.quantize_columns(first, end, source, settings, scales, zeros, stored, below, above)
+        return ranges.quantize_columns(first, end, source, settings, scales, zeros, stored, below, above)
 
     if not all(over_rows(work, count // cols, x.size * cols // count)):
         return quantized_in_numpy(x, rule, axes)  # It raises, and names the number that is not finite.
@@ -49,12 +49,10 @@ def quantized(x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
 
 
 @lru_cache(maxsize=64)
-def _settings(
-    fmt: IntegerFormat, symmetric: bool, power_of_two: bool, headroom: float
-) -> tuple[dynamic.Rule, np.dtype]:
+def _settings(fmt: IntegerFormat, symmetric: bool, power_of_two: bool, headroom: float) -> tuple[ranges.Rule, np.dtype]:
     middle = 0 if fmt.signed else 1 << (fmt.bits - 1)
     numbers = (float(n) for n in (fmt.low, fmt.high, fmt.step, middle, headroom, LEAST_SCALE))
-    return dynamic.Rule._make((*numbers, bool(symmetric), bool(power_of_two))), integer_dtype(fmt.low, fmt.high)
+    return ranges.Rule._make((*numbers, bool(symmetric), bool(power_of_two))), integer_dtype(fmt.low, fmt.high)
 
 
 @lru_cache(maxsize=256)

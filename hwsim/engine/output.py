@@ -1,25 +1,252 @@
-"""The output stage: from accumulators to the next tensor."""
+"""The output stage: the steps from the accumulators to the next tensor.
 
-from dataclasses import replace
-from typing import NamedTuple
+`OutputStage.steps` is the one place that puts them in order, for `requantize`, layers, traces and exports alike.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from hwsim.arith.arrays import Array, locate, with_axes
-from hwsim.arith.buffers import memory_order
+from hwsim.arith.buffers import flat, largest_magnitude, memory_order, spelled_out
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise
-from hwsim.engine.backend import Backend
-from hwsim.engine.factors import FactoredResult, scaled_to_floats
-from hwsim.engine.grid import Grid
+from hwsim.arith.rounding import signed_range
+from hwsim.arith.threads import over_rows
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.plan import NOTHING
+from hwsim.engine import runtimes
+from hwsim.engine.backend import Backend, KernelBackend, ReferenceBackend, clamped, each
+from hwsim.engine.kernels import output as kernels
 from hwsim.engine.multipliers import requantizer_settings
-from hwsim.engine.real_result import RealResult
-from hwsim.engine.result import Overflows, Result
-from hwsim.engine.runtimes import divided, product_scale, reciprocal
-from hwsim.errors import OperandError, warn
-from hwsim.formats import Format, IntegerFormat, QTensor
+from hwsim.engine.quant_params import QuantParams
+from hwsim.engine.rescaling import NO_INTEGERS, ScaledTerm, clamp_of, requantized_in_float32, rescaled
+from hwsim.errors import DataError, OperandError, warn
+from hwsim.formats import Format, IntegerFormat
+from hwsim.reference import output as reference
 from hwsim.spec import Spec
-from hwsim.spec.sections import Division
+from hwsim.spec.sections import BiasMethod, Division, Method, Quantizer, Requantize
+
+_ONE, _ZERO = np.array(1), np.array(0)
+Counted = tuple[Array, int]
+"""A step's results, and how many of them saturated."""
+
+
+class OutputStep(ABC):
+    """Its arrays broadcast against its input."""
+
+    is_readout: ClassVar[bool] = False
+    """Whether what it saturates counts as an overflow of the readout, or else as a clipped output."""
+
+    @abstractmethod
+    def run(self, x: Array, isa: str) -> Counted: ...
+
+    @abstractmethod
+    def reference(self, x: Array) -> Counted:
+        """The same from `hwsim.reference`, one number at a time."""
+
+    @property
+    def registers(self) -> dict[str, Array]:
+        """What a test bench programs it with, by the names of an export's tensors."""
+        return {}
+
+
+@dataclass
+class Readout(OutputStep):
+    """The accumulator, shifted and saturated to `requantize.readout_bits`."""
+
+    stage: Requantize
+    is_readout = True
+
+    def run(self, x: Array, isa: str) -> Counted:
+        stage = self.stage
+        if not stage.readout_shift and stage.readout_bits >= 8 * x.itemsize:
+            return x, 0
+        shift, dtype = np.array(stage.readout_shift), np.dtype(np.int64) if stage.readout_shift < 0 else x.dtype
+        given = _ZERO, shift, stage.readout_rounding, _register(stage.readout_bits), dtype
+        return _in_memory_order(lambda x: rescaled(isa, [ScaledTerm(x, 0, _ONE)], *given), x)
+
+    def reference(self, x: Array) -> Counted:
+        return _saturating(lambda register: reference.read_out(self.stage, register), x)
+
+
+@dataclass
+class AddBias(OutputStep):
+    """A bias that has waited for the output stage joins the readout, in 64 bits."""
+
+    bias: Array
+    is_readout = True
+
+    def run(self, x: Array, isa: str) -> Counted:
+        dtype = x.dtype if largest_magnitude(x) + largest_magnitude(self.bias) < 1 << 31 else np.dtype(np.int64)
+        given = _ZERO, Rounding.FLOOR, _register(64), dtype
+        return _in_memory_order(lambda x, bias: rescaled(isa, [ScaledTerm(x, 0, _ONE)], bias, *given), x, self.bias)
+
+    def reference(self, x: Array) -> Counted:
+        return _saturating(reference.add_bias, x, self.bias)
+
+
+@dataclass
+class Requantizer(OutputStep):
+    """The requantizer: times a scale, by `requantize.method`, rounded and clamped."""
+
+    stage: Requantize
+    scale: Array
+    target: QuantParams
+    draws: Array
+    """For stochastic rounding."""
+
+    def run(self, x: Array, isa: str) -> Counted:
+        stage, target = self.stage, self.target
+
+        def run(x: Array, multiplier: Array, shift: Array, draws: Array) -> Counted:
+            noise = flat(np.broadcast_to(draws, x.shape)) if stage.rounding is Rounding.STOCHASTIC else NO_INTEGERS
+            if stage.method is Method.FLOAT32:
+                return requantized_in_float32(x, multiplier, stage.rounding, noise, target)
+            terms, first_shift = (
+                [ScaledTerm(x, 0, multiplier)],
+                stage.multiplier_bits - 1 if stage.double_rounding else 0,
+            )
+            return rescaled(
+                isa, terms, _ZERO, shift, stage.rounding, clamp_of(target), target.dtype, first_shift, noise
+            )
+
+        return _in_memory_order(run, x, *requantizer_settings(stage, self.scale), self.draws)
+
+    def reference(self, x: Array) -> Counted:
+        results = each(lambda *numbers: reference.requantize(self.stage, *numbers), x, self.scale, self.draws)
+        return clamped(results, x.shape, self.target)
+
+    @property
+    def registers(self) -> dict[str, Array]:
+        multipliers, shifts = requantizer_settings(self.stage, self.scale)
+        is_float = self.stage.method is Method.FLOAT32
+        return {"scales": multipliers} if is_float else {"multipliers": multipliers, "shifts": shifts}
+
+
+@dataclass
+class ScaleInFloat64(OutputStep):
+    """f32(x·scale), with the products taken in float64. The scale may come as a row's and a column's."""
+
+    factors: tuple[Array, ...]
+
+    def run(self, x: Array, isa: str) -> Counted:
+        by_row, by_column = self.factors[0], self.factors[-1]
+        is_matrix = len(self.factors) == 2 and x.ndim > 1 and x.size and x.flags.c_contiguous
+        if not (is_matrix and by_row.shape[-1:] == by_column.shape[-2:-1] == (1,)):
+            return np.asarray(x * self.registers["float64_scales"], np.float32), 0
+        *batch, rows, cols = x.shape
+        if by_column.size == by_column.shape[-1]:
+            rows, b_scales = x.size // cols, spelled_out(by_column.reshape(-1), (cols,), np.float64)
+        else:
+            b_scales = spelled_out(by_column, (*batch, 1, cols), np.float64)
+        source, a_scales = flat(x), spelled_out(by_row, (*x.shape[:-1], 1), np.float64)
+        out = np.empty(x.size, np.float32)
+        over_rows(lambda i, j: kernels.to_floats(i, j, rows, source, a_scales, b_scales, out), len(a_scales), cols)
+        return out.reshape(x.shape), 0
+
+    def reference(self, x: Array) -> Counted:
+        return _floats(
+            lambda number, *factors: reference.scale_in_float64(number, math.prod(factors)), x, *self.factors
+        )
+
+    @property
+    def registers(self) -> dict[str, Array]:
+        return {"float64_scales": np.asarray(reduce(np.multiply, self.factors))}
+
+
+@dataclass
+class ScaleInFloat32(OutputStep):
+    """f32(f32(x)·f32(scale))."""
+
+    scale: Array
+    name: str = "scales"
+
+    def run(self, x: Array, isa: str) -> Counted:
+        with np.errstate(all="ignore"):
+            floats = x.astype(np.float32, copy=False)
+            return np.asarray(floats * self.scale.astype(np.float32) if (self.scale != 1).any() else floats), 0
+
+    def reference(self, x: Array) -> Counted:
+        return _floats(reference.scale_in_float32, x, self.scale)
+
+    @property
+    def registers(self) -> dict[str, Array]:
+        return {self.name: self.scale}
+
+
+@dataclass
+class AddInFloat32(OutputStep):
+    """f32(f32(x) + offset), rounded once. Offsets are float64 where their own product is fused with this sum."""
+
+    offsets: Array
+
+    def run(self, x: Array, isa: str) -> Counted:
+        if x.dtype == self.offsets.dtype == np.float32:
+            with np.errstate(all="ignore"):
+                return np.add(x, self.offsets, out=x), 0  # An earlier step made x.
+        return _in_memory_order(lambda x, offsets: (runtimes.multiply_add(x, 1.0, offsets), 0), x, self.offsets)
+
+    def reference(self, x: Array) -> Counted:
+        return _floats(reference.add_in_float32, x, self.offsets)
+
+    @property
+    def registers(self) -> dict[str, Array]:
+        return {"offsets": self.offsets}
+
+
+@dataclass
+class Quantize(OutputStep):
+    """From float32 to an integer format, by `elementwise.quantize`."""
+
+    target: QuantParams
+    method: Quantizer
+
+    def on(self, backend: Backend, x: Array) -> Counted:
+        if np.isnan(x.min(initial=0)):
+            raise DataError(f"{locate(np.isnan(x), x, 'its input')}, which {self.target.format} cannot hold")
+        return _in_memory_order(
+            lambda x: backend.quantize(x.astype(np.float32, copy=False), self.target, self.method), x
+        )
+
+    def run(self, x: Array, isa: str) -> Counted:
+        return self.on(KernelBackend(isa), x)
+
+    def reference(self, x: Array) -> Counted:
+        return self.on(ReferenceBackend(), x)
+
+
+@dataclass
+class Encode(OutputStep):
+    """From float32 to any format, by that format's own rounding, which its conformance check holds to fractions."""
+
+    format: Format
+    zero_point: int
+    mode: Rounding
+    draws: Noise
+
+    def run(self, x: Array, isa: str = "") -> Counted:
+        fmt, mode, x = self.format, self.mode, np.asarray(x, np.float64)
+        if fmt.nan_codes is None and np.isnan(x).any():
+            raise OperandError(f"{locate(np.isnan(x), x, 'output')}, and {fmt} has no NaN")
+        noise = self.draws.of_shape(x.shape).reshape(-1) if mode is Rounding.STOCHASTIC else 0
+        if isinstance(fmt, IntegerFormat):
+            steps = fmt.rounded_steps(x.reshape(-1), mode, noise) + self.zero_point
+            stored = fmt.clipped(steps)
+            return stored.reshape(x.shape), int(np.count_nonzero(stored != steps))
+        if fmt.has_own_encode:
+            codes = fmt.encode(x, mode, seed=self.draws.key + self.draws.first_sample)
+        else:
+            codes = fmt.codes_or_none(x.reshape(-1), mode, True, noise)
+        return fmt.to_storage(codes).reshape(x.shape), int(np.count_nonzero((x < fmt.min_value) | (x > fmt.max_value)))
+
+    def reference(self, x: Array) -> Counted:
+        return self.run(x)
 
 
 class Output(NamedTuple):
@@ -28,109 +255,118 @@ class Output(NamedTuple):
     clipped: int
 
 
-class Requantized(QTensor):
-    """What `Accelerator.requantize` gives: a tensor, with what happened on the way to it."""
+@dataclass
+class OutputStage:
+    """How one spec's output stage is programmed. Its arrays broadcast against the accumulators."""
 
-    overflows: Overflows
-    """Of the readout."""
-    clipped: int
+    spec: Spec
+    scales: tuple[Array, ...]
+    """Their product is the scale of the numbers that leave the readout."""
+    target: QuantParams | Encode | None = None
+    """None leaves the outputs in float32."""
+    bias: Array = field(default_factory=lambda: NOTHING)
+    prescale: Array | None = None
+    """Under `bias.method: scaled`, the input's scale, which is applied before the weights'."""
+    offsets: Array | None = None
+    """A float bias."""
+    draws: Array = field(default_factory=lambda: NOTHING)
 
-
-def checked_first_sample(first_sample: object) -> int:
-    if not isinstance(first_sample, int | np.integer) or not 0 <= first_sample < 1 << 40:
-        raise OperandError(f"first_sample must be a whole number from 0 to 2**40, not {first_sample!r}")
-    return int(first_sample)
-
-
-def scale_after_readout(spec: Spec, scale: Array) -> Array:
-    """A scale for a result's values, as one for the integers that leave the readout."""
-    return np.asarray(np.ldexp(scale, spec.requantize.readout_shift - spec.fraction_bits.accumulator))
-
-
-def scale_to_grid(result: Result, left: QTensor, grid: Grid) -> Array:
-    """What takes a layer's values to the grid's steps. Its left operand has one scale."""
-    division = result.spec.requantize.division
-    if division is Division.FLOAT64:
-        return np.asarray(result.scale / grid.unit)
-    own = left.scale.item()
-    return divided(division, product_scale(division, own, np.asarray(result.scale / own)), grid.unit)
-
-
-def separate_scales(result: Result, left: QTensor) -> tuple[Array, Array]:
-    """The input's and the weights', in float32. oneDNN is handed the first as its reciprocal."""
-    own = left.scale.item()
-    rest = scale_after_readout(result.spec, np.asarray(result.scale / own))
-    return np.asarray(np.float32(1) / reciprocal(own)), rest.astype(np.float32)
-
-
-def scaled_in_turn(x: Array, first: Array, second: Array) -> Array:
-    return np.asarray(x.astype(np.float32) * first.astype(np.float32) * second.astype(np.float32))
-
-
-def requantize(
-    backend: Backend, result: Result, scale: Array, grid: Grid, draws: Noise, offsets: Array | None = None
-) -> Output:
-    """Multiply the result's values by `scale` and round them to the grid's steps. `offsets` join the readout."""
-    stage, scale = result.spec.requantize, scale_after_readout(result.spec, scale)
-    largest = np.asarray(scale.max(initial=0.0))
-    if requantizer_settings(stage, largest)[0] == 0 and largest:  # This also refuses what is too large.
-        warn("a scale is too small for requantize.shift or max_shift: its multiplier is 0")
-    order, back = memory_order(result.stored)
-
-    def in_memory_order(x: Array) -> Array:
-        return with_axes(x, len(order)).transpose(order)
-
-    x, overflows = backend.read_out(stage, in_memory_order(result.stored), in_memory_order(result.output_bias))
-    if offsets is not None:
-        x = backend.add_offsets(x, in_memory_order(offsets))
-    is_stochastic = stage.rounding is Rounding.STOCHASTIC
-    noise = in_memory_order(draws.of_shape(result.shape)) if is_stochastic else None
-    stored, clipped = backend.requantize(stage, x, in_memory_order(scale), grid, noise)
-    return Output(stored.transpose(back), overflows, clipped)
-
-
-def to_float32(backend: Backend, result: Result) -> Output:
-    """f32(x·scale), with the product taken in float64; on a datapath on real numbers, f32(f32(x)·f32(scale))."""
-    if isinstance(result, RealResult):
-        floats = result.as_float32()
-        with np.errstate(all="ignore"):
-            if (result.scale != 1).any():
-                floats *= result.scale.astype(np.float32)
-        return Output(floats, 0, 0)
-    x, overflows = backend.read_out(result.spec.requantize, result.stored, result.output_bias)
-    if isinstance(result, FactoredResult) and result.factors is not None:
-        unit = float(scale_after_readout(result.spec, np.ones(())))
-        return Output(scaled_to_floats(x, result.factors, unit), overflows, 0)
-    return Output(np.asarray(x * scale_after_readout(result.spec, result.scale), np.float32), overflows, 0)
-
-
-def requantize_in_float(
-    backend: Backend, result: Result, scale: Array, fmt: Format, zero_point: Array, mode: Rounding, draws: Noise
-) -> Requantized:
-    """f32(f32(value)·f32(scale)), rounded to any format."""
-    values = to_float32(backend, replace(result, scale=np.ones(())))
-    with np.errstate(all="ignore"):
-        x = np.asarray(values.array * scale.astype(np.float32), np.float64)
-    if fmt.nan_codes is None and np.isnan(x).any():
-        raise OperandError(f"{locate(np.isnan(x), x, 'output')}, and {fmt} has no NaN")
-    noise = draws.of_shape(x.shape).reshape(-1) if mode is Rounding.STOCHASTIC else 0
-    if isinstance(fmt, IntegerFormat):
-        steps = fmt.rounded_steps(x.reshape(-1), mode, noise) + zero_point.item()
-        stored = fmt.clipped(steps)
-        clipped = np.count_nonzero(stored != steps)
-    else:
-        codes = (
-            fmt.encode(x, mode, seed=draws.key + draws.first_sample)
-            if fmt.has_own_encode
-            else fmt.codes_or_none(x.reshape(-1), mode, True, noise)
+    @classmethod
+    def of_layer(
+        cls, spec: Spec, scales: tuple[Array, Array], target: QuantParams | None, offsets: Array | None
+    ) -> "OutputStage":
+        """`scales` are the inputs' and the weights'. With a target, the inputs have only one."""
+        if not has_readout(spec):
+            return cls(spec, scales, target, offsets=offsets)
+        if target is None:
+            return cls(spec, (scales[0], after_readout(spec, scales[1])), offsets=offsets)
+        own, product, division = scales[0].item(), np.asarray(scales[0] * scales[1]), spec.requantize.division
+        if spec.bias.method is BiasMethod.SCALED:  # oneDNN is handed the input's scale as its reciprocal.
+            first, rest = np.asarray(np.float32(1) / runtimes.reciprocal(own)), after_readout(spec, product / own)
+            return cls(spec, (rest,), target, prescale=first, offsets=offsets)
+        if division is not Division.FLOAT64:
+            product = runtimes.product_scale(division, own, np.asarray(product / own))
+        return cls(
+            spec, (after_readout(spec, runtimes.divided(division, product, target.unit)),), target, offsets=offsets
         )
-        stored, clipped = fmt.to_storage(codes), np.count_nonzero((x < fmt.min_value) | (x > fmt.max_value))
-    own_scale = result.scale / scale
-    tensor = Requantized.from_storage(
-        stored.reshape(x.shape),
-        fmt,
-        own_scale.reshape(()) if own_scale.size == 1 else own_scale,
-        zero_point.reshape(()),
-    )
-    tensor.overflows, tensor.clipped = Overflows({"readout": values.readout_overflows}), int(clipped)
-    return tensor
+
+    @property
+    def steps(self) -> list[OutputStep]:
+        stage, target, reads_out = self.spec.requantize, self.target, has_readout(self.spec)
+        steps: list[OutputStep] = [Readout(stage)] if reads_out else []
+        if self.bias is not NOTHING and self.bias.any():
+            steps.append(AddBias(self.bias))
+        offsets = [] if self.offsets is None else [AddInFloat32(self.offsets)]
+        if reads_out and target is None:
+            return [*steps, ScaleInFloat64(self.scales), *offsets]
+        scale = np.asarray(reduce(np.multiply, self.scales))
+        if reads_out and isinstance(target, QuantParams) and self.prescale is None:
+            return [*steps, *offsets, Requantizer(stage, scale, target, self.draws)]
+        if reads_out and isinstance(target, Encode):
+            steps.append(ScaleInFloat64((after_readout(self.spec, np.ones(())),)))
+        if self.prescale is not None:
+            steps.append(ScaleInFloat32(self.prescale, "prescales"))
+        steps += [ScaleInFloat32(scale), *offsets]
+        if isinstance(target, QuantParams):
+            return [*steps, Quantize(target, self.spec.elementwise.quantize)]
+        return steps if target is None else [*steps, target]
+
+    @property
+    def requantizer(self) -> Requantizer | None:
+        """The last step, if codes are reached without a float in between."""
+        return last if isinstance(last := self.steps[-1], Requantizer) else None
+
+    def check_scales(self) -> None:
+        if (step := self.requantizer) is not None:
+            largest = np.asarray(step.scale.max(initial=0.0))
+            if requantizer_settings(step.stage, largest)[0] == 0 and largest:  # This also refuses what is too large.
+                warn("a scale is too small for requantize.shift or max_shift: its multiplier is 0")
+
+    def run(self, x: Array, isa: str | None) -> Output:
+        """x is a result's `for_output_stage`. With no instruction set, the reference runs."""
+        counts = [0, 0]
+        for step in self.steps:
+            x, count = step.reference(x) if isa is None else step.run(x, isa)
+            counts[step.is_readout] += count
+        return Output(x, counts[True], counts[False])
+
+
+def has_readout(spec: Spec) -> bool:
+    """Whether the stage begins with the registers' integers, or else with their values in float32."""
+    return datapath_of(spec).dtype.kind == "i"
+
+
+def requantizes(spec: Spec, target: QuantParams | None) -> bool:
+    """Whether a layer's outputs come from the requantizer, or else by way of float32 numbers."""
+    return target is not None and can_requantize(spec, target.format) and spec.bias.method is not BiasMethod.SCALED
+
+
+def can_requantize(spec: Spec, fmt: Format) -> bool:
+    """Whether the requantizer takes this datapath's accumulators to this format, with no float in between."""
+    return has_readout(spec) and isinstance(fmt, IntegerFormat)
+
+
+def after_readout(spec: Spec, scale: Array) -> Array:
+    """A scale for a result's values, as one for the integers that leave the readout."""
+    shift = spec.requantize.readout_shift - spec.fraction_bits.accumulator
+    return np.asarray(np.ldexp(scale, shift) if shift else scale)
+
+
+def _register(bits: int) -> kernels.Clamp:
+    return kernels.Clamp(0, *signed_range(bits), 1, 1)
+
+
+def _in_memory_order(run: Callable[..., Counted], x: Array, *settings: Array) -> Counted:
+    """Kernels read x as it lies, such as channels last, and leave their results in the same order."""
+    order, back = memory_order(x)
+    out, count = run(x.transpose(order), *(with_axes(one, x.ndim).transpose(order) for one in settings))
+    return out.transpose(back), count
+
+
+def _saturating(function: Callable[..., tuple[int, bool]], x: Array, *settings: Array) -> Counted:
+    pairs = each(function, x, *settings)
+    return np.array([held for held, _ in pairs], np.int64).reshape(x.shape), sum(lost for _, lost in pairs)
+
+
+def _floats(function: Callable[..., float], x: Array, *settings: Array) -> Counted:
+    return np.array(each(function, x, *settings), np.float32).reshape(x.shape), 0

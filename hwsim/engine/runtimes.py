@@ -1,21 +1,29 @@
 """The float32 steps of software runtimes, on arrays. numpy's float32 operations are IEEE 754's on any CPU."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat
 from hwsim.arith.threads import over_rows
-from hwsim.engine.backend import Codes
-from hwsim.engine.grid import Grid
-from hwsim.engine.rows import Rows
+from hwsim.engine.kernels import output
+from hwsim.engine.quant_params import QuantParams
+from hwsim.engine.rescaling import RowView
 from hwsim.errors import OperandError
-from hwsim.kernels import fused
 from hwsim.spec.sections import MAX_LEFT_SHIFT, Division, Elementwise
 
 # Within this range of scales, no step on 32-bit codes overflows float32.
 _LEAST_SCALE, _MOST_SCALE = 2.0**-60, 2.0**30
+
+
+class ScaledCodes(NamedTuple):
+    """Codes that stand for (x − zero_point)·unit."""
+
+    x: Array
+    zero_point: int
+    unit: float
 
 
 def single(scale: float) -> np.float32:
@@ -50,22 +58,22 @@ def product_scale(division: Division, left: float, right: Array) -> Array:
 def multiply_add(x: Array, factor: np.float32 | float, addend: Array | np.float32 | float) -> Array:
     """f32(f32(x)·f32(factor) + addend), rounded once. The addend may be float64, and broadcasts against x."""
     addend = np.asarray(addend)
-    rows, source, out = Rows.of(x, addend), flat(x), np.empty(x.size, np.float32)
+    rows, source, out = RowView.of(x, addend), flat(x), np.empty(x.size, np.float32)
     addends, by = rows.spread(addend, np.float64), float(np.float32(factor))
     over_rows(
-        lambda first, end: fused.multiply_add(first, end, rows.cols, source, by, addends, rows.stride, out),
+        lambda first, end: output.add_to_product(first, end, rows.cols, source, by, addends, rows.stride, out),
         rows.count,
         rows.cols,
     )
     return out.reshape(x.shape)
 
 
-def dequantized_sum(terms: Sequence[Codes]) -> Array:
+def dequantized_sum(terms: Sequence[ScaledCodes]) -> Array:
     parts = [multiply_add(t.x, single(t.unit), -np.float32(t.zero_point) * single(t.unit)) for t in terms]
     return np.asarray(sum(parts[1:], parts[0]))
 
 
-def fused_sum(terms: Sequence[Codes], grid: Grid) -> Array:
+def fused_sum(terms: Sequence[ScaledCodes], grid: QuantParams) -> Array:
     """With the output's zero point. The last term comes first."""
     ratios = [single(term.unit) / single(grid.unit) for term in terms]
     pairs, zeros = list(zip(terms, ratios, strict=True))[::-1], np.zeros(1, np.float32)
@@ -77,7 +85,7 @@ def fused_sum(terms: Sequence[Codes], grid: Grid) -> Array:
     return total
 
 
-def ratio_multipliers(unit: Elementwise, terms: Sequence[Codes], grid: Grid) -> tuple[Array, Array]:
+def ratio_multipliers(unit: Elementwise, terms: Sequence[ScaledCodes], grid: QuantParams) -> tuple[Array, Array]:
     """Integer multipliers for float32 ratios, with ties to even, and the shift that they share."""
     ratios = np.array([single(term.unit) / single(grid.unit) for term in terms], np.float64)
     shift = min(unit.multiplier_bits - 1 - int(np.frexp(ratios.max())[1]), 62)

@@ -7,35 +7,15 @@ from typing import NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine import schedule
-from hwsim.engine.ports import Reals, integers
-from hwsim.engine.schedule import Gemm, Savings
-from hwsim.engine.tiling import Sizes, Tiling
-from hwsim.engine.window import Window
-from hwsim.errors import warn
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.gather import Window, convolution_slots, convolution_taps
+from hwsim.datapaths.timing import Gemm, Savings, Sizes
 from hwsim.formats import QTensor
 from hwsim.spec import Spec
-from hwsim.spec.sections import Convolution, ZeroPoints
+from hwsim.spec.sections import Convolution
 from hwsim.spec.sparsity import Pattern
 
 _EXACT_IN_FLOAT32 = 1 << 24
-
-
-def folds_zero_points(spec: Spec) -> bool:
-    """Whether the multipliers take codes with their zero points still in them."""
-    return spec.is_integer and spec.zero_points is ZeroPoints.FOLD
-
-
-def nonzero(spec: Spec, side: str, x: QTensor) -> Array:
-    """Where the multipliers take something other than zero from `inputs` or `weights`."""
-    port = getattr(spec, side)
-    if spec.is_integer:
-        return np.asarray(integers(x, port, side) != (0 if folds_zero_points(spec) else x.spread(x.zero_point)))
-    numbers = Reals(x, port, None).numbers()
-    if not np.isfinite(numbers).all():
-        message = f"the {side} hold an infinity or a NaN, which a skipped zero turns into NaN, as on a dense array"
-        warn(message)
-    return np.asarray(numbers != 0)
 
 
 class SlotOrder(NamedTuple):
@@ -49,8 +29,8 @@ class SlotOrder(NamedTuple):
     def of(cls, order: Convolution, shape: tuple[int, ...]) -> "SlotOrder":
         if len(shape) == 2:
             return cls((slice(None), slice(None)), slice(None), shape[1])
-        taps = schedule.convolution_taps(order, *shape[1:])
-        return cls((slice(None), *taps[:3]), taps.slot, schedule.convolution_slots(order, *shape[1:]))
+        taps = convolution_taps(order, *shape[1:])
+        return cls((slice(None), *taps[:3]), taps.slot, convolution_slots(order, *shape[1:]))
 
     def in_groups(self, weights: Array, group: int, idle: float) -> Array:
         """As (outputs, groups, group). `idle` fills the slots that have no weight, and a short last group."""
@@ -76,17 +56,17 @@ class SparseWeights:
     def __init__(
         self, spec: Spec, b: QTensor, window: Window | None = None, groups: int = 1, is_fixed: bool = True
     ) -> None:
-        self.spec, self.window, self.groups = spec, window, groups
+        self.spec, self.datapath, self.window, self.groups = spec, datapath_of(spec), window, groups
         self.pattern: Pattern | None = None
         self.misfit: str | None = None
-        is_nonzero = nonzero(spec, "weights", b)
+        is_nonzero = self.datapath.nonzero(b, "weights")
         if window is None:
             is_nonzero = is_nonzero[None] if b.ndim == 1 else is_nonzero.swapaxes(-1, -2)
         # As (..., n, k), or OIHW.
         self._kept = is_nonzero if spec.sparsity.skips_weights else np.broadcast_to(True, is_nonzero.shape)
         if is_fixed and (pattern := spec.sparsity.n_of_m):
             self._pack(is_nonzero, pattern)
-            if self.misfit and folds_zero_points(spec) and b.zero_point.any():
+            if self.misfit and self.datapath.folds_zero_points and b.zero_point.any():
                 self.misfit = "the weights' zero points are folded, so the multipliers do not see their zeros"
 
     def _pack(self, is_nonzero: Array, pattern: Pattern) -> None:
@@ -118,20 +98,18 @@ class SparseWeights:
             return Savings(0, 0, self.misfit)
         spec, depths = self.spec, np.broadcast_to(depths, gemm[:3])
         if spec.sparsity.skip is not None:
-            cycles = Tiling.of(spec, Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles_at(depths)
+            cycles = self.datapath.tiling(Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles_at(depths)
         else:
-            cycles = schedule.cycles(
-                spec, gemm._replace(slots=self.pattern.depth(gemm.slots)) if self.pattern else gemm
-            )
-        return Savings(gemm.macs - int(depths.sum()), (schedule.cycles(spec, gemm) or 0) - (cycles or 0), self.misfit)
+            cycles = self.datapath.cycles(gemm._replace(slots=self.pattern.depth(gemm.slots)) if self.pattern else gemm)
+        return Savings(gemm.macs - int(depths.sum()), (self.datapath.cycles(gemm) or 0) - (cycles or 0), self.misfit)
 
     def _depths(self, gemm: Gemm, a: QTensor | None) -> Array:
         """How many products each output still takes. It broadcasts to (count, m, n)."""
         if not gemm.macs:
             return np.zeros((1, 1, 1), np.int64)
-        # An infinity matters wherever it meets a skipped weight, so float inputs are always looked at.
-        is_looked_at = self.spec.sparsity.skips_inputs or not self.spec.is_integer
-        left = nonzero(self.spec, "inputs", a) if a is not None and is_looked_at else None
+        # An infinity matters wherever it meets a skipped weight, so inputs that can hold one are always looked at.
+        is_looked_at = self.spec.sparsity.skips_inputs or "nans" in self.datapath.counters
+        left = self.datapath.nonzero(a, "inputs") if a is not None and is_looked_at else None
         left = left if self.spec.sparsity.skips_inputs else None
         dtype = np.float32 if gemm.k <= _EXACT_IN_FLOAT32 else np.float64
         if self.window is not None:
@@ -149,7 +127,7 @@ class SparseWeights:
 
     def _of_windows(self, images: Array, zero_points: Array, window: Window, dtype: type) -> Array:
         # Padding is the zero point's code.
-        views = window.views(images, zero_points != 0 if folds_zero_points(self.spec) else 0, dtype)
+        views = window.views(images, zero_points != 0 if self.datapath.folds_zero_points else 0, dtype)
         channels = images.shape[1]
         filters: Array = self._kept.reshape(self.groups, -1, *self._kept.shape[1:]).astype(dtype)
 

@@ -4,7 +4,8 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from hwsim.engine.tiling import Sizes, Tiling
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.timing import Sizes
 from hwsim.errors import DataError
 from hwsim.explore.energy import EVENTS, EnergyTable
 from hwsim.formats import QTensor
@@ -80,17 +81,16 @@ def _by_event(counts: LayerCosts, table: EnergyTable) -> dict[str, float]:
 def _layer_costs(spec: Spec, node: Node, report: LayerReport) -> LayerCosts:
     (_, weights, layer), (count, m, k, n) = node.args, (report.shape[key] for key in ("count", "m", "k", "n"))
     slots = layer.gemm.slots if layer.kind == "conv" else k
-    tiling, is_fixed = Tiling.of(spec, Sizes(count, m, slots, n)), isinstance(weights, QTensor)
+    datapath = datapath_of(spec)
+    tiling, is_fixed = datapath.tiling(Sizes(count, m, slots, n)), isinstance(weights, QTensor)
 
     def visits(axis: str) -> int:
         """A matrix crosses the array's edge once for each tile along the axis that it does not have."""
         return tiling.tiles_along(axis) if axis in tiling.edges else 1
 
     input_bits, weight_bits = spec.inputs.number_format.bits, spec.weights.number_format.bits
-    stays_in_place = spec.is_analog and is_fixed and spec.macro.count is None
-    macs, conversions = report.macs - (report.macs_saved or 0), 0
-    if spec.is_analog:
-        conversions = count * m * n * -(-slots // spec.slicing.active_rows) * math.prod(spec.slicing.counts)
+    stays_in_place = datapath.holds_weights_in_cells and is_fixed and spec.macro.count is None
+    macs, conversions = report.macs - (report.macs_saved or 0), count * m * n * datapath.conversions_per_output(slots)
     return LayerCosts(
         name=node.name,
         macs=macs,

@@ -11,8 +11,8 @@ import torch
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.analog.conversions import summed_squares
-from hwsim.engine.analog.ranging import digital_twin
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.result import summed_squares
 from hwsim.errors import ModelError
 from hwsim.explore.replay import PROBE_SAMPLES, passes, real_values, rerun
 from hwsim.formats import QTensor
@@ -158,7 +158,8 @@ class _LayerAlone:
         inputs, weights = real_values(a), real_values(b)
         exact, of_codes = self._product(self.left, self.right), self._product(inputs, weights)
         sums = self._sums(spec, a, b)
-        digital = self._sums(digital_twin(spec), a, b) if spec.is_analog else sums
+        twin = datapath_of(spec).without_noise
+        digital = sums if twin is spec else self._sums(twin, a, b)
         errors = {"accumulation": digital - of_codes, "analog": sums - digital, "total": sums - exact}
         if layer.kind == "matmul":
             errors["inputs"] = of_codes - exact

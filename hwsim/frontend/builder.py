@@ -12,8 +12,8 @@ from torch.fx import Node as FxNode
 from torch.fx.node import map_aggregate
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.accelerator import backend_named
-from hwsim.engine.grid import Grid
+from hwsim.engine.backend import backend_named
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import DataError, ModelError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import Calibration
@@ -47,7 +47,7 @@ from hwsim.spec.sections import Inputs, Tensors, ZeroPoints
 @dataclass(frozen=True)
 class Value:
     ref: Ref
-    grid: Grid | None = None
+    grid: QuantParams | None = None
     """None unless the value is a tensor of codes."""
     is_imported: bool = False
     """Its grid is one that the model came with, and must be kept."""
@@ -141,7 +141,7 @@ class Builder:
         self.nodes.append(Node(op, unique, place, label, args))
         return Ref(len(self.network.inputs) + len(self.nodes) - 1)
 
-    def grid_of(self, node: Any) -> Grid | None:
+    def grid_of(self, node: Any) -> QuantParams | None:
         return self.values[node].grid if isinstance(node, FxNode) and node in self.values else None
 
     def plain(self, argument: Any) -> Any:
@@ -164,7 +164,7 @@ class Builder:
             self._converted[leaf, None] = Value(self.emit("dequantize", name, Place.CONVERSION, self.values[leaf].ref))
         return self._converted[leaf, None].ref
 
-    def on_grid(self, node: FxNode, grid: Grid, name: str) -> Value:
+    def on_grid(self, node: FxNode, grid: QuantParams, name: str) -> Value:
         """A tensor as codes on the grid: quantized if it is float, rescaled if it lies on another."""
         own = self.grid_of(node)
         if own == grid:
@@ -185,7 +185,7 @@ class Builder:
         return self._converted[node, grid]
 
     @staticmethod
-    def constant(values: Array, grid: Grid) -> QTensor:
+    def constant(values: Array, grid: QuantParams) -> QTensor:
         return grid.tensor(backend_named("vector").quantize(values.astype(np.float32, copy=False), grid)[0])
 
     def layer_kind(self, node: FxNode) -> str:
@@ -196,9 +196,11 @@ class Builder:
     def layer_spec(self, node: FxNode) -> Spec:
         return self.spec.for_layer(self.names.layers[node], self.layer_kind(node))
 
-    def calibrated(self, node: FxNode, tensors: Tensors, name: str) -> Grid:
+    def calibrated(self, node: FxNode, tensors: Tensors, name: str) -> QuantParams:
         assert isinstance(tensors.number_format, IntegerFormat)
-        return self.checked(Grid.whole(tensors.number_format, *self.scaling(node, tensors, name)), self.spec, name)
+        return self.checked(
+            QuantParams.whole(tensors.number_format, *self.scaling(node, tensors, name)), self.spec, name
+        )
 
     def scaling(self, node: FxNode, tensors: Tensors, name: str) -> tuple[float, int]:
         """A static scale and zero point: those that a method chose, or else calibration's."""
@@ -234,12 +236,12 @@ class Builder:
         return seen
 
     @staticmethod
-    def checked(grid: Grid, spec: Spec, name: str) -> Grid:
+    def checked(grid: QuantParams, spec: Spec, name: str) -> QuantParams:
         if grid.zero_point and spec.zero_points is ZeroPoints.UNSUPPORTED:
             raise ModelError(f"{name} needs a zero point in {grid.format}, but zero_points is unsupported")
         return grid
 
-    def output_grid(self, node: FxNode, spec: Spec, name: str) -> Grid | None:
+    def output_grid(self, node: FxNode, spec: Spec, name: str) -> QuantParams | None:
         """Where an integer operation puts its result, with the clamps that follow it. None: in float."""
         followers = [*chain(node)]
         grid = self._imported_grid(followers[-1]) if self.is_imported else self._chosen_grid(followers[-1], spec, name)
@@ -247,7 +249,7 @@ class Builder:
             grid = grid and grid.clamped(*bounds)
         return grid
 
-    def _imported_grid(self, end: FxNode) -> Grid | None:
+    def _imported_grid(self, end: FxNode) -> QuantParams | None:
         grids = {imported.static_grid(self.network, user, self.spec.inputs.number_format) for user in consumers(end)}
         return grids.pop() if len(grids) == 1 and None not in grids else imported.fine_grid(self.network, end)
 
@@ -256,7 +258,7 @@ class Builder:
         ports = {self.layer_spec(user).inputs if kind(user) in PRODUCTS else None for user in consumers(end)}
         return ports.pop() if len(ports) == 1 else None
 
-    def _chosen_grid(self, end: FxNode, spec: Spec, name: str) -> Grid | None:
+    def _chosen_grid(self, end: FxNode, spec: Spec, name: str) -> QuantParams | None:
         users, port, outputs = consumers(end), self.only_port(end), spec.outputs
         if port is not None and not isinstance(port.number_format, IntegerFormat):
             return None
@@ -292,7 +294,7 @@ class Builder:
         chosen = self.calibrated(node, port, f"the input of layer {name}")
         return self.on_grid(node, self.checked(chosen, spec, f"layer {name}"), name)
 
-    def _has_pooled_scale(self, node: FxNode, grid: Grid, port: Inputs, name: str) -> bool:
+    def _has_pooled_scale(self, node: FxNode, grid: QuantParams, port: Inputs, name: str) -> bool:
         """Whether the other uses of a shared weight get the same scale. Slices of one tensor do."""
         if len({_before_moves(x) for x in self._pools.get(node, (node,))}) == 1:
             return True

@@ -9,9 +9,9 @@ from torch.fx import Node
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat, memory_order
+from hwsim.engine.kernels import ranges
 from hwsim.formats.scaling import LEAST_STORED_SCALE, Calibration, ScaleRule, float32_scale
 from hwsim.frontend.network import Network
-from hwsim.kernels import histogram
 from hwsim.spec.sections import Tensors
 
 
@@ -20,12 +20,12 @@ class Distribution:
 
     def __init__(self) -> None:
         self.low = self.high = np.float32(0)
-        self._bins = np.zeros(histogram.BINS, np.int64)
+        self._bins = np.zeros(ranges.BINS, np.int64)
 
     def add(self, x: Array) -> None:
         values = flat(x.transpose(memory_order(x)[0]), np.float32)
         self.low, self.high = values.min(initial=self.low), values.max(initial=self.high)
-        histogram.count(values.view(np.uint32), self._bins)
+        ranges.count_top_bits(values.view(np.uint32), self._bins)
 
     @classmethod
     def pooled(cls, parts: Iterable["Distribution"]) -> "Distribution":
@@ -36,7 +36,7 @@ class Distribution:
         return whole
 
     def _filled_bins(self) -> tuple[Array, Array]:
-        used, dropped = np.flatnonzero(self._bins), histogram.DROPPED_BITS
+        used, dropped = np.flatnonzero(self._bins), ranges.DROPPED_BITS
         return used, (used << dropped | 1 << (dropped - 1)).astype(np.uint32).view(np.float32)
 
     def extent(self, floor: float) -> float:

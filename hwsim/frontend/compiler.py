@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from hwsim.engine.accelerator import Accelerator, backend_named
-from hwsim.engine.analog.ranging import needs_ranges
+from hwsim.datapaths import datapath_of
+from hwsim.engine.accelerator import Accelerator
+from hwsim.engine.backend import backend_named
 from hwsim.errors import DataError, SlowPathWarning, warn
 from hwsim.frontend.builder import Builder, tensors_to_calibrate
 from hwsim.frontend.capture import CALIBRATION_BATCH as CALIBRATION_BATCH
@@ -41,7 +42,7 @@ def lowered(capture: Capture, spec: Spec) -> tuple[Program, Builder]:
 
 def simulation(capture: Capture, chip: Accelerator) -> Simulation:
     program, builder = lowered(capture, chip.spec)
-    if not capture.has_data and any(needs_ranges(spec_of(program, node)) for node in program.layers):
+    if not capture.has_data and any(datapath_of(spec_of(program, node)).needs_calibration for node in program.layers):
         raise DataError("calibrated ADCs take their ranges from typical data; pass calibration=, or set adc.range")
     batches = (with_empty_cache(program, batch) for batch in capture.first_batches)
     program = with_probes(program, batches, backend_named("vector"))

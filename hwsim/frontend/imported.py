@@ -10,7 +10,7 @@ import numpy as np
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.grid import Grid
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import ModelError
 from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.formats.scaling import ScaleRule
@@ -62,7 +62,7 @@ def dynamic_rule(chooser: Node, port: Tensors, where: str) -> ScaleRule:
     return ScaleRule(fmt, symmetric=is_symmetric)
 
 
-def static_grid(network: Network, node: Node, preferred: Format) -> Grid | None:
+def static_grid(network: Network, node: Node, preferred: Format) -> QuantParams | None:
     """A static quantizer's grid, moved into the preferred format if that holds it."""
     if kind(node) not in QUANTIZERS or scale_chooser(node) is not None:
         return None
@@ -70,7 +70,9 @@ def static_grid(network: Network, node: Node, preferred: Format) -> Grid | None:
     if any(isinstance(given[name], Node) for name in ("scale", "zero_point", "quant_min", "quant_max")):
         raise ModelError(f"{node.name} has a scale that the model works out in a way that hwsim does not know")
     own = IntegerFormat(8 * given["dtype"].itemsize, given["dtype"].is_signed)
-    grid = Grid(own, float(given["scale"]), int(given["zero_point"]), int(given["quant_min"]), int(given["quant_max"]))
+    grid = QuantParams(
+        own, float(given["scale"]), int(given["zero_point"]), int(given["quant_min"]), int(given["quant_max"])
+    )
     return (isinstance(preferred, IntegerFormat) and refitted(grid, preferred)) or grid
 
 
@@ -80,16 +82,16 @@ def _offset_into(fmt: IntegerFormat, low: int, high: int, zero_point: int | None
     return next((offset for offset in offsets if fmt.low <= low + offset and high + offset <= fmt.high), None)
 
 
-def refitted(grid: Grid, fmt: IntegerFormat) -> Grid | None:
+def refitted(grid: QuantParams, fmt: IntegerFormat) -> QuantParams | None:
     """The same real values in another format: uint8 with zero point z is int8 with z − 128."""
     ends = min(grid.low, grid.zero_point), max(grid.high, grid.zero_point)
     offset = _offset_into(fmt, *ends, grid.zero_point)
     if offset is None:
         return None
-    return Grid(fmt, grid.unit / fmt.step, grid.zero_point + offset, grid.low + offset, grid.high + offset)
+    return QuantParams(fmt, grid.unit / fmt.step, grid.zero_point + offset, grid.low + offset, grid.high + offset)
 
 
-def fine_grid(network: Network, node: Node) -> Grid | None:
+def fine_grid(network: Network, node: Node) -> QuantParams | None:
     """For a tensor that the model left in float: 2**12 steps for each of the next quantizer's, in 32 bits."""
     waiting, seen = deque([(node, 1.0)]), set()
     while waiting:
@@ -98,7 +100,7 @@ def fine_grid(network: Network, node: Node) -> Grid | None:
             if (grid := static_grid(network, user, _FINE_FORMAT)) is not None:
                 # The bits of a PT2E program stay as they were released.
                 bits = _FINE_BITS + (_bits_of(gain) if str(user.target).startswith("hwsim.") else 0)
-                return replace(Grid.whole(_FINE_FORMAT, 1), scale=math.ldexp(grid.unit, -bits))
+                return replace(QuantParams.whole(_FINE_FORMAT, 1), scale=math.ldexp(grid.unit, -bits))
             if kind(user) in _INTEGER_OPS and user not in seen:
                 seen.add(user)
                 parts = affine_parts(network, user)

@@ -10,11 +10,10 @@ import numpy as np
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array, locate
-from hwsim.engine.convolution import convolution_gemm
-from hwsim.engine.grid import Grid
-from hwsim.engine.matmul import matmul_gemm
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.gather import Window, convolution_gemm, matmul_gemm
+from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.runtimes import product_scale
-from hwsim.engine.window import Window
 from hwsim.errors import ModelError, OperandError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import ScaleRule
@@ -25,7 +24,6 @@ from hwsim.frontend.operators import DEQUANTIZERS, arguments, is_float, kind, sh
 from hwsim.frontend.weights import (
     bias_offsets,
     in_array_layout,
-    in_bias_register,
     quantize_bias,
     quantize_weights,
     with_quiet_zero_channels,
@@ -33,7 +31,7 @@ from hwsim.frontend.weights import (
 from hwsim.graph.layer import Layer
 from hwsim.graph.moves import MOVES
 from hwsim.graph.program import Place, Ref
-from hwsim.spec.sections import BiasMethod, BiasPosition, Division, Granularity, ZeroPoints
+from hwsim.spec.sections import BiasMethod, Division, Granularity, ZeroPoints
 
 _ROWS, _COLUMNS, _WINDOW = (-1,), (-2,), (-3, -2, -1)
 # Anything wider is a grid that stands in for a tensor which the model left in float.
@@ -94,7 +92,9 @@ class LayerLowering:
             self.a, _WINDOW, [("unsqueeze", axis) for axis in added], shape[1] * (given["groups"] > 1)
         )
         filters, sum_scale = self._weights([("reshape", shape)], _WINDOW, scale)
-        gemm = convolution_gemm(self.spec, math.prod(shape_of(self.node)) // shape[0], shape, given["groups"])
+        gemm = convolution_gemm(
+            self.spec.convolution, math.prod(shape_of(self.node)) // shape[0], shape, given["groups"]
+        )
         layer = Layer(
             "conv",
             gemm.per_sample(self.samples, True),
@@ -135,7 +135,7 @@ class LayerLowering:
         layer = Layer(self.kind, gemm, self._grid(scale is not None), None, (a_zero, b_zero))
         return self._emit(a, b, self._with_bias(layer, scale), after)
 
-    def _grid(self, is_static: bool) -> Grid | None:
+    def _grid(self, is_static: bool) -> QuantParams | None:
         """Dynamic scales are applied in float."""
         return self.builder.output_grid(self.node, self.spec, f"layer {self.name}") if is_static else None
 
@@ -178,7 +178,7 @@ class LayerLowering:
             raise self.refuse("its dynamic scales need zero points, but zero_points is unsupported")
         axes = list(k_axes) if chooser is None and port.granularity is Granularity.TOKEN else None
         floats = self._moved(builder.plain(node), moves)
-        settings = (rule, axes, True) if self.spec.is_analog else (rule, axes)
+        settings = (rule, axes, True) if datapath_of(self.spec).holds_weights_in_cells else (rule, axes)
         codes = builder.emit("quantize_dynamically", f"{self.name}.quantize", Place.FLOAT, floats, *settings)
         return codes, None if has_zero else 0, None
 
@@ -206,10 +206,12 @@ class LayerLowering:
         if self.b in network.codes:
             parts = [_apply(moves, part.numpy()) for part in network.codes[self.b]]
             weights = imported.imported_weights(parts, k_axes, self.spec, f"layer {self.name}")
-            return with_quiet_zero_channels(weights, k_axes) if self.spec.is_analog else weights
+            return (
+                with_quiet_zero_channels(weights, k_axes) if datapath_of(self.spec).holds_weights_in_cells else weights
+            )
         bias_per_input, biases = None, dict.fromkeys(arguments(use).get("bias") for use in self.uses)
         sizes = [np.abs(self._finite(bias, "bias")) for bias in biases if bias in self.constants]
-        if sizes and input_scale is not None and self._joins_the_sum:
+        if sizes and input_scale is not None and datapath_of(self.spec).takes_bias:
             channels = (-1, 1, 1, 1) if self.kind == "conv" else (-1,)
             bias_per_input = reduce(np.maximum, sizes).reshape(channels) / input_scale
         weights, widened = quantize_weights(
@@ -227,11 +229,6 @@ class LayerLowering:
     def _sum_scale(self, left: float, right: Array) -> Array:
         return product_scale(self.spec.requantize.division, left, right)
 
-    @property
-    def _joins_the_sum(self) -> bool:
-        """Whether a bias takes the accumulator's units. If not, it is added to the floats."""
-        return self.spec.is_integer or self.spec.bias.position is BiasPosition.FIRST
-
     def _with_bias(self, layer: Layer, scale: Array | None) -> Layer:
         """`scale` is the accumulators'."""
         if self.given.get("bias") is None:
@@ -239,10 +236,15 @@ class LayerLowering:
         spec, bias = self.spec, self._finite(self.given["bias"], "bias").reshape(-1)
         shape, is_float_bias = (-1, 1, 1) if self.kind == "conv" else (-1,), spec.bias.method is not BiasMethod.INTEGER
         joins_floats = spec.bias.method is BiasMethod.SCALED or (is_float_bias and layer.grid is None)
-        if scale is None or not self._joins_the_sum or joins_floats:
+        if scale is None or not datapath_of(self.spec).takes_bias or joins_floats:
             return replace(layer, bias=bias.reshape(shape).copy())
-        if spec.is_integer and not is_float_bias and (steps := self._own_bias_steps(scale)) is not None:
-            return replace(layer, bias=in_bias_register(steps, spec).reshape(shape))
+        datapath = datapath_of(spec)
+        if (
+            datapath.bias_fraction_bits is not None
+            and not is_float_bias
+            and (steps := self._own_bias_steps(scale)) is not None
+        ):
+            return replace(layer, bias=datapath.quantized_bias(steps).reshape(shape))
         try:
             if is_float_bias:
                 return replace(layer, offsets=bias_offsets(bias, scale, spec, self._is_per_channel).reshape(shape))
@@ -258,11 +260,13 @@ class LayerLowering:
         codes, own, zero = (part.double().numpy().reshape(-1) for part in parts)
         return codes - zero if np.allclose(own, scale, rtol=2.0**-22, atol=0) else None
 
-    def _bias_error(self, bias: Array, held: Array, scale: Array, grid: Grid | None) -> float:
+    def _bias_error(self, bias: Array, held: Array, scale: Array, grid: QuantParams | None) -> float:
         """Nothing where the model has no codes to be compared with, or the spec rounds as a runtime does."""
         spec = self.spec
         has_own_codes = self.builder.is_imported and grid is not None and grid.format.bits <= _WIDEST_OWN_CODES
-        if grid is None or not (has_own_codes and spec.is_integer and spec.requantize.division is Division.FLOAT64):
+        if grid is None or not (
+            has_own_codes and held.dtype == np.int64 and spec.requantize.division is Division.FLOAT64
+        ):
             return 0.0
         return float(
             np.abs(np.ldexp(held.astype(np.float64), -spec.fraction_bits.bias) * scale - bias).mean() / grid.unit

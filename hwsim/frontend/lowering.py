@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from hwsim.engine.grid import Grid
-from hwsim.engine.window import Window
+from hwsim.datapaths.gather import Window
+from hwsim.engine.quant_params import QuantParams
 from hwsim.formats import IntegerFormat
 from hwsim.frontend import imported
 from hwsim.frontend import operators as ops
@@ -46,7 +46,7 @@ class Lowering:
             value = self.cache.lower(node) or self.unit.lower(node) or self._structural(node) or self._in_integers(node)
             self.values[node] = value or self._in_float(node)
 
-    def _emit(self, node: Node, op: str, place: Place, *args: Any, grid: Grid | None = None) -> Value:
+    def _emit(self, node: Node, op: str, place: Place, *args: Any, grid: QuantParams | None = None) -> Value:
         label = kind(node).lstrip("_") or op
         return Value(self.builder.emit(op, self.builder.names.within(node, label), place, *args), grid)
 
@@ -80,14 +80,14 @@ class Lowering:
             return self.values[source] if grid is None else self._quantized(source, grid)
         return None
 
-    def _quantized(self, source: Node, grid: Grid) -> Value:
+    def _quantized(self, source: Node, grid: QuantParams) -> Value:
         own = self.builder.grid_of(source)
         if own is not None and own.lies_within(grid):
             return replace(self.values[source], is_imported=True)
         name = self.builder.names.within(source, "").rstrip(".") or source.name
         return replace(self.builder.on_grid(source, grid, name), is_imported=True)
 
-    def _output_grid(self, node: Node) -> Grid | None:
+    def _output_grid(self, node: Node) -> QuantParams | None:
         name = self.builder.names.within(node, kind(node))
         return self.builder.output_grid(node, self.builder.spec.for_layer(name, kind(node)), name)
 
@@ -126,7 +126,7 @@ class Lowering:
             return self._average(node, value.ref, Place.INTEGER, target)
         return None
 
-    def _needs_float(self, node: Node, constant: float, grid: Grid) -> bool:
+    def _needs_float(self, node: Node, constant: float, grid: QuantParams) -> bool:
         """Too small for the grid, yet not 0: it is there to keep a logarithm or a division finite."""
         spec = self.builder.spec.for_layer(self.builder.names.within(node, kind(node)), "")
         return 0 < abs(constant) < grid.unit and spec.nonlinear.allow_float
@@ -203,7 +203,7 @@ class Lowering:
         refs = [builder.on_grid(x, target, builder.names.within(node, "cat")).ref for x in parts]
         return self._emit(node, "concatenate", Place.LAYOUT, refs, axis, grid=target)
 
-    def _average(self, node: Node, x: Any, place: Place, grid: Grid | None) -> Value:
+    def _average(self, node: Node, x: Any, place: Place, grid: QuantParams | None) -> Value:
         name, given = kind(node), arguments(node)
         if name == "avg_pool2d":
             window = Window.of(given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])

@@ -9,9 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.accelerator import Accelerator, accelerator
-from hwsim.engine.output import checked_first_sample
-from hwsim.engine.real_plan import slow_path_warning
+from hwsim.datapaths import datapath_of
+from hwsim.engine.accelerator import Accelerator, accelerator, checked_first_sample
 from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError, warn
 from hwsim.files import StrPath
 from hwsim.frontend.calls import Call, as_keywords, beside, flatten_call, to_torch
@@ -214,7 +213,7 @@ class Simulation(torch.nn.Module):
             if node.kind == "matmul" and spec_of(self.program, node).cache != spec_of(changed, node).cache:
                 raise SpecError(f"changing the cache would change the codes of {node.name}; compile the model again")
         check_keys_act(changed)
-        overall = slow_path_warning(spec) if isinstance(chip, Mapping) else None
+        overall = datapath_of(spec).slow_path_warning if isinstance(chip, Mapping) else None
         for warning in filter(None, [overall, *slow_path_warnings(changed)]):
             warn(warning, SlowPathWarning)
         return Simulation(changed, self.chip.kernels, self.twin, self._executor.substitutes)

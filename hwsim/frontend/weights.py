@@ -3,6 +3,7 @@
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.datapaths import datapath_of
 from hwsim.engine.runtimes import divided
 from hwsim.formats import BlockFormat, QTensor
 from hwsim.formats.qtensor import along_axis
@@ -82,16 +83,8 @@ def in_torch_layout(weights: QTensor, axes: int) -> QTensor:
 
 
 def quantize_bias(bias: Array, scale: Array, spec: Spec) -> Array:
-    """To the nearest unit of the bias register, ties to even. The register's own limit applies as it is loaded."""
-    if not spec.is_integer:  # It is rounded to the accumulator as that is loaded.
-        return np.asarray(bias.astype(np.float64) / scale)
-    return in_bias_register(divided(spec.requantize.division, bias, scale), spec)
-
-
-def in_bias_register(steps: Array, spec: Spec) -> Array:
-    """From multiples of the accumulator's scale."""
-    units = np.rint(np.ldexp(steps, spec.fraction_bits.bias))
-    return np.asarray(np.clip(units, -(2.0**63), np.nextafter(2.0**63, 0)), np.int64)
+    """`scale` is the accumulators'."""
+    return datapath_of(spec).quantized_bias(divided(spec.requantize.division, bias, scale))
 
 
 def bias_offsets(bias: Array, scale: Array, spec: Spec, is_per_channel: bool) -> Array:

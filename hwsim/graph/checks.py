@@ -3,18 +3,13 @@
 import math
 from collections.abc import Mapping
 
-import numpy as np
-
-from hwsim.arith.rounding import signed_range, signed_width
-from hwsim.engine.real_plan import slow_path_warning
-from hwsim.engine.real_result import nearest_start
-from hwsim.engine.sparse import folds_zero_points
+from hwsim.datapaths import datapath_of
 from hwsim.errors import SpecError, suggest
 from hwsim.formats.spans import element_of, is_cast
 from hwsim.graph.executor import spec_of
 from hwsim.graph.program import Place, Program
 from hwsim.spec import Spec, stages
-from hwsim.spec.sections import BiasPosition, ZeroPoints
+from hwsim.spec.sections import ZeroPoints
 
 _NOTABLE_BIAS_ERROR = 1e-3
 
@@ -50,24 +45,8 @@ def _coarse_biases(program: Program) -> list[str]:
 
 def _misfit_biases(program: Program) -> list[str]:
     """One line on the layers whose bias does not fit the register that takes it, if there are any."""
-    misfits = []
-    for node in program.layers:
-        spec, bias = spec_of(program, node), node.args[2].array_bias
-        if not spec.is_integer:
-            if count := np.count_nonzero(nearest_start(spec, bias.astype(np.float64))[1] & (bias != 0)):
-                misfits.append(
-                    f"{node.name}: {count} of {bias.size} biases do not fit the {spec.accumulator_name} accumulator"
-                )
-            continue
-        is_preloaded = spec.bias.position is BiasPosition.FIRST and spec.accumulator.bits < spec.bias.bits
-        bits, register = (spec.accumulator.bits, "accumulator") if is_preloaded else (spec.bias.bits, "bias register")
-        least, most = signed_range(bits)
-        if count := np.count_nonzero((bias < least) | (bias > most)):
-            needed = signed_width(bias.min(), bias.max())
-            misfits.append(
-                f"{node.name}: {count} of {bias.size} biases do not fit the {bits}-bit {register} "
-                f"(they need {needed} bits)"
-            )
+    found = ((x.name, datapath_of(spec_of(program, x)).bias_misfit(x.args[2].array_bias)) for x in program.layers)
+    misfits = [f"{name}: {misfit}" for name, misfit in found if misfit]
     others = f"; {len(misfits) - 1} more layers have such biases" if len(misfits) > 1 else ""
     return [f"{first}, and count as overflows{others}" for first in misfits[:1]]
 
@@ -75,7 +54,7 @@ def _misfit_biases(program: Program) -> list[str]:
 def float32_notes(program: Program) -> list[str]:
     """One line on the settings under which steps from codes to codes, listed as integer ones, compute in float32."""
     specs = (spec_of(program, node) for node in program.nodes if node.place in (Place.ARRAY, Place.INTEGER))
-    settings = dict.fromkeys(x for spec in specs if spec.is_integer for x in stages.float32_settings(spec))
+    settings = dict.fromkeys(x for spec in specs for x in stages.float32_settings(spec))
     return [f"steps from codes to codes compute in float32 under {', '.join(settings)}"] if settings else []
 
 
@@ -87,7 +66,7 @@ def sparsity_notes(program: Program, misfits: Mapping[str, str]) -> list[str]:
         if node.name in misfits and not notes:
             others = f"; so do {', '.join(name for name in misfits if name != node.name)}" * (len(misfits) > 1)
             notes.append(f"{node.name} runs without the {spec.sparsity.pattern} pattern ({misfits[node.name]}){others}")
-        if spec.sparsity.skips_inputs and folds_zero_points(spec) and node.args[2].zero_points[0] != 0:
+        if spec.sparsity.skips_inputs and datapath_of(spec).folds_zero_points and node.args[2].zero_points[0] != 0:
             folded.append(node.name)
     if folded:
         notes.append(
@@ -115,11 +94,13 @@ def range_warnings(program: Program) -> list[str]:
 
 def slow_path_warnings(program: Program) -> list[str]:
     """For layers whose rules leave only the reference, where the spec itself does not."""
-    first_layers = {slow_path_warning(spec_of(program, node)): node.name for node in reversed(program.layers)}
+    first_layers = {
+        datapath_of(spec_of(program, node)).slow_path_warning: node.name for node in reversed(program.layers)
+    }
     return [
         f"{name}: {warning}"
         for warning, name in first_layers.items()
-        if warning not in (None, slow_path_warning(program.spec))
+        if warning not in (None, datapath_of(program.spec).slow_path_warning)
     ]
 
 
@@ -127,17 +108,16 @@ def check_same_codes(program: Program, changed: Program) -> None:
     """Scales and codes were fixed at compile time; another spec must have chosen the same."""
 
     def fixed(spec: Spec) -> dict[str, object]:
+        datapath = datapath_of(spec)
         return {
             "inputs": spec.inputs,
             "weights": spec.weights,
             "outputs": spec.outputs,
-            "between an integer datapath and a float one": spec.is_integer,
-            "the bias's unit (product.drop_bits, fraction_bits, readout_shift)": spec.fraction_bits.bias
-            if spec.is_integer
-            else None,
-            "bias.position": None if spec.is_integer else spec.bias.position,
+            "between an integer datapath and a float one": datapath.dtype,
+            "the bias's unit (product.drop_bits, fraction_bits, readout_shift)": datapath.bias_fraction_bits,
+            "bias.position": datapath.takes_bias,
             "bias.method": spec.bias.method,
-            "nonlinear.method between float and integers": spec.nonlinear.is_integer,
+            "nonlinear.method between float and integers": spec.nonlinear.works_on_codes,
             "requantize.division": spec.requantize.division,
         }
 
@@ -146,6 +126,6 @@ def check_same_codes(program: Program, changed: Program) -> None:
         differences = [what for what, value in fixed(old).items() if value != fixed(new)[what]]
         if new.zero_points is ZeroPoints.UNSUPPORTED and old.zero_points is not ZeroPoints.UNSUPPORTED:
             differences.append("zero_points")
-        is_in_float = node.place is Place.FLOAT and new.nonlinear.is_integer != old.nonlinear.is_integer
+        is_in_float = node.place is Place.FLOAT and new.nonlinear.works_on_codes != old.nonlinear.works_on_codes
         if differences and (is_in_float or node.place in (Place.ARRAY, Place.INTEGER)):
             raise SpecError(f"changing {differences[0]} would change the codes of {node.name}; compile the model again")

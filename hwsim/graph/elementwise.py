@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hwsim.arith.arrays import Array, locate, with_axes
+from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.buffers import memory_order
 from hwsim.arith.threads import over_rows
-from hwsim.engine.backend import Codes, Term
-from hwsim.engine.grid import Grid
-from hwsim.errors import DataError
+from hwsim.engine.output import Quantize
+from hwsim.engine.quant_params import QuantParams
+from hwsim.engine.rescaling import ScaledTerm
+from hwsim.engine.runtimes import ScaledCodes
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import LEAST_STORED_SCALE, ScaleRule
 from hwsim.graph.step import Step
@@ -22,7 +23,7 @@ def unit_of(x: QTensor) -> float:
     return float(x.scale.item() * x.format.step)
 
 
-def combine(step: Step, terms: Sequence[Term], offset: Array | float, grid: Grid) -> QTensor:
+def combine(step: Step, terms: Sequence[ScaledTerm], offset: Array | float, grid: QuantParams) -> QTensor:
     """Broadcast the terms, and give them to the elementwise unit in the order in which they lie in memory."""
     shape = np.broadcast_shapes(np.shape(offset), *(np.shape(part) for term in terms for part in term))
     order, back = memory_order(with_axes(max((term.x for term in terms), key=np.size), len(shape)))
@@ -30,14 +31,14 @@ def combine(step: Step, terms: Sequence[Term], offset: Array | float, grid: Grid
     def turned(x: Array | float) -> Array:
         return with_axes(np.asarray(x), len(shape)).transpose(order)
 
-    laid_out = [Term(turned(np.broadcast_to(t.x, shape)), t.zero_point, turned(t.ratio)) for t in terms]
+    laid_out = [ScaledTerm(turned(np.broadcast_to(t.x, shape)), t.zero_point, turned(t.ratio)) for t in terms]
     stored, clipped = step.backend.combine(step.spec.elementwise, laid_out, turned(offset), grid)
     step.clipped += clipped
     return grid.tensor(stored.transpose(back))
 
 
 def weighted_sum(
-    step: Step, tensors: Sequence[QTensor], factors: Sequence[Array | float], offset: Array | float, grid: Grid
+    step: Step, tensors: Sequence[QTensor], factors: Sequence[Array | float], offset: Array | float, grid: QuantParams
 ) -> QTensor:
     """Σ factor·tensor + offset in real terms: a residual add, a change of scale, or an unfolded BatchNorm."""
     unit = step.spec.elementwise
@@ -49,27 +50,29 @@ def weighted_sum(
         if len(tensors) == 1 and unit.rescale is Rescale.QUANTIZER:
             return quantize(step, dequantize(step, tensors[0]), grid)
     terms = [
-        Term(x.stored, x.zero_point.item(), np.float64(1) * factor * unit_of(x) / grid.unit)
+        ScaledTerm(x.stored, x.zero_point.item(), np.float64(1) * factor * unit_of(x) / grid.unit)
         for x, factor in zip(tensors, factors, strict=True)
     ]
     return combine(step, terms, np.float64(1) * offset / grid.unit, grid)
 
 
-def _added(step: Step, method: Sum, tensors: Sequence[QTensor], grid: Grid) -> QTensor:
+def _added(step: Step, method: Sum, tensors: Sequence[QTensor], grid: QuantParams) -> QTensor:
     shape = np.broadcast_shapes(*(x.shape for x in tensors))
     order, back = memory_order(with_axes(max((x.stored for x in tensors), key=np.size), len(shape)))
-    terms = [Codes(np.broadcast_to(x.stored, shape).transpose(order), x.zero_point.item(), unit_of(x)) for x in tensors]
+    terms = [
+        ScaledCodes(np.broadcast_to(x.stored, shape).transpose(order), x.zero_point.item(), unit_of(x)) for x in tensors
+    ]
     stored, step.clipped = step.backend.add(step.spec.elementwise, method, terms, grid)
     return grid.tensor(stored.transpose(back))
 
 
-def relabel(step: Step, x: QTensor, grid: Grid) -> QTensor:
+def relabel(step: Step, x: QTensor, grid: QuantParams) -> QTensor:
     """The same distances from the zero point, on another grid that holds them all. No bit is lost."""
     moved = grid.zero_point - x.zero_point.item()
     return grid.tensor((x.stored + np.int64(moved) if moved else x.stored).astype(grid.dtype, copy=False))
 
 
-def clamp_codes(step: Step, x: QTensor, grid: Grid) -> QTensor:
+def clamp_codes(step: Step, x: QTensor, grid: QuantParams) -> QTensor:
     return grid.tensor(np.clip(x.stored, grid.low, grid.high))
 
 
@@ -78,13 +81,9 @@ def concatenate(step: Step, tensors: Sequence[QTensor], axis: int) -> QTensor:
     return tensors[0].rearranged(lambda _: np.concatenate([x.stored for x in tensors], axis))
 
 
-def quantize(step: Step, x: Array, grid: Grid) -> QTensor:
-    if np.isnan(x.min(initial=0)):
-        raise DataError(f"{locate(np.isnan(x), x, 'its input')}, which {grid.format} cannot hold")
-    order, back = memory_order(x)
-    floats = x.transpose(order).astype(np.float32, copy=False)
-    stored, step.clipped = step.backend.quantize(floats, grid, step.spec.elementwise.quantize)
-    return grid.tensor(stored.transpose(back))
+def quantize(step: Step, x: Array, grid: QuantParams) -> QTensor:
+    stored, step.clipped = Quantize(grid, step.spec.elementwise.quantize).on(step.backend, x)
+    return grid.tensor(stored)
 
 
 def quantize_dynamically(

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.backend import Backend
-from hwsim.engine.output import checked_first_sample
-from hwsim.engine.slow import ReferenceBackend
+from hwsim.engine.accelerator import checked_first_sample
+from hwsim.engine.backend import Backend, ReferenceBackend
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
 from hwsim.graph import cache, elementwise, encoding, nonlinear, plain, pooling, selection

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from typing import Any
 
+from hwsim.engine import output
 from hwsim.errors import SpecError
 from hwsim.formats import IntegerFormat
 from hwsim.graph.cache import has_cache
@@ -14,7 +15,6 @@ from hwsim.spec.conditions import CONDITIONS, Reader
 from hwsim.spec.keys import as_typed
 from hwsim.spec.nonlinear import Approximation
 from hwsim.spec.rules import LayerRule, UserChoice
-from hwsim.spec.sections import BiasMethod
 
 _NONLINEAR = ("activate", "look_up", "integer_softmax", "integer_norm")
 
@@ -102,24 +102,24 @@ def _overridden(spec: Spec, choice: UserChoice, node: Node) -> str:
 
 def _readers(program: Program, node: Node, spec: Spec) -> set[Reader]:
     """Where in doubt, a step counts as a reader: a false refusal is worse than a missed one."""
-    is_layer, is_integer = node.place is Place.ARRAY, node.place is Place.INTEGER
+    is_layer, is_on_codes = node.place is Place.ARRAY, node.place is Place.INTEGER
     grid = node.args[2].grid if is_layer else None
-    requantizes = grid is not None and spec.is_integer and spec.bias.method is not BiasMethod.SCALED
+    requantizes = output.requantizes(spec, grid)
     terms = len(node.args[0]) if node.op == "weighted_sum" else 0
     fmt = spec.outputs.number_format
-    writes_outputs = (grid is not None and grid.format == fmt) or is_integer or node.op == "concatenate"
+    writes_outputs = (grid is not None and grid.format == fmt) or is_on_codes or node.op == "concatenate"
     reads = {
         Reader.ANY: True,
         Reader.LAYER: is_layer,
         Reader.WEIGHTS: node.kind in ("conv", "linear"),
         Reader.CONVOLUTION: node.kind == "conv",
         Reader.REQUANTIZER: requantizes,
-        Reader.OUTPUTS: writes_outputs or spec.nonlinear.is_integer or not isinstance(fmt, IntegerFormat),
-        Reader.ELEMENTWISE: is_integer and node.op not in (*_NONLINEAR, "max_pool", "clamp_codes"),
+        Reader.OUTPUTS: writes_outputs or spec.nonlinear.works_on_codes or not isinstance(fmt, IntegerFormat),
+        Reader.ELEMENTWISE: is_on_codes and node.op not in (*_NONLINEAR, "max_pool", "clamp_codes"),
         Reader.SUM: terms == 2,
         Reader.RESCALE: terms == 1,
-        Reader.AVERAGE: is_integer and node.op in ("adaptive_average_pool", "reduce_sum"),
-        Reader.WINDOW_AVERAGE: is_integer and node.op == "average_pool",
+        Reader.AVERAGE: is_on_codes and node.op in ("adaptive_average_pool", "reduce_sum"),
+        Reader.WINDOW_AVERAGE: is_on_codes and node.op == "average_pool",
         Reader.QUANTIZER: node.op == "quantize" or terms == 1 or (grid is not None and not requantizes),
         Reader.NONLINEAR: node.op in _NONLINEAR,
         Reader.TABLE: node.op == "look_up" or (node.op in _NONLINEAR and spec.nonlinear.method is Approximation.TABLE),

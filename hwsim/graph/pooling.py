@@ -9,9 +9,9 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import padded_channels_last
 from hwsim.arith.threads import over_rows
-from hwsim.engine.backend import Term
-from hwsim.engine.grid import Grid
-from hwsim.engine.window import Window
+from hwsim.datapaths.gather import Window
+from hwsim.engine.quant_params import QuantParams
+from hwsim.engine.rescaling import ScaledTerm
 from hwsim.formats import QTensor
 from hwsim.graph.elementwise import combine, unit_of
 from hwsim.graph.step import Step
@@ -62,18 +62,26 @@ def _addends(x: Tensor) -> Array:
     return np.asarray(x.stored - x.zero_point) if isinstance(x, QTensor) else x.astype(np.float64)
 
 
-def _divided(step: Step, method: Average, x: Tensor, sums: Array, counts: Array | int, grid: Grid | None) -> Tensor:
+def _divided(
+    step: Step, method: Average, x: Tensor, sums: Array, counts: Array | int, grid: QuantParams | None
+) -> Tensor:
     if isinstance(x, QTensor):
         assert grid is not None
         if method is not Average.MULTIPLIER:
             stored, step.clipped = step.backend.average(method, np.asarray(sums), np.asarray(counts), unit_of(x), grid)
             return grid.tensor(stored)
-        return combine(step, [Term(np.asarray(sums), 0, unit_of(x) / grid.unit / counts)], 0.0, grid)
+        return combine(step, [ScaledTerm(np.asarray(sums), 0, unit_of(x) / grid.unit / counts)], 0.0, grid)
     return np.asarray(sums / counts, np.float32)
 
 
 def average_pool(
-    step: Step, x: Tensor, window: Window, ceil_mode: bool, counts_padding: bool, divisor: int | None, grid: Grid | None
+    step: Step,
+    x: Tensor,
+    window: Window,
+    ceil_mode: bool,
+    counts_padding: bool,
+    divisor: int | None,
+    grid: QuantParams | None,
 ) -> Tensor:
     reach = _with_partial_windows(window, x.shape[-2:]) if ceil_mode else window
     counted = np.pad(np.ones(x.shape[-2:], np.int64), window.padding, constant_values=int(counts_padding))
@@ -93,7 +101,7 @@ def _summed(step: Step, addends: Array, axes: Sequence[int]) -> Array:
     return np.expand_dims(step.backend.total(rows.astype(np.float32)), tuple(axes))
 
 
-def adaptive_average_pool(step: Step, x: Tensor, size: Sequence[int], grid: Grid | None) -> Tensor:
+def adaptive_average_pool(step: Step, x: Tensor, size: Sequence[int], grid: QuantParams | None) -> Tensor:
     addends = _addends(x)
     rows, cols = (
         [slice(i * n // m, -(-(i + 1) * n // m)) for i in range(m)] for n, m in zip(x.shape[-2:], size, strict=True)
@@ -103,7 +111,9 @@ def adaptive_average_pool(step: Step, x: Tensor, size: Sequence[int], grid: Grid
     return _divided(step, step.spec.elementwise.average, x, sums, counts, grid)
 
 
-def reduce_sum(step: Step, x: Tensor, axes: Sequence[int], keepdims: bool, mean: bool, grid: Grid | None) -> Tensor:
+def reduce_sum(
+    step: Step, x: Tensor, axes: Sequence[int], keepdims: bool, mean: bool, grid: QuantParams | None
+) -> Tensor:
     is_counting = not isinstance(x, QTensor) and x.dtype.kind != "f" and not mean
     sums = _summed(step, np.asarray(x) if is_counting else _addends(x), axes)
     sums = sums if keepdims else sums.squeeze(tuple(axes))

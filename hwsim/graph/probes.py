@@ -10,6 +10,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import padded_channels_last
 from hwsim.arith.random import hashed, stream_key
+from hwsim.datapaths import datapath_of
 from hwsim.engine.backend import Backend
 from hwsim.formats import QTensor
 from hwsim.graph.batches import sample_count, split
@@ -25,7 +26,7 @@ _DIGITAL = {"array.compute": "digital", "accumulator.bits": 64, "accumulator.ove
 
 def with_probes(program: Program, calibration: Iterable[list[Array]], backend: Backend) -> Program:
     """The inputs are those of an exact digital run, so that no chip's errors enter the program."""
-    names = {node.name for node in program.layers if spec_of(program, node).is_analog}
+    names = {node.name for node in program.layers if datapath_of(spec_of(program, node)).holds_weights_in_cells}
     if not names:
         return program
     batches = list(calibration)

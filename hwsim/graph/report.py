@@ -7,10 +7,10 @@ from dataclasses import asdict, dataclass, field, fields
 from fractions import Fraction
 from typing import Any
 
-from hwsim.engine import schedule
-from hwsim.engine.analog.conversions import decibels
-from hwsim.engine.backend import REAL_STAGES, STAGES
-from hwsim.engine.schedule import NO_SAVINGS, Gemm, Savings
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.result import decibels
+from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings
+from hwsim.engine.output import can_requantize
 from hwsim.engine.sparse import SparseWeights
 from hwsim.formats import QTensor
 from hwsim.graph.checks import bias_warnings, float32_notes, sparsity_notes
@@ -39,8 +39,8 @@ class LayerReport:
     observed_bits: int | None
     overflows: int
     overflows_by_stage: dict[str, int]
-    underflows: int | None
-    nans: int | None
+    underflows: int | None = field(default=None, kw_only=True)
+    nans: int | None = field(default=None, kw_only=True)
     """Accumulators that ended as NaN. Like underflows, None on an integer datapath."""
     clipped: int
     """Outputs that fell outside their format. Unlike overflow, a little of it is what calibration intends."""
@@ -210,7 +210,7 @@ class Tally:
         if node.place not in (Place.ARRAY, Place.LAYOUT):
             yield OpReport(node.name, node.label, node.place.value, self._counts[node.name].totals["clipped"])
         elif node.place is Place.ARRAY and (
-            (layer := node.args[2]).grid is None or not spec_of(self.program, node).is_integer
+            (layer := node.args[2]).grid is None or not can_requantize(spec_of(self.program, node), layer.grid.format)
         ):
             # Its output stage is in float.
             yield OpReport(f"{node.name}.dequantize", "dequantize", Place.CONVERSION.value, 0)
@@ -223,10 +223,9 @@ class Tally:
         spec, (_, b, layer), counts = spec_of(self.program, node), node.args, self._counts[node.name]
         gemm, is_sparse = counts.gemm or layer.gemm, spec.sparsity.is_on
         saved = self._savings(node, gemm) if is_sparse else NO_SAVINGS
-        cycles = schedule.cycles(spec, gemm, saved)
-        overflows = {
-            stage: counts.totals[stage] for stage in (*(STAGES if spec.is_integer else REAL_STAGES), "readout")
-        }
+        datapath = datapath_of(spec)
+        cycles = datapath.cycles(gemm, saved)
+        overflows = {stage: counts.totals[stage] for stage in (*datapath.stages, "readout")}
         return LayerReport(
             name=node.name,
             kind=layer.kind,
@@ -235,20 +234,18 @@ class Tally:
             shape={"count": gemm.count, "m": gemm.m, "k": gemm.k, "n": gemm.n},
             macs=gemm.macs,
             cycles=cycles,
-            utilization=schedule.utilization(spec, gemm, saved),
+            utilization=datapath.utilization(gemm, saved),
             accumulator=spec.accumulator_name,
             accumulator_bits=spec.accumulator.bits,
             proven_bits=layer_proven_bits(spec, b, layer, gemm.k),
             observed_bits=counts.observed_bits,
             overflows=sum(overflows.values()),
             overflows_by_stage=overflows,
-            underflows=None if spec.is_integer else counts.totals["underflows"],
-            nans=None if spec.is_integer else counts.totals["nans"],
             clipped=counts.totals["clipped"],
             sqnr_db=self.sqnr_db.get(node.name),
             snr_db=decibels(counts.signal, counts.noise),
             macs_saved=saved.macs if is_sparse else None,
             cycles_saved=saved.cycles if is_sparse and cycles is not None else None,
             pattern=spec.sparsity.pattern if counts.weights and counts.weights.pattern else None,
-            **{key: counts.totals[key] for key in ("conversions", "adc_clipped", "unmeasured") if spec.is_analog},
+            **{key: counts.totals[key] for key in datapath.counters},
         )

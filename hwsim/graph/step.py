@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
+from hwsim.datapaths.result import Overflows, Result
 from hwsim.engine.backend import Backend
 from hwsim.engine.nonlinear.units import Unit
-from hwsim.engine.result import Overflows, Result
 from hwsim.spec import Spec
 
 _NO_OVERFLOWS = Overflows({})

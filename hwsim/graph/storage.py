@@ -12,9 +12,9 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.grid import Grid
-from hwsim.engine.schedule import Gemm
-from hwsim.engine.window import Window
+from hwsim.datapaths.gather import Window
+from hwsim.datapaths.timing import Gemm
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import FileError, first_line
 from hwsim.files import StrPath, replacing
 from hwsim.formats import Format, IntegerFormat, QTensor, get_format
@@ -33,8 +33,11 @@ MAX_HEADER_BYTES = 100_000_000
 _KEY_DIGITS = 24
 _BYTES_A_TENSOR = 128 + _KEY_DIGITS
 _RECORDS: dict[str, Any] = {
-    cls.__name__: cls for cls in (Program, Input, Axis, Node, Ref, Layer, Grid, Gemm, Window, ScaleRule)
+    "Grid": QuantParams,
+    **{cls.__name__: cls for cls in (Program, Input, Axis, Node, Ref, Layer, Gemm, Window, ScaleRule)},
 }
+"""By the names that saved programs hold."""
+_RECORD_NAMES = {cls: name for name, cls in _RECORDS.items()}
 
 
 def _encode(value: Any, tensors: dict[str, Array]) -> Any:
@@ -43,7 +46,7 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
     def each(items: Any) -> list[Any]:
         return [_encode(item, tensors) for item in items]
 
-    name = type(value).__name__
+    name = _RECORD_NAMES.get(type(value), type(value).__name__)
     if isinstance(value, np.ndarray):
         array = np.asarray(value, order="C")
         key = _checksum("", {"": array})[:_KEY_DIGITS]  # A tensor that several nodes use is then stored once.

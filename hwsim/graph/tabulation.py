@@ -4,13 +4,13 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat
+from hwsim.arith.floats import look_up
 from hwsim.arith.threads import over_rows
 from hwsim.formats import QTensor
 from hwsim.graph.elementwise import dequantize
 from hwsim.graph.plain import function
 from hwsim.graph.program import Program, Ref
 from hwsim.graph.step import Step
-from hwsim.kernels.floats import look_up
 
 
 def functions_of_codes(program: Program) -> dict[int, int]:

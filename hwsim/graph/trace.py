@@ -8,12 +8,11 @@ import numpy as np
 
 from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.modes import Rounding
-from hwsim.engine.grid import Grid
+from hwsim.datapaths.floating.result import nearest_start
+from hwsim.datapaths.result import Overflows
 from hwsim.engine.multipliers import elementwise_settings, requantizer_settings
 from hwsim.engine.nonlinear.units import Unit
-from hwsim.engine.output import scale_after_readout, scale_to_grid
-from hwsim.engine.real_result import nearest_start
-from hwsim.engine.result import Overflows
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import OperandError, UnknownNameError, suggest
 from hwsim.formats import QTensor
 from hwsim.graph.elementwise import unit_of
@@ -54,7 +53,7 @@ class OpTrace:
     """Of an integer softmax, norm or activation function: its settings, and its source and target grids."""
     product: ProductScale | None = None
     """Of a product of two tensors, whose operands are broadcast to its shape."""
-    target: Grid | None = field(default=None, repr=False)
+    target: QuantParams | None = field(default=None, repr=False)
     """Of either, with the clamp."""
     row_axes: tuple[int, ...] = ()
     """Of either: the axes that a softmax or a norm works along, and otherwise the last."""
@@ -147,9 +146,8 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     layer: Layer = node.args[2]
     results = [event.step.result for event in events if event.step.result is not None]
     multiplier = shift = None
-    if layer.grid is not None and spec.is_integer:
-        scale = scale_after_readout(spec, scale_to_grid(results[0], events[0].args[0], layer.grid))
-        multiplier, shift = requantizer_settings(spec.requantize, scale.reshape(-1))
+    if layer.grid is not None and (step := layer.output_stage(spec, results[0].scales).requantizer):
+        multiplier, shift = requantizer_settings(spec.requantize, step.scale.reshape(-1))
     registers = _joined(events, [result.stored for result in results])
     is_preloaded = layer.bias is not None and layer.bias.dtype == np.float64
     bias = nearest_start(spec, layer.array_bias)[0] if is_preloaded else layer.bias
@@ -162,7 +160,7 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
         operands[0],
         operands[1] if layer.kind == "matmul" else _read_only(node.args[1]),
         None if bias is None else bias.reshape(-1).copy(),
-        registers.astype(np.int64 if spec.is_integer else registers.dtype, order="C"),
+        registers.astype(np.int64 if registers.dtype.kind == "i" else registers.dtype, order="C"),
         multiplier,
         shift,
         outputs,

@@ -1,19 +1,46 @@
 """What follows the array: readout, requantization, and the elementwise unit. Results are not yet clamped."""
 
+import math
 from collections.abc import Sequence
 from fractions import Fraction
 
 from hwsim.arith.modes import Overflow, Rounding
+from hwsim.reference.reals import Real, add, multiply, real
 from hwsim.reference.rounding import exponent, fit, power_of_two, round_to_float32, round_to_integer
 from hwsim.spec.sections import Elementwise, Method, Requantize
 
 
-def read_out(stage: Requantize, register: int, bias: int) -> tuple[int, int]:
-    """The number that the requantizer takes, and how often it saturated on its way there."""
+def read_out(stage: Requantize, register: int) -> tuple[int, bool]:
+    """The number that leaves the accumulator, and whether it saturated."""
     shifted = round_to_integer(register / power_of_two(stage.readout_shift), stage.readout_rounding)
     held = fit(shifted, stage.readout_bits, Overflow.SATURATE)
-    biased = fit(held + bias, 64, Overflow.SATURATE)
-    return biased, (held != shifted) + (biased != held + bias)
+    return held, held != shifted
+
+
+def add_bias(x: int, bias: int) -> tuple[int, bool]:
+    held = fit(x + bias, 64, Overflow.SATURATE)
+    return held, held != x + bias
+
+
+def _float32(x: Real) -> Real:
+    """Ties go to even. A number past the range becomes infinite, and one below it keeps its sign."""
+    if not isinstance(x, Fraction):
+        return x
+    rounded = round_to_float32(x)
+    return rounded if 0 < abs(rounded) < 2**128 else (math.inf if rounded else 0.0) * (1 if x > 0 else -1)
+
+
+def scale_in_float32(x: float, scale: float) -> float:
+    return float(_float32(multiply(_float32(real(x)), _float32(real(scale)))))
+
+
+def scale_in_float64(x: int, scale: float) -> float:
+    """Python's floats are IEEE 754's float64."""
+    return float(_float32(real(float(x) * scale)))
+
+
+def add_in_float32(x: float, offset: float) -> float:
+    return float(_float32(add(_float32(real(x)), real(offset))))
 
 
 def _full_width_shift(scale: Fraction, bits: int) -> int:
@@ -28,7 +55,8 @@ def _multiplier(scale: Fraction, shift: int) -> int:
 
 def requantize(stage: Requantize, x: int, scale: float, noise: int) -> int:
     if stage.method is Method.FLOAT32:
-        return scale_in_float32(x, scale, stage.rounding, noise)
+        scaled = round_to_float32(Fraction(x)) * round_to_float32(Fraction(scale))
+        return round_to_integer(round_to_float32(scaled), stage.rounding, noise)
     exact = Fraction(scale)
     shift = _full_width_shift(exact, stage.multiplier_bits) if stage.shift is None else stage.shift
     if stage.shift is None and shift > stage.max_shift:
@@ -40,11 +68,6 @@ def requantize(stage: Requantize, x: int, scale: float, noise: int) -> int:
         first = min(shift, stage.multiplier_bits - 1)
         product, shift = round_to_integer(product / power_of_two(first), Rounding.NEAREST_UP), shift - first
     return round_to_integer(product / power_of_two(shift), stage.rounding, noise)
-
-
-def scale_in_float32(x: float, scale: float, mode: Rounding, noise: int) -> int:
-    product = round_to_float32(Fraction(x)) * round_to_float32(Fraction(scale))
-    return round_to_integer(round_to_float32(product), mode, noise)
 
 
 def combine(unit: Elementwise, terms: Sequence[tuple[int, float]], offset: float) -> int:

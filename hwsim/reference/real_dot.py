@@ -35,7 +35,7 @@ class RealDot(NamedTuple):
     bits_needed: int
 
 
-class Datapath:
+class FloatDot:
     """`least_normals` are those of the two operands' formats, or 0."""
 
     def __init__(self, spec: Spec, least_normals: tuple[float, float], neighbours: Neighbours) -> None:

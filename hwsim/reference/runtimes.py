@@ -24,10 +24,6 @@ def divided(division: Division, x: float, scale: float) -> Fraction:
     return _f32(_f32(x) * _f32(1 / _f32(scale)) if division is Division.RECIPROCAL else _f32(x) / _f32(scale))
 
 
-def add_offset(x: int, offset: float) -> Fraction:
-    return _f32(_f32(x) + Fraction(offset))
-
-
 def quantize(method: Quantizer, x: float, scale: float, zero_point: int) -> int:
     if method is Quantizer.FUSED:
         return _nearest(_f32(Fraction(x) * _f32(1 / _f32(scale)) + _f32(zero_point))) - zero_point

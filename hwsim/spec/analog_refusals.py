@@ -9,7 +9,7 @@ from hwsim.formats.spans import span_of
 from hwsim.spec import stages
 from hwsim.spec.analog import IDEAL, MAX_ADC_BITS, AdcRange, Compute, WeightMapping
 from hwsim.spec.arrays import array_of
-from hwsim.spec.sections import Datapath
+from hwsim.spec.sections import LayerSettings
 from hwsim.spec.slicing import MOST_CELL, Slicing, slicing_of
 
 MAX_OPERAND_BITS, MAX_ROWS = 17, 1 << 14
@@ -17,7 +17,7 @@ _LEAST_CELL_STEPS = 256
 _RRAM_DAY = 86_400
 
 
-def analog_refusals(spec: Datapath) -> Iterator[str]:
+def analog_refusals(spec: LayerSettings) -> Iterator[str]:
     """The first one counts; later checks rely on the earlier ones."""
     if not stages.is_integer(spec) or any(
         span_of(x.number_format).most >> MAX_OPERAND_BITS - 1 for x in (spec.inputs, spec.weights)
@@ -55,7 +55,7 @@ def analog_refusals(spec: Datapath) -> Iterator[str]:
         )
 
 
-def has_cell_effects(spec: Datapath) -> bool:
+def has_cell_effects(spec: LayerSettings) -> bool:
     cells = spec.cells
     amounts = (
         cells.programming_error,
@@ -68,13 +68,13 @@ def has_cell_effects(spec: Datapath) -> bool:
     return spec.macro.effects and (any(amounts) or cells.faults is not None or cells.conductances is not None)
 
 
-def draws_on_each_read(spec: Datapath) -> bool:
+def draws_on_each_read(spec: LayerSettings) -> bool:
     reads = spec.reads
     is_noisy = array_of(reads.noise).any() or reads.adc_noise or reads.cell_noise or spec.adc.table is not None
     return spec.array.compute is Compute.ANALOG and spec.macro.effects and bool(is_noisy)
 
 
-def _misshapen(spec: Datapath, key: str, shape: tuple[int, ...], allowed: list[tuple[int, ...]]) -> Iterator[str]:
+def _misshapen(spec: LayerSettings, key: str, shape: tuple[int, ...], allowed: list[tuple[int, ...]]) -> Iterator[str]:
     """The last of the allowed shapes may also come once for each macro."""
     count, for_one = spec.macro.count, allowed[-1]
     if shape not in (*allowed, (count, *for_one)):
@@ -82,7 +82,7 @@ def _misshapen(spec: Datapath, key: str, shape: tuple[int, ...], allowed: list[t
         yield f"{key} has the shape {shape}, and not {for_one}, or {several}"
 
 
-def _of_the_cells(spec: Datapath, slicing: Slicing) -> Iterator[str]:
+def _of_the_cells(spec: LayerSettings, slicing: Slicing) -> Iterator[str]:
     cells = spec.cells
     if cells.g_min >= cells.g_max:
         yield f"g_min, {cells.g_min:g}, must be below g_max, {cells.g_max:g}"
@@ -114,7 +114,7 @@ def _ascends(x: Array) -> bool:
     return x.ndim <= 1 and bool((np.diff(np.atleast_1d(x)) > 0).all())
 
 
-def _of_the_adc(spec: Datapath, slicing: Slicing) -> Iterator[str]:
+def _of_the_adc(spec: LayerSettings, slicing: Slicing) -> Iterator[str]:
     adc, levels, digits = spec.adc, spec.adc.level_count, len(slicing.weights.digits)
     if levels is None and (adc.table is not None or spec.reads.adc_noise or spec.columns.inl_spread):
         yield f"bits: an {IDEAL} ADC has no steps, which adc.table, reads.adc_noise and columns.inl_spread need"

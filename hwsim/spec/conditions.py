@@ -160,7 +160,7 @@ _FREE_SHIFT = Need(lambda s: s.requantize.shift is None, "while requantize.shift
 _DROPS_BITS = Need(
     lambda s: s.requantize.readout_shift > 0, "until requantize.readout_shift is above 0", ("requantize.readout_shift",)
 )
-_UNIT = Need(lambda s: s.nonlinear.is_integer, "until nonlinear.method is table, ibert or ivit")
+_UNIT = Need(lambda s: s.nonlinear.works_on_codes, "until nonlinear.method is table, ibert or ivit")
 
 _STORED = _until(lambda s: s.cache.format, "cache.format")
 _SCALED_CACHE = Need(_cache_has_scales, "with a block format or a wide float as cache.format, unless it is a number")

@@ -7,7 +7,7 @@ from typing import Any
 from hwsim.errors import SpecError, suggest
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.base import Section
-from hwsim.spec.sections import Datapath
+from hwsim.spec.sections import LayerSettings
 from hwsim.spelling import plain_key
 
 DOCUMENT_KEYS = ("version", "name", "description", "evidence")
@@ -17,7 +17,7 @@ Settings = dict[str, Any]
 @cache
 def datapath_keys() -> tuple[str, ...]:
     keys: list[str] = []
-    for name, field in Datapath.model_fields.items():
+    for name, field in LayerSettings.model_fields.items():
         section = field.annotation
         is_section = isinstance(section, type) and issubclass(section, Section)
         keys += [f"{name}.{key}" for key in section.model_fields] if is_section else [name]  # type: ignore[union-attr]

@@ -4,7 +4,7 @@ from hwsim.errors import SpecError
 from hwsim.formats.registry import key_of
 from hwsim.spec.formats import EXACT_NAMES
 from hwsim.spec.keys import Settings
-from hwsim.spec.sections import EXACT, Datapath, Method
+from hwsim.spec.sections import EXACT, LayerSettings, Method
 from hwsim.spelling import as_whole
 
 
@@ -58,7 +58,7 @@ def _kind(fmt: object) -> str:
     return "fixed" if fmt is None else EXACT if key_of(fmt) in EXACT_NAMES else "float"
 
 
-def check_widths(given: Settings, spec: Datapath) -> None:
+def check_widths(given: Settings, spec: LayerSettings) -> None:
     for stage in ("product", "partial", "accumulator"):
         level, bits = getattr(spec, stage), as_whole(given.get(f"{stage}.bits"))
         if level.format is not None and str(bits).isdecimal() and int(str(bits)) != level.bits:

@@ -20,7 +20,7 @@ from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nes
 from hwsim.spec.merging import check_widths, merged
 from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, UserChoice, apply_layer_changes
-from hwsim.spec.sections import EXACT, Dataflow, Datapath
+from hwsim.spec.sections import EXACT, Dataflow, LayerSettings
 from hwsim.spec.slicing import Slicing, slicing_of
 from hwsim.spelling import as_whole, plain_key
 
@@ -28,7 +28,7 @@ VERSION = 1
 _BESIDE_THE_KEYS = {"layers", "formats", "multipliers"}
 
 
-class Spec(Datapath):
+class Spec(LayerSettings):
     version: Whole = VERSION
     name: str = "custom"
     description: str = ""
@@ -161,7 +161,7 @@ class Spec(Datapath):
 
     @property
     def _names(self) -> list[str]:
-        sections = (part for name in Datapath.model_fields if isinstance(part := getattr(self, name), Section))
+        sections = (part for name in LayerSettings.model_fields if isinstance(part := getattr(self, name), Section))
         return [x for section in sections for x in vars(section).values() if isinstance(x, BoundName | Multiplier)]
 
     def flat(self) -> Settings:
@@ -188,7 +188,7 @@ class Spec(Datapath):
             raise SpecError(f"layer {name}: {error}") from error
 
 
-_DEFAULTS = Datapath()
+_DEFAULTS = LayerSettings()
 
 
 def _spelled_out(settings: Settings) -> Settings:

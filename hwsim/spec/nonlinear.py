@@ -23,5 +23,5 @@ class Nonlinear(Section):
     multiplier_bits: Annotated[Whole, between(2, 23)] = 23
 
     @property
-    def is_integer(self) -> bool:
+    def works_on_codes(self) -> bool:
         return self.method is not Approximation.FLOAT

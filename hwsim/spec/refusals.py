@@ -14,8 +14,8 @@ from hwsim.spec.sections import (
     BiasMethod,
     BiasPosition,
     Dataflow,
-    Datapath,
     Division,
+    LayerSettings,
     Method,
     ZeroPoints,
 )
@@ -24,7 +24,7 @@ from hwsim.spec.sparsity import has_zero
 MAX_ROUNDED_TREE = 1 << 12
 
 
-def refusals(spec: Datapath) -> Iterator[str]:
+def refusals(spec: LayerSettings) -> Iterator[str]:
     for section in ("inputs", "weights", "outputs"):
         port = getattr(spec, section)
         if spec.zero_points is ZeroPoints.UNSUPPORTED and not port.rule.symmetric:
@@ -47,14 +47,14 @@ def refusals(spec: Datapath) -> Iterator[str]:
         yield from _of_sparsity(spec)
     yield from _of_the_fused_unit(spec)
     yield from _of_integers(spec) if stages.is_integer(spec) else _of_reals(spec)
-    if spec.nonlinear.is_integer and not isinstance(spec.outputs.number_format, IntegerFormat):
+    if spec.nonlinear.works_on_codes and not isinstance(spec.outputs.number_format, IntegerFormat):
         yield f"nonlinear.method: {spec.nonlinear.method} needs an integer outputs.format, not {spec.outputs.format}"
     if not spec.nonlinear.allow_float:
         yield from (f"nonlinear.allow_float is false, but {step} computes in float" for step in _float_steps(spec))
 
 
-def _float_steps(spec: Datapath) -> Iterator[str]:
-    if not spec.nonlinear.is_integer:
+def _float_steps(spec: LayerSettings) -> Iterator[str]:
+    if not spec.nonlinear.works_on_codes:
         yield "nonlinear.method: float"
     for section in ("inputs", "outputs"):
         if not isinstance(getattr(spec, section).number_format, IntegerFormat):
@@ -66,7 +66,7 @@ def _float_steps(spec: Datapath) -> Iterator[str]:
     yield from stages.float32_settings(spec)
 
 
-def _of_one_stage(spec: Datapath, stage: str) -> Iterator[str]:
+def _of_one_stage(spec: LayerSettings, stage: str) -> Iterator[str]:
     level = getattr(spec, stage)
     fmt = None if level.format in (None, EXACT) else level.format.meaning
     is_float = fmt is not None and fmt.float_fields is not None
@@ -88,7 +88,7 @@ def _of_one_stage(spec: Datapath, stage: str) -> Iterator[str]:
         yield f"random_bits and the mantissa of {fmt} come to more than 50 bits"
 
 
-def _of_sparsity(spec: Datapath) -> Iterator[str]:
+def _of_sparsity(spec: LayerSettings) -> Iterator[str]:
     """A sparse array has the dense one's bits, so what it leaves out must add nothing, and move no other product."""
     sparsity = spec.sparsity
     key = "sparsity.pattern" if sparsity.pattern else "sparsity.skip"
@@ -104,7 +104,7 @@ def _of_sparsity(spec: Datapath) -> Iterator[str]:
             yield f"sparsity needs zeros in the {side}, and {getattr(spec, side).format} has none"
 
 
-def _of_the_fused_unit(spec: Datapath) -> Iterator[str]:
+def _of_the_fused_unit(spec: LayerSettings) -> Iterator[str]:
     fused, level = spec.fused, "accumulator" if spec.partial.bits is None else "partial"
     if fused.alignment_bits is None:
         return
@@ -118,7 +118,7 @@ def _of_the_fused_unit(spec: Datapath) -> Iterator[str]:
         yield "a block's sum is scaled before it meets the accumulator; set partial.format, or fused.addend to late"
 
 
-def _of_integers(spec: Datapath) -> Iterator[str]:
+def _of_integers(spec: LayerSettings) -> Iterator[str]:
     for level in ("partial", "accumulator"):
         if (getattr(spec, level).bits or 0) > 64:
             yield f"{level}.bits: must be from 2 to 64 with integer operands, not {getattr(spec, level).bits}"
@@ -131,7 +131,7 @@ def _of_integers(spec: Datapath) -> Iterator[str]:
         yield f"bias.method: {spec.bias.method} needs bias.position: output and requantize.method: float32"
 
 
-def _of_reals(spec: Datapath) -> Iterator[str]:
+def _of_reals(spec: LayerSettings) -> Iterator[str]:
     if spec.bias.method is not BiasMethod.INTEGER or spec.requantize.division is not Division.FLOAT64:
         yield "bias.method and requantize.division belong to integer datapaths; here, leave them integer and float64"
     if spec.product.drop_bits or (spec.product.bits and not spec.product.format):

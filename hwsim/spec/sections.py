@@ -53,12 +53,12 @@ __all__ = [
     "BiasPosition",
     "Convolution",
     "Dataflow",
-    "Datapath",
     "Division",
     "Elementwise",
     "Fused",
     "Granularity",
     "Inputs",
+    "LayerSettings",
     "Level",
     "Method",
     "NanCode",
@@ -83,7 +83,7 @@ __all__ = [
 Seed = Annotated[Whole, between(0, (1 << 64) - 1)]
 
 
-class Datapath(Section):
+class LayerSettings(Section):
     """Everything that a layer may override."""
 
     array: PeArray = Field(default_factory=PeArray)

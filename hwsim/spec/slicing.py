@@ -9,7 +9,7 @@ from hwsim.formats import Codebook
 from hwsim.formats.spans import span_of
 from hwsim.spec.analog import SignedInputs, WeightMapping
 from hwsim.spec.arrays import array_of
-from hwsim.spec.sections import Datapath, Operands, ZeroPoints
+from hwsim.spec.sections import LayerSettings, Operands, ZeroPoints
 
 MOST_CELL, MOST_SUM = (1 << 15) - 1, (1 << 30) - 1
 
@@ -89,7 +89,7 @@ def _twos_complement(low: int, high: int, bits: int | None) -> Digits:
     return Digits((*(_cut((1 << top) - 1, bits) if top else ()), Digit(top, 1, -(1 << top), 0, 1)))
 
 
-def _range(spec: Datapath, port: Operands) -> tuple[int, int]:
+def _range(spec: LayerSettings, port: Operands) -> tuple[int, int]:
     span = span_of(port.number_format)
     if (
         spec.zero_points is ZeroPoints.SUBTRACT
@@ -100,7 +100,7 @@ def _range(spec: Datapath, port: Operands) -> tuple[int, int]:
     return span.low, span.high
 
 
-def _weight_digits(spec: Datapath) -> Digits:
+def _weight_digits(spec: LayerSettings) -> Digits:
     (low, high), mapping, bits = _range(spec, spec.weights), spec.macro.mapping, spec.macro.cell_bits
     if mapping is WeightMapping.TWOS_COMPLEMENT:
         return _twos_complement(low, high, bits)
@@ -138,7 +138,7 @@ class Slicing(NamedTuple):
         return self.active_rows * min(ends), self.active_rows * max(ends)
 
 
-def slicing_of(spec: Datapath) -> Slicing:
+def slicing_of(spec: LayerSettings) -> Slicing:
     macro, (low, high) = spec.macro, _range(spec, spec.inputs)
     cut = _signed if macro.signed_inputs is SignedInputs.BIPOLAR else _twos_complement
     inputs, weights, rows = cut(low, high, macro.dac_bits), _weight_digits(spec), macro.active_rows or spec.array.rows
@@ -163,7 +163,7 @@ def covering(low: float, high: float, levels: int) -> tuple[float, float]:
     return -below * step + 0.0, (levels - 1 - below) * step
 
 
-def adc_ends(spec: Datapath, slicing: Slicing) -> list[tuple[float, float]]:
+def adc_ends(spec: LayerSettings, slicing: Slicing) -> list[tuple[float, float]]:
     """For each weight digit, the value of its ADC's lowest and highest code. A calibrated range is full until fixed."""
     adc, count = spec.adc, len(slicing.weights.digits)
     if adc.thresholds is not None:
@@ -174,7 +174,7 @@ def adc_ends(spec: Datapath, slicing: Slicing) -> list[tuple[float, float]]:
     return [(low, high) if adc.level_count is None else covering(low, high, adc.level_count) for low, high in ranges]
 
 
-def adc_values(spec: Datapath) -> Array:
+def adc_values(spec: LayerSettings) -> Array:
     """Of an ADC with thresholds. Unless given, they lie midway between those, and the outer two likewise."""
     assert spec.adc.thresholds is not None
     if spec.adc.values is not None:

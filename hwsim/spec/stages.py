@@ -9,7 +9,7 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.formats import BlockFormat, FloatFormat, Format, IntegerFormat, PositFormat
 from hwsim.formats.spans import Span, least_normal, span_of, working_magnitude
-from hwsim.spec.sections import EXACT, Average, BiasMethod, BiasPosition, Datapath, Method, Operands, Rescale, Sum
+from hwsim.spec.sections import EXACT, Average, BiasMethod, BiasPosition, LayerSettings, Method, Operands, Rescale, Sum
 
 MAX_DEPTH_BITS = 24
 # Together with 33-bit operands and any K, this keeps every sum inside the widest integer kernel's 128 bits.
@@ -54,7 +54,7 @@ class Registers(NamedTuple):
     accumulator: Register
 
 
-def product_span(spec: Datapath) -> Span:
+def product_span(spec: LayerSettings) -> Span:
     """Of what leaves the multipliers, on a datapath that subtracts zero points."""
     formats = spec.inputs.number_format, spec.weights.number_format
     if spec.product.format is not None:
@@ -68,7 +68,7 @@ def product_span(spec: Datapath) -> Span:
     return Span(-most, most, a.fraction_bits + b.fraction_bits, a.precision + b.precision)
 
 
-def product_table(spec: Datapath) -> Array | None:
+def product_table(spec: LayerSettings) -> Array | None:
     """On the integer datapath: the multiplier's products in the unit of exact ones, or None if it is exact."""
     if spec.product.multiplier is None:
         return None
@@ -83,7 +83,7 @@ def scale_span(port: Operands) -> Span:
     return Span(1, 1, 0, 1) if port.block_size is None else _GROUP_SCALES
 
 
-def exact_width(spec: Datapath, terms: int = 1 << MAX_DEPTH_BITS) -> tuple[int, int]:
+def exact_width(spec: LayerSettings, terms: int = 1 << MAX_DEPTH_BITS) -> tuple[int, int]:
     """(bits, fraction bits) of a register that holds any sum of so many products, block scales included."""
     spans = [product_span(spec), *([span_of(spec.tree.format.meaning)] if spec.tree.format else [])]
     spans = [span_of(spec.partial.format.meaning)] if spec.partial.format else spans
@@ -96,17 +96,17 @@ def exact_width(spec: Datapath, terms: int = 1 << MAX_DEPTH_BITS) -> tuple[int, 
     return 1 + max(most * terms, 1).bit_length(), point
 
 
-def has_blocks(spec: Datapath) -> bool:
+def has_blocks(spec: LayerSettings) -> bool:
     return spec.inputs.block_size is not None or spec.weights.block_size is not None
 
 
-def has_integer_operands(spec: Datapath) -> bool:
+def has_integer_operands(spec: LayerSettings) -> bool:
     return isinstance(spec.inputs.number_format, IntegerFormat) and isinstance(
         spec.weights.number_format, IntegerFormat
     )
 
 
-def is_integer(spec: Datapath) -> bool:
+def is_integer(spec: LayerSettings) -> bool:
     """Whether every stage is fixed point, and narrow enough for integer multipliers and 64-bit registers."""
     floats = (spec.product.format, spec.tree.format, spec.partial.format, spec.fused.alignment_bits)
     if any(x is not None for x in floats) or spec.accumulator.format not in (None, EXACT) or has_blocks(spec):
@@ -123,8 +123,10 @@ def is_integer(spec: Datapath) -> bool:
     return fits and misplaced_point(spec) is None
 
 
-def float32_settings(spec: Datapath) -> list[str]:
+def float32_settings(spec: LayerSettings) -> list[str]:
     """Those that put a float32 step between one tensor of codes and the next, on an integer datapath."""
+    if not is_integer(spec):
+        return []
     unit = spec.elementwise
     settings = (
         ("requantize.method", spec.requantize.method, (Method.MULTIPLIER,)),
@@ -137,7 +139,7 @@ def float32_settings(spec: Datapath) -> list[str]:
     return [f"{key}: {value}" for key, value, in_integers in settings if value not in in_integers]
 
 
-def misplaced_point(spec: Datapath) -> str | None:
+def misplaced_point(spec: LayerSettings) -> str | None:
     """Why the integer kernels cannot take these fraction bits."""
     points = fraction_bits(spec)
     for level, before in (("partial", points.product), ("accumulator", points.partial)):
@@ -147,7 +149,7 @@ def misplaced_point(spec: Datapath) -> str | None:
     return None
 
 
-def fraction_bits(spec: Datapath) -> FractionBits:
+def fraction_bits(spec: LayerSettings) -> FractionBits:
     exact = span_of(spec.inputs.number_format).fraction_bits + span_of(spec.weights.number_format).fraction_bits
     if spec.product.format or spec.product.multiplier:
         exact = (
@@ -170,7 +172,7 @@ def fraction_bits(spec: Datapath) -> FractionBits:
     return FractionBits(exact, product, partial, accumulator, accumulator - after_readout)
 
 
-def _room(spec: Datapath, bits: int, is_scaled: bool) -> int:
+def _room(spec: LayerSettings, bits: int, is_scaled: bool) -> int:
     """The fraction bits that are left beside the largest usual product and a few bits for sums of them."""
     points = (span_of(port.number_format).fraction_bits for port in (spec.inputs, spec.weights))
     has_whole_products = has_integer_operands(spec) and product_span(spec).fraction_bits <= sum(points)
@@ -187,7 +189,7 @@ def _room(spec: Datapath, bits: int, is_scaled: bool) -> int:
     return bits - 1 - product_bits - min(bits // 4, 8)
 
 
-def registers(spec: Datapath) -> Registers:
+def registers(spec: LayerSettings) -> Registers:
     fused = None if spec.fused.alignment_bits is None else "accumulator" if spec.partial.bits is None else "partial"
 
     def resolved(stage: str) -> Register | None:

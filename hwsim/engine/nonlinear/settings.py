@@ -7,9 +7,8 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.series import LN_2, SQRT_HALF
-from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
-from hwsim.engine.nonlinear.tables import guard_bits, tabulated
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import OperandError
 from hwsim.reference import nonlinear as unit_of
 from hwsim.reference.nonlinear import (
@@ -44,7 +43,7 @@ _MOST_LEFT_SHIFT = 32
 _LARGEST_MULTIPLIER = 1 << 22
 
 
-def inputs_of(grid: Grid) -> Array:
+def inputs_of(grid: QuantParams) -> Array:
     """Every input that the grid's format can give, less the zero point."""
     return np.arange(grid.format.low, grid.format.high + 1) - grid.zero_point
 
@@ -87,7 +86,7 @@ def exponential(unit: Nonlinear, scale: float, function: Function) -> Exponentia
     return curve._replace(after=_excess(unit_of.value(curve, 0), unit.value_bits))
 
 
-def table_activation(unit: Nonlinear, exact: Array, source: Grid, target: Grid) -> Activation:
+def table_activation(unit: Nonlinear, exact: Array, source: QuantParams, target: QuantParams) -> Activation:
     """`exact` has the real result for each of `inputs_of(source)`."""
     codes = np.clip(exact.astype(np.float64) / target.unit + target.zero_point, target.low, target.high)
     fraction_bits = max(unit.value_bits - target.format.bits, 0)
@@ -96,7 +95,9 @@ def table_activation(unit: Nonlinear, exact: Array, source: Grid, target: Grid) 
     return Activation(table, target.zero_point << guard, False, Scale(1, guard))
 
 
-def activation(unit: Nonlinear, name: str, factor: float, source: Grid, target: Grid, function: Function) -> Activation:
+def activation(
+    unit: Nonlinear, name: str, factor: float, source: QuantParams, target: QuantParams, function: Function
+) -> Activation:
     """`factor` times one of `ACTIVATIONS`."""
     if unit.method is Approximation.TABLE:
         exact = function(name, (inputs_of(source) * source.unit).astype(np.float32))
@@ -115,7 +116,7 @@ def activation(unit: Nonlinear, name: str, factor: float, source: Grid, target: 
     return Activation(logistic, half * is_tanh, is_gate, _scale(unit, ratio / (half if is_tanh else 2 * half)))
 
 
-def softmax(unit: Nonlinear, source: Grid, target: Grid, has_mask: bool, function: Function) -> Softmax:
+def softmax(unit: Nonlinear, source: QuantParams, target: QuantParams, has_mask: bool, function: Function) -> Softmax:
     scale = _scale(unit, math.ldexp(1 / target.unit, -unit.reciprocal_bits))
     return Softmax(exponential(unit, source.unit, function), unit.reciprocal_bits, scale, MASKED if has_mask else None)
 
@@ -127,7 +128,13 @@ def _rsqrt(unit: Nonlinear) -> tuple[Table, int]:
 
 
 def norm(
-    unit: Nonlinear, source: Grid, target: Grid, subtracts_mean: bool, weight: Array, bias: Array, epsilon: float
+    unit: Nonlinear,
+    source: QuantParams,
+    target: QuantParams,
+    subtracts_mean: bool,
+    weight: Array,
+    bias: Array,
+    epsilon: float,
 ) -> Norm:
     """`weight` and `bias` have a row's length."""
     count, bits = len(weight), source.format.bits
@@ -154,3 +161,39 @@ def norm(
         constants,
         shift,
     )
+
+
+def tabulated(unit: Nonlinear, least: int, exact: Array, fraction_bits: int = 0) -> Table:
+    """`exact` has a result for each input from `least` on. An interpolated table keeps `fraction_bits` more bits.
+
+    If there are more inputs than entries, the table leaves out the ends where the rounded result no longer changes.
+    """
+    first, last, whole = 0, len(exact) - 1, np.rint(exact)
+    if len(exact) > unit.entries:
+        changes = np.flatnonzero(np.diff(whole))
+        first, last = (int(changes[0]), int(changes[-1]) + 1) if len(changes) else (0, 0)
+    span = last - first
+    interpolates = unit.interpolate and span >= unit.entries
+    shift = next(s for s in range(64) if (span >> s) + 1 + interpolates <= unit.entries)
+    short = -span % (1 << shift)
+    if interpolates and short <= first and (span + short >> shift) + 2 <= unit.entries:
+        first -= short  # With a knot on the last input, no entry lies beyond the results' range.
+    starts = np.arange(first, last + 1, 1 << shift)
+    if interpolates:
+        slope = (exact[last] - exact[starts[-1]]) / max(last - starts[-1], 1)
+        beyond = exact[starts[-1]] + slope * (1 << shift)
+        beyond = np.clip(beyond, exact.min(), exact.max()) if short == 1 else beyond
+        entries = np.ldexp(np.append(exact[starts], beyond), fraction_bits)
+    else:
+        ends = np.minimum(starts + (1 << shift) - 1, last)
+        entries = (exact[(starts + ends) // 2] + exact[(starts + ends + 1) // 2]) / 2
+        # The outer entries also serve all the inputs that were left out.
+        entries[0] = whole[first] if first else entries[0]
+        entries[-1] = whole[last] if last < len(exact) - 1 else entries[-1]
+    words = tuple(np.rint(entries).astype(np.int64).tolist())
+    return Table(least + first, least + last, shift, interpolates, words, 0)
+
+
+def guard_bits(table: Table, fraction_bits: int = 0) -> int:
+    """The bits that a table's results have below the unit of what it was filled from."""
+    return table.shift + fraction_bits if table.interpolates else 0

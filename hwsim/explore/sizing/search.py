@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hwsim.engine.analog.conversions import summed_squares
+from hwsim.datapaths.result import summed_squares
 from hwsim.errors import (
     DataError,
     HwsimError,

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from hwsim.arith.modes import Overflow
+from hwsim.datapaths import datapath_of
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import ModelError, OperandError, SpecError, suggest
 from hwsim.formats import IntegerFormat, QTensor
@@ -77,7 +78,10 @@ class Target(ABC):
 
     def simulation(self, widths: Widths) -> Simulation:
         """An analog layer's ADCs are ranged on what the digital layers before it give, so a mix is compiled anew."""
-        if self.capture is not None and len({spec.is_analog for spec in self.specs.values()}) > 1:
+        if (
+            self.capture is not None
+            and len({datapath_of(spec).holds_weights_in_cells for spec in self.specs.values()}) > 1
+        ):
             return self.recompiled(widths)
         return self.sim.on(self.rules(widths))
 
@@ -112,9 +116,10 @@ class Accumulators(Target):
     name, needs = "accumulator", "an integer accumulator"
 
     def applies(self, node: Node, spec: Spec) -> bool:
-        if spec.is_integer and spec.accumulator.overflow is Overflow.ERROR:
+        is_sizable = "accumulator.bits" in datapath_of(spec).widths
+        if is_sizable and spec.accumulator.overflow is Overflow.ERROR:
             raise SpecError("accumulator.overflow: error stops at the first overflow; size with saturate or wrap")
-        return spec.is_integer
+        return is_sizable
 
     def given(self, name: str) -> int:
         return self.specs[name].accumulator.bits
@@ -133,9 +138,10 @@ class Adcs(Target):
     name, needs, least = "adc", "an ADC", 1
 
     def applies(self, node: Node, spec: Spec) -> bool:
-        if spec.is_analog and (spec.adc.thresholds is not None or spec.adc.table is not None):
+        is_sizable = "adc.bits" in datapath_of(spec).widths
+        if is_sizable and (spec.adc.thresholds is not None or spec.adc.table is not None):
             raise SpecError("an ADC with adc.thresholds or adc.table has measured levels, which cannot be resized")
-        return spec.is_analog
+        return is_sizable
 
     def given(self, name: str) -> int:
         levels = self.specs[name].adc.level_count

@@ -101,7 +101,11 @@ def failure(error: BaseException) -> Record:
 
 def _record(sim: Simulation, document: Record) -> Record:
     program, layers = sim.program, document["layers"]
-    analog = [spec for node in program.layers if (spec := spec_of(program, node)).is_analog]
+    analog = [
+        spec_of(program, node)
+        for node, layer in zip(program.layers, layers, strict=True)
+        if layer["conversions"] is not None
+    ]
     adc_bits = [spec.adc.bits for spec in analog if spec.adc.bits is not None]
     figures = {
         "accumulator_bits": max((layer["accumulator_bits"] for layer in layers), default=None),

@@ -9,6 +9,7 @@ import torch
 from hwsim.arith.modes import Rounding
 from hwsim.compress import compile
 from hwsim.compress.registry import method_of
+from hwsim.datapaths import datapath_of
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import OperandError, SpecError
 from hwsim.explore.pareto import SEEDS
@@ -89,12 +90,14 @@ class Programs:
 
     def family(self, spec: Spec) -> str:
         """The same for specs that can share a program."""
-        is_analog = spec.is_analog or any("array.compute" in dict(rule.settings) for rule in spec.layers)
+        has_cells = datapath_of(spec).holds_weights_in_cells or any(
+            "array.compute" in dict(rule.settings) for rule in spec.layers
+        )
         sections = [("", spec.flat().items()), *spec.layers]
         is_random = any(value == Rounding.STOCHASTIC for _, keys in sections for _, value in keys)
         # A method may read any key of the datapath, and probes pass through the digital layers' random rounding.
-        unread = _LABEL_KEYS + (() if self._methods else _ANALOG_KEYS if is_analog else _DIGITAL_KEYS)
-        unread += () if is_analog and is_random else SEEDS
+        unread = _LABEL_KEYS + (() if self._methods else _ANALOG_KEYS if has_cells else _DIGITAL_KEYS)
+        unread += () if has_cells and is_random else SEEDS
         return fingerprint([(name, [x for x in keys if not x[0].startswith(unread)]) for name, keys in sections])
 
     def on(self, chip: Accelerator) -> Simulation:

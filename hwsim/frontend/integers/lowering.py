@@ -8,9 +8,9 @@ import torch
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.grid import Grid
 from hwsim.engine.nonlinear.settings import INPUT_BITS, inputs_of, table_activation
 from hwsim.engine.nonlinear.units import Unit
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import ModelError
 from hwsim.formats import IntegerFormat
 from hwsim.frontend.builder import Builder, Value, chain
@@ -91,14 +91,14 @@ class UnitLowering:
         name = self.builder.names.within(node, label)
         return name, self.builder.spec.for_layer(name, "")
 
-    def _emit(self, op: str, name: str, *args: Any, grid: Grid) -> Value:
+    def _emit(self, op: str, name: str, *args: Any, grid: QuantParams) -> Value:
         return Value(self.builder.emit(op, name, Place.INTEGER, *args, grid), grid)
 
     def _operand(self, node: Node, name: str, spec: Spec, most_bits: int = 32) -> Value:
         """As codes of at most so many bits."""
         own, outputs = self.builder.grid_of(node), spec.outputs
         if not is_float(node):
-            grid = Grid.whole(IntegerFormat(most_bits), 1)
+            grid = QuantParams.whole(IntegerFormat(most_bits), 1)
             return Value(self.builder.emit("whole_numbers", name, Place.LAYOUT, self.builder.plain(node), grid), grid)
         if own is not None and own.format.bits <= most_bits:
             return self.builder.values[node]
@@ -106,7 +106,7 @@ class UnitLowering:
             outputs = outputs.model_copy(update={"format": BoundName(IntegerFormat(most_bits))})
         return self.builder.on_grid(node, self.builder.calibrated(node, outputs, f"the input of {name}"), name)
 
-    def _target(self, node: Node, name: str, spec: Spec) -> Grid:
+    def _target(self, node: Node, name: str, spec: Spec) -> QuantParams:
         return self.builder.output_grid(node, spec, name) or self.builder.calibrated(
             [*chain(node)][-1], spec.outputs, name
         )
@@ -136,7 +136,7 @@ class UnitLowering:
         self._note_coarse_table(name, spec, exact[edges], x.grid, target)
         return self._emit("look_up", name, x.ref, exact[edges], grid=target)
 
-    def _note_coarse_table(self, name: str, spec: Spec, exact: Array, source: Grid, target: Grid) -> None:
+    def _note_coarse_table(self, name: str, spec: Spec, exact: Array, source: QuantParams, target: QuantParams) -> None:
         """Even spacing cannot follow a pole or a step."""
         codes = np.arange(source.low, source.high + 1)
         found = Unit(table_activation(spec.nonlinear, exact, source, target), source, target)(
@@ -189,6 +189,6 @@ def _is_tensor(x: Any) -> bool:
     return isinstance(x, Node) and isinstance(x.meta.get("val"), torch.Tensor)
 
 
-def _scores(unit: float) -> Grid:
+def _scores(unit: float) -> QuantParams:
     """Its format's lowest code is kept for −∞."""
-    return Grid(_SCORES, unit, 0, -_SCORES.high, _SCORES.high)
+    return QuantParams(_SCORES, unit, 0, -_SCORES.high, _SCORES.high)

@@ -39,7 +39,7 @@ class Plan:
         """What follows from the inputs in ways that no mask does."""
         self.tables: set[Node] = set()
         """Look-ups in a constant, which is stored as codes."""
-        self.is_used = spec.nonlinear.is_integer or any("nonlinear.method" in dict(x.settings) for x in spec.layers)
+        self.is_used = spec.nonlinear.works_on_codes or any("nonlinear.method" in dict(x.settings) for x in spec.layers)
         if self.is_used:
             self._fill()
 
@@ -72,13 +72,15 @@ class Plan:
         is_look_up = kind(node) in _LOOK_UPS and node.args[0] in self.network.constants
         return is_square or is_look_up or kind(node) not in _MASK_BUILDING
 
-    def _is_integer(self, node: Node, label: str) -> bool:
-        return self.spec.for_layer(f"{module_path(node)}.{label}".lstrip("."), "").nonlinear.is_integer
+    def _works_on_codes(self, node: Node, label: str) -> bool:
+        return self.spec.for_layer(f"{module_path(node)}.{label}".lstrip("."), "").nonlinear.works_on_codes
 
     def _fill(self) -> None:
         network, nodes = self.network, [node for node in self.network.graph.nodes if node in self.from_input]
         self.computed = computed = self._following(self._is_no_mask)
-        self.softmaxes = {node for node in nodes if kind(node) in ops.SOFTMAXES and self._is_integer(node, "softmax")}
+        self.softmaxes = {
+            node for node in nodes if kind(node) in ops.SOFTMAXES and self._works_on_codes(node, "softmax")
+        }
         for node in self.softmaxes:
             self.maskings |= find_maskings(network, node, computed)
         for node in reversed(nodes):
@@ -89,7 +91,7 @@ class Plan:
         def claim(found: Norm | Pointwise) -> None:
             if free.issuperset(found.nodes):
                 free.difference_update(found.nodes)
-                if self._is_integer(found.nodes[-1], found.label):
+                if self._works_on_codes(found.nodes[-1], found.label):
                     self.functions[found.nodes[-1]] = found
                     self.inner.update(found.nodes[:-1])
 
@@ -98,9 +100,9 @@ class Plan:
         for function in [*find_pointwise(network, free)]:
             claim(function)
         for node in (x for x in free if is_float(x) or kind(x) in EXTREMES):
-            if kind(node) in _LOOK_UPS and node.args[0] in network.constants and self._is_integer(node, kind(node)):
+            if kind(node) in _LOOK_UPS and node.args[0] in network.constants and self._works_on_codes(node, kind(node)):
                 self.tables.add(node)
-            elif kind(node) in _ARITHMETIC and self._is_integer(node, kind(node)):
+            elif kind(node) in _ARITHMETIC and self._works_on_codes(node, kind(node)):
                 self.arithmetic.add(node)
 
     def _is_added_by(self, node: Node, user: Node) -> bool:

@@ -15,6 +15,7 @@ from hwsim.verify.comparison.faults import array_fault
 from hwsim.verify.comparison.handling import mishandling
 from hwsim.verify.comparison.pair import Finding, Pair, spaced
 from hwsim.verify.identification import explain
+from hwsim.verify.identification.space import is_searchable
 
 _EFFORT, _MOST_OUTPUTS, _MOST_PRODUCTS = 500, 4096, 2_000_000
 _SURE, _LIKELY, _WORTH_TELLING = 0.99, 0.9, 0.2
@@ -26,7 +27,7 @@ def patterns(pair: Pair) -> list[Finding]:
     found = [finding for look in (places.dead_lines, mishandling, places.stuck_bits) if (finding := look(pair))]
     # In few outputs, a fault inside the array can pass for one of these.
     is_sure = any(one.explains >= _SURE and one.kind not in ("stuck_bit", "dead_row", "constant") for one in found)
-    if not is_sure and pair.case is not None and pair.tensor == "accumulators" and not pair.case.spec.is_analog:
+    if not is_sure and pair.case is not None and pair.tensor == "accumulators":
         found = [*filter(None, [array_fault(pair, pair.case.workload(with_results=False))]), *found]
     if not any(one.explains >= _SURE for one in found):
         found += [*places.confinement(pair), *places.sizes(pair)]
@@ -60,7 +61,7 @@ def other_datapath(layers: Sequence[Sequence[Pair]]) -> Finding | None:
     cases = [pairs[0].case for pairs in layers]
     assert cases[0] is not None
     start, evidence = cases[0].spec, []
-    if start.is_analog:
+    if not is_searchable(start):
         return None
     for case, pairs in zip(cases, layers, strict=True):
         if case is not None and arithmetic_of(case.spec) == arithmetic_of(start):

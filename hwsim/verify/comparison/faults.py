@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine import ports
+from hwsim.datapaths.integer.operands import integers
+from hwsim.datapaths.operands import SIDES, Side
 from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import span_of
 from hwsim.spec import Spec
@@ -39,9 +40,9 @@ class _Suspect(NamedTuple):
 
 def array_fault(pair: Pair, workload: Workload) -> Finding | None:
     """Suspects are ranked as if nothing overflowed. The likeliest are then run through the registers."""
-    spec, sizes, point = workload.spec, workload.sizes, workload.spec.fraction_bits
+    spec, sizes = workload.spec, workload.sizes
     bits = sum(span_of(port.number_format).most.bit_length() + 1 for port in (spec.inputs, spec.weights))
-    if not spec.is_integer or spec.product.multiplier or len(set(point[:4])) > 1 or bits + sizes.k.bit_length() > 60:
+    if not workload.datapath.adds_exact_products or bits + sizes.k.bit_length() > 60:
         return None
     most = max(min(_MOST_OUTPUTS, _MOST_PRODUCTS // sizes.k), 16)
     right = ~pair.wrong if pair.known is None else ~pair.wrong & pair.known
@@ -115,16 +116,13 @@ def _placed(pair: Pair, fault: Fault, at: tuple[Array, ...], is_wrong: Array) ->
 def _faults(dots: Workload) -> tuple[Array, Iterator[Fault]]:
     """With the products as they should be."""
     spec, count = dots.spec, dots.sizes.g
-    tensors = {side: dots.operand(side) for side in ("inputs", "weights")}
-    codes = {
-        side: ports.integers(x, getattr(spec, side), side).reshape(count, -1).astype(np.int64)
-        for side, x in tensors.items()
-    }
+    tensors = {side: dots.operand(side) for side in SIDES}
+    codes = {side: integers(spec, x, side).reshape(count, -1).astype(np.int64) for side, x in tensors.items()}
     a, b = (codes[side] - x.zero_point.reshape(-1, 1) for side, x in tensors.items())
     return a * b, _changes(dots, codes, a, b)
 
 
-def _changes(dots: Workload, codes: dict[str, Array], a: Array, b: Array) -> Iterator[Fault]:
+def _changes(dots: Workload, codes: dict[Side, Array], a: Array, b: Array) -> Iterator[Fault]:
     spec, products, k = dots.spec, a * b, np.arange(a.shape[1])
     yield Fault("dead", "", -products, {})
     yield Fault(
@@ -140,7 +138,7 @@ def _changes(dots: Workload, codes: dict[str, Array], a: Array, b: Array) -> Ite
         text = f"negative products are not sign-extended from {bits} bits"
         yield Fault("sign_extension", text, (products < 0).astype(np.int64) << bits, {"bits": bits})
     yield from _stuck("product", products, Word(width), 1)
-    for side, other in (("inputs", b), ("weights", a)):
+    for side, other in zip(SIDES, (b, a), strict=True):
         if isinstance(fmt := getattr(spec, side).number_format, IntegerFormat):
             word = Word.of(fmt)
             misread = Word(word.bits, not word.signed).stored(word.patterns(codes[side])).astype(np.int64)

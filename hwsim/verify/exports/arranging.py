@@ -64,7 +64,7 @@ def _whole(workload: Workload, layout: Layout) -> Iterator[Arranged]:
 
 
 def _conversions(workload: Workload, layout: Layout) -> Iterator[Arranged]:
-    if workload.spec.is_analog and (layout.adc_codes or workload.geometry is None):
+    if workload.datapath.conversions_per_output(1) and (layout.adc_codes or workload.geometry is None):
         conversions, levels = workload.sums().conversions, workload.spec.adc.level_count
         assert conversions is not None
         codes = Signal(

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.grid import Grid
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import FileError, HwsimError, UnknownNameError, first_line, suggest
 from hwsim.formats import Format, IntegerFormat, get_format
 from hwsim.verify.exports.filetypes import Memory, read_file
@@ -26,14 +26,14 @@ def checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def grid_entry(grid: Grid) -> OutputStageEntry:
+def grid_entry(grid: QuantParams) -> OutputStageEntry:
     return OutputStageEntry.model_validate(vars(grid) | {"format": replace(grid.format, name="").name})
 
 
-def grid_of(stage: OutputStageEntry) -> Grid:
+def grid_of(stage: OutputStageEntry) -> QuantParams:
     fmt = IntegerFormat.from_name(stage.format)
     assert fmt is not None
-    return Grid(fmt, stage.scale, stage.zero_point, stage.low, stage.high)
+    return QuantParams(fmt, stage.scale, stage.zero_point, stage.low, stage.high)
 
 
 @dataclass(frozen=True, eq=False)

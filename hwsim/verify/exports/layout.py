@@ -8,7 +8,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Choice
-from hwsim.engine.tiling import Tiling
+from hwsim.datapaths.timing import Tiling
 from hwsim.errors import OperandError, suggest
 from hwsim.formats.packing import BitOrder
 from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, PACKED, UNIT_TENSORS, Signal

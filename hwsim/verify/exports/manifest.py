@@ -8,7 +8,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StringConstraints, ValidationError, model_validator
 
-from hwsim.engine.window import Window
+from hwsim.datapaths.gather import Window
 from hwsim.errors import FileError
 from hwsim.files import read_text
 from hwsim.formats import IntegerFormat

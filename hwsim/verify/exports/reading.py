@@ -10,8 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.tiling import Sizes, Tiling
-from hwsim.engine.window import Window
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.gather import Window
+from hwsim.datapaths.timing import Sizes, Tiling
 from hwsim.errors import FileError
 from hwsim.files import StrPath
 from hwsim.formats import Format, get_format
@@ -46,7 +47,7 @@ class Case(Folder[CaseEntry]):
 
     @cached_property
     def tiling(self) -> Tiling:
-        tiling = Tiling.of(self.spec, Sizes(**vars(self.entry.sizes)))
+        tiling = datapath_of(self.spec).tiling(Sizes(**vars(self.entry.sizes)))
         count = math.prod(self.entry.tensors["accumulators"].shape)
         sizes = tiling.padded if self.entry.arrangement is Arrangement.TILES else tiling.sizes
         if (tiling.count, math.prod(sizes.along("gmn"))) != (self.entry.tiles, count):

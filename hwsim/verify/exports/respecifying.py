@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from hwsim.datapaths import datapath_of
 from hwsim.errors import OperandError
 from hwsim.spec import Spec, load_spec
 from hwsim.verify.vectors import Workload
@@ -19,8 +20,9 @@ def respecified(exported: Spec, hw: str | None, changes: dict[str, Any], layer: 
         was, now = (getattr(x, side) for x in (exported, spec))
         if (was.number_format.bits, was.block_size) != (now.number_format.bits, now.block_size):
             raise OperandError(f"the export's {side} are {was.format}, which {side}.format: {now.format} cannot take")
-    if spec.is_integer != exported.is_integer:
+    if datapath_of(spec).dtype != datapath_of(exported).dtype:
         raise OperandError(
-            f"the export is for {'an integer' if exported.is_integer else 'a float'} datapath, and this is not one"
+            f"the export is for a datapath with a {exported.accumulator_name} accumulator, and its vectors do not "
+            "carry over between an integer datapath and a float one"
         )
     return spec

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.datapaths.analog import AnalogDatapath
 from hwsim.errors import SpecError
 from hwsim.spec import Spec
 from hwsim.spec.analog import AdcRange
@@ -13,8 +14,7 @@ from hwsim.spec.slicing import adc_ends
 
 
 def require_analog(spec: Spec) -> None:
-    if not spec.is_analog:
-        raise SpecError(f"{spec.name} is digital, and a fit needs an analog array, such as --hw xnor-sram")
+    AnalogDatapath.of(spec, f"{spec.name} is digital, and a fit needs an analog array, such as --hw xnor-sram")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.analog.placement import Placement
+from hwsim.datapaths.analog.placement import Placement
 from hwsim.errors import DataError
 from hwsim.files import StrPath
 from hwsim.spec import Spec

@@ -9,7 +9,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.rounding import signed_width
-from hwsim.engine.output import scale_after_readout
+from hwsim.engine.output import after_readout
 from hwsim.errors import HwsimError, OperandError
 from hwsim.spec import Spec
 from hwsim.verify.vectors.signals import AXES, RESULTS, Signal
@@ -74,13 +74,13 @@ class Evidence:
 
     def _on(self, spec: Spec) -> Workload:
         workload = self.workload.on(spec)
-        if not (self.in_values and spec.is_integer):
+        if not (self.in_values and workload.datapath.dtype.kind == "i"):
             return workload
         changed = {}
         if start := workload.tensors.get("start"):
             changed["start"] = _at_point(start, spec.fraction_bits.accumulator)
         if scales := workload.tensors.get("float64_scales"):
-            real = scale_after_readout(spec, scales.stored.view(np.float64))
+            real = after_readout(spec, scales.stored.view(np.float64))
             changed["float64_scales"] = scales.holding(real.view(np.uint64))
         return workload.with_tensors(**changed)
 
@@ -149,12 +149,13 @@ def merged(parts: Iterable[Evidence]) -> list[Evidence]:
     alike: dict[object, list[Evidence]] = defaultdict(list)
     for part in parts:
         workload, spec = part.workload, part.workload.spec
-        pads = spec.is_integer and spec.product.multiplier is None
+        has_bias_register = workload.datapath.bias_fraction_bits is not None
+        pads = has_bias_register and spec.product.multiplier is None  # A float sum of −0 would show the padding.
         depth = workload.sizes.k > _SHORT and not part.takes_sums if pads else workload.sizes.k
         words = tuple(
             sorted((name, str(x.word)) for name, x in workload.tensors.items() if name not in ("start", "bias"))
         )
-        loaded = None if spec.is_integer else ("start" in workload.tensors, "bias" in workload.tensors)
+        loaded = None if has_bias_register else ("start" in workload.tensors, "bias" in workload.tensors)
         alike[depth, words, loaded, workload.grid, workload.blocks, part.in_values, part.takes_sums].append(part)
     return [replace(group[0], workload=_joined([part.workload for part in group])) for group in alike.values()]
 

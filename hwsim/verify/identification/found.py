@@ -10,6 +10,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Rounding
 from hwsim.engine.accelerator import Accelerator
+from hwsim.engine.output import has_readout
 from hwsim.errors import DataError, HwsimError, SpecError
 from hwsim.spec import Spec
 from hwsim.spec.keys import Settings
@@ -142,7 +143,7 @@ def explain(
         parts = [
             part for one in evidence if (part := one.of_the_array() if stage == "array" else one.of_the_output_stage())
         ]
-        if parts and (stage == "array" or spec.is_integer):
+        if parts and (stage == "array" or has_readout(spec)):
             search = Search(start if stage == "array" else spec, parts, EFFORT if effort is None else effort)
             spec = search.run(spec, space.parts_of(spec, search.clues) if stage == "array" else OUTPUT_STAGE)
             tried += search.tried
@@ -166,7 +167,7 @@ def explain(
 
 
 def require_digital(spec: Spec) -> None:
-    if spec.is_analog:
+    if not space.is_searchable(spec):
         raise SpecError("identify matches bits, which an analog array does not repeat; use hwsim fit")
 
 

@@ -9,21 +9,23 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hwsim.arith.arrays import Array, as_float64, as_integers, as_numbers, locate
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.floating.result import nearest_start
+from hwsim.datapaths.gather import broadcastable
 from hwsim.engine.accelerator import Accelerator, accelerator
-from hwsim.engine.grid import Grid
-from hwsim.engine.products import broadcastable
-from hwsim.engine.real_result import nearest_start
+from hwsim.engine.output import can_requantize
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import OperandError
 from hwsim.files import StrPath
 from hwsim.formats import Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.qtensor import checked_scale, checked_zero_point, exact_codes
 from hwsim.spec import Spec
-from hwsim.spec.sections import ZeroPoints
 from hwsim.verify.identification.evidence import Evidence
 from hwsim.verify.identification.found import Identification, explain
 from hwsim.verify.vectors.bench import saturating
-from hwsim.verify.vectors.layers import in_accumulator, keeping_the_bias, of_matrices
+from hwsim.verify.vectors.layers import in_accumulator, in_bias_register
 from hwsim.verify.vectors.signals import PATTERN64, Signal, accumulator_word
+from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Word
 
 
@@ -47,7 +49,7 @@ def identify(
     spec, left, right = chip.operands(a, b)
     lenient = Accelerator(saturating(spec))
     trial, notes = lenient.matmul(left, right), list[str]()
-    workload = of_matrices("operands", spec, left, right)
+    workload = Workload.of_matrices("operands", spec, left, right)
     if not math.prod(workload.sizes):
         raise OperandError("a and b are empty, so there is nothing to explain")
     matrices = workload.sizes.along("gmn")
@@ -59,22 +61,23 @@ def identify(
     if measured.squeeze().shape != trial.held.squeeze().shape:
         raise OperandError(f"measured has shape {measured.shape}, but a @ b has {trial.shape}")
     measured, tensors, grid = measured.reshape(matrices), {}, None
-    if spec.is_integer and spec.zero_points is ZeroPoints.FOLD and (left.zero_point.any() or right.zero_point.any()):
-        folded = Accelerator(keeping_the_bias(lenient.spec))
-        tensors["bias"] = Signal(per_output(folded.matmul(left, right).output_bias, "the bias"), Word(spec.bias.bits))
+    if (datapath := datapath_of(spec)).folds_zero_points and (left.zero_point.any() or right.zero_point.any()):
+        plan = datapath.plan(right, None)
+        folded = np.asarray(datapath.loaded_bias(plan, plan.call(left)))
+        tensors["bias"] = in_bias_register(spec, per_output(folded, "the bias"))
     if c is not None:
         tensors["start"] = _start(spec, per_output(as_numbers(c, "c"), "c"), notes)
     if scale is None:
         tensors["accumulators"] = _in_register(spec, measured, "measured")
     else:
         fmt = get_format(format or spec.inputs.format)
-        if not (spec.is_integer and isinstance(fmt, IntegerFormat)):
+        if not (can_requantize(spec, fmt) and isinstance(fmt, IntegerFormat)):
             raise OperandError(
                 "a requantizer is identified on an integer datapath with an integer format; leave out scale"
             )
         if (zero := checked_zero_point(zero_point, fmt)).size != 1:
             raise OperandError("the output stage takes one zero point")
-        grid = Grid.whole(fmt, 1, zero.item())
+        grid = QuantParams.whole(fmt, 1, zero.item())
         tensors["float64_scales"] = Signal(
             np.array(per_output(checked_scale(scale) / fmt.step, "scale")).view(np.uint64), PATTERN64
         )
@@ -108,7 +111,7 @@ def _in_register(spec: Spec, values: Array, what: str) -> Signal:
     if word.format is not None:
         return Signal(exact_codes(word.format, values, what), word)
     word = Word(max(word.bits, 64), True, max(word.fraction_bits, spec.fraction_bits.exact_product))
-    if not spec.is_integer:
+    if datapath_of(spec).dtype.kind == "f":
         if (bad := ~np.isfinite(steps := np.ldexp(as_float64(values), word.fraction_bits))).any():
             raise OperandError(f"{locate(bad, values, what)}, and a fixed-point accumulator has no infinity or NaN")
         if not (bad := steps != np.rint(steps)).any():

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.real_plan import slow_reason
+from hwsim.datapaths import datapath_of
 from hwsim.errors import HwsimError
 from hwsim.spec import Spec
 from hwsim.spec.keys import Settings, datapath_keys
@@ -41,7 +41,8 @@ def moved(spec: Spec, move: Settings) -> Spec | None:
         found = spec.updated(move)
     except HwsimError:
         return None
-    return found if found.is_integer == spec.is_integer and (slow_reason(spec) or not slow_reason(found)) else None
+    old, new = datapath_of(spec), datapath_of(found)
+    return found if type(new) is type(old) and (new.kernels or not old.kernels) else None
 
 
 class Search:

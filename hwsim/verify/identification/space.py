@@ -3,10 +3,17 @@
 from collections.abc import Iterable
 from typing import Any
 
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.floating import FloatDatapath
+from hwsim.datapaths.integer import IntegerDatapath
 from hwsim.spec import Spec
 from hwsim.verify.identification import integer_space, real_space
 from hwsim.verify.identification.evidence import Clues
 from hwsim.verify.identification.moves import FIXED, Moves, measured_bits, usual_sizes
+
+
+def is_searchable(spec: Spec) -> bool:
+    return type(datapath_of(spec)) in (IntegerDatapath, FloatDatapath)
 
 
 def parts_of(spec: Spec, clues: Clues) -> tuple[Moves, ...]:

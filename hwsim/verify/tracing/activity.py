@@ -1,6 +1,7 @@
-"""The steps of one output or one tile, each in its PE and its cycle."""
+"""The steps of one output or one tile, each in its PE and its cycle, as a table or a waveform."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal, localcontext
@@ -9,23 +10,25 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hwsim.engine.steps import Number, Step, Walk, walks
-from hwsim.engine.tiling import Placement, Sizes, Tiling
-from hwsim.errors import OperandError, warn
-from hwsim.files import StrPath
+from hwsim import __version__
+from hwsim.datapaths.interface import Mac, Number, Walk
+from hwsim.datapaths.timing import PeCycle, Sizes, Tiling
+from hwsim.errors import OperandError, needing_extra, warn
+from hwsim.files import StrPath, replacing
 from hwsim.formats import QTensor
 from hwsim.formats.qtensor import block_counts
 from hwsim.spec.sections import BiasPosition
 from hwsim.verify.vectors.signals import AXES, RESULTS
 from hwsim.verify.vectors.workload import Workload
 
-MOST_INTEGER_PRODUCTS, MOST_REAL_PRODUCTS = 4_000_000, 500_000
+PERIOD_NS = 10
+_NUMBERS = ("a", "b", "product", "aligned", "aligned_register", "scale", "tree", "partial", "accumulator")
 
 
 class Event(NamedTuple):
-    place: Placement
+    place: PeCycle
     at: Sizes
-    step: Step
+    step: Mac
 
     def to_dict(self) -> dict[str, Any]:
         step = {key: plain(x) for key, x in vars(self.step).items() if key != "overflows"}
@@ -50,9 +53,7 @@ class Activity:
         return {"layer": self.workload.name, **around, "steps": [event.to_dict() for event in self.events]}
 
     def save_vcd(self, path: StrPath) -> None:
-        from hwsim.verify.tracing.waveform import write_vcd
-
-        write_vcd(path, self)
+        _write_vcd(path, self)
 
 
 def plain(x: Number | None) -> int | float | str | None:
@@ -77,10 +78,12 @@ def trace_output(workload: Workload, g: int, m: int, n: int) -> Activity:
     one = workload.dots(*(np.array([i]) for i in (g, m, n))).solved()
     around: dict[str, Number] = {"start": walk.start, "accumulator": walk.end}
     for name, signal in one.tensors.items():
-        is_used_up = name == "bias" and (not one.spec.is_integer or one.spec.bias.position is BiasPosition.FIRST)
+        is_used_up = name == "bias" and (
+            one.datapath.bias_fraction_bits is None or one.spec.bias.position is BiasPosition.FIRST
+        )
         if AXES[name] == "gmn" and name not in ("start", "keys", RESULTS[0]) and not is_used_up:
             is_float64 = name in ("float64_scales", "offsets") and not signal.word.format
-            x = signal.stored.astype(np.uint64).view(np.float64) if is_float64 else signal.stored
+            x = signal.as_float64_bits if is_float64 else signal.stored
             around[name if name == "bias" else name[:-1]] = (signal.values if signal.word.format else x).item()
     tiling, places = workload.tiling, (Sizes(g, m, step.k, n) for step in walk.steps)
     return Activity(
@@ -107,16 +110,13 @@ def trace_tile(workload: Workload, tile: int, streamed: slice = slice(None)) -> 
     return Activity(workload, sorted(events, key=lambda event: (event.place.cycle or 0, event.at)))
 
 
-def _place(workload: Workload, tiling: Tiling, at: Sizes) -> Placement:
+def _place(workload: Workload, tiling: Tiling, at: Sizes) -> PeCycle:
     """A tiling knows the cycles of the dense schedule only, so an array that saves cycles gets none."""
     return tiling.place(at)._replace(cycle=None) if workload.savings.cycles else tiling.place(at)
 
 
 def _walks(workload: Workload, outputs: list[tuple[int, int, int]], depth: int) -> Iterator[Walk]:
-    spec, count = workload.spec, len(outputs)
-    if spec.is_analog:
-        raise OperandError(f"{workload.name} is analog, and has no PEs or waveform; --output shows its conversions")
-    most = MOST_INTEGER_PRODUCTS if spec.is_integer else MOST_REAL_PRODUCTS
+    count, most = len(outputs), workload.datapath.most_traced_products
     if count * depth > most:
         raise OperandError(
             f"this trace needs {count * depth:,} products, past the limit of {most:,}; take fewer with --stream A:B"
@@ -124,15 +124,9 @@ def _walks(workload: Workload, outputs: list[tuple[int, int, int]], depth: int) 
     if workload.savings.cycles or workload.savings.macs:
         warn(f"{workload.name} is traced on the PEs of the dense schedule, with the products that its array skips")
     dots = workload.dots(*np.array(outputs).T)
-
-    def each(*names: str) -> np.ndarray[Any, Any]:
-        signal = next((dots.tensors[name] for name in names if name in dots.tensors), None)
-        if signal is None:
-            return np.zeros(count, np.int64)
-        return (signal.stored if spec.is_integer or names == ("keys",) else signal.values).reshape(count)
-
+    keys = dots.tensors["keys"].stored if "keys" in dots.tensors else np.zeros(count, np.int64)
     a, b = _first(dots.operand("inputs"), 2, depth), _first(dots.operand("weights"), 1, depth)
-    return walks(spec, a, b, each("start") if spec.is_integer else each("start", "bias"), each("bias"), each("keys"))
+    return dots.datapath.walks(a, b, *dots.preloads(), keys)
 
 
 def _first(x: QTensor, axis: int, count: int) -> QTensor:
@@ -140,3 +134,44 @@ def _first(x: QTensor, axis: int, count: int) -> QTensor:
     blocks = block_counts(stored.shape, x.block)[axis] if x.block else 1
     scale, zero = (y.take(range(min(blocks, y.shape[axis])), axis) if y.ndim else y for y in (x.scale, x.zero_point))
     return QTensor.from_storage(stored, x.format, scale, zero, x.block)
+
+
+def _write_vcd(path: StrPath, activity: Activity) -> None:
+    """Cycle c lasts from the clock's rising edge at c·10 ns. Without a timing model, each product takes a cycle."""
+    with needing_extra("rtl", "writing a VCD file"):
+        from vcd import VCDWriter
+
+    events = activity.events
+    by_cycle: dict[int, list[Event]] = defaultdict(list)
+    for number, event in enumerate(events):
+        by_cycle[number if event.place.cycle is None else event.place.cycle].append(event)
+    names = [name for name in _NUMBERS if any(getattr(event.step, name) is not None for event in events)]
+    widths = activity.workload.datapath.wire_widths([event.step for event in events])
+    with (
+        replacing(path) as scratch,
+        open(scratch, "w", encoding="ascii") as file,
+        VCDWriter(file, "1 ns", date="", version=f"hwsim {__version__}") as writer,
+    ):
+        clock, wires = writer.register_var("array", "clk", "wire", 1, 0), {}
+        for row, col in sorted({event.place[1:3] for event in events}):
+            scope = ("array", f"pe_{row}_{col}")
+            pe = {name: writer.register_var(scope, name, "wire", 1, 0) for name in ("valid", "overflow")}
+            pe |= {name: writer.register_var(scope, name, "integer", 32) for name in "mkn"}
+            for name in names:
+                pe[name] = writer.register_var(scope, name, *(("wire", widths[name]) if name in widths else ("real",)))
+            wires[row, col] = pe
+        busy: list[Any] = []
+        for cycle in sorted({c + later for c in by_cycle for later in (0, 1)}):
+            now, changes = cycle * PERIOD_NS, dict[Any, float]((wire, 0) for wire in busy)
+            busy = []
+            for place, at, step in by_cycle.get(cycle, ()):
+                pe = wires[place.row, place.col]
+                busy += [pe["valid"], pe["overflow"]]
+                changes |= {pe["valid"]: 1, pe["overflow"]: int(bool(step.overflows))}
+                changes |= {pe[axis]: getattr(at, axis) for axis in "mkn"}
+                for name in names:
+                    if (x := getattr(step, name)) is not None:
+                        changes[pe[name]] = x % (1 << widths[name]) if name in widths else float(x)
+            for wire, value in {clock: 1, **changes}.items():
+                writer.change(wire, now, value)
+            writer.change(clock, now + PERIOD_NS // 2, 0)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hwsim.engine.analog.placement import Placement
+from hwsim.datapaths.analog.placement import Placement
 from hwsim.verify.tracing.activity import check_output
 from hwsim.verify.vectors.workload import Workload
 

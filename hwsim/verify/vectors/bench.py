@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.arith.random import hashed, stream_key
-from hwsim.engine.grid import Grid
+from hwsim.engine.quant_params import QuantParams
 from hwsim.formats import BlockFormat, Format
 from hwsim.formats.qtensor import codes_with_specials
 from hwsim.formats.spans import element_of, least_normal
@@ -104,7 +104,7 @@ class Bench:
         purpose: str,
         a: Array,
         b: Array,
-        grid: Grid | None = None,
+        grid: QuantParams | None = None,
         spread: int = 0,
         **by_column: Signal,
     ) -> Workload | None:

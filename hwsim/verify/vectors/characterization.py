@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.errors import SpecError
+from hwsim.datapaths.analog import AnalogDatapath
 from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.formats.spans import span_of
 from hwsim.spec import Spec
@@ -15,7 +15,6 @@ from hwsim.spec.analog import AdcRange
 from hwsim.spec.sections import Operands, ZeroPoints
 from hwsim.spec.slicing import Digits, adc_ends
 from hwsim.verify.vectors.bench import Dice, saturating
-from hwsim.verify.vectors.layers import of_matrices
 from hwsim.verify.vectors.workload import Workload
 
 MOST_SUMS = 2049
@@ -211,8 +210,7 @@ class _Sweeps:
 
 def on_the_bench(spec: Spec) -> Spec:
     """The spec that the patterns assume: a calibrated range is fixed at full scale, and unnumbered macros are one."""
-    if not spec.is_analog:
-        raise SpecError(f"{spec.name} is digital, and characterization patterns are for an analog array")
+    AnalogDatapath.of(spec, f"{spec.name} is digital, and characterization patterns are for an analog array")
     changes: dict[str, object] = {} if spec.macro.count else {"macro.count": 1}
     if spec.adc.range is AdcRange.CALIBRATED and spec.adc.level_count:
         lows, highs = zip(*adc_ends(spec, spec.slicing), strict=True)
@@ -229,9 +227,12 @@ def characterization(spec: Spec, seed: int = 0) -> list[Workload]:
     reads = 0
     for number in range(MOST_ROUNDS):
         for a, b in sweeps.round(is_first=not number):
-            cases.append(replace(of_matrices(f"sweep_{len(cases)}", spec, a, b), purpose=purpose))
+            cases.append(replace(Workload.of_matrices(f"sweep_{len(cases)}", spec, a, b), purpose=purpose))
             reads += len(a.stored) * sweeps.groups * len(spec.slicing.inputs.digits) * bool(number)
         purpose = "the ADC's range again, on other rows"
         if reads >= READS_IN_RANGE:
             break
-    return [*cases, replace(of_matrices("random", spec, *sweeps.random()), purpose="each column with its own weights")]
+    return [
+        *cases,
+        replace(Workload.of_matrices("random", spec, *sweeps.random()), purpose="each column with its own weights"),
+    ]

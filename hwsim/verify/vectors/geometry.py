@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.schedule import Taps, convolution_slots, convolution_taps
-from hwsim.engine.window import Window
+from hwsim.datapaths.gather import Taps, Window, convolution_slots, convolution_taps
 from hwsim.spec import Spec
 
 

@@ -7,14 +7,15 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.rounding import signed_range
-from hwsim.engine.grid import Grid
 from hwsim.engine.multipliers import requantizer_settings
+from hwsim.engine.output import OutputStage
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import OperandError
 from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import span_of
 from hwsim.spec.sections import BiasPosition, Method, ZeroPoints
 from hwsim.verify.vectors.bench import Bench, Palette, saturating
-from hwsim.verify.vectors.layers import requantizer_tensors
+from hwsim.verify.vectors.layers import output_stage_tensors
 from hwsim.verify.vectors.signals import Signal, accumulator_word
 from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Word
@@ -142,12 +143,12 @@ class IntegerCases(Bench):
             case = self._summed("zero_points", "zero points at their corners, which widen the multipliers", a, b)
             yield case and case.with_tensors(**zeros)
 
-    def _grids(self) -> list[Grid]:
+    def _grids(self) -> list[QuantParams]:
         spec, grids = self.spec, {}
         for port in (spec.inputs, spec.outputs):
             if isinstance(fmt := port.number_format, IntegerFormat) and fmt not in grids:
                 zero = 0 if port.rule.symmetric else (3 * fmt.low + 2 * fmt.high) // 5 | (fmt.bits > 2)
-                grids[fmt] = Grid.whole(fmt, 1, zero)
+                grids[fmt] = QuantParams.whole(fmt, 1, zero)
         return list(grids.values())
 
     def _readout(self) -> Iterator[Workload | None]:
@@ -162,7 +163,7 @@ class IntegerCases(Bench):
         purpose = "ties and saturation as the accumulator is read"
         yield self._scaled("readout", purpose, grids[-1], np.array(scales), self._loaded(sums))
 
-    def _requantize(self, name: str, grid: Grid) -> Workload | None:
+    def _requantize(self, name: str, grid: QuantParams) -> Workload | None:
         spec, stage, dice = self.spec, self.spec.requantize, self.dice
         is_late = spec.bias.position is BiasPosition.OUTPUT
         room = spec.bias.bits if is_late else min(spec.accumulator.bits - stage.readout_shift, stage.readout_bits)
@@ -188,11 +189,15 @@ class IntegerCases(Bench):
         purpose = f"ties, near ties and clamps of the requantizer, to {grid.format}"
         return self._scaled(name, purpose, grid, np.array(scales), loaded)
 
-    def _scaled(self, name: str, purpose: str, grid: Grid, scales: Array, loaded: dict[str, Signal]) -> Workload | None:
+    def _scaled(
+        self, name: str, purpose: str, grid: QuantParams, scales: Array, loaded: dict[str, Signal]
+    ) -> Workload | None:
         """The first row adds nothing to what each column is loaded with, and the others a little."""
         a = np.ldexp([[0.0], [1.0], [-2.0]], self.a.exponents[0])
         b = np.full((1, len(scales)), 2.0 ** self.b.exponents[0])
-        stage = requantizer_tensors(self.spec, np.array([self._usable(scale) for scale in scales]), grid)
+        stage = output_stage_tensors(
+            OutputStage(self.spec, (np.array([self._usable(scale) for scale in scales]),), grid)
+        )
         return self.case(name, purpose, a, b, grid, 0, **{"bias": self._bias_of([0])} | loaded | stage)
 
     def _usable(self, scale: float) -> float:
@@ -216,7 +221,7 @@ class IntegerCases(Bench):
         read = np.ldexp(result.registers.astype(np.float64), -spec.requantize.readout_shift) + result.output_bias
         sizes = np.maximum(np.abs(read).max(axis=(0, 1)), 1)
         wanted = np.minimum((grid.high - grid.low) / 2 / sizes, 1) * (0.5 + self.dice.uniform(len(sizes)) / 2)
-        stage = requantizer_tensors(spec, np.array([self._usable(scale) for scale in wanted]), grid)
+        stage = output_stage_tensors(OutputStage(spec, (np.array([self._usable(scale) for scale in wanted]),), grid))
         kept = {key: bare.tensors[key] for key in loaded}
         return self.case(
             name, purpose, bare.tensors["inputs"].values[0], bare.tensors["weights"].values[0], grid, 0, **kept | stage

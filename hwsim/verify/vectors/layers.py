@@ -1,28 +1,24 @@
-"""From a traced layer, or a user's operands, to a workload."""
+"""The tensors of a workload, from a traced layer or a user's operands."""
 
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from hwsim.arith.arrays import Array, with_axes
-from hwsim.arith.modes import Overflow, Rounding
-from hwsim.engine.accelerator import backend_named
-from hwsim.engine.analog.ranging import digital_twin
-from hwsim.engine.grid import Grid
-from hwsim.engine.multipliers import requantizer_settings
-from hwsim.engine.output import scale_after_readout, scale_to_grid, separate_scales
-from hwsim.engine.ports import Reals
-from hwsim.engine.real_result import accumulator_codes
+from hwsim.arith.modes import Rounding
+from hwsim.datapaths import datapath_of
+from hwsim.datapaths.floating.result import accumulator_codes
+from hwsim.datapaths.operands import Side
+from hwsim.engine.output import OutputStage
 from hwsim.errors import OperandError
 from hwsim.formats import BlockFormat, Format, QTensor
-from hwsim.graph.layer import layer_noise, layer_product
+from hwsim.graph.layer import rounding_noise
 from hwsim.graph.trace import LayerTrace
 from hwsim.spec import Spec
-from hwsim.spec.sections import BiasMethod, BiasPosition, Method, ZeroPoints
 from hwsim.verify.vectors.geometry import Geometry, Unrolling
 from hwsim.verify.vectors.signals import FLOAT32, PATTERN64, Signal, accumulator_word, compact
-from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Word
 
 MAX_ELEMENTS = 1 << 28
@@ -31,82 +27,52 @@ _Lower = Callable[[Array, Array | int], Array]
 """Lays a tensor out as matrices. The second argument fills a left operand's padding, and a right one's idle slots."""
 
 
-def lowered(trace: LayerTrace) -> Workload:
-    if not isinstance(trace, LayerTrace):
-        raise OperandError(f"{getattr(trace, 'name', trace)} does not run on the array, so it has no vectors")
-    spec, layer, shape = trace.ranged_spec, trace.layer, trace.accumulators.shape
-    if layer.kind == "matmul" and spec.sparsity.pattern:  # A pattern is for fixed weights.
-        spec = spec.updated({"sparsity.pattern": None})
-    if layer.window is None:
-        bare = of_matrices(trace.name, spec, trace.inputs, trace.weights)
-    else:
-        bare = _of_convolution(trace)
-    geometry = Geometry(shape, bare.sizes.g, layer.window)
+class OperandTensors(NamedTuple):
+    """As the fields of a `Workload`."""
 
-    def per_output(x: Array, word: Word) -> Signal:
-        return Signal(compact(geometry.as_matrices(x)), word)
+    tensors: dict[str, Signal]
+    blocks: tuple[int | None, int | None]
+    images: dict[str, Signal]
 
-    def as_floats(x: Array) -> Signal:
-        return per_output(Signal.of_floats(x).stored, FLOAT32)
 
-    result = layer_product(backend_named("vector"), keeping_the_bias(spec), trace.name, trace.weights, layer)(
-        trace.inputs, bias=layer.array_bias
-    )
-    tensors, accumulator, scale = {}, accumulator_word(spec), result.scale
-    if spec.is_integer:
-        tensors["bias"] = per_output(result.output_bias, Word(spec.bias.bits))
-        scale = scale_after_readout(
-            spec, scale if layer.grid is None else scale_to_grid(result, trace.inputs, layer.grid)
-        )
-        stage = requantizer_tensors(spec, scale, layer.grid)
-        if layer.grid is not None and spec.bias.method is BiasMethod.SCALED:
-            pair = map(Signal.of_floats, separate_scales(result, trace.inputs))
-            stage = dict(zip(("prescales", "scales"), pair, strict=True))
-        tensors |= {name: per_output(signal.stored, signal.word) for name, signal in stage.items()}
-    else:
-        if trace.bias is not None and layer.float_bias is None:
-            preloaded = in_accumulator(spec, trace.bias.reshape(layer.array_bias.shape))
-            tensors["bias"] = per_output(preloaded.stored, accumulator)
-        tensors["scales"] = as_floats(scale)
-    if layer.float_bias is not None:
-        tensors["offsets"] = as_floats(layer.float_bias)
-    if layer.offsets is not None:
-        is_single = (layer.offsets == layer.offsets.astype(np.float32)).all()
-        tensors["offsets"] = (
-            as_floats(layer.offsets) if is_single else per_output(layer.offsets.view(np.uint64), PATTERN64)
-        )
+def of_operands(spec: Spec, trace: LayerTrace) -> OperandTensors:
+    return of_matrices(spec, trace.inputs, trace.weights) if trace.layer.window is None else _of_convolution(trace)
+
+
+def after_the_operands(spec: Spec, trace: LayerTrace, geometry: Geometry) -> dict[str, Signal]:
+    """The bias, the output stage's settings, the random draws and the results."""
+    datapath, layer, shape = datapath_of(spec), trace.layer, trace.accumulators.shape
+    plan = datapath.plan(trace.weights, None, trace.name, layer.window, layer.groups)
+    call = plan.call(trace.inputs, bias=layer.array_bias)
+    stage, bias = layer.output_stage(spec, plan.scales(call)), datapath.loaded_bias(plan, call)
+    settings = ({} if bias is None else {"bias": in_bias_register(spec, bias)}) | output_stage_tensors(stage)
+    tensors = {name: x.holding(compact(geometry.as_matrices(x.stored))) for name, x in settings.items()}
 
     one_sample = (shape[0] // len(trace.samples), *shape[1:])
-    if spec.is_integer and layer.grid is not None and spec.requantize.rounding is Rounding.STOCHASTIC:
-        draws = [layer_noise(spec, trace.name, sample).of_shape(one_sample) for sample in trace.samples]
+    if stage.requantizer and spec.requantize.rounding is Rounding.STOCHASTIC:
+        draws = [rounding_noise(spec, trace.name, sample).of_shape(one_sample) for sample in trace.samples]
         tensors["draws"] = Signal(geometry.as_matrices(np.concatenate(draws)), Word(32, signed=False))
-    if spec.is_analog:
+    if datapath.holds_weights_in_cells:
         count = math.prod(geometry.matrix_shape[layer.window is not None : 2]) // len(trace.samples)
         grouped = layer.window is not None
         numbers = np.add.outer(np.multiply(trace.samples, count), np.arange(count)).astype(np.uint64)
         tensors["read_numbers"] = Signal(numbers.reshape(1 if grouped else geometry.groups, -1, 1), PATTERN64)
     if spec.sums_at_random:
-        keys = [layer_noise(spec, trace.name, sample, "sums").keys(one_sample) for sample in trace.samples]
+        streams = (datapath.layer_noise(trace.name, sample, 1) for sample in trace.samples)
+        keys = [stream.keys(one_sample) for stream in streams if stream]
         tensors["keys"] = Signal(geometry.as_matrices(np.concatenate(keys).view(np.uint64)), PATTERN64)
 
+    accumulator, outputs = accumulator_word(spec), trace.outputs
     sums = trace.accumulators if accumulator.format is None else in_accumulator(spec, trace.accumulators).stored
-    outputs = trace.outputs
     final = Signal.of(outputs.stored, outputs.format) if isinstance(outputs, QTensor) else Signal.of_floats(outputs)
     tensors["accumulators"] = Signal(geometry.as_matrices(sums), accumulator)
     tensors["outputs"] = final.holding(geometry.as_matrices(final.stored))
-    tensors = {**bare.tensors, **tensors}
-    return Workload(
-        trace.name, spec, tensors, layer.grid, bare.blocks, geometry, bare.images, trace.samples, "", layer.weights_of
-    )
+    return tensors
 
 
-def keeping_the_bias(spec: Spec) -> Spec:
-    """A twin whose result shows the bias register, with the zero points folded in."""
-    spec = digital_twin(spec) if spec.is_analog else spec
-    if not spec.is_integer or spec.bias.position is BiasPosition.OUTPUT:
-        return spec
-    changes = {"bias.position": "output", "requantize.readout_shift": 0}
-    return spec.updated(changes | {"accumulator.overflow": Overflow.WRAP})
+def in_bias_register(spec: Spec, bias: Array) -> Signal:
+    """From `Datapath.loaded_bias`. Values go into the accumulator itself."""
+    return Signal(bias, Word(spec.bias.bits)) if bias.dtype == np.int64 else in_accumulator(spec, bias)
 
 
 def in_accumulator(spec: Spec, values: Array) -> Signal:
@@ -119,18 +85,21 @@ def in_accumulator(spec: Spec, values: Array) -> Signal:
     return Signal(exact if word.bits > 64 else exact.astype(np.int64), word)
 
 
-def requantizer_tensors(spec: Spec, scale: Array, grid: Grid | None) -> dict[str, Signal]:
-    """What an integer datapath's output stage is programmed with, for a scale of the numbers that it reads out."""
-    if grid is None:
-        return {"float64_scales": Signal(np.array(scale, np.float64).view(np.uint64), PATTERN64)}
-    multipliers, shifts = requantizer_settings(spec.requantize, scale)
-    if spec.requantize.method is Method.FLOAT32:
-        return {"scales": Signal.of_floats(multipliers)}
-    return {"multipliers": Signal(multipliers, Word(spec.requantize.multiplier_bits)), "shifts": Signal(shifts, SHIFT)}
+def output_stage_tensors(stage: OutputStage) -> dict[str, Signal]:
+    """What its steps are programmed with."""
+    words = {"multipliers": Word(stage.spec.requantize.multiplier_bits), "shifts": SHIFT}
+
+    def signal(name: str, x: Array) -> Signal:
+        if name in words:
+            return Signal(x, words[name])
+        is_wide = name == "float64_scales" or (name == "offsets" and (x != x.astype(np.float32)).any())
+        return Signal(np.array(x, np.float64).view(np.uint64), PATTERN64) if is_wide else Signal.of_floats(x)
+
+    registers = {name: x for step in stage.steps for name, x in step.registers.items()}
+    return {name: signal(name, registers[name]) for name in sorted(registers, key="offsets".__eq__)}
 
 
-def of_matrices(name: str, spec: Spec, a: QTensor, b: QTensor) -> Workload:
-    """The operands of a @ b alone. Zero points that the spec folds into the bias are left out."""
+def of_matrices(spec: Spec, a: QTensor, b: QTensor) -> OperandTensors:
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else None
 
     def lower(tensor: QTensor) -> _Lower:
@@ -144,10 +113,10 @@ def of_matrices(name: str, spec: Spec, a: QTensor, b: QTensor) -> Workload:
 
     blocks = _block(spec, "inputs", a, (-1,)), _block(spec, "weights", b, (-2 if b.ndim > 1 else -1,))
     tensors = _operand(spec, "inputs", a, lower(a), blocks[0]) | _operand(spec, "weights", b, lower(b), blocks[1])
-    return Workload(name, spec, tensors, blocks=blocks)
+    return OperandTensors(tensors, blocks, {})
 
 
-def _of_convolution(trace: LayerTrace) -> Workload:
+def _of_convolution(trace: LayerTrace) -> OperandTensors:
     spec, layer, a, b = trace.spec, trace.layer, trace.inputs, trace.weights
     assert layer.window is not None
     if (count := trace.accumulators.size // b.shape[0] * layer.groups * math.prod(b.shape[1:])) > MAX_ELEMENTS:
@@ -170,12 +139,12 @@ def _of_convolution(trace: LayerTrace) -> Workload:
     tensors = _operand(spec, "inputs", a, unrolling.left, blocks[0])
     tensors |= _operand(spec, "weights", b, unrolling.right, blocks[1])
     if unrolling.block is not None:
-        return Workload(trace.name, spec, tensors, blocks=blocks)
+        return OperandTensors(tensors, blocks, {})
     images = {
         side: Signal.of(x.stored, getattr(spec, side).number_format) for side, x in (("inputs", a), ("weights", b))
     }
     images["padding"] = images["inputs"].holding(_zero(a, images["inputs"].word, None).reshape(-1))
-    return Workload(trace.name, spec, tensors, images=images)
+    return OperandTensors(tensors, (None, None), images)
 
 
 def _has_zero(fmt: Format) -> bool:
@@ -183,8 +152,8 @@ def _has_zero(fmt: Format) -> bool:
     return code_format is None or code_format.decode(code_format.encode(np.zeros(1)))[0] == 0
 
 
-def _block(spec: Spec, side: str, x: QTensor, k_axes: tuple[int, ...]) -> int | None:
-    return None if spec.is_integer else Reals.of(x, getattr(spec, side), side, k_axes)[0].block
+def _block(spec: Spec, side: Side, x: QTensor, k_axes: tuple[int, ...]) -> int | None:
+    return datapath_of(spec).operand(x, side, side, k_axes).block
 
 
 def _zero(x: QTensor, word: Word, block: int | None) -> Array:
@@ -197,7 +166,7 @@ def _zero(x: QTensor, word: Word, block: int | None) -> Array:
 def _operand(spec: Spec, side: str, x: QTensor, lower: _Lower, block: int | None) -> dict[str, Signal]:
     fmt, k_axis = getattr(spec, side).number_format, 2 if side == "inputs" else 1
     codes = Signal.of(x.stored, fmt)
-    subtracts = bool(x.zero_point.any()) and (not spec.is_integer or spec.zero_points is ZeroPoints.SUBTRACT)
+    subtracts = bool(x.zero_point.any()) and not datapath_of(spec).folds_zero_points
 
     def by_block(per_block: Array, filler: Array | int) -> Array:
         matrices = lower(np.broadcast_to(x.spread(per_block), x.shape), filler)

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.accelerator import Accelerator, backend_named
-from hwsim.engine.grid import Grid
+from hwsim.engine.accelerator import Accelerator
+from hwsim.engine.backend import backend_named
 from hwsim.engine.nonlinear import settings
+from hwsim.engine.quant_params import QuantParams
 from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import element_of
 from hwsim.graph.trace import ProductScale
@@ -27,7 +28,7 @@ _EPSILON = 1e-5
 def directed_operations(chip: Accelerator | Spec, seed: int = 0) -> list[Operation]:
     """Each operation into each format that a result can have; none, if `nonlinear.method` is float."""
     spec = chip.spec if isinstance(chip, Accelerator) else chip
-    if not spec.nonlinear.is_integer:
+    if not spec.nonlinear.works_on_codes:
         return []
     wide, narrow = (element_of(port.number_format) for port in (spec.outputs, spec.inputs))
     wide = wide if isinstance(wide, IntegerFormat) else _signed(settings.INPUT_BITS)
@@ -56,15 +57,15 @@ class _Recipes:
         yield from self._norms()
         yield self._product()
 
-    def _grid(self, fmt: IntegerFormat, reach: float, bits: int) -> Grid:
+    def _grid(self, fmt: IntegerFormat, reach: float, bits: int) -> QuantParams:
         zero_point = (fmt.low + fmt.high + 1) // 2 - self.is_narrow * ((fmt.high - fmt.low) // 10)
-        return Grid.whole(fmt, math.ldexp(reach, 1 - bits) / fmt.step, zero_point)
+        return QuantParams.whole(fmt, math.ldexp(reach, 1 - bits) / fmt.step, zero_point)
 
-    def _source(self, most_bits: int = 32) -> Grid:
+    def _source(self, most_bits: int = 32) -> QuantParams:
         fmt = self.source_format if self.source_format.bits <= most_bits else _signed(most_bits)
         return self._grid(fmt, _INPUT_REACH, fmt.bits)
 
-    def _target(self, reach: float) -> Grid:
+    def _target(self, reach: float) -> QuantParams:
         return self._grid(self.target_format, reach, min(self.target_format.bits, _MOST_RESOLVED_BITS))
 
     def _name(self, stem: str) -> str:
@@ -83,7 +84,7 @@ class _Recipes:
                 program = settings.table_activation(unit, x * np.clip(x + 3, 0, 6) / 6, source, target)
             yield Operation(self._name(name), program, (source,), target, (rows,), purpose="every input code")
 
-    def _rows(self, grid: Grid, length: int) -> Array:
+    def _rows(self, grid: QuantParams, length: int) -> Array:
         """Flat rows, peaks, equal peaks, means at a half, the ends in turn, and noise of each size."""
         low, zero, high, at = grid.low, grid.zero_point, grid.high, np.arange(length)
         rows = [np.full(length, level) for level in (low, zero - 1, zero, zero + 1, high)]
@@ -97,7 +98,7 @@ class _Recipes:
     def _softmaxes(self) -> Iterator[Operation]:
         source, target = self._source(settings.INPUT_BITS), self._target(1.0)
 
-        def case(name: str, grid: Grid, rows: Array, purpose: str, has_mask: bool = False) -> Operation:
+        def case(name: str, grid: QuantParams, rows: Array, purpose: str, has_mask: bool = False) -> Operation:
             program = settings.softmax(self.spec.nonlinear, grid, target, has_mask, self.function)
             return Operation(self._name(name), program, (grid,), target, (rows,), purpose=purpose)
 
@@ -105,7 +106,7 @@ class _Recipes:
         yield case("softmax_long", source, self._rows(source, _LONG_ROW), "the same, with large sums")
         pairs = np.stack(np.broadcast_arrays(source.high, np.arange(source.low, source.high + 1)), -1)
         yield case("softmax_pairs", source, pairs, "every input of the exponential")
-        scores = Grid.whole(_signed(settings.INPUT_BITS), _INPUT_REACH / -settings.MASKED)
+        scores = QuantParams.whole(_signed(settings.INPUT_BITS), _INPUT_REACH / -settings.MASKED)
         rows, at = np.maximum(self._rows(scores, _ROW), settings.MASKED + 1), np.arange(_ROW)
         masks = at == 0, at > 0, at < _ROW - 1, at % 2 == 1, at > np.arange(len(rows))[:, None] % _ROW
         masked = [*(np.where(mask, settings.MASKED, rows) for mask in masks), np.full((1, _ROW), settings.MASKED)]

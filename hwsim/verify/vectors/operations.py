@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.accelerator import backend_named
-from hwsim.engine.backend import Term
-from hwsim.engine.grid import Grid
+from hwsim.engine.backend import backend_named
 from hwsim.engine.nonlinear.units import Settings, Unit
+from hwsim.engine.quant_params import QuantParams
+from hwsim.engine.rescaling import ScaledTerm
 from hwsim.errors import OperandError
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.graph.trace import OpTrace, ProductScale
@@ -47,8 +47,8 @@ class Operation:
 
     name: str
     settings: Settings | ProductScale
-    sources: tuple[Grid, ...]
-    target: Grid
+    sources: tuple[QuantParams, ...]
+    target: QuantParams
     operands: tuple[Array, ...]
     outputs: Array | None = None
     origin: Origin | None = None
@@ -68,7 +68,7 @@ class Operation:
         for x in (*op.operands, op.outputs):
             assert isinstance(x, QTensor)
             assert isinstance(x.format, IntegerFormat)
-            grids.append(Grid.whole(x.format, x.scale.item(), x.zero_point.item()))
+            grids.append(QuantParams.whole(x.format, x.scale.item(), x.zero_point.item()))
             rows.append(origin.as_rows(x.stored))
         return cls(op.name, settings, tuple(grids[:-1]), op.target, tuple(rows[:-1]), rows[-1], origin, op.samples)
 
@@ -79,7 +79,7 @@ class Operation:
         x, y = (x.astype(np.int64) - grid.zero_point for x, grid in zip(self.operands, self.sources, strict=True))
         # The widest multiplier holds M / 2**s exactly, whatever width M was rounded to.
         unit = Elementwise(multiplier_bits=32, rounding=self.settings.rounding)
-        term = Term(x * y, 0, math.ldexp(self.settings.multiplier, -self.settings.shift))
+        term = ScaledTerm(x * y, 0, math.ldexp(self.settings.multiplier, -self.settings.shift))
         return backend_named("vector").combine(unit, [term], 0.0, self.target)
 
     def part(self, rows: slice) -> "Operation":

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.sparse import SlotOrder, kept_slots, nonzero
+from hwsim.engine.sparse import SlotOrder, kept_slots
 from hwsim.spec.sparsity import Pattern
 from hwsim.verify.vectors.signals import Signal
 from hwsim.verify.vectors.workload import Workload
@@ -26,7 +26,7 @@ class PackedWeights(NamedTuple):
         held = workload.sparse_weights
         if held is None or not (held.pattern or spec.sparsity.skips_weights):
             return None
-        columns = nonzero(spec, "weights", workload.operand("weights")).swapaxes(1, 2).reshape(g * n, k)
+        columns = workload.datapath.nonzero(workload.operand("weights"), "weights").swapaxes(1, 2).reshape(g * n, k)
         pattern = held.pattern or Pattern(max(int(columns.sum(1).max()), 1), k)
         groups = SlotOrder.of(spec.convolution, columns.shape).in_groups(columns, pattern.group, False)
         slots = np.nonzero(kept_slots(groups, pattern.kept).reshape(g * n, -1))[1]
@@ -45,7 +45,7 @@ class PackedWeights(NamedTuple):
 
 def with_plain_zeros(workload: Workload) -> Array:
     """Its weights, with +0 for −0 and for flushed subnormals: a weight that is not stored has no sign."""
-    is_nonzero = nonzero(workload.spec, "weights", workload.operand("weights"))
+    is_nonzero = workload.datapath.nonzero(workload.operand("weights"), "weights")
     return np.where(is_nonzero, workload.tensors["weights"].stored, _zeros(workload))
 
 

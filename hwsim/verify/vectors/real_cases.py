@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.engine.real_result import nearest_start
+from hwsim.datapaths.floating.result import nearest_start
 from hwsim.formats.spans import least_normal
 from hwsim.spec.sections import EXACT
 from hwsim.spec.stages import Register, has_blocks

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from hwsim.arith.arrays import Array, integer_dtype
-from hwsim.engine.result import Result
+from hwsim.arith.arrays import Array, as_float64, integer_dtype
+from hwsim.datapaths.result import Result
 from hwsim.formats import Format, IntegerFormat, get_format
 from hwsim.spec import Spec
 from hwsim.verify.words import Word
@@ -66,6 +66,21 @@ class Signal:
     @property
     def values(self) -> Array:
         return self.word.values(self.stored)
+
+    @property
+    def as_float64_bits(self) -> Array:
+        """The float64 numbers whose bit patterns it holds."""
+        return self.stored.astype(np.uint64).view(np.float64)
+
+    def numbers(self, dtype: np.dtype[np.generic], is_rounded: bool = False) -> Array:
+        """For a datapath of this `dtype`: the register's integers or its values, those rounded to float32 if asked."""
+        if dtype.kind == "i":
+            return self.stored.astype(dtype, copy=False)
+        if not is_rounded:
+            return self.values
+        wide = self.values if self.word.format else np.ldexp(as_float64(self.stored), -self.word.fraction_bits)
+        with np.errstate(over="ignore"):
+            return np.array(wide, np.float32)
 
     def holding(self, stored: Array) -> "Signal":
         return replace(self, stored=stored)

@@ -3,44 +3,32 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from hwsim.arith.arrays import Array, as_float64
-from hwsim.arith.random import hashed_at
+from hwsim.arith.arrays import Array
+from hwsim.arith.random import GivenKeys, hashed_at
 from hwsim.arith.rounding import signed_range
-from hwsim.engine import schedule
-from hwsim.engine.accelerator import backend_named
-from hwsim.engine.analog.ranging import needs_ranges
-from hwsim.engine.grid import Grid
-from hwsim.engine.matmul import MatrixProduct, UnrolledConvolution
-from hwsim.engine.output import scaled_in_turn
-from hwsim.engine.products import NOTHING, read_noise
-from hwsim.engine.result import Result
+from hwsim.datapaths import Datapath, datapath_of
+from hwsim.datapaths.analog import read_noise
+from hwsim.datapaths.plan import NOTHING
+from hwsim.datapaths.result import Result
+from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings, Sizes, Tiling
+from hwsim.engine.backend import backend_named
+from hwsim.engine.output import OutputStage
+from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.sparse import SparseWeights
-from hwsim.engine.tiling import Sizes, Tiling
 from hwsim.errors import DataError, OperandError
 from hwsim.formats import QTensor
 from hwsim.formats.spans import element_of
+from hwsim.graph.trace import LayerTrace
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasPosition, Method
+from hwsim.verify.vectors import layers
 from hwsim.verify.vectors.geometry import Geometry
 from hwsim.verify.vectors.signals import AXES, BY_BLOCK, PATTERN64, RESULTS, Signal
 
-if TYPE_CHECKING:
-    from hwsim.graph.trace import LayerTrace
-
 _ALL = slice(None)
-
-
-class _GivenKeys(NamedTuple):
-    """Stands in for `Noise`, whose keys follow an output's place in its layer."""
-
-    patterns: Array
-
-    def keys(self, shape: tuple[int, ...]) -> Array:
-        return np.broadcast_to(self.patterns.astype(np.uint64).view(np.int64), shape)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -51,7 +39,7 @@ class Workload:
     spec: Spec
     tensors: Mapping[str, Signal]
     """Each has the three axes that `signals.AXES` gives it."""
-    grid: Grid | None = None
+    grid: QuantParams | None = None
     """Of integer outputs."""
     blocks: tuple[int | None, int | None] = (None, None)
     """The extent along k of the inputs' scales, and of the weights'."""
@@ -64,11 +52,28 @@ class Workload:
     """The earlier layer whose analog cells it uses, if it shares that layer's weights."""
 
     @classmethod
-    def from_trace(cls, layer: "LayerTrace") -> "Workload":
+    def from_trace(cls, layer: LayerTrace) -> "Workload":
         """One layer of `sim.trace(...)`."""
-        from hwsim.verify.vectors.layers import lowered
+        if not isinstance(layer, LayerTrace):
+            raise OperandError(f"{getattr(layer, 'name', layer)} does not run on the array, so it has no vectors")
+        spec = layer.ranged_spec
+        if layer.layer.kind == "matmul" and spec.sparsity.pattern:  # A pattern is for fixed weights.
+            spec = spec.updated({"sparsity.pattern": None})
+        tensors, blocks, images = layers.of_operands(spec, layer)
+        geometry = Geometry(layer.accumulators.shape, len(tensors["inputs"].stored), layer.layer.window)
+        tensors |= layers.after_the_operands(spec, layer, geometry)
+        grid, weights_of = layer.layer.grid, layer.layer.weights_of
+        return cls(layer.name, spec, tensors, grid, blocks, geometry, images, layer.samples, weights_of=weights_of)
 
-        return lowered(layer)
+    @classmethod
+    def of_matrices(cls, name: str, spec: Spec, a: QTensor, b: QTensor) -> "Workload":
+        """The operands of a @ b alone. Zero points that the spec folds into the bias are left out."""
+        tensors, blocks, _ = layers.of_matrices(spec, a, b)
+        return cls(name, spec, tensors, blocks=blocks)
+
+    @property
+    def datapath(self) -> Datapath:
+        return datapath_of(self.spec)
 
     @property
     def sizes(self) -> Sizes:
@@ -77,7 +82,7 @@ class Workload:
 
     @property
     def tiling(self) -> Tiling:
-        return Tiling.of(self.spec, self.sizes)
+        return self.datapath.tiling(self.sizes)
 
     @property
     def has_output_stage(self) -> bool:
@@ -87,7 +92,7 @@ class Workload:
         """The same bits for other hardware, without results. ADCs that it would calibrate keep their ranges."""
         own = self.spec
         if (
-            needs_ranges(spec)
+            datapath_of(spec).needs_calibration
             and own.adc.low is not None
             and (spec.slicing, spec.adc.level_count) == (own.slicing, own.adc.level_count)
         ):
@@ -100,7 +105,7 @@ class Workload:
 
     def numbered(self) -> "Workload":
         """With the number of each read of an analog array, which keys its noise."""
-        if "read_numbers" in self.tensors:
+        if "read_numbers" in self.tensors or not self.datapath.holds_weights_in_cells:
             return self
         g, m, _, _ = self.sizes
         return self.with_tensors(read_numbers=Signal(np.arange(g * m, dtype=np.uint64).reshape(g, m, 1), PATTERN64))
@@ -120,76 +125,63 @@ class Workload:
             None if block is None else tuple(block if axis == "k" else 1 for axis in AXES[side]),
         )
 
+    def preloads(self) -> tuple[Array, Array]:
+        """c and the bias, as the datapath takes them."""
+        start, bias = (self.tensors.get(name) for name in ("start", "bias"))
+        dtype = self.datapath.dtype
+        return NOTHING if start is None else start.numbers(dtype), NOTHING if bias is None else bias.numbers(dtype)
+
     def sums(self, kernels: str = "vector") -> Result:
-        kind = UnrolledConvolution if self.is_grouped else MatrixProduct
-        product = kind(backend_named(kernels), self.spec, self.operand("weights"), self.weights_of or self.name)
-        start, bias, keys = (self.tensors.get(name) for name in ("start", "bias", "keys"))
-        if self.spec.is_integer:
-            first, loaded = (NOTHING if x is None else x.stored.astype(np.int64, copy=False) for x in (start, bias))
-            reads = None
-            if self.spec.is_analog:
-                numbers = self.numbered().tensors["read_numbers"].stored[..., 0]
-                reads = _GivenKeys(hashed_at(read_noise(self.spec, self.name, 0).key, numbers))
-            return product(self.operand("inputs"), first, loaded, reads)
-        preloaded = start or bias
-        noise = None if keys is None else _GivenKeys(keys.stored)
-        return product(self.operand("inputs"), NOTHING if preloaded is None else preloaded.values, noise=noise)
+        isa, groups = backend_named(kernels).isa, self.sizes.g if self.is_grouped else 1
+        plan = self.datapath.plan(self.operand("weights"), isa, self.weights_of or self.name, groups=groups)
+        noise = GivenKeys(self.tensors["keys"].stored) if "keys" in self.tensors else None
+        if (numbers := self.numbered().tensors.get("read_numbers")) is not None:
+            reads = hashed_at(read_noise(self.spec, self.name, 0).key, numbers.stored[..., 0])
+            noise = GivenKeys(reads) if self.datapath.holds_weights_in_cells else noise
+        return plan(self.operand("inputs"), *self.preloads(), noise)
 
     @property
-    def _gemm(self) -> schedule.Gemm:
+    def _gemm(self) -> Gemm:
         g, m, k, n = self.sizes
-        return schedule.Gemm(g, m, n, k, k)
+        return Gemm(g, m, n, k, k)
 
     @cached_property
     def sparse_weights(self) -> SparseWeights | None:
         return SparseWeights(self.spec, self.operand("weights")) if self.spec.sparsity.is_on else None
 
     @cached_property
-    def savings(self) -> schedule.Savings:
+    def savings(self) -> Savings:
         held = self.sparse_weights
-        return schedule.NO_SAVINGS if held is None else held.savings(self._gemm, self.operand("inputs"))
+        return NO_SAVINGS if held is None else held.savings(self._gemm, self.operand("inputs"))
 
     @property
     def cycles(self) -> int | None:
-        return schedule.cycles(self.spec, self._gemm, self.savings)
+        return self.datapath.cycles(self._gemm, self.savings)
 
     def outputs_of(self, accumulators: Signal, kernels: str = "vector") -> Signal:
         """What the output stage makes of these accumulators."""
-        backend, stage, tensors, grid = backend_named(kernels), self.spec.requantize, self.tensors, self.grid
-        if self.spec.is_integer:
-            waits = self.spec.bias.position is BiasPosition.OUTPUT and "bias" in tensors
-            bias = tensors["bias"].stored.astype(np.int64) if waits else np.zeros((1, 1, 1), np.int64)
-            bias = np.clip(bias, *signed_range(self.spec.bias.bits))
-            x = backend.read_out(stage, accumulators.stored.astype(np.int64), bias)[0]
-            if grid is not None and "prescales" not in tensors:
-                if "offsets" in tensors:
-                    x = backend.add_offsets(x, self._offsets(stage.method))
-                draws = tensors["draws"].stored.astype(np.int64) if "draws" in tensors else None
-                return Signal.of(backend.requantize(stage, x, self._scales(), grid, draws)[0], grid.format)
-            if "prescales" in tensors:
-                floats = scaled_in_turn(x, tensors["prescales"].values, self._scales())
-            else:
-                floats = np.asarray(x * self._scales(), np.float32)
-        else:
-            with np.errstate(all="ignore"):
-                floats = _as_float32(accumulators) * self._scales().astype(np.float32)
-        if "offsets" in tensors:
-            with np.errstate(all="ignore"):
-                floats += tensors["offsets"].values.astype(np.float32)
-        if grid is None:
-            return Signal.of_floats(floats)
-        if np.isnan(floats).any():
-            raise DataError(f"{self.name}: an accumulator is NaN, which {grid.format} cannot hold")
-        return Signal.of(backend.quantize(floats, grid, self.spec.elementwise.quantize)[0], grid.format)
+        x = accumulators.numbers(self.datapath.dtype, is_rounded=True)
+        if self.grid is not None and np.isnan(x).any():
+            raise DataError(f"{self.name}: an accumulator is NaN, which {self.grid.format} cannot hold")
+        out = self._output_stage().run(x, backend_named(kernels).isa).array
+        return Signal.of_floats(out) if self.grid is None else Signal.of(out, self.grid.format)
 
-    def _offsets(self, method: Method) -> Array:
-        """A float bias that joins the readout: float32, or the bits of a float64 where its product is fused."""
-        if method is not Method.FLOAT32:
-            raise OperandError(
-                f"{self.name} has a float bias in its output stage, so requantize.method must be float32"
-            )
-        offsets = self.tensors["offsets"]
-        return offsets.values if offsets.word.format else offsets.stored.astype(np.uint64).view(np.float64)
+    def _output_stage(self) -> OutputStage:
+        spec, tensors = self.spec, self.tensors
+        stage = OutputStage(spec, (self._scales(),), self.grid)
+        if spec.bias.position is BiasPosition.OUTPUT and "bias" in tensors:
+            stage.bias = np.clip(tensors["bias"].stored.astype(np.int64), *signed_range(spec.bias.bits))
+        if "prescales" in tensors:
+            stage.prescale = tensors["prescales"].values
+        if "draws" in tensors:
+            stage.draws = tensors["draws"].stored.astype(np.int64)
+        if (offsets := tensors.get("offsets")) is not None:
+            stage.offsets = offsets.values.astype(np.float32) if offsets.word.format else offsets.as_float64_bits
+            if stage.requantizer and spec.requantize.method is not Method.FLOAT32:
+                raise OperandError(
+                    f"{self.name} has a float bias in its output stage, so requantize.method must be float32"
+                )
+        return stage
 
     def _scales(self) -> Array:
         tensors = self.tensors
@@ -197,15 +189,13 @@ class Workload:
             return np.asarray(np.ldexp(tensors["multipliers"].values, -tensors["shifts"].stored.astype(np.int64)))
         if "scales" in tensors:
             return tensors["scales"].values
-        return tensors["float64_scales"].stored.astype(np.uint64).view(np.float64)
+        return tensors["float64_scales"].as_float64_bits
 
     def solved(self, kernels: str = "vector") -> "Workload":
         """With its `accumulators` and `outputs` worked out."""
-        if self.spec.is_analog and "read_numbers" not in self.tensors:
-            return self.numbered().solved(kernels)
         accumulators = Signal.of_result(self.sums(kernels))
         outputs = {"outputs": self.outputs_of(accumulators, kernels)} if self.has_output_stage else {}
-        return self.with_tensors(accumulators=accumulators, **outputs)
+        return self.numbered().with_tensors(accumulators=accumulators, **outputs)
 
     def part(self, groups: slice = _ALL, rows: slice = _ALL, cols: slice = _ALL) -> "Workload":
         """Some of the products, rows of the left operand and columns of the right one."""
@@ -214,7 +204,7 @@ class Workload:
             spans[axis] = run_of(self.name, sizes.along(axis)[0], what, asked)
         if tuple(map(len, spans.values())) == sizes.along("gmn"):
             return self
-        if self.spec.is_analog and (len(spans["g"]), len(spans["n"])) != sizes.along("gn"):
+        if self.datapath.holds_weights_in_cells and (len(spans["g"]), len(spans["n"])) != sizes.along("gn"):
             raise OperandError(f"{self.name} is analog, and its weights must keep their columns; take only some rows")
         geometry = self.geometry and replace(
             self.geometry, corner=tuple(np.add(self.geometry.corner, [s.start for s in spans.values()]).tolist())
@@ -274,13 +264,6 @@ class Workload:
 
     def __repr__(self) -> str:
         return f"<Workload {self.name}: {'×'.join(map(str, self.sizes))}, {', '.join(self.tensors)}>"
-
-
-def _as_float32(accumulators: Signal) -> Array:
-    """Rounded once."""
-    word = accumulators.word
-    wide = accumulators.values if word.format else np.ldexp(as_float64(accumulators.stored), -word.fraction_bits)
-    return np.asarray(wide, np.float32)
 
 
 def run_of(name: str, count: int, what: str, asked: slice) -> range:

@@ -1,0 +1,19 @@
+"""The kinds of datapath, and the kernels of each.
+
+A spec runs on the last kind in this table that claims it. A product runs on the first of that kind's kernels that
+accepts the spec and the operands, and on the kind's reference if none does.
+"""
+
+from hwsim.datapaths.analog import AnalogDatapath
+from hwsim.datapaths.analog.kernel import MacroKernel
+from hwsim.datapaths.floating import FloatDatapath
+from hwsim.datapaths.floating.kernel import FloatKernel
+from hwsim.datapaths.integer import IntegerDatapath
+from hwsim.datapaths.integer.kernels import DirectKernel, PairedKernel, SmallMatmul, StagedKernel
+from hwsim.datapaths.interface import Datapath, datapath_of, register_datapath
+
+__all__ = ["Datapath", "datapath_of", "register_datapath"]
+
+register_datapath(FloatDatapath, lambda spec: True, FloatKernel)
+register_datapath(IntegerDatapath, lambda spec: spec.is_integer, SmallMatmul, DirectKernel, PairedKernel, StagedKernel)
+register_datapath(AnalogDatapath, lambda spec: spec.is_analog, MacroKernel)

@@ -1,0 +1,59 @@
+"""Laying operands out for the array's kernels, and cutting their work into jobs."""
+
+from itertools import product
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hwsim.arith.arrays import Array, with_axes
+from hwsim.arith.buffers import aligned, flat
+from hwsim.arith.threads import get_threads, spans
+from hwsim.arith.tile import Shape
+from hwsim.datapaths.layout import Rows, Share, Terms
+
+_LEAST_JOB_MACS, _MOST_JOB_MACS = 1 << 22, 1 << 31
+
+
+def as_rows(data: Array, shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Rows:
+    """A flat (G, M, K) left operand. Without strides, which count elements, it lies in that order."""
+    steps = strides or (shape[1] * shape[2], shape[2], 1)
+    return Rows(data, *(flat(np.arange(n) * step) for n, step in zip(shape, steps, strict=True)))
+
+
+def as_panels(b: Array, width: int, dtype: DTypeLike) -> Array:
+    """(G, K, N) in panels of so many columns, the last filled up with zeros."""
+    count, depth, cols = b.shape
+    whole, rest = divmod(cols, width)
+    panels = aligned(count * (whole + bool(rest)) * depth * width, dtype).reshape(
+        count, whole + bool(rest), depth, width
+    )
+    panels[:, :whole] = b[:, :, : whole * width].reshape(count, depth, whole, width).transpose(0, 2, 1, 3)
+    if rest:
+        panels[:, whole, :, :rest], panels[:, whole, :, rest:] = b[:, :, whole * width :], 0
+    return flat(panels)
+
+
+def as_terms(x: Array, shape: tuple[int, ...], dtype: np.dtype) -> Terms:
+    """Spell out the columns, and leave the axes along which x repeats."""
+    count, rows, _ = with_axes(x, 3).shape
+    cols = 0 if x.size == 1 and not (x.any() or np.signbit(x).any()) else shape[2]
+    data = flat(np.broadcast_to(x, (count, rows, cols)), dtype)
+    return Terms(data, rows * cols if count > 1 else 0, cols if rows > 1 else 0)
+
+
+def new_outputs(shape: tuple[int, ...], dtype: np.dtype) -> Terms:
+    count, rows, cols = shape
+    return Terms(aligned(count * rows * cols, dtype), rows * cols, cols)
+
+
+def jobs(shape: tuple[int, ...], cost_per_output: int, tile: Shape) -> list[Share]:
+    """Several jobs a thread, to even out noisy cores, and none so long that Ctrl-C would wait."""
+    count, rows, cols = shape
+    cost = count * rows * max(cols, tile.cols) * cost_per_output
+    threads = get_threads()
+    wanted = max(min(cost // _LEAST_JOB_MACS, 4 * threads if threads > 1 else 1), cost // _MOST_JOB_MACS, 1)
+    batch_spans = spans(count, wanted)
+    wanted = -(-wanted // max(len(batch_spans), 1))
+    row_spans = spans(rows, min(wanted, rows // 32), tile.rows)
+    col_spans = spans(cols, wanted // max(len(row_spans), 1), tile.cols)
+    return [Share(*g, *m, *n) for g, m, n in product(batch_spans, row_spans, col_spans)]

@@ -1,0 +1,67 @@
+"""How operands and work are described to the kernels."""
+
+from typing import NamedTuple
+
+from hwsim.arith.arrays import Array
+from hwsim.arith.jit import inlined
+from hwsim.arith.tile import Shape, Tile
+from hwsim.arith.vector import fill, load, store
+
+# What `ends[k]` says of product k: nothing ends there, or an adder tree does, or a partial sum too.
+CONTINUES, ENDS_TREE, ENDS_PARTIAL = 0, 1, 2
+
+
+class Rows(NamedTuple):
+    """The left operand: a[g, m, k] is data[batches[g] + rows[m] + ks[k]]. That covers convolution patches."""
+
+    data: Array
+    batches: Array
+    rows: Array
+    ks: Array
+
+
+class Terms(NamedTuple):
+    """One number for each output: data[g·batch_stride + m·row_stride + n]. A stride of 0 repeats; no data is 0s."""
+
+    data: Array
+    batch_stride: int
+    row_stride: int
+
+
+class Share(NamedTuple):
+    """One thread's share of the (G, M, N) outputs."""
+
+    first_batch: int
+    end_batch: int
+    first_row: int
+    end_row: int
+    first_col: int
+    end_col: int
+
+
+class TileCorner(NamedTuple):
+    """A tile's corner among the outputs, and how many rows and columns there are from it on."""
+
+    batch: int
+    row: int
+    col: int
+    rows: int
+    cols: int
+
+
+@inlined
+def _offset(terms: Terms, place: TileCorner) -> int:
+    return place.batch * terms.batch_stride + place.row * terms.row_stride + place.col
+
+
+@inlined
+def load_terms(shape: Shape, terms: Terms, place: TileCorner) -> Tile:
+    if len(terms.data) == 0:
+        return fill(shape, 0)
+    return load(shape, terms.data, _offset(terms, place), terms.row_stride, place.rows, place.cols)
+
+
+@inlined
+def store_terms(tile: Tile, terms: Terms, place: TileCorner) -> None:
+    if len(terms.data):
+        store(tile, terms.data, _offset(terms, place), terms.row_stride, place.rows, place.cols)

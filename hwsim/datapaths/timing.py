@@ -1,0 +1,145 @@
+"""Where and when the array works on each product."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from hwsim.arith.arrays import Array
+from hwsim.spec.sections import Dataflow, PeArray, Timing
+
+_AXES = {Dataflow.WEIGHT_STATIONARY: "knm", Dataflow.OUTPUT_STATIONARY: "mnk", Dataflow.INPUT_STATIONARY: "kmn"}
+
+
+class Gemm(NamedTuple):
+    """`count` products of an (m, k) and a (k, n) matrix. `slots` is k plus the multipliers left idle."""
+
+    count: int  # type: ignore[assignment]
+    m: int
+    n: int
+    k: int
+    slots: int
+
+    @property
+    def macs(self) -> int:
+        return self.count * self.m * self.n * self.k
+
+    def per_sample(self, samples: int, is_convolution: bool) -> "Gemm":
+        """One sample's share of a batch. A convolution's count is its groups, which no batch changes."""
+        if self.count % samples == 0 and not is_convolution:
+            return self._replace(count=self.count // samples)
+        return self._replace(m=self.m // samples) if self.m % samples == 0 else self
+
+
+class Savings(NamedTuple):
+    """Of N:M support and zero skipping, against the same array without them."""
+
+    macs: int = 0
+    cycles: int = 0
+    misfit: str | None = None
+    """Why the weights do not meet the array's pattern, and so run without it."""
+
+
+NO_SAVINGS = Savings()
+
+
+class Sizes(NamedTuple):
+    """g products of an (m, k) and a (k, n) matrix; or one position in them."""
+
+    g: int
+    m: int
+    k: int
+    n: int
+
+    def along(self, axes: str) -> tuple[int, ...]:
+        return tuple(getattr(self, axis) for axis in axes)
+
+
+class PeCycle(NamedTuple):
+    """Where and when one product is worked out."""
+
+    tile: int
+    row: int
+    col: int
+    cycle: int | None
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles follow each other for each product, then across the array, and innermost down it."""
+
+    array: PeArray
+    sizes: Sizes
+
+    @property
+    def axes(self) -> str:
+        """Which of m, k and n runs down the array, which across it, and which streams through."""
+        return _AXES[self.array.dataflow]
+
+    @property
+    def edges(self) -> dict[str, int]:
+        """The PEs along each of the two axes that lie on the array."""
+        return {self.axes[0]: self.array.rows, self.axes[1]: self.array.cols}
+
+    def tiles_along(self, axis: str) -> int:
+        return -(-self.sizes.along(axis)[0] // self.edges[axis])
+
+    @property
+    def count(self) -> int:
+        return self.sizes.g * self.tiles_along(self.axes[0]) * self.tiles_along(self.axes[1])
+
+    @property
+    def padded(self) -> Sizes:
+        return self.sizes._replace(**{axis: self.tiles_along(axis) * edge for axis, edge in self.edges.items()})
+
+    @property
+    def _preload(self) -> int:
+        return 0 if self.array.dataflow is Dataflow.OUTPUT_STATIONARY else self.array.rows
+
+    @property
+    def cycles_per_tile(self) -> int | None:
+        """Without stalls. The systolic counts are SCALE-Sim's, which prints one less in all."""
+        array, (streamed,) = self.array, self.sizes.along(self.axes[2])
+        if array.timing is Timing.UNMODELLED:
+            return None
+        return streamed + (self._preload + array.rows + array.cols - 2 if array.timing is Timing.SYSTOLIC else 0)
+
+    @property
+    def cycles(self) -> int | None:
+        return None if self.cycles_per_tile is None else self.count * self.cycles_per_tile * all(self.sizes)
+
+    def cycles_at(self, depths: Array) -> int | None:
+        """If each (g, m, n) output takes only so many products. Those that share the array wait for the longest."""
+        if self.cycles_per_tile is None:
+            return None
+        overhead = self.cycles_per_tile - self.sizes.along(self.axes[2])[0]
+        for axis in self.edges.keys() - {"k"}:
+            starts = np.arange(0, self.sizes.along(axis)[0], self.edges[axis])
+            depths = np.maximum.reduceat(depths, starts, "gmn".index(axis))
+        if "k" not in self.edges:
+            return int(depths.sum()) + overhead * int(np.count_nonzero(depths))
+        passes = -(-depths // self.edges["k"])
+        return int(passes.sum()) + overhead * int(passes.max("gmn".index(self.axes[2])).sum())
+
+    def place(self, at: Sizes) -> PeCycle:
+        """Of one product. Cycles count from 0."""
+        down, across, streamed = at.along(self.axes)
+        (tile_row, row), (tile_col, col) = divmod(down, self.array.rows), divmod(across, self.array.cols)
+        tile = (at.g * self.tiles_along(self.axes[1]) + tile_col) * self.tiles_along(self.axes[0]) + tile_row
+        if self.cycles_per_tile is None:
+            return PeCycle(tile, row, col, None)
+        delay = self._preload + row + col if self.array.timing is Timing.SYSTOLIC else 0
+        return PeCycle(tile, row, col, tile * self.cycles_per_tile + delay + streamed)
+
+    def last_place(self, g: int, m: int, n: int) -> PeCycle:
+        """Where an output is finished: at the foot of its column, or in the PE that holds it."""
+        return self.place(Sizes(g, m, self.padded.k - 1, n))
+
+    def extent(self, tile: int) -> tuple[int, dict[str, range]]:
+        """The product that a tile belongs to, and its share of m, k and n, without padding."""
+        rest, tile_row = divmod(tile, self.tiles_along(self.axes[0]))
+        g, tile_col = divmod(rest, self.tiles_along(self.axes[1]))
+        shares = {axis: range(getattr(self.sizes, axis)) for axis in "mkn"}
+        for (axis, edge), number in zip(self.edges.items(), (tile_row, tile_col), strict=True):
+            shares[axis] = shares[axis][number * edge : (number + 1) * edge]
+        return g, shares

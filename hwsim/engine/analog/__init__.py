@@ -1,1 +1,0 @@
-"""An analog in-memory array: its cells, columns and ADCs."""
