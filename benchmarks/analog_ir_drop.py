@@ -14,7 +14,7 @@ import numpy as np
 import hwsim
 from benchmarks.tables import print_table
 from hwsim.arith.arrays import Array
-from tests.analog_oracles import rms, solved_column
+from tests.support.analog_oracles import rms, solved_column
 
 LOADS = (0.1, 0.5, 1, 2, 3, 5)
 SAMPLES, COLUMNS = 16, 32

@@ -12,8 +12,8 @@ import numpy as np
 
 import hwsim
 from benchmarks.tables import print_table
-from tests.hidden_chips import mispredicted, random_chip, recover
-from tests.recordings import identify_flags
+from tests.support.hidden_chips import mispredicted, random_chip, recover
+from tests.support.recordings import identify_flags
 
 CHIPS = 50
 

@@ -19,7 +19,7 @@ from hwsim.models.data import open_dataset
 from hwsim.models.evaluate import evaluate
 from hwsim.models.sources import load_model
 from hwsim.spec.nonlinear import Nonlinear
-from tests.unit_errors import REAL, largest_error
+from tests.support.nonlinear_errors import REAL, largest_error
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MODELS = {

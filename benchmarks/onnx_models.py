@@ -11,8 +11,8 @@ from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.models.sources import load_model
 from hwsim.models.zoo import load_digits
-from tests.brevitas_models import DigitsNet, changed_weights, differences, trained
-from tests.onnx_models import exported, quantized, session
+from tests.support.brevitas_models import DigitsNet, changed_weights, differences, trained
+from tests.support.onnx_models import exported, quantized, session
 
 PHOTOS = 100
 FLOWS = {

@@ -7,7 +7,7 @@ from benchmarks.common import open_photos, photos_folder
 from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.models.sources import load_model
-from tests.pt2e import FINE_BIAS, differences, quantized
+from tests.support.pt2e import FINE_BIAS, differences, quantized
 
 FLOWS = {
     "x86, per channel": ("x86", {}),

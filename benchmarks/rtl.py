@@ -15,8 +15,8 @@ from benchmarks.tables import print_table
 from hwsim.models.sources import load_model
 from hwsim.verify.exports import Layout, write_export
 from hwsim.verify.vectors import Workload, directed
-from tests.rtl_bugs import BUGS, SETTINGS, planted
-from tests.rtl_example import run_bench
+from tests.support.rtl_bugs import BUGS, SETTINGS, planted
+from tests.support.rtl_example import run_bench
 
 ACCUMULATOR_BITS = (32, 16)
 CALIBRATION_PHOTOS = 16

@@ -15,7 +15,15 @@ from benchmarks.tables import print_table
 from hwsim.models.resnet import ResNet
 from hwsim.models.sources import load_model
 from hwsim.models.zoo import load_builtin, load_digits
-from tests.torch_ao import calibrated, changed_weights, converted_by_fx, engine, followed, qat_config, trained_by_fx
+from tests.support.torch_ao import (
+    calibrated,
+    changed_weights,
+    converted_by_fx,
+    engine,
+    followed,
+    qat_config,
+    trained_by_fx,
+)
 
 PHOTOS, FOLLOWED_PHOTOS, TRAINING_STEPS = 100, 16, 20
 PRESETS = {"qnnpack": "qnnpack", "fbgemm": "fbgemm", "x86": "x86"}

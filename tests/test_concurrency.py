@@ -14,8 +14,8 @@ from torch.utils.data import DataLoader
 
 import hwsim
 from hwsim.errors import ModelError
-from tests.entries import CHIP, A, model, plain, sim
-from tests.networks import digest
+from tests.support.networks import digest
+from tests.support.tensor_calls import CHIP, A, model, plain, sim
 
 # Large enough to be shared among the kernels' threads.
 SQUARE = np.random.default_rng(0).integers(-128, 128, (520, 520))

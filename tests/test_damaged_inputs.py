@@ -39,12 +39,12 @@ from hwsim.models.text_files import read_rows
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.spec import load_spec
 from hwsim.spec.reading import save_spec
-from tests.damage import damaged, damaged_document
-from tests.onnx_models import graph_of
+from tests.support import SAMPLES
+from tests.support.damage import damaged, damaged_document
+from tests.support.onnx_models import graph_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
-SAMPLES = Path(__file__).parent / "samples"
 X = np.arange(48, dtype=np.float32).reshape(3, 16)
 PIXELS = np.random.default_rng(0).integers(0, 256, (6, 5, 3), np.uint8)
 PREPROCESS = Preprocess(resize=4, crop=(4, 4))

@@ -27,7 +27,7 @@ from hwsim.spec import preset_names
 from hwsim.spec.keys import datapath_keys
 from hwsim.verify.exports import Layout, write_export
 from hwsim.verify.vectors import directed
-from tests.manual import PAGES, ROOT, anchors, blocks, code_spans, links, text_of
+from tests.support.manual import PAGES, ROOT, anchors, blocks, code_spans, links, text_of
 
 CLI = typer.main.get_command(app)
 SMALLER = {"microsoft/resnet-18": "digits-resnet", "accumulator.bits=12..22": "accumulator.bits=18..19"}

@@ -23,7 +23,7 @@ from hwsim.models.sources import load_model
 from hwsim.models.tensors import read_tensors
 from hwsim.models.text_files import read_rows
 from hwsim.spec import load_spec
-from tests.onnx_models import graph_of
+from tests.support.onnx_models import graph_of
 
 ROWS = {"x": np.ones((1, 4), np.float32)}
 RELU = helper.make_node("Relu", ["x"], ["y"])

@@ -7,15 +7,13 @@ import subprocess
 import sys
 import zipfile
 from importlib.metadata import packages_distributions
-from pathlib import Path
 
 import grimp
 import pytest
 import torch
 
 import hwsim
-
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
 
 
 def python(code, cwd=ROOT):

@@ -3,14 +3,12 @@
 import dataclasses
 import inspect
 import pkgutil
-from pathlib import Path
 
 import pytest
 import typer
 
 from hwsim.cli import app
-
-SAMPLES = Path(__file__).parent / "samples"
+from tests.support import SAMPLES
 
 
 def lines_of(sample):

@@ -7,8 +7,20 @@ import torch
 
 import hwsim
 from hwsim.compress import prepare
-from tests.elsewhere import DEVICE, Elsewhere, Transfers
-from tests.entries import CALLS, CHIP, EXPORTING_CALLS, KINDS, A, as_given, model, plain, sim, strided, trainable
+from tests.support.fake_device import DEVICE, Elsewhere, Transfers
+from tests.support.tensor_calls import (
+    CALLS,
+    CHIP,
+    EXPORTING_CALLS,
+    KINDS,
+    A,
+    as_given,
+    model,
+    plain,
+    sim,
+    strided,
+    trainable,
+)
 
 
 @pytest.mark.parametrize("name", CALLS)

@@ -1,0 +1,6 @@
+"""What several tests and benchmarks share."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+SAMPLES = ROOT / "tests" / "samples"
