@@ -1,4 +1,4 @@
-"""Released names, parameters and flags stay. samples/public-*.txt list them; add a line for each that is new."""
+"""The names, parameters and flags that the manual shows must stay. samples/public-*.txt list them."""
 
 import dataclasses
 import inspect
