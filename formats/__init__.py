@@ -12,12 +12,11 @@ from hwsim.formats.floats import FloatFormat
 from hwsim.formats.integer import IntegerFormat
 from hwsim.formats.multipliers import register_multiplier
 from hwsim.formats.packing import pack, unpack
-from hwsim.formats.plugins import load_plugin
 from hwsim.formats.posits import PositFormat
 from hwsim.formats.powers import LogFormat, PowerSumFormat
 from hwsim.formats.qtensor import QTensor
 from hwsim.formats.quantize import quantize
-from hwsim.formats.registry import get_format, register_format
+from hwsim.formats.registry import get_format, load_plugin, register_format
 
 __all__ = [
     "BlockFormat",

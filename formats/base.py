@@ -1,6 +1,7 @@
 """What every number format provides, and all that can be derived from its `decode`."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from functools import cached_property, partial
 from typing import Any
@@ -15,6 +16,7 @@ from hwsim.errors import FormatError
 from hwsim.formats import guards, lookup
 from hwsim.formats.neighbours import NO_CODE, TINY, HalfLine, rounded_codes, table_half_line
 
+NAME = re.compile(r"[a-z][a-z0-9_.+-]{0,63}", re.IGNORECASE | re.ASCII)
 MAX_BITS = 32
 MAX_TABLE_BITS = 16
 CODE_ORDERS = ("unsigned", "twos_complement", "sign_magnitude")
@@ -125,7 +127,7 @@ class Format(ABC):
 
     @cached_property
     def infinity_codes(self) -> tuple[int | None, int | None]:
-        """Of +∞ and −∞."""
+        """The codes of +∞ and −∞."""
         positive, negative = (np.flatnonzero(self.value_table == end).tolist() for end in (math.inf, -math.inf))
         return min(positive, default=None), min(negative, default=None)
 
@@ -140,10 +142,8 @@ class Format(ABC):
     @cached_property
     def half_lines(self) -> tuple[HalfLine, HalfLine]:
         """The positive values, and the negative ones."""
-        table, ends = (
-            guards.usable_table(self),
-            (self.past_max, partial(guards.checked_midpoints, self), self.ties_go_up),
-        )
+        table = guards.usable_table(self)
+        ends = self.past_max, partial(guards.checked_midpoints, self), self.ties_go_up
         with np.errstate(invalid="ignore"):
             return table_half_line(table, False, *ends), table_half_line(table, True, *ends)
 
@@ -168,7 +168,7 @@ class Format(ABC):
 
     @property
     def float_fields(self) -> lookup.Fields | None:
-        """Set by ordinary floats, which have kernels of their own."""
+        """The bit fields of an ordinary float, which has kernels of its own. None for any other format."""
         return None
 
     @property
@@ -212,7 +212,7 @@ class Format(ABC):
         return self.name
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without what was derived, which holds closures and can be large."""
+        """Leave out the derived tables, which hold closures and can be large."""
         return {key: item for key, item in dict(vars(self)).items() if key not in ("half_lines", lookup.CACHE)}
 
 

@@ -69,9 +69,8 @@ class BlockFormat(Format):
         for part in filter(None, (self.scale, self.tensor_scale)):
             if part.max_value <= 0:
                 raise FormatError(f"{part} has no positive value, so it cannot hold a scale")
-        usual = (
-            BlockRule.FLOOR if _is_exponent(self.scale) and not has_own_scale_rule(self.element) else BlockRule.NEAREST
-        )
+        is_like_mx = _is_exponent(self.scale) and not has_own_scale_rule(self.element)
+        usual = BlockRule.FLOOR if is_like_mx else BlockRule.NEAREST
         settle(self, rule=usual if rule is None else rule if callable(rule) else BlockRule.parse(rule))
         settle(self, block_size=whole(block_size, "block_size", 1, 1 << 24), bits=self.element.bits)
         suffix = "" if self.rule == usual else "_custom" if callable(rule) else f"_{self.rule}"
@@ -86,7 +85,7 @@ class BlockFormat(Format):
 
     @property
     def bits_per_value(self) -> float:
-        """With the block's scale, in a tensor so large that its own scale does not count."""
+        """An element's bits plus its share of the block's scale. The tensor's own scale is not counted."""
         return self.bits + self.scale.bits / self.block_size
 
     def tensor_scale_for(self, amax: Array) -> Array:
@@ -96,7 +95,7 @@ class BlockFormat(Format):
         return np.where(amax == 0, 1.0, _rounded(self.tensor_scale, wanted, Rounding.NEAREST_EVEN))
 
     def powers(self, block_size: int) -> lookup.Powers | None:
-        """Its scaling in a kernel's terms, if that is OCP's."""
+        """Describe the scaling for the kernel, if it follows the OCP MX rule."""
         if self.rule is not BlockRule.FLOOR or self.tensor_scale is not None or not _is_exponent(self.scale):
             return None
         return lookup.Powers(block_size, self._floor_factor, self.scale.least_positive, self.scale.max_value)
@@ -123,9 +122,8 @@ class BlockFormat(Format):
                     scales = _rounded(self.scale, powers, Rounding.FLOOR)
             else:
                 wanted = checked_rule(self.rule, amax, self.name) if callable(self.rule) else self._covering(amax)
-                scales = _rounded(
-                    self.scale, wanted, Rounding.CEIL if self.rule is BlockRule.CEIL else Rounding.NEAREST_EVEN
-                )
+                mode = Rounding.CEIL if self.rule is BlockRule.CEIL else Rounding.NEAREST_EVEN
+                scales = _rounded(self.scale, wanted, mode)
         if not self.element.has_zero and self.scale.has_zero:
             scales = np.where(amax == 0, 0.0, scales)
         return np.where(np.isnan(amax), np.nan, scales) if np.isnan(amax.max(initial=0)) else scales
@@ -204,7 +202,7 @@ def _is_exponent(fmt: Format) -> bool:
 
 
 def _rounded(fmt: Format, wanted: Array, mode: Rounding) -> Array:
-    """Saturated to the format's positive values."""
+    """Round scales to the format, saturating at its least and greatest positive values."""
     codes = fmt.encode(np.fmax(wanted, fmt.least_positive), mode)
     values = lookup.decode(fmt, codes, (np.ones(1), lookup.Layout(1, codes.size, 1, codes.size)), np.dtype(np.float64))
     return np.asarray(fmt.decode(codes) if values is None else values)

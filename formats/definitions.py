@@ -14,8 +14,7 @@ from hwsim.formats.base import MAX_TABLE_BITS, Format
 from hwsim.formats.blocks import BlockFormat, has_own_scale_rule
 from hwsim.formats.catalogue import FAMILIES
 from hwsim.formats.codebooks import is_derived, tabulated
-from hwsim.formats.completeness import check_complete
-from hwsim.formats.registry import Scope, check_name_is_free, get_format, is_built_in, key_of
+from hwsim.formats.registry import Scope, check_complete, check_name_is_free, get_format, is_built_in, key_of
 from hwsim.spelling import as_whole, plain_key
 
 MAX_DEFINITIONS = 64
@@ -143,9 +142,8 @@ def _is_composed(fmt: Format) -> bool:
 
 def _definition(fmt: Format, parts: dict[str, str]) -> dict[str, Any]:
     if isinstance(fmt, BlockFormat):  # Whoever stores it has seen to it that a rule which is code is not needed.
-        fmt = BlockFormat(
-            fmt.element, fmt.scale, fmt.block_size, None if callable(fmt.rule) else fmt.rule, fmt.tensor_scale
-        )
+        rule = None if callable(fmt.rule) else fmt.rule
+        fmt = BlockFormat(fmt.element, fmt.scale, fmt.block_size, rule, fmt.tensor_scale)
     family = next((name for name, cls in FAMILIES.items() if type(fmt) is cls), None)
     if family is None:
         return _definition(tabulated(fmt), {})

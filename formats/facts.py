@@ -17,7 +17,7 @@ from hwsim.formats.spans import element_of
 
 
 def facts(fmt: Format) -> dict[str, Any]:
-    """Plain data. Those of a block format are its elements', with its scaling."""
+    """Describe a format as plain data. A block format gives its elements' facts and its scaling."""
     element = element_of(fmt)
     least, steps = _least_and_steps(element)
     top = max(element.max_value, -element.min_value)
@@ -58,7 +58,7 @@ def _least_and_steps(fmt: Format) -> tuple[float | None, list[float]]:
 
 @dataclass
 class Error:
-    """Over all the tensors that one format has been tried on. `signal` and `noise` are Euclidean norms."""
+    """One format's error over all the tensors that it was tried on. `signal` and `noise` are Euclidean norms."""
 
     format: str
     values: int = 0
@@ -81,7 +81,7 @@ class Error:
 
 
 def _norm(x: Array) -> float:
-    """Without overflow or underflow in the squares."""
+    """Take the Euclidean norm without overflow or underflow in the squares."""
     largest = float(np.abs(x, dtype=np.float64).max(initial=0))
     return largest and largest * math.sqrt(np.square(np.divide(x, largest, dtype=np.float64)).sum())
 

@@ -85,15 +85,8 @@ class FloatFormat(Format):
             choices = ", ".join(f"_{kind}" for kind in Specials)
             raise FormatError(f"'{name}' does not say which codes are infinity and NaN; add one of {choices}")
         bias, least = int(match["bias"]) if match["bias"] else None, match["least"]
-        fmt = cls(
-            int(match["e"]),
-            int(match["m"]),
-            match["specials"],
-            bias,
-            not match["unsigned"],
-            not least,
-            least != "nozero",
-        )
+        signed, subnormals, zero = not match["unsigned"], not least, least != "nozero"
+        fmt = cls(int(match["e"]), int(match["m"]), match["specials"], bias, signed, subnormals, zero)
         if match["bits"] and int(match["bits"]) != fmt.bits:
             raise FormatError(f"the fields of '{name}' add up to {fmt.bits} bits, not {match['bits']}")
         return fmt
@@ -104,9 +97,8 @@ class FloatFormat(Format):
         name = f"p3109_k{bits}p{precision}{'s' if signed else 'u'}{'e' if infinities else 'f'}"
         precision = whole(precision, f"{name}: the precision", 1, whole(bits, f"{name}: the width", 2, MAX_BITS))
         exponent_bits = whole(bits - precision + (not signed), f"{name}: the exponent's width", 0, 11)
-        return cls(
-            exponent_bits, precision - 1, Specials.P3109 if infinities else Specials.FNUZ, None, signed, name=name
-        )
+        specials = Specials.P3109 if infinities else Specials.FNUZ
+        return cls(exponent_bits, precision - 1, specials, None, signed, name=name)
 
     @classmethod
     def sign_magnitude(cls, bits: int, fraction_bits: int = 0) -> "FloatFormat":
@@ -160,7 +152,7 @@ class FloatFormat(Format):
         return fields if self.max_value < 2.0**970 else None
 
     def _magnitudes(self, codes: Any) -> Array:
-        """Of codes without their sign, as if none were special."""
+        """Decode codes without their sign, as if none were special."""
         binade = np.maximum((codes >> self.mantissa_bits) - self.zero, 0)
         significand = codes - ((binade - (not self.zero)) << self.mantissa_bits)
         if self.redundant:
@@ -174,11 +166,9 @@ class FloatFormat(Format):
         special = np.where(is_infinity, np.inf, np.nan)
         magnitudes = np.where(unsigned > self._top, special, self._magnitudes(unsigned))
         values = np.where(codes >= self._sign, -magnitudes, magnitudes)
-        return (
-            np.where(codes == self._sign, np.nan, values)
-            if self.specials in (Specials.FNUZ, Specials.P3109)
-            else values
-        )
+        if self.specials in (Specials.FNUZ, Specials.P3109):
+            return np.where(codes == self._sign, np.nan, values)
+        return values
 
     @cached_property
     def past_max(self) -> float:

@@ -99,9 +99,8 @@ def on_each(function: Callable[[Any], Any], x: Array, what: str) -> Array:
 
 def _plain(result: Any) -> Any:
     """numpy cannot read torch's narrow types, nor a tensor that has a gradient."""
-    is_foreign = type(result).__module__.startswith("torch") or "ml_dtypes" in str(
-        getattr(getattr(result, "dtype", 0), "type", "")
-    )
+    element_type = getattr(getattr(result, "dtype", 0), "type", "")
+    is_foreign = type(result).__module__.startswith("torch") or "ml_dtypes" in str(element_type)
     return as_numbers(result, "the result")[()] if is_foreign else result
 
 

@@ -9,8 +9,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array, as_numbers
 from hwsim.errors import FormatError, HwsimError, suggest
-from hwsim.formats.base import Format
-from hwsim.formats.completeness import NAME
+from hwsim.formats.base import NAME, Format
 from hwsim.formats.spans import Span, element_of, span_of
 from hwsim.npy import StoredArray
 from hwsim.usercode import described_failure
@@ -18,7 +17,7 @@ from hwsim.usercode import described_failure
 MAX_INDEX_BITS = 20
 F = TypeVar("F", bound=Callable[..., Any])
 Source = Callable[[Format, Format], Any]
-"""Gives the table for two formats."""
+"""It gives the table for two formats."""
 
 
 class Multiplier(str):
@@ -44,7 +43,7 @@ class Multiplier(str):
     __hash__ = str.__hash__
 
     def table(self, a: Format, b: Format) -> tuple[Array, Span]:
-        """As float64, with the span of its entries."""
+        """Return the products for two formats as a float64 table, and the span of its entries."""
         a, b = element_of(a), element_of(b)
         if a.bits + b.bits > MAX_INDEX_BITS:
             raise FormatError(f"a multiplier's two operands have at most {MAX_INDEX_BITS} bits, not {a} and {b}")
@@ -69,9 +68,8 @@ class Stored:
 
     def __init__(self, tables: Mapping[tuple[str, str] | None, Array]) -> None:
         self.tables = dict(tables)
-        self.digest = hashlib.sha256(
-            repr([(k, t.dtype, t.shape, t.tobytes()) for k, t in tables.items()]).encode()
-        ).hexdigest()
+        contents = [(key, table.dtype, table.shape, table.tobytes()) for key, table in tables.items()]
+        self.digest = hashlib.sha256(repr(contents).encode()).hexdigest()
 
     def __call__(self, a: Format, b: Format) -> Array:
         table = self.tables.get((a.name, b.name), self.tables.get(None))
@@ -167,17 +165,13 @@ def is_findable(multiplier: Multiplier) -> bool:
 
 
 def get_multiplier(given: Any, scope: Mapping[str, Multiplier]) -> Multiplier:
-    """From a name, a .npy file, a function or a table."""
+    """Find or make a multiplier from a name, a .npy file, a function or a table."""
     if isinstance(given, Multiplier):
         return given
     if callable(given):
         name = getattr(given, "__name__", "").strip("<>").lower() or "function"
-        known = _registered.get(name)
-        return (
-            known
-            if known and known.source == _OverCodes(given, name)
-            else Multiplier(f"{name}@{id(given):x}", _OverCodes(given, name))
-        )
+        known, source = _registered.get(name), _OverCodes(given, name)
+        return known if known and known.source == source else Multiplier(f"{name}@{id(given):x}", source)
     if not isinstance(given, str | os.PathLike):
         stored = Stored({None: np.array(as_numbers(given, "a multiplier's table"))})
         return Multiplier(f"table@{stored.digest[:8]}", stored)

@@ -35,7 +35,7 @@ class HalfLine(NamedTuple):
 
     gap: Callable[[Array], Gap]
     last_code: int
-    """Where saturation ends."""
+    """The code that saturation gives."""
 
 
 Midpoints = Callable[[Array, Array], Array | None]
@@ -51,7 +51,7 @@ def two_sum(x: Array, y: Array) -> tuple[Array, Array]:
 def table_half_line(
     table: Array, negative: bool, past_end: float | None, midpoints: Midpoints, ties_go_up: bool = False
 ) -> HalfLine:
-    """From the value of every code. Of codes with one value, the lowest is used."""
+    """Build a half line from the value of every code. Where codes share a value, the lowest is used."""
     codes = np.flatnonzero(np.isfinite(table))
     signed = -table[codes] if negative else table[codes]
     order = np.lexsort((codes, np.signbit(signed), signed))  # Of two zeros, the one with this sign comes first.
@@ -69,12 +69,8 @@ def table_half_line(
         if own is not None:
             middle, error = -own if negative else own, np.full_like(error, ties_go_up * (TINY if negative else -TINY))
     if values[0] > 0:  # Nothing underflows to a zero that is not there.
-        values, codes, middle, error = (
-            np.append(0.0, values),
-            np.append(codes[0], codes),
-            np.append(0.0, middle),
-            np.append(0.0, error),
-        )
+        codes = np.append(codes[0], codes)
+        values, middle, error = (np.append(0.0, x) for x in (values, middle, error))
 
     def gap(magnitudes: Array) -> Gap:
         at = np.searchsorted(values[1:-1], magnitudes, "right")
@@ -108,7 +104,7 @@ def _goes_outward(gap: Gap, x: Array, negative: bool, mode: Rounding, noise: Arr
 
 
 def _reaches_outer(gap: Gap, x: Array, draw: Array) -> Array:
-    """x + draw·(outer − inner) ≥ outer, exactly."""
+    """Tell exactly whether x + draw·(outer − inner) ≥ outer."""
     (width, width_error), (short, short_error) = two_sum(gap.outer, -gap.inner), two_sum(gap.outer, -x)
     reach = width * draw
     reaches = np.where(short == reach, short_error <= 0, short < reach)

@@ -73,9 +73,8 @@ def unpack(data: Any, bits: int | str | Format, count: int | None = None, order:
     bit_order: Any = "big" if is_msb else "little"
     for first in range(0, count, _PIECE):
         length = min(_PIECE, count - first)
-        stream = np.unpackbits(
-            raw[first * width // 8 :][: _PIECE * width // 8], count=length * width, bitorder=bit_order
-        )
+        piece = raw[first * width // 8 :][: _PIECE * width // 8]
+        stream = np.unpackbits(piece, count=length * width, bitorder=bit_order)
         rows = np.zeros((length, 8 * dtype.itemsize), np.uint8)
         rows[:, slice(-width, None) if is_msb else slice(width)] = stream.reshape(length, width)
         codes[first : first + length] = np.packbits(rows, bitorder=bit_order).view(dtype)

@@ -44,7 +44,7 @@ class PositFormat(Format):
         return match and cls(int(match[1]), int(match[2] or 2))
 
     def _magnitudes(self, codes: Array, bits: int) -> Array:
-        """Of positive posits of `bits` bits. Exponent bits that were cut off count as zeros."""
+        """Decode positive posits of `bits` bits. Exponent bits that were cut off count as zeros."""
         width = bits - 1
         rises = codes >> (width - 1) == 1
         run = width - np.frexp(np.where(rises, ~codes & ((1 << width) - 1), codes))[1].astype(np.int64)

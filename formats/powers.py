@@ -53,10 +53,8 @@ class LogFormat(Format):
     def __post_init__(self) -> None:
         name = f"{'' if self.signed else 'u'}log{self.bits}_{self.fraction_bits}"
         bits = whole(self.bits, f"{name}: bits", 1 + self.signed, MAX_TABLE_BITS)
-        fraction_bits, middle = (
-            whole(self.fraction_bits, f"{name}: fraction_bits", 0, 15),
-            1 << (bits - self.signed - 1),
-        )
+        fraction_bits = whole(self.fraction_bits, f"{name}: fraction_bits", 0, 15)
+        middle = 1 << (bits - self.signed - 1)
         bias = middle if self.bias is None else whole(self.bias, f"{name}: bias", -(1 << 24), 1 << 24)
         settle(self, bits=bits, fraction_bits=fraction_bits, bias=bias)
         settle(self, name=self.name or name + ("" if bias == middle else f"_b{bias}"))

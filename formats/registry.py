@@ -1,23 +1,27 @@
-"""Finding a format by name."""
+"""Finding a format by name, and loading, checking and registering users' formats."""
 
+import inspect
 import re
 import threading
 from collections.abc import Mapping
 from functools import cache, cached_property, lru_cache
 from importlib import metadata
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 
-from hwsim.errors import FormatError, suggest, warn
-from hwsim.formats.base import MAX_TABLE_BITS, Format
+from hwsim.arith.modes import Rounding
+from hwsim.errors import FormatError, HwsimError, suggest, warn
+from hwsim.files import StrPath
+from hwsim.formats.base import CODE_ORDERS, MAX_BITS, MAX_TABLE_BITS, NAME, Format, whole
 from hwsim.formats.blocks import BlockFormat, BlockRule
 from hwsim.formats.catalogue import ALIASES, FAMILIES, PATTERNS, named_formats
-from hwsim.formats.completeness import check_complete
 from hwsim.formats.floats import FloatFormat
 from hwsim.formats.guards import is_ours
-from hwsim.usercode import USER_MODULES, described_failure
+from hwsim.formats.multipliers import registered_multipliers
+from hwsim.usercode import USER_MODULES, described_failure, import_file
 
 ENTRY_POINTS = "hwsim.formats"
 F = TypeVar("F", bound=Format | type[Format])
@@ -27,6 +31,7 @@ Scope = Mapping[str, Format]
 _COMPOSED = re.compile(r"(.+)_block(\d{1,8})_([^+]+)(?:\+(.+))?")
 _BLOCK_FLOAT = re.compile(r"bfp(\d\d?)_(\d{1,8})")
 _registered: dict[str, Format] = {}
+_SPOT_CHECKS = 256
 _loading, _is_loading = threading.RLock(), False
 
 
@@ -123,9 +128,8 @@ def register_format(fmt: F, *, replace: bool = False) -> F:
 
 def is_built_in(fmt: Format) -> bool:
     """Whether its name alone gives this format, with no plug-in."""
-    if isinstance(fmt, BlockFormat) and not all(
-        map(is_built_in, filter(None, (fmt.element, fmt.scale, fmt.tensor_scale)))
-    ):
+    parts = (fmt.element, fmt.scale, fmt.tensor_scale) if isinstance(fmt, BlockFormat) else ()
+    if not all(is_built_in(part) for part in parts if part):
         return False
     try:
         return key_of(fmt.name) not in _registered and _find(key_of(fmt.name), {}) == fmt
@@ -141,7 +145,7 @@ def _instance(cls: type[Format]) -> Format:
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """Of formats and of what they are made of. A file that is run twice makes two classes or functions of one."""
+    """Compare two formats, or two of their parts. A file that is run twice makes two classes or functions of one."""
     if old is new:
         return True
     if isinstance(old, FunctionType | type):
@@ -162,7 +166,7 @@ def _is_same(old: Any, new: Any) -> bool:
 
 
 def register_all(module: ModuleType) -> list[Format]:
-    """The formats in a module: its instances, also in lists and dicts, and its classes that have none yet."""
+    """Register a module's formats: its instances, also in lists and dicts, and its classes that have none yet."""
     items: list[Any] = []
     for item in (item for key, item in vars(module).items() if not key.startswith("_")):
         items += item.values() if isinstance(item, dict) else item if isinstance(item, list | tuple) else [item]
@@ -189,7 +193,7 @@ def registered() -> dict[str, Format]:
 
 
 def _load_entry_points() -> dict[str, str]:
-    """Why each entry point that failed did so. A plug-in may itself ask for a format as it loads."""
+    """Load installed plug-ins, and say why each failed one did. A plug-in may itself ask for a format as it loads."""
     global _is_loading
     with _loading:  # Another thread waits here, or it would miss the formats that are on their way.
         if _is_loading:
@@ -214,7 +218,90 @@ def _entry_point_failures() -> dict[str, str]:
             for fmt in found if isinstance(found, list | tuple) else filter(None, [found]):
                 register_format(fmt)
         except Exception as error:
-            failures[key_of(entry.name)] = (
-                f"the plug-in {entry.name} = {entry.value} failed: {described_failure(error)}"
-            )
+            reason = described_failure(error)
+            failures[key_of(entry.name)] = f"the plug-in {entry.name} = {entry.value} failed: {reason}"
     return failures
+
+
+def check_complete(fmt: Format) -> None:
+    """Raise at once, and not in the middle of a run, if a format lacks something or has a member that fails."""
+    if vars(fmt).get("_is_complete"):
+        return
+    try:
+        _check_members(fmt)
+    except HwsimError:
+        raise
+    except Exception as error:
+        raise FormatError(
+            f"{type(fmt).__name__} does not work as a format ({described_failure(error)}); "
+            "does it use the name of one of Format's members for something else?"
+        ) from error
+    vars(fmt)["_is_complete"] = True
+
+
+def _check_members(fmt: Format) -> None:
+    name, kind = getattr(fmt, "name", None), type(fmt).__name__
+    if not isinstance(name, str) or not NAME.fullmatch(name):
+        raise FormatError(
+            f"{kind} needs a `name` of up to 64 letters, digits and _ . + - that begins with a letter, not {name!r}"
+        )
+    if type(getattr(fmt, "bits", None)) is not int:
+        raise FormatError(f"{name} needs `bits`, a Python int, not {getattr(fmt, 'bits', None)!r}")
+    whole(fmt.bits, f"{name}: bits", 1, MAX_BITS)
+    if fmt.code_order not in (None, *CODE_ORDERS):
+        raise FormatError(f"{name}: code_order is None or one of {', '.join(CODE_ORDERS)}, not {fmt.code_order!r}")
+    for member in ("min_value", "max_value", "past_max", "full_scale"):
+        if inspect.isfunction(inspect.getattr_static(fmt, member)):
+            raise FormatError(f"{name}.{member} is a number, not a method; set it in the class, or add @property")
+    if fmt.bits <= MAX_TABLE_BITS:
+        fmt.half_lines  # noqa: B018
+        table = fmt.value_table
+        if fmt.past_max is not None and not fmt.past_max > np.abs(table[np.isfinite(table)]).max():
+            raise FormatError(f"{name}.past_max must lie past its largest magnitude, not at {fmt.past_max}")
+        fmt.codes_or_none(np.array([1.0, -1.0, np.nan, np.inf]), Rounding.NEAREST_EVEN, True)
+        _check_scalars_agree(fmt)
+        return
+    try:
+        fmt.min_value, fmt.max_value, fmt.encode(fmt.max_value)
+    except FormatError as error:
+        if "tables are derived" not in str(error):
+            raise
+        raise FormatError(f"{error}; give it its own `encode`, `min_value` and `max_value`") from None
+
+
+def _check_scalars_agree(fmt: Format) -> None:
+    """Code that was written for Python's integers may run on int64 arrays too, and overflow there in silence."""
+    function, table = inspect.unwrap(type(fmt).decode), fmt.value_table
+    if is_ours(function):
+        return
+    codes = np.linspace(0, len(table) - 1, min(len(table), _SPOT_CHECKS)).astype(np.int64)
+    for code in codes[np.isfinite(table[codes])].tolist():
+        try:
+            with np.errstate(all="ignore"):
+                alone = float(function(fmt, code))
+        except Exception:  # It takes only arrays.
+            return
+        if not np.isclose(alone, table[code], rtol=1e-12, atol=0):
+            raise FormatError(
+                f"{fmt.name}.decode gives {alone} for code {code} alone, but {table[code]} in an int64 array; "
+                "does an integer overflow there?"
+            )
+
+
+def load_plugin(path: StrPath) -> list[Format]:
+    """Run a Python file, and register the formats in it. It need not call `register_format` itself."""
+    file, before, multipliers = Path(path).expanduser(), registered(), registered_multipliers()
+    module = import_file(file, FormatError)
+    try:
+        listed = register_all(module)
+    except FormatError as error:
+        raise FormatError(str(error) if file.name in str(error) else f"{path}: {error}") from error
+    found = [fmt for key, fmt in registered().items() if before.get(key) is not fmt]
+    own = (item for item in vars(module).values() if isinstance(item, type) and item.__module__ == module.__name__)
+    # Devices, quantizers and methods register themselves elsewhere.
+    has_others = any(
+        base.__module__.startswith("hwsim.") for item in own for base in item.__mro__ if not issubclass(item, Format)
+    )
+    if not (found or listed or has_others) and multipliers == registered_multipliers():
+        raise FormatError(f"{path} defines no format and registers no multiplier; a format subclasses hwsim.Format")
+    return found

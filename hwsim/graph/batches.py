@@ -1,14 +1,17 @@
-"""Checking a call's inputs, and cutting them into the batches that a program takes."""
+"""What a call hands to a program: its inputs, checked and cut into batches, and outputs to put in a layer's place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from hwsim.arith.arrays import Array, locate
-from hwsim.errors import DataError, OperandError
-from hwsim.graph.program import Axis, Input
+from hwsim.arith.arrays import Array, as_integers, as_numbers, locate
+from hwsim.errors import DataError, OperandError, UnknownNameError, suggest
+from hwsim.formats import IntegerFormat, QTensor
+from hwsim.graph.program import Axis, Input, Program
 
+Substitutes = Mapping[str, Any]
+"""Outputs from elsewhere, such as a chip, by layer name. Each is an array or a mapping, indexed by sample."""
 _ANY_BATCH = Axis("batch", 0, None)
 
 
@@ -20,7 +23,7 @@ def describe_shape(spec: Input) -> str:
 
 
 def checked_inputs(specs: Sequence[Input], arrays: Sequence[Array]) -> list[Array]:
-    """The arrays in the types that the program takes."""
+    """Check the arrays' shapes, and convert them to the types that the program takes."""
     lengths: dict[str, int] = {}
     checked = []
     for spec, array in zip(specs, arrays, strict=True):
@@ -61,7 +64,7 @@ def sample_count(specs: Sequence[Input], arrays: Sequence[Array]) -> int:
 
 
 def split(specs: Sequence[Input], arrays: Sequence[Array], most: int | None) -> Iterator[tuple[int, list[Array]]]:
-    """(count, inputs) for batches of at most `most` samples.
+    """Yield (count, inputs) for batches of at most `most` samples.
 
     A model that was exported for one batch size gets that size, filled up with repeats of the last sample.
     """
@@ -81,7 +84,36 @@ def split(specs: Sequence[Input], arrays: Sequence[Array], most: int | None) -> 
 
 
 def join(pieces: Sequence[Any], counts: Sequence[int], axis: int | None) -> Any:
-    """One output from those of `split`'s batches, without the repeats that filled them up."""
+    """Join one output of `split`'s batches, without the repeats that filled them up."""
     if axis is None or (len(pieces) == 1 and pieces[0].shape[axis] == counts[0]):
         return pieces[0]
     return np.concatenate([x.take(range(count), axis) for x, count in zip(pieces, counts, strict=True)], axis)
+
+
+def checked_substitutes(program: Program, substitutes: Substitutes | None) -> Substitutes:
+    names = [node.name for node in program.layers]
+    for name in substitutes or ():
+        if name not in names:
+            raise UnknownNameError(f"no layer on the array is called '{name}'; {suggest(str(name), names)}")
+    return dict(substitutes or {})
+
+
+def substituted(own: QTensor | Array, given: Any, samples: range, batch_size: int) -> QTensor | Array:
+    held = np.array(own.stored if isinstance(own, QTensor) else own, order="C")
+    given = given.stored if isinstance(given, QTensor) else given
+    for row, sample in zip(held.reshape(batch_size, -1), samples, strict=False):
+        try:
+            piece = given[sample]
+        except LookupError:
+            raise DataError(f"no outputs were given for sample {sample}") from None
+        is_masked = np.ma.isMaskedArray(piece)
+        numbers = as_numbers(piece.filled(0) if is_masked else piece, "its outputs")
+        if numbers.size != row.size:
+            raise DataError(f"sample {sample} has {row.size:,} outputs, but {numbers.size:,} were given")
+        if isinstance(own, QTensor):
+            assert isinstance(own.format, IntegerFormat)
+            if (bad := as_integers(numbers, own.format.low, own.format.high)[1]) is not None:
+                raise DataError(f"{locate(bad, numbers, f'outputs[{sample}]')} does not fit {own.format}")
+        is_given = ~np.ma.getmaskarray(piece).reshape(-1) if is_masked else True
+        np.copyto(row, numbers.reshape(-1), casting="unsafe", where=is_given)
+    return own.rearranged(lambda _: held) if isinstance(own, QTensor) else held

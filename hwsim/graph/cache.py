@@ -23,7 +23,7 @@ def has_cache(program: Program) -> bool:
 
 
 def is_language_model(program: Program) -> bool:
-    """With a cache or without one."""
+    """Tell whether the program generates text, with a cache or without one."""
     return has_cache(program) or ("eos" in program.metadata and bool(program.metadata.get("tokenizer")))
 
 

@@ -1,18 +1,22 @@
-"""Integer operations beside the array, and the conversions between codes and floats."""
+"""Elementwise operations on codes: sums, rescaling, selection, and the conversions between codes and floats."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from hwsim.arith.arrays import Array, with_axes
+from hwsim.arith.arrays import Array, locate, with_axes
 from hwsim.arith.buffers import memory_order
 from hwsim.arith.threads import over_rows
 from hwsim.engine.output import Quantize
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import ScaledTerm
 from hwsim.engine.runtimes import ScaledCodes
-from hwsim.formats import IntegerFormat, QTensor
-from hwsim.formats.scaling import LEAST_STORED_SCALE, ScaleRule
+from hwsim.errors import DataError
+from hwsim.formats import BlockFormat, Format, IntegerFormat, QTensor
+from hwsim.formats.qtensor import along_axis
+from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
+from hwsim.formats.scaling import LEAST_STORED_SCALE, ScaleRule, float32_scale
+from hwsim.graph.plain import OTHERS
 from hwsim.graph.step import Step
 from hwsim.spec.sections import Rescale, Sum
 
@@ -40,7 +44,7 @@ def combine(step: Step, terms: Sequence[ScaledTerm], offset: Array | float, grid
 def weighted_sum(
     step: Step, tensors: Sequence[QTensor], factors: Sequence[Array | float], offset: Array | float, grid: QuantParams
 ) -> QTensor:
-    """Σ factor·tensor + offset in real terms: a residual add, a change of scale, or an unfolded BatchNorm."""
+    """Compute Σ factor·tensor + offset in real terms: a residual add, a change of scale, or an unfolded BatchNorm."""
     unit = step.spec.elementwise
     if all(np.ndim(x) == 0 and x == 1 for x in factors) and np.ndim(offset) == 0 and offset == 0:
         if len(tensors) == 2 and unit.add is not Sum.MULTIPLIER:
@@ -67,7 +71,7 @@ def _added(step: Step, method: Sum, tensors: Sequence[QTensor], grid: QuantParam
 
 
 def relabel(step: Step, x: QTensor, grid: QuantParams) -> QTensor:
-    """The same distances from the zero point, on another grid that holds them all. No bit is lost."""
+    """Move codes to another zero point and format that hold them all. No bit is lost."""
     moved = grid.zero_point - x.zero_point.item()
     return grid.tensor((x.stored + np.int64(moved) if moved else x.stored).astype(grid.dtype, copy=False))
 
@@ -77,7 +81,7 @@ def clamp_codes(step: Step, x: QTensor, grid: QuantParams) -> QTensor:
 
 
 def concatenate(step: Step, tensors: Sequence[QTensor], axis: int) -> QTensor:
-    """All have the same grid."""
+    """Join tensors that have the same format, scale and zero point."""
     return tensors[0].rearranged(lambda _: np.concatenate([x.stored for x in tensors], axis))
 
 
@@ -89,7 +93,7 @@ def quantize(step: Step, x: Array, grid: QuantParams) -> QTensor:
 def quantize_dynamically(
     step: Step, x: Array, rule: ScaleRule, axes: Sequence[int] | None, mutes_zeros: bool = False
 ) -> QTensor:
-    """By the minimum and maximum over `axes`, or over the whole tensor.
+    """Quantize by the minimum and maximum over `axes`, or over the whole tensor.
 
     With `mutes_zeros`, a vector of zeros has the least scale in place of 1, which would magnify analog noise.
     """
@@ -102,7 +106,7 @@ def quantize_dynamically(
 
 
 def dequantize(step: Step, x: QTensor) -> Array:
-    """f32(code − zero point)·f32(scale), in float32."""
+    """Compute f32(code − zero point)·f32(scale) in float32."""
     order, back = memory_order(x.stored)
     source, zero, unit = x.stored.transpose(order).reshape(-1), x.zero_point.item(), np.float32(unit_of(x))
     out = np.empty(source.shape, np.float32)
@@ -113,3 +117,56 @@ def dequantize(step: Step, x: QTensor) -> Array:
 
     over_rows(convert, len(source), 1)
     return out.reshape([x.shape[axis] for axis in order]).transpose(back)
+
+
+def encode(step: Step, x: Array, fmt: Format, scale: float) -> QTensor:
+    """Round x / scale, taken in float64, to the nearest value of a format that is no integer. It saturates."""
+    low, high, (order, back) = x.min(initial=0), x.max(initial=0), memory_order(x)
+    if np.isnan(high) and fmt.nan_codes is None:
+        raise DataError(f"{locate(np.isnan(x), x, 'its input')}, which {fmt} cannot hold")
+    least, most = np.float64(fmt.min_value * scale), np.float64(fmt.max_value * scale)
+    if not least <= low <= high <= most:
+        step.clipped = int(np.count_nonzero(x < least) + np.count_nonzero(x > most))
+    return apply_scales(x.transpose(order), fmt, np.asarray(scale), np.zeros((), np.int64)).transposed(back)
+
+
+def encode_blocks(step: Step, x: Array, rule: ScaleRule, axis: int, size: int, tensor_scale: float | None) -> QTensor:
+    """Quantize with a scale for every `size` values along an axis. Without `tensor_scale`, x sets that too."""
+    order, back = memory_order(x)
+    in_order = x.transpose(order)
+    block = along_axis(in_order.shape, back[axis], size)
+    if isinstance(rule.format, BlockFormat):
+        outer = None if tensor_scale is None else np.asarray(tensor_scale)
+        return quantize_blocks(in_order, rule.format, block, outer).transposed(back)
+    scales, zeros = rule.for_range(*choose_ranges(in_order, rule, block))
+    return apply_scales(in_order, rule.format, float32_scale(scales), zeros, block).transposed(back)
+
+
+def decode(step: Step, x: QTensor) -> Array:
+    """Compute value·scale, rounded once to float32."""
+    order, back = memory_order(x.stored)
+    return x.transposed(order).dequantize(np.float32).transpose(back)
+
+
+def extreme(step: Step, x: QTensor, function: str, axes: int | Sequence[int] | None, keepdims: bool) -> QTensor | Array:
+    """Take amax, amin, argmax or argmin of codes."""
+    found = np.asarray(OTHERS[function](x.stored, axes, keepdims))
+    return found.astype(np.int64) if function.startswith("arg") else x.rearranged(lambda _: found)
+
+
+def select(step: Step, test: Array, if_true: QTensor, if_false: QTensor, grid: QuantParams) -> QTensor:
+    """Pick codes from two tensors that both have the grid's scale and zero point."""
+    return grid.tensor(np.where(test, if_true.stored, if_false.stored).astype(grid.dtype, copy=False))
+
+
+def choose(step: Step, function: str, x: QTensor, y: QTensor, grid: QuantParams) -> QTensor:
+    """Take the maximum or the minimum of two tensors that both have the grid's scale and zero point."""
+    pick = np.maximum if function == "maximum" else np.minimum
+    return grid.tensor(np.asarray(pick(x.stored, y.stored), grid.dtype))
+
+
+def whole_numbers(step: Step, x: Array, grid: QuantParams) -> QTensor:
+    """Turn integers or booleans, such as a mask, into codes with a scale of 1."""
+    held = np.clip(x.astype(np.int64), grid.low, grid.high)
+    step.clipped = int(np.count_nonzero(held != x))
+    return grid.tensor(held.astype(grid.dtype))

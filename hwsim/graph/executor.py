@@ -8,21 +8,21 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.buffers import flat
+from hwsim.arith.floats import look_up
+from hwsim.arith.threads import over_rows
 from hwsim.engine.accelerator import checked_first_sample
 from hwsim.engine.backend import Backend, ReferenceBackend
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
-from hwsim.graph import cache, elementwise, encoding, nonlinear, plain, pooling, selection
-from hwsim.graph.batches import checked_inputs, join, sample_count, split
-from hwsim.graph.float_steps import check_float_steps
+from hwsim.graph import cache, elementwise, nonlinear, plain, pooling
+from hwsim.graph.batches import Substitutes, checked_inputs, checked_substitutes, join, sample_count, split, substituted
+from hwsim.graph.checks import check_float_steps
 from hwsim.graph.layer import run_layer
-from hwsim.graph.moves import MOVES
-from hwsim.graph.program import Node, Place, Program, Ref, refs, resolver
+from hwsim.graph.plain import MOVES
+from hwsim.graph.program import Node, Program, Ref, refs, resolver
+from hwsim.graph.program import spec_of as spec_of
 from hwsim.graph.step import Step
-from hwsim.graph.substitutes import Substitutes, checked_substitutes, substituted
-from hwsim.graph.tabulation import functions_of_codes, tabulated
-from hwsim.spec import Spec
-from hwsim.spec.analog_refusals import draws_on_each_read
 
 
 def _move(move: Callable[..., Array], step: Step, x: QTensor | Array, *arguments: Any) -> QTensor | Array:
@@ -41,9 +41,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "quantize": elementwise.quantize,
     "quantize_dynamically": elementwise.quantize_dynamically,
     "dequantize": elementwise.dequantize,
-    "encode": encoding.encode,
-    "encode_blocks": encoding.encode_blocks,
-    "decode": encoding.decode,
+    "encode": elementwise.encode,
+    "encode_blocks": elementwise.encode_blocks,
+    "decode": elementwise.decode,
     "max_pool": pooling.max_pool,
     "average_pool": pooling.average_pool,
     "adaptive_average_pool": pooling.adaptive_average_pool,
@@ -55,10 +55,10 @@ OPS: dict[str, Callable[..., Any]] = {
     "multiply": nonlinear.multiply,
     "add_to_scores": nonlinear.add_to_scores,
     "mask_scores": nonlinear.mask_scores,
-    "extreme": selection.extreme,
-    "select_codes": selection.select,
-    "choose": selection.choose,
-    "whole_numbers": selection.whole_numbers,
+    "extreme": elementwise.extreme,
+    "select_codes": elementwise.select,
+    "choose": elementwise.choose,
+    "whole_numbers": elementwise.whole_numbers,
     "plain": plain.plain,
     "scalar": plain.scalar,
     "size": plain.size,
@@ -85,12 +85,6 @@ class Event(NamedTuple):
     """The step's counts for a batch that holds only the last real sample, if repeats of that fill this one."""
 
 
-def spec_of(program: Program, node: Node) -> Spec:
-    if node.place is Place.LAYOUT:
-        return program.spec
-    return program.spec.for_layer(node.name, node.kind)
-
-
 class Executor:
     def __init__(self, program: Program, backend: Backend, substitutes: Substitutes | None = None) -> None:
         self.program, self.backend, self.substitutes = program, backend, checked_substitutes(program, substitutes)
@@ -114,12 +108,12 @@ class Executor:
             (node.op == "quantize_dynamically" and node.args[2] is None)
             or (node.op == "encode_blocks" and node.args[4] is None)
             or (node.op == "layer" and spec.rounds_at_random)
-            or (node.op == "layer" and draws_on_each_read(spec) and not node.args[2].is_sample_major)
+            or (node.op == "layer" and spec.draws_on_each_read and not node.args[2].is_sample_major)
             for node, spec in zip(program.nodes, self._specs, strict=True)
         )
 
     def run(self, inputs: Sequence[Array], first_sample: int, watch: Callable[[Event], None]) -> list[Any]:
-        """The program's outputs. `watch` sees each node as it finishes."""
+        """Return the program's outputs. `watch` sees each node as it finishes."""
         specs, first_sample = self.program.inputs, checked_first_sample(first_sample)
         counts: list[int] = []
         parts = []
@@ -135,7 +129,7 @@ class Executor:
     def _with_repeats(
         self, batch: list[Array], first_sample: int, samples: int, watch: Callable[[Event], None]
     ) -> Callable[[Event], None]:
-        """A watcher whose events have `repeated`, so that a report can leave the repeats out."""
+        """Return a watcher whose events have `repeated`, so that a report can leave the repeats out."""
         if samples == 1:
             return lambda event: watch(event._replace(repeated=event.step.counts()))
         pairs, counts = zip(self.program.inputs, batch, strict=True), dict[Node, Counter[str]]()
@@ -146,7 +140,7 @@ class Executor:
     def run_batch(
         self, inputs: list[Array], first_sample: int, samples: int, watch: Callable[[Event], None]
     ) -> list[Any]:
-        """One pass, on checked inputs of a size that the program takes."""
+        """Run the program once, on checked inputs of a size that it takes."""
         values: list[Any] = list(inputs)
         size = sample_count(self.program.inputs, inputs)
         plan = zip(self.program.nodes, self._specs, self._arguments, self._dead_after, strict=True)
@@ -169,3 +163,29 @@ class Executor:
             for index in dead:
                 values[index] = None
         return [values[x.index] if isinstance(x, Ref) else x for x in self.program.outputs]
+
+
+def functions_of_codes(program: Program) -> dict[int, int]:
+    """Map the position of each float function of dequantized codes to the index of the value that holds the codes."""
+    sources = {
+        index: node.args[0].index
+        for index, node in enumerate(program.nodes, len(program.inputs))
+        if node.op == "dequantize" and isinstance(node.args[0], Ref)
+    }
+    return {
+        position: sources[node.args[1].index]
+        for position, node in enumerate(program.nodes)
+        if node.op == "function" and isinstance(node.args[1], Ref) and node.args[1].index in sources
+    }
+
+
+def tabulated(step: Step, name: str, x: Array, codes: QTensor) -> Array:
+    """Apply a float function to x, the dequantized codes, by working it out once for each code. The bits are equal."""
+    size = codes.stored.itemsize
+    if x.size < 4 << 8 * size:
+        return plain.function(step, name, x)
+    every_code = codes.rearranged(lambda stored: np.arange(1 << 8 * size, dtype=f"u{size}").view(stored.dtype))
+    table = plain.function(step, name, elementwise.dequantize(step, every_code))
+    places, out = flat(codes.stored).view(f"u{size}"), np.empty(x.size, np.float32)
+    over_rows(lambda first, end: look_up(table, places[first:end], out[first:end]), x.size, 1)
+    return out.reshape(x.shape)

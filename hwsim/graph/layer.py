@@ -24,20 +24,20 @@ class Layer:
     kind: str
     """`conv` or `linear` with fixed weights; `matmul` for a product of two activations."""
     gemm: Gemm
-    """For one sample of the example's size."""
+    """The product's size for one sample of the example's size."""
     grid: QuantParams | None
     """None where the accumulators are turned into floats: after dynamic scales, or at an imported model's end."""
     bias: Array | None
     """int64 in the bias register's units; float64 in a real accumulator's; or float32, and added to the floats."""
     zero_points: tuple[int | None, int | None]
-    """Of the left operand, and of a right one that is an activation. None where they change from call to call."""
+    """The zero points of the left operand and of a right activation. None where they change from call to call."""
     window: Window | None = None
     groups: int = 1
     probe: QTensor | None = None
     right_probe: QTensor | None = None
     """On an analog array: some of its calibration operands, from which calibrated ADCs take their ranges."""
     is_sample_major: bool = False
-    """Known to have its samples one after the other, so that a batch can key their reads."""
+    """Whether its input is known to hold one sample after the other, so that a batch can key their read noise."""
     offsets: Array | None = None
     """In place of `bias`, where a float32 output stage adds it: float64, in the units of the readout."""
     bias_error: float = 0.0
@@ -72,7 +72,7 @@ def _plan(step: Step, b: QTensor, layer: Layer) -> Plan:
 
 
 def rounding_noise(spec: Spec, name: str, sample: int) -> Noise:
-    """For a layer's requantizer. A layer that rounds at random runs one sample at a time."""
+    """Key the draws of a layer's requantizer. A layer that rounds at random runs one sample at a time."""
     return Noise(stream_key(spec.seed, name, sample), 0)
 
 

@@ -23,7 +23,7 @@ MASK_LEVEL = -4096.0
 
 
 def _unit(step: Step, x: QTensor, grid: QuantParams, program: Callable[[QuantParams], Settings], *shape: int) -> Unit:
-    """It is programmed on first use, so that a program can move to a unit of another method or size."""
+    """Return the node's unit. It is programmed on first use, so that a program can move to another method or size."""
     key = f"{step.name} {shape}"
     if key not in step.packed:
         if not step.spec.nonlinear.works_on_codes:
@@ -76,7 +76,7 @@ def norm(
     epsilon: float,
     grid: QuantParams,
 ) -> QTensor:
-    """Over the last `axes` axes, against which `weight` and `bias` broadcast."""
+    """Normalize over the last `axes` axes, against which `weight` and `bias` broadcast."""
     row = x.shape[-axes:]
 
     def program(source: QuantParams) -> Settings:

@@ -93,7 +93,7 @@ def average_pool(
 
 
 def _summed(step: Step, addends: Array, axes: Sequence[int]) -> Array:
-    """Over `axes`, which stay with length 1."""
+    """Sum over `axes`, which stay with length 1."""
     if addends.dtype.kind != "f":
         return np.asarray(addends.sum(tuple(axes), keepdims=True))
     moved = np.moveaxis(addends, axes, range(-len(axes), 0))

@@ -14,9 +14,9 @@ from hwsim.datapaths import datapath_of
 from hwsim.engine.backend import Backend
 from hwsim.formats import QTensor
 from hwsim.graph.batches import sample_count, split
-from hwsim.graph.executor import Event, Executor, spec_of
+from hwsim.graph.executor import Event, Executor
 from hwsim.graph.layer import Layer
-from hwsim.graph.program import Node, Program
+from hwsim.graph.program import Node, Program, spec_of
 
 MOST_BATCHES = 4
 _LEAST_VECTORS, _MOST_VECTORS, _NUMBERS = 128, 2048, 1 << 19
@@ -25,7 +25,7 @@ _DIGITAL = {"array.compute": "digital", "accumulator.bits": 64, "accumulator.ove
 
 
 def with_probes(program: Program, calibration: Iterable[list[Array]], backend: Backend) -> Program:
-    """The inputs are those of an exact digital run, so that no chip's errors enter the program."""
+    """Give each analog layer a sample of its inputs, from an exact digital run so that no chip's errors enter."""
     names = {node.name for node in program.layers if datapath_of(spec_of(program, node)).holds_weights_in_cells}
     if not names:
         return program
@@ -71,15 +71,14 @@ def _exactly(name: str) -> str:
 
 
 def _vectors(x: QTensor, layer: Layer, shares: int, number: int) -> QTensor:
-    """Rows of a linear layer's input; of a convolution's, images that are one window large."""
+    """Sample rows of a linear layer's input, or single windows of a convolution's."""
     count = -(-min(max(_NUMBERS // (layer.gemm.k * layer.groups), _LEAST_VECTORS), _MOST_VECTORS) // shares)
     zeros, window = x.spread(x.zero_point), layer.window
     if window is None:
         rows = x.stored.reshape(-1, x.shape[-1])
         chosen = _some(len(rows), count, number)
-        return QTensor.from_storage(
-            rows[chosen], x.format, 1.0, np.broadcast_to(zeros, (*x.shape[:-1], 1)).reshape(-1, 1)[chosen]
-        )
+        zeros = np.broadcast_to(zeros, (*x.shape[:-1], 1)).reshape(-1, 1)
+        return QTensor.from_storage(rows[chosen], x.format, 1.0, zeros[chosen])
     zeros = np.broadcast_to(zeros.reshape(-1), len(x.stored))
     padding = zeros if hasattr(x.format, "signed") else x.format.encode(0.0)
     padded = padded_channels_last(x.stored, window.padding, padding, x.stored.dtype)
@@ -97,7 +96,7 @@ def _some(total: int, count: int, number: int) -> Array:
 
 
 def _matrices(a: QTensor, b: QTensor, shares: int, number: int) -> list[QTensor]:
-    """A few of the pairs in which two activations meet."""
+    """Sample a few pairs of matrices from a product of two activations."""
     batch, pair = np.broadcast_shapes(a.shape[:-2], b.shape[:-2], (1,)), []
     count = max(_NUMBERS // (shares * sum(math.prod(x.shape[-2:]) for x in (a, b))), _LEAST_MATRICES)
     chosen = np.unravel_index(_some(math.prod(batch), count, number), batch)
@@ -109,7 +108,7 @@ def _matrices(a: QTensor, b: QTensor, shares: int, number: int) -> list[QTensor]
 
 
 def _joined(pieces: Sequence[QTensor]) -> QTensor:
-    """Those of the first one's size, since sequences may differ in length."""
+    """Join the pieces that have the first one's size, since sequences may differ in length."""
     alike = [x for x in pieces if x.shape[1:] == pieces[0].shape[1:]]
     stored, zeros = (np.concatenate([getattr(x, part) for x in alike]) for part in ("stored", "zero_point"))
     return QTensor.from_storage(stored, pieces[0].format, 1.0, zeros)

@@ -84,6 +84,13 @@ class Program:
         return [node for node in self.nodes if node.place is Place.ARRAY]
 
 
+def spec_of(program: Program, node: Node) -> Spec:
+    """Return the spec that a node runs on, with its layer rules applied."""
+    if node.place is Place.LAYOUT:
+        return program.spec
+    return program.spec.for_layer(node.name, node.kind)
+
+
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     """Apply a function to everything inside nested lists, tuples and dicts. Named tuples are leaves."""
     if isinstance(tree, dict):
@@ -94,10 +101,14 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return function(tree)
 
 
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found
+
+
 def refs(tree: Any) -> Iterator[Ref]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, tree)
-    return (leaf for leaf in leaves if isinstance(leaf, Ref))
+    return (leaf for leaf in leaves(tree) if isinstance(leaf, Ref))
 
 
 def resolver(tree: Any) -> Callable[[list[Any]], Any]:

@@ -7,6 +7,9 @@ from dataclasses import asdict, dataclass, field, fields
 from fractions import Fraction
 from typing import Any
 
+from rich.console import Group, RenderableType
+from rich.text import Text
+
 from hwsim.datapaths import datapath_of
 from hwsim.datapaths.result import decibels
 from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings
@@ -14,11 +17,13 @@ from hwsim.engine.output import can_requantize
 from hwsim.engine.sparse import SparseWeights
 from hwsim.formats import QTensor
 from hwsim.graph.checks import bias_warnings, float32_notes, sparsity_notes
-from hwsim.graph.executor import Event, spec_of
+from hwsim.graph.executor import Event
 from hwsim.graph.layer import layer_proven_bits
-from hwsim.graph.program import Node, Place, Program
+from hwsim.graph.program import Node, Place, Program, spec_of
+from hwsim.graph.tables import as_html, as_text, gemm_text, plain_table, share, short
 
 SNR_SAMPLES = 16
+_PLACES = {"float": "In float", "integer": "In integers, beside the array", "conversion": "Conversions"}
 
 
 @dataclass(frozen=True)
@@ -46,12 +51,12 @@ class LayerReport:
     """Outputs that fell outside their format. Unlike overflow, a little of it is what calibration intends."""
     sqnr_db: float | None
     conversions: int | None = None
-    """This and the rest are for an analog layer."""
+    """This field and the next three are for an analog layer."""
     adc_clipped: int | None = None
     unmeasured: int | None = None
     """Conversions of sums outside those that the chip was measured on."""
     snr_db: float | None = None
-    """Its accumulators against a digital array's on the same inputs, in the first batches."""
+    """The SNR of its accumulators against a digital array's on the same inputs, in the first batches."""
     macs_saved: int | None = None
     """This and the rest are for a sparse array. `macs` includes what is saved, and `cycles` does not."""
     cycles_saved: int | None = None
@@ -60,7 +65,7 @@ class LayerReport:
 
     @classmethod
     def from_dict(cls, layer: Mapping[str, Any]) -> "LayerReport":
-        """From a document, which may say more about a layer."""
+        """Read a layer from a JSON document, which may have more keys."""
         return cls(**{key.name: layer[key.name] for key in fields(cls)})
 
 
@@ -120,22 +125,77 @@ class Report:
         return asdict(self) | totals | {"float_ops": [op.name for op in self.float_ops]}
 
     def __str__(self) -> str:
-        from hwsim.graph.tables import as_text, report_view
-
         return as_text(report_view(self))
 
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        from hwsim.graph.tables import as_html, report_view
-
         return as_html(report_view(self))
+
+
+def layer_cells(layer: LayerReport) -> dict[str, str]:
+    clipped = layer.adc_clipped / layer.conversions if layer.conversions and layer.adc_clipped is not None else None
+    return {
+        "layer": layer.name,
+        "M×K×N": gemm_text(**layer.shape),
+        "MACs": short(layer.macs),
+        "cycles": short(layer.cycles),
+        "N:M": layer.pattern or "-",
+        "MACs\nsaved": short(layer.macs_saved),
+        "cycles\nsaved": short(layer.cycles_saved),
+        "util.": "-" if layer.utilization is None else f"{layer.utilization:.0%}",
+        "bits\nneeded": short(layer.observed_bits),
+        "bits\nproven": short(layer.proven_bits),
+        "overflows": short(layer.overflows),
+        "underflows": short(layer.underflows),
+        "NaNs": short(layer.nans),
+        "conversions": short(layer.conversions),
+        "ADC\nclipped": share(clipped),
+        "never\nmeasured": short(layer.unmeasured or None),
+        "SNR\ndB": "-" if layer.snr_db is None else f"{layer.snr_db:.1f}",
+        "SQNR\ndB": "-" if layer.sqnr_db is None else f"{layer.sqnr_db:.1f}",
+    }
+
+
+def report_view(report: Report) -> RenderableType:
+    """Lay a report out as a table, without the columns that mean nothing on this datapath."""
+    rows, proven = [layer_cells(layer) for layer in report.layers], [layer.proven_bits for layer in report.layers]
+    totals = {
+        "layer": "all layers",
+        "MACs": short(report.macs),
+        "cycles": short(report.cycles),
+        "MACs\nsaved": short(report.macs_saved if rows else None),
+        "cycles\nsaved": short(report.cycles_saved if rows else None),
+        "conversions": short(sum(layer.conversions or 0 for layer in report.layers)),
+        "bits\nneeded": short(max(filter(None, (layer.observed_bits for layer in report.layers)), default=None)),
+        "bits\nproven": short(max(filter(None, proven), default=None) if all(proven) else None),
+        **{heading: short(getattr(report, heading.lower())) for heading in ("overflows", "underflows", "NaNs")},
+    }
+    headings = [heading for heading in (rows or [totals])[0] if any(row[heading] != "-" for row in rows or [totals])]
+    table = plain_table(*headings)
+    for layer, row in zip(report.layers, rows, strict=True):
+        style = "red" if layer.overflows or layer.nans else ""
+        table.add_row(*(Text(row[heading], style=style) for heading in headings))
+    table.add_row(*(totals.get(heading, "") for heading in headings), style="bold")
+
+    lines = [f"MACs and cycles are for one sample; the other counts are over {report.samples:,}."]
+    stages = sum((Counter(layer.overflows_by_stage) for layer in report.layers), Counter())
+    if stages:
+        lines.append("Overflows by stage: " + ", ".join(f"{stage} {n:,}" for stage, n in stages.items()))
+    for place, heading in _PLACES.items():
+        ops = Counter(op.op for op in report.off_array if op.place == place)
+        if ops or place == "float":
+            lines.append(f"{heading}: " + (", ".join(f"{op} ×{n}" for op, n in ops.items()) or "nothing"))
+    if clipped := sum(op.clipped for op in report.off_array if op.place == "conversion"):
+        lines.append(f"Floats that saturated as they were quantized: {clipped:,}")
+    lines += [f"Note: {note}" for note in report.notes]
+    return Group(table, Text("\n" + "\n".join(lines)))
 
 
 @dataclass
 class _Counts:
     totals: Counter[str] = field(default_factory=Counter)
-    """Of `Step.counts`."""
+    """The sum of `Step.counts` over all batches."""
     observed_bits: int | None = None
     gemm: Gemm | None = None
     signal: float = 0.0
@@ -187,8 +247,8 @@ class Tally:
         (a, b, layer), spec, result = event.args, event.step.spec, event.step.result
         assert result is not None
         weights = self._fixed_weights(event.node) or SparseWeights(spec, b, is_fixed=False)
-        share = result.gemm.per_sample(event.size, layer.kind == "conv")
-        return weights.savings_by_sample(result.gemm, share, a)[: event.samples]
+        one_sample = result.gemm.per_sample(event.size, layer.kind == "conv")
+        return weights.savings_by_sample(result.gemm, one_sample, a)[: event.samples]
 
     def _savings(self, node: Node, gemm: Gemm) -> Savings:
         """The mean of the samples. Before any has run, what the weights alone save."""

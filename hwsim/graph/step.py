@@ -16,11 +16,11 @@ _NO_OVERFLOWS = Overflows({})
 class Step:
     name: str
     spec: Spec
-    """With this node's layer rules applied."""
+    """The spec with this node's layer rules applied."""
     backend: Backend
     first_sample: int
     packed: dict[Any, Any]
-    """Lasts from call to call, for weights that have been laid out for the kernels."""
+    """The plans and non-linear units that the executor keeps from call to call."""
     size: int = 1
     """The samples in the batch."""
     clipped: int = 0

@@ -24,7 +24,8 @@ from hwsim.formats.scaling import ScaleRule
 from hwsim.graph.executor import OPS
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Axis, Input, Node, Place, Program, Ref, refs
-from hwsim.spec import Spec, devices
+from hwsim.spec import Spec
+from hwsim.spec.analog import BUILT_IN_DEVICES
 
 VERSION = 1
 KIND = "hwsim program"
@@ -36,12 +37,12 @@ _RECORDS: dict[str, Any] = {
     "Grid": QuantParams,
     **{cls.__name__: cls for cls in (Program, Input, Axis, Node, Ref, Layer, Gemm, Window, ScaleRule)},
 }
-"""By the names that saved programs hold."""
+"""The record classes, under the names that saved programs hold."""
 _RECORD_NAMES = {cls: name for name, cls in _RECORDS.items()}
 
 
 def _encode(value: Any, tensors: dict[str, Array]) -> Any:
-    """As JSON. Whatever JSON lacks becomes an object with one key, which names its type."""
+    """Turn a value into JSON. Whatever JSON lacks becomes an object with one key, which names its type."""
 
     def each(items: Any) -> list[Any]:
         return [_encode(item, tensors) for item in items]
@@ -59,7 +60,7 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
         return {"Format": (dataclasses.replace(value, name="") if type(value) is IntegerFormat else value).name}
     if isinstance(value, Spec):
         models = [value.cells.model, *(dict(rule.settings).get("cells.model", "linear") for rule in value.layers)]
-        if plugged := [model for model in models if model not in devices.BUILT_IN]:
+        if plugged := [model for model in models if model not in BUILT_IN_DEVICES]:
             raise FileError(
                 f"the device '{plugged[0]}' is code, which a program cannot hold; save it on a built-in one"
             )

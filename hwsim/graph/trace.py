@@ -18,7 +18,7 @@ from hwsim.formats import QTensor
 from hwsim.graph.elementwise import unit_of
 from hwsim.graph.executor import Event
 from hwsim.graph.layer import Layer
-from hwsim.graph.program import Place, Program, Ref, map_leaves
+from hwsim.graph.program import Place, Program, Ref, leaves
 from hwsim.spec import Spec
 from hwsim.spec.rules import matching
 from hwsim.spec.sections import Elementwise
@@ -50,13 +50,13 @@ class OpTrace:
     outputs: QTensor | Array
     samples: tuple[int, ...] = ()
     unit: Unit | None = field(default=None, repr=False)
-    """Of an integer softmax, norm or activation function: its settings, and its source and target grids."""
+    """The non-linear unit that ran an integer softmax, norm or activation function."""
     product: ProductScale | None = None
-    """Of a product of two tensors, whose operands are broadcast to its shape."""
+    """The rescaling of a product of two tensors. Its operands are broadcast to its shape."""
     target: QuantParams | None = field(default=None, repr=False)
-    """Of either, with the clamp."""
+    """The format, scale and clamp of the unit's or the product's results."""
     row_axes: tuple[int, ...] = ()
-    """Of either: the axes that a softmax or a norm works along, and otherwise the last."""
+    """The axes that a softmax or a norm works along; the last axis for an activation function or a product."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,12 +93,12 @@ class LayerTrace:
 
     @property
     def ranged_spec(self) -> Spec:
-        """With the ranges that calibrated ADCs took."""
+        """The spec with the ranges that calibrated ADCs took."""
         result = self._events[0].step.result
         return self.spec if result is None else result.spec
 
     def adc_codes(self, ideal: bool = False) -> Array:
-        """By output, group of active rows, pass and weight slice. If `ideal`, the sums that they stand for."""
+        """Return the codes by output, group of active rows, pass and weight slice; or, if `ideal`, the exact sums."""
         found = [event.step.result and event.step.result.conversions for event in self._events]
         if not all(found):
             raise OperandError(f"{self.name} runs on the digital array, which has no ADC")
@@ -192,15 +192,8 @@ def _computed(event: Event) -> list[QTensor | Array]:
     """The tensors among a node's arguments that are not constants, and both factors of a product."""
     if event.node.op == "multiply":  # A factor may have no axis of samples along which to join its batches.
         return [x.rearranged(lambda stored: np.broadcast_to(stored, event.output.shape)) for x in event.args[:2]]
-    written: list[Any] = []
-    given: list[Any] = []
-    map_leaves(written.append, event.node.args)
-    map_leaves(given.append, event.args)
-    return [
-        x
-        for leaf, x in zip(written, given, strict=True)
-        if isinstance(leaf, Ref) and isinstance(x, QTensor | np.ndarray)
-    ]
+    pairs = zip(leaves(event.node.args), leaves(event.args), strict=True)
+    return [x for leaf, x in pairs if isinstance(leaf, Ref) and isinstance(x, QTensor | np.ndarray)]
 
 
 def _joined(events: Sequence[Event], pieces: Sequence[Any]) -> Any:
@@ -224,21 +217,13 @@ def _joined(events: Sequence[Event], pieces: Sequence[Any]) -> Any:
             return np.asarray(arrays[0].item())
         return join(np.broadcast_to(x, (p.shape[0], *x.shape[1:])) for x, p in zip(arrays, pieces, strict=True))
 
-    return QTensor.from_storage(
-        join(p.stored for p in pieces),
-        first.format,
-        scaling("scale"),
-        scaling("zero_point"),
-        block,
-        scaling("tensor_scale"),
-    )
+    scale, zero, outer = map(scaling, ("scale", "zero_point", "tensor_scale"))
+    return QTensor.from_storage(join(p.stored for p in pieces), first.format, scale, zero, block, outer)
 
 
 def _read_only(weights: QTensor) -> QTensor:
     """A trace must not be a way to change the program."""
-    views = [array.view() for array in (weights.stored, weights.scale, weights.zero_point)]
-    for view in views:
+    stored, scale, zero = (array.view() for array in (weights.stored, weights.scale, weights.zero_point))
+    for view in (stored, scale, zero):
         view.flags.writeable = False
-    return QTensor.from_storage(
-        views[0], weights.format, views[1], views[2], weights.block, weights.tensor_scale.copy()
-    )
+    return QTensor.from_storage(stored, weights.format, scale, zero, weights.block, weights.tensor_scale.copy())

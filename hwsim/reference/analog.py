@@ -7,7 +7,8 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from hwsim.arith import series
-from hwsim.reference.rounding import bits_needed, exponent, fit, power_of_two, round_to_float32
+from hwsim.reference.rounding import bits_needed, exponent, fit, power_of_two
+from hwsim.reference.rounding import round_to_float32 as _f32
 from hwsim.spec import Spec
 from hwsim.spec.slicing import Digits
 
@@ -16,11 +17,11 @@ _MOST_VALUE = 2**30
 
 
 class Column(NamedTuple):
-    """One weight slice of one group of active rows. Cells are in fixed point."""
+    """A column holds one weight slice for one group of active rows. Its cells are in fixed point."""
 
     cells: Sequence[int]
     far_cells: Sequence[int]
-    """Each times its share of the IR drop."""
+    """Each cell times its share of the IR drop, which grows with its distance from the ADC."""
     gain: float
     offset: float
     bow: float
@@ -31,11 +32,11 @@ class Column(NamedTuple):
     noise_key: int
     table_key: int
     table: Sequence[Sequence[int]]
-    """For each row, how many of the 2**32 draws lie below each code but the first."""
+    """Each row of `adc.table`, as the number of 32-bit draws that lie below each code but the first."""
 
 
-class Adc(NamedTuple):
-    """What the columns of one weight slice share."""
+class SliceSettings(NamedTuple):
+    """The ADC range, wire load and cell noise that the columns of one weight slice share."""
 
     low_edge: float
     high_edge: float
@@ -46,10 +47,10 @@ class Adc(NamedTuple):
     cell_variance: float
 
 
-class Macro(NamedTuple):
-    """What all columns share."""
+class MacroSettings(NamedTuple):
+    """The ADC settings that all columns of a macro share."""
 
-    adcs: Sequence[Adc]
+    adcs: Sequence[SliceSettings]
     thresholds: Sequence[float]
     values: Sequence[float]
     table_edges: Sequence[float]
@@ -65,16 +66,12 @@ class AnalogDot(NamedTuple):
     unmeasured: int
 
 
-def _f32(x: Float) -> Fraction:
-    return round_to_float32(Fraction(x))
-
-
 def _fma(x: Float, y: Float, z: Float = 0) -> Fraction:
     return _f32(Fraction(x) * Fraction(y) + Fraction(z))
 
 
 def _root(x: Fraction) -> Fraction:
-    """float64 has enough bits for the second rounding to change nothing."""
+    """Take a float32 square root. float64 has enough bits for the second rounding to change nothing."""
     return _f32(math.sqrt(x))
 
 
@@ -90,19 +87,24 @@ def _within(x: Fraction, limit: int) -> Fraction:
 
 
 def normal(bits: int) -> Fraction:
-    """The top bit is the sign. The rest, made odd, is the tail's probability times 2**32."""
+    """Turn 32 bits into a normal draw. The top bit is the sign; the rest, made odd, is the tail's share of 2**32."""
     tail = _f32(bits % 2**31 | 1)
     octave = exponent(tail) - 1
     rarity = _f32(Fraction(31 + series.NORMAL_SHIFT) - octave - _polynomial(series.LOG2, tail / 2**octave))
     return _polynomial(series.NORMAL, _root(rarity)) * (-1 if bits >> 31 else 1)
 
 
-def draw(read_key: int, conversion: int, column_key: int) -> int:
-    """32 bits. SplitMix64 keys the conversion, and lowbias32 sets its columns apart."""
-    state = (read_key + (conversion + 1) * 0x9E3779B97F4A7C15) % 2**64
+def hash32(key: int, position: int) -> int:
+    """Return the top 32 bits of SplitMix64 at a position in the key's stream."""
+    state = (key + (position + 1) * 0x9E3779B97F4A7C15) % 2**64
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ state >> shift) * factor % 2**64
-    bits = ((state ^ state >> 31) >> 32) ^ column_key % 2**32
+    return (state ^ state >> 31) >> 32
+
+
+def draw(read_key: int, conversion: int, column_key: int) -> int:
+    """Return 32 random bits for one conversion. The lowbias32 hash sets its columns apart."""
+    bits = hash32(read_key, conversion) ^ column_key % 2**32
     for factor, shift in zip(series.MIXERS, (15, 16), strict=True):
         bits = bits * factor % 2**32
         bits ^= bits >> shift
@@ -110,15 +112,16 @@ def draw(read_key: int, conversion: int, column_key: int) -> int:
 
 
 def digits_of(cut: Digits, x: int) -> list[int]:
-    source, sign = (abs(x), (x > 0) - (x < 0)) if cut.has_signs else (x, 1)
-    return [sign * (source // 2**digit.shift % 2**digit.bits) for digit in cut.digits]
+    source, sign = (abs(x), (x > 0) - (x < 0)) if cut.has_signs else (x - cut.base, 1)
+    digits = [sign * (source // 2**digit.shift % 2**digit.bits) for digit in cut.digits]
+    return [1 if bit else -1 for bit in digits] if cut.is_xnor else digits
 
 
 def _dot(x: Sequence[int], y: Sequence[int]) -> int:
     return sum(u * v for u, v in zip(x, y, strict=True))
 
 
-def _adc_input(adc: Adc, column: Column, x: Sequence[int], unit: Fraction, z: Fraction) -> Fraction:
+def _adc_input(adc: SliceSettings, column: Column, x: Sequence[int], unit: Fraction, z: Fraction) -> Fraction:
     s = _f32(_dot(x, column.cells)) * unit
     if adc.load_scale:
         load = _fma(_f32(_dot([*map(abs, x)], [*map(abs, column.cells)])), adc.load_scale)
@@ -132,7 +135,7 @@ def _adc_input(adc: Adc, column: Column, x: Sequence[int], unit: Fraction, z: Fr
     return _fma(z, sigma, y)
 
 
-def _code(macro: Macro, adc: Adc, column: Column, y: Fraction, levels: int, bits: int) -> int:
+def _code(macro: MacroSettings, adc: SliceSettings, column: Column, y: Fraction, levels: int, bits: int) -> int:
     if column.table:
         return bisect_right(column.table[bisect_right(macro.table_edges, y)], bits)
     if macro.thresholds:
@@ -142,14 +145,14 @@ def _code(macro: Macro, adc: Adc, column: Column, y: Fraction, levels: int, bits
 
 def analog_dot(
     spec: Spec,
-    macro: Macro,
+    macro: MacroSettings,
     inputs: Sequence[Sequence[int]],
     columns: Sequence[Sequence[Column]],
     read_key: int,
     start: int,
     finish: int,
 ) -> AnalogDot:
-    """`inputs` and `columns` have an entry for each group of active rows."""
+    """Compute one output. `inputs` and `columns` have an entry for each group of active rows."""
     slicing, levels = spec.slicing, spec.adc.level_count
     unit, addends, codes, clipped, unmeasured = power_of_two(-slicing.fraction_bits), [start], list[int](), 0, 0
     for rows, slices in zip(inputs, columns, strict=True):

@@ -11,7 +11,7 @@ from hwsim.arith import series
 
 
 def _polynomial(coefficients: Sequence[float], x: float) -> float:
-    """Horner's rule, from the highest power down."""
+    """Evaluate a polynomial by Horner's rule, from the highest power down."""
     result = 0.0
     for coefficient in reversed(coefficients):
         result = result * x + coefficient
@@ -80,7 +80,7 @@ FUNCTIONS: dict[str, Callable[[float], float]] = {
 
 
 def total(row: Sequence[float]) -> float:
-    """Element i joins running sum i mod 4, and then the four are added in pairs."""
+    """Sum a row: element i joins running sum i mod 4, and then the four are added in pairs."""
     sums = [0.0] * 4
     for i, x in enumerate(row):
         sums[i % 4] += x
@@ -98,7 +98,7 @@ def softmax(row: Sequence[float]) -> list[float]:
 
 
 def normalize(row: Sequence[float], epsilon: float) -> list[float]:
-    """To zero mean and unit variance."""
+    """Normalize a row to zero mean and unit variance."""
     mean = total(row) / len(row)
     deviations = [x - mean for x in row]
     spread = math.sqrt(total([d * d for d in deviations]) / len(row) + epsilon)

@@ -17,7 +17,7 @@ class Scale(NamedTuple):
 
 
 class Table(NamedTuple):
-    """Inputs are held to first..last, and 2**shift of them share an entry or an interval."""
+    """A lookup table. Inputs are clamped to first..last, and 2**shift of them share an entry or an interval."""
 
     first: int
     last: int
@@ -28,7 +28,7 @@ class Table(NamedTuple):
 
 
 class PolynomialExp(NamedTuple):
-    """I-BERT's. Here and below, inputs are first shifted left by `before`, and results right by `after`."""
+    """I-BERT's exponential. In every curve, inputs are shifted left by `before`, and results right by `after`."""
 
     before: int
     ln2: int
@@ -38,7 +38,7 @@ class PolynomialExp(NamedTuple):
 
 
 class ShiftExp(NamedTuple):
-    """I-ViT's. `one` is 1 at the input's scale."""
+    """I-ViT's exponential. `one` is 1 at the input's scale."""
 
     before: int
     one: int
@@ -46,7 +46,7 @@ class ShiftExp(NamedTuple):
 
 
 class PolynomialGate(NamedTuple):
-    """1 + erf, as I-BERT has it."""
+    """I-BERT's polynomial for 1 + erf, the gate of GELU."""
 
     before: int
     b: int
@@ -87,7 +87,7 @@ class Norm(NamedTuple):
     epsilon: int
     reciprocal_bits: int
     rsqrt: Table | None
-    """2**rsqrt_bits / √m. Without it, there is a square root and a division."""
+    """A table of 2**rsqrt_bits / √m for a mantissa m. Without it, the unit takes a square root and divides."""
     rsqrt_bits: int
     after: int
     multipliers: tuple[int, ...]
@@ -100,7 +100,7 @@ def _times_power_of_two(x: int, exponent: int) -> int:
 
 
 def _nearest(numerator: int, denominator: int) -> int:
-    """Ties go up."""
+    """Divide, and round to the nearest integer with ties up."""
     return (2 * numerator + denominator) // (2 * denominator)
 
 
@@ -109,7 +109,7 @@ def _scaled(x: int, scale: Scale) -> int:
 
 
 def value(curve: Curve, q: int) -> int:
-    """An exponential takes no q above 0."""
+    """Evaluate a curve at the input q. An exponential takes no q above 0."""
     if isinstance(curve, Table):
         index, fraction = divmod(max(curve.first, min(q, curve.last)) - curve.first, 2**curve.shift)
         result = curve.entries[index]

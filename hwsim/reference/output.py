@@ -11,7 +11,7 @@ from hwsim.spec.sections import Elementwise, Method, Requantize
 
 
 def read_out(stage: Requantize, register: int) -> tuple[int, bool]:
-    """The number that leaves the accumulator, and whether it saturated."""
+    """Return the number that leaves the accumulator, and whether it saturated."""
     shifted = round_to_integer(register / power_of_two(stage.readout_shift), stage.readout_rounding)
     held = fit(shifted, stage.readout_bits, Overflow.SATURATE)
     return held, held != shifted
@@ -23,7 +23,7 @@ def add_bias(x: int, bias: int) -> tuple[int, bool]:
 
 
 def _float32(x: Real) -> Real:
-    """Ties go to even. A number past the range becomes infinite, and one below it keeps its sign."""
+    """Round to float32 with ties to even. A number past the range becomes infinite, and one below it keeps its sign."""
     if not isinstance(x, Fraction):
         return x
     rounded = round_to_float32(x)
@@ -35,7 +35,7 @@ def scale_in_float32(x: float, scale: float) -> float:
 
 
 def scale_in_float64(x: int, scale: float) -> float:
-    """Python's floats are IEEE 754's float64."""
+    """Multiply in float64, which Python's floats are, and round the product to float32."""
     return float(_float32(real(float(x) * scale)))
 
 
@@ -44,7 +44,7 @@ def add_in_float32(x: float, offset: float) -> float:
 
 
 def _full_width_shift(scale: Fraction, bits: int) -> int:
-    """The shift at which the multiplier just fills a signed register."""
+    """Return the shift at which the multiplier just fills a signed register."""
     shift = bits - 1 - exponent(scale)
     return shift - 1 if _multiplier(scale, shift) == 2 ** (bits - 1) else shift
 
@@ -55,7 +55,7 @@ def _multiplier(scale: Fraction, shift: int) -> int:
 
 def requantize(stage: Requantize, x: int, scale: float, noise: int) -> int:
     if stage.method is Method.FLOAT32:
-        scaled = round_to_float32(Fraction(x)) * round_to_float32(Fraction(scale))
+        scaled = round_to_float32(x) * round_to_float32(scale)
         return round_to_integer(round_to_float32(scaled), stage.rounding, noise)
     exact = Fraction(scale)
     shift = _full_width_shift(exact, stage.multiplier_bits) if stage.shift is None else stage.shift
@@ -71,7 +71,7 @@ def requantize(stage: Requantize, x: int, scale: float, noise: int) -> int:
 
 
 def combine(unit: Elementwise, terms: Sequence[tuple[int, float]], offset: float) -> int:
-    """Σ x·ratio + offset, with multipliers that share one shift, and one rounding."""
+    """Compute Σ x·ratio + offset with multipliers that share one shift, and round once."""
     largest = max(*(abs(Fraction(ratio)) for _, ratio in terms), abs(Fraction(offset)) / 2**28)
     shift = min(_full_width_shift(largest, unit.multiplier_bits), 62) if largest else 0
     total = sum(x * _multiplier(Fraction(ratio), shift) for x, ratio in terms)

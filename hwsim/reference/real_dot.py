@@ -9,20 +9,20 @@ from typing import NamedTuple
 
 from hwsim.reference import reals
 from hwsim.reference.reals import Neighbours, Real, add, is_finite, multiply, real
-from hwsim.reference.rounding import exponent, power_of_two, round_to_integer
+from hwsim.reference.rounding import bits_needed, exponent, power_of_two, round_to_integer
 from hwsim.spec import Spec
 from hwsim.spec.sections import EXACT, Addend
 
 
 class Term(NamedTuple):
-    """What meets in one multiplier."""
+    """The operands of one multiplier, and where their product belongs in the sum."""
 
     a: float
     b: float
     slot: int
     """Its place in the array's sequence, in which idle multipliers count too."""
     block: object = None
-    """Equal for the terms of one block; None without block scales."""
+    """The terms of one block have equal values here. It is None without block scales."""
     scale: float = 1.0
     looked_up: float | None = None
     """The product, where a table gives it."""
@@ -31,19 +31,19 @@ class Term(NamedTuple):
 class RealDot(NamedTuple):
     register: Real
     events: Counter[str]
-    """Overflows by stage, and `underflow`."""
+    """The number of overflows under each stage's name, and of underflows under `underflow`."""
     bits_needed: int
 
 
 class FloatDot:
-    """`least_normals` are those of the two operands' formats, or 0."""
+    """A float datapath. `least_normals` has each operand format's least normal number, or 0 if it has none."""
 
     def __init__(self, spec: Spec, least_normals: tuple[float, float], neighbours: Neighbours) -> None:
         self.spec, self.registers, self.partial_terms = spec, spec.registers, spec.partial_terms
         self.least_normals, self.neighbours = least_normals, neighbours
 
     def dot(self, terms: Sequence[Term], start: Real, draw: Callable[[int], int]) -> RealDot:
-        """`draw(n)` is the n-th random number of this output."""
+        """Compute one output. `draw(n)` is the n-th random number of this output."""
         self.events: Counter[str] = Counter()
         self.draw, held, has_partial = draw, start, self.registers.partial is not None
         self.unlimited = self.least = self.most = Fraction(start) if is_finite(start) else Fraction(0)
@@ -57,11 +57,10 @@ class FloatDot:
                 partial = self._after_tree("partial", partial, tree, Fraction(1), 2 * tree[-1].slot + 1)
             held = self._added("accumulator", held, multiply(partial, scale), 2 * number)
         point = power_of_two(self.registers.accumulator.fraction_bits)
-        ends = (int(end * point) for end in (self.least, self.most))
-        return RealDot(held, self.events, 1 + max((~end if end < 0 else end).bit_length() for end in ends))
+        return RealDot(held, self.events, max(bits_needed(int(end * point)) for end in (self.least, self.most)))
 
     def _partial_sums(self, terms: Sequence[Term]) -> Iterator[list[list[Term]]]:
-        """The trees of each addend of the accumulator. Partial sums and trees start again with each block."""
+        """Yield the adder trees of each addend of the accumulator. Partial sums and trees restart with each block."""
         spec, has_partial = self.spec, self.registers.partial is not None
         is_exact_tree = spec.tree.format is None and spec.fused.alignment_bits is None
         for block, members in groupby(terms, lambda term: term.block):
@@ -93,14 +92,14 @@ class FloatDot:
         return self._added(stage, held, multiply(sums[0], scale), step)
 
     def _fused(self, tree: list[Term], c: Real, c_least_normal: float) -> Real:
-        """The sum of the products and c, each first cut to the alignment bits below the largest exponent."""
+        """Add the products and c, each first cut to the alignment bits below the largest exponent."""
         addends = [multiply(real(term.a), real(term.b)) for term in tree] + [c]
         if not all(map(is_finite, addends)):
             return reduce(add, addends)
         return sum(self._aligned(tree, addends, c_least_normal)[0]) or 0.0
 
     def _aligned(self, tree: list[Term], addends: list[Real], c_least_normal: float) -> tuple[list[Fraction], Fraction]:
-        """The products and c as they are cut, and their last place."""
+        """Return the products and c after alignment, and the value of their last place."""
         unit = self.spec.fused
         assert unit.alignment_bits is not None
 

@@ -6,14 +6,13 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from hwsim.arith.modes import NOISE_BITS, Rounding
-from hwsim.reference.neighbours import Value, rounds_up, situation
-from hwsim.reference.rounding import exponent, fit, power_of_two, round_to_integer
+from hwsim.reference.rounding import Value, exponent, fit, power_of_two, round_to_integer, rounds_up, situation
 from hwsim.spec.stages import Register
 
 Real = Fraction | float
-"""A float only for ±0, ±∞ and NaN."""
+"""An exact number. It is a float only for ±0, ±∞ and NaN."""
 Neighbours = Callable[[Register, Fraction], tuple[Value, Value, Fraction]]
-"""For a register that is no ordinary float: the values at and around a number in its range, and their midpoint."""
+"""It finds the two values around a number, and their midpoint, for a register that is no ordinary float."""
 
 
 class Written(NamedTuple):
@@ -27,7 +26,7 @@ def real(x: float) -> Real:
 
 
 def _sign(x: Real) -> float:
-    """A float that behaves as x does beside a special value."""
+    """Return a float that behaves as x does in arithmetic with a zero, an infinity or a NaN."""
     return x if isinstance(x, float) else 1.0 if x > 0 else -1.0
 
 
@@ -44,7 +43,7 @@ def multiply(x: Real, y: Real) -> Real:
 
 
 def add(x: Real, y: Real, mode: Rounding = Rounding.NEAREST_EVEN) -> Real:
-    """Exact. The mode only sets the sign of a zero."""
+    """Add exactly. The mode only sets the sign of a zero."""
     if not (is_finite(x) and is_finite(y)):
         return _sign(x) + _sign(y)
     signs = is_negative(x), is_negative(y)
@@ -75,7 +74,7 @@ def to_float(register: Register, x: Real, noise: int) -> Written:
 
 
 def to_other_format(register: Register, x: Real, neighbours: Neighbours) -> Written:
-    """It saturates, and has one zero. Below its least magnitude lies underflow."""
+    """Round to a format such as a posit, which saturates and has one zero. Rounding next to zero is underflow."""
     fmt = register.format
     assert fmt is not None
     if x != x:
@@ -92,13 +91,13 @@ def to_other_format(register: Register, x: Real, neighbours: Neighbours) -> Writ
 
 
 def on_grid(register: Register, x: Real) -> Real:
-    """An addend of a fixed-point register. Infinity has no place there, and becomes NaN."""
+    """Round an addend to a fixed-point register's last place. Infinity becomes NaN."""
     unit = power_of_two(-register.fraction_bits)
     return round_to_integer(Fraction(x) / unit, register.rounding) * unit or 0.0 if is_finite(x) else math.nan
 
 
 def to_fixed_point(register: Register, x: Real) -> Written:
-    """x is on the register's grid."""
+    """Write x to a fixed-point register. It must be a multiple of the last place."""
     if not is_finite(x):
         return Written(math.nan)
     unit = power_of_two(-register.fraction_bits)

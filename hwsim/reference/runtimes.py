@@ -4,15 +4,12 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from hwsim.arith.modes import Rounding
-from hwsim.reference.rounding import exponent, power_of_two, round_to_float32, round_to_integer
+from hwsim.reference.rounding import exponent, power_of_two, round_to_integer
+from hwsim.reference.rounding import round_to_float32 as _f32
 from hwsim.spec.sections import Average, Division, Elementwise, Quantizer, Sum
 
 Code = tuple[int, int, float]
-"""With its zero point and its scale."""
-
-
-def _f32(x: Fraction | float) -> Fraction:
-    return round_to_float32(Fraction(x))
+"""A code, its zero point and its scale."""
 
 
 def _nearest(x: Fraction) -> int:
@@ -20,7 +17,7 @@ def _nearest(x: Fraction) -> int:
 
 
 def divided(division: Division, x: float, scale: float) -> Fraction:
-    """In one of the two float32 ways."""
+    """Divide x by a scale in float32, directly or by multiplying with the reciprocal."""
     return _f32(_f32(x) * _f32(1 / _f32(scale)) if division is Division.RECIPROCAL else _f32(x) / _f32(scale))
 
 
@@ -35,7 +32,7 @@ def quantize(method: Quantizer, x: float, scale: float, zero_point: int) -> int:
 
 
 def add(unit: Elementwise, method: Sum, codes: Sequence[Code], scale: float, zero_point: int) -> int:
-    """One or two codes, by any method but `multiplier`."""
+    """Add two codes, or rescale one, by any method but `multiplier`."""
     if method is Sum.DEQUANTIZED:
         total = _f32(sum(_f32(_f32(s) * _f32(q) - _f32(_f32(z) * _f32(s))) for q, z, s in codes))
         return _nearest(_f32(total * _f32(1 / _f32(scale))))
@@ -54,7 +51,7 @@ def add(unit: Elementwise, method: Sum, codes: Sequence[Code], scale: float, zer
 
 
 def average(method: Average, total: int, count: int, own_scale: float, scale: float, zero_point: int) -> int:
-    """`total` sums the codes' distances from their zero point."""
+    """Average `count` codes. `total` is the sum of their distances from their zero point."""
     if method is Average.FLOAT32:
         ratio = _f32(_f32(own_scale) / _f32(_f32(scale) * _f32(count)))
     else:

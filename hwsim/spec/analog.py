@@ -1,19 +1,73 @@
-"""The sections of a spec that describe an analog macro. docs/analog.md explains each key."""
+"""The sections of a spec that describe an analog macro, and the registry of cell models. See docs/analog.md."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, PlainSerializer, PlainValidator
 
+from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Choice
+from hwsim.errors import SpecError, suggest
+from hwsim.formats.base import NAME
 from hwsim.spec.arrays import NumberOrArray, array_of
 from hwsim.spec.base import Count, Named, Section, Whole, between
-from hwsim.spec.devices import known_device
 from hwsim.spelling import as_whole
 
 IDEAL: Literal["ideal"] = "ideal"
 MAX_ADC_BITS = 22
 _MOST = 1e9
+BUILT_IN_DEVICES = ("linear", "pcm", "rram", "table")
+"""`hwsim.datapaths.analog.devices` has their models."""
+Normal = Callable[[str], Array]
+"""It gives a standard normal number for each cell, from the stream of this name: the same ones on every call."""
+
+
+class Device:
+    """How a cell misses its target conductance, in µS. Each method gives what the effect adds.
+
+    hwsim calls one only if its switch is on, multiplies the outcome by that switch, and clips conductances at 0.
+    `cells` has `g_min`, `g_max` and `time`.
+    """
+
+    name = ""
+
+    def programming_error(self, cells: "Cells", target: Array, normal: Normal) -> Array | float:
+        return 0.0
+
+    def drift(self, cells: "Cells", target: Array, programmed: Array, normal: Normal) -> Array | float:
+        return 0.0
+
+    def flicker_noise(self, cells: "Cells", programmed: Array, drifted: Array, normal: Normal) -> Array | float:
+        return 0.0
+
+
+D = TypeVar("D", bound=Device | type[Device])
+_registered: dict[str, Device] = {}
+
+
+def register_device(device: D) -> D:
+    """Make a `Device`, or its class, known to `cells.model`. A later one of the same name replaces it."""
+    model = device() if isinstance(device, type) and issubclass(device, Device) else device
+    if not isinstance(model, Device) or not NAME.fullmatch(key := str(model.name).lower()):
+        raise SpecError("register_device takes a hwsim.Device that has a plain `name`")
+    if key in BUILT_IN_DEVICES:
+        raise SpecError(f"the name '{key}' already belongs to a built-in device; choose another")
+    _registered[key] = model
+    return device
+
+
+def registered_devices() -> dict[str, Device]:
+    return dict(_registered)
+
+
+def known_device(name: object) -> str:
+    if isinstance(name, Device):
+        return str(register_device(name).name).lower()
+    key, known = str(name).strip().lower(), (*BUILT_IN_DEVICES, *_registered)
+    if key not in known:
+        raise ValueError(f"unknown device '{name}'; {suggest(key, known)}, or load it with --plugin")
+    return key
 
 
 class Compute(Choice):
@@ -67,7 +121,7 @@ DigitBits = Annotated[Whole, between(1, 14)]
 
 
 class Macro(Section):
-    """Its rows and columns are the array's."""
+    """How a macro holds weights and takes inputs. Its size is `array.rows` by `array.cols`."""
 
     count: Count | None = None
     active_rows: Count | None = None
@@ -133,7 +187,7 @@ class Adc(Section):
 
     @property
     def level_count(self) -> int | None:
-        """None for an ideal one."""
+        """The number of ADC levels, or None for an ideal ADC."""
         if self.thresholds is not None:
             return array_of(self.thresholds).size + 1
         return self.levels or (None if self.bits == IDEAL else 1 << self.bits)
@@ -141,10 +195,8 @@ class Adc(Section):
 
 SECTIONS = ("macro", "cells", "columns", "reads", "adc")
 ARRAY_KEYS = (
-    *(
-        f"cells.{name}"
-        for name in ("faults", "conductances", "table_levels", "table_times", "table_shifts", "table_spreads")
-    ),
+    *("cells.faults", "cells.conductances"),
+    *(f"cells.table_{name}" for name in ("levels", "times", "shifts", "spreads")),
     *(f"columns.{name}" for name in ("gain", "offset", "bow", "bend")),
     "reads.noise",
     *(f"adc.{name}" for name in ("low", "high", "thresholds", "values", "table", "table_sums", "measured")),

@@ -1,18 +1,23 @@
-"""When each key acts. This one table decides whether a setting is refused for doing nothing."""
+"""When each key acts, and the refusal of keys that the user set and that would do nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from enum import Enum
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 from hwsim.arith.modes import Rounding
+from hwsim.errors import SpecError
 from hwsim.formats import BlockFormat, IntegerFormat
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import is_cast
-from hwsim.spec.analog_refusals import draws_on_each_read
+from hwsim.spec.analog import BUILT_IN_DEVICES
 from hwsim.spec.arrays import array_of
-from hwsim.spec.devices import BUILT_IN
+from hwsim.spec.keys import DOCUMENT_KEYS, Settings, flatten
 from hwsim.spec.model import Spec
+from hwsim.spec.rules import UserChoice, apply_layer_changes
 from hwsim.spec.sections import EXACT, Method, Tensors, ZeroPoints
+from hwsim.spelling import plain_key
 
 
 class Reader(Enum):
@@ -41,7 +46,7 @@ class Need(NamedTuple):
     holds: Callable[[Spec], object]
     reason: str
     switches: tuple[str, ...] = ()
-    """Whoever turns one of these off beside the key means it to rest, as in a loop over drop_bits from 0."""
+    """A key that is set while one of these is turned off is not refused, so a loop over drop_bits can start at 0."""
 
 
 class Acts(NamedTuple):
@@ -73,10 +78,10 @@ def _of_tensors(section: str, reader: Reader) -> dict[str, Acts]:
         return has_range(port) or (section == "outputs" and getattr(port.number_format, "tensor_scale", None))
 
     no_range = f"since no range is chosen for this {section}.format: blocks scale themselves, and wide floats are cast"
-    chosen = [need(lambda port: has_range(port) or port.calibration is Calibration.MINMAX, no_range)]
+    has_a_range = [need(lambda port: has_range(port) or port.calibration is Calibration.MINMAX, no_range)]
     if section == "inputs":
         reason = "while inputs.dynamic is true, which takes each input's minimum and maximum"
-        chosen.append(Need(lambda s: not s.inputs.dynamic or s.cache.static_values or is_minmax(s), reason))
+        has_a_range.append(Need(lambda s: not s.inputs.dynamic or s.cache.static_values or is_minmax(s), reason))
     by_share = need(lambda x: x.calibration is Calibration.PERCENTILE, f"until {section}.calibration is percentile")
     has_zero_point = need(
         lambda port: port.symmetric or isinstance(port.number_format, IntegerFormat),
@@ -87,8 +92,8 @@ def _of_tensors(section: str, reader: Reader) -> dict[str, Acts]:
         | _keys(section, "symmetric", reader, has_zero_point)
         | _keys(section, "power_of_two", reader, need(has_range, no_range))
         | _keys(section, "headroom", reader, need(takes_headroom, no_range))
-        | _keys(section, "calibration", reader, *chosen)
-        | _keys(section, "percentile", reader, by_share, *chosen)
+        | _keys(section, "calibration", reader, *has_a_range)
+        | _keys(section, "percentile", reader, by_share, *has_a_range)
     )
 
 
@@ -113,7 +118,7 @@ def _has_flicker(spec: Spec) -> bool:
 
 
 def _reads_differ(spec: Spec) -> bool:
-    return draws_on_each_read(spec) or (spec.is_analog and spec.macro.effects and _has_flicker(spec))
+    return spec.draws_on_each_read or (spec.is_analog and spec.macro.effects and _has_flicker(spec))
 
 
 def _chips_differ(spec: Spec) -> bool:
@@ -182,7 +187,7 @@ _DEVICE = _until(
     *("cells.programming_error", "cells.drift", "cells.flicker_noise"),
 )
 _DRIFTS = _until(lambda s: s.cells.drift, "cells.drift")
-_HAS_AGED = _until(lambda s: s.cells.time or s.cells.model not in BUILT_IN, "cells.time")
+_HAS_AGED = _until(lambda s: s.cells.time or s.cells.model not in BUILT_IN_DEVICES, "cells.time")
 _AGES = _until(lambda s: s.cells.drift or _has_flicker(s), "cells.drift", "cells.flicker_noise")
 _FLICKERS = Need(
     lambda s: s.cells.model not in ("linear", "rram", "table"), "until cells.model is one that has it, such as pcm"
@@ -277,3 +282,85 @@ CONDITIONS: dict[str, Acts] = (
     | _keys("", "seed", Reader.LAYER, _RANDOM)
     | _keys("", "read_seed", Reader.LAYER, _RANDOM_READS)
 )
+
+
+# A saved spec has at least so many keys. It lists them all, whether or not they act, and so none is a choice.
+_FULL_LISTING = 50
+_OFF = (None, 0, "digital", "ideal")
+
+
+def chosen(base: Spec, changes: Mapping[Any, Any], preset: Spec | None = None) -> Spec:
+    """Apply the user's changes to `base`, and remember them for the check against a network.
+
+    A file passes the `preset` that it builds on or is a copy of. It describes a chip, which runs many networks, so
+    one of them need not use all of its keys.
+    """
+    spec = base.updated(changes)
+    choices = choices_in(preset or base, spec, changes)
+    for choice in choices:
+        if reason := idle_in_spec(spec, choice):
+            raise SpecError(reason)
+    if preset is not None:
+        unused_by_all = (Reader.REQUANTIZER, Reader.OUTPUTS) if spec.inputs.dynamic else ()
+        choices = [x for x in choices if x.pattern or (x.must_act and CONDITIONS[x.key].reader in unused_by_all)]
+    vars(spec)["choices"] = tuple(choices)
+    return spec
+
+
+def choices_in(base: Spec, spec: Spec, changes: Mapping[Any, Any]) -> list[UserChoice]:
+    """List the choices that made `spec` from `base`. Of the base's own choices, only its rules' patterns are kept."""
+    own, rules = apply_layer_changes((), changes)
+    given = flatten({key: x for key, x in own.items() if plain_key(key) != "formats"}, DOCUMENT_KEYS)
+    if len(given) >= _FULL_LISTING:
+        return []
+    choices = list(_choices(None, {key: spec.flat()[key] for key in given if key in CONDITIONS}, base, spec))
+    inherited = {choice.pattern for choice in base.choices}
+    for rule in spec.layers:
+        is_new = rule.pattern in rules and rule not in base.layers
+        if is_new or rule.pattern in inherited:
+            choices.append(UserChoice(rule.pattern))
+        if is_new:
+            choices += _choices(rule.pattern, {k: x for k, x in rule.settings if k in rules[rule.pattern]}, spec, None)
+    return choices
+
+
+def _choices(pattern: str | None, settings: Settings, before: Spec, after: Spec | None) -> Iterator[UserChoice]:
+    """A key need not act if it keeps its value, is cleared, or goes with a switch that is turned off."""
+    old, off = before.flat(), {key for key, value in settings.items() if value in _OFF}
+    for key, value in settings.items():
+        needs = CONDITIONS[key].needs
+        unmet = [need for need in needs if after is None or not need.holds(after)]
+        is_cleared = value is None or (value == _defaults()[key] and all(need.holds(before) for need in needs))
+        rests = bool(unmet) and (is_cleared or any(off.intersection(need.switches) for need in unmet))
+        yield UserChoice(pattern, key, value, value != old[key] and not rests)
+
+
+@cache
+def _defaults() -> Settings:
+    return Spec().flat()
+
+
+def idle_in_spec(spec: Spec, choice: UserChoice) -> str | None:
+    """Say why a key cannot act whatever runs on this spec. A rule's keys are judged against the network."""
+    if choice.pattern is None and choice.must_act:
+        for need in CONDITIONS[choice.key].needs:
+            if not any(map(need.holds, _layer_specs(spec))):
+                return unmet_need(choice, need)
+    return None
+
+
+def unmet_need(choice: UserChoice, need: Need) -> str:
+    return f"{choice} does nothing {need.reason}; change that, or leave {choice.key} out"
+
+
+def _layer_specs(spec: Spec) -> Iterator[Spec]:
+    """Yield the specs that a layer may get: with no rule, as a product of two activations, and under each rule."""
+    yield spec
+    plain = stacked = spec.model_copy(update={"layers": ()})
+    with suppress(SpecError):
+        yield plain.updated({"array.compute": "digital"})
+    for rule in spec.layers:
+        with suppress(SpecError):
+            yield plain.updated(dict(rule.settings))
+        with suppress(SpecError):
+            yield (stacked := stacked.updated(dict(rule.settings)))

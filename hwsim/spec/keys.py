@@ -1,16 +1,19 @@
-"""Dotted keys: flattening nested settings, and nesting them again."""
+"""Settings by dotted key: flattening them, nesting them again, and merging new ones into old."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any
 
 from hwsim.errors import SpecError, suggest
+from hwsim.formats.registry import key_of
 from hwsim.spec.analog import ARRAY_KEYS
-from hwsim.spec.base import Section
-from hwsim.spec.sections import LayerSettings
-from hwsim.spelling import plain_key
+from hwsim.spec.base import EXACT_NAMES, Section
+from hwsim.spec.sections import EXACT, LayerSettings, Method
+from hwsim.spelling import as_whole, plain_key
 
 DOCUMENT_KEYS = ("version", "name", "description", "evidence")
+REGISTERS = ("product", "partial", "accumulator")
+"""The stages that have either `bits` or a `format`."""
 Settings = dict[str, Any]
 
 
@@ -85,12 +88,67 @@ def nest(flat: Mapping[str, Any]) -> Settings:
 
 
 def overlaid(earlier: Settings, later: Settings) -> Settings:
-    """`later` on top. Its `bits` drop an earlier `format` of that register, with what went with it, and vice versa."""
+    """Stack two layer rules. Later `bits` drop a register's earlier `format` and related keys, and vice versa."""
     dropped = {
         f"{stage}.{name}"
-        for stage in ("product", "partial", "accumulator")
+        for stage in REGISTERS
         for old, new in (("bits", "format"), ("format", "bits"))
         if earlier.get(f"{stage}.{old}") is not None and f"{stage}.{new}" in later
         for name in (old, "overflow", "fraction_bits", "flush_subnormals")
     }
     return {key: value for key, value in earlier.items() if key not in dropped} | later
+
+
+def merged(before: Settings, given: Settings) -> Settings:
+    """Apply changes to a whole spec. Setting a register's `bits` or `format` resets the other and related keys."""
+    settings, given = dict(before), dict(given)
+    if key_of(given.get("accumulator.bits")) == EXACT:
+        given["accumulator.format"] = given.pop("accumulator.bits")
+    for stage in REGISTERS:
+        bits, fmt, was = f"{stage}.bits", f"{stage}.format", _kind(before[f"{stage}.format"])
+        new = _kind(given[fmt]) if fmt in given else "fixed" if bits in given else was
+        if new != was:
+            fresh: Settings = {"format": None, "fraction_bits": None, "flush_subnormals": False}
+            fresh["bits"] = 32 if stage == "accumulator" else None
+            fresh["overflow"] = "ieee" if new == "float" else "saturate"
+            if stage == "product":
+                fresh["rounding"] = "nearest_even" if new == "float" else "floor"
+            settings |= {key: value for name, value in fresh.items() if (key := f"{stage}.{name}") in settings}
+        if fmt in given and given[fmt] is not None and given.get(bits) is None:
+            given.pop(bits, None)
+    if key_of(given.get("requantize.method")) == Method.FLOAT32:
+        settings |= {"requantize.double_rounding": False, "requantize.shift": None}
+    return _with_one_adc(settings, given)
+
+
+def _with_one_adc(before: Settings, given: Settings) -> Settings:
+    """An ADC's levels can be stated in several ways. A new statement drops the old one."""
+    stated = {key.removeprefix("adc.") for key, value in given.items() if key.startswith("adc.") and value is not None}
+    dropped: set[str] = set()
+    if stated & {"bits", "levels"}:
+        dropped |= {"levels", "thresholds", "values"}
+    if stated & {"low", "high"}:
+        dropped |= {"thresholds", "values"}
+    if "thresholds" in stated:
+        dropped |= {"levels", "low", "high", "values"}
+    if "range" in stated and key_of(given["adc.range"]) != "fixed":
+        dropped |= {"low", "high", "thresholds", "values"}
+    settings = before | {f"adc.{name}": None for name in dropped} | given
+    if "range" not in stated:
+        is_fixed = any(settings[f"adc.{name}"] is not None for name in ("low", "high", "thresholds"))
+        unfixed = "full" if before["adc.range"] == "fixed" else before["adc.range"]
+        settings["adc.range"] = "fixed" if is_fixed else unfixed
+    return settings
+
+
+def _kind(fmt: object) -> str:
+    return "fixed" if fmt is None else EXACT if key_of(fmt) in EXACT_NAMES else "float"
+
+
+def check_widths(given: Settings, spec: LayerSettings) -> None:
+    for stage in REGISTERS:
+        level, bits = getattr(spec, stage), as_whole(given.get(f"{stage}.bits"))
+        if level.format is not None and str(bits).isdecimal() and int(str(bits)) != level.bits:
+            raise SpecError(
+                f"{stage} has either bits or a format, and {level.format} has {level.bits} bits, not {bits}"
+            )

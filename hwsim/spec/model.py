@@ -13,11 +13,19 @@ from hwsim.formats.definitions import read_definitions, write_definitions
 from hwsim.formats.multipliers import Multiplier, knows_formats
 from hwsim.formats.registry import key_of
 from hwsim.spec import analog, stages
-from hwsim.spec.arrays import spelled_out
-from hwsim.spec.base import Section, Whole
-from hwsim.spec.formats import BoundName, FormatName, MultiplierName, Scope, with_used
-from hwsim.spec.keys import DOCUMENT_KEYS, Settings, datapath_keys, flatten, nest, overlaid
-from hwsim.spec.merging import check_widths, merged
+from hwsim.spec.arrays import array_of, spelled_out
+from hwsim.spec.base import BoundName, FormatName, MultiplierName, Scope, Section, Whole, with_used
+from hwsim.spec.keys import (
+    DOCUMENT_KEYS,
+    REGISTERS,
+    Settings,
+    check_widths,
+    datapath_keys,
+    flatten,
+    merged,
+    nest,
+    overlaid,
+)
 from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, UserChoice, apply_layer_changes
 from hwsim.spec.sections import EXACT, Dataflow, LayerSettings
@@ -35,12 +43,12 @@ class Spec(LayerSettings):
     evidence: str = ""
     layers: tuple[LayerRule, ...] = ()
     formats: tuple[FormatName, ...] = ()
-    """Those that it defines, and the plug-ins that it uses."""
+    """The formats that the spec defines, and the plug-in formats that it uses."""
     multipliers: tuple[MultiplierName, ...] = ()
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
-        for stage in ("product", "partial", "accumulator"):
+        for stage in REGISTERS:
             if (level := getattr(self, stage)).format is not None:
                 bits = stages.exact_width(self)[0] if level.format == EXACT else level.format.meaning.bits
                 vars(self)[stage] = level.model_copy(update={"bits": bits})
@@ -49,7 +57,7 @@ class Spec(LayerSettings):
         return self
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
-        """Without what was worked out for this one."""
+        """Copy the spec without its cached properties, which the update may outdate."""
         copy = super().model_copy(update=update, deep=deep)
         for derived in vars(copy).keys() - type(self).model_fields.keys():
             del vars(copy)[derived]
@@ -77,9 +85,16 @@ class Spec(LayerSettings):
     def sums_at_random(self) -> bool:
         return Rounding.STOCHASTIC in (self.partial.rounding, self.accumulator.rounding)
 
+    @property
+    def draws_on_each_read(self) -> bool:
+        """Whether each ADC conversion takes a random number."""
+        reads = self.reads
+        is_noisy = array_of(reads.noise).any() or reads.adc_noise or reads.cell_noise or self.adc.table is not None
+        return self.is_analog and self.macro.effects and bool(is_noisy)
+
     @cached_property
     def slicing(self) -> Slicing:
-        """Of an analog array."""
+        """How an analog array cuts its operands into digits."""
         return slicing_of(self)
 
     @cached_property
@@ -92,7 +107,7 @@ class Spec(LayerSettings):
 
     @property
     def accumulator_name(self) -> str:
-        """Such as fp32, 32-bit or exact 66-bit."""
+        """The accumulator as reports name it, such as fp32, 32-bit or exact 66-bit."""
         level = self.accumulator
         if level.format is not None:
             return f"exact {level.bits}-bit" if level.format == EXACT else str(level.format)
@@ -116,7 +131,7 @@ class Spec(LayerSettings):
         """Every setting, in the layout of a spec file. With `without_code`, no format needs its plug-in."""
         settings = self._dumped()
         heading = {key: settings.pop(key) for key in DOCUMENT_KEYS}
-        for stage in ("product", "partial", "accumulator"):
+        for stage in REGISTERS:
             if settings[stage]["format"] is not None:  # Its width follows, and would contradict an edited format.
                 settings[stage]["bits"] = None
         for name in analog.SECTIONS:
@@ -176,7 +191,7 @@ class Spec(LayerSettings):
         return settings
 
     def _dumped(self) -> Settings:
-        """From a copy: pydantic walks the instance's dict, to which another thread may add a cached property."""
+        """Dump a copy, since pydantic walks the instance's dict, to which another thread may add a cached property."""
         return self.model_copy().model_dump(mode="json", exclude=_BESIDE_THE_KEYS)
 
     def for_layer(self, name: str, kind: str) -> "Spec":

@@ -14,7 +14,7 @@ from hwsim.errors import SpecError, suggest
 from hwsim.files import StrPath, read_text, replacing
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.arrays import FILE_NAME, array_of, is_packed
-from hwsim.spec.choices import chosen
+from hwsim.spec.conditions import chosen
 from hwsim.spec.keys import datapath_keys
 from hwsim.spec.model import Spec
 from hwsim.spec.yaml_text import Loader, as_yaml, parsing
@@ -117,8 +117,11 @@ def spec_to_yaml(spec: Spec) -> str:
     return as_yaml(spec.to_dict())
 
 
-def save_spec(spec: Spec, path: StrPath) -> None:
-    """Long arrays go into files beside it, named by their contents so that none replaces another spec's."""
+def save_spec(spec: Spec, path: StrPath, document: Mapping[str, Any] | None = None) -> None:
+    """Write a spec as YAML. `document` is a shorter form of the spec, to write in place of every key.
+
+    Long arrays go into files beside it, named by their contents so that none replaces another spec's.
+    """
     arrays: dict[str, str] = {}
 
     def placed(value: Any) -> Any:
@@ -130,7 +133,7 @@ def save_spec(spec: Spec, path: StrPath) -> None:
         arrays[name] = value
         return name
 
-    text = as_yaml(placed(spec.to_dict())).encode()
+    text = as_yaml(placed(dict(document or spec.to_dict()))).encode()
     if len(text) > MAX_BYTES:
         raise SpecError(f"this spec's file would pass the limit of {MAX_BYTES:,} bytes")
     with ExitStack() as stack:  # No file appears until all are written, and the spec comes last.

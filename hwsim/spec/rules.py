@@ -32,14 +32,14 @@ class UserChoice(NamedTuple):
     key: str = ""
     value: Any = None
     must_act: bool = False
-    """If not, it is enough that no rule overrides it."""
+    """Whether the key must have an effect. If not, it is enough that no rule overrides it."""
 
     def __str__(self) -> str:
         return self.key if self.pattern is None else f"layers.{self.pattern}.{self.key}"
 
 
 def matching(patterns: Iterable[str] | None, kinds: Mapping[str, str]) -> list[str]:
-    """Of layers' names, each with its kind, those that any pattern matches; all, for None."""
+    """List the layers that any pattern matches, or all for None. `kinds` maps each layer's name to its kind."""
     wanted: set[str] = set()
     for pattern in ["*"] if patterns is None else patterns:
         matched = {
@@ -52,7 +52,7 @@ def matching(patterns: Iterable[str] | None, kinds: Mapping[str, str]) -> list[s
 
 
 def apply_layer_changes(rules: Iterable[LayerRule], changes: Mapping[Any, Any]) -> tuple[Settings, dict[str, Settings]]:
-    """The changes that are not about layers, and the rules after those that are.
+    """Return the changes that are not about layers, and the rules with the other changes applied.
 
     A pattern that already has a rule keeps its place. `layers: null` drops all the rules so far.
     """

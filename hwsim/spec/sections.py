@@ -1,86 +1,355 @@
-"""A datapath's sections, and the one place from which other packages import the digital ones and their choices.
+"""The sections of a spec that describe a digital datapath, in the order of the data, and the record of all sections.
 
 docs/spec.md explains each key, and docs/arithmetic.md what it does to the bits.
 """
 
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, PlainValidator, model_validator
 
-from hwsim.spec.analog import Adc, Cells, Columns, Macro, Reads
-from hwsim.spec.base import Named, Section, Whole, between
-from hwsim.spec.cache import Cache
-from hwsim.spec.formats import EXACT
-from hwsim.spec.nonlinear import Nonlinear
-from hwsim.spec.output import (
-    MAX_LEFT_SHIFT,
-    Average,
-    Division,
-    Elementwise,
-    Method,
-    Quantizer,
-    Requantize,
-    Rescale,
-    Sum,
+from hwsim.arith.modes import Choice, Overflow, Rounding
+from hwsim.errors import suggest
+from hwsim.formats import BlockFormat, Format, IntegerFormat
+from hwsim.formats.scaling import Calibration, ScaleRule
+from hwsim.spec.analog import Adc, Cells, Columns, Compute, Macro, Reads
+from hwsim.spec.base import EXACT as EXACT
+from hwsim.spec.base import (
+    Count,
+    FixedRounding,
+    FormatName,
+    FormatOrExact,
+    MultiplierName,
+    Named,
+    Section,
+    Shift,
+    Whole,
+    Width,
+    between,
+    group_size,
+    named,
 )
-from hwsim.spec.pe_array import Convolution, Dataflow, Order, PeArray, Timing
 from hwsim.spec.sparsity import Sparsity
-from hwsim.spec.summation import (
-    MAX_SUM_BITS,
-    Accumulator,
-    Addend,
-    Bias,
-    BiasMethod,
-    BiasPosition,
-    Fused,
-    Level,
-    NanCode,
-    Partial,
-    Product,
-    Tree,
-)
-from hwsim.spec.tensors import Granularity, Inputs, Operands, Outputs, Tensors, Weights, ZeroPoints
 
-__all__ = [
-    "EXACT",
-    "MAX_LEFT_SHIFT",
-    "MAX_SUM_BITS",
-    "Accumulator",
-    "Addend",
-    "Average",
-    "Bias",
-    "BiasMethod",
-    "BiasPosition",
-    "Convolution",
-    "Dataflow",
-    "Division",
-    "Elementwise",
-    "Fused",
-    "Granularity",
-    "Inputs",
-    "LayerSettings",
-    "Level",
-    "Method",
-    "NanCode",
-    "Operands",
-    "Order",
-    "Outputs",
-    "Partial",
-    "PeArray",
-    "Product",
-    "Quantizer",
-    "Requantize",
-    "Rescale",
-    "Section",
-    "Sum",
-    "Tensors",
-    "Timing",
-    "Tree",
-    "Weights",
-    "ZeroPoints",
+MAX_SUM_BITS, MAX_LEFT_SHIFT = 8192, 16
+SumWidth = Annotated[Whole, between(2, MAX_SUM_BITS)]
+Seed = Annotated[Whole, between(0, (1 << 64) - 1)]
+
+
+class Dataflow(Choice):
+    WEIGHT_STATIONARY = "ws"
+    OUTPUT_STATIONARY = "os"
+    INPUT_STATIONARY = "is"
+
+
+class Timing(Choice):
+    SYSTOLIC = "systolic"
+    BROADCAST = "broadcast"
+    UNMODELLED = "unmodelled"
+
+
+class Order(Choice):
+    """The order of a convolution's products: kernel row (h), kernel column (w) and channel (c), outermost first."""
+
+    HWC = "hwc"
+    WHC = "whc"
+    HCW = "hcw"
+    WCH = "wch"
+    CHW = "chw"
+    CWH = "cwh"
+
+
+class PeArray(Section):
+    rows: Count = 16
+    cols: Count = 16
+    dataflow: Named[Dataflow] = Dataflow.WEIGHT_STATIONARY
+    timing: Named[Timing] = Timing.SYSTOLIC
+    compute: Named[Compute] = Compute.DIGITAL
+
+
+class Convolution(Section):
+    order: Named[Order] = Order.HWC
+    channel_block: Count | None = None
+
+
+class Granularity(Choice):
+    TENSOR = "tensor"
+    CHANNEL = "channel"
+    TOKEN = "token"
+
+
+class ZeroPoints(Choice):
+    SUBTRACT = "subtract"
+    FOLD = "fold"
+    UNSUPPORTED = "unsupported"
+
+
+Headroom = Annotated[float, between(1, 1 << 16)]
+Grouping = Annotated[
+    Granularity | int, PlainValidator(lambda x: group_size(x) or Granularity.parse(x)), PlainSerializer(lambda x: x)
 ]
 
-Seed = Annotated[Whole, between(0, (1 << 64) - 1)]
+
+class Tensors(Section):
+    """The format of one class of tensors, and how their scales are chosen."""
+
+    format: FormatName = named("int8")
+    symmetric: bool = True
+    power_of_two: bool = False
+    calibration: Named[Calibration] = Calibration.MINMAX
+    percentile: Annotated[float, between(50, 100)] = 99.99
+    headroom: Headroom = 1.0
+
+    @property
+    def number_format(self) -> Format:
+        return self.format.meaning
+
+    @property
+    def rule(self) -> ScaleRule:
+        """Only integers have zero points."""
+        symmetric = self.symmetric or not isinstance(self.number_format, IntegerFormat)
+        return ScaleRule(
+            self.number_format, symmetric, self.power_of_two, self.calibration, self.percentile, self.headroom
+        )
+
+
+class Operands(Tensors):
+    granularity: Grouping = Granularity.TENSOR
+    flush_subnormals: bool = False
+
+    @property
+    def block_size(self) -> int | None:
+        """How many values along k share a scale that is applied inside the sum."""
+        if isinstance(self.granularity, int):
+            return self.granularity
+        return self.number_format.block_size if isinstance(self.number_format, BlockFormat) else None
+
+
+class Inputs(Operands):
+    symmetric: bool = False
+    calibration: Named[Calibration] = Calibration.MSE
+    dynamic: bool = False
+
+    @model_validator(mode="after")
+    def _check_granularity(self) -> Self:
+        if self.granularity is Granularity.CHANNEL:
+            raise ValueError("granularity is tensor, token or a group size: an input's channels lie along k")
+        scales_at_run_time = self.dynamic or isinstance(self.number_format, BlockFormat)
+        if self.granularity is not Granularity.TENSOR and not scales_at_run_time:
+            raise ValueError(f"a scale for each {'group' if self.block_size else 'token'} needs inputs.dynamic: true")
+        return self
+
+
+class Weights(Operands):
+    granularity: Grouping = Granularity.CHANNEL
+
+    @model_validator(mode="after")
+    def _check_granularity(self) -> Self:
+        if self.granularity is Granularity.TOKEN:
+            raise ValueError("granularity is tensor, channel or a group size")
+        return self
+
+
+class Outputs(Tensors):
+    format: FormatName = named("int16")
+    headroom: Headroom = 2.0
+
+
+class Addend(Choice):
+    EARLY = "early"
+    LATE = "late"
+
+
+class NanCode(Choice):
+    QUIET = "quiet"
+    ALL_ONES = "all_ones"
+
+
+class BiasPosition(Choice):
+    FIRST = "first"
+    LAST = "last"
+    OUTPUT = "output"
+
+
+class BiasMethod(Choice):
+    INTEGER = "integer"
+    FLOAT32 = "float32"
+    FUSED = "fused"
+    SCALED = "scaled"
+
+
+class Product(Section):
+    multiplier: MultiplierName | None = None
+    drop_bits: Shift = 0
+    rounding: FixedRounding = Rounding.FLOOR
+    bits: Width | None = None
+    format: FormatName | None = None
+    overflow: Named[Overflow] = Overflow.SATURATE
+    flush_subnormals: bool = False
+
+
+class Tree(Section):
+    size: Count = 1
+    format: FormatName | None = None
+    rounding: FixedRounding = Rounding.NEAREST_EVEN
+    overflow: Named[Overflow] = Overflow.IEEE
+    flush_subnormals: bool = False
+
+
+class Fused(Section):
+    """A dot-product unit that aligns a tree's products to the largest, adds them, and rounds once."""
+
+    alignment_bits: Annotated[Whole, between(0, 48)] | None = None
+    rounding: FixedRounding = Rounding.TOWARD_ZERO
+    normalize: bool = False
+    addend: Named[Addend] = Addend.EARLY
+    result_bits: Annotated[Whole, between(1, 31)] | None = None
+    result_rounding: FixedRounding = Rounding.NEAREST_EVEN
+
+
+class Level(Section):
+    """One level of summation. With a `format`, its `bits` follow from that."""
+
+    bits: SumWidth | None = None
+    overflow: Named[Overflow] = Overflow.SATURATE
+    fraction_bits: Annotated[Whole, between(-MAX_SUM_BITS, MAX_SUM_BITS)] | None = None
+    rounding: Named[Rounding] | None = Rounding.NEAREST_EVEN
+    flush_subnormals: bool = False
+    random_bits: Annotated[Whole, between(1, 32)] = 16
+
+
+class Partial(Level):
+    format: FormatName | None = None
+    terms: Count | None = None
+
+    @model_validator(mode="after")
+    def _check_present(self) -> Self:
+        if self.bits is None and self.format is None and (self.terms is not None or self.fraction_bits is not None):
+            raise ValueError("there is no partial sum until partial.bits or partial.format is set")
+        return self
+
+
+class Accumulator(Level):
+    bits: SumWidth = 32
+    format: FormatOrExact | None = None
+    nan: Named[NanCode] = NanCode.QUIET
+
+
+class Bias(Section):
+    position: Named[BiasPosition] = BiasPosition.FIRST
+    bits: Width = 64
+    method: Named[BiasMethod] = BiasMethod.INTEGER
+
+
+class Method(Choice):
+    MULTIPLIER = "multiplier"
+    FLOAT32 = "float32"
+
+
+class Division(Choice):
+    """How a layer's scale and bias are divided by a scale."""
+
+    FLOAT64 = "float64"
+    FLOAT32 = "float32"
+    RECIPROCAL = "reciprocal"
+
+
+class Quantizer(Choice):
+    RECIPROCAL = "reciprocal"
+    FUSED = "fused"
+    DIVIDE = "divide"
+    UNFUSED = "unfused"
+
+
+class Sum(Choice):
+    MULTIPLIER = "multiplier"
+    FLOAT32_RATIOS = "float32_ratios"
+    DEQUANTIZED = "dequantized"
+    FUSED = "fused"
+
+
+class Rescale(Choice):
+    MULTIPLIER = "multiplier"
+    DEQUANTIZED = "dequantized"
+    QUANTIZER = "quantizer"
+
+
+class Average(Choice):
+    MULTIPLIER = "multiplier"
+    FLOAT32 = "float32"
+    QUOTIENTS = "quotients"
+    FUSED = "fused"
+
+
+class Requantize(Section):
+    method: Named[Method] = Method.MULTIPLIER
+    division: Named[Division] = Division.FLOAT64
+    rounding: Named[Rounding] = Rounding.NEAREST_EVEN
+    multiplier_bits: Annotated[Whole, between(2, 32)] = 32
+    shift: Shift | None = None
+    max_shift: Shift = 62
+    flush_small_scales: bool = False
+    double_rounding: bool = False
+    readout_shift: Annotated[Whole, between(-MAX_LEFT_SHIFT, 62)] = 0
+    readout_bits: Width = 64
+    readout_rounding: FixedRounding = Rounding.NEAREST_AWAY
+
+    @model_validator(mode="after")
+    def _check_method(self) -> Self:
+        if self.method is Method.FLOAT32 and (self.double_rounding or self.shift is not None):
+            raise ValueError("double_rounding and shift belong to method: multiplier, not float32")
+        return self
+
+
+class Elementwise(Section):
+    """The unit beside the array that adds, averages and rescales activations."""
+
+    multiplier_bits: Annotated[Whole, between(2, 32)] = 23
+    rounding: FixedRounding = Rounding.NEAREST_EVEN
+    add: Named[Sum] = Sum.MULTIPLIER
+    rescale: Named[Rescale] = Rescale.MULTIPLIER
+    average: Named[Average] = Average.MULTIPLIER
+    window_average: Named[Average] = Average.MULTIPLIER
+    quantize: Named[Quantizer] = Quantizer.RECIPROCAL
+
+
+class Approximation(Choice):
+    FLOAT = "float"
+    TABLE = "table"
+    IBERT = "ibert"
+    IVIT = "ivit"
+
+
+class Nonlinear(Section):
+    """The unit beside the array that computes softmax, norms and activation functions."""
+
+    method: Named[Approximation] = Approximation.FLOAT
+    allow_float: bool = True
+    entries: Annotated[Whole, between(2, 1 << 16)] = 513
+    interpolate: bool = True
+    value_bits: Annotated[Whole, between(4, 20)] = 16
+    reciprocal_bits: Annotated[Whole, between(24, 38)] = 32
+    multiplier_bits: Annotated[Whole, between(2, 23)] = 23
+
+    @property
+    def works_on_codes(self) -> bool:
+        return self.method is not Approximation.FLOAT
+
+
+def _cache_granularity(given: object) -> str | int:
+    size, name, names = group_size(given), str(given).strip().lower(), ("token", "tensor")
+    if size is None and name not in names:
+        raise ValueError(f"'{given}' is neither a group size nor a granularity; {suggest(name, names)}")
+    return size or name
+
+
+class Cache(Section):
+    """A language model's KV cache. Without a `format`, it holds keys and values as the array takes them."""
+
+    format: FormatName | None = None
+    granularity: Annotated[str | int, PlainValidator(_cache_granularity), PlainSerializer(lambda x: x)] = "token"
+    symmetric: bool = True
+    static_values: bool = False
+    """Whether the array takes values with a calibrated scale, in spite of `inputs.dynamic`."""
 
 
 class LayerSettings(Section):
@@ -110,3 +379,11 @@ class LayerSettings(Section):
     adc: Adc = Field(default_factory=Adc)
     seed: Seed = 0
     read_seed: Seed = 0
+
+    @property
+    def has_cell_effects(self) -> bool:
+        """Whether an analog cell may miss its target conductance."""
+        cells = self.cells
+        has_map = cells.faults is not None or cells.conductances is not None
+        amounts = cells.programming_error, cells.mismatch, cells.stuck_low, cells.stuck_high, cells.drift
+        return self.macro.effects and (any(amounts) or cells.flicker_noise > 0 or has_map)

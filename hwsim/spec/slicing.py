@@ -29,7 +29,7 @@ class Digits(NamedTuple):
 
     digits: tuple[Digit, ...]
     has_signs: bool = False
-    """Digits are those of |x|, with its sign."""
+    """Whether the digits are those of |x|, each with x's sign."""
     base: int = 0
     """Otherwise, they are those of x − base in two's complement."""
     is_xnor: bool = False
@@ -38,7 +38,7 @@ class Digits(NamedTuple):
     halvings: int = 0
 
     def of(self, x: Array) -> Array:
-        """With a new first axis."""
+        """Cut numbers into digits, which run along a new first axis."""
         wide = x.astype(np.int32)
         source = np.abs(wide) if self.has_signs else wide - self.base
         digits = np.stack([source >> digit.shift & (1 << digit.bits) - 1 for digit in self.digits])
@@ -46,16 +46,14 @@ class Digits(NamedTuple):
 
     @property
     def range(self) -> tuple[int, int]:
-        """Of the numbers that it can stand for."""
+        """The least and the greatest number that the digits can stand for."""
         top = self.digits[-1]
         if self.has_signs:
             most = (max(-top.low, top.high) + 1 << top.shift) - 1
             return -most * (top.low < 0), most * (top.high > 0)
-        return (
-            (top.weight, -top.weight - 1)
-            if top.weight < 0
-            else (self.base, self.base + (top.high + 1 << top.shift) - 1)
-        )
+        if top.weight < 0:
+            return top.weight, -top.weight - 1
+        return self.base, self.base + (top.high + 1 << top.shift) - 1
 
     @property
     def full_scales(self) -> list[int]:
@@ -68,7 +66,7 @@ class Digits(NamedTuple):
 
 
 def _cut(most: int, bits: int | None, low: int = 0, high: int = 1) -> tuple[Digit, ...]:
-    """Of magnitudes up to `most`. A digit's range is its largest value times `low` and `high`."""
+    """Lay out digits for magnitudes up to `most`. A digit's range is its largest value times `low` and `high`."""
     width = max(most.bit_length(), 1)
     shifts = range(0, width, bits or width)
     largest = (min((1 << (bits or width)) - 1, max(most >> shift, 1)) for shift in shifts)
@@ -91,11 +89,8 @@ def _twos_complement(low: int, high: int, bits: int | None) -> Digits:
 
 def _range(spec: LayerSettings, port: Operands) -> tuple[int, int]:
     span = span_of(port.number_format)
-    if (
-        spec.zero_points is ZeroPoints.SUBTRACT
-        and hasattr(port.number_format, "signed")
-        and not (port.rule.symmetric and span.low < 0)
-    ):
+    has_zero_point = hasattr(port.number_format, "signed") and not (port.rule.symmetric and span.low < 0)
+    if spec.zero_points is ZeroPoints.SUBTRACT and has_zero_point:
         return span.low - span.high, span.high - span.low
     return span.low, span.high
 
@@ -107,9 +102,8 @@ def _weight_digits(spec: LayerSettings) -> Digits:
     if mapping is WeightMapping.OFFSET:
         return Digits(_cut(high - low, bits), base=low, constant=low)
     fmt = spec.weights.number_format
-    if mapping is WeightMapping.DIFFERENTIAL or (
-        isinstance(fmt, Codebook) and (low, high, fmt.has_zero) == (-1, 1, False)
-    ):
+    is_binary = isinstance(fmt, Codebook) and (low, high, fmt.has_zero) == (-1, 1, False)
+    if mapping is WeightMapping.DIFFERENTIAL or is_binary:
         return _signed(low, high, bits)
     digits = _cut(high - low, 1, -1)
     return Digits(digits, base=low, is_xnor=True, constant=2 * low + (1 << len(digits)) - 1, halvings=1)
@@ -125,15 +119,15 @@ class Slicing(NamedTuple):
     fraction_bits: int
     """A cell holds its digit to 2**-fraction_bits."""
     cell_limit: int
-    """In those units. No sum over the active rows can then pass `MOST_SUM`."""
+    """The largest cell in those units, chosen so that no sum over the active rows can pass `MOST_SUM`."""
 
     @property
     def counts(self) -> tuple[int, int]:
-        """Of passes, and of weight slices."""
+        """The number of input passes, and the number of weight slices."""
         return len(self.inputs.digits), len(self.weights.digits)
 
     def sum_range(self, weight_digit: Digit) -> tuple[int, int]:
-        """Of an ideal column, over all passes."""
+        """Return the range of an ideal column's sums, over all passes."""
         ends = [x * w for digit in self.inputs.digits for x in digit[3:] for w in weight_digit[3:]]
         return self.active_rows * min(ends), self.active_rows * max(ends)
 
@@ -152,13 +146,10 @@ def covering(low: float, high: float, levels: int) -> tuple[float, float]:
     """The lowest and highest level of an ADC for sums in this range. One level is at 0, and steps are at least 1."""
     if low < 0 < high and levels == 2:
         return min(low, -high), max(-low, high)
-    below = (
-        0
-        if low >= 0
-        else levels - 1
-        if high <= 0
-        else min(max(round((levels - 1) * low / (low - high)), 1), levels - 2)
-    )
+    if low < 0 < high:
+        below = min(max(round((levels - 1) * low / (low - high)), 1), levels - 2)
+    else:
+        below = 0 if low >= 0 else levels - 1
     step = max(-low / max(below, 1), high / max(levels - 1 - below, 1), 1)
     return -below * step + 0.0, (levels - 1 - below) * step
 
@@ -175,7 +166,7 @@ def adc_ends(spec: LayerSettings, slicing: Slicing) -> list[tuple[float, float]]
 
 
 def adc_values(spec: LayerSettings) -> Array:
-    """Of an ADC with thresholds. Unless given, they lie midway between those, and the outer two likewise."""
+    """Return the levels of an ADC with thresholds. Unless given, each lies midway between its two thresholds."""
     assert spec.adc.thresholds is not None
     if spec.adc.values is not None:
         return array_of(spec.adc.values)

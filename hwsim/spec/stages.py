@@ -35,7 +35,7 @@ class Register(NamedTuple):
     overflow: Overflow
     format: Format | None = None
     mantissa_bits: int | None = None
-    """Set, with the next four, for an ordinary float: signed, with a zero and subnormals."""
+    """This field and the next four are set for an ordinary float: one with a sign, a zero and subnormals."""
     least_normal: float = 0.0
     largest: float = 0.0
     overflowed: float = 0.0
@@ -55,7 +55,7 @@ class Registers(NamedTuple):
 
 
 def product_span(spec: LayerSettings) -> Span:
-    """Of what leaves the multipliers, on a datapath that subtracts zero points."""
+    """Return the span of the multipliers' results, on a datapath that subtracts zero points."""
     formats = spec.inputs.number_format, spec.weights.number_format
     if spec.product.format is not None:
         return span_of(spec.product.format.meaning)
@@ -77,7 +77,7 @@ def product_table(spec: LayerSettings) -> Array | None:
 
 
 def scale_span(port: Operands) -> Span:
-    """Of the scales that are applied inside the sum."""
+    """Return the span of the scales that are applied inside the sum."""
     if isinstance(fmt := port.number_format, BlockFormat):
         return span_of(fmt.scale)
     return Span(1, 1, 0, 1) if port.block_size is None else _GROUP_SCALES
@@ -101,9 +101,7 @@ def has_blocks(spec: LayerSettings) -> bool:
 
 
 def has_integer_operands(spec: LayerSettings) -> bool:
-    return isinstance(spec.inputs.number_format, IntegerFormat) and isinstance(
-        spec.weights.number_format, IntegerFormat
-    )
+    return all(isinstance(port.number_format, IntegerFormat) for port in (spec.inputs, spec.weights))
 
 
 def is_integer(spec: LayerSettings) -> bool:
@@ -124,7 +122,7 @@ def is_integer(spec: LayerSettings) -> bool:
 
 
 def float32_settings(spec: LayerSettings) -> list[str]:
-    """Those that put a float32 step between one tensor of codes and the next, on an integer datapath."""
+    """List the settings that put a float32 step between one tensor of codes and the next on an integer datapath."""
     if not is_integer(spec):
         return []
     unit = spec.elementwise
@@ -151,18 +149,16 @@ def misplaced_point(spec: LayerSettings) -> str | None:
 
 def fraction_bits(spec: LayerSettings) -> FractionBits:
     exact = span_of(spec.inputs.number_format).fraction_bits + span_of(spec.weights.number_format).fraction_bits
-    if spec.product.format or spec.product.multiplier:
-        exact = (
-            product_span(spec).fraction_bits if spec.product.format else max(exact, product_span(spec).fraction_bits)
-        )
+    if spec.product.format:
+        exact = product_span(spec).fraction_bits
+    elif spec.product.multiplier:
+        exact = max(exact, product_span(spec).fraction_bits)
     product = exact - spec.product.drop_bits
     partial, accumulator = spec.partial.fraction_bits, spec.accumulator.fraction_bits
     if partial is None:
-        partial = (
-            min(product, _room(spec, spec.partial.bits, False))
-            if spec.partial.bits and not spec.partial.format
-            else product
-        )
+        partial = product
+        if spec.partial.bits and not spec.partial.format:
+            partial = min(product, _room(spec, spec.partial.bits, False))
     if spec.accumulator.format == EXACT:
         accumulator = exact_width(spec)[1]
     elif accumulator is None:
@@ -198,9 +194,8 @@ def registers(spec: LayerSettings) -> Registers:
         if level.format in (None, EXACT):
             if stage in ("product", "tree") or level.bits is None:
                 return None
-            return Register(
-                rounding, level.overflow, bits=level.bits, fraction_bits=getattr(fraction_bits(spec), stage)
-            )
+            point = getattr(fraction_bits(spec), stage)
+            return Register(rounding, level.overflow, bits=level.bits, fraction_bits=point)
         fmt = level.format.meaning
         if fmt.float_fields is None:
             return Register(rounding, level.overflow, fmt)

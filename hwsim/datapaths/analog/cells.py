@@ -1,4 +1,4 @@
-"""Programming weights into cells: what conductance each has when it is read."""
+"""Programming weights into cells, in numpy. `hwsim.reference.cells` is the definition."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,6 @@ from hwsim.datapaths.analog.devices import device_named
 from hwsim.datapaths.analog.placement import Placement, Site, normal_at, top_bits
 from hwsim.errors import HwsimError, SpecError
 from hwsim.spec import Spec
-from hwsim.spec.analog_refusals import has_cell_effects
 from hwsim.spec.arrays import array_of
 from hwsim.usercode import described_failure
 
@@ -18,12 +17,12 @@ _PIECE = 1 << 19
 
 
 def conductances(placement: Placement, digits: Array, site: Site) -> tuple[Array, Array]:
-    """In µS, as programmed and at `cells.time`, of digits by slice. A last axis has the cells of a column."""
+    """Return the digits' conductances in µS, as programmed and at `cells.time`. A last axis has a column's cells."""
     spec, count = placement.spec, placement.spec.slicing.cells_per_column
     cells, signed = spec.cells, np.stack([digits, -digits][:count], -1).astype(np.float32)
     shares = signed / _full_scales(spec, signed.ndim).astype(np.float32)
     target = cells.g_min + np.maximum(shares, 0) * (cells.g_max - cells.g_min)
-    if not has_cell_effects(spec):
+    if not spec.has_cell_effects:
         return target, target
     line = site.column[..., None] * count + np.arange(count)
     within = site.row[..., None] * (spec.array.cols * count) + line
@@ -71,7 +70,7 @@ def _full_scales(spec: Spec, ndim: int) -> Array:
 
 
 def _reference(spec: Spec) -> float:
-    """What a lone cell is read against by now: one at `g_min` that has drifted as the median cell does."""
+    """A lone cell is read against this conductance: `g_min`, after the drift of the median cell."""
     cells, target = spec.cells, np.full(1, spec.cells.g_min, np.float32)
     if not cells.drift:
         return target.item()
@@ -93,7 +92,7 @@ def _checked(call: Callable[[], Array | float], shape: tuple[int, ...], what: st
 
 
 def _forced(placement: Placement, site: Site, line: Array, in_macro: Array) -> Array | None:
-    """What stuck and measured cells have whatever is written to them, and NaN for the rest."""
+    """Return the conductances of stuck and measured cells, and NaN for the cells that can be programmed."""
     cells, forced = placement.spec.cells, None
 
     def put(where: Array, g: Array | float) -> Array:
@@ -118,7 +117,7 @@ def _forced(placement: Placement, site: Site, line: Array, in_macro: Array) -> A
 
 
 def in_fixed_point(spec: Spec, g: Array, reference: float) -> Array:
-    """The digit that a column's cells stand for."""
+    """Return the digit that a column's cells stand for."""
     cells, slicing = spec.cells, spec.slicing
     net = g[..., 0].astype(np.float64) - (g[..., 1] if g.shape[-1] == 2 else reference)
     scaled = np.rint(net * ((_full_scales(spec, net.ndim) << slicing.fraction_bits) / (cells.g_max - cells.g_min)))
@@ -126,9 +125,9 @@ def in_fixed_point(spec: Spec, g: Array, reference: float) -> Array:
 
 
 def program(placement: Placement, b: Array, slots: Array, groups: Array) -> tuple[Array, Array]:
-    """The cells of (G, K, N) weights as (slices, G, K, N), and each product's and tile's drift compensation.
+    """Program (G, K, N) weights. Return their cells as (slices, G, K, N), and each tile's drift compensation.
 
-    That is the first over the present mean |output| for one-hot inputs. `groups` places each product.
+    That factor is Σ|cell| as programmed over Σ|cell| at `cells.time`. `groups` has each product's place in the layer.
     """
     spec, slicing = placement.spec, placement.spec.slicing
     tiles, slices = placement.tiles_per_group, len(slicing.weights.digits)
@@ -136,7 +135,7 @@ def program(placement: Placement, b: Array, slots: Array, groups: Array) -> tupl
     step, outputs = max(_PIECE // max(b[:, :1].size * slices, 1), 1), np.arange(b.shape[2])
     for rows in (slice(first, first + step) for first in range(0, b.shape[1], step)):
         digits = slicing.weights.of(b[:, rows])
-        if not has_cell_effects(spec):
+        if not spec.has_cell_effects:
             cells[:, :, rows] = digits << slicing.fraction_bits
             continue
         site = placement.site(groups[:, None, None], slots[rows, None], outputs, np.arange(slices)[:, None, None, None])

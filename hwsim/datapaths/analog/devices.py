@@ -7,9 +7,8 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat
 from hwsim.arith.threads import over_rows
 from hwsim.errors import SpecError
-from hwsim.spec.analog import Cells
+from hwsim.spec.analog import Cells, Device, Normal, registered_devices
 from hwsim.spec.arrays import array_of
-from hwsim.spec.devices import Device, Normal, registered_devices
 
 
 def _function(name: str, x: Array | float) -> Array:
@@ -90,8 +89,8 @@ class Rram(Device):
         return np.asarray(np.sqrt(np.maximum(last - first, 0) * (log(cells.time) / log(86_400))) * normal("relaxation"))
 
 
-class Table(Device):
-    """The change since programming, between measured levels and log times, and flat beyond them."""
+class MeasuredTable(Device):
+    """It interpolates the change since programming between measured levels and log times, and is flat beyond them."""
 
     def drift(self, cells: Cells, target: Array, programmed: Array, normal: Normal) -> Array | float:
         if not cells.time:
@@ -104,14 +103,14 @@ class Table(Device):
 
 
 def _between(knots: Array, x: Array, values: Array) -> Array:
-    """Linear along the first axis, and flat beyond the ends. np.interp may fuse its steps on some CPUs."""
+    """Interpolate along the first axis, flat beyond the ends. np.interp may fuse its steps on some CPUs."""
     low = np.clip(np.searchsorted(knots, x) - 1, 0, len(knots) - 1)
     high = np.minimum(low + 1, len(knots) - 1)
     share = np.clip((x - knots[low]) / np.maximum(knots[high] - knots[low], 1e-30), 0, 1)
     return np.asarray(values[low] + share * (values[high] - values[low]))
 
 
-_BUILT_IN = {"linear": Linear(), "pcm": Pcm(), "rram": Rram(), "table": Table()}
+_BUILT_IN = {"linear": Linear(), "pcm": Pcm(), "rram": Rram(), "table": MeasuredTable()}
 
 
 def device_named(name: str) -> Device:

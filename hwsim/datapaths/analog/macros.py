@@ -17,12 +17,14 @@ from hwsim.datapaths.integer.operands import LaidOutCall, Totals
 from hwsim.datapaths.layout import Rows
 from hwsim.datapaths.plan import Call, Plan
 from hwsim.datapaths.result import AdcCounts, Sums
-from hwsim.errors import OperandError, warn
-from hwsim.reference.analog import Column, Macro, analog_dot
+from hwsim.errors import OperandError
+from hwsim.reference.analog import Column, MacroSettings, analog_dot
 from hwsim.spec import Spec
 from hwsim.spec.slicing import MOST_SUM, Digits
 
+# Past this load, the cubic of the IR-drop approximation turns upward, while a real bit line saturates.
 _MOST_LOAD = 2
+_LOADS_AT_ONCE = 1 << 20
 MAX_RECORDED_CODES = 1 << 29
 
 
@@ -42,10 +44,10 @@ class Macros:
     spec: Spec
     slots: Array
     groups: int
-    """Of active rows."""
+    """The number of groups of active rows."""
     planes: list[Array]
     """The cells as (slices, G, K, N); with IR drop, also their magnitudes, and each times its share of the drop."""
-    shared: Macro
+    shared: MacroSettings
     columns: ColumnSettings
     tables: Array
 
@@ -56,16 +58,46 @@ class Macros:
         groups, places = -(-placement.slots // spec.slicing.active_rows), np.arange(len(b)) * is_grouped
         cells, compensation = program(placement, b, slots, places)
         shared, planes = macro_settings(spec), [cells]
-        load_scales = np.array([adc.load_scale for adc in shared.adcs])
-        if load_scales.any() and b.size:
+        if any(adc.load_scale for adc in shared.adcs) and b.size:
             nearness = 1 - slots % spec.array.rows / spec.array.rows
             planes += [np.abs(cells), np.rint(cells * (1 - nearness * nearness)[:, None]).astype(np.int16)]
-            column_sums = planes[1].mean((1, 2, 3)) * min(spec.slicing.active_rows, len(slots))
-            if (load_scales * column_sums).max() * spec.slicing.inputs.most / 2 > _MOST_LOAD:
-                message = "macro.wire_resistance loads the columns past where its approximation holds"
-                warn(message)
         columns = column_settings(placement, places, groups, compensation)
         return cls(spec, slots, groups, planes, shared, columns, code_tables(spec))
+
+    @cached_property
+    def members(self) -> list[Array]:
+        """The indices along k of each group of active rows."""
+        group_of = self.slots // self.spec.slicing.active_rows
+        return [np.flatnonzero(group_of == group) for group in range(self.groups)]
+
+    @cached_property
+    def _overloadable(self) -> list[tuple[int, int, Array]]:
+        """(slice, product, indices along k) of each group of rows that full-scale inputs would overload."""
+        if len(self.planes) == 1:
+            return []
+        return [
+            (digit, g, ks)
+            for digit, adc in enumerate(self.shared.adcs)
+            for g, cells in enumerate(self.planes[1][digit])
+            for ks in self.members
+            if adc.load_scale * self.spec.slicing.inputs.most * cells[ks].sum(0).max() > _MOST_LOAD
+        ]
+
+    def check_wire_load(self, a: Rows) -> None:
+        """Refuse inputs that load any conversion past the IR-drop approximation. float64 holds these sums exactly."""
+        worst = 0.0
+        for digit, g, ks in self._overloadable:
+            cells = self.planes[1][digit, g, ks].astype(np.float64)
+            step = max(_LOADS_AT_ONCE // (max(cells.shape) * len(self.spec.slicing.inputs.digits)), 1)
+            for first in range(0, len(a.rows), step):
+                inputs = a.data[a.batches[g] + a.rows[first : first + step, None] + a.ks[ks]]
+                currents = np.abs(self.spec.slicing.inputs.of(inputs), dtype=np.float64) @ cells
+                worst = max(worst, self.shared.adcs[digit].load_scale * currents.max())
+        if worst > _MOST_LOAD:
+            raise OperandError(
+                f"macro.wire_resistance gives a column a load of {worst:.4g} on these inputs, and the IR-drop "
+                f"approximation holds only up to {_MOST_LOAD}; lower it, cells.g_max or macro.active_rows"
+            )
 
     @cached_property
     def reach(self) -> float:
@@ -98,6 +130,7 @@ def read_macros(plan: Plan, call: Call, reader_of: Callable[[Macros], Reader]) -
         lambda: Macros.of(spec, work.weights.b, work.weights.slots, plan.layer, plan.groups > 1),
     )
     check_digits(spec.slicing.inputs, work.a.data, "inputs")
+    macros.check_wire_load(work.a)
     if macros.reach + largest_magnitude(work.first) + largest_magnitude(work.last) >= 2**63:
         raise OperandError("an analog array's sums, with c and the bias, must stay below 2**63")
     per_output = macros.groups * math.prod(spec.slicing.counts)
@@ -120,14 +153,12 @@ class ReferenceMacros:
     def __init__(self, macros: Macros) -> None:
         self.macros = macros
         self.tables = macros.tables.tolist()
-        group_of = macros.slots // macros.spec.slicing.active_rows
-        self.members = [np.flatnonzero(group_of == group) for group in range(macros.groups)]
 
     def run(self, a: Rows, keys: Array, start: Array, finish: Array, codes: Array, map_overflows: bool) -> MacroSums:
         macros, shape, dots = self.macros, codes.shape[1:], []
         given = [np.broadcast_to(x, shape) for x in (keys[..., None], start, finish)]
         for g, m, n in np.ndindex(shape):
-            inputs = [a.data[a.batches[g] + a.rows[m] + a.ks[ks]].tolist() for ks in self.members]
+            inputs = [a.data[a.batches[g] + a.rows[m] + a.ks[ks]].tolist() for ks in macros.members]
             columns = [self._slices(g, group, n) for group in range(macros.groups)]
             dots.append(analog_dot(macros.spec, macros.shared, inputs, columns, *(int(x[g, m, n]) for x in given)))
             codes[:, g, m, n] = dots[-1].codes[: len(codes)]
@@ -139,7 +170,7 @@ class ReferenceMacros:
     def _slices(self, g: int, group: int, n: int) -> list[Column]:
         planes, found = self.macros.planes, []
         for digit in range(len(planes[0])):
-            cells, far = (plane[digit, g, self.members[group], n].tolist() for plane in (planes[0], planes[-1]))
+            cells, far = (plane[digit, g, self.macros.members[group], n].tolist() for plane in (planes[0], planes[-1]))
             *settings, table = (x[g, group, digit, n].item() for x in self.macros.columns)
             found.append(Column._make((cells, far, *settings, self.tables[table] if self.tables else ())))
         return found

@@ -7,7 +7,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.random import stream_key
 from hwsim.datapaths.analog.placement import Placement, normal_at, top_bits
-from hwsim.reference.analog import Adc, Macro
+from hwsim.reference.analog import MacroSettings, SliceSettings
 from hwsim.spec import Spec
 from hwsim.spec.analog import Columns, Reads
 from hwsim.spec.arrays import array_of
@@ -15,7 +15,7 @@ from hwsim.spec.slicing import adc_ends, adc_values
 
 
 class ColumnSettings(NamedTuple):
-    """Each is (G, row groups, slices, N). The first nine are `reference.analog.Column`'s."""
+    """Each field has the shape (G, row groups, slices, N). The first nine are those of `reference.analog.Column`."""
 
     gain: Array
     offset: Array
@@ -34,12 +34,12 @@ def _floats(x: Array | list[float]) -> list[float]:
 
 
 def _steps(spec: Spec) -> tuple[Array, Array, Array]:
-    """For each slice, the lowest level, the highest, and the mean step."""
+    """Return each slice's lowest ADC level, the highest, and the mean step."""
     low, high = np.array(adc_ends(spec, spec.slicing), np.float64).T
     return low, high, (high - low) / ((spec.adc.level_count or 2) - 1)
 
 
-def macro_settings(spec: Spec) -> Macro:
+def macro_settings(spec: Spec) -> MacroSettings:
     adc, slicing, effects, (low, high, step) = spec.adc, spec.slicing, spec.macro.effects, _steps(spec)
     thresholds, values, edges = np.empty(0), np.empty(0), (low - step / 2, high + step / 2)
     if adc.thresholds is not None:
@@ -55,8 +55,8 @@ def macro_settings(spec: Spec) -> Macro:
     full_load = slicing.inputs.most * full_scales << slicing.fraction_bits
     load_scale = spec.array.rows * spec.macro.wire_resistance * spec.cells.g_max * 1e-6 / full_load * effects
     adcs = np.transpose([*edges, step, (low + high) / 2, 2 / (high - low), load_scale, cell_variance])
-    return Macro(
-        [Adc(*_floats(row)) for row in adcs],
+    return MacroSettings(
+        [SliceSettings(*_floats(row)) for row in adcs],
         _floats(thresholds),
         _floats(values),
         _floats((sums[1:] + sums[:-1]) / 2),
@@ -65,7 +65,7 @@ def macro_settings(spec: Spec) -> Macro:
 
 
 def code_tables(spec: Spec) -> Array:
-    """(tables, rows, levels − 1): how many of the 2**32 draws lie below each code but the first."""
+    """Count the 32-bit draws that lie below each code but the first, as (tables, rows, levels − 1)."""
     if spec.adc.table is None or not spec.macro.effects:
         return np.empty((0, 0, 0), np.int64)
     table = array_of(spec.adc.table)

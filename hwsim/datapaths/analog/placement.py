@@ -21,7 +21,7 @@ _CHECK = SelfCheck("normal draws", normals)
 
 class Site(NamedTuple):
     tile: Array
-    """Numbered within the layer: for each group, across the outputs, and innermost along k."""
+    """A layer's tiles are numbered by group, then across the outputs, and innermost along k."""
     macro: Array
     row: Array
     column: Array
@@ -53,16 +53,16 @@ class Placement:
         return Site(tile, macro, np.asarray(row), np.asarray(place * len(slicing.weights.digits) + digit))
 
     def silicon_key(self, effect: str) -> int:
-        """For what is fixed when a chip is made. Macros that are counted serve every layer."""
+        """Key the draws that are fixed when a chip is made. With `macro.count`, all layers share the same macros."""
         return stream_key(self.spec.seed, "silicon", effect, "" if self.spec.macro.count else self.layer)
 
     def programming_key(self, effect: str, *more: int | str) -> int:
-        """For what is new each time a tile is written."""
+        """Key the draws that are new each time a tile is written."""
         return stream_key(self.spec.seed, "programming", effect, self.layer, *more)
 
 
 def normal_at(key: int, positions: Array) -> Array:
-    """float32, by the same steps as the draws of read noise."""
+    """Draw a float32 normal number for each position, by the same steps as read noise."""
     places = flat(positions)
 
     def draw(isa: str) -> Array:
