@@ -1,28 +1,31 @@
 """The conformance kit: a format against exact fractions, and against its author's own reference."""
 
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from hwsim.arith.arrays import Array
+from hwsim.arith.arrays import Array, as_numbers
 from hwsim.arith.modes import NOISE_BITS, Rounding
 from hwsim.errors import FormatError
-from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format, pack, unpack
-from hwsim.formats.blocks import checked_rule, has_own_scale_rule
+from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format, pack, quantize, unpack
+from hwsim.formats.blocks import BlockRule, checked_rule, has_own_scale_rule
 from hwsim.formats.completeness import check_complete
+from hwsim.formats.guards import on_each
+from hwsim.formats.lookup import LEAST_SIZE
 from hwsim.formats.packing import pack_slowly
 from hwsim.reference.neighbours import rounds_up, situation
-from hwsim.verify.blocks import check_blocks
-from hwsim.verify.findings import Check, Conformance, merged
-from hwsim.verify.probes import Probes, Survey
-from hwsim.verify.references import against_decoder, against_encoder
-from hwsim.verify.trial import ERROR, FIXED_MODES, Trial, same
+from hwsim.reference.rounding import exponent, power_of_two
+from hwsim.verify.probes import CodeSample, Probes
+from hwsim.verify.trial import ERROR, FIXED_MODES, Check, Conformance, Trial, merged, same
 
 _DRAWS, _GAPS, _SHARE = 1000, 256, 0.3
+_MOST_COLUMNS = 1 << 12
 
 
 def check_format(
@@ -40,20 +43,20 @@ def check_format(
         elements = check_format(fmt.element, reference, reference_decode)
         parts = [check_format(part) for part in (fmt.scale, fmt.tensor_scale) if part is not None]
         scales = [merged(f"{part.format} as a scale", part.checks) for part in parts]
-        return Conformance(fmt.name, elements.exhaustive, [*elements.checks, *scales, check_blocks(fmt)])
-    kit = _Kit(fmt)
-    checks = [kit.distinct_values(), kit.order(), kit.ends(), kit.round_trip()]
-    checks += [*map(kit.midpoints, FIXED_MODES), kit.stochastic(), kit.saturation(), kit.overflow()]
-    checks += [kit.special_values(), kit.packing()]
+        return Conformance(fmt.name, elements.exhaustive, [*elements.checks, *scales, _check_blocks(fmt)])
+    checker = _FormatChecks(fmt)
+    checks = [checker.distinct_values(), checker.order(), checker.ends(), checker.round_trip()]
+    checks += [*map(checker.midpoints, FIXED_MODES), checker.stochastic(), checker.saturation(), checker.overflow()]
+    checks += [checker.special_values(), checker.packing()]
     if has_own_scale_rule(fmt):
-        checks.append(kit.scale_rule())
+        checks.append(checker.scale_rule())
     if reference is None:
         checks = list(map(_required, checks))
     else:
-        checks.append(against_encoder(kit.trial, kit.survey, kit.probes, reference))
+        checks.append(checker.against_encoder(reference))
     if reference_decode is not None:
-        checks.append(against_decoder(kit.trial, kit.survey, reference_decode))
-    return Conformance(fmt.name, kit.survey.is_exhaustive, checks)
+        checks.append(checker.against_decoder(reference_decode))
+    return Conformance(fmt.name, checker.survey.is_exhaustive, checks)
 
 
 def _required(check: Check) -> Check:
@@ -73,9 +76,9 @@ def assert_conforms(
         raise AssertionError(str(found))
 
 
-class _Kit:
+class _FormatChecks:
     def __init__(self, fmt: Format) -> None:
-        self.format, self.survey = fmt, Survey(fmt)
+        self.format, self.survey = fmt, CodeSample(fmt)
         self.probes = Probes(self.survey.gaps)
         self.trial = Trial(fmt)
 
@@ -134,7 +137,7 @@ class _Kit:
         return replace(self.trial.compare(self.probes.x, self.probes.codes(mode), mode), name=name)
 
     def stochastic(self) -> Check:
-        """A neighbour; the same for one seed and not for another; right on average, to within its random bits."""
+        """The result is a neighbour, follows the seed, and is right on average to within its random bits."""
         name, gaps, trial = "stochastic", self.probes.gaps, self.trial
         if len(trial.modes) == 1 or not gaps:
             return Check(name, 0, skipped=self.midpoints(Rounding.FLOOR).skipped)
@@ -197,7 +200,7 @@ class _Kit:
         return int(found.min()) if found.size else ERROR
 
     def overflow(self) -> Check:
-        """Without saturation: infinity, or else NaN, or else an error, where the mode rounds past the end."""
+        """Without saturation, rounding past the end gives infinity, or else NaN, or else an error."""
         if "saturate" not in self.trial.options:
             return Check("overflow", 0, skipped="its own encode takes no `saturate`")
         checks = []
@@ -207,9 +210,8 @@ class _Kit:
             x = np.append(self.survey.beyond(is_negative), infinity)
             for mode in self.trial.modes:
                 stays = [math.isfinite(one) and not self._overflows(one, is_negative, mode) for one in x.tolist()]
-                checks.append(
-                    self.trial.compare(x, np.where(stays, self._end_code(is_negative), overflowed), mode, False)
-                )
+                expected = np.where(stays, self._end_code(is_negative), overflowed)
+                checks.append(self.trial.compare(x, expected, mode, saturate=False))
         return merged("overflow", checks)
 
     def _overflows(self, x: float, is_negative: bool, mode: Rounding) -> bool:
@@ -235,9 +237,8 @@ class _Kit:
         for zero in (0.0, -0.0):
             if (code := self.survey.zero_code(math.copysign(1, zero) < 0)) is not None:
                 x, codes = [*x, zero], [*codes, code]
-        return merged(
-            "special values", [self.trial.compare(np.array(x), np.array(codes), mode) for mode in self.trial.modes]
-        )
+        checks = [self.trial.compare(np.array(x), np.array(codes), mode) for mode in self.trial.modes]
+        return merged("special values", checks)
 
     def packing(self) -> Check:
         fmt, codes = self.format, self.survey.codes[:: -(-len(self.survey.codes) // 4097)]
@@ -249,3 +250,101 @@ class _Kit:
             elif not np.array_equal(fmt.from_storage(fmt.to_storage(unpack(data, fmt, len(codes), order))), codes):
                 wrong.append(f"codes change on their way through {order} packing and a QTensor")
         return Check("packing", 2 * len(codes), len(wrong), next(iter(wrong), None))
+
+    def against_encoder(self, reference: Callable[..., Any]) -> Check:
+        survey = self.survey
+        x = np.concatenate([survey.ladder[0], self.probes.x, survey.beyond(False), survey.beyond(True)])
+        x = x[np.abs(x) < 1e300]  # An ordinary reference overflows there.
+        if not _takes_rounding(reference):
+            return merged("your reference", [self._in_one_mode(x, Rounding.NEAREST_EVEN, reference)])
+        checks = []
+        for mode in self.trial.modes:
+            try:
+                checks.append(self._in_one_mode(x, mode, partial(reference, rounding=str(mode))))
+            except (FormatError, NotImplementedError) as error:
+                if not isinstance(error.__cause__ or error, NotImplementedError):
+                    raise
+        if not checks:
+            raise FormatError("the reference raised NotImplementedError in every rounding mode")
+        return merged("your reference", checks)
+
+    def _in_one_mode(self, x: Array, mode: Rounding, reference: Callable[[Any], Any]) -> Check:
+        trial = self.trial
+        theirs, codes = _results(reference, x), trial.encoded(x, mode)
+        # Most references that give values lose the sign of zero.
+        is_wrong = ~same(trial.values(codes) + 0.0, theirs + 0.0) if theirs.dtype.kind == "f" else codes != theirs
+        kind = "" if theirs.dtype.kind == "f" else "the code "
+        return trial.worded(x, is_wrong, codes, mode, True, lambda i: f"your reference gives {kind}{theirs.item(i)!r}")
+
+    def against_decoder(self, reference: Callable[[Any], Any]) -> Check:
+        trial, codes = self.trial, np.sort(self.survey.codes)
+        theirs = _results(reference, codes).astype(np.float64)
+        wrong = np.flatnonzero(~same(trial.values(codes) + 0.0, theirs + 0.0))
+        found = (f"{trial.outcome(codes[i])}, but your reference gives {theirs.item(i)!r}" for i in wrong)
+        return Check("your decoder", len(codes), len(wrong), next(found, None))
+
+
+def _takes_rounding(function: Callable[..., Any]) -> bool:
+    try:
+        return "rounding" in inspect.signature(function).parameters
+    except ValueError:  # Some built-in functions have no signature.
+        return False
+
+
+def _results(reference: Callable[[Any], Any], given: Array) -> Array:
+    results: Any = on_each(reference, given, "the reference")
+    if results.dtype == object:
+        results = [float(x) if isinstance(x, Fraction) else x for x in results.tolist()]
+    return as_numbers(results, "what the reference returns")
+
+
+def _sticky(x: Fraction) -> float:
+    """A float that lies on the same side as x of every number of up to 52 bits."""
+    nearest = float(x)
+    if nearest == x or Fraction(nearest) / Fraction(math.ulp(nearest)) % 2:
+        return nearest
+    return math.nextafter(nearest, math.inf if x > nearest else -math.inf)
+
+
+def _scale(fmt: Format, wanted: Fraction, mode: str) -> Fraction:
+    return Fraction(float(fmt.decode(fmt.encode(max(_sticky(wanted), fmt.least_positive), mode))))
+
+
+def _samples(fmt: BlockFormat) -> Array:
+    """Return rows with a ragged last block, of many sizes. Some have a largest number just where a rule changes."""
+    rng, columns = np.random.default_rng(0), min(2 * fmt.block_size + 1, _MOST_COLUMNS)
+    rows, top = max(LEAST_SIZE // columns + 1, 16), min(max(fmt.max_value, -fmt.min_value), 1e20)
+    x = rng.uniform(-0.45, 0.45, (rows, columns))
+    for row, edge in enumerate(np.array([1, math.frexp(top)[0]], np.float32)):
+        x[3 * row : 3 * row + 3, 0] = np.nextafter(edge, np.array([0, edge, 2], np.float32))
+    x[6], x[7] = 0, x[7] * 1e-38
+    return np.ldexp(x, rng.integers(-12, 8, (rows, 1))).astype(np.float32)
+
+
+def _check_blocks(fmt: BlockFormat) -> Check:
+    """Hold a block format's scaling to exact fractions."""
+    name = "block scaling"
+    if type(fmt) is not BlockFormat:
+        return Check(name, 0, skipped="it rounds in steps of its own, so exact fractions do not define it")
+    x = _samples(fmt)
+    q, size = quantize(x, fmt), fmt.block_size
+    outer, largest, wrong = Fraction(q.tensor_scale.item()), Fraction(fmt.full_scale), []
+    is_usual = not has_own_scale_rule(fmt)
+    for row, column in np.ndindex(q.scale.shape):
+        span = slice(column * size, (column + 1) * size)
+        numbers, scale = [Fraction(v) for v in x[row, span].tolist()], Fraction(q.scale.item(row, column))
+        amax = max(map(abs, numbers))
+        if amax and fmt.rule is BlockRule.FLOOR:
+            right = outer * _scale(fmt.scale, power_of_two(exponent(amax / outer) - exponent(largest)), "floor")
+        elif amax and is_usual:
+            mode = "ceil" if fmt.rule is BlockRule.CEIL else "nearest_even"
+            right = outer * _scale(fmt.scale, amax / outer / largest, mode)
+        else:
+            right = scale
+        values = fmt.decode(fmt.encode([_sticky(number / (scale or 1)) for number in numbers]))
+        if scale != right:
+            wrong.append((amax, f"has the scale {float(scale)!r}, not {float(right)!r}"))
+        elif not np.array_equal(q.format.decode(q.codes[row, span]), values):
+            wrong.append((amax, "has elements that are not its numbers over its scale, rounded once"))
+    first = f"a block whose largest magnitude is {float(min(wrong)[0])!r} {min(wrong)[1]}" if wrong else None
+    return Check(name, q.scale.size, len(wrong), first)

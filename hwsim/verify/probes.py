@@ -29,13 +29,13 @@ def code_at(rank: Array, order: str, bits: int) -> Array:
     return rank ^ half if order == "twos_complement" else rank
 
 
-class Gap(NamedTuple):
+class ExactGap(NamedTuple):
     below: Value
     above: Value
     midpoint: Fraction
 
 
-class Survey:
+class CodeSample:
     """A format's codes with their values: all of them up to 16 bits, and otherwise runs of neighbours."""
 
     def __init__(self, fmt: Format) -> None:
@@ -46,7 +46,7 @@ class Survey:
         self.values = fmt.decode(self.codes)
 
     def _sampled_ranks(self) -> Array:
-        """Around both ends, the middle and each change of the top bits, and at random."""
+        """Sample ranks around both ends, the middle and each change of the top bits, and at random."""
         fmt, rng = self.format, np.random.default_rng(0)
         count, powers = 1 << fmt.bits, 1 << np.arange(fmt.bits)
         marks = [0, count // 2, count]
@@ -74,7 +74,7 @@ class Survey:
         return int(ranked[0][1]) if ranked else None
 
     @cached_property
-    def gaps(self) -> list[Gap]:
+    def gaps(self) -> list[ExactGap]:
         values, codes, is_adjacent = self.ladder
         steps = [Value(Fraction(value), code) for value, code in zip(values.tolist(), codes.tolist(), strict=True)]
         pairs = [pair for pair, adjacent in zip(pairwise(steps), is_adjacent, strict=True) if adjacent]
@@ -84,16 +84,16 @@ class Survey:
                 pairs[i] = (below, zero) if below.number else (zero, above)
         return self.with_midpoints(pairs)
 
-    def with_midpoints(self, pairs: list[tuple[Value, Value]]) -> list[Gap]:
+    def with_midpoints(self, pairs: list[tuple[Value, Value]]) -> list[ExactGap]:
         ends = np.array([[_nearest(end.number) for end in pair] for pair in pairs])
         own = checked_midpoints(self.format, *ends.T) if pairs else None
         halfway = ((below.number + above.number) / 2 for below, above in pairs)
         midpoints: Iterator[Fraction] = halfway if own is None else map(Fraction, np.asarray(own).tolist())
         if self.format.ties_go_up:  # Below any float's last place.
             midpoints = (midpoint - Fraction(1, 2**1100) for midpoint in midpoints)
-        return [Gap(*pair, midpoint) for pair, midpoint in zip(pairs, midpoints, strict=True)]
+        return [ExactGap(*pair, midpoint) for pair, midpoint in zip(pairs, midpoints, strict=True)]
 
-    def past_the_end(self, is_negative: bool) -> Gap | None:
+    def past_the_end(self, is_negative: bool) -> ExactGap | None:
         """The gap beyond the range. None where the format has no value of this sign, or never overflows."""
         fmt, (values, codes, is_adjacent) = self.format, self.ladder
         end, before, sign = (0, 1, -1) if is_negative else (-1, -2, 1)
@@ -125,7 +125,7 @@ def _beside(x: Array, dtype: type) -> list[Array]:
 class Probes:
     """Numbers inside gaps: each midpoint, and the float64 and float32 numbers beside it and beside each value."""
 
-    def __init__(self, gaps: list[Gap]) -> None:
+    def __init__(self, gaps: list[ExactGap]) -> None:
         self.gaps = gaps
         marks = np.array([[_nearest(x) for x in (g.below.number, g.midpoint, g.above.number)] for g in gaps])
         marks = marks.reshape(-1, 3)
@@ -152,7 +152,7 @@ def _nearest(x: Fraction) -> float:
     return (_FLOAT64_MAX if x > 0 else -_FLOAT64_MAX) if abs(x.numerator) >= x.denominator << 1024 else float(x)
 
 
-def _inside(gap: Gap, low: float, high: float, candidates: list[float]) -> Iterator[tuple[float, Situation]]:
+def _inside(gap: ExactGap, low: float, high: float, candidates: list[float]) -> Iterator[tuple[float, Situation]]:
     numbers = [x for x in set(candidates) if x and low < x < high] + ([0.0, -0.0] if low < 0 < high else [])
     for x in numbers:
         yield x, situation(Fraction(x), math.copysign(1, x) < 0, *gap)

@@ -37,9 +37,8 @@ def codes(format: Any) -> st.SearchStrategy[int]:
     """Any code, and often one beside a power of two or an end, where the special cases lie."""
     fmt = get_format(format)
     count = 1 << fmt.bits
-    marks = sorted(
-        {mark + sign * (1 << i) for mark in (0, count // 2) for i in range(fmt.bits + 1) for sign in (1, -1)}
-    )
+    steps = [sign * (1 << i) for i in range(fmt.bits + 1) for sign in (1, -1)]
+    marks = sorted({mark + step for mark in (0, count // 2) for step in steps})
     near_marks = st.builds(lambda mark, offset: (mark + offset) % count, st.sampled_from(marks), st.integers(-2, 1))
     return (st.integers(0, count - 1) | near_marks).filter(lambda code: bool(fmt.is_code(np.array(code))))
 
@@ -90,9 +89,8 @@ def formats(draw: st.DrawFn, max_bits: int = 12) -> Format:
             return LogFormat(bits, draw(st.integers(max(bits - 8, 0), bits)), signed)
         if family == "powers":
             return PowerSumFormat(bits, draw(st.integers(1, 4)), signed)
-        listed = st.floats(-1e6, 1e6, allow_subnormal=False).map(lambda x: x + 0.0) | st.sampled_from(
-            [0.0, 1.0, math.inf, math.nan]
-        )
+        finite = st.floats(-1e6, 1e6, allow_subnormal=False).map(lambda x: x + 0.0)
+        listed = finite | st.sampled_from([0.0, 1.0, math.inf, math.nan])
         return Codebook(draw(st.lists(listed, min_size=2, max_size=min(1 << bits, 20), unique_by=str)))
     except FormatError:
         assume(False)

@@ -1,7 +1,9 @@
-"""Calling a format that may be broken, and putting the difference from what was expected into words."""
+"""Calling a format that may be broken, and putting what the conformance checks find into words."""
 
 import inspect
 from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,12 +13,63 @@ from hwsim.errors import HwsimError
 from hwsim.formats import Format
 from hwsim.formats.guards import options_taken
 from hwsim.formats.lookup import LEAST_SIZE
-from hwsim.verify.findings import Check
 
 FIXED_MODES = [mode for mode in Rounding if mode is not Rounding.STOCHASTIC]
 ERROR = -1
-"""In place of a code: the call must raise, or did."""
+"""It stands for a code where the call must raise, or did."""
 _MOST_CALLS = 500
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    cases: int
+    failures: int = 0
+    counterexample: str | None = None
+    """The failing case of least magnitude, or of the lowest code."""
+    skipped: str | None = None
+    """Why it could not be run."""
+
+    @property
+    def outcome(self) -> str:
+        if self.failures:
+            return f"FAILED {self.failures:,} of {self.cases:,}: {self.counterexample}"
+        return f"skipped: {self.skipped}" if self.skipped else f"ok, {self.cases:,} case{'s' * (self.cases != 1)}"
+
+
+@dataclass(frozen=True)
+class Conformance:
+    format: str
+    exhaustive: bool
+    """Every code and every gap was tried. Above 16 bits they are sampled."""
+    checks: list[Check]
+
+    @property
+    def failed(self) -> list[Check]:
+        return [check for check in self.checks if check.failures]
+
+    @property
+    def passed(self) -> bool:
+        return not self.failed
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"passed": self.passed, **asdict(self)}
+
+    def __str__(self) -> str:
+        width, extent = max(len(check.name) for check in self.checks), "every" if self.exhaustive else "a sample of"
+        verdict = "conforms" if self.passed else f"fails {len(self.failed)} of {len(self.checks)} checks"
+        lines = [f"  {check.name:<{width}}  {check.outcome}" for check in self.checks]
+        return "\n".join([f"{self.format} {verdict}, on {extent} code{'' if self.exhaustive else 's'}", *lines])
+
+    __repr__ = __str__
+
+
+def merged(name: str, checks: list[Check]) -> Check:
+    first = next((check.counterexample for check in checks if check.failures), None)
+    return Check(name, sum(check.cases for check in checks), sum(check.failures for check in checks), first)
 
 
 def same(x: Array, y: Array) -> Array:
@@ -31,7 +84,7 @@ class Trial:
         self.all_modes = list(Rounding) if "rounding" in self.options else self.modes
 
     def compare(self, x: Array, expected: Array, mode: Rounding, saturate: bool = True) -> Check:
-        """By value, on every path that the numbers can take. The first path with a wrong result is reported."""
+        """Compare by value, on every path that the numbers can take, and report the first with a wrong result."""
         try:
             for taken, codes in self._paths(x, expected != ERROR, mode, saturate):
                 right = expected[taken]
@@ -42,9 +95,8 @@ class Trial:
             return Check("", 0, skipped="its own encode does not have this mode")
         if not is_wrong.any():
             return Check("", len(x))
-        return self.worded(
-            x[taken], is_wrong, codes, mode, saturate, lambda i: f"it should give {self.outcome(right[i])}"
-        )
+        x = x[taken]
+        return self.worded(x, is_wrong, codes, mode, saturate, lambda i: f"it should give {self.outcome(right[i])}")
 
     def _paths(self, x: Array, has_code: Array, mode: Rounding, saturate: bool) -> Iterator[tuple[Array, Array]]:
         """Which numbers were tried, and their codes: from float64 and float32, in short arrays and in long ones."""
@@ -60,7 +112,7 @@ class Trial:
     def encoded(
         self, x: Array, mode: Rounding, saturate: bool = True, seed: int = 0, random_bits: int = NOISE_BITS
     ) -> Array:
-        """With ERROR for each number that raises. Halving finds them, up to a point."""
+        """Return the codes, with ERROR for each number that raises. Bisection finds those, up to a limit."""
         codes, waiting, calls = np.full(len(x), ERROR), [(0, len(x))] * bool(len(x)), 0
         seed = seed if "seed" in self.options else 0
         while waiting and (calls := calls + 1) < _MOST_CALLS:
@@ -82,7 +134,7 @@ class Trial:
     def worded(
         self, x: Array, is_wrong: Array, codes: Array, mode: Rounding, saturate: bool, right: Callable[[int], str]
     ) -> Check:
-        """With the wrong case of least magnitude."""
+        """Return a check whose counterexample is the wrong case of least magnitude."""
         if not is_wrong.any():
             return Check("", len(x))
         wrong = np.flatnonzero(is_wrong)

@@ -49,7 +49,7 @@ class Word:
 
     @property
     def limits(self) -> tuple[int, int]:
-        """Of the stored form."""
+        """The least and the largest number in stored form."""
         low = -(1 << (self.bits - 1)) if self.signed else 0
         return low, low + (1 << self.bits) - 1
 
@@ -58,7 +58,7 @@ class Word:
         return "LSB" if self.format is None else "ULP"
 
     def stored(self, patterns: Array) -> Array:
-        """From unsigned patterns of exactly this width."""
+        """Convert unsigned patterns of exactly this width to stored form."""
         if not self.signed:
             return patterns
         if self.bits > 64:
@@ -77,7 +77,7 @@ class Word:
         return np.asarray(stored.astype(pattern_dtype(self.bits)) & (1 << self.bits) - 1)
 
     def values(self, stored: Array) -> Array:
-        """As float64, which rounds fixed point of more than 53 bits."""
+        """Return the values as float64, which rounds fixed point of more than 53 bits."""
         if self.format is not None:
             return self.format.decode(stored)
         return np.asarray(np.ldexp(stored.astype(np.float64), -self.fraction_bits))
@@ -110,7 +110,7 @@ class Packing:
         return -(-self.word_bits // 8)
 
     def words(self, stored: Array) -> Array:
-        """(count, word_bytes), of a whole number of words' lanes."""
+        """Pack numbers that fill whole words into (count, word_bytes) bytes."""
         lanes = self._top_first(Word(self.lane_bits).patterns(stored).reshape(-1, self.lanes))
         return _regrouped(as_bytes(lanes, self.lane_bits), self.lanes, self.lane_bits, 1)
 

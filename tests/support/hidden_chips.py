@@ -6,7 +6,7 @@ import numpy as np
 
 import hwsim
 from hwsim.verify.identification import Evidence, explain
-from hwsim.verify.identification.moves import ROUNDINGS
+from hwsim.verify.identification.space import ROUNDINGS
 from hwsim.verify.vectors import directed
 from hwsim.verify.vectors.signals import RESULTS
 

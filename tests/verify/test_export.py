@@ -17,7 +17,7 @@ from torch import nn
 import hwsim
 from hwsim.errors import FileError, OperandError
 from hwsim.verify.exports import Layout, open_export, write_export
-from hwsim.verify.exports.names import safe_name
+from hwsim.verify.exports.writing import safe_name
 from hwsim.verify.vectors import Signal, Workload, directed
 from hwsim.verify.words import Packing, Word
 from tests.support import SAMPLES

@@ -117,7 +117,7 @@ def test_what_is_left_open_is_said_and_the_vectors_settle_it(hwsim_cli, tmp_path
 
 
 def test_if_nothing_fits_the_nearest_is_shown(hwsim_cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("hwsim.verify.identification.found.EFFORT", 300)
+    monkeypatch.setattr("hwsim.verify.identification.search.EFFORT", 300)
     a, b = operands(60, 6)
     measured = hwsim.accelerator("int8", {"accumulator.bits": 15}).matmul(a, b).values.ravel()
     measured[:3] ^= 21

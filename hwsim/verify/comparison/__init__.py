@@ -1,7 +1,7 @@
 """Measured against simulated: where they first differ, by how much, and why."""
 
 from hwsim.verify.comparison.difference import Difference, Tolerance
-from hwsim.verify.comparison.inventory import Unread
+from hwsim.verify.comparison.dumps import Unread
 from hwsim.verify.comparison.pair import Finding
 from hwsim.verify.comparison.report import Comparison, compare
 

@@ -1,7 +1,8 @@
 """How far one measured tensor is from the simulated one."""
 
 import math
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,22 +10,58 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.errors import OperandError
 from hwsim.verify.comparison.pair import Finding, Pair, distance
-from hwsim.verify.comparison.pe_map import PeMap, pe_map
-from hwsim.verify.comparison.places import folded
+from hwsim.verify.comparison.patterns import folded
 
 _PIECE = 1 << 20
 
 
+@dataclass(frozen=True, eq=False)
+class PeMap:
+    """Mismatches, counted by the PE that made them."""
+
+    tensor: str
+    rows: int
+    cols: int
+    counts: Array
+    """Rows by columns; a single row where each sum passes through a whole column."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return vars(self) | {"counts": self.counts.tolist()}
+
+
+def _pe_map(pair: Pair, bad: Array) -> PeMap | None:
+    """Return None for a tensor that the array did not make."""
+    if pair.case is None:
+        return None
+    edges = pair.array_index("row"), pair.array_index("col")
+    per_output = bad.sum(axis=tuple({0, 1, 2} - {edge[0] for edge in edges if edge}), keepdims=True)
+    outputs = np.nonzero(per_output)
+    rows, cols = (outputs[edge[0]] % edge[1] if edge else 0 * outputs[0] for edge in edges)
+    counts = np.zeros([edge[1] if edge else 1 for edge in edges], np.int64)
+    np.add.at(counts, (rows, cols), per_output[outputs])
+    array = pair.case.tiling.array
+    return PeMap(pair.tensor, array.rows, array.cols, counts)
+
+
+def summed_maps(maps: Iterable[PeMap]) -> list[PeMap]:
+    """Add up the maps of each tensor and array. A wrong accumulator is also a wrong output, so those stay apart."""
+    totals: dict[tuple[object, ...], PeMap] = {}
+    for one in maps:
+        key = one.tensor, one.rows, one.cols, one.counts.shape
+        totals[key] = replace(one, counts=one.counts + totals[key].counts) if key in totals else one
+    return list(totals.values())
+
+
 @dataclass(frozen=True)
 class Tolerance:
-    """For a noisy chip. With none of these set, every bit must be the same."""
+    """The errors that a noisy chip may have. With none of these set, every bit must be the same."""
 
     error: float | None = None
-    """Of each number, in LSBs or ULPs."""
+    """The largest error of a number, in LSBs or ULPs."""
     bias: float | None = None
-    """Of each column's mean error."""
+    """The largest mean error of a column."""
     snr_db: float | None = None
-    """The least that a column may have."""
+    """The least SNR that a column may have."""
 
     def __post_init__(self) -> None:
         if any(limit is not None and not math.isfinite(limit) for limit in (self.error, self.bias, self.snr_db)):
@@ -35,7 +72,7 @@ class Tolerance:
         return self == Tolerance()
 
 
-class Line(NamedTuple):
+class ColumnErrors(NamedTuple):
     """The errors of one column, in LSBs or ULPs. `snr_db` is None without an error, or without a signal."""
 
     column: int
@@ -49,7 +86,7 @@ class Line(NamedTuple):
 @dataclass(frozen=True)
 class Mismatch:
     index: tuple[int, ...]
-    """In the layer's own tensor, or in a plain file's shape."""
+    """The index in the layer's own tensor, or in a plain file's shape."""
     where: str
     expected: int | float | str
     measured: int | float | str | None
@@ -68,22 +105,22 @@ class Difference:
     file: str
     unit: str
     total: int
-    mismatches: int
+    mismatches: int = 0
     """Known numbers that differ; with a tolerance for each, those beyond it."""
-    unknown: int
-    passes: bool
+    unknown: int = 0
+    passes: bool = True
     largest_error: float | None = 0.0
     rms_error: float | None = 0.0
     first: Mismatch | None = None
-    columns: list[Line] = field(default_factory=list)
-    """Of the array, where outputs have one."""
-    channels: list[Line] = field(default_factory=list)
+    columns: list[ColumnErrors] = field(default_factory=list)
+    """The errors by column of the array, where outputs have one."""
+    channels: list[ColumnErrors] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     is_diagnosed: bool = False
     """Whether causes were looked for. Outputs of wrong accumulators have none of their own."""
     notes: tuple[str, ...] = ()
     pes: PeMap | None = field(default=None, compare=False, repr=False)
-    """Of the mismatched and unknown numbers. A document has only the sum over all layers."""
+    """The PEs of the mismatched and unknown numbers. A document has only the sum over all layers."""
 
     def to_dict(self) -> dict[str, Any]:
         lines = {key: [line._asdict() for line in getattr(self, key)] for key in ("columns", "channels")}
@@ -94,17 +131,8 @@ class Difference:
 
 def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
     wrong, unknown = pair.wrong, 0 if pair.known is None else int(np.count_nonzero(~pair.known))
-    found = Difference(
-        name,
-        pair.tensor,
-        pair.source.path,
-        pair.word.unit,
-        wrong.size,
-        0,
-        unknown,
-        not unknown,
-        notes=pair.source.notes,
-    )
+    found = Difference(name, pair.tensor, pair.source.path, pair.word.unit, wrong.size)
+    found.unknown, found.notes = unknown, pair.source.notes
     if tolerance.is_exact and not unknown and not wrong.any():
         return found
     errors, is_differing = np.zeros(wrong.shape, np.float64), wrong.any()
@@ -124,7 +152,7 @@ def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
         found.rms_error = math.sqrt(float(np.vdot(errors, errors)) / max(wrong.size - unknown, 1))
     if found.mismatches or unknown:
         bad = beyond if pair.known is None else beyond | ~pair.known
-        found.first, found.pes = _first(pair, bad), pe_map(pair, bad)
+        found.first, found.pes = _first(pair, bad), _pe_map(pair, bad)
     if not tolerance.is_exact:
         found.channels, found.columns = _lines(pair, errors, tolerance)
     lines = (*found.channels, *found.columns)
@@ -133,7 +161,7 @@ def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
 
 
 def _first(pair: Pair, bad: Array) -> Mismatch:
-    """In the file, which for tiles is in time."""
+    """Describe the first mismatch in the file, which for tiles is also the first in time."""
     positions, word, case = pair.positions, pair.word, pair.case
     flat = int(positions[bad].min())
     g, m, n = map(int, np.unravel_index(np.argmax(positions == flat), positions.shape))
@@ -149,12 +177,8 @@ def _first(pair: Pair, bad: Array) -> Mismatch:
     error = distance(word, expected, measured).item() if is_known else math.nan
     lanes, row = pair.packing.lanes, pair.expected.shape[-1]
     in_file = flat // row * (row + -row % lanes) + flat % row if len(pair.source.stored) > pair.expected.size else flat
-    numbers = (
-        pair.source.where(in_file),
-        shown(expected),
-        shown(measured) if is_known else None,
-        error if error == error else None,
-    )
+    where, got = pair.source.where(in_file), shown(measured) if is_known else None
+    numbers = where, shown(expected), got, None if math.isnan(error) else error
     if pair.unit is not None:
         origin = pair.unit.origin
         return Mismatch((m, n) if origin is None else origin.own_index(m, n), *numbers, {"m": m, "n": n})
@@ -168,8 +192,8 @@ def _first(pair: Pair, bad: Array) -> Mismatch:
     return Mismatch(index, *numbers, {"g": g, "m": m, "n": n}, place.tile, (place.row, place.col), place.cycle)
 
 
-def _lines(pair: Pair, errors: Array, tolerance: Tolerance) -> tuple[list[Line], list[Line]]:
-    """By output channel, and by column of the array. SNR sets the spread of the values against their errors."""
+def _lines(pair: Pair, errors: Array, tolerance: Tolerance) -> tuple[list[ColumnErrors], list[ColumnErrors]]:
+    """Return the errors by output channel and by array column. SNR sets the values' spread against their errors."""
     word, (expected, measured) = pair.word, pair.matrices
     known = np.broadcast_to(True, errors.shape) if pair.known is None else pair.known
     if word.format is None:
@@ -184,7 +208,7 @@ def _lines(pair: Pair, errors: Array, tolerance: Tolerance) -> tuple[list[Line],
 
     overall = float(signal.var(where=known)) or float(np.square(signal).max()) if known.any() else 0.0
 
-    def along(axis: int, period: int, groups: int) -> list[Line]:
+    def along(axis: int, period: int, groups: int) -> list[ColumnErrors]:
         def total(x: Array) -> Array:
             return x.sum(axis=1).ravel() if groups > 1 else folded(x, axis, period)
 
@@ -198,9 +222,8 @@ def _lines(pair: Pair, errors: Array, tolerance: Tolerance) -> tuple[list[Line],
             snr = 10 * math.log10(power[i] / noise_power) if noise_power and power[i] else None
             is_biased = tolerance.bias is not None and abs(bias[i]) > tolerance.bias
             is_noisy = tolerance.snr_db is not None and noise_power > 0 and (snr is None or snr < tolerance.snr_db)
-            lines.append(
-                Line(i, int(counts[i]), float(bias[i]), math.sqrt(spread[i]), snr, not (is_biased or is_noisy))
-            )
+            passes = not (is_biased or is_noisy)
+            lines.append(ColumnErrors(i, int(counts[i]), float(bias[i]), math.sqrt(spread[i]), snr, passes))
         return lines
 
     geometry, on_array = pair.case and pair.case.geometry, pair.array_index("col")

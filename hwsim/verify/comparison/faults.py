@@ -14,7 +14,7 @@ from hwsim.formats.spans import span_of
 from hwsim.spec import Spec
 from hwsim.verify.comparison.pair import Finding, Pair, spaced
 from hwsim.verify.vectors import Signal, Workload
-from hwsim.verify.vectors.bench import saturating
+from hwsim.verify.vectors.recipes import saturating
 from hwsim.verify.words import Word
 
 _MOST_OUTPUTS, _MOST_PRODUCTS = 256, 50_000
@@ -25,7 +25,7 @@ class Fault(NamedTuple):
     kind: str
     text: str
     change: Array
-    """To each product of each output."""
+    """What the fault adds to each product of each output."""
     details: dict[str, Any]
 
 
@@ -34,7 +34,7 @@ class _Suspect(NamedTuple):
     where: str
     place: dict[str, int]
     outputs: Array | bool
-    """Those that it touches."""
+    """The outputs that the fault touches."""
     slots: slice
 
 
@@ -49,11 +49,13 @@ def array_fault(pair: Pair, workload: Workload) -> Finding | None:
     at = np.unravel_index(np.concatenate([spaced(np.flatnonzero(x), most) for x in (pair.wrong, right)]), right.shape)
     expected, measured = (x[at].astype(np.int64) for x in pair.matrices)
     dots, is_wrong = workload.dots(*at), measured != expected
-    products, faults = _faults(dots)
-    suspects = [suspect for fault in faults for suspect in _placed(pair, fault, at, is_wrong)]
-    hits = [
-        np.count_nonzero(expected + one.fault.change[:, one.slots].sum(1) * one.outputs == measured) for one in suspects
-    ]
+    tensors = {side: dots.operand(side) for side in SIDES}
+    codes = {side: integers(spec, x, side).reshape(dots.sizes.g, -1).astype(np.int64) for side, x in tensors.items()}
+    a, b = (codes[side] - x.zero_point.reshape(-1, 1) for side, x in tensors.items())
+    products = a * b
+    suspects = [suspect for fault in _faults(dots, codes, a, b) for suspect in _placed(pair, fault, at, is_wrong)]
+    predictions = (expected + one.fault.change[:, one.slots].sum(1) * one.outputs for one in suspects)
+    hits = [np.count_nonzero(predicted == measured) for predicted in predictions]
     likeliest = {*np.argsort(np.negative(hits), kind="stable")[:_FOLLOWED].tolist()}
     best, fewest = None, (1 - _LEAST_SHARE) * int(is_wrong.sum())
     for number, one in enumerate(suspects):
@@ -113,22 +115,11 @@ def _placed(pair: Pair, fault: Fault, at: tuple[Array, ...], is_wrong: Array) ->
         yield _Suspect(fault, f"PE ({row}, {col})", {"row": row, "col": col}, outputs & in_col, slots)
 
 
-def _faults(dots: Workload) -> tuple[Array, Iterator[Fault]]:
-    """With the products as they should be."""
-    spec, count = dots.spec, dots.sizes.g
-    tensors = {side: dots.operand(side) for side in SIDES}
-    codes = {side: integers(spec, x, side).reshape(count, -1).astype(np.int64) for side, x in tensors.items()}
-    a, b = (codes[side] - x.zero_point.reshape(-1, 1) for side, x in tensors.items())
-    return a * b, _changes(dots, codes, a, b)
-
-
-def _changes(dots: Workload, codes: dict[Side, Array], a: Array, b: Array) -> Iterator[Fault]:
+def _faults(dots: Workload, codes: dict[Side, Array], a: Array, b: Array) -> Iterator[Fault]:
     spec, products, k = dots.spec, a * b, np.arange(a.shape[1])
     yield Fault("dead", "", -products, {})
-    yield Fault(
-        "missing_product", "the last product of each sum is missing", -products * (k == k[-1]), {"k": int(k[-1])}
-    )
-    yield Fault("missing_product", "the first product of each sum is missing", -products * (k == 0), {"k": 0})
+    for which, at in (("last", int(k[-1])), ("first", 0)):
+        yield Fault("missing_product", f"the {which} product of each sum is missing", -products * (k == at), {"k": at})
     if "bias" in dots.tensors and spec.bias.position != "output":
         bias, rows = dots.tensors["bias"].stored.reshape(-1, 1).astype(np.int64), spec.array.rows
         yield Fault("bias", "the bias is missing", -bias * (k == 0), {})

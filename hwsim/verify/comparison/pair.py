@@ -40,10 +40,10 @@ class Pair:
     packing: Packing
     case: Case | None = None
     unit: UnitCase | None = None
-    """In place of `case`, for an operation beside the array."""
+    """It takes the place of `case` for an operation beside the array."""
 
     def as_matrices(self, in_file: Array) -> Array:
-        """(g, m, n), without padding. A plain file's last axis is its columns."""
+        """Arrange a file's numbers as (g, m, n), without padding. A plain file's last axis is its columns."""
         if self.case is not None:
             return self.case.as_matrices(self.tensor, in_file)
         if self.unit is not None:
@@ -60,7 +60,7 @@ class Pair:
 
     @cached_property
     def wrong(self) -> Array:
-        """Known, and not the same bits."""
+        """Where a known number has other bits than expected."""
         differs = np.asarray(self.matrices[0] != self.matrices[1], bool)
         return differs if self.known is None else differs & self.known
 
@@ -71,7 +71,7 @@ class Pair:
         return self.as_matrices(np.arange(size, dtype=np.min_scalar_type(size)).reshape(self.expected.shape))
 
     def array_index(self, edge: str) -> tuple[int, int] | None:
-        """For the array's `row` or `col`: which axis of the matrices runs along it, and its PEs. None if k does."""
+        """Return the matrices' axis that runs along the array's `row` or `col`, and its PEs; None if k does."""
         if self.case is None:
             return None
         tiling = self.case.tiling
@@ -80,7 +80,7 @@ class Pair:
 
 
 def distance(word: Word, expected: Array, measured: Array) -> Array:
-    """measured − expected in LSBs, or in steps between a format's values, as float64. NaN beside a NaN."""
+    """Return measured − expected in LSBs, or in steps between a format's values, as float64. NaN beside a NaN."""
     if word.format is not None:
         return np.asarray(_rank(word, measured) - _rank(word, expected))
     if max(expected.itemsize, measured.itemsize) < 8:
@@ -99,14 +99,13 @@ def _rank(word: Word, codes: Array) -> Array:
         ranks = np.searchsorted(np.unique(table[~np.isnan(table)]), table)
         return np.asarray(np.where(np.isnan(table), np.nan, ranks)[codes])
     patterns, sign = codes.astype(np.int64), 1 << (fmt.bits - 1)
-    negative = {"sign_magnitude": sign - patterns, "twos_complement": patterns - 2 * sign}.get(
-        fmt.code_order or "", patterns
-    )
+    by_order = {"sign_magnitude": sign - patterns, "twos_complement": patterns - 2 * sign}
+    negative = by_order.get(fmt.code_order or "", patterns)
     return np.where(np.isnan(fmt.decode(codes)), np.nan, np.where(patterns >= sign, negative, patterns))
 
 
 def spaced(flat: Array, most: int) -> Array:
-    """Some of these, from end to end. The stride is irregular, so that it keeps in step with no tile."""
+    """Sample these from end to end. The stride is irregular, so that it keeps in step with no tile."""
     if len(flat) <= most:
         return flat
     return np.asarray(flat[np.unique((np.arange(most) * 0.6180339887498949 % 1 * len(flat)).astype(np.int64))])

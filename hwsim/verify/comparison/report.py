@@ -1,50 +1,49 @@
 """Measured against simulated, for a file or a whole export, with the likeliest causes."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from hwsim.errors import OperandError
 from hwsim.files import StrPath
-from hwsim.verify.comparison import causes
-from hwsim.verify.comparison.difference import Difference, Tolerance, measure
-from hwsim.verify.comparison.dumps import Dump, describe_omissions, dumps_of, exported_as, plain_pair, refuse_own_file
-from hwsim.verify.comparison.inventory import Unread
+from hwsim.verify.comparison.difference import Difference, Tolerance, measure, summed_maps
+from hwsim.verify.comparison.dumps import (
+    Dump,
+    Dumps,
+    dumps_of,
+    exported_as,
+    plain_pair,
+    refuse_own_file,
+)
+from hwsim.verify.comparison.evidence import other_datapath
+from hwsim.verify.comparison.faults import array_fault
 from hwsim.verify.comparison.pair import Finding, Pair
-from hwsim.verify.comparison.pe_map import merged
+from hwsim.verify.comparison.patterns import confinement, dead_lines, error_sizes, mishandling, stuck_bits
 from hwsim.verify.exports import Case, UnitCase, is_export, open_export
 from hwsim.verify.exports.reading import chosen
 from hwsim.verify.measurements import Reading
 from hwsim.verify.words import Word
 
 _EXPLAINED_LAYERS, _KEPT_NUMBERS = 16, 1 << 22
+_SURE, _WORTH_TELLING = 0.99, 0.2
+_LIKE_A_SPEC = ("clamped", "wrapped", "offset", "bit_shift", "zero_sign", "nan_code")
+"""The kinds of finding that a setting of a spec could cause too."""
 
 
 @dataclass
-class Comparison:
+class Comparison(Dumps[Case | UnitCase]):
     differences: list[Difference] = field(default_factory=list)
-    """In the order in which the tensors were computed."""
-    missing: list[str] = field(default_factory=list)
-    """The layers that have no dump."""
+    """They lie in the order in which the tensors were computed."""
     findings: list[Finding] = field(default_factory=list)
-    """Of all tensors together, the most telling first."""
-    dumps: list[Dump[Case | UnitCase]] = field(default_factory=list, repr=False)
-    missing_tensors: dict[str, list[str]] = field(default_factory=dict)
-    """Each result that has no dump, by the name of its layer."""
-    unread: list[Unread] = field(default_factory=list)
-    """Every other file in the dump folder."""
+    """What all tensors show together, the most telling first."""
 
     @property
     def passes(self) -> bool:
         """Whether something was compared, all of it passed, and no likely dump was left unread."""
         return bool(self.differences) and self.first is None and not any(one.is_likely_dump for one in self.unread)
-
-    @property
-    def omissions(self) -> list[str]:
-        """Sentences on what was not compared."""
-        return list(describe_omissions(self.missing, self.missing_tensors, self.unread))
 
     @property
     def first(self) -> Difference | None:
@@ -61,7 +60,7 @@ class Comparison:
             "unread": [asdict(one) for one in self.unread],
             "omissions": self.omissions,
             "cases": [difference.to_dict() for difference in self.differences],
-            "pe_maps": [pes.to_dict() for pes in merged(one.pes for one in self.differences if one.pes)],
+            "pe_maps": [pes.to_dict() for pes in summed_maps(one.pes for one in self.differences if one.pes)],
             "spec": next((dump.case.entry.spec for dump in self.dumps if isinstance(dump.case, Case)), None),
         }
 
@@ -90,16 +89,14 @@ def compare(
         refuse_own_file(Path(measured), Path(expected))
     if is_folder:
         export = open_export(expected)
-        inventory = dumps_of(export, chosen(export.in_order, layers), Path(measured), tensor)
-        found.dumps, found.unread = inventory.found, inventory.unread
-        found.missing, found.missing_tensors = inventory.missing, inventory.missing_tensors
+        found = Comparison(**vars(dumps_of(export, chosen(export.in_order, layers), Path(measured), tensor)))
     elif own:
         found.dumps = [Dump(*own, Path(measured))]
     else:
         pair = plain_pair(Path(expected), Path(measured), word, reading, shape)
         found.differences.append(measure(pair, Path(expected).name, tolerance))
         if explain and _diagnose([pair], found.differences):
-            found.findings = causes.overall(found.differences)
+            found.findings = _overall(found.differences)
         return found
 
     # Layers that pass rule causes out, so the search for a datapath hears of some of those too.
@@ -113,18 +110,48 @@ def compare(
                 failing.append(pairs)
             elif len(passing) < _EXPLAINED_LAYERS and pairs[0].expected.size < _KEPT_NUMBERS // _EXPLAINED_LAYERS:
                 passing.append(pairs)
-    found.findings = causes.overall(found.differences)
+    found.findings = _overall(found.differences)
     failing, passing = ([pairs for pairs in some if pairs[0].case is not None] for some in (failing, passing))
-    if failing and tolerance.is_exact and not causes.is_settled(found.findings):
-        datapath = causes.other_datapath([*failing, *passing])
+    is_settled = any(one.explains >= _SURE and one.kind not in _LIKE_A_SPEC for one in found.findings)
+    if failing and tolerance.is_exact and not is_settled:
+        datapath = other_datapath([*failing, *passing])
         found.findings = sorted([*filter(None, [datapath]), *found.findings], key=lambda one: -round(one.explains, 2))
     return found
 
 
 def _diagnose(pairs: Sequence[Pair], differences: Sequence[Difference]) -> bool:
-    """The first tensor of a layer that has wrong numbers. Gives whether there is one."""
+    """Diagnose a layer's first tensor that has wrong numbers, and return whether there is one."""
     for pair, difference in zip(pairs, differences, strict=True):
         if not difference.passes and pair.wrong.any():
-            difference.findings, difference.is_diagnosed = causes.patterns(pair), True
+            difference.findings, difference.is_diagnosed = _causes(pair), True
             return True
     return False
+
+
+def _causes(pair: Pair) -> list[Finding]:
+    """Return one tensor's findings, the most telling first. A cause of every mismatch displaces observations."""
+    found = [finding for look in (dead_lines, mishandling, stuck_bits) if (finding := look(pair))]
+    # In few outputs, a fault inside the array can pass for one of these.
+    is_sure = any(one.explains >= _SURE and one.kind not in ("stuck_bit", "dead_row", "constant") for one in found)
+    if not is_sure and pair.case is not None and pair.tensor == "accumulators":
+        found = [*filter(None, [array_fault(pair, pair.case.workload(with_results=False))]), *found]
+    if not any(one.explains >= _SURE for one in found):
+        found += [*confinement(pair), *error_sizes(pair)]
+    return sorted(found, key=lambda one: -round(one.explains, 2))
+
+
+def _overall(differences: Iterable[Difference]) -> list[Finding]:
+    """What several tensors have in common, weighed by their mismatches. Observations must hold for all."""
+    diagnosed = [one for one in differences if one.is_diagnosed]
+    total, alike = sum(max(one.mismatches, 1) for one in diagnosed), defaultdict(list)
+    for one in diagnosed:
+        for finding in one.findings:
+            alike[finding.text].append((finding, max(one.mismatches, 1)))
+    found = [
+        replace(group[0][0], explains=sum(finding.explains * count for finding, count in group) / total)
+        for group in alike.values()
+        if group[0][0].explains or len(group) == len(diagnosed)
+    ]
+    # What one tensor of many happens to show is no clue to the rest.
+    found = [one for one in found if not 0 < one.explains < _WORTH_TELLING]
+    return sorted(found, key=lambda one: -one.explains)

@@ -1,8 +1,7 @@
 """Workloads as files for a test bench, with a manifest."""
 
 from hwsim.verify.exports.layout import Layout
-from hwsim.verify.exports.reading import Case, Export, is_export, open_export
-from hwsim.verify.exports.unit_cases import UnitCase
+from hwsim.verify.exports.reading import Case, Export, UnitCase, is_export, open_export
 from hwsim.verify.exports.writing import write_export
 
 __all__ = ["Case", "Export", "Layout", "UnitCase", "is_export", "open_export", "write_export"]

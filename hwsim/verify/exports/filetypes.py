@@ -1,4 +1,4 @@
-"""One tensor as a file of each type, and back. All text in them is ours: names come from `names.py`."""
+"""One tensor as a file of each type, and back. All text in them is ours: names come from `safe_name`."""
 
 import binascii
 import math
@@ -10,7 +10,7 @@ import numpy as np
 
 from hwsim import npy
 from hwsim.arith.arrays import Array, integer_dtype, pattern_dtype
-from hwsim.verify.exports.layout import FileType, in_whole_words
+from hwsim.verify.exports.layout import FileType
 from hwsim.verify.measurements import Reading, read_measurement
 from hwsim.verify.measurements.limits import MAX_FILE_BYTES
 from hwsim.verify.words import ByteOrder, Packing, Word, as_bytes, from_bytes
@@ -43,14 +43,16 @@ class Memory(NamedTuple):
         return f"{self.identifier} {axes} {kind}: {self.depth} words of {self.packing.word_bits} bits{packed}"
 
     def pieces(self, stored: Array) -> Iterator[tuple[int, Array]]:
-        """Its words, with the address of each piece's first."""
-        flat, lanes = in_whole_words(stored, self.packing.lanes).reshape(-1), self.packing.lanes
-        step = max(_PIECE_BITS // self.packing.word_bits, 1)
+        """Yield its words in pieces, with their addresses. Each row begins a word, and zeros fill its last one."""
+        lanes = self.packing.lanes
+        if spare := -stored.shape[-1] % lanes:
+            stored = np.concatenate([stored, np.zeros((*stored.shape[:-1], spare), stored.dtype)], -1)
+        flat, step = stored.reshape(-1), max(_PIECE_BITS // self.packing.word_bits, 1)
         for first in range(0, self.depth, step):
             yield first, self.packing.words(flat[first * lanes : (first + step) * lanes])
 
     def shaped(self, lanes: Array) -> Array:
-        """Without what fills each row's last word."""
+        """Give lanes the tensor's shape, without the zeros that fill each row's last word."""
         return lanes.reshape(*self.shape[:-1], -1)[..., : self.shape[-1]]
 
     def unpacked(self, words: Array) -> Array:
@@ -67,7 +69,7 @@ def write_file(path: Path, kind: FileType, memory: Memory, stored: Array) -> Non
 
 
 def read_file(path: Path, kind: FileType, memory: Memory, as_a_dump: bool = False) -> Array:
-    """A file that `write_file` wrote, in stored form. `as_a_dump`, text is read with no knowledge of how it was."""
+    """Read what `write_file` wrote, in stored form. With `as_a_dump`, hex goes through the reader for dumps."""
     if kind is FileType.HEX and not as_a_dump:
         return memory.unpacked(_from_hex(path, memory))
     if kind is FileType.NPY:
@@ -87,7 +89,7 @@ def read_file(path: Path, kind: FileType, memory: Memory, as_a_dump: bool = Fals
 
 
 def read_npy(path: Path) -> Array:
-    """Writable, as what the other kinds of file give is."""
+    """Return a writable array, as the readers of the other file types do."""
     return npy.StoredArray(path).whole(MAX_FILE_BYTES).copy()
 
 
@@ -179,9 +181,8 @@ def _c(memory: Memory, stored: Array) -> Iterator[bytes]:
         numbers = _in_byte_order(words, packing).reshape(-1) if is_wide else from_bytes(words)
         if _is_signed_in_c(memory):
             # C has no literal for the least int64: its magnitude is too large to be negated.
-            texts = [
-                str(x) if x > -(1 << 63) else "INT64_MIN" for x in Word(packing.word_bits).stored(numbers).tolist()
-            ]
+            signed = Word(packing.word_bits).stored(numbers).tolist()
+            texts = [str(x) if x > -(1 << 63) else "INT64_MIN" for x in signed]
         else:
             texts = [f"0x{x:0{bits // 4}x}" for x in numbers.tolist()]
         yield "".join(f"    {', '.join(texts[i : i + _C_LINE])},\n" for i in range(0, len(texts), _C_LINE)).encode()

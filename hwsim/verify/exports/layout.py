@@ -12,7 +12,7 @@ from hwsim.datapaths.timing import Tiling
 from hwsim.errors import OperandError, suggest
 from hwsim.formats.packing import BitOrder
 from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, PACKED, UNIT_TENSORS, Signal
-from hwsim.verify.words import MAX_WORD_BITS, ByteOrder, Packing
+from hwsim.verify.words import MAX_WORD_BITS, ByteOrder, Packing, Word
 
 IMAGE_AXES = {"inputs": "nchw", "weights": "oihw", "padding": "n", "accumulators": "nchw", "outputs": "nchw"}
 ROW = "row"
@@ -42,7 +42,7 @@ class Layout:
     arrangement: Arrangement | str = Arrangement.WHOLE
     skew: bool = False
     orders: tuple[str, ...] = ()
-    """Such as nhwc or nk: each tensor that has those axes lies in that order."""
+    """Each tensor that has the axes of one of these, such as nhwc or nk, lies in that order."""
     file_types: tuple[FileType | str, ...] = (FileType.HEX,)
     word_bits: Mapping[str, int] | int = field(default_factory=dict)
     lanes: Mapping[str, int | str] | int | str = field(default_factory=dict)
@@ -73,10 +73,10 @@ class Layout:
         wanted = (order if "g" not in axes or "g" in order else "g" + order for order in self.orders)
         return next((order for order in wanted if sorted(order) == sorted(axes)), axes)
 
-    def packing(self, name: str, signal: Signal, row: int) -> Packing:
+    def packing(self, name: str, signal: Signal) -> Packing:
         """Without a count of lanes, a word has as many equal ones as hold the number."""
         word_bits, lanes = (x.get(name, x.get(ALL_TENSORS)) for x in (self.word_bits, self.lanes))  # type: ignore[union-attr]
-        bits, lanes = signal.word.bits, row if lanes == ROW else lanes
+        bits, lanes = signal.word.bits, signal.stored.shape[-1] if lanes == ROW else lanes
         if word_bits is None:
             word_bits = bits * int(lanes or 1)
         elif lanes is None:
@@ -93,9 +93,8 @@ class Layout:
 
 
 def _fits(signal: Signal, bits: int) -> bool:
-    half = 1 << (bits - 1)
-    low, high = (-half, half) if signal.word.signed else (0, 2 * half)
-    return signal.word.format is None and low <= int(signal.stored.min()) and int(signal.stored.max()) < high
+    low, high = Word(bits, signal.word.signed).limits
+    return signal.word.format is None and low <= int(signal.stored.min()) and int(signal.stored.max()) <= high
 
 
 def _listed(given: Any) -> list[str]:
@@ -113,9 +112,8 @@ def _by_tensor(given: Any, flag: str) -> dict[str, Any]:
     settings = dict(given) if isinstance(given, Mapping) else {ALL_TENSORS: given}
     for name, value in settings.items():
         if name not in (ALL_TENSORS, *AXES, *IMAGE_AXES, *CONVERSIONS, *PACKED, *UNIT_TENSORS):
-            raise OperandError(
-                f"{flag}: there is no tensor '{name}'; {suggest(str(name), dict.fromkeys((*AXES, *UNIT_TENSORS)))}"
-            )
+            advice = suggest(str(name), dict.fromkeys((*AXES, *UNIT_TENSORS)))
+            raise OperandError(f"{flag}: there is no tensor '{name}'; {advice}")
         if (value, flag) != (ROW, "--lanes"):
             if not str(value).isdecimal() or not 1 <= int(str(value)[:9]) <= MAX_WORD_BITS:
                 raise OperandError(f"{flag} takes a number from 1 to {MAX_WORD_BITS:,}, not '{value}'")
@@ -132,10 +130,9 @@ class Tiles(NamedTuple):
 
     @property
     def _cut(self) -> list[str]:
-        """Its axes that lie on the array. Blocks along k have their own length, and stay whole."""
-        return [
-            axis for axis in self.tiling.edges if axis in AXES[self.name] and (axis != "k" or self.name not in BY_BLOCK)
-        ]
+        """The tensor's axes that lie on the array. Blocks along k have their own length, and stay whole."""
+        axes = AXES[self.name].replace("k", "") if self.name in BY_BLOCK else AXES[self.name]
+        return [axis for axis in self.tiling.edges if axis in axes]
 
     @property
     def _split_axes(self) -> list[str]:
@@ -152,15 +149,12 @@ class Tiles(NamedTuple):
 
     def arranged(self, x: Array) -> Array:
         """Axes on the array are spelled out, even where the tensor does not vary along them."""
-        edges, padded = self.tiling.edges, self.tiling.padded
-        shape = [
-            getattr(padded, axis) if axis in self._cut else n for axis, n in zip(AXES[self.name], x.shape, strict=True)
-        ]
-        split = [
-            part
-            for axis, n in zip(AXES[self.name], shape, strict=True)
-            for part in ((n // edges[axis], edges[axis]) if axis in self._cut else (n,))
-        ]
+        edges, lengths = self.tiling.edges, dict(zip(AXES[self.name], x.shape, strict=True))
+        lengths |= {axis: getattr(self.tiling.padded, axis) for axis in self._cut}
+        shape = list(lengths.values())
+        for axis in self._cut:
+            lengths[f"{axis}_tile"], lengths[axis] = lengths[axis] // edges[axis], edges[axis]
+        split = [lengths[axis] for axis in self._split_axes]
         tiles = np.broadcast_to(x, shape).reshape(split).transpose([self._split_axes.index(axis) for axis in self.axes])
         if not self.is_skewed:
             return tiles
@@ -171,7 +165,7 @@ class Tiles(NamedTuple):
         return skewed
 
     def restored(self, tiles: Array) -> Array:
-        """With its padding."""
+        """Undo `arranged`. The result keeps its padding."""
         if self.is_skewed:
             steps = tiles.shape[-2] - tiles.shape[-1] + 1
             tiles = np.stack([tiles[..., lane : lane + steps, lane] for lane in range(tiles.shape[-1])], -1)
@@ -182,9 +176,3 @@ class Tiles(NamedTuple):
 
 def reordered(x: Array, axes: str, order: str) -> Array:
     return x.transpose([axes.index(axis) for axis in order])
-
-
-def in_whole_words(x: Array, lanes: int) -> Array:
-    """Each row of the last axis begins a word, and zeros fill its last one."""
-    spare = -x.shape[-1] % lanes
-    return np.concatenate([x, np.zeros((*x.shape[:-1], spare), x.dtype)], -1) if spare else x

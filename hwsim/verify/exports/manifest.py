@@ -3,23 +3,46 @@
 import hashlib
 import json
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StringConstraints, ValidationError, model_validator
 
+from hwsim.arith.arrays import Array
+from hwsim.arith.modes import Rounding
 from hwsim.datapaths.gather import Window
+from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import FileError
 from hwsim.files import read_text
 from hwsim.formats import IntegerFormat
 from hwsim.formats.packing import BitOrder
+from hwsim.graph.trace import ProductScale
+from hwsim.reference import nonlinear
 from hwsim.verify.exports.layout import Arrangement, FileType
-from hwsim.verify.vectors.signals import AXES, CONVERSIONS, PACKED, UNIT_OPERANDS, UNIT_TENSORS
-from hwsim.verify.words import MAX_WORD_BITS, ByteOrder
+from hwsim.verify.measurements import text
+from hwsim.verify.vectors.signals import AXES, CONVERSIONS, PACKED, UNIT_MEMORIES, UNIT_OPERANDS, UNIT_TENSORS, Signal
+from hwsim.verify.words import MAX_WORD_BITS, ByteOrder, Word
 
 NAME, VERSION = "manifest.json", 1
 KIND = "hwsim export"
 MAX_BYTES = 256 << 20
+_KINDS: dict[str, Any] = {
+    "activation": nonlinear.Activation,
+    "softmax": nonlinear.Softmax,
+    "norm": nonlinear.Norm,
+    "multiply": ProductScale,
+    "scale": nonlinear.Scale,
+    "table": nonlinear.Table,
+    "polynomial_exp": nonlinear.PolynomialExp,
+    "shift_exp": nonlinear.ShiftExp,
+    "polynomial_gate": nonlinear.PolynomialGate,
+    "logistic": nonlinear.Logistic,
+}
+_NAMES = {part: kind for kind, part in _KINDS.items()}
+
 
 Length = Annotated[int, Field(ge=1)]
 Bits = Annotated[int, Field(ge=1, le=MAX_WORD_BITS)]
@@ -83,6 +106,15 @@ class OutputStageEntry(_Entry):
             raise ValueError("its low and high do not lie within an integer format")
         return self
 
+    @classmethod
+    def of(cls, params: QuantParams) -> Self:
+        return cls.model_validate(vars(params) | {"format": replace(params.format, name="").name})
+
+    def params(self) -> QuantParams:
+        fmt = IntegerFormat.from_name(self.format)
+        assert fmt is not None
+        return QuantParams(fmt, self.scale, self.zero_point, self.low, self.high)
+
 
 class WindowEntry(_Entry):
     size: tuple[Length, Length]
@@ -144,15 +176,14 @@ class CaseEntry(_Entry):
             cols = shape[-1] if window is None and shape else shape[1] // layer.groups if len(shape) == 4 else 0
             rows = math.prod(shape) // (layer.groups * cols) if cols else 0
             extents = zip(layer.corner, (sizes.g, sizes.m, sizes.n), (layer.groups, rows, cols), strict=True)
-            if layer.groups * rows * cols != math.prod(shape) or any(
-                not 0 <= first <= n - size for first, size, n in extents
-            ):
+            is_within = all(0 <= first <= n - size for first, size, n in extents)
+            if layer.groups * rows * cols != math.prod(shape) or not is_within:
                 raise ValueError("its sizes do not lie within its layer")
         return self
 
     @model_validator(mode="after")
     def _check_convolution(self) -> Self:
-        """Only these numbers say how large a whole one is once it is unrolled."""
+        """Only these numbers say how large a whole convolution is once it is unrolled."""
         if self.arrangement is Arrangement.WHOLE:
             layer, (height, width) = self.layer, self.tensors["inputs"].lengths("hw")
             if not (layer and layer.window and height and width):
@@ -227,7 +258,7 @@ class Manifest(_Entry):
     cases: tuple[CaseEntry, ...]
     units: tuple[UnitEntry, ...] = ()
     checksum: str | None = None
-    """Of everything else here. Early exports have none."""
+    """The SHA-256 of the other fields. An export need not have one."""
 
     @property
     def tensors(self) -> list[TensorEntry]:
@@ -240,19 +271,19 @@ class Manifest(_Entry):
         return [*(file for tensor in self.tensors for file in tensor.files.values()), *tables, self.topology]
 
 
-def _checksum(document: dict[str, Any]) -> str:
-    """Of the values, so that other line ends or indents leave it as it is."""
+def _document_checksum(document: dict[str, Any]) -> str:
+    """Hash the values alone, so that other line ends or indents make no difference."""
     rest = {key: value for key, value in document.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> Manifest:
-    """Gives it back with its checksum."""
+    """Return the manifest with its checksum."""
     document = manifest.model_dump(mode="json")
-    document["checksum"] = _checksum(document)
-    if len(text := json.dumps(document, indent=1) + "\n") > MAX_BYTES:
+    document["checksum"] = _document_checksum(document)
+    if len(content := json.dumps(document, indent=1) + "\n") > MAX_BYTES:
         raise FileError(f"the manifest would be past the limit of {MAX_BYTES:,} bytes; export fewer layers at a time")
-    (folder / NAME).write_text(text, newline="\n")
+    (folder / NAME).write_text(content, newline="\n")
     return manifest.model_copy(update={"checksum": document["checksum"]})
 
 
@@ -275,6 +306,49 @@ def read_manifest(folder: Path) -> Manifest:
     except ValidationError as error:
         problem = error.errors()[0]
         raise FileError(f"{path} is damaged: {'.'.join(map(str, problem['loc']))}: {problem['msg']}") from None
-    if manifest.checksum not in (None, _checksum(document)):
+    if manifest.checksum not in (None, _document_checksum(document)):
         raise FileError(f'{path} has changed since it was exported; if that is meant, delete its "checksum"')
     return manifest
+
+
+def split_settings(settings: Any) -> tuple[dict[str, Any], dict[str, Signal]]:
+    """Split a unit's settings into constants for the manifest, and memories, which the constants name."""
+    constants: dict[str, Any] = {"kind": _NAMES[type(settings)]}
+    memories: dict[str, Signal] = {}
+    for key, value in settings._asdict().items():
+        if type(value) in _NAMES:
+            constants[key], inner = split_settings(value)
+            memories |= inner
+        elif key in UNIT_MEMORIES:
+            constants[key] = UNIT_MEMORIES[key]
+            memories[UNIT_MEMORIES[key]] = Signal(np.array(value, np.int64), _word(key, value))
+        else:
+            constants[key] = value
+    return constants, memories
+
+
+def _word(key: str, numbers: tuple[int, ...]) -> Word:
+    if key == "offsets":
+        return Word(64)
+    signed = key == "multipliers" or min(numbers) < 0
+    return Word(max(~min(numbers), max(numbers), 1).bit_length() + signed, signed)
+
+
+def join_settings(constants: dict[str, Any], read: Callable[[str], Array]) -> Any:
+    def field(key: str, value: Any) -> Any:
+        if isinstance(value, dict):
+            return join_settings(value, read)
+        if key in UNIT_MEMORIES:
+            return tuple(read(value).tolist())
+        if key == "rounding":
+            return Rounding(value)
+        if not isinstance(value, int | None):
+            raise ValueError(f"its {key} is no integer")
+        return value
+
+    return _KINDS[constants["kind"]](**{key: field(key, value) for key, value in constants.items() if key != "kind"})
+
+
+def checksum(path: Path) -> str:
+    with text.opened(str(path)) as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,11 +1,12 @@
-"""An export on disk, as workloads again."""
+"""Reading an export's folders back as workloads and operations."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -13,24 +14,107 @@ from hwsim.arith.arrays import Array
 from hwsim.datapaths import datapath_of
 from hwsim.datapaths.gather import Window
 from hwsim.datapaths.timing import Sizes, Tiling
-from hwsim.errors import FileError
+from hwsim.errors import FileError, HwsimError, UnknownNameError, first_line, suggest
 from hwsim.files import StrPath
 from hwsim.formats import Format, get_format
 from hwsim.formats.multipliers import Multiplier, Stored
 from hwsim.spec import Spec
 from hwsim.spec.rules import matching
 from hwsim.spec.sparsity import Pattern
-from hwsim.verify.exports.filetypes import read_npy
-from hwsim.verify.exports.folders import Folder, grid_of
-from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, Layout, Tiles, reordered
-from hwsim.verify.exports.manifest import NAME, CaseEntry, Manifest, read_manifest
-from hwsim.verify.exports.unit_cases import UnitCase
+from hwsim.verify.exports.filetypes import Memory, read_file, read_npy
+from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, FileType, Layout, Tiles, reordered
+from hwsim.verify.exports.manifest import (
+    NAME,
+    CaseEntry,
+    FileEntry,
+    Manifest,
+    UnitEntry,
+    checksum,
+    join_settings,
+    read_manifest,
+)
 from hwsim.verify.vectors.geometry import Geometry, Unrolling
-from hwsim.verify.vectors.packed import PackedWeights
-from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, PACKED, RESULTS, Signal
-from hwsim.verify.vectors.workload import Workload
+from hwsim.verify.vectors.operations import Operation, Origin
+from hwsim.verify.vectors.signals import AXES, BY_BLOCK, CONVERSIONS, PACKED, RESULTS, UNIT_OPERANDS, Signal
+from hwsim.verify.vectors.workload import PackedWeights, Workload
+from hwsim.verify.words import Packing, Word
 
+_QUICKEST_FIRST = (FileType.NPY, FileType.RAW, FileType.HEX, FileType.BIN, FileType.COE, FileType.MIF, FileType.C)
+ROW_AXES = "mn"
+Entry = TypeVar("Entry", CaseEntry, UnitEntry)
 AnyCase = TypeVar("AnyCase", bound="Case | UnitCase")
+
+
+@dataclass(frozen=True, eq=False)
+class Folder(Generic[Entry]):
+    """The tensors in one folder of an export. Their files are read when they are asked for."""
+
+    root: Path
+    manifest: Manifest
+    entry: Entry
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    def memory(self, tensor: str) -> Memory:
+        if tensor not in self.entry.tensors:
+            raise UnknownNameError(f"{self.name} has no tensor '{tensor}'; {suggest(tensor, self.entry.tensors)}")
+        entry, layout = self.entry.tensors[tensor], self.manifest.layout
+        word = Word(entry.bits, entry.signed, entry.fraction_bits)
+        if str(word) != entry.format:
+            word = Word.of(self._format(entry.format))
+        packing = Packing(entry.lane_bits, entry.lanes, layout.lane_order, layout.byte_order)
+        return Memory(f"{self.entry.folder}_{tensor}", word, entry.axes, entry.shape, packing)
+
+    def in_file_order(self, tensor: str, kind: FileType | None = None) -> Array:
+        """A file of a given `kind` is read as a bench would read it."""
+        memory, files = self.memory(tensor), self.entry.tensors[tensor].files
+        chosen = kind or next(one for one in _QUICKEST_FIRST if one in files)
+        with self._trusting_the_manifest():
+            return read_file(self._checked(files[chosen]), chosen, memory, as_a_dump=kind is not None)
+
+    def _format(self, name: str) -> Format:
+        return get_format(name)
+
+    def _checked(self, file: FileEntry) -> Path:
+        if checksum(path := self.root / file.path) != file.sha256:
+            raise FileError(f"{path} has changed since it was exported: its SHA-256 is not the manifest's")
+        return path
+
+    @contextmanager
+    def _trusting_the_manifest(self) -> Iterator[None]:
+        try:
+            yield
+        except (HwsimError, MemoryError):
+            raise
+        except Exception as error:  # A wrong number can fail anywhere in numpy or a kernel.
+            raise FileError(f"{self.root / NAME} does not fit the files of {self.name}: {first_line(error)}") from error
+
+
+class UnitCase(Folder[UnitEntry]):
+    """A softmax, a norm, an activation function or a product of two tensors."""
+
+    @property
+    def origin(self) -> Origin | None:
+        return None if self.entry.origin is None else Origin(**vars(self.entry.origin))
+
+    def as_rows(self, tensor: str, in_file: Array) -> Array:
+        return reordered(in_file, "".join(self.entry.tensors[tensor].axes), ROW_AXES)
+
+    def operation(self) -> Operation:
+        entry = self.entry
+        names = *UNIT_OPERANDS[: len(entry.sources)], "outputs"
+        *operands, outputs = (self.as_rows(name, self.in_file_order(name)) for name in names)
+        with self._trusting_the_manifest():
+            program = join_settings(entry.settings, self.in_file_order)
+            sources, target = tuple(source.params() for source in entry.sources), entry.output_stage.params()
+            operation = Operation(
+                self.name, program, sources, target, tuple(operands), outputs, self.origin, entry.samples, entry.purpose
+            )
+            if self.manifest.checksum is None:  # Then only running the unit shows that its constants are usable.
+                operation.computed()
+        return operation
 
 
 class Case(Folder[CaseEntry]):
@@ -56,8 +140,7 @@ class Case(Folder[CaseEntry]):
 
     @property
     def geometry(self) -> Geometry | None:
-        layer = self.entry.layer
-        if layer is None:
+        if (layer := self.entry.layer) is None:
             return None
         window = None if layer.window is None else Window(**vars(layer.window))
         return Geometry(layer.output_shape, layer.groups, window, layer.corner)
@@ -88,11 +171,8 @@ class Case(Folder[CaseEntry]):
         return tuple(map(slice, sizes.along(AXES[tensor])))
 
     def workload(self, with_results: bool = True) -> Workload:
-        tensors = {
-            name: Signal(self.as_matrices(name, self.in_file_order(name)), self.memory(name).word)
-            for name in self.entry.tensors
-            if name not in (*CONVERSIONS, *PACKED) and (with_results or name not in RESULTS)
-        }
+        left_out = (*CONVERSIONS, *PACKED, *(() if with_results else RESULTS))
+        tensors = {name: self._signal(name) for name in self.entry.tensors if name not in left_out}
         entry, images = self.entry, {}
         with self._trusting_the_manifest():
             if entry.arrangement is Arrangement.WHOLE:
@@ -102,7 +182,7 @@ class Case(Folder[CaseEntry]):
                 self.name,
                 self.spec,
                 tensors,
-                None if entry.output_stage is None else grid_of(entry.output_stage),
+                entry.output_stage and entry.output_stage.params(),
                 entry.blocks,
                 self.geometry,
                 images,
@@ -112,11 +192,14 @@ class Case(Folder[CaseEntry]):
             )
 
     def packed_weights(self) -> PackedWeights | None:
-        """None if the array holds them dense."""
+        """Return None if the array holds the weights dense."""
         if self.entry.sparsity is None or (packing := self.entry.sparsity.packing) is None:
             return None
-        values, indices = (Signal(self.as_matrices(x, self.in_file_order(x)), self.memory(x).word) for x in PACKED)
+        values, indices = map(self._signal, PACKED)
         return PackedWeights(values, indices, Pattern(packing.kept, packing.group))
+
+    def _signal(self, tensor: str) -> Signal:
+        return Signal(self.as_matrices(tensor, self.in_file_order(tensor)), self.memory(tensor).word)
 
     def _unrolled(self, images: Mapping[str, Signal], weight_zeros: Signal | None) -> dict[str, Signal]:
         inputs, weights, geometry = images["inputs"], images["weights"], self.geometry
@@ -139,7 +222,7 @@ class Export:
 
     @cached_property
     def cases(self) -> tuple[Case, ...]:
-        """In the order in which the layers run."""
+        """The layers, in the order in which they run."""
         return tuple(Case(self.root, self.manifest, entry) for entry in self.manifest.cases)
 
     @cached_property
@@ -156,23 +239,23 @@ class Export:
 
     @property
     def layout(self) -> Layout:
-        """For further vectors that the same bench is to read."""
+        """The layout for further vectors that the same bench is to read."""
         return Layout(**vars(self.manifest.layout))
 
     def matching(self, patterns: Iterable[str] | None) -> list[Case]:
-        """Of the layers alone."""
+        """Select among the layers on the array."""
         return chosen(self.cases, patterns)
 
 
 def chosen(cases: Sequence[AnyCase], patterns: Iterable[str] | None) -> list[AnyCase]:
-    """By name, glob or folder; all, without a pattern."""
+    """Select cases by name, glob or folder. Without a pattern, all are selected."""
     by_folder = {case.entry.folder: case.name for case in cases}
     names = matching(patterns and [by_folder.get(p, p) for p in patterns], {case.name: "" for case in cases})
     return [case for case in cases if case.name in names]
 
 
 def open_export(folder: StrPath) -> Export:
-    """From its folder, or its manifest."""
+    """Open an export, given its folder or its manifest."""
     root = Path(folder).parent if Path(folder).name == NAME else Path(folder)
     return Export(root, read_manifest(root))
 

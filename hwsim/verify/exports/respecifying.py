@@ -9,7 +9,7 @@ from hwsim.verify.vectors import Workload
 
 
 def respecified(exported: Spec, hw: str | None, changes: dict[str, Any], layer: Workload | None = None) -> Spec:
-    """Other hardware for an export's bits, with its rules for one of the export's layers."""
+    """Return another spec for an export's bits, with its rules for one of the export's layers."""
     spec = load_spec(hw or exported, changes)
     if layer is not None and layer.geometry is not None:
         is_batched = layer.sizes.g > 1 or layer.geometry.groups > 1

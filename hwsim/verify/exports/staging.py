@@ -9,8 +9,7 @@ from pathlib import Path
 
 from hwsim.errors import FileError
 from hwsim.files import check_write
-from hwsim.verify.exports.folders import checksum
-from hwsim.verify.exports.manifest import NAME, read_manifest
+from hwsim.verify.exports.manifest import NAME, checksum, read_manifest
 
 
 def check_target(folder: Path, force: bool) -> None:

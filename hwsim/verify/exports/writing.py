@@ -1,5 +1,6 @@
-"""Writing workloads as an export, whose files no one sees until they are proved."""
+"""Writing an export: tensors are put in file order, written, and proved from the files before anyone sees them."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
@@ -8,28 +9,28 @@ from typing import Any
 import numpy as np
 
 from hwsim import __version__
-from hwsim.arith.arrays import Array
-from hwsim.errors import OperandError, warn
+from hwsim.arith.arrays import Array, locate
+from hwsim.errors import FileError, OperandError, warn
 from hwsim.files import StrPath
 from hwsim.formats.multipliers import knows_formats
+from hwsim.spec.sections import Timing
 from hwsim.verify.exports import manifest as entries
-from hwsim.verify.exports.arranging import Arranged, arranged_layer, arranged_operation, arrangement_of
 from hwsim.verify.exports.filetypes import SUFFIXES, Memory, write_file
-from hwsim.verify.exports.folders import checksum, grid_entry
-from hwsim.verify.exports.layout import FileType, Layout
-from hwsim.verify.exports.manifest import CaseEntry, FileEntry, Manifest, TensorEntry, UnitEntry
-from hwsim.verify.exports.names import safe_name
-from hwsim.verify.exports.proving import prove_layer, prove_operation
-from hwsim.verify.exports.reading import Case, Export
+from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, FileType, Layout, Tiles, reordered
+from hwsim.verify.exports.manifest import CaseEntry, FileEntry, Manifest, TensorEntry, UnitEntry, checksum
+from hwsim.verify.exports.reading import ROW_AXES, Case, Export, UnitCase
 from hwsim.verify.exports.staging import staged
-from hwsim.verify.exports.unit_cases import UnitCase
-from hwsim.verify.exports.unit_settings import described
+from hwsim.verify.vectors.layers import MAX_ELEMENTS
 from hwsim.verify.vectors.operations import Operation
-from hwsim.verify.vectors.packed import PackedWeights
-from hwsim.verify.vectors.signals import Signal
-from hwsim.verify.vectors.workload import Workload
+from hwsim.verify.vectors.signals import ADC_CODES, AXES, BY_BLOCK, CONVERSIONS, PACKED, RESULTS, UNIT_OPERANDS, Signal
+from hwsim.verify.vectors.workload import PackedWeights, Workload, with_plain_zeros
+from hwsim.verify.words import Word
 
 TOPOLOGY = "topology.csv"
+_MAX_NAME_LENGTH = 64
+_WINDOWS_DEVICES = re.compile(r"con|prn|aux|nul|com\d|lpt\d", re.IGNORECASE)
+Arranged = tuple[str, Signal, tuple[str, ...]]
+"""A tensor's name, its numbers in file order, and the names of their axes."""
 
 
 def write_export(
@@ -42,8 +43,8 @@ def write_export(
     advance: Callable[[int], None] | None = None,
 ) -> Export:
     """Each file is read back, and each result worked out again from the files. `source` goes into the manifest."""
-    layout, taken, cases = layout or Layout(), set[str](), list[CaseEntry]()
-    units: list[UnitEntry] = []
+    layout, taken = layout or Layout(), set[str]()
+    cases, units = list[CaseEntry](), list[UnitEntry]()
     with staged(Path(folder), force) as scratch:
         blank = Manifest(
             hwsim=__version__,
@@ -63,9 +64,8 @@ def write_export(
         if not cases and not units:
             raise OperandError("there is nothing to export")
         (scratch / TOPOLOGY).write_text("".join(_topology(cases)), newline="\n")
-        manifest = blank.model_copy(
-            update={"cases": tuple(cases), "units": tuple(units), "topology": _listed(scratch, TOPOLOGY)}
-        )
+        contents = {"cases": tuple(cases), "units": tuple(units), "topology": _listed(scratch, TOPOLOGY)}
+        manifest = blank.model_copy(update=contents)
         _check_orders(layout, manifest)
         manifest = entries.write_manifest(scratch, manifest)
     return Export(Path(folder), manifest)
@@ -91,69 +91,67 @@ def _listed(root: Path, path: str) -> FileEntry:
     return FileEntry(path=path, sha256=checksum(root / path))
 
 
-def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, manifest: Manifest) -> CaseEntry:
+def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, blank: Manifest) -> CaseEntry:
     if "accumulators" not in workload.tensors:
         workload = workload.solved()
     spec, grid, geometry, table = workload.spec, workload.grid, workload.geometry, None
     packed = PackedWeights.of(workload)
-    written, tensors = _write_folder(root, folder, arranged_layer(workload, packed, layout), layout)
+    written, tensors = _write_folder(root, folder, _arranged_layer(workload, packed, layout), layout)
     if geometry and (misfit := workload.savings.misfit):
         warn(f"{workload.name} is exported without the {spec.sparsity.pattern} pattern: {misfit}")
     if (multiplier := spec.product.multiplier) and not knows_formats(multiplier):
-        np.save(
-            root / folder / "multiplier.npy", multiplier.table(spec.inputs.number_format, spec.weights.number_format)[0]
-        )
-        table = _listed(root, f"{folder}/multiplier.npy")
-    entry = CaseEntry.model_validate(
-        {
-            "name": workload.name,
-            "folder": folder,
-            "purpose": workload.purpose,
-            "samples": workload.samples,
-            "arrangement": arrangement_of(workload, layout),
-            "sizes": workload.sizes._asdict(),
-            "tiles": workload.tiling.count,
-            "cycles": workload.cycles,
-            "overflows": {},
-            "blocks": workload.blocks,
-            "layer": geometry and asdict(geometry),
-            "output_stage": grid and grid_entry(grid),
-            "tensors": tensors,
-            "multiplier_table": table,
-            "spec": spec.model_copy(update={"layers": ()}).to_dict(without_code=True),
-            "weights_of": workload.weights_of,
-            "sparsity": _sparsity(workload, packed),
-        }
+        path = f"{folder}/multiplier.npy"
+        np.save(root / path, multiplier.table(spec.inputs.number_format, spec.weights.number_format)[0])
+        table = _listed(root, path)
+    # Only a whole convolution has tensors of its own.
+    is_plain = layout.arrangement is Arrangement.WHOLE and not workload.images
+    entry = CaseEntry(
+        name=workload.name,
+        folder=folder,
+        purpose=workload.purpose,
+        samples=workload.samples,
+        arrangement=Arrangement.MATRICES if is_plain else Arrangement(layout.arrangement),
+        sizes=entries.SizesEntry(**workload.sizes._asdict()),
+        tiles=workload.tiling.count,
+        cycles=workload.cycles,
+        overflows={},
+        blocks=workload.blocks,
+        layer=geometry and entries.LayerEntry(**asdict(geometry)),
+        output_stage=grid and entries.OutputStageEntry.of(grid),
+        tensors=tensors,
+        multiplier_table=table,
+        spec=spec.model_copy(update={"layers": ()}).to_dict(without_code=True),
+        weights_of=workload.weights_of,
+        sparsity=_sparsity(workload, packed),
     )
-    return entry.model_copy(update={"overflows": prove_layer(Case(root, manifest, entry), written, workload)})
+    return entry.model_copy(update={"overflows": _prove_layer(Case(root, blank, entry), written, workload)})
 
 
-def _write_unit(
-    root: Path, folder: str, op: Operation, layout: Layout, manifest: Manifest, cases_before: int
-) -> UnitEntry:
+def _write_unit(root: Path, folder: str, op: Operation, layout: Layout, blank: Manifest, position: int) -> UnitEntry:
     outputs = op.computed()[0] if op.outputs is None else op.outputs
-    constants, memories = described(op.settings)
-    written, tensors = _write_folder(root, folder, arranged_operation(op, outputs, memories, layout), layout)
-    entry = UnitEntry.model_validate(
-        {
-            "name": op.name,
-            "folder": folder,
-            "purpose": op.purpose,
-            "samples": op.samples,
-            "cases_before": cases_before,
-            "rows": outputs.shape[0],
-            "row_length": outputs.shape[1],
-            "clipped": 0,
-            "origin": op.origin and op.origin._asdict(),
-            "sources": [*map(grid_entry, op.sources)],
-            "output_stage": grid_entry(op.target),
-            "settings": constants,
-            "tensors": tensors,
-        }
+    constants, memories = entries.split_settings(op.settings)
+    written, tensors = _write_folder(root, folder, _arranged_operation(op, outputs, memories, layout), layout)
+    entry = UnitEntry(
+        name=op.name,
+        folder=folder,
+        purpose=op.purpose,
+        samples=op.samples,
+        cases_before=position,
+        rows=outputs.shape[0],
+        row_length=outputs.shape[1],
+        clipped=0,
+        origin=None if op.origin is None else entries.OriginEntry(**op.origin._asdict()),
+        sources=tuple(map(entries.OutputStageEntry.of, op.sources)),
+        output_stage=entries.OutputStageEntry.of(op.target),
+        settings=constants,
+        tensors=tensors,
     )
     # Through JSON, so that the proof has no more than a reader of the manifest has.
-    case = UnitCase(root, manifest, UnitEntry.model_validate_json(entry.model_dump_json()))
-    return entry.model_copy(update={"clipped": prove_operation(case, written, outputs)})
+    case = UnitCase(root, blank, UnitEntry.model_validate_json(entry.model_dump_json()))
+    _read_back(case, written)
+    again, clipped = case.operation().computed()
+    _require_same(op.name, "outputs", again, outputs)
+    return entry.model_copy(update={"clipped": clipped})
 
 
 def _write_folder(
@@ -162,29 +160,27 @@ def _write_folder(
     (root / folder).mkdir()
     written, tensors = {}, {}
     for name, signal, axes in arranged:
-        packing = layout.packing(name, signal, signal.stored.shape[-1])
+        packing = layout.packing(name, signal)
         memory = Memory(f"{folder}_{name}", signal.word, axes, signal.stored.shape, packing)
-        written[name], tensors[name] = signal.stored, _write_tensor(root, f"{folder}/{name}", memory, signal, layout)
+        files, word = {}, signal.word
+        for kind in map(FileType, layout.file_types):
+            path = f"{folder}/{name}{SUFFIXES[kind]}"
+            write_file(root / path, kind, memory, signal.stored)
+            files[kind] = _listed(root, path)
+        written[name] = signal.stored
+        tensors[name] = TensorEntry(
+            format=str(word),
+            bits=word.bits,
+            signed=word.signed,
+            fraction_bits=word.fraction_bits,
+            axes=axes,
+            shape=memory.shape,
+            lane_bits=packing.lane_bits,
+            lanes=packing.lanes,
+            words=memory.depth,
+            files=files,
+        )
     return written, tensors
-
-
-def _write_tensor(root: Path, stem: str, memory: Memory, signal: Signal, layout: Layout) -> TensorEntry:
-    files, word = {}, signal.word
-    for kind in map(FileType, layout.file_types):
-        write_file(root / (stem + SUFFIXES[kind]), kind, memory, signal.stored)
-        files[kind] = _listed(root, stem + SUFFIXES[kind])
-    return TensorEntry(
-        format=str(word),
-        bits=word.bits,
-        signed=word.signed,
-        fraction_bits=word.fraction_bits,
-        axes=memory.axes,
-        shape=memory.shape,
-        lane_bits=memory.packing.lane_bits,
-        lanes=memory.packing.lanes,
-        words=memory.depth,
-        files=files,
-    )
 
 
 def _sparsity(workload: Workload, packed: PackedWeights | None) -> entries.SparsityEntry | None:
@@ -196,3 +192,122 @@ def _sparsity(workload: Workload, packed: PackedWeights | None) -> entries.Spars
         macs_saved=workload.savings.macs,
         cycles_saved=None if workload.cycles is None else workload.savings.cycles,
     )
+
+
+def safe_name(name: str, taken: set[str]) -> str:
+    """A name that suits a folder, a C or Verilog identifier and a CSV cell. It is new to `taken`, and joins it."""
+    stem = re.sub(r"[^A-Za-z0-9]+", "_", name).strip("_")[-_MAX_NAME_LENGTH:].lstrip("_")
+    if not stem[:1].isalpha() or _WINDOWS_DEVICES.fullmatch(stem):
+        stem = f"layer_{stem}".rstrip("_")
+    found, number = stem, 1
+    while found.lower() in taken:
+        number += 1
+        found = f"{stem}_{number}"
+    taken.add(found.lower())
+    return found
+
+
+def _prove_layer(case: Case, written: Mapping[str, Array], original: Workload) -> dict[str, int]:
+    """Work the results out again from the files alone, and return the overflows by stage."""
+    _read_back(case, written)
+    read = case.workload()
+    if (packed := case.packed_weights()) is not None:
+        _require_same(case.name, "weights", packed.rebuilt(read), with_plain_zeros(read))
+    result = read.sums()
+    codes = written.get(ADC_CODES)
+    if result.conversions and codes is not None and not np.array_equal(result.conversions.codes(), codes):
+        raise OperandError(f"{case.name} was not exported: its files give other ADC codes")
+    for name, signal in read.results(result).items():
+        for expected in (read.tensors[name].stored, original.tensors[name].stored):
+            _require_same(case.name, name, signal.stored, expected)
+    return result.overflows.by_stage
+
+
+def _read_back(case: Case | UnitCase, written: Mapping[str, Array]) -> None:
+    for name, tensor in case.entry.tensors.items():
+        for kind, file in tensor.files.items():
+            if not np.array_equal(case.in_file_order(name, kind), written[name]):
+                raise FileError(f"{file.path} does not read back as it was written")
+
+
+def _require_same(case: str, tensor: str, again: Array, expected: Array) -> None:
+    if (bad := np.asarray(again != expected)).any():
+        found = locate(bad, again, tensor)
+        raise OperandError(f"{case} was not exported: from its files, {found}, and not {expected[bad][0]}")
+
+
+def _arranged_layer(workload: Workload, packed: PackedWeights | None, layout: Layout) -> Iterator[Arranged]:
+    yield from (_tiles if layout.arrangement is Arrangement.TILES else _whole)(workload, layout)
+    yield from _conversions(workload, layout)
+    if packed is not None:
+        for name, signal in zip(PACKED, (packed.values, packed.indices), strict=True):
+            yield _in_order(name, signal, AXES["weights"], layout)
+
+
+def _arranged_operation(
+    op: Operation, out: Array, memories: Mapping[str, Signal], layout: Layout
+) -> Iterator[Arranged]:
+    for name, x, params in (*zip(UNIT_OPERANDS, op.operands, op.sources, strict=False), ("outputs", out, op.target)):
+        yield _in_order(name, Signal.of(x, params.format), ROW_AXES, layout)
+    for name, signal in memories.items():
+        yield name, signal, ("entry" if name == "table" else "n",)
+
+
+def _in_order(name: str, signal: Signal, axes: str, layout: Layout) -> Arranged:
+    order = layout.order_of(axes)
+    return name, signal.holding(reordered(signal.stored, axes, order)), tuple(order)
+
+
+def _spelled_out(workload: Workload) -> Iterator[tuple[str, Signal]]:
+    """A setting has an entry for each product and column. Only one that varies by row has one for each of those too."""
+    for name in (name for name in AXES if name in workload.tensors):
+        signal = workload.tensors[name]
+        lengths = dict(zip(AXES[name], signal.stored.shape, strict=True)) | {"g": workload.sizes.g}
+        lengths |= {"n": workload.sizes.n} if "n" in lengths else {}
+        yield name, signal.holding(np.broadcast_to(signal.stored, tuple(lengths.values())))
+
+
+def _whole(workload: Workload, layout: Layout) -> Iterator[Arranged]:
+    tensors = {name: (signal, AXES[name]) for name, signal in _spelled_out(workload)}
+    if layout.arrangement is Arrangement.WHOLE and workload.images and workload.geometry:
+        tensors |= {name: (signal, IMAGE_AXES[name]) for name, signal in workload.images.items()}
+        for name in RESULTS:
+            signal = workload.tensors[name]
+            tensors[name] = signal.holding(workload.geometry.as_outputs(signal.stored)), IMAGE_AXES[name]
+    return (_in_order(name, signal, axes, layout) for name, (signal, axes) in tensors.items())
+
+
+def _conversions(workload: Workload, layout: Layout) -> Iterator[Arranged]:
+    if workload.datapath.conversions_per_output(1) and (layout.adc_codes or workload.geometry is None):
+        conversions, levels = workload.sums().conversions, workload.spec.adc.level_count
+        assert conversions is not None
+        word = Word(32) if levels is None else Word((levels - 1).bit_length(), signed=False)
+        signals = Signal(conversions.codes(), word), Signal(conversions.sums(), Word(32))
+        for name, signal in zip(CONVERSIONS, signals, strict=True):
+            yield name, signal, ("g", "m", "n", "group", "pass", "slice")
+
+
+def _tiles(workload: Workload, layout: Layout) -> Iterator[Arranged]:
+    tiling = workload.tiling
+    if layout.skew and tiling.array.timing is not Timing.SYSTOLIC:
+        raise OperandError(f"--skew is for a systolic array, and this one has array.timing: {tiling.array.timing}")
+    g, m, k, n = tiling.padded
+    most = g * max(m * k, k * n, m * n) + layout.skew * tiling.count * max(tiling.edges.values()) ** 2
+    if most > MAX_ELEMENTS:
+        raise OperandError(
+            f"{workload.name} has {most:,} numbers in one tensor's tiles, past the limit of {MAX_ELEMENTS:,}"
+        )
+    padded = workload if tiling.padded == tiling.sizes else workload.padded(tiling.padded).solved()
+    for name in (name for name in RESULTS if name in workload.tensors):
+        own = workload.tensors[name].stored
+        if (bad := padded.tensors[name].stored[tuple(map(slice, own.shape))] != own).any():
+            raise OperandError(
+                f"{workload.name}: filling its tiles with zeros changes {locate(bad, own, name)} on this datapath; "
+                "use --layout matrices"
+            )
+    for name, signal in _spelled_out(padded):
+        tiles = Tiles(tiling, name, layout.skew)
+        axes = ["k_block" if axis == "k" and name in BY_BLOCK else axis for axis in tiles.axes]
+        if tiles.is_skewed:
+            axes[-2] = "cycle"
+        yield name, signal.holding(tiles.arranged(signal.stored)), tuple(axes)

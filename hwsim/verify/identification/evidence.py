@@ -18,12 +18,12 @@ from hwsim.verify.vectors.workload import Workload
 _SHORT = 128
 
 
-class Outcome(NamedTuple):
-    """For each output."""
+class Agreement(NamedTuple):
+    """How a spec's prediction compares with the measurement, for each output."""
 
     matches: Array
     likeness: Array
-    """From 0 to 1. It shows the way where nothing matches yet."""
+    """A share from 0 to 1, which guides the search where nothing matches yet."""
     predicted: Array
 
 
@@ -44,24 +44,23 @@ class Evidence:
 
     @property
     def positions(self) -> Array:
-        """Of the known outputs, flat."""
+        """The flat positions of the known outputs."""
         return np.arange(self.count) if self.known is None else np.flatnonzero(self.known)
 
-    def of_the_array(self) -> "Evidence | None":
-        """Its accumulators; or its outputs, where those are all that was measured."""
+    def of_the_array(self) -> "Evidence":
+        """Keep the accumulators alone; or the outputs, where those are all that was measured."""
         tensors = self.workload.tensors
         if "accumulators" not in tensors:
             return self
-        kept = {
-            name: x for name, x in tensors.items() if "k" in AXES[name] or name in ("start", "bias", "keys", RESULTS[0])
-        }
+        by_output = ("start", "bias", "keys", "accumulators")
+        kept = {name: x for name, x in tensors.items() if "k" in AXES[name] or name in by_output}
         return replace(self, workload=replace(self.workload, tensors=kept, grid=None))
 
     def of_the_output_stage(self) -> "Evidence | None":
         return replace(self, takes_sums=True) if all(name in self.workload.tensors for name in RESULTS) else None
 
     def predicted(self, spec: Spec) -> dict[str, Signal]:
-        """Raises where the spec cannot take these numbers."""
+        """Return the spec's results for the measured tensors. It raises an error if it cannot take these numbers."""
         measured, workload = self.workload.tensors, self._on(spec)
         if self.takes_sums:
             return {"outputs": workload.outputs_of(measured["accumulators"])}
@@ -80,11 +79,10 @@ class Evidence:
         if start := workload.tensors.get("start"):
             changed["start"] = _at_point(start, spec.fraction_bits.accumulator)
         if scales := workload.tensors.get("float64_scales"):
-            real = after_readout(spec, scales.stored.view(np.float64))
-            changed["float64_scales"] = scales.holding(real.view(np.uint64))
+            changed["float64_scales"] = Signal.of_float64_bits(after_readout(spec, scales.as_float64_bits))
         return workload.with_tensors(**changed)
 
-    def outcome(self, spec: Spec) -> Outcome:
+    def outcome(self, spec: Spec) -> Agreement:
         matches, likeness, predicted = np.asarray(True), np.asarray(0.0), self.predicted(spec)
         for name, signal in predicted.items():
             measured = self.workload.tensors[name]
@@ -92,7 +90,7 @@ class Evidence:
             if self.in_values and signal.word.format is not None:  # A value has no payload.
                 is_same |= np.isnan(signal.values) & np.isnan(measured.values)
             matches, likeness = matches & is_same, likeness + _likeness(signal, measured) / len(predicted)
-        return Outcome(matches if self.known is None else matches & self.known, likeness, signal.stored)
+        return Agreement(matches if self.known is None else matches & self.known, likeness, signal.stored)
 
     def missed(self, spec: Spec) -> Array:
         """The flat positions of the known outputs that the spec gets wrong."""
@@ -145,16 +143,14 @@ def _lowest_one(x: Array) -> Array:
 
 
 def merged(parts: Iterable[Evidence]) -> list[Evidence]:
-    """Single dot products in as few workloads as can hold them, since each costs a call of the engine."""
+    """Gather single dot products into as few workloads as can hold them, since each costs a call of the engine."""
     alike: dict[object, list[Evidence]] = defaultdict(list)
     for part in parts:
         workload, spec = part.workload, part.workload.spec
         has_bias_register = workload.datapath.bias_fraction_bits is not None
         pads = has_bias_register and spec.product.multiplier is None  # A float sum of −0 would show the padding.
         depth = workload.sizes.k > _SHORT and not part.takes_sums if pads else workload.sizes.k
-        words = tuple(
-            sorted((name, str(x.word)) for name, x in workload.tensors.items() if name not in ("start", "bias"))
-        )
+        words = frozenset((name, str(x.word)) for name, x in workload.tensors.items() if name not in ("start", "bias"))
         loaded = None if has_bias_register else ("start" in workload.tensors, "bias" in workload.tensors)
         alike[depth, words, loaded, workload.grid, workload.blocks, part.in_values, part.takes_sums].append(part)
     return [replace(group[0], workload=_joined([part.workload for part in group])) for group in alike.values()]
@@ -171,9 +167,8 @@ def _joined(workloads: Sequence[Workload]) -> Workload:
             yield np.zeros((workload.sizes.g, 1, 1), np.int64) if found is None else found.stored
 
     signals = {name: signal for workload in workloads for name, signal in workload.tensors.items()}
-    return replace(
-        workloads[0], tensors={name: x.holding(np.concatenate(list(pieces(name)))) for name, x in signals.items()}
-    )
+    tensors = {name: x.holding(np.concatenate(list(pieces(name)))) for name, x in signals.items()}
+    return replace(workloads[0], tensors=tensors)
 
 
 @dataclass(frozen=True)
@@ -184,11 +179,11 @@ class Clues:
     has_sums: bool
     has_outputs: bool
     bias_bits: int
-    """Of the largest bias; 0 without one."""
+    """The width of the largest bias; 0 without one."""
     sum_bits: int
-    """Of the largest measured accumulator, in fixed point."""
+    """The width of the largest measured accumulator, in fixed point."""
     zero_bits: int
-    """That end every measured accumulator."""
+    """The number of zero bits that end every measured accumulator."""
     in_values: bool
     point: int
     """The fraction bits of the measured accumulators."""

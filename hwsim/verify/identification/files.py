@@ -19,7 +19,7 @@ from hwsim.verify.words import Word
 def read_evidence(
     spec: Spec, paths: dict[str, Path | None], reading: Reading, depth: int | None = None
 ) -> tuple[Evidence, list[str]]:
-    """From the files `a`, `b`, `c` and `measured`, with notes on how they were read. FILE:NAME picks from an archive.
+    """Read the files `a`, `b`, `c` and `measured`, with notes on how that went. FILE:NAME picks from an archive.
 
     The counts say whether a and b have a line for each dot product, or are (M, K) and (K, N) matrices.
     """
@@ -53,7 +53,7 @@ def _has_rows(file: Measurement) -> bool:
 
 
 def _broadcastable(c: Measurement, shape: tuple[int, int, int]) -> Array:
-    """One for each result, for each column or for each row. A list that could be either says which by its lines."""
+    """c has a number for each result, column or row. A list that could be either says which by its lines."""
     count, (_, rows, cols) = len(c.stored), shape
     if count == np.prod(shape):
         return c.stored.reshape(shape)
@@ -91,19 +91,14 @@ def _operands(a: Measurement, b: Measurement, measured: Measurement, depth: int 
     if depth is None:
         as_dots, as_matrices = left == right and left % results == 0, (left * right / results) ** 0.5
         fits = {left // results} if as_dots else set()
-        fits |= (
-            {int(as_matrices)}
-            if as_matrices.is_integer() and not (left % as_matrices or right % as_matrices)
-            else set()
-        )
+        if as_matrices.is_integer() and not (left % as_matrices or right % as_matrices):
+            fits.add(int(as_matrices))
         if len(fits) != 1:
             raise DataError(f"{a.path} does not show how many products make one sum; give --depth K")
         [depth] = fits
     for one in (a, b):
-        if len(one.stored) % depth:
-            raise DataError(
-                f"{one.where(len(one.stored) - 1)}: {len(one.stored):,} numbers are no whole vectors of {depth}"
-            )
+        if (count := len(one.stored)) % depth:
+            raise DataError(f"{one.where(count - 1)}: {count:,} numbers are no whole vectors of {depth}")
     rows, cols = left // depth, right // depth
     if rows == cols == results:
         return a.stored.reshape(rows, 1, depth), b.stored.reshape(rows, depth, 1)

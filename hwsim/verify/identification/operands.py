@@ -21,10 +21,10 @@ from hwsim.formats import Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.qtensor import checked_scale, checked_zero_point, exact_codes
 from hwsim.spec import Spec
 from hwsim.verify.identification.evidence import Evidence
-from hwsim.verify.identification.found import Identification, explain
-from hwsim.verify.vectors.bench import saturating
+from hwsim.verify.identification.search import Identification, explain
 from hwsim.verify.vectors.layers import in_accumulator, in_bias_register
-from hwsim.verify.vectors.signals import PATTERN64, Signal, accumulator_word
+from hwsim.verify.vectors.recipes import saturating
+from hwsim.verify.vectors.signals import Signal, accumulator_word
 from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Word
 
@@ -78,9 +78,7 @@ def identify(
         if (zero := checked_zero_point(zero_point, fmt)).size != 1:
             raise OperandError("the output stage takes one zero point")
         grid = QuantParams.whole(fmt, 1, zero.item())
-        tensors["float64_scales"] = Signal(
-            np.array(per_output(checked_scale(scale) / fmt.step, "scale")).view(np.uint64), PATTERN64
-        )
+        tensors["float64_scales"] = Signal.of_float64_bits(per_output(checked_scale(scale) / fmt.step, "scale"))
         tensors["outputs"] = Signal.of(fmt.exact_steps(measured, "measured"), fmt)
     workload = replace(workload.with_tensors(**tensors), grid=grid)
     evidence = Evidence(workload, None if known is None else known.reshape(matrices), in_values=True)
@@ -119,7 +117,6 @@ def _in_register(spec: Spec, values: Array, what: str) -> Signal:
     else:
         steps, bad = as_integers(values, *word.limits, word.fraction_bits)  # type: ignore[assignment]
     if bad is not None:
-        raise OperandError(
-            f"{locate(bad, values, what)} is no multiple of {2.0**-word.fraction_bits:g} that a register holds"
-        )
+        step = 2.0**-word.fraction_bits
+        raise OperandError(f"{locate(bad, values, what)} is no multiple of {step:g} that a register holds")
     return Signal(steps.astype(np.int64), word)

@@ -1,31 +1,41 @@
-"""Looking for a spec that explains the evidence: best first on a sample, which takes in what each find gets wrong."""
+"""The search for a spec that explains the evidence, and what it found."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import count, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.modes import Rounding
 from hwsim.datapaths import datapath_of
-from hwsim.errors import HwsimError
+from hwsim.engine.accelerator import Accelerator
+from hwsim.engine.output import has_readout
+from hwsim.errors import DataError, HwsimError, SpecError
 from hwsim.spec import Spec
 from hwsim.spec.keys import Settings, datapath_keys
 from hwsim.verify.identification.evidence import Clues, Evidence, merged
-from hwsim.verify.identification.moves import Moves
-from hwsim.verify.vectors.bench import Dice
+from hwsim.verify.identification.space import OUTPUT_STAGE, Moves, is_searchable, parts_of, single_settings
+from hwsim.verify.vectors import Workload, directed
+from hwsim.verify.vectors.recipes import Dice, saturating
+from hwsim.verify.vectors.signals import RESULTS
 
+EFFORT = 6000
+_LEAST_BITS = 32
+"""Results with less information may fit one of the thousands of specs that a search tries by chance."""
 _SAMPLE_OUTPUTS, _SAMPLE_PRODUCTS = 768, 200_000
 _FOLLOWED = 3
 _SWITCHES = ("fused.alignment_bits", "tree.format", "product.drop_bits")
 
 
-class Score(NamedTuple):
+class Rating(NamedTuple):
     is_perfect: bool
     worth: float
     behaviour: int
-    """Equal for specs that the sample cannot tell apart."""
+    """A hash that is equal for specs that the sample cannot tell apart."""
 
 
 def changes(start: Spec, spec: Spec) -> Settings:
@@ -35,8 +45,8 @@ def changes(start: Spec, spec: Spec) -> Settings:
     return {key: after[key] for key in datapath_keys() if after[key] != before[key] and key not in derived}
 
 
-def moved(spec: Spec, move: Settings) -> Spec | None:
-    """None if that is no spec, or one of another kind."""
+def _moved(spec: Spec, move: Settings) -> Spec | None:
+    """Apply a move. Return None if that gives no valid spec, or another kind of datapath."""
     try:
         found = spec.updated(move)
     except HwsimError:
@@ -46,7 +56,7 @@ def moved(spec: Spec, move: Settings) -> Spec | None:
 
 
 class Search:
-    """`effort` is how many specs it may try."""
+    """A best-first search on a sample, which takes in what each find gets wrong. It tries up to `effort` specs."""
 
     def __init__(self, start: Spec, evidence: Sequence[Evidence], effort: int) -> None:
         self.start, self.evidence, self.effort, self.clues = start, evidence, effort, Clues.of(evidence)
@@ -61,17 +71,16 @@ class Search:
             self._chosen[i] = np.union1d(self._chosen[i], flat if len(flat) <= most else self._dice.choice(flat, most))
         self._sample = merged(one.at(flat) for one, flat in zip(self.evidence, self._chosen, strict=True) if len(flat))
 
-    def score(self, spec: Spec) -> Score | None:
+    def score(self, spec: Spec) -> Rating | None:
         self.tried += 1
         try:
             outcomes = [one.outcome(spec) for one in self._sample]
         except HwsimError:
             return None
         worth = sum(float(one.matches.sum() + one.likeness.sum() / 2) for one in outcomes)
-        bits = tuple(
-            tuple(x.flat) if (x := one.predicted).dtype == object else x.astype(np.int64).tobytes() for one in outcomes
-        )
-        return Score(all(one.matches.all() for one in outcomes), worth, hash(bits))
+        predictions = (one.predicted for one in outcomes)
+        bits = tuple(tuple(x.flat) if x.dtype == object else x.astype(np.int64).tobytes() for x in predictions)
+        return Rating(all(one.matches.all() for one in outcomes), worth, hash(bits))
 
     def missed(self, spec: Spec) -> list[Array]:
         try:
@@ -79,13 +88,16 @@ class Search:
         except HwsimError:
             return [one.positions for one in self.evidence]
 
+    def misses(self, spec: Spec) -> int:
+        return sum(map(len, self.missed(spec)))
+
     def explains(self, spec: Spec) -> bool:
-        """All of the evidence."""
+        """Whether the spec matches all of the evidence."""
         score = self.score(spec)
-        return score is not None and score.is_perfect and not any(map(len, self.missed(spec)))
+        return score is not None and score.is_perfect and not self.misses(spec)
 
     def run(self, first: Spec, parts: Sequence[Moves]) -> Spec:
-        """A spec that explains everything, or else the nearest."""
+        """Return a spec that explains everything, or else the nearest."""
         found, best, fewest, is_stuck = first, first, None, False
         while True:
             missed = self.missed(found)
@@ -110,21 +122,20 @@ class Search:
                     return child, True
                 seen.add(score.behaviour)
                 best = max(best, (score.worth, child), key=lambda pair: pair[0])
-                heapq.heappush(
-                    queue, (-score.worth, next(order), child, tuple(x for x in parts if x is not pending[0]))
-                )
+                other_parts = tuple(x for x in parts if x is not pending[0])
+                heapq.heappush(queue, (-score.worth, next(order), child, other_parts))
         return best[1], False
 
-    def _leaders(self, spec: Spec, moves: Iterable[Settings], seen: set[int | None]) -> Iterator[tuple[Score, Spec]]:
-        """The best few that behave in a new way. Of those that behave alike, the one that is closest to the start."""
-        children = filter(None, (moved(spec, move) for move in moves))
+    def _leaders(self, spec: Spec, moves: Iterable[Settings], seen: set[int | None]) -> Iterator[tuple[Rating, Spec]]:
+        """Yield the best few specs that behave in a new way. Of those that behave alike, the closest to the start."""
+        children = filter(None, (_moved(spec, move) for move in moves))
         scored = [(score, child) for child in children if (score := self.score(child)) and score.behaviour not in seen]
         scored.sort(key=lambda pair: pair[0], reverse=True)
         for _, (score, alike) in zip(range(_FOLLOWED), groupby(scored, lambda pair: pair[0]), strict=False):
             yield score, min((child for _, child in alike), key=lambda child: len(changes(self.start, child)))
 
     def _simplified(self, spec: Spec, missed: int) -> Spec:
-        """Takes back each change, or whole section of changes, that the evidence does not call for."""
+        """Take back each change, or whole section of changes, that the evidence does not call for."""
         before = self.start.flat()
         while True:
             keys, now = list(changes(self.start, spec)), spec.flat()
@@ -132,13 +143,164 @@ class Search:
             for undone in [*sections, *([key] for key in keys)]:
                 # A key that does nothing can only be set beside its switch.
                 switches = {key: now[key] for key in _SWITCHES}
-                simpler = moved(spec, switches | {key: before[key] for key in undone})
-                if (
-                    simpler
-                    and len(changes(self.start, simpler)) < len(keys)
-                    and sum(map(len, self.missed(simpler))) <= missed
-                ):
+                simpler = _moved(spec, switches | {key: before[key] for key in undone})
+                if simpler and len(changes(self.start, simpler)) < len(keys) and self.misses(simpler) <= missed:
                     spec = simpler
                     break
             else:
                 return spec
+
+
+@dataclass(frozen=True, eq=False)
+class Identification:
+    accelerator: Accelerator
+    """It explains every output if `matched` is `total`, and is otherwise the nearest that was found."""
+    matched: int
+    total: int
+    changes: Settings
+    """The settings that differ from the spec that the search started at."""
+    tried: int
+    notes: tuple[str, ...] = ()
+    _evidence: Sequence[Evidence] = field(default=(), repr=False)
+
+    @property
+    def fits(self) -> bool:
+        return self.matched == self.total
+
+    @cached_property
+    def ambiguous(self) -> dict[str, tuple[Any, ...]]:
+        """Each key that can move on its own without losing a match, with all of its values that were seen to fit."""
+        if not self.fits:
+            return {}
+        spec, search, found = self.accelerator.spec, Search(self.accelerator.spec, self._evidence, 0), {}
+        own = spec.flat()
+        for key, values in single_settings(spec, search.clues).items():
+            rivals = ((value, _moved(spec, {key: value})) for value in values if value != own[key])
+            fitting = [x for x, rival in rivals if rival and _is_another(spec, rival, key) and search.explains(rival)]
+            if fitting:
+                fitting = sorted([own[key], *fitting], key=lambda x: (x is None, x if isinstance(x, int) else 0))
+                found[key] = tuple(fitting)
+        return found
+
+    @property
+    def vectors(self) -> list[Workload]:
+        """Directed vectors whose results tell the values of `ambiguous` apart."""
+        return self._separation[0]
+
+    @property
+    def inseparable(self) -> dict[str, tuple[Any, ...]]:
+        """The part of `ambiguous` that those leave open too. Mostly, no operands can tell these values apart."""
+        return self._separation[1]
+
+    @cached_property
+    def _separation(self) -> tuple[list[Workload], dict[str, tuple[Any, ...]]]:
+        spec, own = self.accelerator.spec, self.accelerator.spec.flat()
+        rivals = {
+            (key, x): spec.updated({key: x}) for key, values in self.ambiguous.items() for x in values if x != own[key]
+        }
+        # Values of one key that have given the same results so far.
+        classes = [(key, list(values)) for key, values in self.ambiguous.items()]
+        names, chosen = RESULTS[:1] if not Clues.of(self._evidence).has_outputs else RESULTS, list[Workload]()
+        for case in self._candidates(rivals):
+            finer = []
+            for key, values in classes:
+                by_results: dict[object, list[Any]] = {}
+                for value in values:
+                    by_results.setdefault(_results(case, rivals.get((key, value), spec), names), []).append(value)
+                finer += [(key, alike) for alike in by_results.values()]
+            if len(finer) > len(classes):
+                split = dict.fromkeys(key for key, values in classes if (key, values) not in finer)
+                purpose = f"tells apart values of {', '.join(split)}"
+                chosen.append(replace(case.on(spec), name=f"{case.name}_{len(chosen)}", purpose=purpose).solved())
+            if not (classes := [(key, values) for key, values in finer if len(values) > 1]):
+                break
+        return chosen, {key: tuple(values) for key, values in classes if own[key] in values}
+
+    def _candidates(self, rivals: dict[tuple[str, Any], Spec]) -> Iterator[Workload]:
+        """A spec's own vectors stop at its limits, so those of the longest and widest rivals are needed too."""
+        yield from directed(self.accelerator.spec)
+        for key, values in self.ambiguous.items():
+            last = key, [x for x in values if x is not None][-1]
+            if key.endswith(("bits", "size", "terms")) and last in rivals:
+                yield from directed(rivals[last])
+
+    def to_dict(self) -> dict[str, Any]:
+        counts = {"fits": self.fits, "matched": self.matched, "total": self.total, "tried": self.tried}
+        rest = {"changes": self.changes, "ambiguous": self.ambiguous, "notes": self.notes}
+        return counts | rest | {"spec": self.accelerator.spec.to_dict()}
+
+
+def _is_another(spec: Spec, rival: Spec, key: str) -> bool:
+    """Whether the rival is more than another spelling, as where a rounding of null stands for a mode."""
+    has_spellings = key == "fused.result_bits" or key.endswith(("accumulator.rounding", "partial.rounding"))
+    return rival.registers != spec.registers or not has_spellings
+
+
+def _results(case: Workload, spec: Spec, names: Sequence[str]) -> object:
+    try:
+        tensors = case.on(spec).solved().tensors
+    except HwsimError:
+        return None
+    return tuple(tuple(np.ravel(tensors[name].stored).tolist()) for name in names if name in tensors)
+
+
+def explain(
+    start: Spec, evidence: Sequence[Evidence], effort: int | None = None, notes: Sequence[str] = ()
+) -> Identification:
+    """The spec that explains the evidence with the fewest changes from `start` that the search comes upon."""
+    require_digital(start)
+    evidence = [one for one in evidence if one.count]
+    if not evidence:
+        raise DataError("no measured output is known, so there is nothing to explain")
+    results = {name: x for name in RESULTS if (x := _known_results(evidence, name)).size}
+    for name, x in results.items():
+        if (x == x[0]).all():
+            what = f"every measured number of the {name} is the same" if x.size > 1 else "one output is known"
+            raise DataError(f"{what}, and constant data identifies no datapath; check the reset, and vary the operands")
+    spec = start = saturating(start.model_copy(update={"layers": ()}))  # A chip that gave an output did not raise.
+    spec, effort = spec.updated(_undrawn(spec, evidence)), EFFORT if effort is None else effort
+    search = Search(start, [one.of_the_array() for one in evidence], effort)
+    spec, tried = search.run(spec, parts_of(spec, search.clues)), search.tried
+    if has_readout(spec) and (parts := [part for one in evidence if (part := one.of_the_output_stage())]):
+        search = Search(spec, parts, effort)
+        spec, tried = search.run(spec, OUTPUT_STAGE), tried + search.tried
+    total = sum(one.count for one in evidence)
+    matched = total - Search(start, evidence, 0).misses(spec)
+    found = changes(start, spec)
+    if matched == total and all(one.ignores_inputs(spec) for one in evidence):
+        # Vectors for the bias and the requantizer leave the multipliers idle on purpose.
+        is_on_purpose = (found or "outputs" in results) and all(one.ignores_inputs(start) for one in evidence)
+        if not is_on_purpose:
+            raise DataError("these outputs are what inputs of zero give, so they show nothing of the datapath")
+    if matched == total and found and sum(map(_information_bits, results.values())) < _LEAST_BITS:
+        raise DataError(
+            "too few outputs differ from each other to tell a datapath from one that fits by chance; "
+            "measure more, such as those of hwsim export --directed"
+        )
+    if found:
+        evidence_text = f"Matches {matched:,} of {total:,} measured outputs"
+        spec = spec.updated({"name": "identified", "description": "", "evidence": evidence_text})
+    return Identification(Accelerator(spec), matched, total, found, tried, tuple(notes), evidence)
+
+
+def require_digital(spec: Spec) -> None:
+    if not is_searchable(spec):
+        raise SpecError("identify matches bits, which an analog array does not repeat; use hwsim fit")
+
+
+def _known_results(evidence: Sequence[Evidence], name: str) -> Array:
+    parts = [one.workload.tensors[name].stored.flat[one.positions] for one in evidence if name in one.workload.tensors]
+    return np.concatenate(parts) if parts else np.empty(0)
+
+
+def _information_bits(results: Array) -> int:
+    """A rough count: each result but those of the commonest value has the bits that their range needs."""
+    values, counts = np.unique(results, return_counts=True)
+    return int(results.size - counts.max()) * (int(values[-1]) - int(values[0])).bit_length()
+
+
+def _undrawn(spec: Spec, evidence: Sequence[Evidence]) -> Settings:
+    """Draws that are not given cannot be matched."""
+    given = {name for one in evidence for name in one.workload.tensors}
+    keys = [key for key, value in spec.flat().items() if value == Rounding.STOCHASTIC]
+    return {key: "nearest_even" for key in keys if ("draws" if key.startswith("requantize") else "keys") not in given}

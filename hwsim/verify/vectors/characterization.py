@@ -14,7 +14,7 @@ from hwsim.spec import Spec
 from hwsim.spec.analog import AdcRange
 from hwsim.spec.sections import Operands, ZeroPoints
 from hwsim.spec.slicing import Digits, adc_ends
-from hwsim.verify.vectors.bench import Dice, saturating
+from hwsim.verify.vectors.recipes import Dice, saturating
 from hwsim.verify.vectors.workload import Workload
 
 MOST_SUMS = 2049
@@ -34,7 +34,7 @@ class _Operand:
     zero_point: int
     stored: Array
     digits: Array
-    """Digit by value."""
+    """A row for each digit position, with a column for each value."""
 
     def tensor(self, chosen: Array) -> QTensor:
         return QTensor.from_storage(self.stored[chosen], self.format, 1.0, self.zero_point)
@@ -72,7 +72,7 @@ class _Choices:
         return self.digits[:: -(-len(self.digits) // _MOST_TRIED)]
 
     def split(self, totals: Array, rows: int) -> tuple[Array, Array, Array]:
-        """As rows at the highest digit, one row between, and the rest at the lowest; and the total which that gives."""
+        """Return how many rows take the highest digit, one row's digit, and the total. The rest take the lowest."""
         low, high = self.digits[[0, -1]]
         highs = np.clip((totals - rows * low) // (high - low), 0, max(rows - 1, 0)).astype(np.int64)
         others = highs * high + (rows - 1 - highs) * low
@@ -132,7 +132,7 @@ class _Sweeps:
         self.weights = _operands(spec, spec.weights, slicing.weights)
 
     def round(self, is_first: bool) -> Iterator[tuple[QTensor, QTensor]]:
-        """The first reaches every target. Later ones stay near the ADC's range, and give columns different signs."""
+        """The first round reaches every target. Later ones stay near the ADC's range, and vary the columns' signs."""
         left = _targets(self.spec, with_tails=is_first)
         for a, b, position in product(self.inputs, self.weights, range(len(left))):
             cells = b.by_digit(position)
@@ -168,7 +168,7 @@ class _Sweeps:
         yield from ((drives, bulk, trim) for trim, drives, bulk in product(trims, distinct.values(), bulks) if trim)
 
     def _drives_for(self, targets: _Targets, drives: _Choices, bulk: int, trim: int) -> tuple[Array, Array]:
-        """For each target within reach, the total input digit of the bulk rows, and the trimming row's."""
+        """Return, for each target within reach, the total input digit of the bulk rows, and the trimming row's."""
         trims = drives.tried
         reach = [self.rows * int(x) * w for x in drives.digits[[0, -1]] for w in (bulk, trim)]
         reach += [bulk * (self.rows - 1) * int(x) + trim * int(y) for x, y in product(drives.digits[[0, -1]], repeat=2)]
@@ -232,7 +232,5 @@ def characterization(spec: Spec, seed: int = 0) -> list[Workload]:
         purpose = "the ADC's range again, on other rows"
         if reads >= READS_IN_RANGE:
             break
-    return [
-        *cases,
-        replace(Workload.of_matrices("random", spec, *sweeps.random()), purpose="each column with its own weights"),
-    ]
+    random = Workload.of_matrices("random", spec, *sweeps.random())
+    return [*cases, replace(random, purpose="each column with its own weights")]

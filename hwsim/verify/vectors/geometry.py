@@ -16,14 +16,14 @@ class Geometry:
 
     output_shape: tuple[int, ...]
     groups: int = 1
-    """Or the batch, where two activations meet."""
+    """The number of products: a convolution's groups, or the batch where two activations meet."""
     window: Window | None = None
     corner: tuple[int, int, int] = (0, 0, 0)
     """The g, m and n at which a part of the layer begins."""
 
     @property
     def matrix_shape(self) -> tuple[int, int, int]:
-        """Of all the layer's outputs."""
+        """The g, m and n of the whole layer."""
         cols = self.output_shape[-1] if self.window is None else self.output_shape[1] // self.groups
         return self.groups, math.prod(self.output_shape) // (self.groups * cols), cols
 
@@ -40,7 +40,7 @@ class Geometry:
         return matrices.transpose(1, 0, 2).reshape(samples, height, width, channels).transpose(0, 3, 1, 2)
 
     def index(self, g: int, m: int, n: int) -> tuple[int, ...]:
-        """Of an output in the layer's own tensor."""
+        """Return an output's index in the layer's own tensor."""
         (g, m, n), shape = np.add(self.corner, (g, m, n)).tolist(), self.output_shape
         if self.window is None:
             return tuple(map(int, np.unravel_index(np.ravel_multi_index((g, m, n), self.matrix_shape), shape)))
@@ -86,13 +86,13 @@ class Unrolling:
         return cls(taps._replace(slot=slots), int(slots[-1]) + 1, length, window, groups)
 
     def left(self, images: Array, padding: Array | int, idle: int = 0) -> Array:
-        """NCHW as (g, m, k). `padding` is one number, or one for each image."""
+        """Unroll NCHW images to (g, m, k). `padding` is one number, or one for each image."""
         taps, views = self.taps, self.window.views(images, np.reshape(padding, (-1, 1, 1, 1)), images.dtype)
         by_group = views.reshape(len(images), self.groups, -1, *views.shape[2:]).transpose(1, 0, 3, 4, 2, 5, 6)
         return self._in_slots(by_group[..., taps.channel, taps.row, taps.col], idle)
 
     def right(self, filters: Array, idle: Array | int = 0) -> Array:
-        """OIHW as (g, k, n). `idle` is one number, or one for each filter."""
+        """Unroll OIHW filters to (g, k, n). `idle` is one number, or one for each filter."""
         by_k = filters[:, self.taps.channel, self.taps.row, self.taps.col]
         idle = np.reshape(idle, (self.groups, -1, 1)) if np.size(idle) > 1 else np.reshape(idle, ())
         return self._in_slots(by_k, idle).transpose(0, 2, 1)

@@ -14,8 +14,8 @@ from hwsim.errors import OperandError
 from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import span_of
 from hwsim.spec.sections import BiasPosition, Method, ZeroPoints
-from hwsim.verify.vectors.bench import Bench, Palette, saturating
 from hwsim.verify.vectors.layers import output_stage_tensors
+from hwsim.verify.vectors.recipes import Palette, Recipes, saturating
 from hwsim.verify.vectors.signals import Signal, accumulator_word
 from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Word
@@ -24,7 +24,7 @@ MOST_DEPTH = 4096
 _NEARBY = (-1, 0, 1)
 
 
-class IntegerCases(Bench):
+class IntegerCases(Recipes):
     def cases(self) -> Iterator[Workload | None]:
         yield from (self._products(), self._pes(), self._extremes(), self._runs(), self._limits(), self._bias())
         yield from (self._random(), *self._zero_points(), *self._readout())
@@ -60,7 +60,7 @@ class IntegerCases(Bench):
         return self._summed("extremes", "whole vectors of corner values", vectors(self.a), vectors(self.b).T)
 
     def _swinging(self, rows: int, cols: int, depth: int) -> tuple[Array, Array]:
-        """Sums that run far one way and come back. Runs lie in an operand that has both signs, if there is one."""
+        """Return operands whose sums run far one way and back. The runs lie in a signed operand, if there is one."""
         if self.a.format.min_value >= 0 > self.b.format.min_value:
             return self._steady(self.a, rows, depth), self._running(self.b, cols, depth).T
         return self._running(self.a, rows, depth), self._steady(self.b, cols, depth).T
@@ -117,26 +117,22 @@ class IntegerCases(Bench):
 
     def _random_operands(self) -> tuple[Array, Array]:
         size = max(self.edge, 16) + 1
-        return self.a.of_patterns(self.dice.bits(size, self.depth)), self.b.of_patterns(
-            self.dice.bits(self.depth, size)
-        )
+        a = self.a.of_patterns(self.dice.bits(size, self.depth))
+        return a, self.b.of_patterns(self.dice.bits(self.depth, size))
 
     def _random(self) -> Workload | None:
         a, b = self._random_operands()
         reach = math.ldexp(np.abs(a @ b).mean(), self.spec.fraction_bits.bias)
         biases = [int(x) for x in (2 * self.dice.uniform(b.shape[1]) - 1) * reach]
-        return self._summed(
-            "random", "operands from the whole range, in ragged tiles", a, b, bias=self._bias_of(biases)
-        )
+        purpose = "operands from the whole range, in ragged tiles"
+        return self._summed("random", purpose, a, b, bias=self._bias_of(biases))
 
     def _zero_points(self) -> Iterator[Workload | None]:
         spec, (a, b) = self.spec, self._random_operands()
-        ports = {"input": (spec.inputs, self.a, len(a)), "weight": (spec.weights, self.b, b.shape[1])}
+        ports = {"input": (spec.inputs, self.a, (len(a), 1)), "weight": (spec.weights, self.b, (1, b.shape[1]))}
         zeros = {
-            f"{side}_zero_points": palette.signal(
-                np.resize(palette.corners, (count, 1) if side == "input" else (1, count))
-            )
-            for side, (port, palette, count) in ports.items()
+            f"{side}_zero_points": palette.signal(np.resize(palette.corners, shape))
+            for side, (port, palette, shape) in ports.items()
             if spec.zero_points is ZeroPoints.SUBTRACT and not port.rule.symmetric
         }
         if zeros and saturating(spec) is spec:
@@ -195,10 +191,11 @@ class IntegerCases(Bench):
         """The first row adds nothing to what each column is loaded with, and the others a little."""
         a = np.ldexp([[0.0], [1.0], [-2.0]], self.a.exponents[0])
         b = np.full((1, len(scales)), 2.0 ** self.b.exponents[0])
-        stage = output_stage_tensors(
-            OutputStage(self.spec, (np.array([self._usable(scale) for scale in scales]),), grid)
-        )
-        return self.case(name, purpose, a, b, grid, 0, **{"bias": self._bias_of([0])} | loaded | stage)
+        settings = {"bias": self._bias_of([0])} | loaded | self._output_stage(grid, scales)
+        return self.case(name, purpose, a, b, grid, 0, **settings)
+
+    def _output_stage(self, grid: QuantParams, scales: Iterable[float]) -> dict[str, Signal]:
+        return output_stage_tensors(OutputStage(self.spec, (np.array([self._usable(x) for x in scales]),), grid))
 
     def _usable(self, scale: float) -> float:
         """The nearest scale that the requantizer has a setting for."""
@@ -212,7 +209,7 @@ class IntegerCases(Bench):
                 return float(multiplier) if stage.method is Method.FLOAT32 else math.ldexp(int(multiplier), -int(shift))
 
     def _summed(self, name: str, purpose: str, a: Array, b: Array, **loaded: Signal) -> Workload | None:
-        """With scales that leave most outputs inside their format, so that wrong sums show there too."""
+        """Make a case whose scales keep most outputs inside their format, so that wrong sums show there too."""
         spec, loaded, grids = self.spec, {"bias": self._bias_of([0])} | loaded, self._grids()
         bare = self.case(name, purpose, a, b, None, 0, **loaded)
         if bare is None or not grids:
@@ -221,17 +218,15 @@ class IntegerCases(Bench):
         read = np.ldexp(result.registers.astype(np.float64), -spec.requantize.readout_shift) + result.output_bias
         sizes = np.maximum(np.abs(read).max(axis=(0, 1)), 1)
         wanted = np.minimum((grid.high - grid.low) / 2 / sizes, 1) * (0.5 + self.dice.uniform(len(sizes)) / 2)
-        stage = output_stage_tensors(OutputStage(spec, (np.array([self._usable(scale) for scale in wanted]),), grid))
-        kept = {key: bare.tensors[key] for key in loaded}
-        return self.case(
-            name, purpose, bare.tensors["inputs"].values[0], bare.tensors["weights"].values[0], grid, 0, **kept | stage
-        )
+        settings = {key: bare.tensors[key] for key in loaded} | self._output_stage(grid, wanted)
+        a, b = (bare.tensors[side].values[0] for side in ("inputs", "weights"))
+        return self.case(name, purpose, a, b, grid, 0, **settings)
 
     def _bias_of(self, biases: Iterable[int]) -> Signal:
         return _held(biases, Word(self.spec.bias.bits))
 
     def _loaded(self, sums: Iterable[int], is_last_fine: bool = False) -> dict[str, Signal]:
-        """Accumulators begin at these: by the bias where that can do it, and else by `start`."""
+        """Preload the accumulators with these sums: by the bias where that can do it, and else by `start`."""
         spec, signal = self.spec, _held(sums, accumulator_word(self.spec))
         positions = (BiasPosition.FIRST, *[BiasPosition.LAST] * is_last_fine)
         if spec.bias.position in positions and spec.bias.bits >= spec.accumulator.bits:

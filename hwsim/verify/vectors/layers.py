@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 
@@ -24,19 +23,9 @@ from hwsim.verify.words import Word
 MAX_ELEMENTS = 1 << 28
 SHIFT = Word(8)
 _Lower = Callable[[Array, Array | int], Array]
-"""Lays a tensor out as matrices. The second argument fills a left operand's padding, and a right one's idle slots."""
-
-
-class OperandTensors(NamedTuple):
-    """As the fields of a `Workload`."""
-
-    tensors: dict[str, Signal]
-    blocks: tuple[int | None, int | None]
-    images: dict[str, Signal]
-
-
-def of_operands(spec: Spec, trace: LayerTrace) -> OperandTensors:
-    return of_matrices(spec, trace.inputs, trace.weights) if trace.layer.window is None else _of_convolution(trace)
+"""It lays a tensor out as matrices. Its second argument fills the inputs' padding, or the weights' idle slots."""
+OperandTensors = tuple[dict[str, Signal], tuple[int | None, int | None], dict[str, Signal]]
+"""A workload's `tensors`, `blocks` and `images`."""
 
 
 def after_the_operands(spec: Spec, trace: LayerTrace, geometry: Geometry) -> dict[str, Signal]:
@@ -53,8 +42,8 @@ def after_the_operands(spec: Spec, trace: LayerTrace, geometry: Geometry) -> dic
         draws = [rounding_noise(spec, trace.name, sample).of_shape(one_sample) for sample in trace.samples]
         tensors["draws"] = Signal(geometry.as_matrices(np.concatenate(draws)), Word(32, signed=False))
     if datapath.holds_weights_in_cells:
-        count = math.prod(geometry.matrix_shape[layer.window is not None : 2]) // len(trace.samples)
         grouped = layer.window is not None
+        count = math.prod(geometry.matrix_shape[grouped:2]) // len(trace.samples)
         numbers = np.add.outer(np.multiply(trace.samples, count), np.arange(count)).astype(np.uint64)
         tensors["read_numbers"] = Signal(numbers.reshape(1 if grouped else geometry.groups, -1, 1), PATTERN64)
     if spec.sums_at_random:
@@ -71,12 +60,12 @@ def after_the_operands(spec: Spec, trace: LayerTrace, geometry: Geometry) -> dic
 
 
 def in_bias_register(spec: Spec, bias: Array) -> Signal:
-    """From `Datapath.loaded_bias`. Values go into the accumulator itself."""
+    """Store what `Datapath.loaded_bias` gives. A float datapath's bias goes into the accumulator itself."""
     return Signal(bias, Word(spec.bias.bits)) if bias.dtype == np.int64 else in_accumulator(spec, bias)
 
 
 def in_accumulator(spec: Spec, values: Array) -> Signal:
-    """Values of a real datapath's accumulator, in stored form."""
+    """Return values of a float datapath's accumulator in stored form."""
     word = accumulator_word(spec)
     if word.format is not None:
         return Signal(accumulator_codes(spec, values), word)
@@ -86,14 +75,14 @@ def in_accumulator(spec: Spec, values: Array) -> Signal:
 
 
 def output_stage_tensors(stage: OutputStage) -> dict[str, Signal]:
-    """What its steps are programmed with."""
+    """Return the tensors that program the stage's steps."""
     words = {"multipliers": Word(stage.spec.requantize.multiplier_bits), "shifts": SHIFT}
 
     def signal(name: str, x: Array) -> Signal:
         if name in words:
             return Signal(x, words[name])
         is_wide = name == "float64_scales" or (name == "offsets" and (x != x.astype(np.float32)).any())
-        return Signal(np.array(x, np.float64).view(np.uint64), PATTERN64) if is_wide else Signal.of_floats(x)
+        return Signal.of_float64_bits(x) if is_wide else Signal.of_floats(x)
 
     registers = {name: x for step in stage.steps for name, x in step.registers.items()}
     return {name: signal(name, registers[name]) for name in sorted(registers, key="offsets".__eq__)}
@@ -102,21 +91,21 @@ def output_stage_tensors(stage: OutputStage) -> dict[str, Signal]:
 def of_matrices(spec: Spec, a: QTensor, b: QTensor) -> OperandTensors:
     batch = np.broadcast_shapes(a.shape[:-2], b.shape[:-2]) if b.ndim > 2 else None
 
-    def lower(tensor: QTensor) -> _Lower:
-        def stacked(x: Array, _: Array | int) -> Array:
-            x = np.atleast_2d(x) if tensor is a or x.ndim > 1 else x[:, None]
-            if batch is None:
-                return x.reshape(1, -1, x.shape[-1])
-            return np.broadcast_to(x, (*batch, *x.shape[-2:])).reshape(-1, *x.shape[-2:])
+    def left(x: Array, _: Array | int) -> Array:
+        x = np.atleast_2d(x)
+        if batch is None:
+            return x.reshape(1, -1, x.shape[-1])
+        return np.broadcast_to(x, (*batch, *x.shape[-2:])).reshape(-1, *x.shape[-2:])
 
-        return stacked
+    def right(x: Array, filler: Array | int) -> Array:
+        return left(x if x.ndim > 1 else x[:, None], filler)
 
     blocks = _block(spec, "inputs", a, (-1,)), _block(spec, "weights", b, (-2 if b.ndim > 1 else -1,))
-    tensors = _operand(spec, "inputs", a, lower(a), blocks[0]) | _operand(spec, "weights", b, lower(b), blocks[1])
-    return OperandTensors(tensors, blocks, {})
+    tensors = _operand(spec, "inputs", a, left, blocks[0]) | _operand(spec, "weights", b, right, blocks[1])
+    return tensors, blocks, {}
 
 
-def _of_convolution(trace: LayerTrace) -> OperandTensors:
+def of_convolution(trace: LayerTrace) -> OperandTensors:
     spec, layer, a, b = trace.spec, trace.layer, trace.inputs, trace.weights
     assert layer.window is not None
     if (count := trace.accumulators.size // b.shape[0] * layer.groups * math.prod(b.shape[1:])) > MAX_ELEMENTS:
@@ -139,12 +128,11 @@ def _of_convolution(trace: LayerTrace) -> OperandTensors:
     tensors = _operand(spec, "inputs", a, unrolling.left, blocks[0])
     tensors |= _operand(spec, "weights", b, unrolling.right, blocks[1])
     if unrolling.block is not None:
-        return OperandTensors(tensors, blocks, {})
-    images = {
-        side: Signal.of(x.stored, getattr(spec, side).number_format) for side, x in (("inputs", a), ("weights", b))
-    }
+        return tensors, blocks, {}
+    images = {"inputs": Signal.of(a.stored, spec.inputs.number_format)}
+    images["weights"] = Signal.of(b.stored, spec.weights.number_format)
     images["padding"] = images["inputs"].holding(_zero(a, images["inputs"].word, None).reshape(-1))
-    return OperandTensors(tensors, (None, None), images)
+    return tensors, (None, None), images
 
 
 def _has_zero(fmt: Format) -> bool:

@@ -40,16 +40,20 @@ class Signal:
 
     @classmethod
     def of(cls, storage: Array, fmt: Format) -> "Signal":
-        """From what a `QTensor` stores."""
+        """Take over what a `QTensor` stores."""
         word = Word.of(fmt)
         return cls(storage if isinstance(fmt, IntegerFormat) else word.stored(fmt.from_storage(storage)), word)
 
     @classmethod
     def of_floats(cls, x: Array) -> "Signal":
-        """float32, with one code for all NaNs."""
+        """Round to float32 codes, with one code for all NaNs."""
         with np.errstate(over="ignore"):
             floats = np.asarray(x, np.float32)
         return cls(np.where(np.isnan(floats), np.uint32(0x7FC00000), floats.view(np.uint32)), FLOAT32)
+
+    @classmethod
+    def of_float64_bits(cls, x: Array) -> "Signal":
+        return cls(np.array(x, np.float64).view(np.uint64), PATTERN64)
 
     @classmethod
     def of_result(cls, result: Result) -> "Signal":
@@ -57,7 +61,7 @@ class Signal:
         return cls(result.stored if word.format is None else result.codes, word)
 
     def storage(self, fmt: Format) -> Array:
-        """For a `QTensor` of a format of this width, which need not read the bits as this word does."""
+        """Return the bits as a `QTensor` stores them. Its format has this width, and may read them differently."""
         if not isinstance(fmt, IntegerFormat):
             return fmt.to_storage(self.word.patterns(self.stored))
         stored = self.stored if fmt.signed == self.word.signed else Word.of(fmt).stored(self.word.patterns(self.stored))
@@ -73,7 +77,7 @@ class Signal:
         return self.stored.astype(np.uint64).view(np.float64)
 
     def numbers(self, dtype: np.dtype[np.generic], is_rounded: bool = False) -> Array:
-        """For a datapath of this `dtype`: the register's integers or its values, those rounded to float32 if asked."""
+        """Return the register's integers for an integer `dtype`, or else its values, rounded to float32 if asked."""
         if dtype.kind == "i":
             return self.stored.astype(dtype, copy=False)
         if not is_rounded:
@@ -92,7 +96,7 @@ def accumulator_word(spec: Spec) -> Word:
 
 
 def compact(x: Array) -> Array:
-    """With length 1 along each axis where nothing varies."""
+    """Cut each axis along which nothing varies to length 1."""
     for axis in range(x.ndim):
         if x.shape[axis] > 1 and (x == (first := x.take([0], axis))).all():
             x = first

@@ -1,8 +1,9 @@
-"""Work for the array as its registers see it: bits in, bits out, and no real-valued scale in between."""
+"""Work for the array as its registers see it, bits in and bits out, and its weights as a sparse array stores them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,30 +18,32 @@ from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings, Sizes, Tiling
 from hwsim.engine.backend import backend_named
 from hwsim.engine.output import OutputStage
 from hwsim.engine.quant_params import QuantParams
-from hwsim.engine.sparse import SparseWeights
+from hwsim.engine.sparse import SlotOrder, SparseWeights, kept_slots
 from hwsim.errors import DataError, OperandError
 from hwsim.formats import QTensor
 from hwsim.formats.spans import element_of
 from hwsim.graph.trace import LayerTrace
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasPosition, Method
+from hwsim.spec.sparsity import Pattern
 from hwsim.verify.vectors import layers
 from hwsim.verify.vectors.geometry import Geometry
 from hwsim.verify.vectors.signals import AXES, BY_BLOCK, PATTERN64, RESULTS, Signal
+from hwsim.verify.words import Word
 
 _ALL = slice(None)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Workload:
-    """g products of (m, k) by (k, n), each followed by the output stage if it has the tensors for one."""
+    """A batch of g products of (m, k) by (k, n), each followed by the output stage if it has the tensors for one."""
 
     name: str
     spec: Spec
     tensors: Mapping[str, Signal]
     """Each has the three axes that `signals.AXES` gives it."""
     grid: QuantParams | None = None
-    """Of integer outputs."""
+    """The format, zero point and clamp of integer outputs."""
     blocks: tuple[int | None, int | None] = (None, None)
     """The extent along k of the inputs' scales, and of the weights'."""
     geometry: Geometry | None = None
@@ -53,13 +56,16 @@ class Workload:
 
     @classmethod
     def from_trace(cls, layer: LayerTrace) -> "Workload":
-        """One layer of `sim.trace(...)`."""
+        """Make the workload of one layer of `sim.trace(...)`."""
         if not isinstance(layer, LayerTrace):
             raise OperandError(f"{getattr(layer, 'name', layer)} does not run on the array, so it has no vectors")
         spec = layer.ranged_spec
         if layer.layer.kind == "matmul" and spec.sparsity.pattern:  # A pattern is for fixed weights.
             spec = spec.updated({"sparsity.pattern": None})
-        tensors, blocks, images = layers.of_operands(spec, layer)
+        if layer.layer.window is None:
+            tensors, blocks, images = layers.of_matrices(spec, layer.inputs, layer.weights)
+        else:
+            tensors, blocks, images = layers.of_convolution(layer)
         geometry = Geometry(layer.accumulators.shape, len(tensors["inputs"].stored), layer.layer.window)
         tensors |= layers.after_the_operands(spec, layer, geometry)
         grid, weights_of = layer.layer.grid, layer.layer.weights_of
@@ -89,13 +95,10 @@ class Workload:
         return any(name in self.tensors for name in ("multipliers", "scales", "float64_scales"))
 
     def on(self, spec: Spec) -> "Workload":
-        """The same bits for other hardware, without results. ADCs that it would calibrate keep their ranges."""
+        """Put the same bits on other hardware, without results. ADCs that it would calibrate keep their ranges."""
         own = self.spec
-        if (
-            datapath_of(spec).needs_calibration
-            and own.adc.low is not None
-            and (spec.slicing, spec.adc.level_count) == (own.slicing, own.adc.level_count)
-        ):
+        lacks_ranges = own.adc.low is not None and datapath_of(spec).needs_calibration
+        if lacks_ranges and (spec.slicing, spec.adc.level_count) == (own.slicing, own.adc.level_count):
             spec = spec.updated({"adc.low": own.adc.low, "adc.high": own.adc.high})
         return replace(self, spec=spec, tensors={k: x for k, x in self.tensors.items() if k not in RESULTS})
 
@@ -104,7 +107,7 @@ class Workload:
         return self.geometry is not None and self.geometry.window is not None
 
     def numbered(self) -> "Workload":
-        """With the number of each read of an analog array, which keys its noise."""
+        """Add the number of each read of an analog array, which keys its noise."""
         if "read_numbers" in self.tensors or not self.datapath.holds_weights_in_cells:
             return self
         g, m, _, _ = self.sizes
@@ -114,7 +117,7 @@ class Workload:
         return replace(self, tensors={**self.tensors, **tensors})
 
     def operand(self, side: str) -> QTensor:
-        """`inputs` or `weights`, with the scales and zero points that act inside the array."""
+        """Return `inputs` or `weights`, with the scales and zero points that act inside the array."""
         fmt, block = getattr(self.spec, side).number_format, self.blocks[side == "weights"]
         scales, zeros = (self.tensors.get(f"{side[:-1]}_{part}") for part in ("scales", "zero_points"))
         return QTensor.from_storage(
@@ -126,7 +129,7 @@ class Workload:
         )
 
     def preloads(self) -> tuple[Array, Array]:
-        """c and the bias, as the datapath takes them."""
+        """Return c and the bias, as the datapath takes them."""
         start, bias = (self.tensors.get(name) for name in ("start", "bias"))
         dtype = self.datapath.dtype
         return NOTHING if start is None else start.numbers(dtype), NOTHING if bias is None else bias.numbers(dtype)
@@ -135,9 +138,9 @@ class Workload:
         isa, groups = backend_named(kernels).isa, self.sizes.g if self.is_grouped else 1
         plan = self.datapath.plan(self.operand("weights"), isa, self.weights_of or self.name, groups=groups)
         noise = GivenKeys(self.tensors["keys"].stored) if "keys" in self.tensors else None
-        if (numbers := self.numbered().tensors.get("read_numbers")) is not None:
-            reads = hashed_at(read_noise(self.spec, self.name, 0).key, numbers.stored[..., 0])
-            noise = GivenKeys(reads) if self.datapath.holds_weights_in_cells else noise
+        if self.datapath.holds_weights_in_cells:
+            numbers = self.numbered().tensors["read_numbers"].stored[..., 0]
+            noise = GivenKeys(hashed_at(read_noise(self.spec, self.name, 0).key, numbers))
         return plan(self.operand("inputs"), *self.preloads(), noise)
 
     @property
@@ -191,14 +194,18 @@ class Workload:
             return tensors["scales"].values
         return tensors["float64_scales"].as_float64_bits
 
-    def solved(self, kernels: str = "vector") -> "Workload":
-        """With its `accumulators` and `outputs` worked out."""
-        accumulators = Signal.of_result(self.sums(kernels))
+    def results(self, sums: Result, kernels: str = "vector") -> dict[str, Signal]:
+        """The `accumulators` that hold these sums, and the `outputs` if there is an output stage."""
+        accumulators = Signal.of_result(sums)
         outputs = {"outputs": self.outputs_of(accumulators, kernels)} if self.has_output_stage else {}
-        return self.numbered().with_tensors(accumulators=accumulators, **outputs)
+        return {"accumulators": accumulators} | outputs
+
+    def solved(self, kernels: str = "vector") -> "Workload":
+        """A copy with its `accumulators` and `outputs` worked out."""
+        return self.numbered().with_tensors(**self.results(self.sums(kernels), kernels))
 
     def part(self, groups: slice = _ALL, rows: slice = _ALL, cols: slice = _ALL) -> "Workload":
-        """Some of the products, rows of the left operand and columns of the right one."""
+        """Take some of the products, rows of the left operand and columns of the right one."""
         sizes, spans = self.sizes, {}
         for axis, asked, what in (("g", groups, "groups"), ("m", rows, "rows"), ("n", cols, "columns")):
             spans[axis] = run_of(self.name, sizes.along(axis)[0], what, asked)
@@ -206,14 +213,13 @@ class Workload:
             return self
         if self.datapath.holds_weights_in_cells and (len(spans["g"]), len(spans["n"])) != sizes.along("gn"):
             raise OperandError(f"{self.name} is analog, and its weights must keep their columns; take only some rows")
-        geometry = self.geometry and replace(
-            self.geometry, corner=tuple(np.add(self.geometry.corner, [s.start for s in spans.values()]).tolist())
-        )
+        firsts = [span.start for span in spans.values()]
+        geometry = self.geometry and replace(self.geometry, corner=tuple(np.add(self.geometry.corner, firsts).tolist()))
         cut = self.taken({axis: slice(span.start, span.stop) for axis, span in spans.items()})
         return replace(cut, geometry=geometry)
 
     def taken(self, along: Mapping[str, slice | Array]) -> "Workload":
-        """Chosen positions along g, m or n. It no longer knows where in its layer they lie."""
+        """Take chosen positions along g, m or n. The result does not know where in the layer they lie."""
 
         def cut(name: str, signal: Signal) -> Signal:
             x = signal.stored
@@ -225,7 +231,7 @@ class Workload:
         return replace(self, tensors={k: cut(k, x) for k, x in self.tensors.items()}, geometry=None, images={})
 
     def dots(self, g: Array, m: Array, n: Array) -> "Workload":
-        """Single outputs, each as a product of its own."""
+        """Take single outputs, each as a product of its own."""
         at = {"g": g, "m": m, "n": n}
 
         def picked(name: str, signal: Signal) -> Signal:
@@ -238,7 +244,7 @@ class Workload:
         return replace(self, tensors={k: picked(k, x) for k, x in self.tensors.items()}, geometry=None, images={})
 
     def padded(self, sizes: Sizes) -> "Workload":
-        """Without results. New operands are zeros, new rows and columns have no bias, and the rest repeats its edge."""
+        """Grow to these sizes, without results. New operands and biases are zeros, and settings repeat their edge."""
         tensors, grown = {}, dict(zip("gmkn", np.subtract(sizes, self.sizes).tolist(), strict=True))
         for name, signal in self.on(self.spec).tensors.items():
             widths = [(0, grown[axis] * (n > 1)) for axis, n in zip(AXES[name], signal.stored.shape, strict=True)]
@@ -269,9 +275,49 @@ class Workload:
 def run_of(name: str, count: int, what: str, asked: slice) -> range:
     span = range(count)[asked]
     if not span or span.step != 1:
-        raise OperandError(f"{name} has {count} {what}, so {_text(asked)} takes no run of them")
+        text = ":".join("" if end is None else str(end) for end in (asked.start, asked.stop))
+        raise OperandError(f"{name} has {count} {what}, so {text} takes no run of them")
     return span
 
 
-def _text(span: slice) -> str:
-    return ":".join("" if end is None else str(end) for end in (span.start, span.stop))
+class PackedWeights(NamedTuple):
+    """The kept weights and their indices, both (g, entries, n). Entry e lies at k = e // kept · group + its index."""
+
+    values: Signal
+    indices: Signal
+    pattern: Pattern
+
+    @classmethod
+    def of(cls, workload: Workload) -> Self | None:
+        """Return None for dense weights. Zero skipping has one group, and keeps what the fullest column needs."""
+        spec, (g, _, k, n) = workload.spec, workload.sizes
+        held = workload.sparse_weights
+        if held is None or not (held.pattern or spec.sparsity.skips_weights):
+            return None
+        columns = workload.datapath.nonzero(workload.operand("weights"), "weights").swapaxes(1, 2).reshape(g * n, k)
+        pattern = held.pattern or Pattern(max(int(columns.sum(1).max()), 1), k)
+        groups = SlotOrder.of(spec.convolution, columns.shape).in_groups(columns, pattern.group, False)
+        slots = np.nonzero(kept_slots(groups, pattern.kept).reshape(g * n, -1))[1]
+        slots = slots.reshape(g, n, -1)[..., : pattern.depth(k)].swapaxes(1, 2)
+        values = workload.tensors["weights"].holding(np.take_along_axis(with_plain_zeros(workload), slots, 1))
+        index = Word(max((pattern.group - 1).bit_length(), 1), signed=False)
+        return cls(values, Signal(slots % pattern.group, index), pattern)
+
+    def rebuilt(self, workload: Workload) -> Array:
+        """Return the dense (g, k, n) weights. The workload gives the shape, and the code of a zero."""
+        firsts = np.arange(self.values.stored.shape[1]) // self.pattern.kept * self.pattern.group
+        dense = _zeros(workload).copy()
+        np.put_along_axis(dense, firsts[:, None] + self.indices.stored.astype(np.int64), self.values.stored, 1)
+        return dense
+
+
+def with_plain_zeros(workload: Workload) -> Array:
+    """Return the weights with +0 for −0 and for flushed subnormals: a weight that is not stored has no sign."""
+    is_nonzero = workload.datapath.nonzero(workload.operand("weights"), "weights")
+    return np.where(is_nonzero, workload.tensors["weights"].stored, _zeros(workload))
+
+
+def _zeros(workload: Workload) -> Array:
+    stored, weights = workload.tensors["weights"].stored, workload.operand("weights")
+    zero = weights.spread(weights.zero_point) if "weight_zero_points" in workload.tensors else workload.zero("weights")
+    return np.broadcast_to(np.asarray(zero).astype(stored.dtype), stored.shape)

@@ -1,4 +1,4 @@
-"""Directed vectors for a datapath on real numbers."""
+"""Directed vectors for a float datapath."""
 
 import math
 from collections.abc import Iterator
@@ -10,8 +10,8 @@ from hwsim.datapaths.floating.result import nearest_start
 from hwsim.formats.spans import least_normal
 from hwsim.spec.sections import EXACT
 from hwsim.spec.stages import Register, has_blocks
-from hwsim.verify.vectors.bench import Bench, Palette, saturating
 from hwsim.verify.vectors.layers import in_accumulator
+from hwsim.verify.vectors.recipes import Palette, Recipes, saturating
 from hwsim.verify.vectors.workload import Workload
 
 _ROWS, _COLS = 48, 24
@@ -19,7 +19,7 @@ _MOST_PRECISION = 56
 _SHORT_SIGNIFICANDS = (1, 1, 1, 1.5, 1.25, 1.75, 2 - 2.0**-24)
 
 
-class RealCases(Bench):
+class FloatCases(Recipes):
     def cases(self) -> Iterator[Workload | None]:
         spec = self.spec
         least, most = np.add(self.a.exponents, self.b.exponents).tolist()
@@ -35,9 +35,8 @@ class RealCases(Bench):
         yield self._dense("spread", "dense operands of very different sizes", top - 2, precision // 2 + 4, 0)
         if has_blocks(spec):
             yield self._dense("scales", "blocks under different scales", top - 16, 3, 6)
-        yield self._sparse(
-            "ties", "a few short terms, up to a register's length apart: ties and sticky bits", top, precision + 4
-        )
+        purpose = "a few short terms, up to a register's length apart: ties and sticky bits"
+        yield self._sparse("ties", purpose, top, precision + 4)
         yield self._cancelling(top, precision + 4)
         yield self._sparse("subnormals", "the least operands", least + 10, 10)
         for stage, (low, high, bits) in ranges.items():
@@ -46,9 +45,8 @@ class RealCases(Bench):
             if most + self.depth.bit_length() > high or stage == "accumulator":
                 yield self._sparse(f"{stage}_overflow", f"sums at the {stage} register's largest value", high, 3)
             if least < low + bits or stage == "accumulator":
-                yield self._sparse(
-                    f"{stage}_underflow", f"sums at the {stage} register's least values", low + 1, min(bits, 12) + 3
-                )
+                purpose = f"sums at the {stage} register's least values"
+                yield self._sparse(f"{stage}_underflow", purpose, low + 1, min(bits, 12) + 3)
         if self._has_specials:
             yield self._specials()
 
@@ -58,16 +56,11 @@ class RealCases(Bench):
             mixed = self.dice.choice(corners, 8, self.depth) * (self.dice.uniform(8, self.depth) < 0.2)
             return np.concatenate([np.repeat(corners[:, None], self.depth, 1), mixed])
 
-        return self._started(
-            "extremes",
-            "whole vectors of corner values, and zeros of both signs",
-            vectors(self.a),
-            vectors(self.b).T,
-            0.0,
-        )
+        purpose = "whole vectors of corner values, and zeros of both signs"
+        return self._started("extremes", purpose, vectors(self.a), vectors(self.b).T, 0.0)
 
     def _split(self, exponent: int) -> tuple[int, int]:
-        """Exponents of two operands whose product has this one, each as far from its ends as the other."""
+        """Split a product's exponent between its operands, so that each is as far from its ends as the other."""
         (a_low, a_high), (b_low, b_high) = self.a.exponents, self.b.exponents
         share = (exponent - a_low - b_low) / max(a_high + b_high - a_low - b_low, 1)
         of_a = a_low + round(min(max(share, 0), 1) * (a_high - a_low))
@@ -86,7 +79,7 @@ class RealCases(Bench):
         return self._started(name, purpose, a, b, self._numbers(top, span, size, is_short=False), spread)
 
     def _chosen(self) -> Array:
-        """For each row, two to four places along k: in half of them close together, in the rest anywhere."""
+        """Choose two to four places along k for each row: in half of the rows close together, in the rest anywhere."""
         dice, depth = self.dice, self.depth
         reach = dice.choice([3, depth], _ROWS, 1)
         places = (dice.between(0, depth - 1, _ROWS, 1) + (dice.uniform(_ROWS, 4) * reach).astype(np.int64)) % depth
@@ -115,26 +108,21 @@ class RealCases(Bench):
         b = self._numbers(b_top, span - a_span, self.depth, _COLS, is_short=False)
         b[::2] = self._numbers(b_top, 0, _COLS)
         c = self._numbers(top, span, _COLS, is_short=False) * (dice.uniform(_COLS) < 0.5)
-        return self._started(
-            "alignment", "large terms that cancel beside small ones: the bits that alignment keeps", a, b, c
-        )
+        purpose = "large terms that cancel beside small ones: the bits that alignment keeps"
+        return self._started("alignment", purpose, a, b, c)
 
     @property
     def _has_specials(self) -> bool:
         fmt = self.spec.registers.accumulator.format
-        operands = (palette.format for palette in (self.a, self.b))
-        is_strict = saturating(self.spec) is not self.spec
-        return bool(
-            fmt and fmt.nan_codes and any(x.nan_codes or x.infinity_codes[0] for x in operands) and not is_strict
-        )
+        in_operands = any(x.nan_codes or x.infinity_codes[0] for x in (self.a.format, self.b.format))
+        return bool(fmt and fmt.nan_codes and in_operands and saturating(self.spec) is self.spec)
 
     def _specials(self) -> Workload | None:
         def sprinkled(count: int) -> Array:
             x = self.dice.choice([0, 1, -1, 1.5], count, self.depth)
             for line, row in enumerate(x[2:]):
-                row[self.dice.between(0, self.depth - 1, 1 + line % 2)] = self.dice.choice(
-                    [np.inf, -np.inf, np.inf, np.nan], 1 + line % 2
-                )
+                specials = self.dice.choice([np.inf, -np.inf, np.inf, np.nan], 1 + line % 2)
+                row[self.dice.between(0, self.depth - 1, len(specials))] = specials
             return x
 
         b = sprinkled(12)
@@ -149,7 +137,7 @@ class RealCases(Bench):
 
 
 def _exponents(register: Register) -> tuple[int, int, int]:
-    """Of its least normal and its largest value, and how many bits a value has."""
+    """Return the exponents of the register's least normal and largest values, and its precision in bits."""
     fmt = register.format
     if fmt is None:
         return -register.fraction_bits, register.bits - 2 - register.fraction_bits, register.bits

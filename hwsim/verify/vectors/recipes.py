@@ -23,7 +23,7 @@ MOST_EDGE, MOST_GROUP = 256, 2048
 
 
 class Dice:
-    """Draws that no version of numpy changes."""
+    """A source of random draws that no version of numpy changes."""
 
     def __init__(self, *name: int | str) -> None:
         self._key, self._drawn = stream_key(*name), 0
@@ -36,7 +36,7 @@ class Dice:
         return np.ldexp((self.bits(*shape) >> np.uint64(11)).astype(np.float64), -53)
 
     def between(self, low: int, high: int, *shape: int) -> Array:
-        """Both ends included."""
+        """Draw integers, with both ends included."""
         return low + (self.uniform(*shape) * (high - low + 1)).astype(np.int64)
 
     def choice(self, options: ArrayLike, *shape: int) -> Array:
@@ -54,7 +54,7 @@ class Palette:
 
     @property
     def exponents(self) -> tuple[int, int]:
-        """Of its least and its largest magnitude."""
+        """The exponents of the format's least and largest magnitudes."""
         fmt = self.format
         most = max(fmt.max_value, -fmt.min_value)
         least = fmt.least_positive if fmt.max_value > 0 else most
@@ -70,7 +70,7 @@ class Palette:
         return self.format.decode(self.format.encode(np.asarray(x, np.float64)))
 
     def of_patterns(self, patterns: Array) -> Array:
-        """From the low bits of any numbers. What is no finite value becomes the largest."""
+        """Decode the low bits of any numbers. A pattern without a finite value gives the largest value."""
         fmt = self.format
         codes = (patterns & np.uint64((1 << fmt.bits) - 1)).astype(np.int64)
         values = fmt.decode(np.where(fmt.is_code(codes), codes, fmt.encode(fmt.max_value)))
@@ -81,8 +81,8 @@ class Palette:
         return Signal(word.stored(codes_with_specials(self.format, x))[None], word)
 
 
-class Bench:
-    """Makes the cases of one spec. All have one product, and settings by column."""
+class Recipes:
+    """The base of one spec's recipes. Each case is one matrix product, with its settings by column."""
 
     def __init__(self, spec: Spec, seed: int) -> None:
         self.spec, self.dice = spec.model_copy(update={"layers": ()}), Dice("directed", seed)
@@ -90,10 +90,10 @@ class Bench:
         self.edge = min(max(spec.array.rows, spec.array.cols), MOST_EDGE)
         groups = (spec.tree.size, spec.partial_terms or 1, spec.inputs.block_size or 1, spec.weights.block_size or 1)
         self.depth = 2 * min(max(min(spec.array.rows, MOST_EDGE), 16, *groups), MOST_GROUP) + 3
-        """Two of the longest group along k, and a ragged end."""
+        """A case's k holds two of the longest group, and a ragged end."""
 
     def runs(self, rows: int, depth: int) -> Array:
-        """±1 in runs, from very short ones to whole rows."""
+        """Draw ±1 in runs, from very short ones to whole rows."""
         lengths = np.ldexp(1.0, self.dice.between(0, depth.bit_length() + 1, rows, 1))
         turns = np.cumsum(self.dice.uniform(rows, depth) * lengths < 1, axis=1)
         return np.asarray(np.where(turns % 2, -1.0, 1.0) * self.dice.signs(rows, 1))
@@ -108,7 +108,7 @@ class Bench:
         spread: int = 0,
         **by_column: Signal,
     ) -> Workload | None:
-        """Block scales lie within 2**±spread. None if a register whose overflow is an error leaves nothing."""
+        """Block scales lie within 2**±spread. Return None if every output would raise an overflow error."""
         spec, shape = self.spec, (1, len(a), b.shape[1])
         tensors = {"inputs": self.a.signal(a), "weights": self.b.signal(b)}
         tensors |= {key: x.holding(x.stored.reshape(1, 1, -1)) for key, x in by_column.items()}
@@ -117,10 +117,8 @@ class Bench:
             if block is not None:
                 fmt = getattr(spec, side).number_format
                 scales = Palette(fmt.scale if isinstance(fmt, BlockFormat) else FLOAT32.format)  # type: ignore[arg-type]
-                counts = [
-                    -(-n // block) if x == "k" else n
-                    for x, n in zip(AXES[side], tensors[side].stored.shape, strict=True)
-                ]
+                counts = list(tensors[side].stored.shape)
+                counts[AXES[side].index("k")] = -(-len(b) // block)
                 fractions = 1 + bool(spread) * self.dice.uniform(*counts[1:])
                 powers = self.dice.between(-spread, spread, *counts[1:])
                 tensors[f"{side[:-1]}_scales"] = scales.signal(np.ldexp(fractions, powers))
@@ -133,13 +131,13 @@ class Bench:
 
 
 def saturating(spec: Spec) -> Spec:
-    """Its twin that saturates where it would raise; the spec itself if it never does."""
+    """Return a spec that saturates where this one would raise an error, or the spec itself if it never does."""
     strict = [key for key, value in spec.flat().items() if key.endswith(".overflow") and value == Overflow.ERROR]
     return spec.updated(dict.fromkeys(strict, Overflow.SATURATE)) if strict else spec
 
 
 def _without_errors(workload: Workload) -> Workload | None:
-    """Leaves out the columns, and then the rows, that would overflow where a spec forbids it."""
+    """Leave out the columns, and then the rows, that would overflow where a spec forbids it."""
     if (lenient := saturating(workload.spec)) is workload.spec:
         return workload
     overflows = workload.on(lenient).sums().overflow_map()[0] > 0
