@@ -168,7 +168,7 @@ def test_the_readme_lists_every_page():
 def test_the_source_names_only_pages_that_exist():
     folders = ("hwsim", "formats", "models", "examples", "benchmarks", "scripts")
     sources = [path for folder in folders for path in (ROOT / folder).rglob("*") if path.suffix in (".py", ".yaml")]
-    assert {page for path in sources for page in re.findall(r"docs/[\w-]+\.md", text_of(path))} <= set(PAGES)
+    assert {page for path in sources for page in re.findall(r"docs/[\w/-]+\.md", text_of(path))} <= set(PAGES)
 
 
 def flags_of(command):
@@ -188,6 +188,25 @@ def test_what_the_prose_names_exists(page):
             pkgutil.resolve_name(found[0])
         elif found := re.match(r"hwsim ([a-z]+)", span):
             assert set(re.findall(r"--[\w-]+", span)) <= flags_of(CLI.commands[found[1]]), span
+
+
+def test_the_internals_page_follows_a_real_call():
+    """Each line of its call tree is a function, in the file named, that a convolution reaches in that order."""
+    (tree,) = blocks("docs/internals.md")
+    images, calls = torch.rand(1, 2, 4, 4), []
+    sim = hwsim.compile(torch.nn.Conv2d(2, 4, 3), "int8", calibration=[images])
+    sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+    try:
+        sim(images)
+    finally:
+        sys.setprofile(None)
+    remaining = iter(calls)
+    for line in tree.text.splitlines():
+        name, path = line.split()[:2]
+        if "compiled" in line:  # The profiler does not see numba's functions.
+            assert f"def {name}(" in text_of(f"hwsim/{path}")
+        else:
+            assert any(code.co_qualname == name and code.co_filename.endswith(path) for code in remaining), name
 
 
 def test_every_key_preset_and_extra_is_documented():
