@@ -22,6 +22,7 @@ import hwsim
 from hwsim.cli import app, main
 from hwsim.compress.registry import method_of
 from hwsim.formats import registry
+from hwsim.models.preprocess import Preprocess
 from hwsim.models.zoo import load_digits
 from hwsim.spec import preset_names
 from hwsim.spec.keys import datapath_keys
@@ -148,6 +149,8 @@ def test_a_reader_can_follow_the_page(page, tmp_path, monkeypatch, capsys):
             run_python(block.text)
         elif block.language == "py":  # It needs a cluster or a download.
             compile(block.text, page, "exec")
+        elif block.language == "yaml" and page == "docs/preprocessing.md":
+            Preprocess(**yaml.safe_load(block.text))
         elif block.language == "yaml":
             hwsim.accelerator(yaml.safe_load(block.text))
         printed = None
