@@ -5,14 +5,22 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Tests compare with AIHWKit. It requires torchvision, which they do not use and which would replace torch.
 AIHWKIT := --no-deps aihwkit==1.1.0
 FLOORS ?= build/floors
+# Specs, each datapath against its reference, stored programs, and the commands from end to end.
+QUICK_TESTS := tests/spec/test_spec.py tests/formats/test_formats.py tests/engine tests/graph \
+	$(addprefix tests/datapaths/test_,table.py integer_cases.py integer_kernels.py float_cases.py analog.py) \
+	tests/cli/test_commands.py tests/verify/test_export.py tests/test_public_surface.py
 
-.PHONY: demo test lint floors benchmarks
+.PHONY: demo test test-quick lint floors benchmarks
 
 demo: .venv/.base
 	$(BIN)/hwsim demo
 
 test: lint
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
+
+test-quick: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(QUICK_TESTS) $(PYTEST_ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

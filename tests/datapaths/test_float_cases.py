@@ -8,6 +8,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import hwsim
+from hwsim.datapaths.floating import FloatDatapath
 from hwsim.errors import SlowPathWarning
 from hwsim.verify.trial import same
 from tests.support.float_strategies import real_operand
@@ -145,7 +146,7 @@ def test_formats_that_fit_integers_give_what_the_real_datapath_gives(a_name, b_n
     a, b = (real_operand(rng, hwsim.get_format(name), (9, 9), 0, False) for name in (a_name, b_name))
     found = chip.matmul(a, b)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(vars(chip.spec), "is_integer", False)
+        patch.setitem(vars(chip.spec), "datapath", FloatDatapath(chip.spec))
         expected = chip.using("reference").matmul(a, b)
     assert (found.codes.tolist(), found.overflows, found.observed_bits) == (
         expected.codes.tolist(),

@@ -80,9 +80,9 @@ def unpinned(preset, recordings):
 ONLY_ADA_FP8_PINS = {"subnormal results", "infinity", "NaN's code", "promotion", "larger block"}
 UNPINNED = {
     "ada-fp8": set(),
-    **dict.fromkeys(["ada-fp16", "h100-fp16", "b200-fp16"], ONLY_ADA_FP8_PINS),
+    **dict.fromkeys(["ada-fp16", "h100-fp16"], ONLY_ADA_FP8_PINS),
     "v100-fp16": ONLY_ADA_FP8_PINS | {"subnormal operands"},
-    "a100-fp16": ONLY_ADA_FP8_PINS | {"fp16 rounding"},
+    **{preset: ONLY_ADA_FP8_PINS | {"fp16 rounding"} for preset in ("a100-fp16", "b200-fp16")},
     "h100-fp8": ONLY_ADA_FP8_PINS | {"fp16 rounding", "addend"},
     **{
         preset: ONLY_ADA_FP8_PINS

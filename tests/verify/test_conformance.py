@@ -173,7 +173,7 @@ class Halves(hwsim.Format):
 
 def test_a_wide_format_whose_rounding_cannot_be_checked_does_not_pass():
     model = hwsim.get_format("tf32")
-    [failed] = check_format(like(model, model.encode)).failed
+    [failed] = check_format(like(model, model.encode, model.decode(np.arange(1 << model.bits)))).failed
     assert "code_order" in failed.counterexample
 
 
