@@ -1,6 +1,6 @@
 """Single quantized operations, run by torch's and ONNX Runtime's kernels and by the presets that follow them.
 
-`python -m tests.support.runtimes ROUNDS` prints the counts of docs/runtimes.md.
+`python -m tests.support.runtimes ROUNDS` prints the counts of docs/benchmarks/agreement.md.
 """
 
 import sys

@@ -173,8 +173,10 @@ class Halves(hwsim.Format):
 
 def test_a_wide_format_whose_rounding_cannot_be_checked_does_not_pass():
     model = hwsim.get_format("tf32")
-    [failed] = check_format(like(model, model.encode, model.decode(np.arange(1 << model.bits)))).failed
-    assert "code_order" in failed.counterexample
+    values = model.decode(np.arange(1 << model.bits))
+    found = check_format(like(model, model.encode, values, min_value=model.min_value, max_value=model.max_value))
+    [unchecked] = [check for check in found.failed if check.name.startswith("midpoints")]
+    assert "code_order" in unchecked.counterexample
 
 
 def test_modes_that_a_formats_own_encode_lacks_are_skipped():
