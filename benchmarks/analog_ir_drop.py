@@ -1,10 +1,9 @@
 """The simulator's IR drop against a nodal solve of the bit lines, by circuit, operands and load.
 
 The load is a = rows · wire resistance · g_max · Σ|w||x|, with w and x of at most 1. Each case takes the resistance that
-gives its columns that mean load.
+gives its columns that mean load. Where hwsim refuses a column's load, the entry is that of the bare formula.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +13,8 @@ import numpy as np
 import hwsim
 from benchmarks.tables import print_table
 from hwsim.arith.arrays import Array
-from tests.support.analog_oracles import rms, solved_column
+from hwsim.errors import OperandError
+from tests.support.analog_oracles import approximate_column, rms, solved_column
 
 LOADS = (0.1, 0.5, 1, 2, 3, 5)
 SAMPLES, COLUMNS = 16, 32
@@ -101,13 +101,15 @@ def errors(case: Case) -> list[str]:
     for load in LOADS:
         ohms = load * ohms_for_unit_load
         true = CIRCUITS[case.circuit](x, w, ohms * G_MAX / 1e6)
-        error = rms(simulated(a, b, ohms) - true)
+        try:
+            error = rms(simulated(a, b, ohms) - true)
+        except OperandError:
+            error = rms(approximate_column(x, w, ohms * G_MAX / 1e6) - true)
         cells.append(f"{100 * error / rms(x @ w - true):.0f} / {100 * error / rms(x @ w):.1f}")
     return cells
 
 
 def main() -> None:
-    warnings.filterwarnings("ignore", "macro.wire_resistance")  # The largest loads are there to show the failure.
     print("RMS error, in % of the true drop / in % of the ideal output")
     rows = [[*map(str, case), *errors(case)] for case in CASES]
     print_table([*Case._fields, "Ω at a = 1", *(f"a = {load}" for load in LOADS)], rows)

@@ -27,7 +27,7 @@ _PIECE = 1 << 14
 class Format(ABC):
     """A map between `bits`-bit patterns (codes) and real numbers (values). It never scales, and never changes.
 
-    Up to 16 bits, a subclass needs only `name`, `bits` and `decode`. docs/extending.md lists what else it may give.
+    Up to 16 bits, a subclass needs only `name`, `bits` and `decode`. docs/custom-formats.md lists the optional members.
     """
 
     name: str

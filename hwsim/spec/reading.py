@@ -49,7 +49,7 @@ def preset_text(name: str) -> str:
     key = name.strip().lower().replace("_", "-")
     if key not in preset_names():
         raise SpecError(f"unknown preset '{name}'; {suggest(key, preset_names())}")
-    return read_text(_PRESETS / f"{key}.yaml", MAX_BYTES)
+    return (_PRESETS / f"{key}.yaml").read_text("utf-8")
 
 
 @cache

@@ -12,7 +12,6 @@ from hwsim.arith.tile import instruction_sets
 from hwsim.errors import HwsimWarning, SpecError
 from tests.support.strategies import operand, unchecked_chip
 
-pytestmark = pytest.mark.filterwarnings("ignore:macro.wire_resistance loads")
 ANALOG = {"array.compute": "analog"}
 CELL_EFFECTS = {
     "cells.programming_error": 1,
@@ -23,7 +22,7 @@ CELL_EFFECTS = {
     "cells.flicker_noise": 1,
 }
 COLUMN_EFFECTS = {"columns.gain_spread": 0.1, "columns.offset_spread": 30, "columns.inl_spread": 2}
-READ_EFFECTS = {"reads.noise": 20, "reads.adc_noise": 0.7, "reads.cell_noise": 0.02, "macro.wire_resistance": 400}
+READ_EFFECTS = {"reads.noise": 20, "reads.adc_noise": 0.7, "reads.cell_noise": 0.02, "macro.wire_resistance": 40}
 EFFECTS = CELL_EFFECTS | COLUMN_EFFECTS | READ_EFFECTS
 
 
@@ -322,7 +321,7 @@ def test_huge_variation_leaves_conductances_positive_and_results_finite():
 
 
 def test_a_device_plugs_in(monkeypatch):
-    monkeypatch.setattr("hwsim.spec.devices._registered", {})
+    monkeypatch.setattr("hwsim.spec.analog._registered", {})
 
     @hwsim.register_device
     class Sagging(hwsim.Device):

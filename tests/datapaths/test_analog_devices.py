@@ -7,6 +7,7 @@ from numpy.polynomial.polynomial import polyval
 from scipy import stats
 
 import hwsim
+from hwsim.errors import OperandError
 from tests.support.analog_oracles import (
     DAY,
     HOUR,
@@ -178,6 +179,28 @@ def test_ir_drop_is_the_published_approximation(rows, least_input, load):
     assert rms(with_ir_drop(x, w, ratio) - expected) < 0.01 * rms(x @ w - expected)
 
 
+@pytest.mark.parametrize("kernels", ["vector", "reference"])
+def test_a_load_past_the_approximation_is_refused_by_the_inputs_that_cause_it(kernels):
+    """Each active row with a full weight and a full input adds 0.3 to the load: six rows pass and seven do not."""
+    macro = {"array.rows": 16, "macro.active_rows": 8, "cells.g_max": 10, "macro.wire_resistance": 0.3e5 / 16}
+    chip, a, b = plain_macro(macro).using(kernels), np.zeros((2, 3, 16), np.int8), np.zeros((2, 16, 2), np.int8)
+    b[1, :, 1], a[..., 2:14] = -127, 127
+    assert -12 < chip.matmul(a, b).values[1, 2, 1] / 127**2 < -6
+    a[0, 2, 15] = 127  # This product's weights are zeros.
+    chip.matmul(a, b)
+    a[1, 2, 15] = -127
+    with pytest.raises(OperandError, match=r"a load of 2\.1 on these inputs.*only up to 2; lower it"):
+        chip.matmul(a, b)
+
+
+def test_the_load_is_that_of_one_pass_over_a_convolutions_window():
+    macro = {"array.rows": 9, "cells.g_max": 10, "macro.wire_resistance": 0.3e5 / 9, "macro.dac_bits": 1}
+    chip, filters = plain_macro(macro), np.full((1, 1, 3, 3), 127, np.int8)
+    chip.conv2d(np.ones((1, 1, 2, 3), np.int8), filters, padding=1)
+    with pytest.raises(OperandError, match=r"a load of 2\.7 "):
+        chip.conv2d(np.ones((1, 1, 3, 3), np.int8), filters, padding=1)
+
+
 def test_rows_that_a_layer_leaves_empty_are_the_far_ones():
     rng = np.random.default_rng(0)
     x, w = rng.integers(0, 128, (8, 256)) / 127, normal_weights(rng, 256)
@@ -209,12 +232,14 @@ def test_the_circuit_solver_and_ir_drop_against_aihwkits_circuit():
     assert rms(with_ir_drop(x, w, ratio) - theirs) < 0.1 * drop
 
 
-@pytest.mark.parametrize("load", [0.1, 0.5, 1, 2])
+@pytest.mark.parametrize("load", [0.1, 0.5, 1, 1.99])
 @pytest.mark.parametrize(("levels", "shared_line"), [((0, 1), False), ((-1, 1), True)])
 def test_ir_drop_is_near_a_nodal_solve_for_binary_inputs(load, levels, shared_line):
+    """`load` is that of the most loaded conversion."""
     rng = np.random.default_rng(0)
     x, w = rng.choice(levels, (8, 256)), normal_weights(rng, 256)
-    true = solved_column(x, w, ratio := ratio_for(load, x, w), shared_line)
+    ratio = load / (len(w) * np.max(np.abs(x) @ np.abs(w)))
+    true = solved_column(x, w, ratio, shared_line)
     assert rms(with_ir_drop(x, w, ratio) - true) < 0.15 * rms(x @ w - true)
 
 

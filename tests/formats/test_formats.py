@@ -111,8 +111,8 @@ def test_static_scales_give_torchs_codes():
 def test_calibration_methods(symmetric):
     x = np.random.default_rng(0).laplace(size=20_000)
     made = {
-        m: hwsim.quantize(x, "int4", symmetric=symmetric, calibration=m, percentile=99)
-        for m in ("minmax", "percentile", "mse")
+        method: hwsim.quantize(x, "int4", symmetric=symmetric, calibration=method, **options)
+        for method, options in {"minmax": {}, "percentile": {"percentile": 99}, "mse": {}}.items()
     }
     error = {method: np.mean((q.dequantize() - x) ** 2) for method, q in made.items()}
     assert error["mse"] <= error["percentile"] < error["minmax"]
