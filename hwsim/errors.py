@@ -56,7 +56,7 @@ class SlowPathWarning(HwsimWarning):
 
 
 def warn(message: str, category: type[HwsimWarning] = HwsimWarning) -> None:
-    """At the line of the user's code that led here, however deep inside hwsim or a module's call that is."""
+    """Warn at the line of the user's code that led here, however deep inside hwsim or a module's call we are."""
     frame, level = sys._getframe(), 1
     while frame.f_back and str(frame.f_globals.get("__name__")).startswith(("hwsim.", "torch.nn.", "contextlib")):
         frame, level = frame.f_back, level + 1
@@ -75,7 +75,7 @@ class _ThisThread:
 
 @contextmanager
 def ignoring_warnings(category: type[Warning] = Warning) -> Iterator[None]:
-    """In this thread alone. Two threads in `warnings.catch_warnings` can leave its filter in place for good."""
+    """Ignore warnings in this thread alone. Two threads in `catch_warnings` can leave its filter in place for good."""
     pattern = _ThisThread()
     entry, filters = ("ignore", pattern, category, None, 0), cast(list[object], warnings.filters)
     filters.insert(0, entry)
@@ -100,7 +100,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 @contextmanager
 def needing_extra(extra: str, task: str, failure: type[HwsimError] = HwsimError) -> Iterator[None]:
-    """Around the import of a package that only an extra installs."""
+    """Turn the failed import of an optional package into one line with the install command."""
     try:
         yield
     except ImportError as error:
@@ -112,3 +112,8 @@ def first_line(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = lines[0] if lines else type(error).__name__
     return text if len(text) <= 200 else text[:197] + "..."
+
+
+def printable(text: str, filler: str = " ") -> str:
+    """Replace the control characters and lone surrogates that a user's name may hold."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else filler for c in text)

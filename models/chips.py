@@ -23,10 +23,10 @@ class Population:
 
     seeds: list[int]
     top1: list[float]
-    """Empty without labels."""
+    """Each chip's top-1. The list is empty without labels."""
     min_top1: float | None = None
     sqnr_db: list[float] = field(default_factory=list)
-    """Of each chip's outputs against float's, where there are no labels."""
+    """The SQNR of each chip's outputs against float's, where there are no labels."""
 
     @property
     def metric(self) -> str:
@@ -46,7 +46,7 @@ class Population:
 
     @property
     def interval(self) -> tuple[float, float]:
-        """Of the mean, by Student's t."""
+        """The confidence interval of the mean, by Student's t."""
         count = len(self.scores)
         reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * self.spread / count**0.5
         low, high = self.mean - reach, self.mean + reach
@@ -58,7 +58,7 @@ class Population:
 
     @property
     def yield_interval(self) -> tuple[float, float] | None:
-        """Clopper and Pearson's."""
+        """The Clopper-Pearson interval of the yield."""
         if self.passing is None:
             return None
         low, high = stats.binomtest(self.passing, len(self.top1)).proportion_ci(CONFIDENCE)

@@ -26,7 +26,7 @@ def open_dataset(
     tokenizer: Tokenizer | None = None,
     limit: int | None = None,
 ) -> Dataset:
-    """A folder of images, a .csv table that lists images, a .npy or .npz file, or with a `tokenizer`, a file of text.
+    """A folder of images, a .csv or .xlsx table of them, a .npy or .npz file, or with a `tokenizer`, a text file.
 
     Labels are checked, and missing files found, here; inputs are read as they are used. Data `for_calibration`
     needs no labels, and its NaNs are left for `hwsim.compile`, which can name the layer that they reach.
@@ -49,7 +49,7 @@ def existing(path: StrPath) -> Path:
 
 def check_is_text(source: Path) -> None:
     if not source.is_file() or source.suffix.lower() not in TEXT_SUFFIXES:
-        raise DataError(f"the model takes text, and {source} is not a .tsv, .csv, .jsonl or .txt file")
+        raise DataError(f"the model takes text, and {source} is not a .tsv, .csv, .xlsx, .jsonl or .txt file")
 
 
 def _open_tensors(
@@ -59,7 +59,7 @@ def _open_tensors(
     if holds_text(source):
         takes = "takes images" if preprocess else "has no tokenizer"
         raise DataError(f"{source} holds text, but the model {takes}; pass a folder of images, or a .npy or .npz file")
-    if source.is_dir() or (source.is_file() and suffix == ".csv"):
+    if source.is_dir() or (source.is_file() and suffix in (".csv", ".xlsx")):
         return open_images(source, preprocess, class_names, not for_calibration)
     if source.is_file() and suffix == ".npy":
         return open_npy(source, preprocess, for_calibration)

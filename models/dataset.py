@@ -33,7 +33,7 @@ class Dataset:
     read: Reader = field(repr=False)
     count: int
     sample_shape: tuple[int, ...]
-    """Of the largest sample, where they differ."""
+    """The shape of a sample, or of the largest where they differ."""
     labels: Labels | None = field(default=None, repr=False)
     first: int = field(default=0, kw_only=True)
     """The first sample's number in the data that it was read from."""
@@ -76,7 +76,7 @@ class Dataset:
             )
 
     def drop(self, skipped: int) -> Self:
-        """Without the first `skipped` samples."""
+        """The data without its first `skipped` samples."""
         if not skipped:
             return self
         labels = None if self.labels is None else self.labels[skipped:]

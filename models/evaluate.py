@@ -22,8 +22,8 @@ from hwsim.frontend.isolation import alone
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.program import Place, Program, Ref, refs
-from hwsim.graph.report import Report
-from hwsim.graph.tables import as_html, plain_table, report_view, share
+from hwsim.graph.report import Report, report_view
+from hwsim.graph.tables import as_html, plain_table, share
 from hwsim.models.dataset import Dataset, Group
 from hwsim.models.fidelity import Fidelity
 
@@ -49,7 +49,7 @@ class FloatResults:
 
     score: Score
     classes: list[int] | None
-    """Of each sample; None if the output is not class scores."""
+    """Each sample's class, or None if the output is not class scores."""
     is_constant: bool = False
     outputs: Mapping[int, Sequence[Array]] | None = None
     """Each sample's row of each output tensor, if they were kept."""
@@ -64,12 +64,12 @@ class Evaluation:
     simulated: Score
     agreement: float | None
     output_sha256: str
-    """Of the simulated logits as little-endian float32, sample after sample."""
+    """The hash of the simulated logits as little-endian float32, sample after sample."""
     report: Report
     sqnr_db: float | None = None
-    """Of the model's outputs against float's, over all samples."""
+    """The SQNR of the model's outputs against float's, over all samples."""
     r2: float | None = None
-    """Likewise, for data without labels."""
+    """Their R² against float's, for data without labels."""
     no_agreement: str | None = None
     """Why `agreement` is withheld."""
 
@@ -103,7 +103,7 @@ class Evaluation:
         return as_html(self.view())
 
 
-class Outputs(NamedTuple):
+class BatchOutputs(NamedTuple):
     """What a model gave for one batch."""
 
     logits: Array
@@ -144,11 +144,11 @@ def logits_of(output: Any) -> Array:
     return _as_floats(_logits_in(output, torch.Tensor))
 
 
-def outputs_of(output: Any, count: int) -> Outputs:
+def outputs_of(output: Any, count: int) -> BatchOutputs:
     logits = logits_of(output)
     leaves = (x for x in pytree.tree_leaves(output) if isinstance(x, torch.Tensor))
     floats = [_as_floats(x) for x in leaves if x.is_floating_point() or x.is_quantized]
-    return Outputs(logits, [_by_sample(x, count) for x in floats or [logits]])
+    return BatchOutputs(logits, [_by_sample(x, count) for x in floats or [logits]])
 
 
 def _by_sample(x: Array, count: int) -> Array:
@@ -189,8 +189,8 @@ def scorable(model: torch.nn.Module) -> torch.nn.Module:
 
 
 @alone()
-def _run_float(model: torch.nn.Module, sim: Simulation, group: Group) -> Outputs:
-    """In the batches that the program takes, since an exported model may take only one size."""
+def _run_float(model: torch.nn.Module, sim: Simulation, group: Group) -> BatchOutputs:
+    """Run the float model in the batches that the program takes, since an exported one may take only one size."""
     weights = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     parts = []
     arrays = flatten_call(sim.program, Call((), as_keywords(sim.program, group.inputs)))
@@ -206,7 +206,7 @@ def _run_float(model: torch.nn.Module, sim: Simulation, group: Group) -> Outputs
         # A model that ends in squeeze() drops the axis of a batch of one.
         parts.append([x[:count] for x in (logits.reshape(len(batch[0]), -1), *rows)])
     logits, *rows = map(np.concatenate, zip(*parts, strict=True))
-    return Outputs(logits, rows)
+    return BatchOutputs(logits, rows)
 
 
 class _Digest:
@@ -234,7 +234,7 @@ class Scorer:
         self._is_constant = self._is_like_a_probability = True
 
     def add(
-        self, numbers: Sequence[int], outputs: Outputs, seconds: float, expected: Sequence[Array] | None = None
+        self, numbers: Sequence[int], outputs: BatchOutputs, seconds: float, expected: Sequence[Array] | None = None
     ) -> None:
         """`expected` holds the float model's tensors for this batch, unless `exact` has kept them."""
         logits, labels = outputs.logits, None if self._data.labels is None else self._data.labels[list(numbers)]
@@ -293,7 +293,7 @@ class Scorer:
         return agreement, None
 
 
-def _timed(run: Callable[[], Outputs]) -> tuple[Outputs, float]:
+def _timed(run: Callable[[], BatchOutputs]) -> tuple[BatchOutputs, float]:
     began = time.perf_counter()
     return run(), time.perf_counter() - began
 
@@ -303,7 +303,7 @@ def groups_for(sim: Simulation, data: Dataset, batch_size: int) -> Iterator[Grou
     return data.groups(batch_size, in_order=sim.uses_sample_numbers)
 
 
-def simulate(sim: Simulation, group: Group) -> tuple[Outputs, float]:
+def simulate(sim: Simulation, group: Group) -> tuple[BatchOutputs, float]:
     """The outputs, and the seconds that they took."""
     inputs, numbers = as_keywords(sim.program, group.inputs), group.numbers
     return _timed(lambda: outputs_of(sim(**inputs, first_sample=numbers[0]), len(numbers)))
@@ -352,7 +352,7 @@ def evaluate(
         expected = None
         if model is not None:
             (logits, expected), float_seconds = _timed(partial(_run_float, model, sim, group))
-            exact.add(group.numbers, Outputs(logits.reshape(outputs.logits.shape), expected), float_seconds)
+            exact.add(group.numbers, BatchOutputs(logits.reshape(outputs.logits.shape), expected), float_seconds)
         simulated.add(group.numbers, outputs, seconds, expected)
         if advance is not None:
             advance(len(group.numbers))

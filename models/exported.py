@@ -1,4 +1,4 @@
-"""Programs from torch.export, in memory or in .pt2 files.
+"""Reading the .pt2 files of torch.export without running code from them.
 
 torch.export.load unpickles, loads compiled libraries, imports modules by name and pastes a file's strings into Python
 source. So it never sees the user's file, but an archive that holds only raw tensors and a graph that has been checked.
@@ -15,12 +15,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from hwsim.errors import ModelError, first_line
 from hwsim.frontend.isolation import muted
-from hwsim.models.hugging_face import import_transformers
-from hwsim.models.loaded import LoadedModel
+from hwsim.models.loaded import import_transformers
 
 MAX_GROWTH_BYTES = 1 << 30
 """How much more a file may unpack to than its size. torch itself compresses nothing."""
@@ -55,8 +53,8 @@ class _CodeError(Exception):
     """The file holds something that only running code could load."""
 
 
-def load_pt2(path: Path) -> LoadedModel:
-    """A file that torch.export.save wrote. Nothing in it is run."""
+def load_pt2(path: Path) -> torch.nn.Module:
+    """Load a file that torch.export.save wrote."""
     try:
         with muted(), zipfile.ZipFile(path) as archive:
             _check_members(path, archive)
@@ -64,7 +62,7 @@ def load_pt2(path: Path) -> LoadedModel:
             # torch checks shapes only if it has sample inputs, and reads nothing of them but their nesting.
             inputs: Any = program.call_spec.in_spec
             program.example_inputs = inputs.unflatten([0] * inputs.num_leaves)
-            return from_program(program)
+            return program.module()
     except _CodeError as error:
         raise ModelError(
             f"{path} holds {error}, and loading that could run code; "
@@ -78,11 +76,6 @@ def load_pt2(path: Path) -> LoadedModel:
         if "warnings above" in reason or isinstance(error, zipfile.BadZipFile | KeyError):
             reason = "it is damaged, uses unknown operators, or is not from this version's torch.export.save"
         raise ModelError(f"cannot load {path}: {reason}") from error
-
-
-def from_program(program: ExportedProgram) -> LoadedModel:
-    """The program as a module. Its mode was fixed at export, and .eval() on it raises."""
-    return LoadedModel(program.module())
 
 
 def _check_members(path: Path, archive: zipfile.ZipFile) -> None:

@@ -28,7 +28,7 @@ class Feedback:
     measured_top1: float | None
     agreement: float | None
     sqnr_db: float | None
-    """Of the network's outputs; None if they are unchanged."""
+    """The SQNR of the network's outputs, or None if they are unchanged."""
 
 
 def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[Pair]) -> list[Feedback]:
@@ -73,7 +73,7 @@ def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[Pair]) -> list[Fee
 
 
 def _in_its_layer(own: Workload, exported: Workload, pair: Pair) -> Array:
-    """Masked where nothing was measured."""
+    """The measured outputs in the layer's own tensor, masked where nothing was measured."""
     geometry, shape = exported.geometry, pair.wrong.shape
     assert geometry is not None
     part = tuple(slice(first, first + n) for first, n in zip(geometry.corner, shape, strict=True))

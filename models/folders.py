@@ -67,9 +67,9 @@ def _load(path: Path, preprocess: Preprocessor) -> NDArray[Any]:
 
 def _list_folder(folder: Path, class_names: Sequence[str] | None, with_labels: bool) -> Listing:
     files, subfolders = _entries(folder)
-    for file in files:
-        if file.name.lower() == LABELS_FILE:
-            return Listing(*read_labels(file, class_names, with_labels))
+    for name in (LABELS_FILE, "labels.xlsx"):
+        if table := next((file for file in files if file.name.lower() == name), None):
+            return Listing(*read_labels(table, class_names, with_labels))
 
     loose = _images_among(files)
     nested = {subfolder: _images_under(subfolder, {folder.resolve()}) for subfolder in subfolders}

@@ -21,7 +21,7 @@ with needing_extra("lm-eval", "the adapter for lm-evaluation-harness"):
     from tqdm import tqdm
 
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}
-"""With the defaults of transformers."""
+"""The sampling settings that we support, with the defaults of transformers."""
 _UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("num_beams", "repetition_penalty", "guidance_scale"), 1),
     **dict.fromkeys(("no_repeat_ngram_size", "min_length", "min_new_tokens", "penalty_alpha"), 0),
@@ -149,6 +149,6 @@ def _sampling(of_task: dict[str, Any], of_model: dict[str, Any]) -> dict[str, An
 
 
 def _scored(logits: torch.Tensor, answer: list[int]) -> tuple[float, bool]:
-    """Its log-likelihood, and whether greedy decoding gives it."""
+    """The answer's log-likelihood, and whether greedy decoding gives it."""
     targets = torch.tensor(answer)
     return log_likelihood(logits, targets), bool((logits.argmax(-1) == targets).all())

@@ -1,10 +1,11 @@
 """Classifiers and causal language models from the Hugging Face hub, or from a folder that save_pretrained wrote."""
 
 import copy
+import json
 import os
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -12,21 +13,26 @@ from typing import Any
 import torch
 from torch import nn
 
-from hwsim.errors import ModelError, first_line, needing_extra, warn
+from hwsim.errors import FileError, ModelError, first_line, warn
+from hwsim.files import read_text
 from hwsim.frontend.isolation import muted
-from hwsim.models.config_limits import check_folder, check_size
-from hwsim.models.loaded import LoadedModel
-from hwsim.models.preprocess import Preprocess, Preprocessor
-from hwsim.models.processors import ImageProcessor
-from hwsim.models.recipes import InputType
+from hwsim.models.loaded import InputType, LoadedModel, import_transformers, load_image_processor
 from hwsim.models.tokenizer import Tokenizer
 
+MAX_JSON_BYTES = 256 << 20
+MAX_LAYERS = 1024
+MAX_LABELS = 1 << 20
+MAX_UNSTORED_PARAMETERS = 1 << 24
+MAX_UNSTORED_BUFFERS = 1 << 30
+"""A model may hold so many numbers beyond two for each byte in its folder. Buffers are often not stored."""
+_SETTINGS = ("*config.json", "tokenizer.json", "vocab.json", "special_tokens_map.json", "added_tokens.json")
+_COUNTS_LAYERS = re.compile(r"(.*[_ ])?(?<!per_)(layers?|blocks|depths?|repeats)|attention_types")
 # These keys of a config choose among implementations, some of which transformers would download from a hub.
 _SELECTS_CODE = re.compile(r".*_implementation(_internal)?|auto_map|fusion_config|kernel_config|use_\w*kernels")
 
 
 class _Task(Enum):
-    """The class that loads it, and what its checkpoint was trained to do."""
+    """A kind of model: the class that loads it, and what its checkpoint was trained to do."""
 
     IMAGES = "AutoModelForImageClassification", "classify images"
     TEXT = "AutoModelForSequenceClassification", "classify text"
@@ -36,7 +42,7 @@ class _Task(Enum):
 def load_hugging_face(name: str, with_processor: bool = True) -> LoadedModel:
     """The model in float32 and eval mode. Code that comes with a checkpoint is never run."""
     if os.path.isdir(name):
-        check_folder(Path(name))
+        _check_folder(Path(name))
     with muted():
         transformers = import_transformers(name)
         with _no_progress_bars(transformers):
@@ -47,7 +53,7 @@ def load_hugging_face(name: str, with_processor: bool = True) -> LoadedModel:
             preprocess = tokenizer = obstacle = None
             try:
                 if task is not _Task.IMAGES:
-                    tokenizer = load_tokenizer(transformers, name, module)
+                    tokenizer = _load_tokenizer(transformers, name, module)
                 elif with_processor:
                     preprocess = load_image_processor(name, getattr(config, "num_channels", 3))
             except ModelError as error:
@@ -68,12 +74,6 @@ def _image_shape(config: Any) -> tuple[int | None, ...]:
     return getattr(config, "num_channels", 3), *(size if isinstance(size, list | tuple) else (size, size))
 
 
-def import_transformers(needed_by: str) -> Any:
-    with needing_extra("hf", needed_by, ModelError):
-        import transformers
-    return transformers
-
-
 @contextmanager
 def _no_progress_bars(transformers: Any) -> Iterator[None]:
     switch = transformers.utils.logging
@@ -87,13 +87,9 @@ def _no_progress_bars(transformers: Any) -> Iterator[None]:
 
 
 def _config(transformers: Any, name: str) -> Any:
-    try:
+    with _loading(name):
         stated = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         return type(stated).from_dict(_without_code(name, stated.to_dict()))
-    except ModelError:
-        raise
-    except Exception as error:
-        raise _not_loaded(name, error) from error
 
 
 def _without_code(name: str, settings: Any) -> Any:
@@ -114,10 +110,8 @@ def _without_code(name: str, settings: Any) -> Any:
 
 def _refuse_adapter(transformers: Any, name: str) -> None:
     """With peft installed, the adapter's config would choose classes to import. Without it, the adapter is lost."""
-    try:
+    with _loading(name):
         adapter = transformers.utils.find_adapter_config_file(name)
-    except Exception as error:
-        raise _not_loaded(name, error) from error
     if adapter is not None:
         raise ModelError(f"{name} has a PEFT adapter; save it after merge_and_unload(), or load it in file.py:function")
 
@@ -145,10 +139,10 @@ def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module
         config.use_cache = False  # A decoder would return its cache, which is no tensor.
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # The default, torch's fused attention, has no cap.
-    try:
+    with _loading(name):
         if os.path.isdir(name):
             with torch.device("meta"):
-                check_size(Path(name), loader.from_config(copy.deepcopy(config), trust_remote_code=False))
+                _check_size(Path(name), loader.from_config(copy.deepcopy(config), trust_remote_code=False))
         module, report = loader.from_pretrained(
             name,
             config=config,
@@ -160,10 +154,6 @@ def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module
             # Its own error for these only points to a log, which is silenced.
             ignore_mismatched_sizes=True,
         )
-    except ModelError:
-        raise
-    except Exception as error:
-        raise _not_loaded(name, error) from error
     # transformers fills in random weights, which would pass for a model with poor accuracy.
     untrained = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
     if untrained := {key for key in untrained if not key.endswith("num_batches_tracked")}:
@@ -175,30 +165,13 @@ def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module
 
 
 def _lost_weights(module: nn.Module, unused: Iterable[str]) -> list[str]:
-    """Further layers, or further tensors of a layer. Heads for other tasks, such as a pooler, are no loss."""
+    """The unused weights of further layers or of a known one. Heads for other tasks, such as a pooler, are no loss."""
     patterns = {re.sub(r"\d+", "#", key) for key, _ in module.named_parameters()}
     layers = tuple(f"{path}." for path, part in module.named_modules() if isinstance(part, nn.Linear | nn.Conv2d))
     return [key for key in unused if re.sub(r"\d+", "#", key) in patterns or key.startswith(layers)]
 
 
-def load_image_processor(name: str, channels: int = 3) -> Preprocessor:
-    """From a model or a preprocessor_config.json. Where settings give the same pixels, they are returned instead."""
-    with muted():
-        transformers = import_transformers(name)
-        try:
-            # The other backend resizes with torchvision, which gives other pixels.
-            source = transformers.AutoImageProcessor.from_pretrained(name, backend="pil", trust_remote_code=False)
-        except Exception as error:
-            raise ModelError(
-                "its image processor (preprocessor_config.json) is missing or does not load; "
-                "give --preprocess, or pass the model's inputs as .npy or .npz data"
-            ) from error
-        with suppress(ModelError):
-            return Preprocess.from_processor(source, channels)
-    return ImageProcessor(source, channels)
-
-
-def load_tokenizer(transformers: Any, name: str, module: Any) -> Tokenizer:
+def _load_tokenizer(transformers: Any, name: str, module: Any) -> Tokenizer:
     advice = "save the tokenizer beside the model, or pass token ids as .npy or .npz data"
     try:
         _check_tokenizer_class(transformers, name, module.config)
@@ -230,9 +203,55 @@ def _positions(module: Any) -> int | None:
     return count
 
 
-def _not_loaded(name: str, error: Exception) -> ModelError:
-    if "trust_remote_code" in str(error):
-        return ModelError(f"{name} needs code of its own, which is never run; build it in file.py:function")
-    if "not a valid model identifier" in str(error) and not os.path.isdir(name):
-        return ModelError(f"'{name}' is neither a folder nor a Hugging Face model that you have access to")
-    return ModelError(f"cannot load {name}: {first_line(error)}")
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    """Turn whatever transformers raises into one line."""
+    try:
+        yield
+    except ModelError:
+        raise
+    except Exception as error:
+        problem = f"cannot load {name}: {first_line(error)}"
+        if "trust_remote_code" in str(error):
+            problem = f"{name} needs code of its own, which is never run; build it in file.py:function"
+        elif "not a valid model identifier" in str(error) and not os.path.isdir(name):
+            problem = f"'{name}' is neither a folder nor a Hugging Face model that you have access to"
+        raise ModelError(problem) from error
+
+
+def _check_folder(folder: Path) -> None:
+    """Refuse a config past our limits: transformers builds whatever it claims before it looks at the weights."""
+    for file in (file for pattern in _SETTINGS for file in folder.glob(pattern)):
+        if file.is_file() and file.stat().st_size > MAX_JSON_BYTES:
+            raise ModelError(f"{file} is larger than the limit of {MAX_JSON_BYTES:,} bytes")
+    file = folder / "config.json"
+    try:
+        numbers = list(_numbers("", json.loads(read_text(file, MAX_JSON_BYTES))))
+    except (FileError, ValueError, RecursionError) as error:
+        raise ModelError(f"cannot load {file}: {first_line(error)}") from error
+    numbers.append(("the sum of depths", sum(number for key, number in numbers if key == "depths")))
+    for key, number in numbers:
+        most = MAX_LABELS if key == "num_labels" else MAX_LAYERS if _COUNTS_LAYERS.fullmatch(key) else number
+        if number > most:
+            raise ModelError(f"{file}: {key} is past the limit of {most:,}")
+
+
+def _numbers(key: str, value: object) -> Iterator[tuple[str, int]]:
+    """Every integer in a document, with the nearest key above it."""
+    if isinstance(value, int):
+        yield key, value
+    elif isinstance(value, dict | list) and key != "label2id":  # Its keys are class names.
+        for inner, item in value.items() if isinstance(value, dict) else ((key, item) for item in value):
+            yield from _numbers(inner, item)
+
+
+def _check_size(folder: Path, outline: nn.Module) -> None:
+    """`outline` is the model on the meta device."""
+    stored = sum(file.stat().st_size for file in folder.iterdir() if file.is_file())
+    if (count := sum(x.numel() for x in outline.parameters())) > 2 * stored + MAX_UNSTORED_PARAMETERS:
+        raise ModelError(
+            f"{folder}: its config.json claims {count:,} parameters, but its files have only {stored:,} bytes; "
+            "are the weights missing?"
+        )
+    if (count := sum(x.numel() for x in outline.buffers())) > (most := 2 * stored + MAX_UNSTORED_BUFFERS):
+        raise ModelError(f"{folder}: its config.json claims buffers of {count:,} numbers, past the limit of {most:,}")

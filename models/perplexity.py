@@ -26,7 +26,7 @@ _ROWS = 32
 
 
 @dataclass
-class Score:
+class PerplexityScore:
     """`perplexity` is None if the logits hold a NaN or an infinity."""
 
     perplexity: float | None
@@ -37,9 +37,9 @@ class Score:
 class Perplexity:
     windows: int
     tokens: int
-    """Those that were predicted: all but the first of each window."""
-    float_model: Score | None
-    simulated: Score
+    """The tokens that were predicted: all but the first of each window."""
+    float_model: PerplexityScore | None
+    simulated: PerplexityScore
     kl_divergence: float | None
     """KL(float ‖ simulated), in nats a token."""
     agreement: float | None
@@ -60,7 +60,7 @@ class Perplexity:
 
 
 def log_probabilities(logits: Tensor) -> Iterator[Tensor]:
-    """Of a few positions at a time."""
+    """Yield the log-probabilities of a few positions at a time."""
     return (part.double().log_softmax(-1) for part in logits.split(_ROWS))
 
 
@@ -90,8 +90,10 @@ class _Side:
         self.loss -= log_likelihood(logits[:-1], ids[0, 1:])
         return logits
 
-    def score(self, tokens: int) -> Score:
-        return Score(_finite(float(torch.tensor(self.loss / tokens, dtype=torch.float64).exp())), self.seconds)
+    def score(self, tokens: int) -> PerplexityScore:
+        return PerplexityScore(
+            _finite(float(torch.tensor(self.loss / tokens, dtype=torch.float64).exp())), self.seconds
+        )
 
 
 def _finite(x: float) -> float | None:
@@ -112,8 +114,10 @@ def _ids(windows: Dataset) -> Iterator[Tensor]:
         yield ids
 
 
-def float_score(model: torch.nn.Module, windows: Dataset, advance: Callable[[int], None] | None = None) -> Score:
-    """Of the float model alone."""
+def float_score(
+    model: torch.nn.Module, windows: Dataset, advance: Callable[[int], None] | None = None
+) -> PerplexityScore:
+    """The perplexity of the float model alone."""
     exact, tokens = _Side(lambda ids, _: _float_logits(model, ids)), 0
     for number, ids in enumerate(_ids(windows)):
         exact.run(ids, number)

@@ -1,8 +1,8 @@
-"""The steps from a decoded image to a model's input."""
+"""The steps from a decoded image to a model's input: our own, or a Hugging Face image processor's."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from hwsim.errors import DataError, ModelError, suggest
-from hwsim.models.images import as_displayed
-from hwsim.models.processors import ImageProcessor, gives_same_pixels, settings_of
+from hwsim.errors import DataError, ModelError, first_line, ignoring_warnings, suggest
+from hwsim.models.images import as_displayed, upright_8_bits
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
@@ -21,6 +20,8 @@ MAX_EDGE = 8192
 _FILTERS = {method.name.lower(): method for method in Image.Resampling}
 _ALPHA = ("white", "drop")
 _DTYPES = ("float32", "uint8", "int8", "int16", "int32", "int64")
+# ConvNeXt's processor stops cropping at this size, and squeezes the whole image to a square.
+_CONVNEXT_WARP_EDGE = 384
 # Programs of version 1 may lack these, and then mean their defaults.
 _OPTIONAL = ("bgr", "channels_last", "alpha", "dtype")
 
@@ -113,19 +114,6 @@ class Preprocess:
             raise DataError(f"at {width}×{height} pixels it is too narrow to resize by its shortest edge")
         return (self.resize, longest) if width <= height else (longest, self.resize)
 
-    def describe(self) -> str:
-        steps = ["grey" if self.channels == 1 else "BGR" if self.bgr else "RGB"]
-        if isinstance(self.resize, tuple):
-            steps.append(f"resize to {self.resize[0]}×{self.resize[1]} ({self.resample})")
-        elif self.resize:
-            steps.append(f"resize the shortest edge to {self.resize} ({self.resample})")
-        if self.crop:
-            steps.append(f"centre crop {self.crop[0]}×{self.crop[1]}")
-        steps.append(f"scale to 0..{255 * self.rescale:g}")
-        if set(self.mean) != {0} or set(self.std) != {1}:
-            steps += [f"mean {_listed(self.mean)}", f"std {_listed(self.std)}"]
-        return ", ".join(steps)
-
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values that `from_dict` reads back."""
         return {key: list(item) if isinstance(item, tuple) else item for key, item in asdict(self).items()}
@@ -160,9 +148,34 @@ class Preprocess:
         own = ImageProcessor(processor, channels)
         for alpha in _ALPHA:
             with suppress(Exception):  # Processors differ in which settings they have, and in their types.
-                if gives_same_pixels(twin := cls(**settings_of(processor), channels=channels, alpha=alpha), own):
+                twin = cls(**_settings_of(processor), channels=channels, alpha=alpha)
+                if all(np.array_equal(twin(image), own(image)) for image in _probes()):
                     return twin
         raise ModelError(f"cannot reproduce {own.name} by resizing, cropping and normalizing; use ImageProcessor")
+
+
+@dataclass(frozen=True)
+class ImageProcessor:
+    """Calls a Hugging Face image processor. It is code, so a saved program cannot hold it."""
+
+    source: Any = field(repr=False)
+    channels: int = 3
+
+    @property
+    def name(self) -> str:
+        return type(self.source).__name__.removesuffix("Pil")
+
+    def __call__(self, image: Image.Image) -> NDArray[np.float32]:
+        # The processor converts to RGB itself, so that transparent pixels become what it makes of them.
+        image = as_displayed(image, 1) if self.channels == 1 else upright_8_bits(image)
+        try:
+            with ignoring_warnings():
+                outputs = self.source(image, do_convert_rgb=self.channels != 1)
+        except Exception as error:
+            raise DataError(f"{self.name} fails: {first_line(error)}") from error
+        if list(outputs) != ["pixel_values"]:
+            raise DataError(f"{self.name} gives {', '.join(outputs)}, and only pixel_values can be passed to a model")
+        return np.ascontiguousarray(outputs["pixel_values"][0], np.float32)
 
 
 Preprocessor = Preprocess | ImageProcessor
@@ -210,5 +223,33 @@ def _per_channel(name: str, value: object, channels: int) -> tuple[float, ...]:
     return tuple(map(float, numbers)) * (channels // len(numbers))
 
 
-def _listed(numbers: Sequence[float]) -> str:
-    return "/".join(f"{number:g}" for number in (numbers if len(set(numbers)) > 1 else numbers[:1]))
+def _settings_of(processor: Any) -> dict[str, Any]:
+    """A Hugging Face processor's settings, as arguments of `Preprocess`."""
+    settings: dict[str, Any] = {}
+    if getattr(processor, "do_center_crop", False):
+        settings["crop"] = (processor.crop_size["height"], processor.crop_size["width"])
+    if getattr(processor, "do_resize", False):
+        size = processor.size
+        edge, crop_share = size.get("shortest_edge"), getattr(processor, "crop_pct", None)
+        if not edge:
+            settings["resize"] = (size["height"], size["width"])
+        elif not crop_share:
+            settings["resize"] = edge
+        elif edge >= _CONVNEXT_WARP_EDGE:
+            settings["resize"] = (edge, edge)
+        else:
+            settings["resize"] = int(edge / crop_share)
+            settings.setdefault("crop", (edge, edge))
+        if processor.resample is not None:
+            settings["resample"] = Image.Resampling(processor.resample).name.lower()
+    settings["rescale"] = processor.rescale_factor if getattr(processor, "do_rescale", False) else 1
+    if getattr(processor, "do_normalize", False):
+        settings["mean"], settings["std"] = processor.image_mean, processor.image_std
+    return settings
+
+
+def _probes() -> list[Image.Image]:
+    """Images of noise, which shows any shift or change of filter: large, small, narrow and transparent."""
+    generator = np.random.default_rng(0)
+    shapes = [(431, 602, 3), (157, 94, 3), (21, 130, 3), (67, 80, 4)]
+    return [Image.fromarray(generator.integers(0, 256, shape, dtype=np.uint8)) for shape in shapes]

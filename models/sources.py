@@ -1,4 +1,4 @@
-"""Finding a model from the name that a user gives."""
+"""Finding and loading a model from the name that a user gives."""
 
 import os
 import re
@@ -6,18 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
+from torch import nn
+from torch.export import ExportedProgram
 
-from hwsim.errors import ModelError, suggest
+from hwsim.errors import ModelError, needing_extra, suggest
 from hwsim.files import StrPath
 from hwsim.models.dataset import Dataset
 from hwsim.models.exported import load_pt2
 from hwsim.models.hugging_face import load_hugging_face
-from hwsim.models.loaded import LoadedModel
-from hwsim.models.onnx_file import load_onnx
-from hwsim.models.preprocess import Preprocess
-from hwsim.models.python_file import load_function
-from hwsim.models.recipes import InputType, chosen_preprocess
+from hwsim.models.loaded import InputType, LoadedModel, chosen_preprocess
+from hwsim.models.preprocess import Preprocess, Preprocessor
+from hwsim.models.tokenizer import Tokenizer
 from hwsim.models.zoo import BUILTIN, DIGIT_NAMES, DIGIT_SHAPE, load_builtin, load_digits
+from hwsim.usercode import function_in, import_file, running
 
 __all__ = ["LoadedModel", "load_model"]
 
@@ -48,7 +49,7 @@ def load_model(name: str, preprocess: StrPath | None = None, image_size: int | N
     return replace(model, takes=takes, preprocess=chosen_preprocess(preprocess, image_size, model.preprocess, takes))
 
 
-def _exported_input(module: torch.nn.Module) -> InputType | None:
+def _exported_input(module: nn.Module) -> InputType | None:
     nodes = module.graph.find_nodes(op="placeholder") if isinstance(module, torch.fx.GraphModule) else ()
     tensors = [x for node in nodes if isinstance(x := node.meta.get("val"), torch.Tensor) and x.ndim]
     if len(tensors) != 1:
@@ -68,14 +69,14 @@ def _load(name: str, with_processor: bool) -> LoadedModel:
 
     file, _, function = location.rpartition(":")
     if file.endswith(".py") and function:
-        return load_function(_existing(file), function)
+        return _load_function(_existing(file), function)
     suffix = Path(location.removesuffix(":")).suffix.lower()
     if suffix == ".py":
         raise ModelError(f"name the function that builds the model, as in {name.removesuffix(':')}:build")
     if suffix == ".pt2":
-        return load_pt2(_existing(location))
+        return LoadedModel(load_pt2(_existing(location)))
     if suffix == ".onnx":
-        return load_onnx(_existing(location))
+        return _load_onnx(_existing(location))
     if suffix in _ADVICE:
         raise ModelError(f"{name} {_ADVICE[suffix]}")
     if os.path.exists(location):
@@ -103,3 +104,48 @@ def _existing(file: str) -> Path:
     if not os.path.isfile(file):
         raise ModelError(f"there is no file '{file}'; pass {_FORMS}")
     return Path(file)
+
+
+def _load_function(path: Path, function_name: str) -> LoadedModel:
+    """Run the file, call the function with no arguments, and put the model it returns in eval mode."""
+    label = f"{path}:{function_name}"
+    source = import_file(path, ModelError, label)
+    result: object = getattr(source, function_name, None)
+    if not isinstance(result, nn.Module | ExportedProgram):
+        function = function_in(source, path, function_name, ModelError)
+        with running(path, ModelError, label):
+            result = function()
+
+    model, reader = result, None
+    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Preprocessor | Tokenizer | None):
+        model, reader = result
+    if not isinstance(model, nn.Module | ExportedProgram):
+        raise ModelError(
+            f"{label} returned {type(model).__name__}; return an nn.Module, an ExportedProgram, "
+            "or one of them paired with a Preprocess or a Tokenizer"
+        )
+    with running(path, ModelError, label):
+        module = model.module() if isinstance(model, ExportedProgram) else _in_eval(model)
+    if isinstance(reader, Tokenizer):
+        return LoadedModel(module, tokenizer=reader.for_model(module.forward))
+    return LoadedModel(module, reader)
+
+
+def _in_eval(module: nn.Module) -> nn.Module:
+    try:
+        module.eval()
+    except NotImplementedError:
+        # An exported or PT2E module refuses, since its mode is fixed; any modules around it still need it.
+        for part in module.modules():
+            part.training = False
+    return module
+
+
+def _load_onnx(path: Path) -> LoadedModel:
+    with needing_extra("onnx", "reading an ONNX model"):
+        from hwsim.frontend.importers.onnx import read_onnx
+    module = read_onnx(path)
+    port, *others = module._onnx.ports
+    if others or not port.shape:
+        return LoadedModel(module)
+    return LoadedModel(module, takes=InputType(str(port.dtype).removeprefix("torch."), tuple(port.shape[1:])))

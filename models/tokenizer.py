@@ -60,7 +60,7 @@ class Tokenizer:
         return copy
 
     def for_model(self, forward: Callable[..., Any]) -> Self:
-        """With only the tensors that `forward` names: DistilBERT has BERT's tokenizer, but no token types."""
+        """Keep only the tensors that `forward` names: DistilBERT has BERT's tokenizer, but no token types."""
         named = inspect.signature(forward).parameters
         if "input_ids" not in named:
             raise ModelError("a model that takes text needs an argument called input_ids")
@@ -76,8 +76,12 @@ class Tokenizer:
 
     @_blaming_the_tokenizer()
     def ids(self, text: str) -> NDArray[np.int32]:
-        """Of the text alone: no special tokens are added, and nothing is cut."""
+        """The text's tokens alone: no special tokens are added, and nothing is cut."""
         return np.array(self._whole.encode(text, add_special_tokens=False).ids, np.int32)
+
+    def prompt_ids(self, text: str) -> NDArray[np.int32]:
+        """The text's tokens after the special ones that start a sequence."""
+        return np.concatenate([self.start_ids, self.ids(text)])
 
     def text(self, ids: NDArray[Any], special_tokens: bool = False) -> str:
         return str(self._whole.decode(ids.tolist(), skip_special_tokens=not special_tokens))

@@ -17,8 +17,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from hwsim.files import replacing
-from hwsim.models.bnn import BinaryNetwork, sign
-from hwsim.models.zoo import ASSETS, BUILTIN, DIGITS_FILE, digit_inputs
+from hwsim.models.zoo import ASSETS, BUILTIN, DIGITS_FILE, BinaryNetwork, digit_inputs, sign
 
 SEED = 0
 TEST_SAMPLES = 500

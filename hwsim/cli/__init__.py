@@ -11,18 +11,18 @@ import typer
 
 from hwsim import __version__
 from hwsim.cli.compare import compare
-from hwsim.cli.demo import demo
 from hwsim.cli.export import export
+from hwsim.cli.first_steps import demo, presets
 from hwsim.cli.fit import fit
 from hwsim.cli.formats import formats
 from hwsim.cli.guard import GuardedCommand, noting_opened_files
 from hwsim.cli.identify import identify
-from hwsim.cli.presets import presets
+from hwsim.cli.options import Plugins
+from hwsim.cli.process import outliving_its_reader, stopping_on_signals
 from hwsim.cli.run import run
 from hwsim.cli.size import size
-from hwsim.cli.stopping import stopping_on_signals
 from hwsim.cli.sweep import sweep
-from hwsim.cli.terminal import BAD_INPUT, Plugins, collecting_warnings, outliving_its_reader, tell
+from hwsim.cli.terminal import BAD_INPUT, collecting_warnings, tell
 from hwsim.cli.trace import trace
 from hwsim.errors import HwsimError
 
@@ -44,7 +44,7 @@ def hwsim(
 
 
 class _CompilingNotice(logging.Handler):
-    """Explains the wait, once."""
+    """Tells the user once that kernels are being compiled."""
 
     is_told = False
 

@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich.text import Text
 
 from hwsim.cli import options
-from hwsim.cli.dump_flags import Tensor, with_dump_flags
-from hwsim.cli.reporting import ReportFile, write_report
-from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show, show_json, show_lines
+from hwsim.cli.terminal import FOUND_A_DIFFERENCE, decibels, show, show_json, show_lines, text_table, write_report
 from hwsim.errors import OperandError
+from hwsim.graph.tables import plain_table, share
 
 if TYPE_CHECKING:
     from hwsim.models.feedback import Feedback
@@ -23,14 +23,15 @@ _SHOWN_COLUMNS, _SHOWN_FINDINGS = 16, 5
 _MODEL_HELP = "Feed the measured layers back into this model, named as for export, and score it."
 
 
-@with_dump_flags
+@options.with_dump_flags
+@options.with_model_flags
 def compare(
     expected: Annotated[str, typer.Argument(metavar="EXPORT|FILE", help="What hwsim export wrote, or any file.")],
     measured: Annotated[
         str, typer.Argument(metavar="DUMPS|FILE", help="A folder laid out as the export is, or a file.")
     ],
     layers: options.Layers = None,
-    tensor: Tensor = None,
+    tensor: options.Tensor = None,
     tolerance: Annotated[
         float | None, typer.Option(min=0, metavar="E", help="Allow errors up to E LSBs or ULPs.")
     ] = None,
@@ -48,24 +49,18 @@ def compare(
     *,
     reading: "Reading",
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)] = None,
-    hw: options.Hardware = None,
-    settings: Settings = None,
-    data: options.Data = None,
-    calibration: options.Calibration = None,
-    calibration_limit: options.CalibrationLimit = None,
-    preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = None,
-    plugins: Plugins = None,
-    as_json: Json = False,
+    request: options.Request,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
     methods: options.Methods = None,
-    report: ReportFile = None,
+    report: options.ReportFile = None,
     force: options.Force = False,
 ) -> None:
     """Compare measured with simulated outputs: where they first differ, by how much, and why."""
     from hwsim.verify import comparison
     from hwsim.verify.words import Word
 
-    if model is None and (hw or settings or data or calibration or preprocess or methods):
+    if model is None and (request.hw or request.overrides or request.needs_a_model):
         raise OperandError("--hw, --set, --method and the flags of data belong to --model; an export has its spec")
     found = comparison.compare(
         expected,
@@ -80,7 +75,7 @@ def compare(
     )
     feedback = None
     if model is not None:
-        from hwsim.cli.preparation import Request, prepare_unscored
+        from hwsim.cli.preparation import prepare_unscored
         from hwsim.models.feedback import feed_back
         from hwsim.verify.exports import Case
         from hwsim.verify.vectors.signals import RESULTS
@@ -89,19 +84,8 @@ def compare(
         if not layer_dumps and found.dumps:
             raise OperandError("--model feeds back layers on the array, and these dumps are of operations beside it")
         layer_dumps = [dump for dump in layer_dumps if dump.tensor in RESULTS] or layer_dumps
-        request = Request(
-            model,
-            hw,
-            overrides(settings),
-            data,
-            calibration,
-            calibration_limit,
-            image_size,
-            methods=tuple(methods or ()),
-            preprocess=preprocess,
-        )
+        sim, samples = prepare_unscored(request)
         with contextlib.redirect_stdout(sys.stderr):
-            sim, samples = prepare_unscored(request)
             feedback = feed_back(sim, samples, (dump.read(reading) for dump in layer_dumps))
     document = found.to_dict() | {"feedback": None if feedback is None else [vars(cost) for cost in feedback]}
     if as_json:
@@ -114,9 +98,6 @@ def compare(
 
 
 def _print(found: "Comparison", feedback: "list[Feedback] | None") -> None:
-    from rich.text import Text
-
-    from hwsim.graph.tables import plain_table, share
 
     table = plain_table("layer", "tensor", "numbers", "mismatches", "unknown", "largest error", "RMS error", "", left=2)
     for one in found.differences:
@@ -135,8 +116,7 @@ def _print(found: "Comparison", feedback: "list[Feedback] | None") -> None:
         table = plain_table("measured layer", "top-1", "agreement", "SQNR dB")
         table.add_row("none", share(feedback[0].simulated_top1))
         for cost in feedback:
-            sqnr = "-" if cost.sqnr_db is None else f"{cost.sqnr_db:.1f}"
-            table.add_row(Text(cost.layer), share(cost.measured_top1), share(cost.agreement), sqnr)
+            table.add_row(Text(cost.layer), share(cost.measured_top1), share(cost.agreement), decibels(cost.sqnr_db))
         show_lines(["", f"The network on {feedback[0].samples:,} samples, with one measured layer at a time:"])
         show(table)
     elif feedback is not None:
@@ -153,27 +133,27 @@ def _differing(found: "Comparison", on_array: bool) -> list[str]:
 
 
 def _print_columns(one: "Difference") -> None:
-    from hwsim.graph.tables import plain_table
 
     by_channel = not one.columns or (
         all(line.passes for line in one.columns) and not all(x.passes for x in one.channels)
     )
     lines = one.channels if by_channel else one.columns
     worst = sorted(lines, key=lambda line: (line.passes, -math.hypot(line.bias, line.spread)))[:_SHOWN_COLUMNS]
-    table = plain_table("output column" if by_channel else "array column", "numbers", "bias", "spread", "SNR dB", "")
-    for line in sorted(worst):
-        snr = "-" if line.snr_db is None else f"{line.snr_db:.1f}"
-        table.add_row(
-            str(line.column),
-            f"{line.count:,}",
-            f"{line.bias:+.2f}",
-            f"{line.spread:.2f}",
-            snr,
-            "" if line.passes else "FAILS",
+    headings = "output column" if by_channel else "array column", "numbers", "bias", "spread", "SNR dB", ""
+    rows = [
+        (
+            str(x.column),
+            f"{x.count:,}",
+            f"{x.bias:+.2f}",
+            f"{x.spread:.2f}",
+            decibels(x.snr_db),
+            "" if x.passes else "FAILS",
         )
+        for x in sorted(worst)
+    ]
     which = f", the worst {len(worst)} of {len(lines):,}" * (len(worst) < len(lines))
     show_lines(["", f"Errors of {one.name} {one.tensor} in {one.unit}s{which}:"])
-    show(table)
+    show(text_table(headings, rows))
 
 
 def _verdict(found: "Comparison") -> Iterator[str]:

@@ -5,14 +5,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+from rich.console import Group
+from rich.table import Table
+from rich.text import Text
 
 from hwsim.cli import options
-from hwsim.cli.terminal import Json, Plugins, Settings, overrides, progress, show, show_json
+from hwsim.cli.terminal import progress, show, show_json
 from hwsim.errors import OperandError
+from hwsim.graph.tables import gemm_text, plain_table, short
 
 if TYPE_CHECKING:
-    from rich.table import Table
-
     from hwsim.verify.exports import Export
     from hwsim.verify.exports.manifest import CaseEntry, UnitEntry
     from hwsim.verify.vectors import Operation, Workload
@@ -22,15 +24,14 @@ _DIRECTED_HELP = "Make vectors from the spec alone: ties, extremes and overflows
 _BY_TENSOR = "TENSOR=N sets it for one tensor. Repeatable."
 
 
+@options.with_model_flags
 def export(
     out: Annotated[str, typer.Option(metavar="DIR", help="The folder to write.")],
     model: Annotated[str | None, typer.Argument(metavar="[MODEL]", help=options.MODEL_HELP)] = None,
     directed: Annotated[bool, typer.Option("--directed", "--characterize", help=_DIRECTED_HELP)] = False,
     seed: Annotated[int, typer.Option(metavar="N", help="Chooses among directed vectors.")] = 0,
-    hw: options.Hardware = None,
-    settings: Settings = None,
-    data: options.Data = None,
-    calibration: options.Calibration = None,
+    *,
+    request: options.Request,
     layers: options.Layers = None,
     samples: Annotated[str, typer.Option(metavar="0,4:8", help="Which samples of the data.")] = "0",
     groups: Annotated[str | None, typer.Option(metavar="A:B", help="Only these groups or attention heads.")] = None,
@@ -56,12 +57,9 @@ def export(
     byte_order: Annotated[str, typer.Option(metavar="little|big", help="Of raw files.")] = "little",
     adc_codes: Annotated[bool, typer.Option("--adc-codes", help="Of analog layers, with their ideal sums.")] = False,
     force: options.Force = False,
-    calibration_limit: options.CalibrationLimit = None,
-    preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = None,
     save: options.Save = None,
-    plugins: Plugins = None,
-    as_json: Json = False,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
     methods: options.Methods = None,
 ) -> None:
     """Write golden vectors for a test bench: a model's layers and integer operations, or directed ones for a spec."""
@@ -73,14 +71,14 @@ def export(
 
     if directed == (model is not None):
         raise OperandError("name a MODEL, or give --directed" + ", but not both" * directed)
-    changes, types = overrides(settings), tuple(file_types or ["hex"])
-    spec = load_spec(hw or "int8", changes if hw or directed else None)
+    types = tuple(file_types or ["hex"])
+    spec = load_spec(request.hw or "int8", request.overrides if request.hw or directed else None)
     packing = _by_tensor(word_bits), _by_tensor(lanes), lane_order, byte_order
     chosen = Layout(layout, skew, tuple(orders or ()), types, *packing, adc_codes)
     part = [options.span(text, f"--{flag}") for flag, text in (("groups", groups), ("rows", rows), ("cols", cols))]
     options.sample_numbers(samples)
     check_target(Path(out), force)
-    if directed and (save or data or calibration or preprocess or methods or samples != "0"):
+    if directed and (save or request.needs_a_model or samples != "0"):
         raise OperandError("--save, --method, --samples and the flags of data belong to a MODEL, not to --directed")
 
     source: dict[str, Any]
@@ -89,23 +87,12 @@ def export(
         workloads, source = _directed(spec, seed, layers), {"directed": True, "seed": seed}
         count, has_layers = len(workloads), any(isinstance(one, Workload) for one in workloads)
     else:
-        from hwsim.cli.preparation import Request, traced_nodes
+        from hwsim.cli.preparation import save_program, traced
 
-        request = Request(
-            model,
-            hw,
-            changes,
-            data,
-            calibration,
-            calibration_limit,
-            image_size,
-            methods=tuple(methods or ()),
-            preprocess=preprocess,
-        )
-        sim, names, traces = traced_nodes(request, layers, samples, with_units=True)
+        sim, names, traces = traced(request, layers, samples, with_units=True)
         workloads = (Operation.from_trace(x) if isinstance(x, OpTrace) else Workload.from_trace(x) for x in traces)
         has_layers = any(node.name in names for node in sim.program.layers)
-        source, count = {"model": model, "data": data}, len(names)
+        source, count = {"model": model, "data": request.data}, len(names)
     if (groups or cols) and not has_layers:
         raise OperandError(
             "--groups and --cols take a part of a layer; an operation beside the array takes only --rows"
@@ -114,13 +101,11 @@ def export(
         parts = (one.part(part[1]) if isinstance(one, Operation) else one.part(*part) for one in workloads)
         written = write_export(out, parts, chosen, force=force, source=source, advance=advance)
     if save is not None:
-        from hwsim.cli.preparation import save_program
-
         save_program(sim, save)
     if as_json:
         show_json(written.manifest.model_dump(mode="json"))
     else:
-        print_export(written)
+        _print(written)
 
 
 def _directed(spec: Any, seed: int, patterns: list[str] | None) -> list["Workload | Operation"]:
@@ -138,9 +123,7 @@ def _by_tensor(given: list[str] | None) -> dict[str, Any]:
     return {name.strip().lower() or "*": value.strip().lower() for name, _, value in pairs}
 
 
-def print_export(written: "Export") -> None:
-    from rich.console import Group
-    from rich.text import Text
+def _print(written: "Export") -> None:
 
     manifest = written.manifest
     tables = [_layer_table(manifest.cases)] if manifest.cases else []
@@ -150,10 +133,7 @@ def print_export(written: "Export") -> None:
     show(Group(*(part for table in tables for part in (table, Text())), summary))
 
 
-def _layer_table(cases: Sequence["CaseEntry"]) -> "Table":
-    from rich.text import Text
-
-    from hwsim.graph.tables import gemm_text, plain_table, short
+def _layer_table(cases: Sequence["CaseEntry"]) -> Table:
 
     has_purpose = any(case.purpose for case in cases)
     table = plain_table("layer", "folder", "M×K×N", "tiles", "cycles", "overflows", left=2)
@@ -166,10 +146,7 @@ def _layer_table(cases: Sequence["CaseEntry"]) -> "Table":
     return table
 
 
-def _unit_table(units: Sequence["UnitEntry"]) -> "Table":
-    from rich.text import Text
-
-    from hwsim.graph.tables import plain_table
+def _unit_table(units: Sequence["UnitEntry"]) -> Table:
 
     has_purpose = any(unit.purpose for unit in units)
     table = plain_table("operation", "folder", "M×N", "table", "clipped", *["aim"] * has_purpose, left=2)

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hwsim.cli import options
-from hwsim.cli.dump_flags import with_dump_flags
-from hwsim.cli.reporting import ReportFile, write_report
-from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show, show_json, show_lines
+from hwsim.cli.terminal import FOUND_A_DIFFERENCE, show, show_json, show_lines, write_report
 from hwsim.errors import OperandError
+from hwsim.graph.tables import plain_table
 
 if TYPE_CHECKING:
     from hwsim.verify.fitting import AdcFit, CellFit
@@ -21,14 +20,14 @@ _COLUMNS_HELP = "Which column is which, by heading or by number from 1, as in id
 _SHOWN_FAULTS, _SHOWN_LEVELS = 24, 8
 
 
-@with_dump_flags
+@options.with_dump_flags
 def fit(
     log: Annotated[str, typer.Argument(metavar="LOG|EXPORT", help=_LOG_HELP)],
     dumps: Annotated[str | None, typer.Argument(metavar="[DUMPS]", help="The bench's adc_codes for an export.")] = None,
     hw: Annotated[
         str | None, typer.Option(metavar="PRESET|FILE", help="The macro that was measured. An export has its own.")
     ] = None,
-    settings: Settings = None,
+    settings: options.Settings = None,
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the fitted spec as YAML.")] = None,
     tabular: Annotated[bool, typer.Option("--tabular", help="Keep a table of codes, and assume no shape.")] = False,
     force: options.Force = False,
@@ -47,9 +46,9 @@ def fit(
     layers: options.Layers = None,
     *,
     reading: "Reading",
-    plugins: Plugins = None,
-    as_json: Json = False,
-    report: ReportFile = None,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
+    report: options.ReportFile = None,
 ) -> None:
     """Estimate an analog macro's gain, offset, nonlinearity and noise, or its cells' errors, from bench data."""
     from hwsim.spec import load_spec
@@ -63,7 +62,7 @@ def fit(
         _refuse(chosen | {"sums": sums, "columns": columns}, "a log")
         export = open_export(log)
         spec = (
-            load_spec(hw or next((case.spec for case in export.cases), "int8"), overrides(settings))
+            load_spec(hw or next((case.spec for case in export.cases), "int8"), options.overrides(settings))
             if hw or settings
             else None
         )
@@ -74,7 +73,7 @@ def fit(
         raise OperandError("give --hw PRESET|FILE, the macro that was measured, such as xnor-sram")
     else:
         _refuse(vars(reading) | {"name": None, "skip": reading.skip or None, "layer": layers}, "an export's dumps")
-        spec = load_spec(hw, overrides(settings))
+        spec = load_spec(hw, options.overrides(settings))
         found = fitting.fit(
             log, spec, tabular=tabular, sums=_ends(sums), columns=_roles(columns), name=reading.name, **chosen
         )
@@ -142,7 +141,6 @@ def _lines(key: tuple[str | None, str | None], found: dict[str, Any]) -> Iterato
 
 
 def _print_cells(found: "CellFit") -> None:
-    from hwsim.graph.tables import plain_table
 
     stride = -(-len(found.levels) // _SHOWN_LEVELS)
     table = plain_table("seconds", *(f"{level:.3g} µS" for level in found.levels[::stride]))

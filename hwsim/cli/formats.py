@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, progress, show, show_json
+from hwsim.cli import options
+from hwsim.cli.terminal import FOUND_A_DIFFERENCE, progress, show, show_json, text_table
 from hwsim.errors import FormatError
 
 if TYPE_CHECKING:
@@ -36,26 +37,15 @@ def _number(x: float | None) -> str:
     return "-" if x is None else f"{x:.0f}" if x == round(x) and abs(x) < 1e10 else f"{x:.4g}"
 
 
-def _table(headings: list[str], rows: list[list[str]], left: int = 1) -> Any:
-    from rich.text import Text
-
-    from hwsim.graph.tables import plain_table
-
-    table = plain_table(*headings, left=left)
-    for row in rows:
-        table.add_row(*map(Text, row))
-    return table
-
-
 @formats.callback(invoke_without_command=True)
-def about(context: typer.Context, plugins: Plugins = None) -> None:
+def about(context: typer.Context, plugins: options.Plugins = None) -> None:
     """List, inspect, check and compare number formats."""
     if context.invoked_subcommand is None:
         list_formats()
 
 
 @formats.command("list")
-def list_formats(hw: Hardware = None, plugins: Plugins = None, as_json: Json = False) -> None:
+def list_formats(hw: Hardware = None, plugins: options.Plugins = None, as_json: options.Json = False) -> None:
     """List the named formats and the families."""
     from hwsim.formats import get_format
     from hwsim.formats.catalogue import LISTED_EXAMPLES, PATTERNS, named_formats
@@ -72,9 +62,9 @@ def list_formats(hw: Hardware = None, plugins: Plugins = None, as_json: Json = F
     rows = [
         [f["name"], _kind(f), *(_number(f[key]) for key in ("bits_per_value", "least_magnitude", "max"))] for f in found
     ]
-    show(_table(["format", "", "bits", "least", "largest"], rows, left=2))
+    show(text_table(["format", "", "bits", "least", "largest"], rows, left=2))
     print()
-    show(_table(["family, by example", ""], [list(pair) for pair in PATTERNS.items()], left=2))
+    show(text_table(["family, by example", ""], PATTERNS.items(), left=2))
 
 
 def _kind(found: dict[str, Any]) -> str:
@@ -89,8 +79,8 @@ def show_format(
     name: Name,
     every_code: Annotated[bool, typer.Option("--all", help="List every code, up to 16 bits.")] = False,
     hw: Hardware = None,
-    plugins: Plugins = None,
-    as_json: Json = False,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
 ) -> None:
     """A format's range, precision and code table."""
     import numpy as np
@@ -124,11 +114,8 @@ def show_format(
     }
     print("\n".join([fmt.name, *(f"  {label:<17}{text}" for label, text in lines.items() if text), ""]))
     digits = -(-fmt.bits // 4)
-    show(
-        _table(
-            ["code", "bits", "value"], [[f"0x{c:0{digits}x}", f"{c:0{fmt.bits}b}", repr(v)] for c, v in table], left=2
-        )
-    )
+    rows = [(f"0x{code:0{digits}x}", f"{code:0{fmt.bits}b}", repr(value)) for code, value in table]
+    show(text_table(["code", "bits", "value"], rows, left=2))
     if count > _SHOWN_CODES and not every_code:
         print(f"\nThese are {len(table)} of {count:,} codes" + ("; --all lists them all." if fmt.bits <= 16 else "."))
 
@@ -156,8 +143,8 @@ def check(
         str | None, typer.Option(metavar="FILE.py:FUNCTION", help="Your own decoder: from a code to its value.")
     ] = None,
     hw: Hardware = None,
-    plugins: Plugins = None,
-    as_json: Json = False,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
 ) -> None:
     """Test a format against exact fractions. The exit status is 1 if it fails."""
     from hwsim.verify import check_format
@@ -188,8 +175,8 @@ def compare(
     ] = "minmax",
     axis: Annotated[int, typer.Option(metavar="N", help="The axis that channels and blocks run along.")] = -1,
     hw: Hardware = None,
-    plugins: Plugins = None,
-    as_json: Json = False,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
 ) -> None:
     """Compare formats on a tensor or a model's weights."""
     from hwsim.formats import facts, get_format
@@ -220,6 +207,6 @@ def compare(
         ]
         for row in rows
     ]
-    show(_table(["format", "bits per value", "SQNR dB", "RMS error", "largest error", "flushed to 0"], cells))
+    show(text_table(["format", "bits per value", "SQNR dB", "RMS error", "largest error", "flushed to 0"], cells))
     each = f"each {size}" if isinstance(size, str) else f"every {size} values"
     print(f"\n{errors[0].values:,} values. Bits count the scales; without blocks, there is a float32 one for {each}.")

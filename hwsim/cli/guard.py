@@ -41,7 +41,7 @@ def _is_report(path: Path) -> bool:
 
 
 @dataclass(frozen=True)
-class Kind:
+class OutputKind:
     """What a flag writes."""
 
     is_folder: bool = False
@@ -49,18 +49,18 @@ class Kind:
     """Whether hwsim wrote this file, as this kind of output. People edit specs, so those are never its own."""
 
 
-_FILE, _EXPORT, _STORE = Kind(), Kind(is_folder=True), Kind(is_folder=True)
+_FILE, _EXPORT, _STORE = OutputKind(), OutputKind(is_folder=True), OutputKind(is_folder=True)
 OUTPUTS = {
-    "save": Kind(is_own=_is_program),
-    "csv": Kind(is_own=_is_sweep_table),
-    "report": Kind(is_own=_is_report),
+    "save": OutputKind(is_own=_is_program),
+    "csv": OutputKind(is_own=_is_sweep_table),
+    "report": OutputKind(is_own=_is_report),
     "vcd": _FILE,
     "out": _FILE,
     "vectors": _EXPORT,
     "export out": _EXPORT,
     "sweep out": _STORE,
 }
-"""By parameter, or by command and parameter."""
+"""What each flag writes, by its parameter's name, or by the command's and the parameter's."""
 _INPUTS = (
     *("model", "source", "hw", "plugins", "data", "calibration", "preprocess", "energy"),
     *("expected", "measured", "files", "a", "b", "c", "log", "dumps"),
@@ -103,8 +103,8 @@ def _names_external_data(model: Path, path: Path) -> bool:
 
 @dataclass
 class Guard:
-    outputs: dict[str, tuple[Path, Kind]]
-    """By flag."""
+    outputs: dict[str, tuple[Path, OutputKind]]
+    """The path and the kind of each output, by flag."""
     inputs: list[Path]
     force: bool
     written: set[Path] = field(default_factory=set)
@@ -148,7 +148,7 @@ class Guard:
             self._check(flag, path)
 
     def _flag_of(self, path: Path) -> str | None:
-        """None for a store's points and a spec's arrays, which are named by their contents."""
+        """The flag that writes a path. A store's points and a spec's arrays have none: their contents name them."""
         for flag, (target, kind) in sorted(self.outputs.items(), key=lambda item: item[1][1].is_folder):
             is_plot = flag == "--report" and path.parent == target.parent and path.stem.startswith(f"{target.stem}-")
             is_plot &= path.suffix == target.suffix

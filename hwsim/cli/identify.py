@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from hwsim.cli import options
-from hwsim.cli.dump_flags import Tensor, with_dump_flags
-from hwsim.cli.terminal import FOUND_A_DIFFERENCE, Json, Plugins, Settings, overrides, show_json, show_lines
+from hwsim.cli.terminal import FOUND_A_DIFFERENCE, show_json, show_lines
 from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
@@ -20,7 +19,7 @@ _FILES_HELP = "EXPORT DUMPS, as for compare; or the files A B MEASURED. FILE:NAM
 _HW_HELP = "Where the search starts, and the formats of operands and results: an export's own spec, or else int8."
 
 
-@with_dump_flags
+@options.with_dump_flags
 def identify(
     files: Annotated[list[str] | None, typer.Argument(metavar="FILES", help=_FILES_HELP)] = None,
     a: Annotated[Path | None, typer.Option("--a", metavar="FILE", help="The left operands.")] = None,
@@ -31,20 +30,21 @@ def identify(
         int | None, typer.Option(min=1, metavar="K", help="The products in one sum, if lines do not say.")
     ] = None,
     hw: Annotated[str | None, typer.Option(metavar="PRESET|FILE", help=_HW_HELP)] = None,
-    settings: Settings = None,
+    settings: options.Settings = None,
     out: Annotated[str | None, typer.Option(metavar="FILE", help="Write the spec as YAML.")] = None,
     vectors: Annotated[
         str | None, typer.Option(metavar="DIR", help="Export vectors that settle what is left open.")
     ] = None,
     force: options.Force = False,
     layers: options.Layers = None,
-    tensor: Tensor = None,
+    tensor: options.Tensor = None,
     *,
     reading: "Reading",
-    plugins: Plugins = None,
-    as_json: Json = False,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
 ) -> None:
     """Find the datapath that explains a chip's outputs, and say what they leave open."""
+    from hwsim.explore.spec_changes import save_changes
     from hwsim.spec import load_spec
     from hwsim.verify.comparison.evidence import read_dumps
     from hwsim.verify.exports import Layout, open_export, write_export
@@ -53,7 +53,7 @@ def identify(
     from hwsim.verify.identification import explain
     from hwsim.verify.identification.files import read_evidence
 
-    files, changes, named, layout = files or [], overrides(settings), [a, b, measured], Layout()
+    files, changes, named, layout = files or [], options.overrides(settings), [a, b, measured], Layout()
     if vectors is not None:
         check_target(Path(vectors), force)
     if len(files) == 2 and not any([*named, c, depth]):
@@ -70,7 +70,7 @@ def identify(
 
     found, written = explain(start, evidence, notes=notes), None
     if out is not None:
-        found.accelerator.save(out)
+        save_changes(found.accelerator, out, hw or start.name)
     if vectors is not None and found.vectors:
         written = write_export(vectors, found.vectors, layout, force=force, source={"separates": list(found.ambiguous)})
     inseparable = found.inseparable if vectors is not None else None
@@ -83,7 +83,7 @@ def identify(
 
 
 def _values(values: tuple[Any, ...]) -> str:
-    """With runs of whole numbers as their ends."""
+    """List the values, with a run of whole numbers as its two ends."""
     from hwsim.spec.keys import as_typed
 
     runs: list[list[Any]] = []

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import sys
 from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from hwsim.arith.threads import set_threads
-from hwsim.cli.options import sample_numbers
+from hwsim.cli.options import Request, sample_numbers
 from hwsim.cli.terminal import progress
 from hwsim.compress import compile
 from hwsim.compress.registry import method_of
@@ -29,15 +29,13 @@ from hwsim.models.corpus import open_corpus
 from hwsim.models.data import open_dataset
 from hwsim.models.dataset import Dataset, Inputs
 from hwsim.models.evaluate import scorable
-from hwsim.models.preprocess import NEEDS_PREPROCESS, Preprocess, Preprocessor
-from hwsim.models.processors import ImageProcessor
-from hwsim.models.recipes import InputType, chosen_preprocess
+from hwsim.models.loaded import InputType, chosen_preprocess
+from hwsim.models.preprocess import NEEDS_PREPROCESS, ImageProcessor, Preprocess, Preprocessor
 from hwsim.models.sources import load_model
 from hwsim.models.texts import TokenDataset
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.models.zoo import BUILTIN
 from hwsim.spec.rules import matching
-from hwsim.verify.vectors import Workload
 
 _SELF_CALIBRATION = 64
 _CALIBRATION_SAMPLES, _CALIBRATION_WINDOWS = 512, 16
@@ -45,32 +43,15 @@ _CALIBRATION_SAMPLES, _CALIBRATION_WINDOWS = 512, 16
 _EXAMPLE_TEXTS = ("This is the longer one of the two.", "Yes.")
 
 
-@dataclass(frozen=True)
-class Request:
-    model: str
-    hw: str | None = None
-    overrides: dict[str, Any] = field(default_factory=dict)
-    data: str | None = None
-    calibration: str | None = None
-    calibration_limit: int | None = None
-    image_size: int | None = None
-    kernels: str = "vector"
-    limit: int | None = None
-    methods: tuple[str, ...] = ()
-    context: int | None = None
-    prompt: str | None = None
-    preprocess: str | None = None
-
-
 def use_threads(count: int | None) -> None:
-    """For the simulator and the float model alike."""
+    """Set the threads of both the simulator and the float model."""
     if count is not None:
         set_threads(count)
         torch.set_num_threads(count)
 
 
 @dataclass(frozen=True)
-class Source:
+class FloatModel:
     """A float model with its data, before any accelerator is chosen."""
 
     module: torch.nn.Module
@@ -100,7 +81,7 @@ def is_saved(request: Request) -> bool:
 
 def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Dataset]:
     """The simulation, the float model unless it is a saved program, and the samples to score."""
-    sim, model, data = _saved(request) if is_saved(request) else _compiled(request)
+    sim, model, data = _simulation(request)
     if request.data is not None:
         pairs = zip(sim.program.metadata.get("calibrated_on", ()), _digests(data), strict=False)
         data = _held_out(data, sum(takewhile(bool, (kept == found for kept, found in pairs))))
@@ -109,8 +90,13 @@ def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Datas
 
 def prepare_unscored(request: Request) -> tuple[Simulation, Dataset]:
     """The simulation with every sample of the data, as --samples numbers them."""
-    sim, _, data = _saved(request) if is_saved(request) else _compiled(request)
+    sim, _, data = _simulation(request)
     return sim, data
+
+
+def _simulation(request: Request) -> tuple[Simulation, torch.nn.Module | None, Dataset]:
+    with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
+        return _saved(request) if is_saved(request) else _compiled(request)
 
 
 def scored_line(samples: Dataset) -> str:
@@ -140,7 +126,7 @@ def _held_out(data: Dataset, calibrating: int) -> Dataset:
 
 
 def _digests(data: Dataset) -> Iterator[str]:
-    """One for each sample. A saved program keeps those that calibrated it, and so does not score them either."""
+    """A hash of each sample. A saved program keeps those of its calibration samples, so that it never scores them."""
     for inputs, _ in data.batches(1):
         arrays = inputs.values() if isinstance(inputs, dict) else [inputs]
         yield hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
@@ -172,7 +158,7 @@ def _compiled(request: Request) -> tuple[Simulation, torch.nn.Module, Dataset]:
     return sim, scorable(source.module), source.all_data
 
 
-def open_source(request: Request) -> Source:
+def open_source(request: Request) -> FloatModel:
     model = load_model(request.model, request.preprocess, request.image_size)
     preprocess, tokenizer, is_language = model.preprocess, model.tokenizer, is_causal(model.module)
     reads_windows = _reads_windows(request, is_language, tokenizer)
@@ -208,23 +194,14 @@ def open_source(request: Request) -> Source:
     } | ({"image_processor": preprocess.name} if isinstance(preprocess, ImageProcessor) else {})
     # Not --batch-size: torch's float results, and so the scales, can change with it.
     batch = 1 if reads_windows else CALIBRATION_BATCH
-    return Source(model.module, data, samples, batch, example, about_data, len(samples) * (calibration is None))
+    return FloatModel(model.module, data, samples, batch, example, about_data, len(samples) * (calibration is None))
 
 
 def traced(
-    request: Request, patterns: list[str] | None, samples: str
-) -> tuple[Simulation, list[str], Iterator[Workload]]:
-    """The names of the layers that the patterns match, and those layers on some samples."""
-    sim, names, traces = traced_nodes(request, patterns, samples, with_units=False)
-    return sim, names, map(Workload.from_trace, traces)
-
-
-def traced_nodes(
     request: Request, patterns: list[str] | None, samples: str, with_units: bool
 ) -> tuple[Simulation, list[str], Iterator[Any]]:
-    """The same as traces, which can include those of the integer units beside the array."""
-    with contextlib.redirect_stdout(sys.stderr):
-        sim, data = prepare_unscored(request)
+    """The names of the layers that the patterns match, and their traces. `with_units` adds the integer units."""
+    sim, data = prepare_unscored(request)
     ops = ("layer", *UNIT_OPS * with_units)
     names = matching(patterns, {node.name: node.kind for node in sim.program.nodes if node.op in ops})
     trace = sim.trace_samples(data.chosen(sample_numbers(samples, len(data))), names)
@@ -271,14 +248,14 @@ def _reads_windows(request: Request, is_language: bool, tokenizer: Tokenizer | N
 
 
 def _windows(request: Request, tokenizer: Tokenizer) -> Dataset:
-    """Of the data, or else the prompt as the only one."""
+    """The windows of the data's text, or else the prompt as the only window."""
     if request.prompt is not None and not len(tokenizer.ids(request.prompt)):
         raise DataError("--prompt is empty")
     if request.data is not None:
         return open_corpus(request.data, tokenizer, request.context)
     if request.prompt is None:
         raise DataError("a language model needs --data with a text for its perplexity, or --prompt")
-    return TokenDataset.of([{"input_ids": np.concatenate([tokenizer.start_ids, tokenizer.ids(request.prompt)])}])
+    return TokenDataset.of([{"input_ids": tokenizer.prompt_ids(request.prompt)}])
 
 
 def _open(

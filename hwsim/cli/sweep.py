@@ -4,28 +4,13 @@ import contextlib
 import sys
 import warnings
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from hwsim.cli import options
-from hwsim.cli.reporting import ReportFile, write_report
-from hwsim.cli.terminal import (
-    FOUND_A_DIFFERENCE,
-    Json,
-    Plugins,
-    Settings,
-    loaded_plugins,
-    overrides,
-    progress,
-    show,
-    show_json,
-    show_lines,
-)
+from hwsim.cli.terminal import FOUND_A_DIFFERENCE, progress, show, show_json, show_lines, write_report
 from hwsim.errors import HwsimError, HwsimWarning, OperandError
-
-if TYPE_CHECKING:
-    from hwsim.cli.preparation import Request
 
 _VARY_HELP = (
     "A spec key and its values: weights.format=int4,int8, accumulator.bits=12..24 or seed=0..90:10. Repeatable."
@@ -37,23 +22,19 @@ _MINIMIZE_HELP = (
 _METRIC_HELP = "What ranks the points: top1 with labels, and else the SQNR of the outputs against float."
 
 
+@options.with_model_flags
 def sweep(
     invocation: typer.Context,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help=options.MODEL_HELP)],
+    model: options.Model,
     vary: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUES", help=_VARY_HELP)] = None,
     out: Annotated[
         str | None,
         typer.Option(metavar="STORE", help="A folder that keeps each finished point, and resumes from them."),
     ] = None,
-    hw: options.Hardware = None,
-    settings: Settings = None,
-    data: options.Data = None,
-    calibration: options.Calibration = None,
+    *,
+    request: options.Request,
     limit: options.Limit = None,
-    calibration_limit: options.CalibrationLimit = None,
     batch_size: options.BatchSize = 16,
-    preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = None,
     context: options.Window = None,
     methods: options.Methods = None,
     minimize: Annotated[list[str] | None, typer.Option(metavar="COST", help=_MINIMIZE_HELP)] = None,
@@ -67,10 +48,10 @@ def sweep(
         int, typer.Option(min=1, metavar="N", help="With --scheduler: cut each point's samples into N tasks.")
     ] = 1,
     csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write one row for each point.")] = None,
-    report: ReportFile = None,
+    report: options.ReportFile = None,
     force: options.Force = False,
-    plugins: Plugins = None,
-    as_json: Json = False,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
 ) -> None:
     """Run a model on a grid of specs: accuracy against cost, with the Pareto front marked."""
     from hwsim.explore.grid import Grid
@@ -79,9 +60,9 @@ def sweep(
     from hwsim.spec import load_spec
 
     # Slips are reported before torch has loaded.
-    grid, changes = Grid.parse(vary or []), overrides(settings)
+    grid = Grid.parse(vary or [])
     check_costs(minimize or (), grid)
-    load_spec(hw or "int8")
+    load_spec(request.hw or "int8")
     if report is not None and not grid.keys and not report.lower().endswith((".html", ".htm")):
         raise OperandError("without --vary there is nothing to plot; give --report a .html file")
     if shards > 1 and scheduler is None:
@@ -96,18 +77,15 @@ def sweep(
 
             client = stack.enter_context(connected(scheduler)).client
 
-        from hwsim.cli.preparation import Request, scored_line, use_threads
+        from hwsim.cli.preparation import scored_line, use_threads
         from hwsim.explore.sweep import sweep as run_sweep
 
         use_threads(threads)
-        request = Request(
-            model, hw, {}, data, calibration, calibration_limit, image_size, limit=limit, preprocess=preprocess
-        )
-        subject = _subject(replace(request, methods=tuple(methods or ()), context=context))
+        subject = _subject(replace(request, overrides={}))  # They apply together with each point's values.
         result = run_sweep(
             **subject,
             vary=grid,
-            overrides=changes,
+            overrides=request.overrides,
             store=out,
             minimize=minimize,
             metric=metric,
@@ -116,7 +94,7 @@ def sweep(
             scheduler=client,
             shards=shards,
             name=model,
-            depends_on=loaded_plugins(invocation),
+            depends_on=options.loaded_plugins(invocation),
             progress=progress,
         )
     if len(result.failed) == len(result.points):
@@ -137,7 +115,7 @@ def sweep(
         raise typer.Exit(FOUND_A_DIFFERENCE)
 
 
-def _subject(request: "Request") -> dict[str, Any]:
+def _subject(request: options.Request) -> dict[str, Any]:
     """The arguments of a sweep that say what it runs."""
     from hwsim.cli.preparation import is_saved, open_source, prepare
     from hwsim.compress.registry import method_of

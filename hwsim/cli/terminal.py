@@ -1,51 +1,30 @@
-"""Options and output that the commands share. Results go to stdout, and everything else to stderr."""
+"""The commands' output. Results go to stdout, and everything else to stderr."""
 
 import io
 import json
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from typing import Annotated, Any, TextIO
+from typing import Any, TextIO
 
-import typer
 from rich.console import Console, RenderableType
 from rich.progress import MofNCompleteColumn, Progress
+from rich.table import Table
+from rich.text import Text
 
-from hwsim.errors import HwsimWarning, SlowPathWarning
+from hwsim.errors import HwsimWarning, SlowPathWarning, printable
+from hwsim.graph.tables import as_text, plain_table
 
-Settings = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--set", metavar="KEY=VALUE", help="Change one key of the spec, as in accumulator.bits=16. Repeatable."
-    ),
-]
 _results: list[TextIO] = []
 _warnings: dict[str, bool] = {}
 """The running command's warnings, and whether each has been printed."""
 
 
-class _Pipe(io.FileIO):
-    """A reader that has seen enough, as `head` does, changes neither the command's work nor its exit status."""
-
-    def write(self, data: Any) -> int:
-        try:
-            return super().write(data)
-        except BrokenPipeError:
-            return len(data)
-
-
-def outliving_its_reader(stream: TextIO) -> TextIO:
-    if stream is None or stream.isatty():
-        return stream
-    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
-    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)
-
-
 @contextmanager
 def collecting_warnings() -> Iterator[None]:
-    """Warnings come last, beside the results that they concern, but for one that explains a wait."""
+    """Print warnings last, beside the results that they concern. One that explains a wait is printed at once."""
 
     def keep(message: Warning | str, category: type[Warning], *where: object, **more: object) -> None:
         if issubclass(category, HwsimWarning) and str(message) not in _warnings:
@@ -69,7 +48,7 @@ def with_warnings(document: Any) -> Any:
 
 
 @contextmanager
-def _stdout_kept_clear() -> Iterator[None]:
+def keeping_stdout_for_json() -> Iterator[None]:
     _results.append(sys.stdout)
     try:
         with redirect_stdout(sys.stderr):
@@ -78,70 +57,28 @@ def _stdout_kept_clear() -> Iterator[None]:
         _results.pop()
 
 
-def _for_json(context: typer.Context, as_json: bool) -> bool:
-    """What a user's model or plug-in prints must not end up inside the document."""
-    if as_json:
-        context.with_resource(_stdout_kept_clear())
-    return as_json
-
-
-Json = Annotated[bool, typer.Option("--json", callback=_for_json, is_eager=True, help="Print one JSON document.")]
-
 FOUND_A_DIFFERENCE, BAD_INPUT = 1, 2
 _LOG_SECONDS = 10
 
 
-def loaded_plugins(invocation: typer.Context) -> list[str]:
-    """Those given before the command's name too."""
-    paths: list[str] = invocation.meta.setdefault("plugins", [])
-    return paths
-
-
-def _load_plugins(invocation: typer.Context, paths: list[str] | None) -> list[str] | None:
-    loaded_plugins(invocation).extend(paths or ())
-    for path in paths or ():
-        from hwsim.formats import load_plugin, register_format
-        from hwsim.spec import load_spec
-
-        if path.lower().endswith((".yaml", ".yml")):
-            for fmt in load_spec(path).scope.values():
-                register_format(fmt)
-        else:
-            with redirect_stdout(sys.stderr):
-                load_plugin(path)
-    return paths
-
-
-Plugins = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--plugin",
-        metavar="FILE",
-        callback=_load_plugins,
-        help="Run a Python file that defines formats, multipliers, devices, quantizers or methods, "
-        "or read the formats of a YAML file. Repeatable.",
-    ),
-]
-
-
-def overrides(settings: list[str] | None) -> dict[str, Any]:
-    from hwsim.spec.reading import parse_assignment
-
-    return dict(map(parse_assignment, settings or []))
-
-
 def tell(message: str) -> None:
-    """One line, whatever a file's name may hold."""
-    print(_printable(message), file=sys.stderr, flush=True)
+    """Print one line to stderr, whatever characters a file's name holds."""
+    print(printable(message), file=sys.stderr, flush=True)
 
 
-def _printable(text: str) -> str:
-    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
+def text_table(headings: Sequence[str], rows: Iterable[Iterable[str]], left: int = 1) -> Table:
+    """A table whose cells are never read as markup. The first `left` columns hold words."""
+    table = plain_table(*headings, left=left)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    return table
+
+
+def decibels(level: float | None) -> str:
+    return "-" if level is None else f"{level:.1f}"
 
 
 def show(view: RenderableType) -> None:
-    from hwsim.graph.tables import as_text
-
     if sys.stdout.isatty():
         Console(markup=False, highlight=False, emoji=False).print(view)
     else:
@@ -149,12 +86,12 @@ def show(view: RenderableType) -> None:
 
 
 def show_lines(lines: Iterable[str]) -> None:
-    """As they are, but for what a layer's or a file's name could do to a terminal."""
-    print("\n".join(map(_printable, lines)))
+    """Print lines without the control characters that a layer's or a file's name may hold."""
+    print("\n".join(map(printable, lines)))
 
 
 def show_file(text: str) -> None:
-    """Redirected, it is UTF-8 in any locale, so that no character of it is lost."""
+    """Print a file's text. When redirected it is UTF-8 in any locale, so that no character is lost."""
     if isinstance(sys.stdout, io.TextIOWrapper) and not sys.stdout.isatty():
         sys.stdout.reconfigure(encoding="utf-8")
     print(text, end="")
@@ -162,6 +99,13 @@ def show_file(text: str) -> None:
 
 def show_json(document: Any) -> None:
     print(json.dumps(with_warnings(document), indent=2, allow_nan=False), file=(_results or [sys.stdout])[-1])
+
+
+def write_report(path: str | None, kind: str, document: dict[str, Any]) -> None:
+    if path is not None:
+        from hwsim.explore import reports
+
+        reports.write_report(path, kind, with_warnings(document))
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """`hwsim trace`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hwsim.cli import options
-from hwsim.cli.terminal import Json, Plugins, Settings, overrides, show_json, show_lines
+from hwsim.cli.terminal import show_json, show_lines
 from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ _HEADINGS = {"last_place": "cut at 2^", "aligned_register": "aligned sum"}
 _NUMBERS = ("a", "b", "product", "last_place", "aligned", "aligned_register", "tree", "scale", "partial", "accumulator")
 
 
+@options.with_model_flags
 def trace(
     source: Annotated[str, typer.Argument(metavar="EXPORT|MODEL", help="An export's folder, or a model as for run.")],
     layer: Annotated[str | None, typer.Option(metavar="NAME", help="Needed where there are several.")] = None,
@@ -28,53 +30,38 @@ def trace(
     ] = None,
     vcd: Annotated[str | None, typer.Option(metavar="FILE", help="Write a waveform in place of the table.")] = None,
     as_hex: Annotated[bool, typer.Option("--hex", help="Print numbers in hexadecimal.")] = False,
-    hw: options.Hardware = None,
-    settings: Settings = None,
-    data: options.Data = None,
-    calibration: options.Calibration = None,
+    *,
+    request: options.Request,
     sample: Annotated[int, typer.Option(min=0, metavar="N", help="Which sample of a model's data.")] = 0,
     force: options.Force = False,
-    calibration_limit: options.CalibrationLimit = None,
-    preprocess: options.Preprocessing = None,
-    image_size: options.ImageSize = None,
-    plugins: Plugins = None,
-    as_json: Json = False,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
     methods: options.Methods = None,
 ) -> None:
     """Show each PE's operands, product and sum, cycle by cycle, for one output or one tile."""
     from hwsim.verify.exports import is_export, open_export
     from hwsim.verify.exports.respecifying import respecified
     from hwsim.verify.tracing import trace_conversions, trace_output, trace_tile
+    from hwsim.verify.vectors import Workload
 
     if (output is None) == (tile is None):
         raise OperandError("give either --output m,n or --tile N")
     if stream is not None and tile is None:
         raise OperandError("--stream belongs to --tile")
     index, streamed = options.numbers(output or "0", "--output"), options.span(stream, "--stream")
-    patterns, changes = None if layer is None else [layer], overrides(settings)
+    patterns = None if layer is None else [layer]
     if is_export(source):
-        if data or calibration or preprocess or methods or sample:
+        if request.needs_a_model or sample:
             raise OperandError("--method, --sample and the flags of data belong to a MODEL; an export has its operands")
         cases = open_export(source).matching(patterns)
         workload = _the_one(layer, [case.name for case in cases], lambda i: cases[i].workload(with_results=False))
-        if hw or changes:
-            workload = workload.on(respecified(workload.spec, hw, changes, workload))
+        if request.hw or request.overrides:
+            workload = workload.on(respecified(workload.spec, request.hw, request.overrides, workload))
     else:
-        from hwsim.cli.preparation import Request, traced
+        from hwsim.cli.preparation import traced
 
-        request = Request(
-            source,
-            hw,
-            changes,
-            data,
-            calibration,
-            calibration_limit,
-            image_size,
-            methods=tuple(methods or ()),
-            preprocess=preprocess,
-        )
-        _, names, workloads = traced(request, patterns, str(sample))
-        workload = _the_one(layer, names, lambda i: list(workloads)[i])
+        _, names, traces = traced(replace(request, model=source), patterns, str(sample), with_units=False)
+        workload = _the_one(layer, names, lambda i: Workload.from_trace(list(traces)[i]))
 
     if workload.datapath.conversions_per_output(1) and tile is None and vcd is None:
         found = trace_conversions(workload, *_position(workload, index))

@@ -25,7 +25,7 @@ _TASKS_A_THREAD = 2
 
 
 class Shared(NamedTuple):
-    """In a task's arguments, it stands for something that every worker holds."""
+    """A placeholder in a task's arguments for an object that every worker holds."""
 
     name: str
 
@@ -90,7 +90,7 @@ class Cluster:
         return shared
 
     def retire(self, shared: Shared) -> None:
-        """The workers drop it once the tasks so far are done."""
+        """Let the workers drop a shared object once the tasks so far are done."""
         self._retired.add(shared)
 
     def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Any, Any]]:
@@ -145,7 +145,7 @@ class Cluster:
 
 @contextmanager
 def connected(scheduler: Any) -> Iterator[Cluster]:
-    """From a scheduler's address, or from a `distributed.Client`, which is left open."""
+    """Connect to a scheduler's address, or use a `distributed.Client`, which is left open."""
     is_ours = not isinstance(scheduler, distributed.Client)
     cluster = Cluster(_client(scheduler) if is_ours else scheduler)
     try:

@@ -20,7 +20,7 @@ from hwsim.spec import Spec
 class LayerCosts:
     name: str
     macs: int
-    """Without those that a sparse array skips."""
+    """The MACs that run, without those that a sparse array skips."""
     cycles: int | None
     utilization: float | None
     bits_stored: int
@@ -55,7 +55,7 @@ class Costs:
 
 
 def costs(sim: Simulation, energy: EnergyTable | None = None) -> Costs:
-    """For the longest sample that has run, or else the example. Skipped zeros among the inputs count after a run."""
+    """The costs of the longest sample that has run, or else of the example. Skipped zero inputs count after a run."""
     nodes, reports = sim.program.layers, sim.report().layers
     specs = [spec_of(sim.program, node) for node in nodes]
     layers = [_layer_costs(*one) for one in zip(specs, nodes, reports, strict=True)]

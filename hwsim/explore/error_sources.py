@@ -14,21 +14,24 @@ from hwsim.arith.arrays import Array
 from hwsim.datapaths import datapath_of
 from hwsim.datapaths.result import summed_squares
 from hwsim.errors import ModelError
-from hwsim.explore.replay import PROBE_SAMPLES, passes, real_values, rerun
 from hwsim.formats import QTensor
 from hwsim.formats.quantize import apply_scales
+from hwsim.frontend.calls import Call, as_keywords, flatten_call
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments, kind
 from hwsim.frontend.simulation import Simulation
+from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.cache import has_cache
 from hwsim.graph.executor import OPS, Event, Executor
-from hwsim.graph.layer import Layer
-from hwsim.graph.program import Place
-from hwsim.models.dataset import Dataset
+from hwsim.graph.layer import Layer, run_layer
+from hwsim.graph.program import Place, Program
+from hwsim.graph.step import Step
+from hwsim.models.dataset import Dataset, Inputs
 from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
+PROBE_SAMPLES = 4
 PARTS = ("weights", "inputs", "accumulation", "analog")
 _QUANTIZERS = ("quantize_dynamically", "encode", "encode_blocks")
 # An error this far below the signal is the rounding of the float64 arithmetic that measures it.
@@ -46,7 +49,7 @@ class LayerErrors:
     analog_db: float | None
     total_db: float | None
     output_db: float | None
-    """At the float model's output, when only this layer errs."""
+    """The ratio at the float model's output, when only this layer errs."""
     cause: str | None
     """The largest of the four parts."""
     rank: int
@@ -65,7 +68,8 @@ def error_sources(
     network, executor = twin.network, Executor(sim.program, sim.chip.backend)
     powers: dict[str, Counter[str]] = {node.name: Counter() for node in sim.program.layers}
     origins = [twin.origins[name] for name in powers]
-    batches = list(passes(sim.program, next(data.groups(samples)).inputs))
+    inputs = program_inputs(sim.program, next(data.groups(samples)).inputs)
+    batches = list(split(sim.program.inputs, checked_inputs(sim.program.inputs, inputs), None))
     with progress("Tracing errors", len(powers) * len(batches)) as advance:
         for count, batch in batches:
             floats, expected = _float_run(network, batch, origins)
@@ -82,7 +86,7 @@ def error_sources(
 
 
 def _events(executor: Executor, batch: list[Array], samples: int) -> list[Event]:
-    """Of the layers, and of the steps that round floats for them."""
+    """Run a batch, and keep the events of the layers and of the steps that quantize their operands."""
     events = []
 
     def keep(event: Event) -> None:
@@ -151,7 +155,7 @@ class _LayerAlone:
         self.bias = floats[bias].double().numpy() if is_in_the_sum and bias is not None else np.zeros(())
 
     def errors(self, quantizers: dict[int, Event]) -> dict[str, Array]:
-        """By part and in total, in the float model's layout."""
+        """The layer's error by cause and in total, in the float model's layout."""
         (a, b, layer), spec = self.event.args, self.event.step.spec
         a = _rounded_like(self.left, a, quantizers)
         b = _rounded_like(self.right, b, quantizers) if layer.kind == "matmul" else b
@@ -182,8 +186,22 @@ class _LayerAlone:
 
 
 def _rounded_like(x: Array, operand: QTensor, quantizers: dict[int, Event]) -> QTensor:
-    """By the step that made the operand from floats, which may choose scales as it runs; or else with its scale."""
+    """Quantize x with the step that made the operand, which may choose scales as it runs, or else with its scale."""
     if (made := quantizers.get(id(operand))) is None:
         return apply_scales(x, operand.format, operand.scale, operand.zero_point, operand.block)
     rounded: QTensor = OPS[made.node.op](made.step, x.astype(np.float32), *made.args[1:])
     return rounded
+
+
+def program_inputs(program: Program, inputs: Inputs) -> list[Array]:
+    return flatten_call(program, Call((), as_keywords(program, inputs)))
+
+
+def rerun(event: Event, spec: Spec, a: QTensor, b: QTensor, layer: Layer) -> tuple[Step, QTensor | Array]:
+    """Run a layer again on other operands or other hardware, with the event's random draws."""
+    step = Step(event.node.name, spec, event.step.backend, event.step.first_sample, {}, event.size)
+    return step, run_layer(step, a, b, layer)
+
+
+def real_values(x: QTensor | Array) -> Array:
+    return x.dequantize() if isinstance(x, QTensor) else np.asarray(x, np.float64)

@@ -31,7 +31,7 @@ class Grid:
 
     @classmethod
     def parse(cls, assignments: Sequence[str]) -> "Grid":
-        """From KEY=VALUES, as typed on a command line."""
+        """Read KEY=VALUES, as typed on a command line."""
         varied: dict[str, str] = {}
         for key, text in map(parse_assignment, assignments):
             if key in varied:
@@ -44,7 +44,7 @@ class Grid:
         return list(self.values)
 
     def points(self) -> list[Settings]:
-        """The last key changes fastest."""
+        """Every combination of values. The last key changes fastest."""
         return [dict(zip(self.values, values, strict=True)) for values in product(*self.values.values())]
 
 

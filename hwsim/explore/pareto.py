@@ -33,7 +33,7 @@ def check_costs(names: Sequence[str], grid: Grid) -> None:
 
 
 def default_costs(points: Sequence[Point], grid: Grid) -> list[str]:
-    """The usual ones that the points have, and any varied size that those do not cover."""
+    """The usual costs that the points have, and any varied size that those do not cover."""
     sizes = [key for key in _numeric_keys(grid) if key.lower() in _SIZES]
     return [*(name for name in DEFAULT_COSTS if any(figure(point, name) is not None for point in points)), *sizes]
 
@@ -53,7 +53,7 @@ def scores_beside(accuracy: str) -> list[str]:
 
 
 def design_of(point: Point) -> tuple[Any, ...]:
-    """The point's varied values but for its seeds."""
+    """The point's varied values, without its seeds."""
     return tuple(value for key, value in point["settings"].items() if not is_seed(key))
 
 

@@ -12,12 +12,12 @@ from hwsim.frontend.simulation import Simulation
 from hwsim.graph.program import Program
 from hwsim.graph.report import Tally
 from hwsim.models.dataset import Dataset, Group
-from hwsim.models.evaluate import Evaluation, FloatResults, Outputs, Scorer, float_results, groups_for, simulate
+from hwsim.models.evaluate import BatchOutputs, Evaluation, FloatResults, Scorer, float_results, groups_for, simulate
 
 
 @dataclass
 class Shard:
-    """Whole batches, so that each runs as it would in one process."""
+    """A run of whole batches, so that each runs as it would in one process."""
 
     samples_before: int
     groups: list[Group]
@@ -25,8 +25,8 @@ class Shard:
 
 @dataclass
 class ShardResult:
-    batches: list[tuple[Sequence[int], Outputs, float]]
-    """The numbers, the outputs and the seconds of each."""
+    batches: list[tuple[Sequence[int], BatchOutputs, float]]
+    """Each batch's sample numbers, outputs and seconds."""
     counts: dict[str, Any]
 
 

@@ -75,6 +75,6 @@ def test_a_signal_stops_a_command_and_keeps_the_old_file(tmp_path, name, number)
 
 
 def test_a_clean_up_that_hangs_is_cut_short(tmp_path):
-    hurry = "import hwsim.cli.stopping; hwsim.cli.stopping._MOST_SECONDS = 0.2"
+    hurry = "import hwsim.cli.process; hwsim.cli.process._MOST_SECONDS = 0.2"
     (tmp_path / "busy.py").write_text(f"{hurry}{PREAMBLE}try: wait()\nfinally: time.sleep(600)\n")
     assert interrupted(tmp_path, ["--plugin", "busy.py", "presets"], "ready\n") == (130, "")

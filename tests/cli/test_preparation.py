@@ -8,7 +8,8 @@ import torch
 from PIL import Image
 from torch import nn
 
-from hwsim.cli.preparation import Request, open_source, prepare, prepare_unscored
+from hwsim.cli.options import Request
+from hwsim.cli.preparation import open_source, prepare, prepare_unscored
 from hwsim.errors import DataError, HwsimError, HwsimWarning, ModelError
 from hwsim.models.data import open_dataset
 from hwsim.models.preprocess import Preprocess

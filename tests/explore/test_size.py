@@ -141,6 +141,8 @@ def test_run_takes_the_spec_and_repeats_its_scores(hwsim_cli, tmp_path, what):
     spec, model = tmp_path / "sized.yaml", "digits-resnet --limit 16 --calibration-limit 8 --json"
     found = json.loads(hwsim_cli(f"size {model} --what {what} --budget 30 --out {spec}").out)
     ran = json.loads(hwsim_cli(f"run {model} --hw {spec}").out)
+    assert spec.read_text().startswith("base: int8\nname: int8\nlayers:\n")
+    assert ran["spec"] == found["spec"]
     assert ran["simulated"]["top1"] == (found["search"]["sized"] + found["held_out"]["sized"]) / 2
     widths = [x["accumulator_bits"] if what == "accumulator" else int(x["weights_format"][3:]) for x in ran["layers"]]
     assert widths == [layer["chosen"] for layer in found["layers"]]

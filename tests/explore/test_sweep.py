@@ -163,9 +163,9 @@ def test_results_are_keyed_by_model_data_spec_and_version(tmp_path, monkeypatch)
     assert not reused(calibration=INPUTS[8:16])
     assert not reused(chip="nvdla")
     assert not reused(methods=["gptq"])
-    monkeypatch.setattr("hwsim.explore.sweep.runner.__version__", "99")
+    monkeypatch.setattr("hwsim.explore.sweep.__version__", "99")
     assert not reused()
-    monkeypatch.setattr("hwsim.explore.sweep.runner.code_hash", lambda: "corrected")
+    monkeypatch.setattr("hwsim.explore.sweep.code_hash", lambda: "corrected")
     assert not reused()
 
 
@@ -229,7 +229,7 @@ def test_a_sweep_with_a_failed_point_ends_with_status_1_and_keeps_its_results(sa
 
 def test_a_killed_sweep_resumes_without_repeating_a_point(tmp_path, calls):
     script = (
-        "import os, signal, sys; from tests.test_sweep import *\n"
+        "import os, signal, sys; from tests.explore.test_sweep import *\n"
         "swept(WIDTHS, store=sys.argv[1], progress=after_points(5, lambda: os.kill(os.getpid(), signal.SIGKILL)))"
     )
     killed = subprocess.run([sys.executable, "-c", script, tmp_path], cwd=ROOT, capture_output=True, text=True)
@@ -346,7 +346,7 @@ def test_a_store_of_version_1_is_read_and_a_later_one_refused(tmp_path):
         [store.get(section, file.stem.partition("-")[2]) for file in SAMPLE.glob(f"{section}-*")]
         for section in ("point", "float")
     )
-    measurement = sweep_points.Measurement(DATA, 16, False, exact)
+    measurement = sweep_points.Bench(DATA, 16, False, exact)
     fresh = measurement.of(program().on({"accumulator.bits": 16}))
     assert point["cost_figures"].keys() == fresh["cost_figures"].keys()
     assert point["agreement"] == pytest.approx(fresh["agreement"], abs=0.1)

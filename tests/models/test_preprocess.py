@@ -37,10 +37,8 @@ def test_a_sliver_is_refused_before_it_fills_memory():
 
 
 def test_recipes_for_a_shape():
-    assert Preprocess.for_shape((3, 224, 224)).describe() == (
-        "RGB, resize the shortest edge to 256 (bilinear), centre crop 224×224, scale to 0..1, "
-        "mean 0.485/0.456/0.406, std 0.229/0.224/0.225"
-    )
+    imagenet = Preprocess(resize=256, crop=(224, 224), mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
+    assert Preprocess.for_shape((3, 224, 224)) == imagenet
     grey = Preprocess.for_shape((1, 8, 6))
     np.testing.assert_array_equal(grey(Image.new("RGB", (20, 20), "white")), np.ones((1, 8, 6)))
     with pytest.raises(ModelError, match="1 or 3 channels"):

@@ -53,7 +53,7 @@ def load(tmp_path, monkeypatch):
         with zipfile.ZipFile("m.pt2", "w") as archive:
             for name, data in (saved()[1] | members).items():
                 archive.writestr(name, data)
-        return load_pt2(Path("m.pt2")).module
+        return load_pt2(Path("m.pt2"))
 
     monkeypatch.chdir(tmp_path)
     yield with_members

@@ -8,7 +8,7 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from hwsim.explore.reports import drawing
-from hwsim.explore.reports.content import Content, Document, Plot, Table, cell
+from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell
 from hwsim.graph.tables import share
 
 
@@ -53,7 +53,7 @@ def _notes(found: Document) -> list[str]:
     return notes + list(dict.fromkeys(note for case in found["cases"] for note in case["notes"]))
 
 
-def _cases(cases: Sequence[Document]) -> Table:
+def _cases(cases: Sequence[Document]) -> PageTable:
     rows = [
         {"layer": case["name"], "tensor": case["tensor"], "numbers": cell(case["total"])}
         | {key: cell(case[key]) for key in ("mismatches", "unknown")}
@@ -61,17 +61,17 @@ def _cases(cases: Sequence[Document]) -> Table:
         | {"RMS error": cell(case["rms_error"], ",.2f"), "passes": cell(case["passes"])}
         for case in cases
     ]
-    return Table("Tensors", rows, words=2, bad={i for i, case in enumerate(cases) if not case["passes"]})
+    return PageTable("Tensors", rows, words=2, bad={i for i, case in enumerate(cases) if not case["passes"]})
 
 
-def _feedback(costs: Sequence[Document]) -> Table:
+def _feedback(costs: Sequence[Document]) -> PageTable:
     rows = [
         {"measured layer": cost["layer"], "top-1": share(cost["measured_top1"])}
         | {"simulated top-1": share(cost["simulated_top1"]), "agreement": share(cost["agreement"])}
         | {"SQNR dB": cell(cost["sqnr_db"], ".1f")}
         for cost in costs
     ]
-    return Table("What the difference costs", rows, caption="The network, with one measured layer at a time.")
+    return PageTable("What the difference costs", rows, caption="The network, with one measured layer at a time.")
 
 
 def _pe_map(pes: Document, figure: Figure) -> None:

@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib.style
@@ -11,16 +11,17 @@ from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
 
-from hwsim.errors import ignoring_warnings
-from hwsim.explore.reports.content import Plot, printable
+from hwsim.errors import ignoring_warnings, printable
 from hwsim.files import REPORT_MARK
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, RED, SKY, PINK = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#56b4e9", "#cc79a7"
 COLOURS, GREY, PALE = (BLUE, ORANGE, GREEN, RED, SKY, PINK), "#666666", "#cfd8dc"
 WIDTH, _HEIGHT, _ROW, _MARGINS, _LETTER, _LEAST_BARS = 7.5, 3.6, 0.17, 1.1, 0.065, 4
-"""In inches."""
+"""These lengths are in inches."""
 _LONGEST_LABEL, _ROWS_ON_A_SCREEN = 120, 30
+# It stands for control characters, which are illegal in SVG, and lone surrogates, which are illegal in UTF-8.
+UNPRINTABLE = "\N{REPLACEMENT CHARACTER}"
 _STYLE: dict[str, Any] = {
     "text.parse_math": False,
     "font.size": 9,
@@ -41,19 +42,19 @@ _style_lock = threading.Lock()
 """A style holds for the whole process."""
 
 
-def picture(plot: Plot, file_format: str) -> bytes:
+def picture(draw: Callable[[Figure], None], file_format: str) -> bytes:
     out = io.BytesIO()
     # matplotlib warns of each letter of a name that its font lacks.
     with _style_lock, matplotlib.style.context(["default", _STYLE]), ignoring_warnings(UserWarning):
         figure = Figure((WIDTH, _HEIGHT), layout="constrained")
-        plot.draw(figure)
+        draw(figure)
         figure.savefig(out, format=file_format, dpi=200, metadata={"Creator": REPORT_MARK, **_UNDATED[file_format]})
     return out.getvalue()
 
 
 def label(text: object) -> str:
     """A very long name keeps both ends."""
-    whole, head = printable(text), _LONGEST_LABEL // 4
+    whole, head = printable(str(text), UNPRINTABLE), _LONGEST_LABEL // 4
     return whole if len(whole) <= _LONGEST_LABEL else f"{whole[:head]}…{whole[head + 1 - _LONGEST_LABEL :]}"
 
 
@@ -85,7 +86,7 @@ def percentages(axis: Axis) -> None:
 
 
 def plain_numbers(axis: Axis) -> None:
-    """For a logarithmic axis, whose own labels are mathtext."""
+    """Label a logarithmic axis in plain text, since mathtext is switched off."""
     axis.set_major_formatter(FuncFormatter(lambda number, _: f"{number:g}"))
     axis.set_minor_formatter(NullFormatter())
 

@@ -8,12 +8,12 @@ from matplotlib import colormaps
 from matplotlib.figure import Figure
 
 from hwsim.explore.reports import drawing
-from hwsim.explore.reports.content import Content, Document, Plot, Table, cell
+from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell
 from hwsim.graph.tables import share
 
 _TERMS = ("gain", "offset", "bow", "bend", "sigma")
 _MOST_DRAWN = 8
-"""Of the chips and conditions, and of the levels of a cell."""
+"""A report draws at most so many chips and conditions, or levels of a cell."""
 
 
 def content_of(found: Document) -> Content:
@@ -38,9 +38,11 @@ def _add_adc(content: Content, found: Document) -> None:
         faults += [which | {"fault": fault["kind"]} | _place(fault) for fault in group["faults"]]
     caption = "In units of the ideal sum, with standard errors."
     content.tables += [
-        Table("Estimates", rows, len(which), {i for i, x in enumerate(groups) if not x["adequate"]}, caption=caption),
-        Table("Faulty columns", faults, len(which) + 1),
-        Table("Columns", columns, len(which), caption=caption),
+        PageTable(
+            "Estimates", rows, len(which), {i for i, x in enumerate(groups) if not x["adequate"]}, caption=caption
+        ),
+        PageTable("Faulty columns", faults, len(which) + 1),
+        PageTable("Columns", columns, len(which), caption=caption),
     ]
     if len(groups) > _MOST_DRAWN:
         content.notes.append(f"The first {_MOST_DRAWN} of {len(groups)} fits are drawn; --chip and --condition choose.")
@@ -115,7 +117,7 @@ def _add_cells(content: Content, found: Document) -> None:
         }
         for i, level in enumerate(found["levels"])
     ]
-    content.tables.append(Table("Cells", rows, caption="Mean ± σ of the change, in µS."))
+    content.tables.append(PageTable("Cells", rows, caption="Mean ± σ of the change, in µS."))
 
 
 def _relaxation(found: Document, figure: Figure) -> None:

@@ -1,14 +1,19 @@
-"""The report of `hwsim run`."""
+"""The report of `hwsim run`, with what `--errors` and `--costs` add."""
 
 from collections.abc import Sequence
 from functools import partial
 
 from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
 
-from hwsim.explore.reports import analyses, drawing
-from hwsim.explore.reports.content import Content, Document, Plot, Table, cell, scored_notes
-from hwsim.graph.report import LayerReport
-from hwsim.graph.tables import layer_cells, share, short
+from hwsim.explore.reports import drawing
+from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes, words
+from hwsim.graph.report import LayerReport, layer_cells
+from hwsim.graph.tables import share, short
+
+_CAUSES = {"weights": "o", "inputs": "s", "accumulation": "^", "analog": "D"}
+"""Each cause has its own marker, for papers in black and white."""
+_TRAFFIC = {"inputs": "input_traffic_bits", "weights": "weight_traffic_bits", "sums": "sum_traffic_bits"}
 
 
 def content_of(run: Document) -> Content:
@@ -36,9 +41,9 @@ def content_of(run: Document) -> Content:
         content.plots.append(Plot("chips", "Accuracy over chips", caption, partial(_chips, chips)))
     content.tables.append(_layers(run))
     if run.get("errors"):
-        analyses.add_errors(content, run["errors"])
+        _add_errors(content, run["errors"])
     if run.get("costs"):
-        analyses.add_costs(content, run["costs"])
+        _add_costs(content, run["costs"])
     content.tables.append(_off_array(run["off_array"]))
     return content
 
@@ -62,17 +67,19 @@ def _figures(run: Document) -> dict[str, str]:
     }
 
 
-def _layers(run: Document) -> Table:
+def _layers(run: Document) -> PageTable:
     layers = run["layers"]
     rows = [layer_cells(LayerReport.from_dict(layer)) for layer in layers]
     caption = f"MACs and cycles are for one sample; the other counts are over {run['samples']:,}."
     caption += f" Output SHA-256: {digest}" if (digest := run.get("output_sha256")) else ""
-    return Table("Layers", rows, bad={i for i, x in enumerate(layers) if x["overflows"] or x["nans"]}, caption=caption)
+    return PageTable(
+        "Layers", rows, bad={i for i, x in enumerate(layers) if x["overflows"] or x["nans"]}, caption=caption
+    )
 
 
-def _off_array(steps: Sequence[Document]) -> Table:
+def _off_array(steps: Sequence[Document]) -> PageTable:
     rows = [{"step": x["name"], "op": x["op"], "runs as": x["place"], "clipped": cell(x["clipped"])} for x in steps]
-    return Table("Beside the array", rows, words=3)
+    return PageTable("Beside the array", rows, words=3)
 
 
 def _headroom(layers: Sequence[Document], figure: Figure) -> None:
@@ -106,4 +113,54 @@ def _chips(chips: Document, figure: Figure) -> None:
     if chips["top1"]:
         drawing.percentages(axes.xaxis)
     drawing.percentages(axes.yaxis)
+    drawing.legend_above(figure)
+
+
+def _add_errors(content: Content, errors: Sequence[Document]) -> None:
+    ranked = sorted(errors, key=lambda layer: layer["rank"])
+    caption = "Signal over each layer's own error, so lower is worse. Layers are ranked by their effect on the output."
+    if any(layer["cause"] for layer in ranked):
+        content.plots.append(Plot("errors", "Error by cause", caption, partial(_causes, ranked)))
+    rows = [
+        {"layer": layer["name"], "main cause": cell(layer["cause"]), "rank": cell(layer["rank"])}
+        | {f"{part} dB": cell(layer[f"{part}_db"], ".1f") for part in (*_CAUSES, "total", "output")}
+        for layer in ranked
+    ]
+    content.tables.append(PageTable("Errors", rows, words=2, caption=caption))
+
+
+def _add_costs(content: Content, costs: Document) -> None:
+    energy, caption = costs["energy"], "For one sample, on the array alone."
+    heading = "energy" + (f" ({energy['unit']})" if energy and energy["unit"] else "")
+    if costs["layers"]:
+        content.plots.append(Plot("traffic", "Operand traffic", caption, partial(_traffic, costs["layers"])))
+    if energy:
+        content.figures[f"{heading} a sample"] = cell(costs["total"]["energy"])
+        if energy["unpriced"]:
+            content.notes.append(f"Not in the energy table, so counted as free: {', '.join(energy['unpriced'])}.")
+    rows = [
+        {"layer": layer["name"], "cycles": short(layer["cycles"]), "utilization": share(layer["utilization"])}
+        | {words(key): short(layer[key]) for key in ("bits_stored", *_TRAFFIC.values(), "bit_operations")}
+        | {"ADC conversions": short(layer["adc_conversions"] or None), heading: cell(layer["energy"])}
+        for layer in (*costs["layers"], costs["total"])
+    ]
+    content.tables.append(PageTable("Costs", rows, caption=caption))
+
+
+def _causes(layers: Sequence[Document], figure: Figure) -> None:
+    axes = drawing.row_for_each(figure, [layer["name"] for layer in layers], "signal over error (dB)")
+    axes.grid(True, axis="y")
+    for (cause, marker), colour in zip(_CAUSES.items(), drawing.COLOURS, strict=False):
+        levels = [layer[f"{cause}_db"] for layer in layers]
+        if any(level is not None for level in levels):
+            axes.plot(drawing.gaps(levels), range(len(layers)), marker, color=colour, markersize=5, label=cause)
+    drawing.legend_above(figure)
+
+
+def _traffic(layers: Sequence[Document], figure: Figure) -> None:
+    axes, starts = drawing.row_for_each(figure, [layer["name"] for layer in layers], "bits moved"), [0] * len(layers)
+    for (name, key), colour in zip(_TRAFFIC.items(), drawing.COLOURS, strict=False):
+        axes.barh(range(len(layers)), [layer[key] for layer in layers], 0.6, starts, color=colour, label=name)
+        starts = [start + layer[key] for start, layer in zip(starts, layers, strict=True)]
+    axes.xaxis.set_major_formatter(EngFormatter())
     drawing.legend_above(figure)

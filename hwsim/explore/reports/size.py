@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from hwsim.explore.pareto import heading
 from hwsim.explore.reports import drawing
-from hwsim.explore.reports.content import Content, Document, Plot, Table, cell, scored_notes
+from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes
 from hwsim.graph.tables import share
 
 _QUANTITIES = {"accumulator": "accumulator bits", "adc": "ADC bits", "precision": "weight bits"}
@@ -36,8 +36,8 @@ def content_of(found: Document) -> Content:
         {"layer": x["name"]} | {key: cell(x[key]) for key in ("given", "proven", "observed", "chosen")} for x in layers
     ]
     caption = "The search never saw the held-out samples."
-    content.tables += [Table("Accuracy", scores, bad=() if found["holds"] else {1}, caption=caption)]
-    content.tables += [Table("Layers", rows, caption=f"In {quantity}.")]
+    content.tables += [PageTable("Accuracy", scores, bad=() if found["holds"] else {1}, caption=caption)]
+    content.tables += [PageTable("Layers", rows, caption=f"In {quantity}.")]
     return content
 
 

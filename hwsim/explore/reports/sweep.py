@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter
 from hwsim.explore import pareto
 from hwsim.explore.pareto import SHARES, Point, heading, is_seed
 from hwsim.explore.reports import drawing
-from hwsim.explore.reports.content import Content, Document, Plot, Table, cell, scored_notes, words
+from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes, words
 from hwsim.graph.tables import share
 from hwsim.spec.keys import as_typed
 
@@ -68,7 +68,7 @@ def content_of(sweep: Document) -> Content:
     return content
 
 
-def _tables(sweep: Document, done: Sequence[Point]) -> list[Table]:
+def _tables(sweep: Document, done: Sequence[Point]) -> list[PageTable]:
     varied, (accuracy, *costs) = sweep["varied"], sweep["objectives"]
     names = [x for x in dict.fromkeys([*pareto.scores_beside(accuracy), *costs, "overflows"]) if x not in varied]
     rows = [
@@ -79,7 +79,7 @@ def _tables(sweep: Document, done: Sequence[Point]) -> list[Table]:
     ]
     failures = [_settings(point) | {"error": point["error"]} for point in sweep["points"] if point["error"] is not None]
     front = {i for i, point in enumerate(done) if point["pareto"]}
-    return [Table("Points", rows, len(varied), best=front), Table("Failed points", failures, len(varied) + 1)]
+    return [PageTable("Points", rows, len(varied), best=front), PageTable("Failed points", failures, len(varied) + 1)]
 
 
 def _shown(name: str, value: Any) -> str:
@@ -91,7 +91,7 @@ def _settings(point: Point) -> dict[str, str]:
 
 
 def _positions(axes: Axes, values: Sequence[Any]) -> list[float]:
-    """Along x: numbers at their values, and anything else in the order in which it was given."""
+    """Set up the x axis. Numbers lie at their values, and anything else in the order in which it was given."""
     distinct = list(dict.fromkeys(values))
     if not all(isinstance(value, int | float) and not isinstance(value, bool) for value in distinct):
         labels = [drawing.label(as_typed(value)) for value in distinct]

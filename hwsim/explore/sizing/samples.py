@@ -12,11 +12,11 @@ from hwsim.errors import DataError, ModelError
 from hwsim.frontend.calls import as_keywords
 from hwsim.frontend.simulation import Simulation
 from hwsim.models.dataset import Dataset, Inputs, Labels
-from hwsim.models.evaluate import Outputs, classes_of, outputs_of, threshold_of
+from hwsim.models.evaluate import BatchOutputs, classes_of, outputs_of, threshold_of
 from hwsim.models.fidelity import Fidelity
 
 
-class Batch(NamedTuple):
+class SampleBatch(NamedTuple):
     first_sample: int
     size: int
     inputs: Inputs
@@ -33,23 +33,25 @@ class Scores:
     lost: int | None
     """Samples that the baseline gets right and the sized hardware does not. R² has no such count."""
     sqnr_db: float | None
-    """Of the sized hardware's outputs against the baseline's."""
+    """The SQNR of the sized hardware's outputs against the baseline's."""
 
     @property
     def points_lost(self) -> float:
         return round(100 * (self.baseline - self.sized), 9)
 
 
-def halves(data: Dataset, batch_size: int, in_order: bool) -> tuple[list[Batch], list[Batch]]:
+def halves(data: Dataset, batch_size: int, in_order: bool) -> tuple[list[SampleBatch], list[SampleBatch]]:
     """The even and the odd samples, so that data sorted by class gives two like halves."""
     if len(data) < 2:
         raise DataError("sizing needs at least 2 samples: half to search on, and half to check the answer")
-    found: tuple[list[Batch], list[Batch]] = [], []
+    found: tuple[list[SampleBatch], list[SampleBatch]] = [], []
     done = 0
     for numbers, inputs, labels in data.groups(2 * batch_size, in_order):
         for parity, batches in enumerate(found):
             if size := int((chosen := np.asarray(numbers) % 2 == parity).sum()):
-                batches.append(Batch(done, size, some(inputs, chosen), None if labels is None else labels[chosen]))
+                batches.append(
+                    SampleBatch(done, size, some(inputs, chosen), None if labels is None else labels[chosen])
+                )
                 done += size
     return found
 
@@ -61,12 +63,12 @@ def some(inputs: Inputs, chosen: Array | slice) -> Inputs:
 class Judge:
     """Scores simulations against a baseline on one half, and counts the samples that it runs."""
 
-    def __init__(self, batches: Sequence[Batch], metric: str) -> None:
+    def __init__(self, batches: Sequence[SampleBatch], metric: str) -> None:
         self.batches, self.samples, self.simulated = batches, sum(batch.size for batch in batches), 0
         self._metric = metric
-        self._baseline: list[Outputs] = []
+        self._baseline: list[BatchOutputs] = []
         self.classes: list[Array] = []
-        """The baseline's, by batch. R² needs none."""
+        """The baseline's classes, by batch. R² needs none."""
 
     @property
     def outputs_a_sample(self) -> int:
@@ -87,13 +89,13 @@ class Judge:
         return scores
 
     def passing_score(self, sim: Simulation, budget: float) -> Scores | None:
-        """None once the losses are over the budget. A lucky gain does not pay for a loss."""
+        """The scores, or None once the losses are over the budget. A lucky gain does not pay for a loss."""
         for scores in [self.score(sim)] if self._metric == "r2" else self._running_scores(sim):
             if (scores.points_lost if scores.lost is None else round(100 * scores.lost / self.samples, 9)) > budget:
                 return None
         return scores
 
-    def _scores_of_values(self, outputs: Iterable[Outputs]) -> Scores:
+    def _scores_of_values(self, outputs: Iterable[BatchOutputs]) -> Scores:
         fidelity = Fidelity()
         for found, expected in zip(outputs, self._baseline, strict=True):
             fidelity.add(found.tensors, expected.tensors)
@@ -111,13 +113,13 @@ class Judge:
             lost += int(np.sum(was_right & ~is_right))
             yield Scores(self.samples, before / self.samples, right / self.samples, lost, fidelity.sqnr_db)
 
-    def _outputs(self, sim: Simulation) -> Iterator[Outputs]:
+    def _outputs(self, sim: Simulation) -> Iterator[BatchOutputs]:
         for batch in self.batches:
             self.simulated += batch.size
             yield outputs_of(sim(**as_keywords(sim.program, batch.inputs), first_sample=batch.first_sample), batch.size)
 
 
-def _classes(sim: Simulation, batch: Batch, outputs: Outputs) -> Array:
+def _classes(sim: Simulation, batch: SampleBatch, outputs: BatchOutputs) -> Array:
     if (chosen := classes_of(outputs.logits, batch.size, batch.labels, threshold_of(sim.program))) is None:
         raise ModelError(f"the model's output of shape {outputs.logits.shape} has no classes; size it by the metric r2")
     return chosen

@@ -26,7 +26,7 @@ from hwsim.spec.analog import MAX_ADC_BITS
 Widths = Mapping[str, int]
 
 
-class Target(ABC):
+class SizingTarget(ABC):
     name: ClassVar[str]
     needs: ClassVar[str]
     least: ClassVar[int] = 2
@@ -69,7 +69,7 @@ class Target(ABC):
         return self.given(name)
 
     def stake(self, name: str) -> float:
-        """What a bit less saves here, against the other layers."""
+        """What one bit less saves in this layer, relative to the other layers."""
         return 1.0
 
     def narrowed(self, event: Event, bits: int) -> tuple[Spec, QTensor, Layer]:
@@ -104,7 +104,7 @@ class Target(ABC):
 
 
 def _pattern(name: str, taken: set[str]) -> str:
-    """One that no rule has yet, since a rule that exists keeps its place and a later one could override it."""
+    """A pattern for this layer that no rule has yet: an existing rule keeps its place, and could be overridden."""
     first, *rest = (f"[{c}]" if c in "*?[" else c for c in name)
     repeats = 0
     while (pattern := "".join([f"[{name[0] * repeats}]" if repeats else first, *rest])) in taken:
@@ -112,7 +112,7 @@ def _pattern(name: str, taken: set[str]) -> str:
     return pattern
 
 
-class Accumulators(Target):
+class Accumulators(SizingTarget):
     name, needs = "accumulator", "an integer accumulator"
 
     def applies(self, node: Node, spec: Spec) -> bool:
@@ -134,7 +134,7 @@ class Accumulators(Target):
         return max(observed or self.given(name), self.least)
 
 
-class Adcs(Target):
+class Adcs(SizingTarget):
     name, needs, least = "adc", "an ADC", 1
 
     def applies(self, node: Node, spec: Spec) -> bool:
@@ -166,7 +166,7 @@ class Adcs(Target):
         return max(high - low for low, high in map(slicing.sum_range, slicing.weights.digits)).bit_length()
 
 
-class Precisions(Target):
+class Precisions(SizingTarget):
     name, needs = "precision", "fixed weights in an integer format"
 
     def __init__(self, sim: Simulation, capture: Capture | None = None) -> None:
@@ -201,8 +201,8 @@ class Precisions(Target):
         return self.recompiled(widths)
 
 
-def target_named(what: str) -> type[Target]:
-    targets: dict[str, type[Target]] = {"accumulator": Accumulators, "adc": Adcs, "precision": Precisions}
+def target_named(what: str) -> type[SizingTarget]:
+    targets: dict[str, type[SizingTarget]] = {"accumulator": Accumulators, "adc": Adcs, "precision": Precisions}
     if (name := what.strip().lower()) not in targets:
         raise OperandError(f"cannot size '{what}'; {suggest(what, targets)}")
     return targets[name]

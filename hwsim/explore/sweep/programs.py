@@ -89,7 +89,7 @@ class Programs:
         )
 
     def family(self, spec: Spec) -> str:
-        """The same for specs that can share a program."""
+        """A key that is the same for specs that can share a program."""
         has_cells = datapath_of(spec).holds_weights_in_cells or any(
             "array.compute" in dict(rule.settings) for rule in spec.layers
         )

@@ -7,6 +7,7 @@ from typing import Any
 from rich.console import Group, RenderableType
 from rich.text import Text
 
+from hwsim.errors import printable
 from hwsim.explore.pareto import COSTS, SHARES, Point, figure, heading, scores_beside
 from hwsim.files import StrPath, replacing
 from hwsim.graph.tables import as_html, as_text, plain_table, share, short
@@ -52,7 +53,7 @@ class Sweep:
             table.add_column(Text(title), justify="left" if position < len(self.varied) else "right", overflow="fold")
         for row in rows:
             table.add_row(*map(Text, row))
-        return Group(Text(_printable(self.model) + "\n", "bold"), table, Text("\n" + "\n".join(self._notes())))
+        return Group(Text(printable(self.model) + "\n", "bold"), table, Text("\n" + "\n".join(self._notes())))
 
     def __repr__(self) -> str:
         return as_text(self.view())
@@ -69,10 +70,10 @@ class Sweep:
             mark = "failed" if point["error"] is not None else "*" * point["pareto"]
             figures = (_shown(name, figure(point, name)) for name in names)
             rows.append([*map(as_typed, point["settings"].values()), *figures, mark])
-        return [[_printable(cell) for cell in row] for row in rows]
+        return [[printable(cell) for cell in row] for row in rows]
 
     def _tells_more(self, name: str, columns: dict[str, list[Any]]) -> bool:
-        """Not an empty column, nor accumulator_bits where it repeats accumulator.bits."""
+        """Whether a column is worth showing. An empty one is not, nor accumulator_bits beside accumulator.bits."""
         pairs = zip(columns[name], columns.get(name.replace("_", "."), ()), strict=False)
         repeats = name.replace("_", ".") in self.varied and all(own in (None, key) for own, key in pairs)
         return name not in self.varied and not repeats and any(x is not None for x in columns[name])
@@ -93,7 +94,7 @@ class Sweep:
         for point in self.failed:
             settings = " ".join(f"{key}={as_typed(value)}" for key, value in point["settings"].items())
             notes.append(f"Failed at {settings}: {point['error']}")
-        return [_printable(note) for note in notes]
+        return [printable(note) for note in notes]
 
 
 def _shown(name: str, value: Any) -> str:
@@ -102,13 +103,9 @@ def _shown(name: str, value: Any) -> str:
     return format(value, ".1f" if name == "sqnr_db" else ",.3f") if isinstance(value, float) else short(value)
 
 
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else " " for c in text)
-
-
 def _csv_cell(value: Any) -> Any:
     """An apostrophe keeps a spreadsheet from running a name as a formula."""
     if not isinstance(value, str):
         return as_typed(value) if isinstance(value, bool) else value
-    text = _printable(value)
+    text = printable(value)
     return f"'{text}" if text.lstrip().startswith(_FORMULA_STARTS) else text

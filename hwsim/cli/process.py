@@ -1,13 +1,18 @@
-"""Ctrl-C and a scheduler's SIGTERM end a command by unwinding it, so that it leaves nothing half-written."""
+"""What can happen to a command's process: a signal, or a pipe that its reader closes.
+
+Ctrl-C and a scheduler's SIGTERM end a command by unwinding it, so that it leaves nothing half-written.
+"""
 
 import _thread
 import gc
+import io
 import os
 import signal
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, TextIO
 
 _REPEAT_SECONDS = 0.1
 _MOST_SECONDS = 5
@@ -39,7 +44,7 @@ def _insist(number: signal.Signals) -> None:
 
 @contextmanager
 def stopping_on_signals() -> Iterator[None]:
-    """Around all that a process does. A signal ends it with the status that a shell would give, and no message."""
+    """Inside this block, a signal ends the process with the status that a shell would give, and no message."""
     received: list[int] = []
     is_running = True
 
@@ -63,3 +68,20 @@ def stopping_on_signals() -> Iterator[None]:
         gc.freeze()  # Or Python spends a second on collecting torch's modules.
         if received:
             sys.exit(128 + received[0])
+
+
+class _Pipe(io.FileIO):
+    """A reader that has seen enough, as `head` does, changes neither the command's work nor its exit status."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except BrokenPipeError:
+            return len(data)
+
+
+def outliving_its_reader(stream: TextIO) -> TextIO:
+    if stream is None or stream.isatty():
+        return stream
+    pipe = io.BufferedWriter(_Pipe(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(pipe, stream.encoding, stream.errors, line_buffering=True)

@@ -1,25 +1,56 @@
-"""`hwsim demo`."""
+"""The two commands that need no input: `hwsim presets` and `hwsim demo`."""
 
-from hwsim.cli.terminal import progress, show, tell
+from typing import Annotated
+
+import typer
+from rich.console import Group
+from rich.text import Text
+
+from hwsim.cli import options
+from hwsim.cli.terminal import progress, show, show_file, show_json, tell
+from hwsim.graph.tables import plain_table, share, short
 
 _MODELS = ("digits-resnet", "digits-vit")
 _WIDTHS = (32, 24, 20, 19, 18, 17, 16, 14)
+
+
+def presets(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="A preset to print, or a spec file to check.")
+    ] = None,
+    settings: options.Settings = None,
+    every_key: Annotated[bool, typer.Option("--all", help="Print every key, defaults included.")] = False,
+    plugins: options.Plugins = None,
+    as_json: options.Json = False,
+) -> None:
+    """List the presets, or print one as YAML to start your own from."""
+    from hwsim.spec import load_spec, preset_names, preset_text, spec_to_yaml
+
+    if name is None and not settings and not every_key:
+        specs = [load_spec(preset) for preset in preset_names()]
+        if as_json:
+            show_json([{"name": s.name, "description": s.description, "evidence": s.evidence} for s in specs])
+        else:
+            print("\n".join(f"{s.name:<12}{s.description}\n{'':<12}{s.evidence}" for s in specs))
+        return
+    spec = load_spec(name or "int8", options.overrides(settings))
+    if as_json:
+        show_json(spec.to_dict())
+    else:
+        is_as_shipped = not every_key and spec.name in preset_names() and spec == load_spec(spec.name)
+        show_file(preset_text(spec.name) if is_as_shipped else spec_to_yaml(spec))
 
 
 def demo() -> None:
     """Narrow the accumulator under two built-in networks, and watch accuracy hold and then collapse."""
     tell("Running the built-in networks. The first run can take a minute.")
 
-    from rich.console import Group
-    from rich.text import Text
-
-    from hwsim.cli.preparation import Request, prepare
-    from hwsim.graph.tables import plain_table, share, short
+    from hwsim.cli.preparation import prepare
     from hwsim.models.evaluate import evaluate
     from hwsim.models.zoo import BUILTIN
 
     for name in _MODELS:
-        sim, model, data = prepare(Request(name))
+        sim, model, data = prepare(options.Request(name))
         wide = evaluate(sim, data, model, len(data))
         table = plain_table("accumulator", "saturating\ntop-1", "\noverflows", "wrapping\ntop-1", "\noverflows")
         with progress(name, len(_WIDTHS)) as advance:
