@@ -1,12 +1,12 @@
 """Winning accuracy back: post-training methods, training with the accelerator's quantizers, and pruning."""
 
 from hwsim.compress.job import Job, Method
-from hwsim.compress.pipeline import compile, compressed, prepare
+from hwsim.compress.pipeline import compile, compressed
 from hwsim.compress.pruning import GradualPruner, prune
 from hwsim.compress.quantizer import Quantizer
 from hwsim.compress.registry import register
 from hwsim.compress.slots import Slot, WeightSlot
-from hwsim.compress.training import Trainable
+from hwsim.compress.training import Trainable, prepare
 
 __all__ = [
     "GradualPruner",

@@ -30,10 +30,7 @@ class BiasCorrection(Method):
                 sums[node, samples.shape[1:]] += samples.sum(0, keepdim=True)
                 counts[node] += len(samples)
 
-        with job.progress("Correcting biases", len(batches)) as advance:
-            for batch in batches:
-                job.network.run(batch, watch)
-                advance(1)
+        job.observe("Correcting biases", batches, watch)
         for slot in slots:
             job.choose(slot, slot.start)
             by_bias = defaultdict[Node | None, list[WeightSlot]](list)
@@ -49,7 +46,7 @@ class BiasCorrection(Method):
 
 
 def _error(slot: WeightSlot, x: Tensor) -> Tensor:
-    """By output channel, over the positions of one sample."""
+    """Each output channel's mean error from the rounded weights, over the positions of one sample."""
     given = list(arguments(slot.node).values())
     difference = torch.from_numpy(slot.start.dequantize(np.float32) - slot.weights)
     errors: Tensor = slot.node.target(x, difference, None, *given[3:])  # type: ignore[operator]

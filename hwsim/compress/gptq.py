@@ -37,8 +37,7 @@ class Gptq(Method):
             raise SpecError(f"gptq: damp must be above 0 and at most 1, not {self.damp}")
 
     def __call__(self, job: Job) -> None:
-        job.refuse_if_corrected(self.name)
-        batches, slots = job.batches(self.name), list(job.slots().weights.values())
+        batches, slots = job.batches(self.name), list(job.slots_to_round(self.name).weights.values())
         with job.progress("GPTQ", len(slots)) as advance:
             for group in _passes(slots):
                 hessians = _hessians(job, group, batches)
@@ -57,13 +56,12 @@ class Gptq(Method):
         upper = torch.linalg.cholesky(inverse, upper=True).float()
 
         def by_input(x: Array) -> Array:
-            """As (group, input, output)."""
+            """Lay x out as (group, input, output)."""
             whole = np.broadcast_to(x, start.shape).reshape(groups, -1, depth)
             return np.ascontiguousarray(whole[:, :, order.numpy()].swapaxes(1, 2), np.float32)
 
-        weights, scales, zeros = map(
-            by_input, (slot.weights, start.spread(start.scale), start.spread(start.zero_point))
-        )
+        weights = by_input(slot.weights)
+        scales, zeros = by_input(start.spread(start.scale)), by_input(start.spread(start.zero_point))
         is_kept, remaining = weights != 0, torch.from_numpy(weights)  # Pruned weights stay pruned.
         for first in range(0, depth, _BLOCK):
             end = min(first + _BLOCK, depth)
@@ -124,7 +122,7 @@ def _hessians(job: Job, slots: list[WeightSlot], batches: list[list[Array]]) -> 
 
 
 def _vectors(slot: WeightSlot, x: Tensor) -> Tensor:
-    """As (group, vector, input)."""
+    """The input vectors that meet the weights, as (group, vector, input)."""
     depth, size = slot.weights[0].size, slot.weights.shape[2:]
     if not size:
         return x.reshape(1, -1, depth)
@@ -135,9 +133,8 @@ def _vectors(slot: WeightSlot, x: Tensor) -> Tensor:
         totals = [span * (given["padding"] == "same") for span in spans]
     else:
         totals = (2 * np.broadcast_to(given["padding"] or 0, len(size))).tolist()
-    x = functional.pad(
-        x.reshape(-1, *x.shape[-1 - len(size) :]), [n for t in totals[::-1] for n in (t // 2, t - t // 2)]
-    )
+    padding = [n for total in totals[::-1] for n in (total // 2, total - total // 2)]
+    x = functional.pad(x.reshape(-1, *x.shape[-1 - len(size) :]), padding)
     for axis, (span, step, gap) in enumerate(zip(spans, stride, dilation, strict=True), 2):
         x = x.unfold(axis, span + 1, step)[..., ::gap]
     return x.movedim(1, 1 + len(size)).reshape(-1, given["groups"], depth).transpose(0, 1)

@@ -1,13 +1,14 @@
-"""What a post-training method works on."""
+"""The interface of a post-training method, and the job that it works on."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from hwsim.arith.arrays import Array
 from hwsim.compress.quantizer import Quantizer
@@ -18,7 +19,6 @@ from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import lowered
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments
-from hwsim.frontend.sharing import change_shared_constant
 from hwsim.graph.executor import spec_of
 from hwsim.graph.program import Program
 from hwsim.progress import Progress, silently
@@ -32,7 +32,7 @@ class Job:
     spec: Spec
     progress: Progress = silently
     quantizers: list[Quantizer] = field(default_factory=list)
-    """Those that have a say on the finished program."""
+    """The quantizers that check the finished program."""
     pruned: set[str] = field(default_factory=set)
     """The layers, or their modules, whose zeros must stay."""
     has_corrected_biases: bool = False
@@ -46,8 +46,15 @@ class Job:
             raise DataError(f"{method} needs calibration data: pass calibration= (--calibration on the command line)")
         return self.capture.keep_batches()
 
+    def observe(self, title: str, batches: list[list[Array]], watch: Callable[[Node, Any], None]) -> None:
+        """Run the float network on the batches, with a progress bar. `watch` sees every tensor."""
+        with self.progress(title, len(batches)) as advance:
+            for batch in batches:
+                self.network.run(batch, watch)
+                advance(1)
+
     def slots(self) -> Slots:
-        """As they stand after the methods so far."""
+        """The tensors that get quantized, as they stand after the methods so far."""
         self.capture.keep_batches()
         slots = find_slots(lowered(self.capture, self.spec)[1])
         if not slots.weights:
@@ -55,7 +62,7 @@ class Job:
         return slots
 
     def choose(self, slot: Slot, codes: QTensor) -> None:
-        """A weight's codes, or an activation's scale."""
+        """Set a weight's codes, or an activation's scale."""
         if isinstance(slot, WeightSlot):
             if not isinstance(codes, QTensor) or (codes.shape, codes.format) != (slot.start.shape, slot.format):
                 raise ModelError(
@@ -66,13 +73,13 @@ class Job:
             self.network.chosen_scales[slot.node, slot.settings] = codes.scale.item(), codes.zero_point.item()
 
     def change_bias(self, slot: WeightSlot, bias: Tensor) -> None:
-        """The float network gets it too, as do the later uses that share it. The layer need not have had one."""
+        """Set a layer's bias, in the float network too and in the later uses that share it. It need not have one."""
         old = arguments(slot.node)["bias"]
         layers = [use.node for use in slot.uses if arguments(use.node)["bias"] is old]
         for layer in layers:
             given = arguments(layer)
             layer.args, layer.kwargs = tuple((given | {"bias": old or given["weight"]}).values()), {}
-        change_shared_constant(self.network, layers, 2, bias.float())
+        self.network.change_constant(layers, 2, bias.float())
         self.has_corrected_biases = True
 
     def take(self, quantizer: Quantizer, weights: Array | None = None) -> None:
@@ -97,9 +104,18 @@ class Job:
         if self.network.chosen_weights or self.network.chosen_scales:
             raise ModelError(f"{method} changes the float weights, so it must come before the methods that round them")
 
-    def refuse_if_corrected(self, method: str) -> None:
+    def slots_to_round(self, method: str) -> Slots:
+        """The slots for a method that rounds the float weights. It keeps earlier scales, but would lose all else."""
         if self.has_corrected_biases:
             raise ModelError(f"{method} rounds the weights anew, so it must come before the biases are corrected")
+        slots = self.slots()
+        for slot in slots.weights.values():
+            if slot.is_chosen and not np.array_equal(slot.start.dequantize(), slot.nearest(slot.weights).dequantize()):
+                raise ModelError(
+                    f"{method} rounds the weights anew, and would discard the codes that an earlier method chose "
+                    f"for {slot.name}; use only one of the two"
+                )
+        return slots
 
 
 class Method(ABC):
@@ -112,8 +128,8 @@ class Method(ABC):
 
 
 @dataclass
-class Rounded(Method):
-    """A quantizer without training."""
+class RoundWeights(Method):
+    """The method that rounds every weight with a quantizer, without training."""
 
     make: Callable[[Slot], Quantizer]
 

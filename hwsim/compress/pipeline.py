@@ -1,12 +1,11 @@
-"""From a model, through the methods that were asked for, to a simulation or to a model that trains."""
+"""Compiling a model: capture it, apply the methods that were asked for, and lower it to a simulation."""
 
 from collections.abc import Iterable
 from typing import Any
 
-import torch
-
 from hwsim.compress.job import Job, Method
-from hwsim.compress.registry import maker_of, method_of
+from hwsim.compress.pruning import masked_modules
+from hwsim.compress.registry import methods_of
 from hwsim.compress.training import Trainable
 from hwsim.engine.accelerator import Accelerator, accelerator
 from hwsim.errors import ModelError
@@ -40,62 +39,20 @@ def compile(
                 "a trained model keeps its codes; give calibration= and methods= to prepare, before training"
             )
         return model.compile() if chip is None else model.compile().on(chip)
-    chip, steps = accelerator("int8" if chip is None else chip), _methods(methods)
-    job = Job(Capture(model, calibration, example), chip.spec, progress, pruned=_masked(model))
+    chip, steps = accelerator("int8" if chip is None else chip), methods_of(methods)
+    job = Job(Capture(model, calibration, example), chip.spec, progress, pruned=masked_modules(model))
     return _simulated(job, chip, steps)
 
 
 @isolated()
 def compressed(capture: Capture, chip: Accelerator, methods: Any, progress: Progress = silently) -> Simulation:
-    """The methods change the capture; pass a `copy()` to use it again."""
-    return _simulated(Job(capture, chip.spec, progress), chip, _methods(methods))
-
-
-@isolated()
-def prepare(
-    model: torch.nn.Module,
-    chip: Accelerator | StrPath,
-    calibration: Iterable[Any] | None = None,
-    *,
-    example: Any = None,
-    quantizer: Any = "ste",
-    inputs: Any = None,
-    methods: Any = (),
-    hardware_in_the_loop: bool = False,
-    vary_chip: bool = False,
-    progress: Progress = silently,
-) -> Trainable:
-    """A copy of the model for the user's own training loop. `inputs` is the activations' quantizer, if it differs.
-
-    With `hardware_in_the_loop`, the forward pass is the simulator; with `vary_chip`, on another analog chip each call.
-    """
-    if not isinstance(model, torch.nn.Module) or isinstance(model, Trainable):
-        raise ModelError(f"prepare takes a float torch.nn.Module, not {type(model).__name__}")
-    chip, steps = accelerator(chip), _methods(methods)
-    makers = maker_of(quantizer), maker_of(quantizer if inputs is None else inputs)
-    job = _applied(Job(Capture(model, calibration, example), chip.spec, progress, pruned=_masked(model)), steps)
-    return Trainable(job, chip, makers, model, hardware_in_the_loop or vary_chip, vary_chip)
+    """Compile a captured model. The methods change the capture; pass a `copy()` to use it again."""
+    return _simulated(Job(capture, chip.spec, progress), chip, methods_of(methods))
 
 
 def _simulated(job: Job, chip: Accelerator, methods: list[Method]) -> Simulation:
-    sim = simulation(_applied(job, methods).capture, chip)
-    job.check(sim.program)
-    return sim
-
-
-def _masked(model: Any) -> set[str]:
-    """The modules that our pruning, or torch's, has given a mask."""
-    buffers = model.named_buffers() if isinstance(model, torch.nn.Module) else ()
-    masks = (name.replace("parametrizations.", "") for name, _ in buffers if name.endswith("mask"))
-    paths = {name.rpartition("weight")[0].rstrip("._") for name in masks if "weight" in name}
-    return paths | {"linear", "conv"} if "" in paths else paths
-
-
-def _methods(given: Any) -> list[Method]:
-    return [method_of(one) for one in (given if isinstance(given, list | tuple) else [given])]
-
-
-def _applied(job: Job, methods: list[Method]) -> Job:
     for method in methods:
         method(job)
-    return job
+    sim = simulation(job.capture, chip)
+    job.check(sim.program)
+    return sim

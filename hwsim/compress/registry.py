@@ -7,12 +7,11 @@ from typing import Any, TypeVar
 
 import yaml
 
-from hwsim.compress.accumulator import AccumulatorAware
 from hwsim.compress.bias_correction import BiasCorrection
 from hwsim.compress.gptq import Gptq
-from hwsim.compress.job import Method, Rounded
-from hwsim.compress.pruning.method import Prune
-from hwsim.compress.quantizer import LearnedClip, LearnedStep, Quantizer
+from hwsim.compress.job import Method, RoundWeights
+from hwsim.compress.pruning import Prune
+from hwsim.compress.quantizer import AccumulatorAware, LearnedClip, LearnedStep, Quantizer
 from hwsim.compress.reconstruction import AdaRound, QDrop
 from hwsim.compress.slots import Slot
 from hwsim.compress.smoothquant import SmoothQuant
@@ -34,9 +33,8 @@ def _key(name: str) -> str:
 
 def register(kind: Kind) -> Kind:
     """Make a subclass of `Quantizer` or `Method` known by its `name`. It also serves as a decorator."""
-    if not (
-        isinstance(kind, type) and issubclass(kind, Method | Quantizer) and isinstance(vars(kind).get("name"), str)
-    ):
+    is_subclass = isinstance(kind, type) and issubclass(kind, Method | Quantizer)
+    if not (is_subclass and isinstance(vars(kind).get("name"), str)):
         raise SpecError(f"register takes a subclass of Quantizer or Method that has a name of its own, not {kind!r}")
     key = _key(kind.name)
     if key in _BUILT_IN or _registered.get(key, kind).__qualname__ != kind.__qualname__:
@@ -60,7 +58,7 @@ def _parsed(text: str) -> tuple[Any, dict[str, Any]]:
 
 
 def _value(what: str, text: str, default: Any) -> Any:
-    """Of its default's type."""
+    """Parse an option's value as the type of its default."""
     try:
         if isinstance(default, bool):
             return {"true": True, "false": False}[text.lower()]
@@ -70,7 +68,7 @@ def _value(what: str, text: str, default: Any) -> Any:
 
 
 def method_of(given: Any) -> Method:
-    """From a name, a method, or a quantizer's class."""
+    """The method for a name, a method or a quantizer's class."""
     kind, options = _parsed(given) if isinstance(given, str) else (given, {})
     if isinstance(kind, type) and issubclass(kind, Method):
         return kind(**options)
@@ -78,12 +76,16 @@ def method_of(given: Any) -> Method:
         return kind
     if isinstance(kind, type) and issubclass(kind, Quantizer) and kind.needs_training:
         raise SpecError(f"{kind.name} is learned in training; see hwsim.compress.prepare")
-    return Rounded(maker_of(given))
+    return RoundWeights(maker_of(given))
 
 
 def maker_of(given: Any) -> Maker:
-    """From a name, or from whatever makes a quantizer for a slot."""
+    """The function that makes a slot's quantizer, given by name or as a callable."""
     kind, options = _parsed(given) if isinstance(given, str) else (given, {})
     if not callable(kind) or isinstance(kind, Method) or (isinstance(kind, type) and not issubclass(kind, Quantizer)):
         raise SpecError(f"{given!r} is no quantizer; a post-training method belongs in methods=")
     return partial(kind, **options)
+
+
+def methods_of(given: Any) -> list[Method]:
+    return [method_of(one) for one in (given if isinstance(given, list | tuple) else [given])]

@@ -13,7 +13,7 @@ from hwsim.formats.qtensor import along_axis
 from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
 from hwsim.formats.scaling import Calibration, float32_scale
 from hwsim.formats.spans import element_of, is_cast
-from hwsim.frontend.builder import Builder, Rounded
+from hwsim.frontend.builder import Builder, OperandRounding
 from hwsim.frontend.causal import Role, role_of
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import CONVOLUTIONS, arguments, kind, shape_of
@@ -33,7 +33,7 @@ class Slot:
     node: Node
     settings: Tensors
     start: QTensor = field(repr=False)
-    """Has the scales and zero points that compiling alone would give."""
+    """A tensor with the scales and zero points that compiling alone would give."""
 
     @property
     def format(self) -> Format:
@@ -45,7 +45,7 @@ class Slot:
         return not isinstance(self.format, BlockFormat) and not is_cast(self.format)
 
     def usable(self, scale: Array) -> Array:
-        """The nearest that the spec allows."""
+        """The nearest scale that the spec allows."""
         return np.asarray(np.exp2(np.rint(np.log2(scale)))) if self.settings.power_of_two else float32_scale(scale)
 
     def nearest(self, x: Array, scale: Array | None = None) -> QTensor:
@@ -62,7 +62,7 @@ class DynamicSlot(Slot):
 
     settings: Inputs
     axis: int
-    """The one that is summed. A convolution's has a negative number below −2."""
+    """The axis that is summed, counted from the end. A 2-D convolution's is below −2."""
     block_size: int | None = None
 
     @property
@@ -129,7 +129,7 @@ class Slots:
     read: dict[tuple[Node, Node], Slot]
     """By (layer, operand): what is quantized on its way into the array. Layers may share a slot."""
     cached: dict[tuple[Node, Node], Slot]
-    """Likewise, what is rounded to a KV cache's format before that."""
+    """By (layer, operand): the tensors that are first rounded to a KV cache's format."""
     static: list[Slot]
     """Every activation that has a static scale."""
 
@@ -139,7 +139,7 @@ class Slots:
         return {use.node: slot for slot in self.weights.values() for use in slot.uses}
 
     def of_input(self, layer: Node) -> Slot | None:
-        """The one whose scale the layer's input has, or a constant multiple of it."""
+        """The slot whose scale the layer's input has, or a constant multiple of it."""
         x = layer.all_input_nodes[0]
         if (layer, x) in self.read:
             return self.read[layer, x]
@@ -149,7 +149,7 @@ class Slots:
 
 
 def has_plain_weights(network: Network, layer: Node) -> bool:
-    """A convolution's or a linear layer's, that did not come quantized."""
+    """Whether it is a convolution or a linear layer whose weights did not come quantized."""
     x, weights = layer.args[:2]
     is_ordinary = kind(layer) in CONVOLUTIONS or (kind(layer) == "linear" and len(shape_of(weights)) == 2)  # type: ignore[arg-type]
     return is_ordinary and x not in network.constants and weights in network.constants and weights not in network.codes
@@ -162,7 +162,7 @@ def _summed_axis(layer: Node, x: Node) -> int:
 
 
 def find_slots(builder: Builder) -> Slots:
-    """From a builder that has lowered the network."""
+    """Collect the slots from a builder that has lowered the network."""
     network, static = builder.network, {}
     for (node, settings), (scale, zero) in builder.scales.items():
         start = QTensor.from_storage(np.zeros(0, np.int8), settings.number_format, scale, zero)
@@ -174,7 +174,7 @@ def find_slots(builder: Builder) -> Slots:
     }
     slots = Slots({}, written, {}, {}, list(static.values()))
 
-    def slot_of(layer: Node, x: Node, rounded: Rounded, axis: int) -> Slot | None:
+    def slot_of(layer: Node, x: Node, rounded: OperandRounding, axis: int) -> Slot | None:
         port = rounded.port
         if not (port.dynamic or rounded.block_size):
             slot = static.get((builder.scale_owner(x), port))

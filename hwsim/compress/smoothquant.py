@@ -11,9 +11,8 @@ from torch.fx import Node
 from hwsim.compress.job import Job, Method
 from hwsim.compress.slots import has_plain_weights
 from hwsim.errors import DataError, ModelError, SpecError
-from hwsim.frontend.network import Network
+from hwsim.frontend.network import Network, joined
 from hwsim.frontend.operators import consumers, kind, shape_of
-from hwsim.frontend.sharing import change_shared_constant, joined
 
 # A channel that calibration never saw move must not get an enormous factor.
 _LEAST_SHARE = 1e-4
@@ -42,11 +41,7 @@ class SmoothQuant(Method):
             if node in peaks:
                 peaks[node] = torch.maximum(peaks[node], value.abs().reshape(-1, value.shape[-1]).amax(0))
 
-        batches = job.batches(self.name)
-        with job.progress("SmoothQuant", len(batches)) as advance:
-            for batch in batches:
-                network.run(batch, watch)
-                advance(1)
+        job.observe("SmoothQuant", job.batches(self.name), watch)
         # All the inputs that meet one weight take the same factors, so that it stays one tensor.
         operands = joined(layer.all_input_nodes[:2] for layers in readers.values() for layer in layers)
         for group in dict.fromkeys(operands.values()):
@@ -62,7 +57,7 @@ class SmoothQuant(Method):
                     layer.update_arg(0, smoothed)
             for w in weights:
                 layers = [layer for x in inputs for layer in readers[x] if layer.args[1] is w]
-                change_shared_constant(network, layers, 1, network.constants[w] * factors)
+                network.change_constant(layers, 1, network.constants[w] * factors)
         job.capture.forget_ranges()
 
 
@@ -76,7 +71,7 @@ def _divided(network: Network, x: Node, layers: list[Node], factors: Tensor) -> 
     has_weights = kind(x) == "mul" or (kind(x) == "layer_norm" and 2 in constants)
     if has_weights and constants and set(consumers(x)) == set(layers):
         for position in constants:
-            network.change_constant(x, position, network.constants[x.args[position]] / factors)  # type: ignore[index]
+            network.change_constant([x], position, network.constants[x.args[position]] / factors)  # type: ignore[index]
         return x
     with network.graph.inserting_before(layers[0]):
         product = network.graph.call_function(torch.ops.aten.mul.Tensor, (x, network.add_constant(1 / factors, x)))

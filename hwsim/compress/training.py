@@ -1,9 +1,11 @@
-"""A model that trains with the accelerator's quantizers, or with the simulator itself in its forward pass."""
+"""Quantization-aware training, with the accelerator's quantizers or the simulator itself in the forward pass."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping
 from copy import deepcopy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -14,31 +16,87 @@ from torch.fx.node import map_arg
 from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
-from hwsim.compress.checkpoints import Calibrated
-from hwsim.compress.differentiable import Change, run_nodes
-from hwsim.compress.in_the_loop import on_another_chip, simulated, with_probes_of
 from hwsim.compress.job import Job
+from hwsim.compress.pruning import masked_modules
 from hwsim.compress.quantizer import Quantizer
-from hwsim.compress.registry import Maker
-from hwsim.compress.slots import WIDEST_LEARNED, Slot, WeightSlot
+from hwsim.compress.registry import Maker, maker_of, methods_of
+from hwsim.compress.slots import WIDEST_LEARNED, Slot, Slots, WeightSlot
 from hwsim.datapaths import datapath_of
-from hwsim.engine.accelerator import Accelerator
+from hwsim.engine.accelerator import Accelerator, accelerator
+from hwsim.engine.backend import Backend
 from hwsim.errors import ModelError
+from hwsim.files import StrPath
+from hwsim.formats import QTensor
 from hwsim.frontend.builder import Builder
 from hwsim.frontend.calls import Call, beside, flatten_call, to_torch
+from hwsim.frontend.capture import Capture
 from hwsim.frontend.compiler import lowered, simulation
+from hwsim.frontend.generation import without_padding_mask
 from hwsim.frontend.isolation import isolated
+from hwsim.frontend.network import Change, Network, run_nodes
 from hwsim.frontend.operators import arguments
 from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.weights import quantize_bias
-from hwsim.frontend.windows import without_padding_mask
 from hwsim.graph.batches import checked_inputs, sample_count, split
-from hwsim.graph.cache import has_cache
+from hwsim.graph.cache import has_cache, with_empty_cache
+from hwsim.graph.executor import Event, Executor
+from hwsim.graph.layer import Layer
 from hwsim.graph.program import Program
+from hwsim.progress import Progress, silently
 from hwsim.spec.sections import Inputs
 
+_SCALES, _CODES = ("scale", "zero_point", "tensor_scale"), ("stored", "scale", "zero_point")
 
-class Layer(nn.Module):
+
+def _is_like(given: object, own: object) -> bool:
+    """Whether the two are built alike. Tensors' shapes may differ, since some follow the calibration's samples."""
+    if isinstance(own, list | tuple):
+        return isinstance(given, list | tuple) and len(given) == len(own) and all(map(_is_like, given, own))
+    if isinstance(own, Tensor):
+        return isinstance(given, Tensor)
+    return given is None if own is None else isinstance(given, int | float)
+
+
+@dataclass
+class Calibrated:
+    """A trainable model's calibration. It goes into the state dict, since another calibration would differ."""
+
+    network: Network
+    slots: Slots
+    probes: list[QTensor]
+    constants: list[Node]
+    """The constants that are not trained, SmoothQuant's factors among them."""
+
+    def _parts(self) -> list[tuple[QTensor, str]]:
+        starts = [slot.start for slot in (*self.slots.static, *self.slots.weights.values(), *self.slots.read.values())]
+        return [*product(starts, _SCALES), *product(self.probes, _CODES)]
+
+    @property
+    def _uses(self) -> list[WeightSlot]:
+        return [use for slot in self.slots.weights.values() for use in slot.uses]
+
+    def state(self) -> dict[str, Any]:
+        """The state holds only types that `torch.load` takes with `weights_only`."""
+        return {
+            "parts": [torch.tensor(getattr(x, part).copy()) for x, part in self._parts()],
+            "inputs": [(slot.input_scale, slot.input_zero_point) for slot in self._uses],
+            "constants": [self.network.constants[node] for node in self.constants],
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        """Load a state. Nothing changes unless all of it fits."""
+        own = self.state()
+        if not isinstance(state, dict) or not all(_is_like(state.get(key), own[key]) for key in own):
+            raise ModelError("this state is damaged, or was saved for another model, accelerator or list of methods")
+        parts: list[Tensor] = state["parts"]
+        for (x, part), value in zip(self._parts(), parts, strict=True):
+            setattr(x, part, value.cpu().numpy().copy())
+        for slot, (scale, zero_point) in zip(self._uses, state["inputs"], strict=True):
+            vars(slot).update(input_scale=scale, input_zero_point=zero_point)
+        self.network.constants.update(zip(self.constants, state["constants"], strict=True))
+
+
+class TrainableLayer(nn.Module):
     """A layer's weights, with any BatchNorm folded in."""
 
     is_array_layer = True
@@ -78,9 +136,8 @@ class Trainable(nn.Module):
         held = {node: nn.Parameter(self._start(node), network.sources.get(node) not in frozen) for node in self._nodes}
         self.layers = nn.Module()
         for slot in slots.weights.values():
-            self._place(
-                slot.name, Layer(slot, held[slot.node.all_input_nodes[1]], makers[0](slot), job.is_pruned(slot.name))
-            )
+            weight = held[slot.node.all_input_nodes[1]]
+            self._place(slot.name, TrainableLayer(slot, weight, makers[0](slot), job.is_pruned(slot.name)))
         weights = {layer.all_input_nodes[1] for layer in slots.weights}
         self._nodes = [node for node in self._nodes if node not in weights or len(node.users) > 1]
         self.others = nn.ParameterList(held[node] for node in self._nodes)
@@ -99,16 +156,8 @@ class Trainable(nn.Module):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Trainable":
         """Copies share the graph and the calibration. Each call first gives the graph its own weights."""
-        slots = (quantizer.slot for quantizer in self.quantizers)
-        shared = (
-            self._job,
-            self.chip,
-            self._slots,
-            self._first,
-            self._calibrated,
-            *self._job.network.graph.nodes,
-            *slots,
-        )
+        shared = [self._job, self.chip, self._slots, self._first, self._calibrated, *self._job.network.graph.nodes]
+        shared += [quantizer.slot for quantizer in self.quantizers]
         twin = memo[id(self)] = type(self).__new__(type(self))
         memo.update({id(x): x for x in shared})
         vars(twin).update(deepcopy(vars(self), memo))
@@ -136,8 +185,8 @@ class Trainable(nn.Module):
         start: Tensor = network.constants[node].clone(memory_format=torch.contiguous_format)
         return start
 
-    def _place(self, name: str, layer: Layer) -> None:
-        """Under its own name, so that patterns and `get_submodule` find it."""
+    def _place(self, name: str, layer: TrainableLayer) -> None:
+        """Register a layer under its own name, so that patterns and `get_submodule` find it."""
         *path, last = name.split(".")
         parent = self.layers
         for part in path:
@@ -150,6 +199,10 @@ class Trainable(nn.Module):
     @property
     def quantizers(self) -> list[Quantizer]:
         return [module for module in self.modules() if isinstance(module, Quantizer)]
+
+    @property
+    def _layers(self) -> list[TrainableLayer]:
+        return [module for module in self.modules() if isinstance(module, TrainableLayer)]
 
     def penalty(self) -> Tensor | float:
         """What the quantizers ask to have added to the loss."""
@@ -168,8 +221,10 @@ class Trainable(nn.Module):
         exact, size = None, None
         if self.hardware_in_the_loop:
             program, builder = self._program()
-            program = on_another_chip(program, first_sample) if self.vary_chip and self.training else program
-            exact, sums, size = simulated(program, builder, self.chip.backend, inputs, first_sample)
+            if self.vary_chip and self.training:
+                seed = (program.spec.seed + 1 + first_sample) % 2**64
+                program = replace(program, spec=program.spec.updated({"seed": seed}))
+            exact, sums, size = _simulate(program, builder, self.chip.backend, inputs, first_sample)
 
         quantizer_of = dict(zip(self._activations, self.activations, strict=True))
         before: dict[tuple[Node, Node], Change] = {edge: quantizer_of[x] for edge, x in self._slots.read.items()}
@@ -193,7 +248,7 @@ class Trainable(nn.Module):
 
     def _published(self) -> tuple[dict[Node, Any], dict[Node, Tensor]]:
         """The network's constants and each layer's rounded weights, with gradients. The network gets their values."""
-        network, layers = self._job.network, [module for module in self.modules() if isinstance(module, Layer)]
+        network, layers = self._job.network, self._layers
         kept = {layer: layer.kept() for layer in layers}
         own = dict(zip(self._nodes, self.others, strict=True)) | {x.node.all_input_nodes[1]: kept[x] for x in layers}
         if any(x.device.type != "cpu" or x.dtype != torch.float32 for x in own.values()):
@@ -203,10 +258,9 @@ class Trainable(nn.Module):
         return network.constants | own, {use: rounded[slot.node] for use, slot in self._slots.by_use.items()}
 
     def _rounded_biases(self, quantizer_of: dict[Slot, Any]) -> dict[tuple[Node, Node], Change]:
-        """With few bits, the accumulator's unit is coarse enough to matter."""
+        """Round each bias to the accumulator's unit, which with few bits is coarse enough to matter."""
         changes: dict[tuple[Node, Node], Change] = {}
-        layers = (module for module in self.modules() if isinstance(module, Layer))
-        uses = [(layer, use) for layer in layers for use in self._slots.weights[layer.node].uses]
+        uses = [(layer, use) for layer in self._layers for use in self._slots.weights[layer.node].uses]
         for layer, slot in uses:
             if slot.bias is None or slot.input_scale is None or datapath_of(slot.spec).bias_fraction_bits is None:
                 continue
@@ -225,7 +279,7 @@ class Trainable(nn.Module):
         for quantizer in self.quantizers:
             self._job.take(quantizer)
         program, builder = lowered(self._job.capture, self.chip.spec)
-        return with_probes_of(self._first, program), builder
+        return _with_probes_of(self._first, program), builder
 
     @isolated()
     def compile(self) -> Simulation:  # type: ignore[override]
@@ -256,3 +310,61 @@ def _through(exact: Array, x: Tensor) -> Tensor:
 
 def _composed(first: Change | None, second: Change | None) -> Change:
     return lambda x: reduce(lambda y, change: change(y), filter(None, (first, second)), x)
+
+
+@isolated()
+def prepare(
+    model: torch.nn.Module,
+    chip: Accelerator | StrPath,
+    calibration: Iterable[Any] | None = None,
+    *,
+    example: Any = None,
+    quantizer: Any = "ste",
+    inputs: Any = None,
+    methods: Any = (),
+    hardware_in_the_loop: bool = False,
+    vary_chip: bool = False,
+    progress: Progress = silently,
+) -> Trainable:
+    """A copy of the model for the user's own training loop. `inputs` is the activations' quantizer, if it differs.
+
+    With `hardware_in_the_loop`, the forward pass is the simulator; with `vary_chip`, on another analog chip each call.
+    """
+    if not isinstance(model, torch.nn.Module) or isinstance(model, Trainable):
+        raise ModelError(f"prepare takes a float torch.nn.Module, not {type(model).__name__}")
+    chip, steps = accelerator(chip), methods_of(methods)
+    makers = maker_of(quantizer), maker_of(quantizer if inputs is None else inputs)
+    job = Job(Capture(model, calibration, example), chip.spec, progress, pruned=masked_modules(model))
+    for step in steps:
+        step(job)
+    return Trainable(job, chip, makers, model, hardware_in_the_loop or vary_chip, vary_chip)
+
+
+def _with_probes_of(first: Mapping[str, Layer], program: Program) -> Program:
+    """Calibrated ADCs keep the inputs that they were ranged on, so that training does not move them unseen."""
+
+    def ranged(node: Any) -> Any:
+        kept = {key: getattr(first[node.name], key) for key in ("probe", "right_probe", "is_sample_major")}
+        return replace(node, args=(*node.args[:2], replace(node.args[2], **kept)))
+
+    return replace(program, nodes=tuple(ranged(node) if node.op == "layer" else node for node in program.nodes))
+
+
+def _simulate(
+    program: Program, builder: Builder, backend: Backend, inputs: list[Array], first_sample: int
+) -> tuple[list[Any], dict[Node, list[Array]], int | None]:
+    """The simulator's outputs, each layer's sums before any clamp by batch, and the size of those batches."""
+    sums, sizes, network = defaultdict[Node, list[Array]](list), [], builder.network
+
+    def watch(event: Event) -> None:
+        if (result := event.step.result) is None:
+            return
+        found, origin, bias = event.output, builder.origins[event.node.name], event.args[2].float_bias
+        if isinstance(found, QTensor):
+            found = result.dequantize() + (0 if bias is None else bias)
+        is_turned = origin.args[0] in network.constants and found.ndim > 1
+        sums[origin].append(found.swapaxes(-1, -2) if is_turned else found)
+        sizes.append(event.size)
+
+    outputs = Executor(program, backend).run(with_empty_cache(program, inputs), first_sample, watch)
+    return outputs[: len(network.outputs)], sums, max(sizes, default=None)

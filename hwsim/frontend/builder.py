@@ -1,4 +1,4 @@
-"""A program under construction: what each tensor of the network has become, and the grids that they lie on."""
+"""A program under construction: the value that each tensor of the network has become, and its quantization."""
 
 import math
 from collections import defaultdict
@@ -19,26 +19,12 @@ from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import is_cast
 from hwsim.frontend import imported
+from hwsim.frontend import operators as ops
 from hwsim.frontend.calibration import Distribution, Ranges
-from hwsim.frontend.integers.plan import Plan
+from hwsim.frontend.integers.plan import NonlinearPlan
 from hwsim.frontend.naming import Names
-from hwsim.frontend.network import Network, dtype_name
-from hwsim.frontend.operators import (
-    AFFINE,
-    AVERAGES,
-    CONVOLUTIONS,
-    MATMULS,
-    MOVE_NAMES,
-    PRODUCTS,
-    RESHAPES,
-    arguments,
-    clamp_bounds,
-    consumers,
-    is_float,
-    kind,
-    only_consumer,
-)
-from hwsim.frontend.sharing import joined, layers_sharing_weights, weights_of
+from hwsim.frontend.network import Network, dtype_name, joined, layers_sharing_weights, weights_of
+from hwsim.frontend.operators import arguments, clamp_bounds, consumers, is_float, kind, only_consumer
 from hwsim.graph.program import Node, Place, Ref
 from hwsim.spec import Spec
 from hwsim.spec.sections import Inputs, Tensors, ZeroPoints
@@ -48,14 +34,14 @@ from hwsim.spec.sections import Inputs, Tensors, ZeroPoints
 class Value:
     ref: Ref
     grid: QuantParams | None = None
-    """None unless the value is a tensor of codes."""
+    """The scale, zero point and range of a tensor of codes. None for any other value."""
     is_imported: bool = False
-    """Its grid is one that the model came with, and must be kept."""
+    """Whether its scale and zero point came with the model, and must be kept."""
     has_mask: bool = False
-    """It holds attention's scores, in which the format's lowest code stands for −∞."""
+    """Whether it holds attention's scores, in which the format's lowest code stands for −∞."""
 
 
-class Rounded(NamedTuple):
+class OperandRounding(NamedTuple):
     """How an activation is quantized on its way to a layer."""
 
     port: Inputs
@@ -69,23 +55,23 @@ def chain(node: FxNode) -> Iterator[FxNode]:
     while follower is not None:
         yield follower
         follower = only_consumer(follower)
-        if follower is not None and kind(follower) not in {*RESHAPES, "max_pool2d"} and not clamp_bounds(follower):
+        if follower is not None and kind(follower) not in {*ops.RESHAPES, "max_pool2d"} and not clamp_bounds(follower):
             return
 
 
-def tensors_to_calibrate(network: Network, plan: Plan) -> set[FxNode]:
+def tensors_to_calibrate(network: Network, plan: NonlinearPlan) -> set[FxNode]:
     """Every tensor that may need a grid of its own."""
     watched = plan.tensors | {[*chain(node)][-1] for node in plan.tensors}
     for node in network.graph.nodes:
-        if kind(node) in PRODUCTS | AFFINE | AVERAGES | {"cat"}:
+        if kind(node) in ops.PRODUCTS | ops.AFFINE | ops.AVERAGES | {"cat"}:
             watched.add([*chain(node)][-1])
-        if kind(node) in PRODUCTS:
+        if kind(node) in ops.PRODUCTS:
             watched.update(node.all_input_nodes)
     return {node for node in watched if is_float(node) and node not in network.constants}
 
 
 class Builder:
-    def __init__(self, network: Network, plan: Plan, seen: Ranges | None) -> None:
+    def __init__(self, network: Network, plan: NonlinearPlan, seen: Ranges | None) -> None:
         self.network, self.plan, self.spec, self.seen, self.names = network, plan, plan.spec, seen, Names(network)
         self.is_imported = imported.is_quantized(network)
         self.values = {node: Value(Ref(index)) for index, node in enumerate(network.inputs)}
@@ -100,15 +86,15 @@ class Builder:
         self.written: dict[FxNode, Tensors] = {}
         """The tensors that an integer operation puts on a calibrated grid."""
         self.input_scales: dict[FxNode, float | None] = {}
-        """By layer."""
-        self.read: dict[tuple[FxNode, FxNode], Rounded] = {}
-        self.cached: dict[tuple[FxNode, FxNode], Rounded] = {}
-        """By (layer, operand), as is the one before. The cache comes first."""
+        """The static scale of each layer's input."""
+        self.read: dict[tuple[FxNode, FxNode], OperandRounding] = {}
+        self.cached: dict[tuple[FxNode, FxNode], OperandRounding] = {}
+        """How each (layer, operand) is quantized: for the KV cache first, and then for the array (`read`)."""
         self._converted: dict[tuple[FxNode, Any], Value] = {}
         self.uses = self._shared_weights()
         """For each layer whose stored weights are shared, all the layers that use them, in order."""
         self.stored_weights: dict[FxNode, QTensor] = {}
-        """By the layer that uses them first."""
+        """The quantized weights, by the layer that uses them first."""
         self._pools = joined(self._tensors_with_one_scale())
 
     def _shared_weights(self) -> dict[FxNode, list[FxNode]]:
@@ -117,7 +103,7 @@ class Builder:
         for number, layers in enumerate(layers_sharing_weights(self.network)):
             for layer in layers:
                 spec, is_left = self.layer_spec(layer), layer.args[0] in self.network.constants
-                layout = self.layer_kind(layer), kind(layer) in MATMULS, is_left, arguments(layer).get("groups", 1)
+                layout = self.layer_kind(layer), kind(layer) in ops.MATMULS, is_left, arguments(layer).get("groups", 1)
                 groups[number, layout, spec.weights, spec.inputs, spec.array.compute].append(layer)
         return {layer: layers for layers in groups.values() if len(layers) > 1 for layer in layers}
 
@@ -131,12 +117,17 @@ class Builder:
     def _input_of(self, layer: FxNode) -> FxNode:
         return next(x for x in layer.all_input_nodes if x is not weights_of(self.network, layer))
 
+    def named(self, node: FxNode, label: str, kind: str = "") -> tuple[str, Spec]:
+        """The name of an operation off the array, and the spec after the rules that match it."""
+        name = self.names.within(node, label)
+        return name, self.spec.for_layer(name, kind)
+
     def scale_owner(self, node: FxNode) -> FxNode:
         """The tensor under which this one's scale is kept in `scales`."""
         return self._pools.get(node, (node,))[0]
 
     def emit(self, op: str, name: str, place: Place, *args: Any) -> Ref:
-        """Off the array, a name ends in what the operation does."""
+        """Append an operation to the program. Off the array, its name ends in what it does."""
         unique, label = (name, op) if place is Place.ARRAY else (self.names.unique(name), name.rpartition(".")[2])
         self.nodes.append(Node(op, unique, place, label, args))
         return Ref(len(self.network.inputs) + len(self.nodes) - 1)
@@ -178,9 +169,8 @@ class Builder:
                 place = Place.LAYOUT if is_known_ahead else Place.CONVERSION
                 ref = self.emit("quantize", f"{name}.quantize", place, self.plain(node), grid)
             else:
-                ref = self.emit(
-                    "weighted_sum", f"{name}.rescale", Place.INTEGER, [self.values[node].ref], [1.0], 0.0, grid
-                )
+                terms = [self.values[node].ref]
+                ref = self.emit("weighted_sum", f"{name}.rescale", Place.INTEGER, terms, [1.0], 0.0, grid)
             self._converted[node, grid] = Value(ref, grid)
         return self._converted[node, grid]
 
@@ -189,7 +179,7 @@ class Builder:
         return grid.tensor(backend_named("vector").quantize(values.astype(np.float32, copy=False), grid)[0])
 
     def layer_kind(self, node: FxNode) -> str:
-        if kind(node) in CONVOLUTIONS:
+        if kind(node) in ops.CONVOLUTIONS:
             return "conv"
         return "linear" if any(x in self.network.constants for x in node.args[:2]) else "matmul"
 
@@ -198,9 +188,8 @@ class Builder:
 
     def calibrated(self, node: FxNode, tensors: Tensors, name: str) -> QuantParams:
         assert isinstance(tensors.number_format, IntegerFormat)
-        return self.checked(
-            QuantParams.whole(tensors.number_format, *self.scaling(node, tensors, name)), self.spec, name
-        )
+        grid = QuantParams.whole(tensors.number_format, *self.scaling(node, tensors, name))
+        return self.checked(grid, self.spec, name)
 
     def scaling(self, node: FxNode, tensors: Tensors, name: str) -> tuple[float, int]:
         """A static scale and zero point: those that a method chose, or else calibration's."""
@@ -208,10 +197,9 @@ class Builder:
         if (node, tensors) not in self.scales:
             chosen = self.network.chosen_scales.get((node, tensors))
             self.is_calibrated |= chosen is not None
-            is_unscaled = not isinstance(tensors.number_format, IntegerFormat) and is_cast(tensors.number_format)
-            self.scales[node, tensors] = (
-                (1.0, 0) if is_unscaled else chosen or self.distribution(node, name).scaling(tensors)
-            )
+            if not isinstance(tensors.number_format, IntegerFormat) and is_cast(tensors.number_format):
+                chosen = 1.0, 0
+            self.scales[node, tensors] = chosen or self.distribution(node, name).scaling(tensors)
         return self.scales[node, tensors]
 
     def distribution(self, node: FxNode, name: str) -> Distribution:
@@ -242,7 +230,7 @@ class Builder:
         return grid
 
     def output_grid(self, node: FxNode, spec: Spec, name: str) -> QuantParams | None:
-        """Where an integer operation puts its result, with the clamps that follow it. None: in float."""
+        """The quantization of an integer operation's result, with the clamps that follow it. None if it is float."""
         followers = [*chain(node)]
         grid = self._imported_grid(followers[-1]) if self.is_imported else self._chosen_grid(followers[-1], spec, name)
         for bounds in filter(None, map(clamp_bounds, followers[1:])):
@@ -254,8 +242,8 @@ class Builder:
         return grids.pop() if len(grids) == 1 and None not in grids else imported.fine_grid(self.network, end)
 
     def only_port(self, end: FxNode) -> Inputs | None:
-        """The one way in which the array takes this tensor, if nothing else does."""
-        ports = {self.layer_spec(user).inputs if kind(user) in PRODUCTS else None for user in consumers(end)}
+        """The input settings of the layers that read this tensor, if they agree and nothing else reads it."""
+        ports = {self.layer_spec(user).inputs if kind(user) in ops.PRODUCTS else None for user in consumers(end)}
         return ports.pop() if len(ports) == 1 else None
 
     def _chosen_grid(self, end: FxNode, spec: Spec, name: str) -> QuantParams | None:
@@ -302,7 +290,7 @@ class Builder:
 
 
 def _before_moves(node: FxNode) -> FxNode:
-    while kind(node) in MOVE_NAMES and node.all_input_nodes:
+    while kind(node) in ops.MOVE_NAMES and node.all_input_nodes:
         node = node.all_input_nodes[0]
     return node
 

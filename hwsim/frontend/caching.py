@@ -11,10 +11,9 @@ from hwsim.engine.quant_params import QuantParams
 from hwsim.formats import BlockFormat, IntegerFormat
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import is_cast
-from hwsim.frontend.builder import Builder, Rounded, Value
+from hwsim.frontend.builder import Builder, OperandRounding, Value
 from hwsim.frontend.causal import Role, role_of
-from hwsim.frontend.encodings import encoded
-from hwsim.frontend.layers import LayerLowering, Moves
+from hwsim.frontend.layers import LayerLowering, Moves, encoded
 from hwsim.frontend.operators import shape_of
 from hwsim.graph.cache import PARTS
 from hwsim.graph.program import Axis, Input, Place, Program, Ref, map_leaves
@@ -33,11 +32,11 @@ class CacheLowering:
         self.inputs = [Input("logits_to_keep", "int64", (), False)]
         self.outputs: list[Ref] = []
         self.values = self.bits = 0
-        """Of one token."""
+        """The size of one token in the cache."""
         self._lengths: tuple[Ref, Ref, Ref] | None = None
 
     def lower(self, node: Node) -> Value | None:
-        """None for a node without a role."""
+        """Lower a node that has a role in attention. Return None for any other."""
         role = role_of(node)
         if role is None:
             return None
@@ -59,7 +58,7 @@ class CacheLowering:
         return new, past, self._host("scalar", "tokens", "add", new, past)
 
     def extended(self, new: Ref, name: str, axis: int, parts: list[tuple[Any, list[int]]], is_coded: bool) -> Ref:
-        """`parts` has the type and the shape of each tensor that the cache holds of it."""
+        """Append new tokens to a cached tensor. `parts` has the type and shape of its codes, scales and zero points."""
         past = []
         for part, (dtype, shape) in zip(PARTS, parts, strict=False):
             lengths = (_PAST if i == axis else n for i, n in enumerate(shape[1:], 1 - len(shape)))
@@ -136,7 +135,7 @@ class _CachedProduct(LayerLowering):
         return operand
 
     def _stored_port(self) -> Inputs | None:
-        """The cache's format, as a port that takes it would state it."""
+        """The cache's format and scaling, as a spec's `inputs` would state them."""
         cache = self.spec.cache
         if cache.format is None:
             return None
@@ -149,23 +148,23 @@ class _CachedProduct(LayerLowering):
     def _through(self, port: Inputs) -> Value:
         builder, name = self.builder, self.cache_name
         if isinstance(port.number_format, IntegerFormat) and not port.block_size:
-            builder.cached[self.node, self.b] = Rounded(port)
+            builder.cached[self.node, self.b] = OperandRounding(port)
             return builder.on_grid(self.b, builder.calibrated(self.b, port, name), name)
         if not self.spec.nonlinear.allow_float:
             raise self.refuse("without floats, its cache needs an integer cache.format and cache.granularity: tensor")
         codes, scale = encoded(builder, builder.plain(self.b), self.b, port, name, self.head_axis)
-        builder.cached[self.node, self.b] = Rounded(port, port.block_size, scale)
+        builder.cached[self.node, self.b] = OperandRounding(port, port.block_size, scale)
         return Value(builder.emit("decode", f"{name}.dequantize", Place.CONVERSION, codes))
 
     def _is_by_token(self, port: Inputs) -> bool:
-        """Scales run along k, which for values is the tokens."""
+        """Whether a token's codes depend on no other token. Scales run along k, which for values is the tokens."""
         if port.block_size:
             has_tensor_scale = getattr(port.number_format, "tensor_scale", None) is not None
             return self.takes_keys and not (port.dynamic and has_tensor_scale)
         return not port.dynamic or (self.takes_keys and port.granularity is Granularity.TOKEN)
 
     def _scales(self, port: Inputs) -> int:
-        """How many one token has in one head."""
+        """The number of scales that one token has in one head."""
         return -(-self.width // port.block_size) if port.block_size else int(port.dynamic)
 
     def _extend_codes(self, new: Ref, port: Inputs) -> Ref:

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,8 @@ _LABEL_KEYS = ("label", "labels")
 
 
 class Call(NamedTuple):
+    """The arguments of one call of a model."""
+
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
@@ -31,7 +32,7 @@ def to_torch(array: Array) -> torch.Tensor:
 
 
 def beside(inputs: Any, result: torch.Tensor) -> torch.Tensor:
-    """On the device of the inputs, as a model's own result would be."""
+    """Move the result to the device of the inputs, where a model's own would be."""
     devices = (x.device for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.device.type != "cpu")
     return result.to(next(devices, result.device))
 
@@ -43,32 +44,25 @@ def _prepared(leaf: Any) -> Any:
     return tensor.bool() if leaf.dtype in (torch.bool, np.bool_) else tensor
 
 
-@dataclass(frozen=True)
 class Signature:
     """The named parameters of a model's `forward`."""
 
-    parameters: dict[str, inspect.Parameter]
-
-    @classmethod
-    def of(cls, model: torch.nn.Module) -> "Signature":
+    def __init__(self, model: torch.nn.Module) -> None:
         found = inspect.signature(model.forward).parameters.values()
-        return cls({p.name: p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)})
-
-    @property
-    def required(self) -> list[str]:
-        return [name for name, p in self.parameters.items() if p.default is p.empty]
+        self.parameters = {p.name: p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
+        self.required = [name for name, p in self.parameters.items() if p.default is p.empty]
 
     def is_default(self, name: str, value: Any) -> bool:
         default = self.parameters[name].default if name in self.parameters else None
         return type(default) is type(value) and bool(default == value)
 
     def positional_names(self, count: int) -> tuple[str, ...]:
-        """At least `count` of them."""
+        """The names of the positional parameters, made up where there are fewer than `count`."""
         names = [name for name, p in self.parameters.items() if p.kind is not p.KEYWORD_ONLY]
         return (*names, *(f"input_{i}" for i in range(len(names), count)))
 
     def example_call(self, example: Any) -> Call:
-        """A tensor, a tuple of positional inputs or a dict of keyword inputs."""
+        """The call for an example: a tensor, a tuple of positional inputs or a dict of keyword inputs."""
         if isinstance(example, Mapping):
             call = Call((), {k: v for k, v in example.items() if k not in _LABEL_KEYS or k in self.required})
         else:

@@ -6,6 +6,7 @@ The float network has no cache. Some of its nodes have a `Role`, from which lowe
 import inspect
 import json
 import math
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -16,19 +17,20 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
-from hwsim.errors import ModelError, first_line
+from hwsim.errors import DataError, ModelError, first_line
 from hwsim.frontend.calls import Call
 
 _ATTENTION = "hwsim"
 _PROBE_TOKENS = 4
 _WITHOUT_CACHE = "set use_cache=False in its config to compile it without one"
+_TAKEN = ("input_ids", "attention_mask", "use_cache")
 
 
 class Role(StrEnum):
     POSITIONS = "positions"
-    """Of the call's tokens."""
+    """The positions of the call's tokens."""
     KEY_POSITIONS = "key_positions"
-    """Of the cached tokens too."""
+    """The positions of the cached tokens too."""
     WANTED = "wanted"
     """The tokens whose logits are computed."""
     SCORES = "scores"
@@ -110,7 +112,7 @@ def _attend(
 
 
 class Decoder(torch.nn.Module):
-    """It adopts the model's children, so that layers keep their names."""
+    """A causal model as a function of token ids. It adopts the model's children, so that layers keep their names."""
 
     def __init__(self, model: Any) -> None:
         from transformers import AttentionInterface
@@ -145,21 +147,15 @@ class Decoder(torch.nn.Module):
 
 def is_causal(model: Any) -> bool:
     """Whether it is a transformers model that continues a text."""
-    can_generate = getattr(model, "can_generate", None)
-    return (
-        can_generate is not None
-        and can_generate()
-        and getattr(model, "main_input_name", None) == "input_ids"
-        and not model.config.is_encoder_decoder
-    )
+    takes_ids = hasattr(model, "can_generate") and getattr(model, "main_input_name", None) == "input_ids"
+    return takes_ids and model.can_generate() and not model.config.is_encoder_decoder
 
 
 def facts_of(model: Any) -> dict[str, Any]:
     """What generation needs to know, as plain data."""
-    config = model.config.get_text_config()
-    stated = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
+    config, settings = model.config.get_text_config(), getattr(model, "generation_config", None)
+    stated = getattr(settings, "eos_token_id", None)
     ends = getattr(config, "eos_token_id", None) if stated is None else stated
-    settings = getattr(model, "generation_config", None)
     return {
         "generation": {} if settings is None else json.loads(settings.to_json_string()),
         "context": getattr(config, "max_position_embeddings", None),
@@ -168,7 +164,7 @@ def facts_of(model: Any) -> dict[str, Any]:
 
 
 def as_decoder(model: Any, call: Call) -> tuple[Decoder, dict[str, Any]] | None:
-    """With its facts. None unless the call would return a cache."""
+    """The model as a `Decoder`, with its generation settings. None unless the call would return a cache."""
     if not is_causal(model) or call.kwargs.get("use_cache", getattr(model.config, "use_cache", None)) is False:
         return None
     from transformers import Cache
@@ -194,3 +190,22 @@ def as_decoder(model: Any, call: Call) -> tuple[Decoder, dict[str, Any]] | None:
     if all(window is None for _, window in first.masks):
         hidden.append(getattr(config, "sliding_window", None))
     return decoder, facts | {"context": min(filter(None, [facts["context"], *hidden]), default=None)}
+
+
+def windows(calls: Iterable[Call], context: int | None) -> Iterator[Call]:
+    """A call for each row of token ids, without its padding. One that is longer than the context is cut into pieces."""
+    for call in calls:
+        named = dict(zip(_TAKEN[:1], call.args, strict=False)) | call.kwargs
+        ids, mask = named.get("input_ids"), named.get("attention_mask")
+        others = [name for name, value in named.items() if name not in _TAKEN and value is not None]
+        if others or len(call.args) > 1:
+            what = others[0] if others else "several positional inputs"
+            raise DataError(f"a language model with a KV cache takes input_ids and attention_mask, not {what}")
+        if not isinstance(ids, Tensor) or ids.is_floating_point() or ids.ndim not in (1, 2):
+            raise DataError("a language model takes token ids: integers of shape (samples, tokens)")
+        if mask is not None and mask.shape != ids.shape:
+            raise DataError(f"attention_mask has shape {tuple(mask.shape)}, and input_ids {tuple(ids.shape)}")
+        for number, row in enumerate(torch.atleast_2d(ids.long())):
+            tokens = row if mask is None else row[torch.atleast_2d(mask)[number] != 0]
+            for piece in tokens.split(context or len(row)) if len(tokens) else ():
+                yield Call((piece[None],), {})

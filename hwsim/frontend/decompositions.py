@@ -11,9 +11,8 @@ from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 from torch.nn import functional
 
-from hwsim.frontend.importers.ao.levels import codes_by_channel
 from hwsim.frontend.operators import KNOWN, VIEWS, is_unmapped_product, kind
-from hwsim.frontend.quantizers import dequantize_per_channel, on_grid
+from hwsim.frontend.quantizers import fake_quantize_channels, on_grid
 
 aten = torch.ops.aten
 _MOST_ROUNDS = 8
@@ -144,7 +143,7 @@ def _fake_quantize_channels(x: Tensor, scales: Tensor, zero_points: Tensor, axis
     """Weights, which have their channels first, keep their codes."""
     if axis != 0 or zero_points.is_floating_point():
         return NotImplemented
-    return dequantize_per_channel(codes_by_channel(x, scales, zero_points, 0, low, high), scales, zero_points, 0)
+    return fake_quantize_channels(x, scales, zero_points, 0, low, high)
 
 
 _OWN: dict[Any, Callable[..., Any]] = {

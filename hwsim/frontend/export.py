@@ -23,7 +23,7 @@ _TRIAL_LENGTHS = 67
 
 
 def export(model: torch.nn.Module, call: Call) -> tuple[ExportedProgram, set[int]]:
-    """With a free batch size and sequence length where the model allows, and else with lengths that forbade it."""
+    """Export with a free batch size and sequence length if possible. Also return any lengths that forbade it."""
     odd_lengths: set[int] = set()
     # torch takes an axis of length 1 to be fixed.
     doubled = Call(*map_leaves(lambda x: torch.cat([x, x]) if _has_axes(x) and len(x) == 1 else x, tuple(call)))
@@ -44,10 +44,10 @@ def export(model: torch.nn.Module, call: Call) -> tuple[ExportedProgram, set[int
 
 
 def in_exported_batch(model: torch.nn.Module, call: Call) -> Call:
-    """A model that has been exported before, as PT2E ones have, may take only one batch size. Give it that."""
+    """Resize the call for a model that was exported for one batch size, as PT2E and ONNX models may be."""
     graph = getattr(model, "graph", None)
     examples = [x.meta.get("val") for x in graph.find_nodes(op="placeholder")] if isinstance(graph, Graph) else []
-    wanted = next((x.shape[0] for x in examples if _has_axes(x)), None)
+    wanted = next((x.shape[0] for x in examples if _has_axes(x)), getattr(model, "onnx_batch_size", None))
     given = _batch_size(call)
     if not isinstance(wanted, int) or not given:
         return call
@@ -72,7 +72,7 @@ def _export(model: torch.nn.Module, call: Call, free_axes: int) -> ExportedProgr
 
 
 def _lengths_left_out(program: ExportedProgram) -> set[int] | None:
-    """Examples, if the graph fails for lengths that a range cannot leave out, such as even ones. Otherwise None."""
+    """Some lengths that the graph fails for and no range can leave out, such as even ones. None if it has none."""
     ranges = program.range_constraints
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     free = [n.node for x in examples for n in getattr(x, "shape", ()) if isinstance(n, torch.SymInt)]

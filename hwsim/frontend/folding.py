@@ -8,31 +8,12 @@ from torch import Tensor
 from torch.fx import Node
 
 from hwsim.errors import ModelError
-from hwsim.frontend.inheritance import inherit_grids
+from hwsim.frontend import operators as ops
 from hwsim.frontend.naming import module_path
-from hwsim.frontend.network import Network, evaluate
-from hwsim.frontend.operators import (
-    AFFINE,
-    CHECKS,
-    CONVOLUTIONS,
-    DEQUANTIZERS,
-    IDENTITIES,
-    MATMULS,
-    MOVE_NAMES,
-    PRODUCTS,
-    VIEWS,
-    arguments,
-    feeds_softmax,
-    is_float,
-    kind,
-    only_consumer,
-    shape_of,
-)
-from hwsim.frontend.sharing import layers_sharing_weights, merge_shared_weights
+from hwsim.frontend.network import Network, evaluate, layers_sharing_weights, merge_shared_weights
+from hwsim.frontend.operators import arguments, feeds_softmax, is_float, kind, only_consumer, shape_of
 
 aten = torch.ops.aten
-IMPLIED = "is_implied"
-"""Marks the rounding that torch.ao's `convert` would add, and that the model does not have yet."""
 # A constant past this is a mask, which no integer grid can hold beside the numbers that it masks.
 _MASK_SIZE = 1e4
 # Factors whose product is this near 1 differ only by float32's rounding.
@@ -44,11 +25,11 @@ def simplify(network: Network) -> None:
     for node in list(network.graph.nodes):
         if node.op != "call_function":
             continue
-        if kind(node) in VIEWS and not isinstance(node.args[1], torch.dtype):
+        if kind(node) in ops.VIEWS and not isinstance(node.args[1], torch.dtype):
             node.target = aten.reshape.default  # A view may have relied on a copy that is about to go.
         if kind(node) == "squeeze":
             _fix_squeezed_axes(node)
-        if kind(node) in CHECKS:
+        if kind(node) in ops.CHECKS:
             network.graph.erase_node(node)
         elif (same := _passed_through(network, node)) is not None:
             node.replace_all_uses_with(same)
@@ -63,18 +44,14 @@ def simplify(network: Network) -> None:
     _remove_dead(network)
     unscalable = {x for layers in layers_sharing_weights(network) if _factors_differ(network, layers) for x in layers}
     for node in list(network.graph.nodes):
-        if kind(node) in PRODUCTS and node not in network.constants:
+        if kind(node) in ops.PRODUCTS and node not in network.constants:
             _fold_affine_into(network, node, node not in unscalable)
     _remove_dead(network)
     merge_shared_weights(network)
-    own = set(network.graph.nodes)
-    inherit_grids(network)
-    for node in set(network.graph.nodes) - own:
-        node.meta[IMPLIED] = True
 
 
 def _fix_squeezed_axes(node: Node) -> None:
-    """Only axes that always have length 1, or a batch of one would lose its axis."""
+    """Squeeze only axes that always have length 1, or a batch of one would lose its axis."""
     shape, listed = node.all_input_nodes[0].meta["val"].shape, arguments(node).get("dim")
     axes = range(len(shape)) if listed is None or not shape else [listed] if isinstance(listed, int) else listed
     node.target, node.kwargs = aten.squeeze.dims, {}
@@ -88,7 +65,7 @@ def _is_random(node: Node) -> bool:
 def _passed_through(network: Network, node: Node) -> Any:
     """The argument that a node merely hands on, if any."""
     name = kind(node)
-    if name in IDENTITIES or (name == "_to_copy" and is_float(node) and is_float(node.args[0])):
+    if name in ops.IDENTITIES or (name == "_to_copy" and is_float(node) and is_float(node.args[0])):
         return node.args[0]
     if node.target is operator.getitem and kind(node.args[0]) == "max_pool2d" and node.args[1] == 0:
         return node.args[0]
@@ -104,21 +81,21 @@ def _passed_through(network: Network, node: Node) -> Any:
 def _fold_constant(network: Network, node: Node) -> None:
     with torch.no_grad():
         network.constants[node] = evaluate(node, network.constants)
-    if kind(node) in PRODUCTS:
+    if kind(node) in ops.PRODUCTS:
         where = module_path(node) or "the model"
         network.notes.append(f"{where}: a {kind(node)} of constants was worked out at compile time, in float")
     first = next(iter(node.all_input_nodes), None)
     unmasked = next((x for x in node.all_input_nodes if not network.sources.get(x, "").endswith("mask")), first)
     if source := network.sources.get(unmasked) or network.sources.get(first):  # type: ignore[arg-type]
         network.sources[node] = source
-    if kind(node) in DEQUANTIZERS:
+    if kind(node) in ops.DEQUANTIZERS:
         codes, scale, zero = map(network.resolved, node.args[:3])
         shape = [1] * codes.ndim
         if kind(node) == "dequantize_per_channel":
             shape[node.args[3]] = -1  # type: ignore[index]
         scale, zero = (torch.as_tensor(scale, dtype=torch.float64), torch.as_tensor(0 if zero is None else zero))
         network.codes[node] = (codes, *(x.reshape(shape).expand(codes.shape) for x in (scale, zero)))
-    elif kind(node) in MOVE_NAMES and first in network.codes:
+    elif kind(node) in ops.MOVE_NAMES and first in network.codes:
         moved = (evaluate(node, network.constants | {first: part.contiguous()}) for part in network.codes[first])
         network.codes[node] = tuple(moved)
     elif kind(node) == "cat" and all(x in network.codes for x in node.all_input_nodes):
@@ -129,16 +106,12 @@ def _fold_constant(network: Network, node: Node) -> None:
 
 
 def _scaled_codes(network: Network, node: Node) -> tuple[Tensor, ...] | None:
-    """Of weights that the model holds as int8 and turns into floats itself, with or without a scale."""
+    """The codes of weights that the model holds as int8 and turns into floats itself, with or without a scale."""
     result, operands = network.constants[node], [*node.args[:2], 1.0][:2]
     for x, other in (operands, operands[::-1]):
         held, factor = network.resolved(x), torch.as_tensor(network.resolved(other), dtype=torch.float64)
-        if (
-            result.ndim < 2
-            or getattr(held, "shape", ()) != result.shape
-            or factor.shape == result.shape
-            or not (factor > 0).all()
-        ):
+        is_weight = result.ndim >= 2 and getattr(held, "shape", ()) == result.shape
+        if not is_weight or factor.shape == result.shape or not (factor > 0).all():
             continue
         if x in network.codes:
             codes, scale, zero = network.codes[x]  # type: ignore[index]
@@ -162,7 +135,7 @@ def _remove_dead(network: Network) -> None:
 
 def affine_parts(network: Network, node: Node) -> tuple[Node, Tensor, Tensor] | None:
     """(x, factor, offset) if the node is x·factor + offset, with constants that are no mask."""
-    if kind(node) not in AFFINE or not is_float(node) or arguments(node).get("rounding_mode") is not None:
+    if kind(node) not in ops.AFFINE or not is_float(node) or arguments(node).get("rounding_mode") is not None:
         return None
     first, second = map(network.resolved, node.args[:2])
     alpha = arguments(node).get("alpha", 1)
@@ -200,7 +173,7 @@ def _fold_affine_into(network: Network, layer: Node, may_scale: bool) -> None:
     weights: Any = layer.args[1]
     if weights not in constants or arguments(layer).get("transposed"):
         return
-    if kind(layer) in MATMULS:
+    if kind(layer) in ops.MATMULS:
         if constants[weights].ndim != 2:
             return
         turned = network.add_constant(constants[weights].T, weights)
@@ -210,7 +183,7 @@ def _fold_affine_into(network: Network, layer: Node, may_scale: bool) -> None:
     if constants[weights].ndim < 2:
         return
     channels = len(constants[weights])
-    trailing = constants[weights].ndim - 2 if kind(layer) in CONVOLUTIONS else 0
+    trailing = constants[weights].ndim - 2 if kind(layer) in ops.CONVOLUTIONS else 0
 
     def per_channel(x: Tensor) -> Tensor | None:
         fits = x.ndim <= len(shape_of(layer)) and (
@@ -250,7 +223,7 @@ def _fold_affine_into(network: Network, layer: Node, may_scale: bool) -> None:
 
 
 def _added_codes(network: Network, node: Node) -> tuple[Tensor, ...] | None:
-    """Those of a bias that came quantized, if the node just adds it."""
+    """The codes of a bias that came quantized, if the node just adds it."""
     if kind(node) != "add" or arguments(node)["alpha"] != 1:
         return None
     return next((network.codes[x] for x in node.all_input_nodes if x in network.codes), None)

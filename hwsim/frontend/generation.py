@@ -1,7 +1,6 @@
-"""Continuing a text, one token at a time."""
+"""The KV cache, token sampling and input checks of text generation."""
 
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,12 +21,12 @@ class KVCache:
     tokens: int
     tensors: tuple[Array, ...]
     bits: int
-    """For all of its samples, with scales and zero points."""
+    """The cache's size for all of its samples, with scales and zero points."""
 
 
 @dataclass(frozen=True)
 class Sampler:
-    """At temperature 0, the largest logit. A draw depends only on the seed, the sample's number and the position."""
+    """Picks the next token, greedily at temperature 0. A draw depends only on the seed, sample and position."""
 
     temperature: float = 0.0
     top_k: int | None = None
@@ -37,9 +36,8 @@ class Sampler:
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
             raise OperandError(f"temperature must be 0 or a positive number, not {self.temperature}")
-        if (
-            self.top_k is not None and not (hasattr(self.top_k, "__index__") and self.top_k >= 1)
-        ) or not 0 < self.top_p <= 1:
+        is_count = self.top_k is None or (hasattr(self.top_k, "__index__") and self.top_k >= 1)
+        if not (is_count and 0 < self.top_p <= 1):
             raise OperandError("top_k must be a whole number from 1, and top_p above 0 and at most 1")
         if not self.temperature and (self.top_k is not None or self.top_p < 1):
             raise OperandError("top_k and top_p do nothing at temperature 0; set a temperature to sample")
@@ -60,7 +58,7 @@ class Sampler:
 
 
 def checked_ids(ids: Any) -> Array:
-    """As (samples, tokens)."""
+    """Token ids as an array of shape (samples, tokens)."""
     array = np.atleast_2d(as_numbers(ids, "input_ids"))
     if not array.size:
         raise DataError("input_ids is empty; a text starts with at least one token")
@@ -75,21 +73,10 @@ def check_fits(before: int, added: int, context: int | None) -> None:
         raise OperandError(f"{tokens} do not fit the model's context of {context:,}")
 
 
-def continued(
-    ids: Array,
-    count: int,
-    next_logits: Callable[[Array], Array],
-    choose: Callable[[Array, int, int], int],
-    ends: Sequence[int],
-    until: Callable[[Array], object] | None,
-) -> Array:
-    """A row that has ended repeats its last token while the others go on."""
-    has_ended = np.zeros(len(ids), bool)
-    for _ in range(count):
-        logits, position = next_logits(ids), ids.shape[1]
-        chosen = [ids[row, -1] if has_ended[row] else choose(logits[row], row, position) for row in range(len(ids))]
-        ids = np.column_stack([ids, chosen])
-        has_ended |= np.isin(chosen, ends)
-        if (until is not None and until(ids)) or has_ended.all():
-            break
-    return ids
+def without_padding_mask(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """No token attends to what follows it, so padding on the right needs no mask."""
+    if (mask := kwargs.get("attention_mask")) is not None:
+        is_token = np.atleast_2d(as_numbers(mask, "attention_mask")) != 0
+        if is_token.ndim != 2 or (is_token[:, 1:] > is_token[:, :-1]).any():
+            raise OperandError("attention_mask may only hide padding on the right; pad there, or run one text a call")
+    return {name: value for name, value in kwargs.items() if name not in ("attention_mask", "use_cache")}

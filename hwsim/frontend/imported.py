@@ -1,4 +1,4 @@
-"""Scales and codes that a quantized model brings with it."""
+"""The scales, codes and implied quantizers that an already quantized model brings with it."""
 
 import math
 import operator
@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array
@@ -15,14 +16,31 @@ from hwsim.errors import ModelError
 from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.formats.scaling import ScaleRule
 from hwsim.frontend.folding import affine_parts
+from hwsim.frontend.naming import module_path
 from hwsim.frontend.network import Network
-from hwsim.frontend.operators import AFFINE, AVERAGES, CLAMPS, MOVE_NAMES, QUANTIZERS, arguments, consumers, kind
+from hwsim.frontend.operators import (
+    AFFINE,
+    AVERAGES,
+    CLAMPS,
+    MOVE_NAMES,
+    PRODUCTS,
+    QUANTIZERS,
+    arguments,
+    consumers,
+    kind,
+)
+from hwsim.frontend.quantizers import Levels, storage_for
 from hwsim.spec import Spec
 from hwsim.spec.sections import Operands, Tensors, ZeroPoints
 
 _FINE_FORMAT, _FINE_BITS = IntegerFormat(32), 12
 _MOST_GAIN_BITS = 6
 _INTEGER_OPS = AFFINE | AVERAGES | CLAMPS | set(MOVE_NAMES) | {"max_pool2d", "cat", "constant_pad_nd"}
+IMPLIED = "is_implied"
+"""The key in `meta` that marks a node which hwsim added, and which the model itself does not run."""
+_MEANS = AVERAGES - {"sum"}
+_PICKS = set(MOVE_NAMES) | {"max_pool2d"}
+_WITHIN_THE_RANGE = _MEANS | CLAMPS | _PICKS
 
 
 def is_quantized(network: Network) -> bool:
@@ -70,9 +88,8 @@ def static_grid(network: Network, node: Node, preferred: Format) -> QuantParams 
     if any(isinstance(given[name], Node) for name in ("scale", "zero_point", "quant_min", "quant_max")):
         raise ModelError(f"{node.name} has a scale that the model works out in a way that hwsim does not know")
     own = IntegerFormat(8 * given["dtype"].itemsize, given["dtype"].is_signed)
-    grid = QuantParams(
-        own, float(given["scale"]), int(given["zero_point"]), int(given["quant_min"]), int(given["quant_max"])
-    )
+    zero_point, low, high = (int(given[name]) for name in ("zero_point", "quant_min", "quant_max"))
+    grid = QuantParams(own, float(given["scale"]), zero_point, low, high)
     return (isinstance(preferred, IntegerFormat) and refitted(grid, preferred)) or grid
 
 
@@ -92,13 +109,13 @@ def refitted(grid: QuantParams, fmt: IntegerFormat) -> QuantParams | None:
 
 
 def fine_grid(network: Network, node: Node) -> QuantParams | None:
-    """For a tensor that the model left in float: 2**12 steps for each of the next quantizer's, in 32 bits."""
+    """32-bit codes for a tensor that the model left in float, with 2**12 steps for each of the next quantizer's."""
     waiting, seen = deque([(node, 1.0)]), set()
     while waiting:
         source, gain = waiting.popleft()
         for user in consumers(source):
             if (grid := static_grid(network, user, _FINE_FORMAT)) is not None:
-                # The bits of a PT2E program stay as they were released.
+                # PT2E models get no extra bits, since that would change their programs' results.
                 bits = _FINE_BITS + (_bits_of(gain) if str(user.target).startswith("hwsim.") else 0)
                 return replace(QuantParams.whole(_FINE_FORMAT, 1), scale=math.ldexp(grid.unit, -bits))
             if kind(user) in _INTEGER_OPS and user not in seen:
@@ -114,7 +131,7 @@ def _bits_of(gain: float) -> int:
 
 
 def imported_weights(parts: list[Array], k_axes: tuple[int, ...], spec: Spec, where: str) -> QTensor:
-    """From integers, scales and zero points that all have the weights' shape."""
+    """The weights' QTensor, from integers, scales and zero points that all have the weights' shape."""
     codes, fmt = parts[0].astype(np.int64), integer_format(spec.weights, where, "weights")
     refuse_groups(spec.weights, where, "weights")
     first = tuple(slice(1) if axis - codes.ndim in k_axes else slice(None) for axis in range(codes.ndim))
@@ -132,3 +149,131 @@ def imported_weights(parts: list[Array], k_axes: tuple[int, ...], spec: Spec, wh
     if spec.zero_points is ZeroPoints.UNSUPPORTED and (zero + offset).any():
         raise ModelError(f"{where} has weights with a zero point, but zero_points is unsupported")
     return QTensor.from_storage(fmt.clipped(codes + offset), fmt, scale / fmt.step, zero + offset)
+
+
+def add_implied_quantizers(network: Network) -> None:
+    """Add the quantizers that an imported model implies, but does not spell out."""
+    own = list(network.graph.nodes)
+    for node in own:
+        if kind(node) == "dequantize_per_channel":
+            raise ModelError(
+                f"{module_path(node) or 'the model'} gives an activation a scale for each channel; "
+                "only weights may have those"
+            )
+        if kind(node) in PRODUCTS and node.args[1] in network.codes:
+            _requantize_input(network, node)
+        if kind(node) in PRODUCTS:
+            _restate_codes(network, node)
+        if kind(node) in QUANTIZERS and arguments(node).get("zero_point_first"):
+            _round_after_the_zero_point(network, node)
+    for node in set(network.graph.nodes).difference(own):
+        node.meta[IMPLIED] = True
+
+
+def _requantize_input(network: Network, layer: Node) -> None:
+    """An average between a fake-quantizer and a layer is rounded to its input's grid, as `convert` would have it."""
+    x: Any = layer.args[0]
+    source, is_averaged = x, False
+    while kind(source) in _WITHIN_THE_RANGE:
+        source, is_averaged = source.args[0], is_averaged or kind(source) in _MEANS
+    quantizer = source.args[0] if kind(source) == "dequantize_per_tensor" else source
+    # Only torch.ao's quantizers multiply by the reciprocal.
+    if not (is_averaged and kind(quantizer) in QUANTIZERS and arguments(quantizer).get("by_reciprocal")):
+        return
+    with network.graph.inserting_before(layer):
+        layer.update_arg(0, _on_grid(x, quantizer.args[1:5], by_reciprocal=True))
+    network.notes.append(
+        f"{module_path(layer) or 'the model'}: its input is an average that no fake-quantizer follows; "
+        "it is rounded to the scale before the average, as in the converted model"
+    )
+
+
+def _restate_codes(network: Network, layer: Node) -> None:
+    """Codes that were looked up, joined or added on one scale reach a layer with no quantizer. They keep their grid."""
+    if any(x in network.constants and x not in network.codes for x in layer.args[:2]):
+        return
+    for x in layer.all_input_nodes:
+        start: Any = x
+        while kind(start) in _PICKS | {"relu"}:
+            start = start.args[0]
+        if x not in network.constants and kind(start) != "dequantize_per_tensor" and (levels := _levels(network, x)):
+            with network.graph.inserting_before(layer):
+                layer.replace_input_with(x, _on_grid(x, levels))
+
+
+def _levels(network: Network, node: Any) -> Levels | None:
+    """The levels of a tensor whose elements are all codes with one static scale and zero point."""
+    name = kind(node)
+    if node in network.codes:
+        codes, scales, zeros = network.codes[node]
+        if not codes.numel() or scales.min() != scales.max() or zeros.min() != zeros.max() or zeros.max() % 1:
+            return None
+        zero = int(zeros.max())
+        return Levels(float(scales.max()), zero, min(int(codes.min()), zero), max(int(codes.max()), zero))
+    if name == "dequantize_per_tensor" and kind(node.args[0]) in QUANTIZERS:
+        own = [network.resolved(x) for x in node.args[0].args[1:5]]
+        return None if any(isinstance(x, Node) for x in own) else Levels(float(own[0]), *map(int, own[1:]))
+    if name in _PICKS | {"relu"}:
+        levels = _levels(network, node.args[0])
+        return levels._replace(low=max(levels.low, levels.zero_point)) if levels and name == "relu" else levels
+    if name != "cat" and (name != "add" or arguments(node)["alpha"] != 1):
+        return None
+    parts: list[Levels] = []
+    for x in node.args[0] if name == "cat" else node.args[:2]:
+        if (levels := _levels(network, x)) is None or (parts and levels.scale != parts[0].scale):
+            return None
+        parts.append(levels)
+    lows, highs = [x.low - x.zero_point for x in parts], [x.high - x.zero_point for x in parts]
+    low, high = (min(lows), max(highs)) if name == "cat" else (sum(lows), sum(highs))
+    return parts[0]._replace(low=low + parts[0].zero_point, high=high + parts[0].zero_point)
+
+
+def _round_after_the_zero_point(network: Network, quantizer: Node) -> None:
+    """QONNX rounds x/scale + zero point, and a chip adds the zero point last. If it is odd, they differ at ties.
+
+    So the zero point is added to the values, which are rounded, and then it is taken off again.
+    """
+    x, scale, zero, low, high = list[Any](quantizer.args[:5])
+    if zero % 2 == 0 or not _can_tie(network, x, scale):
+        return
+    with network.graph.inserting_before(quantizer):
+        rounded = _on_grid(_inserted(torch.ops.aten.add.Tensor, x, zero * scale), (scale, 0, low, high))
+        quantizer.update_arg(0, _inserted(torch.ops.aten.sub.Tensor, rounded, zero * scale))
+
+
+def _can_tie(network: Network, x: Node, scale: float) -> bool:
+    """Whether the scale is in a simple ratio to an earlier one. Otherwise float32's own noise decides near a tie."""
+    if (levels := _levels(network, x)) and levels.scale == scale:
+        return False
+    waiting, seen = [x], {x}
+    while waiting:
+        node = waiting.pop()
+        if (levels := _levels(network, node)) or node in network.inputs:
+            if _is_simple(torch.tensor(scale / (levels.scale if levels else 1))):
+                return True
+        elif kind(node) not in PRODUCTS or all(
+            y in network.codes and _is_simple(network.codes[y][1])
+            for y in node.all_input_nodes[:2]
+            if y in network.constants
+        ):
+            earlier = {y for y in node.all_input_nodes if y not in seen and y not in network.constants}
+            waiting, seen = [*waiting, *earlier], seen | earlier
+    return False
+
+
+def _is_simple(ratios: torch.Tensor) -> bool:
+    """Whether any ratio has at most eight significant bits."""
+    return bool((ratios.float().frexp().mantissa * 256 % 1 == 0).any())
+
+
+def _on_grid(x: Node, levels: Any, by_reciprocal: bool = False) -> Node:
+    dtype, ops = storage_for(*levels[2:]), torch.ops.hwsim
+    codes = _inserted(ops.quantize_per_tensor.default, x, *levels, dtype, by_reciprocal, dtype=dtype)
+    return _inserted(ops.dequantize_per_tensor.default, codes, *levels[:2])
+
+
+def _inserted(target: Any, x: Node, *settings: Any, dtype: torch.dtype = torch.float32) -> Node:
+    """A new node with the shape and the module path of its input."""
+    node = x.graph.call_function(target, (x, *settings))
+    node.meta = x.meta | {"val": x.meta["val"].to(dtype)}
+    return node

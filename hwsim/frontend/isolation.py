@@ -19,7 +19,7 @@ _lock = threading.RLock()
 
 @contextmanager
 def alone() -> Iterator[None]:
-    """Around any run of a user's model, or of a float network whose numbers choose scales.
+    """Hold the lock that any run of a user's model needs, or of a float network whose numbers choose scales.
 
     While torch.export runs, the model holds fake weights, and the whole process convolves in another way.
     """
@@ -29,7 +29,7 @@ def alone() -> Iterator[None]:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Alone, with new tensors on the CPU that can take gradients, and without autocast."""
+    """Run `alone`, with new tensors on the CPU that can take gradients, and without autocast."""
     with alone(), ExitStack() as modes:
         if torch.get_default_device().type != "cpu":
             modes.enter_context(torch.device("cpu"))
@@ -60,7 +60,7 @@ class _Mute:
 
 @contextmanager
 def muted() -> Iterator[None]:
-    """Without this thread's warnings, log records and stderr. Other threads are still heard.
+    """Silence this thread's warnings, log records and stderr. Other threads are still heard.
 
     Exporting and loading a model both run in here, so this is also where torch gets its temporary folder.
     """
@@ -77,7 +77,7 @@ def muted() -> Iterator[None]:
 
 @contextmanager
 def _temporary_folder_named() -> Iterator[None]:
-    """torch.export asks for one and writes nothing there. On a read-only system, any folder that exists stands in."""
+    """torch.export asks for a temporary folder but writes nothing, so on a read-only system any folder stands in."""
     with ExitStack() as undo:
         try:
             tempfile.gettempdir()

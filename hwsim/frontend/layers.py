@@ -15,11 +15,10 @@ from hwsim.datapaths.gather import Window, convolution_gemm, matmul_gemm
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.runtimes import product_scale
 from hwsim.errors import ModelError, OperandError
-from hwsim.formats import IntegerFormat, QTensor
-from hwsim.formats.scaling import ScaleRule
+from hwsim.formats import BlockFormat, FloatFormat, IntegerFormat, QTensor
+from hwsim.formats.scaling import Calibration, ScaleRule
 from hwsim.frontend import imported
-from hwsim.frontend.builder import Builder, Rounded, Value
-from hwsim.frontend.encodings import block_size_within, encoded, rounded_outputs
+from hwsim.frontend.builder import Builder, OperandRounding, Value, chain
 from hwsim.frontend.operators import DEQUANTIZERS, arguments, is_float, kind, shape_of
 from hwsim.frontend.weights import (
     bias_offsets,
@@ -31,7 +30,8 @@ from hwsim.frontend.weights import (
 from hwsim.graph.layer import Layer
 from hwsim.graph.moves import MOVES
 from hwsim.graph.program import Place, Ref
-from hwsim.spec.sections import BiasMethod, Division, Granularity, ZeroPoints
+from hwsim.spec import Spec
+from hwsim.spec.sections import BiasMethod, Division, Granularity, Tensors, ZeroPoints
 
 _ROWS, _COLUMNS, _WINDOW = (-1,), (-2,), (-3, -2, -1)
 # Anything wider is a grid that stands in for a tensor which the model left in float.
@@ -56,6 +56,7 @@ class LayerLowering:
         self.name = builder.names.layers[node]
         self.kind = builder.layer_kind(node)
         self.spec = builder.layer_spec(node)
+        self.datapath = datapath_of(self.spec)
         self.constants, self.uses = builder.network.constants, builder.uses.get(node, [node])
         self.a: Any = node.args[0]
         self.b: Any = node.args[1]
@@ -85,25 +86,14 @@ class LayerLowering:
             return [height, *np.atleast_1d(value).tolist()] if dimensions == 1 and not isinstance(value, str) else value
 
         shape = shape_of(self.b) if dimensions == 2 else (*shape_of(self.b)[:2], 1, shape_of(self.b)[2])
-        window = Window.of(
-            shape[2:], *(two_sides(given[key], n) for key, n in (("stride", 1), ("padding", 0), ("dilation", 1)))
-        )
-        a, zero, scale = self._activation(
-            self.a, _WINDOW, [("unsqueeze", axis) for axis in added], shape[1] * (given["groups"] > 1)
-        )
+        stride, dilation, groups = two_sides(given["stride"], 1), two_sides(given["dilation"], 1), given["groups"]
+        window = Window.of(shape[2:], stride, two_sides(given["padding"], 0), dilation)
+        moves = [("unsqueeze", axis) for axis in added]
+        a, zero, scale = self._activation(self.a, _WINDOW, moves, shape[1] * (groups > 1))
         filters, sum_scale = self._weights([("reshape", shape)], _WINDOW, scale)
-        gemm = convolution_gemm(
-            self.spec.convolution, math.prod(shape_of(self.node)) // shape[0], shape, given["groups"]
-        )
-        layer = Layer(
-            "conv",
-            gemm.per_sample(self.samples, True),
-            self._grid(scale is not None),
-            None,
-            (zero, 0),
-            window,
-            given["groups"],
-        )
+        pixels = math.prod(shape_of(self.node)) // shape[0]
+        gemm = convolution_gemm(self.spec.convolution, pixels, shape, groups).per_sample(self.samples, True)
+        layer = Layer("conv", gemm, self._grid(scale is not None), None, (zero, 0), window, groups)
         return self._emit(a, filters, self._with_bias(layer, sum_scale), [("squeeze", axis) for axis in added])
 
     def _product(self) -> Value:
@@ -136,7 +126,7 @@ class LayerLowering:
         return self._emit(a, b, self._with_bias(layer, scale), after)
 
     def _grid(self, is_static: bool) -> QuantParams | None:
-        """Dynamic scales are applied in float."""
+        """The quantization of the layer's result. Dynamic scales are applied in float, so they give None."""
         return self.builder.output_grid(self.node, self.spec, f"layer {self.name}") if is_static else None
 
     def _moved(self, ref: Ref, moves: Moves) -> Ref:
@@ -154,7 +144,7 @@ class LayerLowering:
         if is_imported:
             imported.refuse_groups(port, f"layer {self.name}", "inputs")
         else:
-            builder.read[self.node, node] = Rounded(port)
+            builder.read[self.node, node] = OperandRounding(port)
         is_encoded = port.block_size or not (isinstance(port.number_format, IntegerFormat) or port.dynamic)
         if is_encoded and not is_imported:
             key = (node, port, k_axes, tuple(moves), channels)
@@ -163,7 +153,7 @@ class LayerLowering:
                 builder.operands[key] = encoded(builder, floats, node, port, self.name, k_axes[0], channels)
             codes, scale = builder.operands[key]
             size = port.block_size and block_size_within(port.block_size, channels)
-            builder.read[self.node, node] = Rounded(port, size, scale)
+            builder.read[self.node, node] = OperandRounding(port, size, scale)
             return codes, 0, scale
         if chooser is None and (builder.values[node].is_imported or not port.dynamic):
             value = builder.operand(node, self.spec, self.name)
@@ -178,7 +168,7 @@ class LayerLowering:
             raise self.refuse("its dynamic scales need zero points, but zero_points is unsupported")
         axes = list(k_axes) if chooser is None and port.granularity is Granularity.TOKEN else None
         floats = self._moved(builder.plain(node), moves)
-        settings = (rule, axes, True) if datapath_of(self.spec).holds_weights_in_cells else (rule, axes)
+        settings = (rule, axes, True) if self.datapath.holds_weights_in_cells else (rule, axes)
         codes = builder.emit("quantize_dynamically", f"{self.name}.quantize", Place.FLOAT, floats, *settings)
         return codes, None if has_zero else 0, None
 
@@ -191,7 +181,7 @@ class LayerLowering:
     def _weights(
         self, moves: Moves, k_axes: tuple[int, ...], input_scale: float | None
     ) -> tuple[QTensor, Array | None]:
-        """With the accumulators' scale, if that is static."""
+        """The quantized weights, and the accumulators' scale if that is static."""
         self.builder.input_scales[self.node], stored = input_scale, self.builder.stored_weights
         if self.node is self.uses[0]:
             stored[self.node] = self._quantized_weights(moves, k_axes, input_scale)
@@ -206,17 +196,14 @@ class LayerLowering:
         if self.b in network.codes:
             parts = [_apply(moves, part.numpy()) for part in network.codes[self.b]]
             weights = imported.imported_weights(parts, k_axes, self.spec, f"layer {self.name}")
-            return (
-                with_quiet_zero_channels(weights, k_axes) if datapath_of(self.spec).holds_weights_in_cells else weights
-            )
+            return with_quiet_zero_channels(weights, k_axes) if self.datapath.holds_weights_in_cells else weights
         bias_per_input, biases = None, dict.fromkeys(arguments(use).get("bias") for use in self.uses)
         sizes = [np.abs(self._finite(bias, "bias")) for bias in biases if bias in self.constants]
-        if sizes and input_scale is not None and datapath_of(self.spec).takes_bias:
+        if sizes and input_scale is not None and self.datapath.takes_bias:
             channels = (-1, 1, 1, 1) if self.kind == "conv" else (-1,)
             bias_per_input = reduce(np.maximum, sizes).reshape(channels) / input_scale
-        weights, widened = quantize_weights(
-            _apply(moves, self._finite(self.b, "weight")), k_axes, self.spec, bias_per_input
-        )
+        floats = _apply(moves, self._finite(self.b, "weight"))
+        weights, widened = quantize_weights(floats, k_axes, self.spec, bias_per_input)
         if widened:
             self.builder.notes.append(
                 f"{self.name}: {widened} channels have a bias but next to no weights; their weight scale "
@@ -236,15 +223,11 @@ class LayerLowering:
         spec, bias = self.spec, self._finite(self.given["bias"], "bias").reshape(-1)
         shape, is_float_bias = (-1, 1, 1) if self.kind == "conv" else (-1,), spec.bias.method is not BiasMethod.INTEGER
         joins_floats = spec.bias.method is BiasMethod.SCALED or (is_float_bias and layer.grid is None)
-        if scale is None or not datapath_of(self.spec).takes_bias or joins_floats:
+        if scale is None or not self.datapath.takes_bias or joins_floats:
             return replace(layer, bias=bias.reshape(shape).copy())
-        datapath = datapath_of(spec)
-        if (
-            datapath.bias_fraction_bits is not None
-            and not is_float_bias
-            and (steps := self._own_bias_steps(scale)) is not None
-        ):
-            return replace(layer, bias=datapath.quantized_bias(steps).reshape(shape))
+        is_fixed_point = self.datapath.bias_fraction_bits is not None and not is_float_bias
+        if is_fixed_point and (steps := self._own_bias_steps(scale)) is not None:
+            return replace(layer, bias=self.datapath.quantized_bias(steps).reshape(shape))
         try:
             if is_float_bias:
                 return replace(layer, offsets=bias_offsets(bias, scale, spec, self._is_per_channel).reshape(shape))
@@ -261,20 +244,18 @@ class LayerLowering:
         return codes - zero if np.allclose(own, scale, rtol=2.0**-22, atol=0) else None
 
     def _bias_error(self, bias: Array, held: Array, scale: Array, grid: QuantParams | None) -> float:
-        """Nothing where the model has no codes to be compared with, or the spec rounds as a runtime does."""
+        """The bias's mean rounding error in output steps. 0 unless an imported model's own codes could differ by it."""
         spec = self.spec
-        has_own_codes = self.builder.is_imported and grid is not None and grid.format.bits <= _WIDEST_OWN_CODES
-        if grid is None or not (
-            has_own_codes and held.dtype == np.int64 and spec.requantize.division is Division.FLOAT64
-        ):
+        if not self.builder.is_imported or grid is None or grid.format.bits > _WIDEST_OWN_CODES:
             return 0.0
-        return float(
-            np.abs(np.ldexp(held.astype(np.float64), -spec.fraction_bits.bias) * scale - bias).mean() / grid.unit
-        )
+        if held.dtype != np.int64 or spec.requantize.division is not Division.FLOAT64:
+            return 0.0
+        errors = np.ldexp(held.astype(np.float64), -spec.fraction_bits.bias) * scale - bias
+        return float(np.abs(errors).mean() / grid.unit)
 
     @property
     def _is_per_channel(self) -> bool:
-        """As the model or the spec declares it, even where all channels have the same scale."""
+        """Whether the model or the spec declares per-channel scales, even if all channels have the same one."""
         if (parts := self.builder.network.codes.get(self.b)) is not None:
             # A folded constant keeps the name of the operation that made it.
             return self.b.name.startswith("dequantize_per_channel") or bool(parts[1].min() < parts[1].max())
@@ -288,3 +269,47 @@ class LayerLowering:
         if layer.grid is None:
             ref = rounded_outputs(self.builder, ref, self.node, self.spec, self.name)
         return Value(self._moved(ref, moves), layer.grid)
+
+
+def encoded(
+    builder: Builder, floats: Ref, node: Node, port: Tensors, name: str, axis: int = -1, channels: int = 0
+) -> tuple[Ref, float | None]:
+    """The codes, and the static scale that is left for after the sum; None if that changes from call to call.
+
+    `node` is what calibration saw. Blocks run along `axis`, and do not span groups of so many `channels`.
+    """
+    fmt, size, what = port.number_format, getattr(port, "block_size", None), f"{name}.quantize"
+    headroom = port.headroom
+    if size is None and isinstance(fmt, BlockFormat):
+        size = fmt.block_size
+    if size is None:
+        scale = builder.scaling(node, port, name)[0]
+        return builder.emit("encode", what, Place.CONVERSION, floats, fmt, scale), scale
+
+    outer: float | None = 1.0
+    if isinstance(fmt, BlockFormat) and fmt.tensor_scale is not None:
+        outer = None
+        if not getattr(port, "dynamic", False):
+            seen = builder.distribution(node, name)
+            outer = fmt.tensor_scale_for(np.asarray(headroom * float(max(-seen.low, seen.high)))).item()
+    size = block_size_within(size, channels)
+    rule = replace(port.rule, calibration=Calibration.MINMAX)
+    return builder.emit("encode_blocks", what, Place.CONVERSION, floats, rule, axis, size, outer), outer
+
+
+def block_size_within(size: int, channels: int) -> int:
+    """Blocks do not span a convolution's groups."""
+    if channels <= 1 or channels % size == 0:
+        return size
+    common = math.gcd(size, channels)
+    return common if common > 1 else max(n for n in range(1, min(size, channels) + 1) if channels % n == 0)
+
+
+def rounded_outputs(builder: Builder, floats: Ref, node: Node, spec: Spec, name: str) -> Ref:
+    """A layer's float results in `outputs.format`, unless they go straight back into the array."""
+    fmt, end = spec.outputs.number_format, [*chain(node)][-1]
+    holds_float32 = isinstance(fmt, FloatFormat) and fmt == FloatFormat(8, 23)
+    if isinstance(fmt, IntegerFormat) or holds_float32 or builder.only_port(end) is not None:
+        return floats
+    codes, _ = encoded(builder, floats, end, spec.outputs, f"{name}.outputs")
+    return builder.emit("decode", f"{name}.outputs.dequantize", Place.CONVERSION, codes)

@@ -14,12 +14,12 @@ from hwsim.frontend import imported
 from hwsim.frontend import operators as ops
 from hwsim.frontend.builder import Builder, Value
 from hwsim.frontend.caching import CacheLowering
+from hwsim.frontend.capture import unsupported
 from hwsim.frontend.folding import affine_parts
 from hwsim.frontend.integers.lowering import UnitLowering
 from hwsim.frontend.layers import LayerLowering
 from hwsim.frontend.network import dtype_name
 from hwsim.frontend.operators import arguments, kind
-from hwsim.frontend.support import unsupported
 from hwsim.graph.nonlinear import MASK_LEVEL
 from hwsim.graph.plain import SCALAR
 from hwsim.graph.program import Place
@@ -39,9 +39,7 @@ class Lowering:
         for node in self.network.graph.nodes:
             if node.op != "call_function" or node in self.plan.inner:
                 continue
-            if "choose_qparams" in kind(node) or (
-                node.target is operator.getitem and "choose_qparams" in kind(node.args[0])
-            ):
+            if "choose_qparams" in kind(node.args[0] if node.target is operator.getitem else node):
                 continue  # The layer that follows works the scale out.
             value = self.cache.lower(node) or self.unit.lower(node) or self._structural(node) or self._in_integers(node)
             self.values[node] = value or self._in_float(node)
@@ -49,6 +47,14 @@ class Lowering:
     def _emit(self, node: Node, op: str, place: Place, *args: Any, grid: QuantParams | None = None) -> Value:
         label = kind(node).lstrip("_") or op
         return Value(self.builder.emit(op, self.builder.names.within(node, label), place, *args), grid)
+
+    def _derived(self, node: Node, op: str, place: Place, x: Value, *args: Any) -> Value:
+        """Emit an operation on x whose result has x's quantization parameters."""
+        return replace(x, ref=self._emit(node, op, place, x.ref, *args).ref)
+
+    def _weighted_sum(self, node: Node, terms: list[Value], factors: Any, offset: Any, target: QuantParams) -> Value:
+        refs = [x.ref for x in terms]
+        return self._emit(node, "weighted_sum", Place.INTEGER, refs, factors, offset, target, grid=target)
 
     def _structural(self, node: Node) -> Value | None:
         """Layers, shapes, moves and imported quantizers."""
@@ -65,14 +71,11 @@ class Lowering:
         if name in ops.MOVE_NAMES:
             value = self.values.get(source) or Value(builder.plain(source))
             settings = builder.plain(list(arguments(node).values())[1:])
-            return replace(value, ref=self._emit(node, ops.MOVE_NAMES[name], Place.LAYOUT, value.ref, *settings).ref)
+            return self._derived(node, ops.MOVE_NAMES[name], Place.LAYOUT, value, *settings)
         if name == "max_pool2d":
             given, value = arguments(node), self.values[source]
-            window = Window.of(
-                given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"], given["dilation"]
-            )
             place = Place.INTEGER if value.grid else Place.FLOAT
-            return replace(value, ref=self._emit(node, "max_pool", place, value.ref, window, given["ceil_mode"]).ref)
+            return self._derived(node, "max_pool", place, value, _pool_window(given), given["ceil_mode"])
         if name == "dequantize_per_tensor" and (self.values[source].is_imported or imported.scale_chooser(node)):
             return self.values[source]
         if name in ops.QUANTIZERS:
@@ -88,8 +91,8 @@ class Lowering:
         return replace(self.builder.on_grid(source, grid, name), is_imported=True)
 
     def _output_grid(self, node: Node) -> QuantParams | None:
-        name = self.builder.names.within(node, kind(node))
-        return self.builder.output_grid(node, self.builder.spec.for_layer(name, kind(node)), name)
+        name, spec = self.builder.named(node, kind(node), kind(node))
+        return self.builder.output_grid(node, spec, name)
 
     def _in_integers(self, node: Node) -> Value | None:
         builder, name = self.builder, kind(node)
@@ -98,38 +101,32 @@ class Lowering:
         if name in ops.AFFINE:
             return self._affine(node) or self._sum_of_two(node) or self.unit.product(node)
         if name == "neg" and node in self.plan.arithmetic and (target := self._output_grid(node)) is not None:
-            terms = [self.values[node.all_input_nodes[0]].ref]
-            return self._emit(node, "weighted_sum", Place.INTEGER, terms, [-1.0], 0.0, target, grid=target)
+            return self._weighted_sum(node, [self.values[node.all_input_nodes[0]]], [-1.0], 0.0, target)
         if name == "cat":
             return self._concatenation(node)
         value = self.values.get(node.args[0])  # type: ignore[arg-type]
         if value is None or value.grid is None:
             return None
         if (bounds := ops.clamp_bounds(node)) is not None:
-            if any(self._needs_float(node, bound or 0, value.grid) for bound in bounds) or not value.grid.meets(
-                *bounds
-            ):
+            needs_float = any(self._needs_float(node, bound or 0, value.grid) for bound in bounds)
+            if needs_float or not value.grid.meets(*bounds):
                 return None
             grid = value.grid.clamped(*bounds)
             if grid == value.grid:  # It has joined an output stage.
                 return value
-            return replace(value, grid=grid, ref=self._emit(node, "clamp_codes", Place.INTEGER, value.ref, grid).ref)
+            return self._derived(node, "clamp_codes", Place.INTEGER, replace(value, grid=grid), grid)
         if name == "constant_pad_nd" and arguments(node)["value"] == 0:
             zero = value.grid.zero_point
             grid = replace(value.grid, low=min(value.grid.low, zero), high=max(value.grid.high, zero))
-            return replace(
-                value,
-                grid=grid,
-                ref=self._emit(node, "pad", Place.LAYOUT, value.ref, builder.plain(node.args[1]), zero).ref,
-            )
+            amounts = builder.plain(node.args[1])
+            return self._derived(node, "pad", Place.LAYOUT, replace(value, grid=grid), amounts, zero)
         if name in ops.AVERAGES and (target := self._output_grid(node)) is not None:
             return self._average(node, value.ref, Place.INTEGER, target)
         return None
 
     def _needs_float(self, node: Node, constant: float, grid: QuantParams) -> bool:
-        """Too small for the grid, yet not 0: it is there to keep a logarithm or a division finite."""
-        spec = self.builder.spec.for_layer(self.builder.names.within(node, kind(node)), "")
-        return 0 < abs(constant) < grid.unit and spec.nonlinear.allow_float
+        """Whether a constant is below one step, yet not 0. Such a one keeps a logarithm or a division finite."""
+        return 0 < abs(constant) < grid.unit and self.builder.named(node, kind(node))[1].nonlinear.allow_float
 
     def _affine(self, node: Node) -> Value | None:
         """A tensor of codes times a constant, plus a constant."""
@@ -141,9 +138,7 @@ class Lowering:
             x, factor, offset = (self._merged[x][0], self._merged[x][1] * factor, self._merged[x][2] * factor + offset)
         elif factor.ndim == offset.ndim == 0 and factor > 0 and offset == 0:
             grid = replace(grid, scale=grid.scale * float(factor))
-            return replace(
-                self.values[x], grid=grid, ref=self._emit(node, "relabel", Place.LAYOUT, self.values[x].ref, grid).ref
-            )
+            return self._derived(node, "relabel", Place.LAYOUT, replace(self.values[x], grid=grid), grid)
         target = self._output_grid(node)
         if target is None or (offset.ndim == 0 and self._needs_float(node, float(offset), target)):
             return None
@@ -152,35 +147,21 @@ class Lowering:
         if user and following and following[2].ndim and not self.plan.takes(user) and self._output_grid(user):
             self._merged[node] = x, factor, offset
             return self.values[x]
-        return self._emit(
-            node,
-            "weighted_sum",
-            Place.INTEGER,
-            [self.values[x].ref],
-            [factor.numpy()],
-            offset.numpy(),
-            target,
-            grid=target,
-        )
+        return self._weighted_sum(node, [self.values[x]], [factor.numpy()], offset.numpy(), target)
 
     def _sum_of_two(self, node: Node) -> Value | None:
         builder, alpha = self.builder, arguments(node).get("alpha")
         terms: Any = node.args[:2]
-        if (
-            kind(node) not in ("add", "sub")
-            or isinstance(alpha, Node)
-            or not all(self._can_be_codes(x, node) for x in terms)
-        ):
+        is_sum = kind(node) in ("add", "sub") and not isinstance(alpha, Node)
+        if not (is_sum and all(self._can_be_codes(x, node) for x in terms) and (target := self._output_grid(node))):
             return None
-        if (target := self._output_grid(node)) is None:
+        name, spec = builder.named(node, kind(node), kind(node))
+        if not (isinstance(spec.outputs.number_format, IntegerFormat) or all(map(builder.grid_of, terms))):
             return None
-        name = builder.names.within(node, kind(node))
-        outputs = builder.spec.for_layer(name, kind(node)).outputs
-        if not (isinstance(outputs.number_format, IntegerFormat) or all(map(builder.grid_of, terms))):
-            return None
-        refs = [builder.on_grid(x, builder.grid_of(x) or builder.calibrated(x, outputs, name), name).ref for x in terms]
+        grids = (builder.grid_of(x) or builder.calibrated(x, spec.outputs, name) for x in terms)
+        codes = [builder.on_grid(x, grid, name) for x, grid in zip(terms, grids, strict=True)]
         factors = [1.0, float(alpha if kind(node) == "add" else -alpha)]  # type: ignore[arg-type, operator]
-        return self._emit(node, "weighted_sum", Place.INTEGER, refs, factors, 0.0, target, grid=target)
+        return self._weighted_sum(node, codes, factors, 0.0, target)
 
     def _can_be_codes(self, node: Any, user: Node) -> bool:
         """A float tensor may be a mask that calibration never saw. One that also feeds the array is not."""
@@ -206,18 +187,15 @@ class Lowering:
     def _average(self, node: Node, x: Any, place: Place, grid: QuantParams | None) -> Value:
         name, given = kind(node), arguments(node)
         if name == "avg_pool2d":
-            window = Window.of(given["kernel_size"], given["stride"] or given["kernel_size"], given["padding"])
-            settings = (window, given["ceil_mode"], given["count_include_pad"], given["divisor_override"])
+            settings = (_pool_window(given), given["ceil_mode"], given["count_include_pad"], given["divisor_override"])
             return self._emit(node, "average_pool", place, x, *settings, grid, grid=grid)
         if name in ("mean", "sum"):
             rank = len(ops.shape_of(node.all_input_nodes[0]))
             axes = sorted(axis % rank for axis in given.get("dim") or range(rank)) if rank else []
-            return self._emit(
-                node, "reduce_sum", place, x, axes, given.get("keepdim", False), name == "mean", grid, grid=grid
-            )
-        return self._emit(
-            node, "adaptive_average_pool", place, x, self.builder.plain(given["output_size"]), grid, grid=grid
-        )
+            keepdim = given.get("keepdim", False)
+            return self._emit(node, "reduce_sum", place, x, axes, keepdim, name == "mean", grid, grid=grid)
+        size = self.builder.plain(given["output_size"])
+        return self._emit(node, "adaptive_average_pool", place, x, size, grid, grid=grid)
 
     def _in_float(self, node: Node) -> Value:
         builder, name = self.builder, kind(node)
@@ -233,9 +211,8 @@ class Lowering:
         if name in ops.AVERAGES:
             return self._average(node, args[0], place, None)
         if name in ops.FUNCTIONS:
-            return self._emit(
-                node, "function", place, "gelu_tanh" if given.get("approximate") == "tanh" else name, args[0]
-            )
+            function = "gelu_tanh" if given.get("approximate") == "tanh" else name
+            return self._emit(node, "function", place, function, args[0])
         if name in ops.SOFTMAXES:
             return Value(builder.emit("softmax", builder.names.within(node, "softmax"), place, *args[:2]))
         if name == "layer_norm":
@@ -251,6 +228,11 @@ class Lowering:
             raise unsupported(node)
         function = "cast" if name in ("_to_copy", "scalar_tensor") else name
         return self._emit(node, "plain", place, function, dtype, *args)
+
+
+def _pool_window(given: dict[str, Any]) -> Window:
+    size = given["kernel_size"]
+    return Window.of(size, given["stride"] or size, given["padding"], given.get("dilation", 1))
 
 
 def _not_empty(tensors: Any) -> list[Node]:

@@ -34,7 +34,7 @@ class Names:
         return name if self._taken[name] == 1 else f"{name}:{self._taken[name]}"
 
     def within(self, node: Node, label: str) -> str:
-        """The name before it is made unique."""
+        """An operation's name within its module, before it is made unique."""
         return f"{module_path(node) if node.op != 'placeholder' else node.name}.{label}".lstrip(".")
 
 

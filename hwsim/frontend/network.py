@@ -1,7 +1,8 @@
-"""The float network: an exported graph with its constants worked out."""
+"""The float network: an exported graph with its constants worked out, and the weights that its layers share."""
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,10 +18,12 @@ from hwsim.arith.arrays import Array, locate
 from hwsim.errors import ModelError
 from hwsim.formats import QTensor
 from hwsim.frontend.calls import to_torch
+from hwsim.frontend.operators import PRODUCTS, arguments, kind
 from hwsim.graph.program import Axis, Input
 from hwsim.spec.sections import Tensors
 
 Evaluator = Callable[[Node, Mapping[Node, Any]], Any]
+Change = Callable[[Tensor], Tensor]
 
 
 def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
@@ -44,10 +47,10 @@ class Network:
     chosen_weights: dict[Node, QTensor] = field(default_factory=dict)
     """By layer, in torch's layout: the codes that a method or training chose."""
     chosen_scales: dict[tuple[Node, Tensors], tuple[float, int]] = field(default_factory=dict)
-    """Likewise the scale and zero point of an activation under these settings."""
+    """By activation and settings: the scale and zero point that a method or training chose."""
     notes: list[str] = field(default_factory=list)
     epsilon: float = 0.0
-    """Of the coarsest float type that the model computes in. The network computes in float32 throughout."""
+    """The epsilon of the coarsest float type that the model computes in. The network computes in float32 throughout."""
     odd_lengths: Collection[int] = ()
     """Lengths for which the model may take another path, so that its axes could not be left free."""
     changes_parameters: bool = False
@@ -102,16 +105,22 @@ class Network:
             self.sources[node] = self.sources[like]
         return node
 
-    def change_constant(self, user: Node, position: int, value: Tensor) -> None:
-        """For this user alone."""
-        old: Any = user.args[position]
-        user.update_arg(position, self.add_constant(value, old))
-        if not old.users:
-            self.graph.erase_node(old)
-            del self.constants[old]
+    def change_constant(self, users: Sequence[Node], position: int, value: Tensor) -> None:
+        """Give these nodes one new constant as their argument at this position. Other users keep the old one."""
+        old: list[Any] = [user.args[position] for user in users]
+        new = self.add_constant(value, old[0])
+        for user, constant in zip(users, old, strict=True):
+            user.update_arg(position, new)
+            self.drop_if_unused(constant)
+
+    def drop_if_unused(self, constant: Node) -> None:
+        if not constant.users:
+            self.graph.erase_node(constant)
+            del self.constants[constant]
+            self.codes.pop(constant, None)
 
     def copy(self) -> tuple["Network", dict[Node, Node]]:
-        """With the new node for each old one. The two share their tensors."""
+        """A copy of the network that shares its tensors, and the new node for each old one."""
         graph, new = Graph(), dict[Node, Node]()
         graph.output(graph.graph_copy(self.graph, new))
         by_node: dict[str, Any] = {
@@ -178,3 +187,65 @@ class Network:
 def dtype_name(dtype: torch.dtype) -> str:
     """Floats off the array are always float32."""
     return "float32" if dtype.is_floating_point else str(dtype).removeprefix("torch.")
+
+
+def run_nodes(
+    nodes: Iterable[Node],
+    values: dict[Node, Any],
+    before: Mapping[tuple[Node, Node], Change],
+    after: Mapping[Node, Change],
+) -> None:
+    """Add the nodes' results to `values`. `before` changes what one node gets from another, and `after` its result."""
+    for node in nodes:
+        if node.op == "call_function" and node not in values:
+            changed = {x: before[node, x](values[x]) for x in node.all_input_nodes if (node, x) in before}
+            value = evaluate(node, ChainMap(changed, values))
+            values[node] = after[node](value) if node in after else value
+
+
+def weights_of(network: Network, layer: Node) -> Node | None:
+    """The layer's constant operand. A product of two activations has none."""
+    return next((x for x in layer.args[:2] if isinstance(x, Node) and x in network.constants), None)
+
+
+def layers_sharing_weights(network: Network) -> Iterator[list[Node]]:
+    """Groups of layers whose weights come from one parameter and are equal. Equal values alone do not tie layers."""
+    by_source = defaultdict[object, list[tuple[Node, list[Node]]]](list)
+    for layer in network.graph.nodes:
+        if kind(layer) in PRODUCTS and layer not in network.constants and (weights := weights_of(network, layer)):
+            groups = by_source[network.sources.get(weights, weights)]
+            if group := next((layers for first, layers in groups if _are_equal(network, first, weights)), None):
+                group.append(layer)
+            else:
+                groups.append((weights, [layer]))
+    return (layers for groups in by_source.values() for _, layers in groups if len(layers) > 1)
+
+
+def merge_shared_weights(network: Network) -> None:
+    """Folding gives each use of a weight its own copy. This leaves one constant for all, and likewise for a bias."""
+    for layers in layers_sharing_weights(network):
+        kept: list[Node] = []
+        for layer in layers:
+            for own in (weights_of(network, layer), arguments(layer).get("bias")):
+                if own is None or own not in network.constants:
+                    continue
+                first = next((x for x in kept if _are_equal(network, x, own)), None)
+                if first is None:
+                    kept.append(own)
+                    continue
+                layer.replace_input_with(own, first)
+                network.drop_if_unused(own)
+
+
+def _are_equal(network: Network, a: Node, b: Node) -> bool:
+    left, right = ([network.constants[x], *network.codes.get(x, ())] for x in (a, b))
+    return a is b or (len(left) == len(right) and all(map(torch.equal, left, right)))
+
+
+def joined(groups: Iterable[Iterable[Node]]) -> dict[Node, tuple[Node, ...]]:
+    """The group of each node, after groups that have a node in common have been joined."""
+    found: dict[Node, tuple[Node, ...]] = {}
+    for group in groups:
+        members = tuple(dict.fromkeys(x for node in group for x in found.get(node, (node,))))
+        found |= dict.fromkeys(members, members)
+    return found

@@ -39,7 +39,7 @@ _OTHER_PRODUCTS = re.compile(
 
 
 def is_unmapped_product(op: Any) -> bool:
-    """These are never decomposed: their pieces could hide multiply-accumulates among float operations."""
+    """Whether it is a product that the array cannot run. Decomposed, it would hide its sums in float operations."""
     return _OTHER_PRODUCTS.search(getattr(op, "__name__", "")) is not None
 
 
@@ -60,7 +60,7 @@ def arguments(node: Node) -> dict[str, Any]:
 
 
 def shape_of(node: Node) -> tuple[int, ...]:
-    """For the example that the model was exported with."""
+    """A node's shape for the example that the model was exported with."""
     return tuple(n if isinstance(n, int) else n.node.hint for n in node.meta["val"].shape)
 
 
@@ -80,7 +80,7 @@ def only_consumer(node: Node) -> Node | None:
 
 
 def clamp_bounds(node: Node) -> tuple[float | None, float | None] | None:
-    """None unless the node clamps a tensor between constant numbers."""
+    """The bounds of a node that clamps a tensor between constant numbers. None for any other node."""
     if kind(node) not in CLAMPS:
         return None
     given = arguments(node)

@@ -1,5 +1,7 @@
 """Quantizers that survive torch.export. Every importer writes its model with these, as PT2E does with torch's."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -69,8 +71,31 @@ def on_grid(
     zero_point_first: bool = False,
 ) -> Tensor:
     """An activation's nearest values with codes from `low` to `high`, as floats."""
-    codes = quantize_per_tensor(
-        x, scale, zero_point, low, high, storage_for(low, high), by_reciprocal, zero_point_first
-    )
+    dtype = storage_for(low, high)
+    codes = quantize_per_tensor(x, scale, zero_point, low, high, dtype, by_reciprocal, zero_point_first)
     values: Tensor = dequantize_per_tensor(codes, scale, zero_point)
     return values
+
+
+class Levels(NamedTuple):
+    """The values that a quantized activation can take."""
+
+    scale: float
+    zero_point: int
+    low: int
+    high: int
+
+    def moved(self, scale: float, zero_point: int) -> "Levels":
+        """Other values for the same codes: a quantized operator returns the dtype that it takes."""
+        return Levels(float(scale), int(zero_point), self.low, self.high)
+
+    def nearest(self, x: Tensor) -> Tensor:
+        return on_grid(x, *self, by_reciprocal=True)
+
+
+def fake_quantize_channels(x: Tensor, scales: Tensor, zero_points: Tensor, axis: int, low: int, high: int) -> Any:
+    """Round x as torch.ao does, with a scale for each channel. A constant keeps its codes."""
+    shape = [-1 if i == axis % x.ndim else 1 for i in range(x.ndim)]
+    steps = (x * (1 / scales.float()).reshape(shape)).round()
+    codes = (steps.double() + zero_points.reshape(shape)).clamp(low, high).long()
+    return dequantize_per_channel(codes, scales, zero_points, axis)

@@ -18,12 +18,11 @@ from torch.fx import Node
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import ModelError, OperandError, first_line
-from hwsim.frontend.agreement import agree, is_close
-from hwsim.frontend.folding import IMPLIED
+from hwsim.frontend.imported import IMPLIED
 from hwsim.frontend.importers.sources import NoSourceError, Source, TorchSource
 from hwsim.frontend.naming import module_path
 from hwsim.frontend.network import Evaluator, Network, evaluate
-from hwsim.frontend.operators import shape_of
+from hwsim.frontend.operators import PRODUCTS, QUANTIZERS, RESHAPES, SOFTMAXES, kind, shape_of
 from hwsim.graph.batches import checked_inputs, join, split
 from hwsim.graph.program import Axis, Program
 
@@ -37,10 +36,17 @@ _FOLDED_STEPS = 3
 """Fewer tensors than this in a row may be missing from the graph because they were folded away."""
 _STEP_EPSILON = 0.005
 _LAYERS = nn.Linear, nn.Conv1d, nn.Conv2d
+_LEAST_TOLERANCE = 1e-3
+_ZERO = 1e-7
+_SUM_NOISE = 1e-5
+"""A bound on how far float32 sums move with their order, against their root mean square."""
+_TIE_WIDTH = 0.03
+"""Values within this many steps of a tie can go either way: integer kernels round their biases and multipliers."""
+_NOISE_MARGIN = 3
 
 
 @dataclass
-class SelfCheck:
+class SourceCheck:
     source: Source
     network: Network
     interface: Program
@@ -79,13 +85,11 @@ class SelfCheck:
     def _has_a_row_for_each_sample(self, result: list[Any], size: int) -> bool:
         """A model that is written for one batch size may broadcast or reshape another without an error."""
         fixed = self._first_axis
-        return (
-            not isinstance(fixed, int)
-            or size == fixed
-            or all(
-                axis is None or not isinstance(x, Tensor) or x.numel() * fixed == math.prod(shape_of(node)) * size
-                for x, node, axis in zip(result, self.network.outputs, self.interface.output_axes, strict=False)
-            )
+        if not isinstance(fixed, int) or size == fixed:
+            return True
+        return all(
+            axis is None or not isinstance(x, Tensor) or x.numel() * fixed == math.prod(shape_of(node)) * size
+            for x, node, axis in zip(result, self.network.outputs, self.interface.output_axes, strict=False)
         )
 
     @property
@@ -105,7 +109,7 @@ class SelfCheck:
         ]
 
     def _trials(self, first: list[Array]) -> Iterator[tuple[str, list[Array]]]:
-        """Few enough to be cheap for a large model, so one trial changes both the values and the batch size."""
+        """The inputs to compare on. To be cheap for a large model, one trial changes both values and batch size."""
         pair = self._batch(max(_size(first), 2)) if isinstance(self._first_axis, Axis) else first
         # The source's half-precision steps would overflow or vanish where the graph's float32 does not.
         if not self._epsilon and any(x.dtype.kind == "f" for x in first):
@@ -131,7 +135,7 @@ class SelfCheck:
         return max(self.network.epsilon, self.source.epsilon)
 
     def _graph(self, arrays: list[Array], evaluator: Evaluator = evaluate) -> list[Any]:
-        """In the batches that the program would make of the inputs."""
+        """Run the graph on the batches that the program would make of the inputs."""
         counts, batches = zip(*split(self.interface.inputs, arrays, None), strict=True)
         parts = [self.network.run(batch, evaluator=partial(_as_captured, evaluator)) for batch in batches]
         return [
@@ -170,7 +174,8 @@ class SelfCheck:
         """The module that makes the first of the source's tensors which the graph does not compute."""
         held: dict[torch.Size, list[Tensor]] = {}
         steps: list[tuple[str, bool]] = []
-        paths = {".".join(parts[:n]) for parts in self._module_paths() for n in range(len(parts) + 1)}
+        modules = (module_path(node).split(".") for node in self.network.graph.nodes)
+        paths = {".".join(parts[:n]) for parts in modules for n in range(len(parts) + 1)}
 
         def keep(_: Node | None, x: Any) -> None:
             if isinstance(x, Tensor) and x.ndim:
@@ -192,9 +197,6 @@ class SelfCheck:
         # A factor or an offset after a layer is folded into it, so its caller is to blame.
         is_stock_layer = isinstance(self.source, TorchSource) and type(self.source.model.get_submodule(path)) in _LAYERS
         return _named(path.rpartition(".")[0] if is_stock_layer else path)
-
-    def _module_paths(self) -> list[list[str]]:
-        return [module_path(node).split(".") for node in self.network.graph.nodes]
 
 
 def _as_captured(evaluator: Evaluator, node: Node, values: Mapping[Node, Any]) -> Any:
@@ -218,3 +220,72 @@ def _perturbed(arrays: Sequence[Array], change: Callable[[Array], Array] = np.as
             return np.asarray(change(x + random.random(x.shape, np.float32) / 4), x.dtype)
 
     return [changed(x) if x.dtype.kind == "f" else x for x in arrays]
+
+
+def agree(
+    expected: Sequence[Any], run: Callable[[Evaluator], Sequence[Any]], found: Sequence[Any], epsilon: float = 0.0
+) -> bool:
+    """Whether `found`, which is `run(evaluate)`, is `expected` but for rounding. `epsilon` is the coarsest float's.
+
+    One flipped tie can grow into a large difference. So where results differ, the network runs twice more with small
+    errors of opposite signs, which flip every such tie once, and that shows how far rounding can move each result.
+    """
+    if len(expected) != len(found):
+        return False
+    excess = [_excess(x, y, epsilon) for x, y in zip(expected, found, strict=True)]
+    if max(excess, default=0) <= 0:
+        return True
+    try:
+        shaken = [run(partial(_shaken, sign, max(epsilon, _SUM_NOISE))) for sign in (1, -1)]
+    except (RuntimeError, IndexError):
+        return False
+    for over, y, *others in zip(excess, found, *shaken, strict=True):
+        if over > 0 and not over <= _NOISE_MARGIN * max(_distance(y, other) for other in others) < torch.inf:
+            return False
+    return True
+
+
+def is_close(expected: Any, found: Any, epsilon: float = 0.0) -> bool:
+    return _excess(expected, found, epsilon) <= 0
+
+
+def _numbers(x: Any) -> Tensor:
+    """x as float64 without axes of length 1, since a final squeeze() drops the axis of a batch of one."""
+    return torch.as_tensor(x).detach().double().squeeze()
+
+
+def _distance(expected: Any, found: Any) -> float:
+    """The L2 distance, without NaNs and expected infinities: a perturbed input may lie outside the model's domain."""
+    x, y = _numbers(expected), _numbers(found)
+    return float((x - y)[x.isfinite() & ~y.isnan()].norm()) if x.shape == y.shape else torch.inf
+
+
+def _excess(expected: Any, found: Any, epsilon: float) -> float:
+    """How far the two lie apart, beyond what is always tolerated."""
+    if expected is None or isinstance(expected, str) or found is None:
+        return 0 if type(expected) is type(found) else torch.inf
+    x = _numbers(expected)
+    tolerance = max(_LEAST_TOLERANCE, 4 * epsilon) * float(x[x.isfinite()].norm()) + _ZERO * x.numel() ** 0.5
+    return _distance(x, found) - float(tolerance)
+
+
+def _tie_width(node: Node) -> float:
+    """The runtimes' integer softmax is only right to a whole step."""
+    while kind(node) in RESHAPES and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return 1.0 if kind(node) in SOFTMAXES else _TIE_WIDTH
+
+
+def _shaken(sign: int, noise: float, node: Node, values: Mapping[Node, Any]) -> Any:
+    """Evaluate a node with an error in each sum of products, and in each quantizer's input."""
+
+    def moved(x: Tensor, amount: Any) -> Tensor:
+        signs = torch.randint(2, x.shape, generator=torch.Generator().manual_seed(0), dtype=torch.int8) * 2 - 1
+        return x + signs * (sign * float(amount)) if x.is_floating_point() else x
+
+    if kind(node) in QUANTIZERS:
+        x, scale = node.all_input_nodes[0], node.args[1]
+        step: Any = values[scale] if isinstance(scale, Node) else scale
+        return evaluate(node, {**values, x: moved(values[x], _tie_width(x) * float(step))})
+    result = evaluate(node, values)
+    return moved(result, noise * result.float().square().nanmean().sqrt()) if kind(node) in PRODUCTS else result

@@ -14,8 +14,7 @@ from hwsim.engine.accelerator import Accelerator, accelerator, checked_first_sam
 from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError, warn
 from hwsim.files import StrPath
 from hwsim.frontend.calls import Call, as_keywords, beside, flatten_call, to_torch
-from hwsim.frontend.generation import KVCache, Sampler, check_fits, checked_ids, continued
-from hwsim.frontend.windows import without_padding_mask
+from hwsim.frontend.generation import KVCache, Sampler, check_fits, checked_ids, without_padding_mask
 from hwsim.graph.cache import has_cache, with_empty_cache
 from hwsim.graph.checks import check_layer_rules, check_same_codes, slow_path_warnings
 from hwsim.graph.executor import Event, Executor, spec_of
@@ -31,7 +30,7 @@ from hwsim.spec.rules import matching
 
 if TYPE_CHECKING:
     from hwsim.frontend.capture import Capture
-    from hwsim.frontend.twin import FloatTwin
+    from hwsim.frontend.compiler import FloatTwin
 
 _SAMPLES_A_POSITION = 1 << 20
 
@@ -104,24 +103,25 @@ class Simulation(torch.nn.Module):
         if not isinstance(max_new_tokens, int | np.integer) or max_new_tokens < 0:
             raise OperandError(f"max_new_tokens must be a whole number from 0, not {max_new_tokens!r}")
         check_fits(tokens.shape[1], max_new_tokens, facts.get("context"))
-        cache: KVCache | None = None
-
-        def next_logits(text: Array) -> Array:
-            nonlocal cache
-            if not (use_cache or has_cache(self.program)):
-                return self.logits(text, first_sample=first_sample)[:, -1].numpy()
-            cache = None if use_cache is False else cache
-            logits, cache = self.step(text[:, cache.tokens if cache else 0 :], cache, first_sample=first_sample)
-            return logits[:, -1].numpy()
-
-        def choose(logits: Array, row: int, position: int) -> int:
-            return sampler.choose(self.chip.backend, logits, first_sample + row, position)
-
         ends = facts.get("eos", []) if eos_token_id is None else np.atleast_1d(eos_token_id).tolist()
-        return beside(ids, to_torch(continued(tokens, max_new_tokens, next_logits, choose, ends, until)))
+        cache, has_ended = None, np.zeros(len(tokens), bool)
+        for position in range(tokens.shape[1], tokens.shape[1] + max_new_tokens):
+            if use_cache or has_cache(self.program):
+                cache = None if use_cache is False else cache
+                logits, cache = self.step(tokens[:, cache.tokens if cache else 0 :], cache, first_sample=first_sample)
+            else:
+                logits = self.logits(tokens, first_sample=first_sample)
+            chosen = tokens[:, -1].copy()  # A row that has ended repeats its last token while the others go on.
+            for row in np.flatnonzero(~has_ended).tolist():
+                chosen[row] = sampler.choose(self.chip.backend, logits[row, -1].numpy(), first_sample + row, position)
+            tokens = np.column_stack([tokens, chosen])
+            has_ended |= np.isin(chosen, ends)
+            if (until is not None and until(tokens)) or has_ended.all():
+                break
+        return beside(ids, to_torch(tokens))
 
     def logits(self, ids: Any, *, first_sample: int = 0) -> torch.Tensor:
-        """A language model's, of shape (samples, tokens, vocabulary), however it was compiled or loaded."""
+        """A language model's logits, of shape (samples, tokens, vocabulary), however it was compiled or loaded."""
         tokens, names = checked_ids(ids), [x.name for x in self.program.inputs]
         mask = {"attention_mask": np.ones_like(tokens)} if "attention_mask" in names else {}
         fixed = {name: x for name, x in self.program.parameters.items() if not any(refs(x))}

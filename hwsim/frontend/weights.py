@@ -57,7 +57,7 @@ def quantize_weights(
 
 
 def with_quiet_zero_channels(weights: QTensor, k_axes: tuple[int, ...]) -> QTensor:
-    """For imported codes on an analog array. Some quantizers give an all-zero channel the scale 1."""
+    """Shrink the scales of all-zero imported channels. Some quantizers give them 1, which magnifies analog noise."""
     is_zero = (weights.stored == weights.zero_point).all(k_axes, keepdims=True)
     if weights.scale.shape != is_zero.shape:
         return weights
@@ -66,7 +66,7 @@ def with_quiet_zero_channels(weights: QTensor, k_axes: tuple[int, ...]) -> QTens
 
 
 def in_array_layout(weights: QTensor) -> QTensor:
-    """From torch's: a linear layer's are (K, N), and a conv1d's are one pixel high."""
+    """Turn weights from torch's layout: a linear layer's become (K, N), and a conv1d's one pixel high."""
     if weights.ndim != 3:
         return weights.transposed((1, 0)) if weights.ndim == 2 else weights
     parts = (x[:, :, None] if x.ndim else x for x in (weights.stored, weights.scale, weights.zero_point))

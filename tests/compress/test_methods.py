@@ -239,6 +239,43 @@ def test_accumulator_aware_weights_cannot_overflow(overrides):
     assert (result.overflows, result.observed_bits) == (0, pytest.approx(14, abs=1))
 
 
+@pytest.mark.parametrize("overrides", [{}, {"zero_points": "subtract"}, {"product.drop_bits": 2}])
+def test_accumulator_aware_refuses_partial_sums_that_can_overflow(overrides):
+    model, x = nn.Linear(8, 2, bias=False), torch.ones(2, 8)
+    nn.init.ones_(model.weight)
+    x[0] = 0
+
+    def compiled(bits, methods="accumulator_aware"):
+        chip = hwsim.accelerator("int8", {"partial.bits": bits, "partial.terms": 4} | overrides)
+        return hwsim.compile(model, chip, [x], methods=methods)
+
+    # Four products of 127 and 127, or of 127 and 255 once the zero point is subtracted.
+    needed = 17 + ("zero_points" in overrides) - overrides.get("product.drop_bits", 0)
+    with pytest.raises(hwsim.HwsimError, match=f"may need {needed} bits, but partial.bits is {needed - 1}"):
+        compiled(needed - 1)
+    narrow, wide = compiled(needed - 1, ()), compiled(needed)
+    narrow(x), wide(x)
+    assert narrow.report().overflows
+    assert not wide.report().overflows
+
+
+@pytest.mark.parametrize(
+    "methods", [["gptq", "adaround:steps=1"], ["gptq", "qdrop:steps=1"], ["adaround:steps=5", "gptq"]]
+)
+def test_a_method_does_not_discard_the_codes_of_an_earlier_one(methods):
+    capture, chip = captured(small_cnn)[0], hwsim.accelerator("int8", LOW)
+    with pytest.raises(hwsim.HwsimError, match="would discard the codes that an earlier method chose"):
+        compress.compressed(capture.copy(), chip, methods)
+
+
+@pytest.mark.parametrize(("preset", "first"), [("int8", "accumulator_aware"), ("mxfp8", "ste")])
+def test_a_method_may_follow_one_that_chose_only_scales(preset, first):
+    capture, chip = captured(small_cnn)[0], hwsim.accelerator(preset)
+    x = captured(small_cnn)[1][:4]
+    alone, after = (compress.compressed(capture.copy(), chip, methods)(x) for methods in (["gptq"], [first, "gptq"]))
+    assert torch.equal(alone, after)
+
+
 def test_masks_survive_training_and_gptq():
     model, (_, x, expected) = small_cnn(), captured(small_cnn)
     prune.l1_unstructured(model[8], "weight", 0.5)

@@ -11,11 +11,9 @@ from torch import nn
 import hwsim
 from hwsim import compress
 from hwsim.compress.quantizer import LearnedStep
-from hwsim.compress.reconstruction import AdaRound
+from hwsim.compress.reconstruction import ActivationStep, AdaRound
 from hwsim.compress.reconstruction.blocks import residual_blocks, single_layers
-from hwsim.compress.reconstruction.cache import Cache
-from hwsim.compress.reconstruction.draws import drawer
-from hwsim.compress.reconstruction.rounding import ActivationStep
+from hwsim.compress.reconstruction.samples import ActivationCache, drawer
 from hwsim.frontend.capture import Capture
 from hwsim.models.vit import EncoderBlock
 from tests.support.networks import Function, relative_error
@@ -158,7 +156,7 @@ def test_blocks_are_found_from_the_graph(build, expected):
 def test_a_step_sees_windows_of_a_residual_block():
     job = job_for(cnn, {})
     block = residual_blocks(job.network, job.slots().weights)[1]
-    pairs = Cache(job.network, job.batches(""), np.inf).before(block.nodes[0], {})
+    pairs = ActivationCache(job.network, job.batches(""), np.inf).before(block.nodes[0], {})
     pair = drawer(job.network, block, pairs, 300, np.random.default_rng(0))()
     [source] = block.inputs
     assert pair.exact[source].shape == (3, 16, 19, 19)
@@ -168,7 +166,8 @@ def test_a_step_sees_windows_of_a_residual_block():
 def test_the_cache_keeps_to_its_limit_and_takes_batches_back():
     job = job_for(cnn, {})
     blocks, batches = single_layers(job.network, job.slots().weights), job.batches("")
-    small, whole, counts = Cache(job.network, batches, 1_400_000), Cache(job.network, batches, np.inf), []
+    small, whole = (ActivationCache(job.network, batches, most) for most in (1_400_000, np.inf))
+    counts = []
     for block in blocks:
         pairs, expected = (one.before(block.nodes[0], {}) for one in (small, whole))
         counts.append(len(pairs))

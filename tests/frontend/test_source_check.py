@@ -108,7 +108,7 @@ def test_a_misread_quantizer_is_refused_and_observers_stay_as_they_were(monkeypa
     before = copy.deepcopy(model.state_dict())
     assert Capture(model, example=X).interface.notes == ()
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
-    monkeypatch.setattr(fake._PerTensor, "forward", lambda self, x: self.levels._replace(high=9).nearest(x))
+    monkeypatch.setattr(fake, "_per_tensor", lambda x, *levels: fake.Levels(*levels)._replace(high=9).nearest(x))
     with pytest.raises(ModelError, match="module 1 is not captured right"):
         Capture(model, example=X)
 

@@ -17,14 +17,14 @@ _ACTIVATIONS = CLAMPS | {"gelu", "silu"}
 @dataclass(frozen=True)
 class Block:
     nodes: list[Node]
-    """In the graph's order. All of `inputs` are known by the time of the first."""
+    """The block's nodes in the graph's order. All of `inputs` are computed before the first."""
     layers: list[Node]
     inputs: list[Node]
     outputs: list[Node]
 
 
 def single_layers(network: Network, layers: Collection[Node]) -> list[Block]:
-    """Each with the activation function that follows it."""
+    """A block for each layer, with the activation function that follows it."""
     parts = ([node, *_activations_after(network, node)] for node in network.graph.nodes if node in layers)
     return [_block(network, nodes, layers) for nodes in parts]
 
@@ -73,14 +73,14 @@ def _between_cuts(network: Network, layers: Collection[Node]) -> Iterator[list[N
 
 
 def _trunk(network: Network, layers: Collection[Node]) -> set[Node]:
-    """What the first layers read, and all that is made of it. Masks and rotary tables run beside this."""
+    """The first layers' inputs and all that is computed from them. Masks and rotary tables are not among these."""
     nodes = [node for node in network.graph.nodes if node not in network.constants]
     later = _descendants(nodes, layers)
     return _descendants(nodes, _ancestors(nodes, [x for x in layers if x.args[0] not in later], floats_only=True))
 
 
 def _descendants(nodes: list[Node], roots: Collection[Node]) -> set[Node]:
-    """With the roots, and through float tensors only."""
+    """The roots, and the nodes that depend on them through float tensors."""
     found = set(roots)
     for node in nodes:
         if is_float(node) and not found.isdisjoint(node.all_input_nodes):

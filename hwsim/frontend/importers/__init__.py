@@ -39,10 +39,8 @@ def _check_importable(model: torch.nn.Module) -> None:
     for path, module in model.named_modules():
         where = f"the module {path}" if path else "the model"
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        is_torchao = _is_from(module, "torchao") and not _is_from(
-            module, "torchao.quantization.pt2e", "torchao.sparsity"
-        )
-        if is_torchao or any(_is_from(x, "torchao") for x in tensors):
+        is_known = _is_from(module, "torchao.quantization.pt2e", "torchao.sparsity")
+        if (_is_from(module, "torchao") and not is_known) or any(_is_from(x, "torchao") for x in tensors):
             raise ModelError(
                 f"{where} was changed by torchao's quantize_, whose codes hwsim does not import; "
                 "use torchao's PT2E flow, or compile the float model"
@@ -52,9 +50,14 @@ def _check_importable(model: torch.nn.Module) -> None:
                 raise ModelError(f"{where} is lazy and has no weights yet; call the model once first")
             if x.is_meta:
                 raise ModelError(f"{where} is on the meta device and has no weights; load them first")
-            if x.layout != torch.strided or type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            if x.layout != torch.strided or (_is_wrapper(x) and _is_wrapper(x.cpu())):
                 what = type(x).__name__ if x.layout == torch.strided else x.layout
                 raise ModelError(f"{where} holds a {what} tensor; replace it with a plain, dense one")
+
+
+def _is_wrapper(x: torch.Tensor) -> bool:
+    """Whether it is a subclass with operators of its own. That of a device's back end is plain once on the CPU."""
+    return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def with_own_quantizers(model: torch.nn.Module, call: Call) -> torch.nn.Module:

@@ -17,12 +17,11 @@ from hwsim.errors import first_line, ignoring_warnings
 from hwsim.frontend.calls import Call, is_tensor, to_torch
 from hwsim.frontend.importers.ao.copying import is_converted
 from hwsim.frontend.importers.ao.fake import is_fake_quantizer
-from hwsim.frontend.modules import in_eval_mode, on_cpu_in_float32
-from hwsim.frontend.state import Snapshot, preserved
+from hwsim.frontend.modules import Snapshot, in_eval_mode, on_cpu_in_float32, preserved
 from hwsim.graph.program import map_leaves
 
 Watcher = Callable[[str, Tensor], None]
-"""It gets a module's path, and a tensor that the module's own code has made."""
+"""A callback that gets a module's path, and a tensor that the module's own code has made."""
 
 
 class NoSourceError(Exception):
@@ -68,7 +67,7 @@ def _plain_leaves(tree: Any) -> list[Any]:
 
 @contextmanager
 def run_by_torch(model: nn.Module, call: Call, with_parameters: bool) -> Iterator[TorchSource]:
-    """In eval mode and with its observers off. Whatever the calls change in the model is undone."""
+    """Run the model in eval mode and with its observers off. Whatever the calls change in the model is undone."""
     model = model if any(map(is_converted, model.modules())) else on_cpu_in_float32(model)
     with in_eval_mode(model), preserved(model, with_parameters), ExitStack() as modes:
         modes.enter_context(torch.compiler.set_stance("force_eager"))
@@ -118,7 +117,7 @@ class OnnxSource:
     def watched(self, arrays: Sequence[Array], watch: Watcher) -> None:
         import onnx
 
-        from hwsim.frontend.importers.onnx.names import path_of
+        from hwsim.frontend.importers.onnx.files import path_of
 
         is_loaded = isinstance(self._origin, onnx.ModelProto)
         model = onnx.load_from_string(self._origin.SerializeToString()) if is_loaded else onnx.load(self._origin)
@@ -156,7 +155,7 @@ Source = TorchSource | OnnxSource
 
 @contextmanager
 def run_by_its_framework(model: nn.Module, call: Call) -> Iterator[Source]:
-    """A model that an importer has rewritten, or an ONNX graph."""
+    """Run the original of an imported model: with ONNX Runtime if it is an ONNX graph, and else with torch."""
     if is_onnx(model):
         yield OnnxSource(model.origin)
         return

@@ -1,1 +1,1 @@
-"""Giving the non-linear unit what would otherwise run in float."""
+"""Mapping norms, activation functions and softmax to the integer non-linear unit."""

@@ -14,10 +14,8 @@ from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import ModelError
 from hwsim.formats import IntegerFormat
 from hwsim.frontend.builder import Builder, Value, chain
-from hwsim.frontend.integers.norms import Norm
+from hwsim.frontend.integers.patterns import Masking, NormPattern, Pointwise
 from hwsim.frontend.integers.plan import EXTREMES
-from hwsim.frontend.integers.pointwise import Pointwise
-from hwsim.frontend.integers.scores import Masking
 from hwsim.frontend.operators import MOVE_NAMES, arguments, feeds_softmax, is_float, kind
 from hwsim.graph.nonlinear import MASK_LEVEL
 from hwsim.graph.program import Place
@@ -37,9 +35,9 @@ class UnitLowering:
         self.builder, self.plan = builder, builder.plan
 
     def lower(self, node: Node) -> Value | None:
-        """None for what the plan leaves to others."""
+        """Lower a node that the non-linear unit takes. Return None for any other."""
         plan = self.plan
-        if isinstance(function := plan.functions.get(node), Norm):
+        if isinstance(function := plan.functions.get(node), NormPattern):
             return self._norm(node, function)
         if function is not None:
             return self._pointwise(node, function)
@@ -50,26 +48,25 @@ class UnitLowering:
         if node in plan.arithmetic and any(map(self.builder.grid_of, node.all_input_nodes)):
             return self._selection(node)
         if node in plan.tables:
-            table = self._operand(node.all_input_nodes[0], *self._named(node, kind(node)))
+            name, spec = self.builder.named(node, kind(node))
+            table = self._operand(node.all_input_nodes[0], name, spec)
             settings = self.builder.plain(list(arguments(node).values())[1:])
-            name = self.builder.names.within(node, kind(node))
-            return replace(
-                table, ref=self.builder.emit(MOVE_NAMES[kind(node)], name, Place.LAYOUT, table.ref, *settings)
-            )
+            ref = self.builder.emit(MOVE_NAMES[kind(node)], name, Place.LAYOUT, table.ref, *settings)
+            return replace(table, ref=ref)
         return None
 
     def product(self, node: Node) -> Value | None:
-        """Of two tensors, one of which at least is codes already."""
+        """Lower the elementwise product of two tensors, at least one of which is codes already."""
         terms: Any = node.args[:2]
         if node not in self.plan.arithmetic or kind(node) != "mul" or not all(_is_tensor(x) for x in terms):
             return None
-        name, spec = self._named(node, "mul")
+        name, spec = self.builder.named(node, "mul")
         x, y = (self._operand(term, name, spec, _PRODUCT_BITS).ref for term in terms)
         return self._emit("multiply", name, x, y, grid=self._target(node, name, spec))
 
     def _selection(self, node: Node) -> Value | None:
         builder, function = self.builder, kind(node)
-        (name, spec), args = self._named(node, function), list[Any](arguments(node).values())
+        (name, spec), args = self.builder.named(node, function), list[Any](arguments(node).values())
         if function in EXTREMES:
             x = builder.values[args[0]]
             ref = builder.emit("extreme", name, Place.INTEGER, x.ref, function, *builder.plain(args[1:]))
@@ -87,15 +84,11 @@ class UnitLowering:
             return self._emit("select_codes", name, builder.plain(args[0]), *on_target, grid=target)
         return self._emit("choose", name, function, *on_target, grid=target)
 
-    def _named(self, node: Node, label: str) -> tuple[str, Spec]:
-        name = self.builder.names.within(node, label)
-        return name, self.builder.spec.for_layer(name, "")
-
     def _emit(self, op: str, name: str, *args: Any, grid: QuantParams) -> Value:
         return Value(self.builder.emit(op, name, Place.INTEGER, *args, grid), grid)
 
     def _operand(self, node: Node, name: str, spec: Spec, most_bits: int = 32) -> Value:
-        """As codes of at most so many bits."""
+        """A tensor as codes of at most `most_bits` bits."""
         own, outputs = self.builder.grid_of(node), spec.outputs
         if not is_float(node):
             grid = QuantParams.whole(IntegerFormat(most_bits), 1)
@@ -107,12 +100,11 @@ class UnitLowering:
         return self.builder.on_grid(node, self.builder.calibrated(node, outputs, f"the input of {name}"), name)
 
     def _target(self, node: Node, name: str, spec: Spec) -> QuantParams:
-        return self.builder.output_grid(node, spec, name) or self.builder.calibrated(
-            [*chain(node)][-1], spec.outputs, name
-        )
+        grid = self.builder.output_grid(node, spec, name)
+        return grid or self.builder.calibrated([*chain(node)][-1], spec.outputs, name)
 
-    def _norm(self, node: Node, norm: Norm) -> Value:
-        name, spec = self._named(node, norm.label)
+    def _norm(self, node: Node, norm: NormPattern) -> Value:
+        name, spec = self.builder.named(node, norm.label)
         if not (norm.weight.isfinite().all() and norm.bias.isfinite().all()):
             raise ModelError(f"{name} has a weight or a bias that is not finite")
         parts = (part.float().numpy().copy() for part in (norm.weight, norm.bias))
@@ -120,7 +112,7 @@ class UnitLowering:
         return self._emit("integer_norm", name, x, norm.axes, norm.subtracts_mean, *parts, norm.epsilon, grid=target)
 
     def _pointwise(self, node: Node, function: Pointwise) -> Value:
-        name, spec = self._named(node, function.label)
+        name, spec = self.builder.named(node, function.label)
         x, target = self._operand(function.source, name, spec, INPUT_BITS), self._target(node, name, spec)
         if known := function.named():
             return self._emit("activate", name, x.ref, *known, grid=target)
@@ -137,14 +129,12 @@ class UnitLowering:
         return self._emit("look_up", name, x.ref, exact[edges], grid=target)
 
     def _note_coarse_table(self, name: str, spec: Spec, exact: Array, source: QuantParams, target: QuantParams) -> None:
-        """Even spacing cannot follow a pole or a step."""
+        """Add a note if the table is far off, as evenly spaced entries are at a pole or a step."""
         codes = np.arange(source.low, source.high + 1)
-        found = Unit(table_activation(spec.nonlinear, exact, source, target), source, target)(
-            codes.astype(source.dtype)
-        )[0]
-        wanted = np.clip(
-            exact[codes - source.format.low] / np.float64(target.unit) + target.zero_point, target.low, target.high
-        )
+        unit = Unit(table_activation(spec.nonlinear, exact, source, target), source, target)
+        found = unit(codes.astype(source.dtype))[0]
+        steps = exact[codes - source.format.low] / np.float64(target.unit)
+        wanted = np.clip(steps + target.zero_point, target.low, target.high)
         if (error := np.abs(found - wanted).max()) > max(_NOTABLE_ERROR * np.ptp(wanted), 1):
             self.builder.notes.append(
                 f"{name}: its table is off by up to {error * target.unit:.3g}, in a range of "
@@ -152,12 +142,12 @@ class UnitLowering:
             )
 
     def _softmax(self, node: Node) -> Value:
-        name, spec = self._named(node, "softmax")
+        name, spec = self.builder.named(node, "softmax")
         x, target = self._operand(node.all_input_nodes[0], name, spec, INPUT_BITS), self._target(node, name, spec)
         return self._emit("integer_softmax", name, x.ref, node.args[1], x.has_mask, grid=target)
 
     def _masking(self, node: Node, masking: Masking) -> Value:
-        builder, (name, spec) = self.builder, self._named(node, "mask")
+        builder, (name, spec) = self.builder, self.builder.named(node, "mask")
         if masking.other is None:
             return builder.values[masking.scores]
         x = self._operand(masking.scores, name, spec, INPUT_BITS)
@@ -169,9 +159,8 @@ class UnitLowering:
         assert x.grid is not None
         own = max(x.grid.high - x.grid.zero_point, x.grid.zero_point - x.grid.low - 1)
         if masking.kept_if is not None and own <= _SCORES.high:
-            value = self._emit(
-                "mask_scores", name, x.ref, other, masking.kept_if, x.has_mask, grid=_scores(x.grid.unit)
-            )
+            grid = _scores(x.grid.unit)
+            value = self._emit("mask_scores", name, x.ref, other, masking.kept_if, x.has_mask, grid=grid)
             return replace(value, has_mask=True)
         if masking.kept_if is not None:
             fills = (0.0, -np.inf) if masking.kept_if else (-np.inf, 0.0)
@@ -190,5 +179,5 @@ def _is_tensor(x: Any) -> bool:
 
 
 def _scores(unit: float) -> QuantParams:
-    """Its format's lowest code is kept for −∞."""
+    """The quantization of masked scores. The format's lowest code is kept for −∞."""
     return QuantParams(_SCORES, unit, 0, -_SCORES.high, _SCORES.high)

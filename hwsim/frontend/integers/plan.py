@@ -6,9 +6,7 @@ from functools import cached_property
 from torch.fx import Node
 
 from hwsim.frontend import operators as ops
-from hwsim.frontend.integers.norms import Norm, find_norms
-from hwsim.frontend.integers.pointwise import Pointwise, find_pointwise
-from hwsim.frontend.integers.scores import Masking, find_maskings
+from hwsim.frontend.integers.patterns import Masking, NormPattern, Pointwise, find_maskings, find_norms, find_pointwise
 from hwsim.frontend.naming import module_path
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import is_float, kind
@@ -17,16 +15,15 @@ from hwsim.spec import Spec
 _LOOK_UPS = ("embedding", "index", "index_select", "gather")
 EXTREMES = ("amax", "amin", "argmax", "argmin")
 _ARITHMETIC = {"add", "sub", "mul", "neg", "cat", "where", "maximum", "minimum", *EXTREMES}
-_MASK_BUILDING = (_ARITHMETIC | ops.CLAMPS | set(ops.MOVE_NAMES) | {"_to_copy", "constant_pad_nd", "slice_scatter"}) - {
-    "embedding"
-}
+_MOVES = {*ops.MOVE_NAMES, "_to_copy", "constant_pad_nd", "slice_scatter"} - {"embedding"}
+_MASK_BUILDING = _ARITHMETIC | ops.CLAMPS | _MOVES
 
 
-class Plan:
+class NonlinearPlan:
     def __init__(self, network: Network, spec: Spec) -> None:
         self.network, self.spec = network, spec
-        self.functions: dict[Node, Norm | Pointwise] = {}
-        """By the node that has the result."""
+        self.functions: dict[Node, NormPattern | Pointwise] = {}
+        """The norms and pointwise functions, by the node that has the result."""
         self.inner: set[Node] = set()
         """The other nodes of those functions."""
         self.softmaxes: set[Node] = set()
@@ -36,7 +33,7 @@ class Plan:
         self.arithmetic: set[Node] = set()
         """Sums, products and the like, which take codes even if an operand has to be quantized for them."""
         self.computed: set[Node] = set()
-        """What follows from the inputs in ways that no mask does."""
+        """The tensors that depend on the inputs through operations that never build a mask."""
         self.tables: set[Node] = set()
         """Look-ups in a constant, which is stored as codes."""
         self.is_used = spec.nonlinear.works_on_codes or any("nonlinear.method" in dict(x.settings) for x in spec.layers)
@@ -50,7 +47,7 @@ class Plan:
 
     @property
     def tensors(self) -> set[Node]:
-        """Those that the unit reads or writes."""
+        """The tensors that the unit reads or writes."""
         others = self.softmaxes | self.arithmetic | set(self.maskings)
         read = {x for node in others for x in node.all_input_nodes} | {one.source for one in self.functions.values()}
         return (read | others | set(self.functions)) - self.masks
@@ -82,13 +79,13 @@ class Plan:
             node for node in nodes if kind(node) in ops.SOFTMAXES and self._works_on_codes(node, "softmax")
         }
         for node in self.softmaxes:
-            self.maskings |= find_maskings(network, node, computed)
+            self.maskings |= find_maskings(network, node.args[0], computed)
         for node in reversed(nodes):
             if all(user in self.masks or self._is_added_by(node, user) for user in ops.consumers(node)):
                 self.masks.update({node} - computed)
         free = set(nodes) - self.masks - set(self.maskings)
 
-        def claim(found: Norm | Pointwise) -> None:
+        def claim(found: NormPattern | Pointwise) -> None:
             if free.issuperset(found.nodes):
                 free.difference_update(found.nodes)
                 if self._works_on_codes(found.nodes[-1], found.label):

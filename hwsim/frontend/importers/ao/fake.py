@@ -1,20 +1,21 @@
-"""Fake-quantizers, frozen as they are: nothing observes any more."""
+"""Fake-quantizers, frozen at their present scales."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.ao.quantization.fx._decomposed  # Registers the operators of a dynamic quantizer.
 from torch import Tensor, nn
 
 from hwsim.errors import ModelError
-from hwsim.frontend.importers.ao.levels import Levels, codes_by_channel, dynamically_quantized
-from hwsim.frontend.quantizers import dequantize_per_channel
+from hwsim.frontend.quantizers import Levels, fake_quantize_channels
 
 _PER_CHANNEL = (torch.per_channel_affine, torch.per_channel_symmetric, torch.per_channel_affine_float_qparams)
 _SYMMETRIC = (torch.per_tensor_symmetric, torch.per_channel_symmetric)
 
 
 def is_a(module: nn.Module, *class_names: str) -> bool:
-    """By name, since torchao has its own copies of torch.ao's classes."""
+    """Like isinstance, but by name, since torchao has its own copies of torch.ao's classes."""
     return any(base.__name__ in class_names and base.__module__.startswith("torch") for base in type(module).__mro__)
 
 
@@ -22,14 +23,23 @@ def is_fake_quantizer(module: nn.Module) -> bool:
     return is_a(module, "FakeQuantizeBase")
 
 
-class _PerTensor(nn.Module):
-    def __init__(self, levels: Levels) -> None:
+class _Frozen(nn.Module):
+    def __init__(self, function: Callable[..., Tensor], *settings: Any) -> None:
         super().__init__()
-        self.levels = levels
+        self.function, self.settings = function, settings
 
     def forward(self, x: Tensor) -> Tensor:
-        # PT2E puts quantizers on integer tensors too, and they pass through.
-        return self.levels.nearest(x) if x.is_floating_point() else x
+        return self.function(x, *self.settings)
+
+
+def _per_tensor(x: Tensor, *levels: Any) -> Tensor:
+    # PT2E puts quantizers on integer tensors too, and they pass through.
+    return Levels(*levels).nearest(x) if x.is_floating_point() else x
+
+
+def _refuse(x: Tensor, reason: str) -> Tensor:
+    """The refusal waits for a call, since a model may hold quantizers that it never uses."""
+    raise ModelError(reason)
 
 
 class _PerChannel(nn.Module):
@@ -43,32 +53,10 @@ class _PerChannel(nn.Module):
         self.register_buffer("zero_points", zero_points)
 
     def forward(self, x: Tensor) -> Tensor:
-        axis = self.axis % x.ndim
-        if self.zero_points.is_floating_point():  # An embedding's table, which never reaches the array.
-            return torch.fake_quantize_per_channel_affine(x, self.scales, self.zero_points, axis, self.low, self.high)
-        codes = codes_by_channel(x, self.scales, self.zero_points, axis, self.low, self.high)
-        values: Tensor = dequantize_per_channel(codes, self.scales, self.zero_points, axis)
+        # Zero points that are floats belong to an embedding's table, which never reaches the array.
+        run = torch.fake_quantize_per_channel_affine if self.zero_points.is_floating_point() else fake_quantize_channels
+        values: Tensor = run(x, self.scales, self.zero_points, self.axis % x.ndim, self.low, self.high)
         return values
-
-
-class _Dynamic(nn.Module):
-    def __init__(self, low: int, high: int, is_symmetric: bool) -> None:
-        super().__init__()
-        self.settings = low, high, is_symmetric
-
-    def forward(self, x: Tensor) -> Tensor:
-        return dynamically_quantized(x, *self.settings)
-
-
-class _Unusable(nn.Module):
-    """Refuses only when it is called: a model may hold quantizers that it never uses."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__()
-        self.reason = reason
-
-    def forward(self, x: Tensor) -> Tensor:
-        raise ModelError(self.reason)
 
 
 def frozen(quantizer: Any, path: str) -> nn.Module:
@@ -76,16 +64,15 @@ def frozen(quantizer: Any, path: str) -> nn.Module:
         return nn.Identity()
     known = ("FakeQuantize", "_LearnableFakeQuantize", "LearnableFakeQuantize")
     if not is_a(quantizer, *known) or not type(quantizer).forward.__module__.startswith("torch"):
-        return _Unusable(
-            f"{path} is a {type(quantizer).__name__}, a fake-quantizer whose arithmetic hwsim does not know"
-        )
+        name = type(quantizer).__name__
+        return _Frozen(_refuse, f"{path} is a {name}, a fake-quantizer whose arithmetic hwsim does not know")
     observer, is_learnable = quantizer.activation_post_process, not is_a(quantizer, "FakeQuantize")
     limits = quantizer if is_learnable else observer
     low, high = limits.quant_min, limits.quant_max
     if getattr(observer, "is_dynamic", False):
-        return _Dynamic(low, high, quantizer.qscheme in _SYMMETRIC)
+        return _Frozen(dynamically_quantized, low, high, quantizer.qscheme in _SYMMETRIC)
     if _is_uncalibrated(quantizer):
-        return _Unusable(f"the fake-quantizer {path} has seen no data; train or calibrate the model first")
+        return _Frozen(_refuse, f"the fake-quantizer {path} has seen no data; train or calibrate the model first")
     scales, zero_points = (x.detach().cpu().clone() for x in (quantizer.scale, quantizer.zero_point))
     if is_learnable:
         scales = scales.clamp(min=float(quantizer.eps))
@@ -93,14 +80,14 @@ def frozen(quantizer: Any, path: str) -> nn.Module:
     elif is_a(quantizer, "FusedMovingAvgObsFakeQuantize"):
         scales, zero_points = _from_running_range(quantizer)
     if not (scales.isfinite() & (scales > 0)).all():
-        return _Unusable(f"the fake-quantizer {path} has a scale that is not a positive number")
+        return _Frozen(_refuse, f"the fake-quantizer {path} has a scale that is not a positive number")
     if quantizer.qscheme in _PER_CHANNEL:
         return _PerChannel(scales.float(), zero_points, quantizer.ch_axis, low, high)
-    return _PerTensor(Levels(float(scales.float()), int(zero_points), low, high))
+    return _Frozen(_per_tensor, float(scales.float()), int(zero_points), low, high)
 
 
 def _is_uncalibrated(quantizer: Any) -> bool:
-    """Its observer has no range, and nobody has set a scale by hand."""
+    """Whether its observer has no range, and nobody has set a scale by hand."""
     least = getattr(quantizer.activation_post_process, "min_val", None)
     has_no_range = least is not None and (least.numel() == 0 or bool(least.isposinf().all()))
     return has_no_range and bool((quantizer.scale == 1).all())
@@ -116,3 +103,13 @@ def _from_running_range(quantizer: Any) -> tuple[Tensor, Tensor]:
     zeros = least.new_zeros(least.numel(), 1)
     torch.fused_moving_avg_obs_fake_quant(zeros, observes, quantizes, least, most, scales, zero_points, *settings)
     return scales, zero_points
+
+
+def dynamically_quantized(x: Tensor, low: int, high: int, is_symmetric: bool = False) -> Tensor:
+    """Quantize and dequantize x with the operators that a dynamic PT2E model has."""
+    ops, dtype = torch.ops.quantized_decomposed, torch.int8 if low < 0 else torch.uint8
+    choose = ops.choose_qparams_symmetric if is_symmetric else ops.choose_qparams
+    scale, zero_point = choose.tensor(x, low, high, torch.finfo(torch.float32).eps, dtype)
+    codes = ops.quantize_per_tensor.tensor(x, scale, zero_point, low, high, dtype)
+    values: Tensor = ops.dequantize_per_tensor.tensor(codes, scale, zero_point, low, high, dtype)
+    return values

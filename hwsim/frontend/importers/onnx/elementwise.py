@@ -1,4 +1,4 @@
-"""Operators on single elements, and reductions."""
+"""Operators on single elements, casts and reductions."""
 
 import math
 from collections.abc import Callable
@@ -7,11 +7,15 @@ from typing import Any
 
 import numpy as np
 import torch
+from onnx import TensorProto, helper
 from torch import Tensor
 from torch.nn import functional
 
+from hwsim.frontend.importers.onnx.files import numpy_type
 from hwsim.frontend.importers.onnx.layout import flatten
-from hwsim.frontend.importers.onnx.nodes import MICROSOFT, Node, operator
+from hwsim.frontend.importers.onnx.nodes import MICROSOFT, OnnxNode, Value, code_range, operator, torch_type
+from hwsim.frontend.network import dtype_name
+from hwsim.frontend.quantizers import round_to_bfloat16, round_to_float16
 
 _WITHOUT_SETTINGS: dict[str, Callable[..., Tensor]] = {
     "Abs": torch.abs,
@@ -65,25 +69,26 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceProd": lambda x, axes, keep: reduce(lambda y, axis: y.prod(axis, keep), sorted(axes, reverse=True), x),
     "ReduceSum": torch.sum,
 }
+HALVES = {TensorProto.FLOAT16: round_to_float16, TensorProto.BFLOAT16: round_to_bfloat16}
 
 
-def _apply(function: Callable[..., Tensor], node: Node) -> Tensor:
+def _apply(function: Callable[..., Tensor], node: OnnxNode) -> Tensor:
     return function(*node.tensors())
 
 
-def _reduce(function: Callable[..., Tensor], node: Node) -> Tensor:
+def _reduce(function: Callable[..., Tensor], node: OnnxNode) -> Tensor:
     x, axes, keep = node.tensor(), node.numbers(1, "axes"), bool(node.get("keepdims", 1))
     if not axes and node.get("noop_with_empty_axes"):
         x, axes, keep = x.unsqueeze(0), [0], False
     return function(x, [axis % x.ndim for axis in axes or range(x.ndim)], keep).to(x.dtype)
 
 
-def _place_of(function: Callable[..., Tensor], node: Node) -> Tensor:
+def _place_of(function: Callable[..., Tensor], node: OnnxNode) -> Tensor:
     node.choice("select_last_index", 0)
     return function(node.tensor(), node.get("axis", 0), bool(node.get("keepdims", 1)))
 
 
-def _along_axis(function: Callable[..., Tensor], node: Node) -> Tensor:
+def _along_axis(function: Callable[..., Tensor], node: OnnxNode) -> Tensor:
     """Before opset 13, the softmaxes take all axes from theirs on as one."""
     x, is_old = node.tensor(), node.step.opset < 13
     axis = node.get("axis", 1 if is_old else -1) % x.ndim
@@ -104,11 +109,11 @@ operator("Elu", "alpha")(lambda node: functional.elu(node.tensor(), node.get("al
 
 
 @operator("Gelu", "approximate")
-def _gelu(node: Node) -> Tensor:
+def _gelu(node: OnnxNode) -> Tensor:
     return functional.gelu(node.tensor(), approximate=node.choice("approximate", "none", "tanh"))
 
 
-def _swish(default: float, node: Node) -> Tensor:
+def _swish(default: float, node: OnnxNode) -> Tensor:
     x, alpha = node.tensor(), node.get("alpha", default)
     return functional.silu(x) if alpha == 1 else x * torch.sigmoid(x * alpha)
 
@@ -118,18 +123,18 @@ operator(f"{MICROSOFT}.QuickGelu", "alpha")(partial(_swish, 1.702))
 
 
 @operator("HardSigmoid", "alpha beta")
-def _hard_sigmoid(node: Node) -> Tensor:
+def _hard_sigmoid(node: OnnxNode) -> Tensor:
     return torch.clamp(node.tensor() * node.get("alpha", 0.2) + node.get("beta", 0.5), 0, 1)
 
 
-def _number_if_known(node: Node, index: int) -> Any:
+def _number_if_known(node: OnnxNode, index: int) -> Any:
     """The lowering recognizes a clamp or a power by plain numbers."""
     value = node.values[index] if node.has(index) else None
     return value.item() if isinstance(value, np.ndarray) and value.size == 1 else node.optional(index)
 
 
 @operator("Clip")
-def _clip(node: Node) -> Tensor:
+def _clip(node: OnnxNode) -> Tensor:
     x, low, high = node.tensor(), _number_if_known(node, 1), _number_if_known(node, 2)
     if isinstance(low, Tensor) or isinstance(high, Tensor):
         return x.clamp(node.optional(1), node.optional(2))
@@ -138,15 +143,42 @@ def _clip(node: Node) -> Tensor:
 
 
 @operator("Pow")
-def _power(node: Node) -> Tensor:
+def _power(node: OnnxNode) -> Tensor:
     x = node.tensor()
     exponent = _number_if_known(node, 1) if node.tensor(1).ndim <= x.ndim else node.tensor(1)
     return torch.pow(x, exponent).to(x.dtype)
 
 
 @operator("CumSum", "exclusive reverse")
-def _cumulative_sum(node: Node) -> Tensor:
+def _cumulative_sum(node: OnnxNode) -> Tensor:
     node.choice("exclusive", 0)
     node.choice("reverse", 0)
     x = node.tensor()
     return x.cumsum(node.number(1)).to(x.dtype)
+
+
+@operator("Cast", "to saturate round_mode")
+def _cast(node: OnnxNode) -> Value:
+    """torch holds several ONNX types in wider ones, so their rounding and wrapping are spelled out."""
+    value, dtype = node.value(0), numpy_type(node["to"])
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        wide = value if value.dtype.kind in "fiub" else value.astype(np.int8)
+        with np.errstate(all="ignore"):
+            return wide.astype(helper.tensor_dtype_to_np_dtype(node["to"])).astype(dtype)
+    x = node.tensor()
+    if node["to"] in HALVES:
+        rounded: Tensor = HALVES[node["to"]](x.float())
+        return rounded
+    held = torch_type(dtype)
+    if dtype.kind in "fb" or dtype.itemsize == 8 or dtype_name(held) == dtype.name:
+        return x.to(held)
+    low, high = code_range(dtype)
+    if x.is_floating_point():  # ONNX's tests give 0 for a float that is out of range.
+        return torch.where((x > low - 1) & (x < high + 1), x, 0).to(held)
+    return ((x.long() - low).remainder(high - low + 1) + low).to(held)
+
+
+@operator("CastLike", "saturate round_mode")
+def _cast_like(node: OnnxNode) -> Tensor:
+    """CastLike gets here only where ONNX cannot infer the type, as after an operator of another domain."""
+    return node.tensor().to(node.tensor(1).dtype)

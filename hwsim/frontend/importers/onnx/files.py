@@ -1,24 +1,30 @@
-"""Reading an ONNX file and its tensors, trusting none of the sizes and paths in it."""
+"""Reading an ONNX file's tensors, functions and node names, trusting none of the sizes and paths in it."""
 
 import math
 import os
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import ModelProto, TensorProto, numpy_helper
+from onnx import ModelProto, NodeProto, TensorProto, inliner, numpy_helper
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import FileError, ModelError, first_line
 
 MAX_BYTES = 1 << 31
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+_SCOPES_KEY = "pkg.torch.onnx.name_scopes"
+_ADDED_BY_QUANTIZING = re.compile(r"_(quant|(Q|Deq)uantizeLinear)$")
+MAX_NODES = 1 << 20
+MAX_DEPTH = 64
 
 
 def load_proto(source: Any) -> tuple[ModelProto, Path | None]:
-    """From a path, a ModelProto or qonnx's ModelWrapper. The path comes back too, to find external data by."""
+    """Load a path, a ModelProto or qonnx's ModelWrapper. The path comes back too, to find external data by."""
     if not isinstance(source, str | os.PathLike):
         model = getattr(source, "model", source)
         if not isinstance(model, ModelProto):
@@ -89,3 +95,50 @@ def _external_bytes(tensor: TensorProto, model_path: Path | None) -> bytes:
     with open(file, "rb") as stream:
         stream.seek(offset)
         return stream.read(length)
+
+
+def path_of(node: NodeProto) -> str:
+    """The path of the torch module that a node was exported from, where that shows, and else the node's name."""
+    for entry in node.metadata_props:
+        if entry.key == _SCOPES_KEY and len(scopes := re.findall(r"'([^']*)'", entry.value)) > 1:
+            return _dotted(str(scopes[-2]))
+    name = _ADDED_BY_QUANTIZING.sub("", node.name or next(iter(node.output), ""))
+    if not name.startswith("/"):
+        return _dotted(name)
+    # torch's tracer writes layer1.0.conv1 as /layer1/layer1.0/conv1/Conv.
+    parts: list[str] = []
+    for scope in name.split("/")[1:-1]:
+        if parts and scope.startswith(f"{parts[-1]}."):
+            parts.pop()
+        parts.append(scope)
+    return _dotted(".".join(parts))
+
+
+def _dotted(name: str) -> str:
+    return ".".join(re.sub(r"[^\w-]", "_", part) for part in re.split(r"[/.]", name) if part)
+
+
+def without_functions(model: ModelProto) -> ModelProto:
+    if _node_count(model) > MAX_NODES:
+        raise ModelError(f"with its functions written out, the ONNX model passes the limit of {MAX_NODES:,} nodes")
+    try:
+        return inliner.inline_local_functions(model) if model.functions else model
+    except Exception as error:
+        raise ModelError(f"cannot expand the ONNX model's own functions: {first_line(error)}") from error
+
+
+def _node_count(model: ModelProto) -> int:
+    bodies = {(one.domain, one.name, one.overload): one.node for one in model.functions}
+    known: dict[tuple[str, str, str], int] = {}
+
+    def count(nodes: Iterable[NodeProto], depth: int) -> int:
+        if depth > MAX_DEPTH:
+            raise ModelError(f"the ONNX model's functions call themselves, or nest more than {MAX_DEPTH} deep")
+        total = 0
+        for node in nodes:
+            if (key := (node.domain, node.op_type, node.overload)) in bodies and key not in known:
+                known[key] = count(bodies[key], depth + 1)
+            total += known.get(key, 1)
+        return total
+
+    return count(model.graph.node, 0)

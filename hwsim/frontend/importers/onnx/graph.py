@@ -1,27 +1,53 @@
-"""A graph as steps and constants, with all that depends on constants alone worked out."""
+"""An ONNX graph as checked steps and constants, with all that depends on constants alone worked out."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import onnx
 import torch
-from onnx import ModelProto, NodeProto, ValueInfoProto
+from onnx import AttributeProto, ModelProto, NodeProto, ValueInfoProto, checker, shape_inference
 from torch import Tensor
 
 from hwsim.arith.arrays import Array
-from hwsim.errors import ModelError
-from hwsim.frontend.importers.onnx.files import numpy_type, read_tensor
-from hwsim.frontend.importers.onnx.functions import without_functions
-from hwsim.frontend.importers.onnx.nodes import Codes, Node, Step, Value, torch_type
-from hwsim.frontend.importers.onnx.qonnx_ops import QUANTIZERS, as_stored_codes
-from hwsim.frontend.importers.onnx.steps import ShapeError, blaming, read_steps, run_step
+from hwsim.errors import HwsimError, ModelError, first_line
+from hwsim.frontend.importers.onnx.elementwise import HALVES
+from hwsim.frontend.importers.onnx.files import numpy_type, read_tensor, without_functions
+from hwsim.frontend.importers.onnx.nodes import (
+    MICROSOFT,
+    OPERATORS,
+    QONNX,
+    Codes,
+    OnnxNode,
+    OnnxStep,
+    Value,
+    operator,
+    torch_type,
+)
+from hwsim.frontend.importers.onnx.quantized import QONNX_QUANTIZERS, as_stored_codes
+from hwsim.frontend.importers.onnx.sizes import on_lengths
 
 MAX_ELEMENTS = 1 << 28
 _COPIES = 16
 """How many tensors may be worked out from each stored one, beside MAX_ELEMENTS that come from nothing."""
 _EXAMPLE_SEQUENCE = 16
+OLDEST_OPSET = 11
+_DOMAINS = {"ai.onnx": ""} | dict.fromkeys(
+    ["qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas"], QONNX
+)
+_DYNAMIC = (
+    "dynamic quantization is not imported, since its scales span the whole batch; "
+    "use quantize_static, or run the float model with inputs.dynamic"
+)
+_REASONS = {
+    **dict.fromkeys(["DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"], _DYNAMIC),
+    **dict.fromkeys([f"{MICROSOFT}.DynamicQuantizeMatMul", f"{MICROSOFT}.MatMulIntegerToFloat"], _DYNAMIC),
+    **dict.fromkeys(["If", "Loop", "Scan"], "control flow is not supported; export the model with fixed choices"),
+}
 
 
 @dataclass(frozen=True)
@@ -46,7 +72,7 @@ class Port:
 
     @property
     def example_shape(self) -> tuple[int, ...] | None:
-        """None if an axis is free that a program has to fix, such as an image's height."""
+        """A shape to compile with. None if an axis is free that a program has to fix, such as an image's height."""
         if self.shape is None:
             return None
         is_sequence = len(self.shape) == 3 or (len(self.shape) == 2 and not self.dtype.is_floating_point)
@@ -57,7 +83,7 @@ class Port:
 
 @dataclass
 class _Budget:
-    """Of the elements that reading a model allocates. A few bytes of a file can ask for any number."""
+    """A limit on the elements that reading a model allocates. A few bytes of a file can ask for any number."""
 
     most: int
     spent: int = 0
@@ -72,7 +98,7 @@ class _Budget:
 class Graph:
     ports: list[Port]
     constants: dict[str, Array]
-    steps: list[Step]
+    steps: list[OnnxStep]
     outputs: list[str]
 
     @classmethod
@@ -114,13 +140,13 @@ class Graph:
             values |= _without_data(step, values)
 
 
-def _without_data(step: Step, values: Mapping[str, Value]) -> dict[str, Value]:
+def _without_data(step: OnnxStep, values: Mapping[str, Value]) -> dict[str, Value]:
     """Run a step for its shapes alone, which takes no memory."""
     inputs = [values[name] if name else None for name in step.inputs]
     arrays = [x for x in inputs if isinstance(x, np.ndarray)]
     with torch.device("meta"):
         held = {id(x): torch.empty(x.shape, dtype=torch_type(x.dtype)) for x in arrays}
-        results = run_step(Node(step, inputs, held))
+        results = run_step(OnnxNode(step, inputs, held))
     most = max(MAX_ELEMENTS, *map(_elements, inputs), 0)
     if (largest := max(map(_elements, results.values()), default=0)) > most:
         raise ModelError(f"{step} gives a tensor of {largest:,} elements, which is too large to simulate")
@@ -131,12 +157,12 @@ def _elements(value: Value | None) -> int:
     return 0 if value is None else math.prod((value.floats if isinstance(value, Codes) else value).shape)
 
 
-def _folded(step: Step, constants: dict[str, Array], budget: _Budget) -> Step | None:
+def _folded(step: OnnxStep, constants: dict[str, Array], budget: _Budget) -> OnnxStep | None:
     """Add a step's results to the constants if it can be run now, and else return it. Codes stay codes."""
     if step.op.endswith("DequantizeLinear") or not all(name in constants for name in step.inputs if name):
         return step
-    node = Node(step, [constants[name] if name else None for name in step.inputs])
-    if step.op in QUANTIZERS:
+    node = OnnxNode(step, [constants[name] if name else None for name in step.inputs])
+    if step.op in QONNX_QUANTIZERS:
         with blaming(step):
             step, parts = as_stored_codes(node)
             names = tuple(f"{step.outputs[0]}\0{part}" for part in ("codes", "scale", "zero point"))
@@ -154,3 +180,103 @@ def _folded(step: Step, constants: dict[str, Array], budget: _Budget) -> Step | 
         results = run_step(node)
     constants.update({name: np.array(x.numpy() if isinstance(x, Tensor) else x) for name, x in results.items()})
     return None
+
+
+class ShapeError(ModelError):
+    """A node that fails on these inputs, and may work on others."""
+
+
+@operator("Constant", "value value_float value_floats value_int value_ints")
+def _constant(node: OnnxNode) -> Value:
+    [(attribute, value)] = node.step.attributes.items()
+    return np.asarray(value, np.float32 if "float" in attribute else np.int64 if "int" in attribute else None)
+
+
+def read_steps(model: ModelProto, model_path: Path | None, path_of: Callable[[NodeProto], str]) -> list[OnnxStep]:
+    opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
+    if opset < OLDEST_OPSET:
+        raise ModelError(f"the model has ONNX opset {opset}; convert it to {OLDEST_OPSET} or later")
+    graph, steps = model.graph, []
+    used = {name for node in graph.node for name in node.input} | {output.name for output in graph.output}
+    defined = {"", *(entry.name for entry in graph.input), *(tensor.name for tensor in graph.initializer)}
+    for node in graph.node:
+        op = f"{_DOMAINS.get(node.domain, node.domain)}.{node.op_type}".lstrip(".")
+        name = node.name or next(iter(node.output), "")
+        step = OnnxStep(name, op, "", opset, tuple(node.input), tuple(node.output), {})
+        with blaming(step):
+            if op not in OPERATORS:
+                raise ModelError(_REASONS.get(op, "this operator is not supported"))
+            if unknown := [entry.name for entry in node.attribute if entry.name not in OPERATORS[op].attributes]:
+                raise ModelError(f"the attribute {unknown[0]} is not supported")
+            if missing := [name for name in node.input if name not in defined]:
+                raise ModelError(f"no earlier node gives its input {missing[0]!r}")
+            if not OPERATORS[op].has_many_outputs and any(name and name in used for name in node.output[1:]):
+                raise ModelError("only its first output is supported")
+            attributes = {entry.name: _attribute(entry, model_path) for entry in node.attribute}
+            steps.append(replace(step, path=path_of(node), attributes=attributes))
+        defined.update(node.output)
+    if missing := [output.name for output in graph.output if output.name not in defined - {""}]:
+        raise ModelError(f"no ONNX node gives the graph's output {missing[0]!r}")
+    return list(with_typed_casts(model, steps))
+
+
+def _attribute(entry: AttributeProto, model_path: Path | None) -> Any:
+    if entry.type == AttributeProto.TENSOR:
+        return read_tensor(entry.t, model_path)
+    value = onnx.helper.get_attribute_value(entry)
+    return value.decode() if isinstance(value, bytes) else value
+
+
+@contextmanager
+def blaming(step: OnnxStep) -> Iterator[None]:
+    try:
+        yield
+    except HwsimError as error:
+        raise ModelError(f"{step}: {error}") from error
+    except Exception as error:  # torch and numpy raise many kinds for operands that do not suit them.
+        raise ShapeError(f"{step} fails: {first_line(error)}") from error
+
+
+def run_step(node: OnnxNode) -> dict[str, Value]:
+    """The step's outputs by name."""
+    with blaming(node.step):
+        result: Any = on_lengths(node)
+        entry, first = OPERATORS[node.step.op], next(iter(node.values), None)
+        codes = first if entry.keeps_codes and isinstance(first, Codes) else None
+        if result is None:
+            result = entry.run(node if codes is None else node.on(codes.floats, *node.values[1:]))
+        results = result if entry.has_many_outputs else [result]
+        return {
+            name: replace(codes, floats=value) if codes is not None and isinstance(value, Tensor) else value
+            for name, value in zip(node.step.outputs, results, strict=entry.has_many_outputs)
+        }
+
+
+def with_typed_casts(model: ModelProto, steps: list[OnnxStep]) -> Iterator[OnnxStep]:
+    """CastLike becomes Cast. A cast to half precision is left out if its input has that type, or stands for codes."""
+    needs_types = any(step.op == "CastLike" or _is_to_half(step) for step in steps)
+    types = dict(_element_types(model)) if needs_types else {}
+    dequantized = {name for step in steps if _dequantizes(step) for name in step.outputs}
+    for step in steps:
+        if step.op == "CastLike" and len(step.inputs) == 2 and (to := types.get(step.inputs[1])):
+            step = replace(step, op="Cast", inputs=step.inputs[:1], attributes={"to": to})
+        if _is_to_half(step) and any(x in dequantized or types.get(x) == step.attributes["to"] for x in step.inputs):
+            step = replace(step, op="Identity", attributes={})
+        yield step
+
+
+def _is_to_half(step: OnnxStep) -> bool:
+    return step.op == "Cast" and step.attributes.get("to") in list(HALVES)
+
+
+def _dequantizes(step: OnnxStep) -> bool:
+    return step.op.endswith("DequantizeLinear") or step.op.startswith(QONNX)
+
+
+def _element_types(model: ModelProto) -> Iterator[tuple[str, int]]:
+    try:
+        graph = shape_inference.infer_shapes(model).graph
+    except (shape_inference.InferenceError, checker.ValidationError) as error:
+        raise ModelError(f"cannot infer the types of the ONNX model's casts: {first_line(error)}") from error
+    yield from ((x.name, x.type.tensor_type.elem_type) for x in (*graph.output, *graph.input, *graph.value_info))
+    yield from ((x.name, x.data_type) for x in graph.initializer)

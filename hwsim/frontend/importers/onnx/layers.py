@@ -10,9 +10,10 @@ from torch.nn import functional
 
 from hwsim.errors import ModelError
 from hwsim.frontend.importers.onnx.layout import pad_from_itself, pad_with
-from hwsim.frontend.importers.onnx.nodes import Node, operator
+from hwsim.frontend.importers.onnx.nodes import OnnxNode, operator
 
 WINDOW = "auto_pad dilations kernel_shape pads strides"
+_SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
 class _Window(NamedTuple):
@@ -23,7 +24,7 @@ class _Window(NamedTuple):
     after: list[int]
 
     @classmethod
-    def of(cls, node: Node, x: Tensor, kernel: Any) -> "_Window":
+    def of(cls, node: OnnxNode, x: Tensor, kernel: Any) -> "_Window":
         rank = len(kernel)
         if rank not in (1, 2) or x.ndim != rank + 2:
             raise ModelError(f"it has a {rank}-D window on a {x.ndim}-D input; only 1-D and 2-D windows are supported")
@@ -35,9 +36,8 @@ class _Window(NamedTuple):
         axes = zip(x.shape[2:], window.spans, strides, strict=True)
         totals = [max(span - 1 - int((length - 1) % stride), 0) for length, span, stride in axes]
         less, more = [n // 2 for n in totals], [n - n // 2 for n in totals]
-        return (
-            window._replace(before=less, after=more) if mode == _SAME[0] else window._replace(before=more, after=less)
-        )
+        before, after = (less, more) if mode == _SAME[0] else (more, less)
+        return window._replace(before=before, after=after)
 
     @property
     def spans(self) -> list[int]:
@@ -48,11 +48,9 @@ class _Window(NamedTuple):
         return self.before == self.after and all(2 * n <= k for n, k in zip(self.before, self.kernel, strict=True))
 
     def rounded_up(self, size: Sequence[int]) -> "_Window":
-        """With the padding that ceil_mode adds: a last window may overhang, if it begins before the far padding."""
-        after = []
-        for length, span, stride, first, last in zip(
-            size, self.spans, self.strides, self.before, self.after, strict=True
-        ):
+        """The window with ceil_mode's padding: a last window may overhang, if it begins before the far padding."""
+        after, axes = [], zip(size, self.spans, self.strides, self.before, self.after, strict=True)
+        for length, span, stride, first, last in axes:
             room = int(length) + first + last - span
             overhang = -room % stride
             after.append(last + overhang if room + overhang < length + first else last)
@@ -63,11 +61,8 @@ class _Window(NamedTuple):
         return _Window(*([neutral] * added + part for neutral, part in zip((1, 1, 1, 0, 0), self, strict=True)))
 
 
-_SAME = ("SAME_UPPER", "SAME_LOWER")
-
-
 @operator("Conv", f"{WINDOW} group")
-def convolution(node: Node) -> Tensor:
+def convolution(node: OnnxNode) -> Tensor:
     x, weights = node.tensor(), node.tensor(1)
     window = _Window.of(node, x, weights.shape[2:])
     padding = window.before
@@ -78,7 +73,7 @@ def convolution(node: Node) -> Tensor:
 
 
 @operator("ConvTranspose", f"{WINDOW} group output_padding")
-def _transposed_convolution(node: Node) -> Tensor:
+def _transposed_convolution(node: OnnxNode) -> Tensor:
     node.choice("auto_pad", "NOTSET", "VALID")
     x, weights = node.tensor(), node.tensor(1)
     window = _Window.of(node, x, weights.shape[2:])
@@ -97,7 +92,7 @@ operator("Einsum", "equation")(lambda node: torch.einsum(node["equation"], *node
 
 
 @operator("Gemm", "alpha beta transA transB")
-def gemm(node: Node) -> Tensor:
+def gemm(node: OnnxNode) -> Tensor:
     a, b, c = node.tensor(), node.tensor(1), node.optional(2)
     a, b = a.transpose(0, 1) if node.get("transA") else a, b if node.get("transB") else b.transpose(0, 1)
     alpha, beta = node.get("alpha", 1), node.get("beta", 1)
@@ -108,7 +103,7 @@ def gemm(node: Node) -> Tensor:
 
 
 @operator("Attention", "is_causal kv_num_heads q_num_heads qk_matmul_output_mode scale softcap softmax_precision")
-def _attention(node: Node) -> Tensor:
+def _attention(node: OnnxNode) -> Tensor:
     node.choice("softcap", 0)
     if any(map(node.has, range(4, len(node.values)))):
         raise ModelError("its inputs for a key-value cache are not supported")
@@ -125,7 +120,7 @@ def _attention(node: Node) -> Tensor:
     return y.transpose(1, 2).flatten(2) if is_flat else y
 
 
-def _pooled(node: Node) -> tuple[Tensor, _Window, bool]:
+def _pooled(node: OnnxNode) -> tuple[Tensor, _Window, bool]:
     """The input and the window in two dimensions, and whether lengths are rounded up."""
     x = node.tensor()
     window = _Window.of(node, x, node["kernel_shape"]).in_two_dimensions()
@@ -133,7 +128,7 @@ def _pooled(node: Node) -> tuple[Tensor, _Window, bool]:
 
 
 @operator("MaxPool", f"{WINDOW} ceil_mode storage_order", keeps_codes=True)
-def _max_pool(node: Node) -> Tensor:
+def _max_pool(node: OnnxNode) -> Tensor:
     x, window, rounds_up = _pooled(node)
     padding = window.before
     if not window.suits_a_torch_pool:
@@ -147,7 +142,7 @@ def _max_pool(node: Node) -> Tensor:
 
 
 @operator("AveragePool", f"{WINDOW} ceil_mode count_include_pad")
-def average_pool(node: Node) -> Tensor:
+def average_pool(node: OnnxNode) -> Tensor:
     x, window, rounds_up = _pooled(node)
     node.choice("dilations", [1] * len(node["kernel_shape"]))
     counts_padding = bool(node.get("count_include_pad"))
@@ -167,38 +162,34 @@ def average_pool(node: Node) -> Tensor:
 
 
 @operator("GlobalAveragePool")
-def global_average_pool(node: Node) -> Tensor:
+def global_average_pool(node: OnnxNode) -> Tensor:
     x = node.tensor()
     return functional.adaptive_avg_pool2d(x, 1) if x.ndim == 4 else x.mean(list(range(2, x.ndim)), True)
 
 
 @operator("GlobalMaxPool", keeps_codes=True)
-def _global_max_pool(node: Node) -> Tensor:
+def _global_max_pool(node: OnnxNode) -> Tensor:
     x = node.tensor()
     return torch.max_pool2d(x, x.shape[2:]) if x.ndim == 4 else x.amax(list(range(2, x.ndim)), True)
 
 
 @operator("BatchNormalization", "epsilon momentum training_mode")
-def _batch_norm(node: Node) -> Tensor:
+def _batch_norm(node: OnnxNode) -> Tensor:
     node.choice("training_mode", 0)
     x, weight, bias, mean, variance = node.tensors()
     return functional.batch_norm(x, mean, variance, weight, bias, eps=node.get("epsilon", 1e-5))
 
 
 @operator("InstanceNormalization", "epsilon")
-def _instance_norm(node: Node) -> Tensor:
-    x, weight, bias = node.tensors()
-    return torch.group_norm(x, x.shape[1], weight, bias, node.get("epsilon", 1e-5))
-
-
 @operator("GroupNormalization", "epsilon num_groups stash_type")
-def _group_norm(node: Node) -> Tensor:
+def _group_norm(node: OnnxNode) -> Tensor:
     x, weight, bias = node.tensors()
-    return torch.group_norm(x, node["num_groups"], weight, bias, node.get("epsilon", 1e-5))
+    groups = node["num_groups"] if node.step.op == "GroupNormalization" else x.shape[1]
+    return torch.group_norm(x, groups, weight, bias, node.get("epsilon", 1e-5))
 
 
 @operator("LayerNormalization", "axis epsilon stash_type")
-def _layer_norm(node: Node) -> Tensor:
+def _layer_norm(node: OnnxNode) -> Tensor:
     x = node.tensor()
     shape = x.shape[node.get("axis", -1) :]
     weight, bias = (None if part is None else part.expand(shape) for part in (node.tensor(1), node.optional(2)))
@@ -206,7 +197,7 @@ def _layer_norm(node: Node) -> Tensor:
 
 
 @operator("RMSNormalization", "axis epsilon stash_type")
-def _rms_norm(node: Node) -> Tensor:
+def _rms_norm(node: OnnxNode) -> Tensor:
     x = node.tensor()
     shape = x.shape[node.get("axis", -1) :]
     return torch.rms_norm(x, shape, node.tensor(1).expand(shape), node.get("epsilon", 1e-5))

@@ -1,7 +1,7 @@
-"""Operators that make tensors, or move their elements."""
+"""Operators that make tensors, move their elements or resize them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hwsim.errors import ModelError
-from hwsim.frontend.importers.onnx.nodes import Node, operator, torch_type
+from hwsim.frontend.importers.onnx.nodes import OnnxNode, operator, torch_type
 
 _FAR = (1 << 31) - 1
 """Exporters write "to the end" as the largest int32 or int64."""
@@ -19,17 +19,19 @@ _FAR = (1 << 31) - 1
 operator("Identity", keeps_codes=True)(lambda node: node.value(0))
 operator("Concat", "axis")(lambda node: torch.cat(node.tensors(), node["axis"]))
 operator("Tile", keeps_codes=True)(lambda node: node.tensor().repeat(node.numbers(1)))
+# ONNX Runtime takes a position this near to halfway as a tie, since its float32 scale is inexact.
+_TIE = 1e-6
 
 
 @operator("Dropout", "ratio seed", keeps_codes=True)
-def _dropout(node: Node) -> Tensor:
+def _dropout(node: OnnxNode) -> Tensor:
     if node.number(2):
         raise ModelError("it is in training mode; export the model in eval mode")
     return node.tensor()
 
 
 @operator("Reshape", "allowzero", keeps_codes=True)
-def _reshape(node: Node) -> Tensor:
+def _reshape(node: OnnxNode) -> Tensor:
     x, shape = node.tensor(), node.numbers(1)
     if not node.get("allowzero"):
         shape = [x.shape[axis] if isinstance(n, int) and n == 0 else n for axis, n in enumerate(shape)]
@@ -37,25 +39,25 @@ def _reshape(node: Node) -> Tensor:
 
 
 @operator("Flatten", "axis", keeps_codes=True)
-def flatten(node: Node) -> Tensor:
+def flatten(node: OnnxNode) -> Tensor:
     x, axis = node.tensor(), node.get("axis", 1)
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 @operator("Transpose", "perm", keeps_codes=True)
-def _transpose(node: Node) -> Tensor:
+def _transpose(node: OnnxNode) -> Tensor:
     x = node.tensor()
     return x.permute(node.get("perm", list(reversed(range(x.ndim)))))
 
 
 @operator("Squeeze", "axes", keeps_codes=True)
-def _squeeze(node: Node) -> Tensor:
+def _squeeze(node: OnnxNode) -> Tensor:
     axes = node.numbers(1, "axes")
     return node.tensor().squeeze(axes) if axes else node.tensor().squeeze()
 
 
 @operator("Unsqueeze", "axes", keeps_codes=True)
-def _unsqueeze(node: Node) -> Tensor:
+def _unsqueeze(node: OnnxNode) -> Tensor:
     x, axes = node.tensor(), node.numbers(1, "axes")
     for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
         x = x.unsqueeze(axis)
@@ -63,12 +65,12 @@ def _unsqueeze(node: Node) -> Tensor:
 
 
 @operator("Expand", keeps_codes=True)
-def _expand(node: Node) -> Tensor:
+def _expand(node: OnnxNode) -> Tensor:
     x = node.tensor()
     return x.expand(torch.broadcast_shapes(x.shape, node.numbers(1)))
 
 
-def slices(node: Node, shape: Sequence[int]) -> tuple[slice, ...]:
+def slices(node: OnnxNode, shape: Sequence[int]) -> tuple[slice, ...]:
     starts, ends = node.numbers(1), node.numbers(2)
     axes, strides = node.numbers(3, default=range(len(starts))), node.numbers(4, default=[1] * len(starts))
     parts = [slice(None)] * len(shape)
@@ -80,7 +82,7 @@ def slices(node: Node, shape: Sequence[int]) -> tuple[slice, ...]:
 
 
 @operator("Slice", keeps_codes=True)
-def _slice(node: Node) -> Tensor:
+def _slice(node: OnnxNode) -> Tensor:
     x = node.tensor()
     for axis, part in enumerate(slices(node, x.shape)):
         if part.step is not None and part.step < 0:
@@ -93,14 +95,14 @@ def _slice(node: Node) -> Tensor:
 
 
 @operator("Split", "axis split num_outputs", keeps_codes=True, has_many_outputs=True)
-def _split(node: Node) -> list[Tensor]:
+def _split(node: OnnxNode) -> list[Tensor]:
     x, axis, count = node.tensor(), node.get("axis", 0), len(node.step.outputs)
     lengths = node.numbers(1, "split") or [(x.shape[axis] + count - 1) // count] * count
     return [torch.ops.aten.slice(x, axis, end - n, end) for n, end in zip(lengths, accumulate(lengths), strict=True)]
 
 
 @operator("Gather", "axis", keeps_codes=True)
-def _gather(node: Node) -> Tensor:
+def _gather(node: OnnxNode) -> Tensor:
     x, indices = node.tensor(), node.value(1)
     axis = node.get("axis", 0) % x.ndim
     if isinstance(indices, np.ndarray) and indices.ndim == 0:
@@ -110,19 +112,19 @@ def _gather(node: Node) -> Tensor:
 
 
 @operator("GatherElements", "axis", keeps_codes=True)
-def _gather_elements(node: Node) -> Tensor:
+def _gather_elements(node: OnnxNode) -> Tensor:
     x, indices, axis = node.tensor(), node.tensor(1).long(), node.get("axis", 0)
     return x.gather(axis, torch.where(indices < 0, indices + x.shape[axis], indices))
 
 
 @operator("GatherND", "batch_dims", keeps_codes=True)
-def _gather_nd(node: Node) -> Tensor:
+def _gather_nd(node: OnnxNode) -> Tensor:
     node.choice("batch_dims", 0)
     return node.tensor()[node.tensor(1).unbind(-1)]
 
 
 @operator("DepthToSpace", "blocksize mode", keeps_codes=True)
-def _depth_to_space(node: Node) -> Tensor:
+def _depth_to_space(node: OnnxNode) -> Tensor:
     x, block = node.tensor(), node["blocksize"]
     samples, _, height, width = x.shape
     if node.choice("mode", "DCR", "CRD") == "DCR":
@@ -133,13 +135,13 @@ def _depth_to_space(node: Node) -> Tensor:
 
 
 def pad_with(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
-    """On the last axes."""
+    """Pad the last axes with a constant."""
     ends = [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
     return functional.pad(x, ends, value=value) if any(ends) else x
 
 
 def pad_from_itself(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str) -> Tensor:
-    """On the last axes, by picking elements, so that codes stay codes."""
+    """Pad the last axes by picking elements, so that codes stay codes."""
     for axis, first, last in zip(range(x.ndim - len(before), x.ndim), before, after, strict=True):
         if first or last:
             length = x.shape[axis]
@@ -151,7 +153,7 @@ def pad_from_itself(x: Tensor, before: Sequence[int], after: Sequence[int], mode
 
 
 @operator("Pad", "mode")
-def _pad(node: Node) -> Tensor:
+def _pad(node: OnnxNode) -> Tensor:
     x, pads = node.tensor(), node.numbers(1)
     before, after, axes = [0] * x.ndim, [0] * x.ndim, node.numbers(3, default=range(x.ndim))
     for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
@@ -167,18 +169,70 @@ def _pad(node: Node) -> Tensor:
 
 
 @operator("Trilu", "upper")
-def _triangle(node: Node) -> Tensor:
+def _triangle(node: OnnxNode) -> Tensor:
     x, diagonal = node.tensor(), node.number(1, default=0)
     return x.triu(diagonal) if node.get("upper", 1) else x.tril(diagonal)
 
 
 @operator("ConstantOfShape", "value")
-def _constant_of_shape(node: Node) -> Tensor:
+def _constant_of_shape(node: OnnxNode) -> Tensor:
     value = node.get("value", np.zeros(1, np.float32))
     return torch.full(node.numbers(0), value.item(), dtype=torch_type(value.dtype))
 
 
 @operator("Range")
-def _range(node: Node) -> Tensor:
+def _range(node: OnnxNode) -> Tensor:
     ends: list[Any] = [node.number(index) for index in range(3)]
     return torch.arange(*ends, dtype=torch_type(node.array(0).dtype))
+
+
+# From output positions, the scale and both lengths to positions in the input.
+_POSITIONS: dict[str, Callable[[Tensor, float, int, int], Tensor]] = {
+    "half_pixel": lambda x, scale, old, new: (x + 0.5) / scale - 0.5,
+    "pytorch_half_pixel": lambda x, scale, old, new: (x + 0.5) / scale - 0.5 if new > 1 else x,
+    "align_corners": lambda x, scale, old, new: x * (old - 1) / max(new - 1, 1),
+    "asymmetric": lambda x, scale, old, new: x / scale,
+}
+_NEAREST: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda x: x.floor() + (x - x.floor() - 0.5 > _TIE),
+    "round_prefer_ceil": lambda x: x.floor() + (x - x.floor() - 0.5 >= -_TIE),
+    "floor": torch.floor,
+    "ceil": torch.ceil,
+}
+
+
+def _scaled_length(old: int, scale: float) -> int:
+    """The product is rounded to float32 first, so 10 pixels at 0.7 give 7. A whole scale keeps a free length free."""
+    return old * int(scale) if scale.is_integer() else int(np.float32(int(old)) * np.float32(scale))
+
+
+@operator(
+    "Resize",
+    "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value "
+    "keep_aspect_ratio_policy mode nearest_mode",
+)
+def _resize(node: OnnxNode) -> Tensor:
+    for attribute, only in (("antialias", 0), ("exclude_outside", 0), ("keep_aspect_ratio_policy", "stretch")):
+        node.choice(attribute, only)
+    mode, rounded = node.choice("mode", "nearest", "linear"), _NEAREST[node.choice("nearest_mode", *_NEAREST)]
+    positions = _POSITIONS[node.choice("coordinate_transformation_mode", *_POSITIONS)]
+    x, scales, sizes = node.tensor(), node.numbers(2), node.numbers(3)
+    if mode == "linear" and not x.is_floating_point():
+        raise ModelError("mode='linear' is not supported on integers")
+    axes = node.get("axes", range(x.ndim))
+    lengths = sizes or [_scaled_length(x.shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
+    if all(new == x.shape[axis] for axis, new in zip(axes, lengths, strict=True)):
+        return x
+    for number, (axis, new) in enumerate(zip(axes, lengths, strict=True)):
+        old = x.shape[axis]
+        if (new == old) if sizes else (scales[number] == 1):
+            continue
+        scale = new / old if sizes else scales[number]
+        places = positions(torch.arange(new, dtype=torch.float32), scale, old, new).clamp(0, old - 1)
+        if mode == "nearest":
+            x = x.index_select(axis, rounded(places).long())
+        else:
+            share = places.frac().reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
+            below, above = (x.index_select(axis, end.long()) for end in (places.floor(), places.ceil()))
+            x = below * (1 - share) + above * share
+    return x

@@ -1,4 +1,4 @@
-"""What an operator's function sees of its node, and the table that those functions enter."""
+"""The node that an operator's function is given, and the table of those functions."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -34,12 +34,12 @@ Value = Tensor | Codes | Array
 
 
 @dataclass(frozen=True)
-class Step:
+class OnnxStep:
     """A node of the graph, with its attributes read."""
 
     name: str
     op: str
-    """With its domain in front, unless that is the standard one."""
+    """The operator's name, with its domain in front unless that is the standard one."""
     path: str
     opset: int
     inputs: tuple[str, ...]
@@ -51,10 +51,10 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     """A step with the values of its inputs."""
 
-    step: Step
+    step: OnnxStep
     values: Sequence[Value | None]
     held: Mapping[int, Tensor] = field(default_factory=dict)
     """The module's buffer for each constant, by the id of its array."""
@@ -106,17 +106,17 @@ class Node:
     def numbers(self, index: int, attribute: str = "", default: Any = None) -> Any:
         return self.array(index).reshape(-1).tolist() if self.has(index) else self.get(attribute, default)
 
-    def on(self, *values: Value | None) -> "Node":
+    def on(self, *values: Value | None) -> "OnnxNode":
         """The same attributes with other inputs."""
         return replace(self, values=values)
 
 
 @dataclass(frozen=True)
 class Operator:
-    run: Callable[[Node], Any]
+    run: Callable[[OnnxNode], Any]
     attributes: frozenset[str]
     keeps_codes: bool
-    """It only picks elements of its first input, so their scale holds for its result."""
+    """Whether it only picks elements of its first input, so that their scale holds for its result."""
     has_many_outputs: bool
 
 
@@ -125,10 +125,10 @@ OPERATORS: dict[str, Operator] = {}
 
 def operator(
     op: str, attributes: str = "", *, keeps_codes: bool = False, has_many_outputs: bool = False
-) -> Callable[[Callable[[Node], Any]], Callable[[Node], Any]]:
+) -> Callable[[Callable[[OnnxNode], Any]], Callable[[OnnxNode], Any]]:
     """Enter a function in the table. A node with any attribute but these is refused."""
 
-    def enter(run: Callable[[Node], Any]) -> Callable[[Node], Any]:
+    def enter(run: Callable[[OnnxNode], Any]) -> Callable[[OnnxNode], Any]:
         OPERATORS[op] = Operator(run, frozenset(attributes.split()), keeps_codes, has_many_outputs)
         return run
 

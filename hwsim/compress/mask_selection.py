@@ -1,4 +1,4 @@
-"""Which weights to keep. Weights have torch's layout: (outputs, k), or a convolution's (outputs, channels, ...)."""
+"""Choosing the weights that pruning keeps. They have torch's layout: (outputs, k), or (outputs, channels, ...)."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -27,15 +27,15 @@ class By(Choice):
     CHANNEL = "channel"
 
 
-class Target(NamedTuple):
-    """What is asked of one layer: a share of zeros, or a pattern along the array's `order`."""
+class SparsityTarget(NamedTuple):
+    """The sparsity that one layer should reach: a share of zeros, or a pattern along the array's `order`."""
 
     amount: float | Pattern
     by: By
     order: Convolution
 
     @classmethod
-    def of(cls, sparsity: float | str | None, by: str, spec: Spec | None) -> "Target":
+    def of(cls, sparsity: float | str | None, by: str, spec: Spec | None) -> "SparsityTarget":
         try:
             unit = By.parse(by)
         except FormatError as error:
@@ -70,7 +70,7 @@ def weight_mask(
 ) -> torch.Tensor:
     """True where a weight is kept. The layer's `spec` gives the order along k, and a pattern if none is named."""
     tensor = weight if isinstance(weight, torch.Tensor) else torch.from_numpy(np.array(weight))
-    (mask,) = chosen_masks([magnitudes(tensor)], Target.of(sparsity, by, spec))
+    (mask,) = chosen_masks([magnitudes(tensor)], [SparsityTarget.of(sparsity, by, spec)])
     return torch.from_numpy(mask).to(tensor.device)
 
 
@@ -83,22 +83,25 @@ def magnitudes(weight: torch.Tensor) -> Array:
     return np.asarray(np.abs(values))
 
 
-def chosen_masks(scores: Sequence[Array], target: Target, progress: float = 1.0) -> list[Array]:
-    """With `progress` of the target's zeros. The layers compete with each other if it is global."""
-    if isinstance(target.amount, Pattern):
-        return [_of_pattern(x, target.amount, target.order, progress) for x in scores]
-    share = target.amount * progress
-    if target.by is By.CHANNEL:
-        return [_of_channels(x, share) for x in scores]
-    if target.by is By.MAGNITUDE:
-        return [_without_least(x, share) for x in scores]
-    together = _without_least(np.concatenate([x.ravel() for x in scores]), share)
+def chosen_masks(scores: Sequence[Array], targets: Sequence[SparsityTarget], progress: float = 1.0) -> list[Array]:
+    """Each layer's mask, with the share `progress` of its target's zeros. Global pruning ranks all together."""
+    if targets[0].by is not By.GLOBAL:
+        return [_of_layer(x, target, progress) for x, target in zip(scores, targets, strict=True)]
+    share = targets[0].amount
+    assert not isinstance(share, Pattern)
+    together = _without_least(np.concatenate([x.ravel() for x in scores]), share * progress)
     parts = np.split(together, np.cumsum([x.size for x in scores])[:-1])
     return [part.reshape(x.shape) for part, x in zip(parts, scores, strict=True)]
 
 
+def _of_layer(scores: Array, target: SparsityTarget, progress: float) -> Array:
+    if isinstance(target.amount, Pattern):
+        return _of_pattern(scores, target.amount, target.order, progress)
+    return (_of_channels if target.by is By.CHANNEL else _without_least)(scores, target.amount * progress)
+
+
 def _without_least(scores: Array, share: float) -> Array:
-    """Among equal scores, the first go first."""
+    """A mask without the lowest scores. Among equal scores, the first are pruned first."""
     flat, count = scores.ravel(), round(share * scores.size)
     if not count:
         return np.ones(scores.shape, bool)
@@ -109,7 +112,7 @@ def _without_least(scores: Array, share: float) -> Array:
 
 
 def _of_channels(scores: Array, share: float) -> Array:
-    """By L2 norm. A layer keeps at least one channel."""
+    """A mask without the channels of least L2 norm. A layer keeps at least one channel."""
     rows = np.maximum(scores.reshape(len(scores), -1), 0)
     kept = _without_least(np.square(rows, dtype=np.float64).sum(1), min(share, 1 - 1 / len(rows)))
     return np.repeat(kept, rows.shape[1]).reshape(scores.shape)
