@@ -1,6 +1,5 @@
-"""Reading text as editors really save it, and writing files whole or not at all."""
+"""Writing files whole or not at all."""
 
-import codecs
 import os
 import secrets
 import shutil
@@ -10,43 +9,12 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from hwsim.errors import FileError
+from hwsim.io import StrPath as StrPath
+from hwsim.io.text import read_text as read_text
 
-StrPath = str | os.PathLike[str]
 REPORT_MARK = "an hwsim report"
-"""In the metadata of each page and plot, so that a later run knows that it may replace them."""
+"""This mark is in the metadata of each page and plot, so that a later run knows that it may replace them."""
 _guard: ContextVar[Callable[[Path], None] | None] = ContextVar("guard", default=None)
-
-
-def read_text(path: StrPath, max_bytes: int) -> str:
-    """The text of a UTF-8, UTF-16 or Windows-1252 file, without a BOM and with plain line ends."""
-    try:
-        with open(path, "rb") as file:
-            is_too_large = os.fstat(file.fileno()).st_size > max_bytes
-            raw = b"" if is_too_large else file.read(max_bytes + 1)  # A pipe has no size.
-    except (OSError, ValueError) as error:
-        raise FileError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
-    if is_too_large or len(raw) > max_bytes:
-        raise FileError(f"{path} is larger than the limit of {max_bytes:,} bytes")
-    text = _decoded(path, raw)
-    if text is None or "\0" in text:
-        raise FileError(f"{path} is not a text file; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _decoded(path: StrPath, raw: bytes) -> str | None:
-    with suppress(UnicodeDecodeError):
-        if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return raw.decode("utf-16")
-        try:
-            return raw.decode("utf-8").removeprefix("\ufeff")
-        except UnicodeDecodeError as error:
-            # Read as Windows-1252, UTF-8 with one bad byte would have all its other accents garbled.
-            valid = raw.decode("utf-8", "ignore")
-            if len(valid) - len(valid.encode("ascii", "ignore")) >= len(raw) - len(valid.encode()):
-                line = raw.count(b"\n", 0, error.start) + 1
-                raise FileError(f"{path}, line {line}: this is not UTF-8, though other parts of the file are") from None
-        return raw.decode("cp1252")
-    return None
 
 
 @contextmanager

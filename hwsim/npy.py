@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hwsim.errors import DataError, first_line
-from hwsim.files import StrPath
+from hwsim.io import StrPath
+from hwsim.io.text import worded
 
 MAX_HEADER_BYTES = 10_000
 MAX_PIECE_BYTES = 256 << 20
@@ -50,9 +51,9 @@ class StoredArray:
             )
 
     def whole(self, max_bytes: int = MAX_PIECE_BYTES) -> NDArray[Any]:
-        """Read-only."""
+        """Return the array, which is read-only."""
         if self.nbytes > max_bytes:
-            raise DataError(f"{self.name} is over {_limit(max_bytes)}")
+            raise DataError(f"{self.name} is over {worded(max_bytes)}")
         with self._open() as (file, _):
             file.read(self._offset)
             return self._next(file, self.shape)
@@ -61,10 +62,10 @@ class StoredArray:
         """The first `count` rows in read-only batches."""
         spans = (slice(start, min(start + batch_size, count)) for start in range(0, count, batch_size))
         if self.nbytes > MAX_PIECE_BYTES * self.shape[0]:
-            raise DataError(f"{self.name}: a sample of shape {self.shape[1:]} is over {_limit(MAX_PIECE_BYTES)}")
+            raise DataError(f"{self.name}: a sample of shape {self.shape[1:]} is over {worded(MAX_PIECE_BYTES)}")
         if self._fortran_order and self.nbytes > MAX_PIECE_BYTES:
             raise DataError(
-                f"{self.name} is in Fortran order, which cannot be streamed, and is over {_limit(MAX_PIECE_BYTES)}; "
+                f"{self.name} is in Fortran order, which cannot be streamed, and is over {worded(MAX_PIECE_BYTES)}; "
                 "save np.ascontiguousarray(x)"
             )
         if self._fortran_order:
@@ -114,7 +115,3 @@ def _reading(name: str) -> Iterator[None]:
     except Exception as error:  # zipfile and each of its decompressors have kinds of their own.
         reason = getattr(error, "strerror", None) or f"it is damaged ({first_line(error)})"
         raise DataError(f"cannot read {name}: {reason}") from error
-
-
-def _limit(max_bytes: int) -> str:
-    return f"the limit of {max_bytes >> 20:,} MiB"

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hwsim.errors import DataError
-from hwsim.files import StrPath
-from hwsim.models.cells import read_whole
+from hwsim.io import StrPath
 from hwsim.models.data import check_is_text, existing
 from hwsim.models.dataset import Dataset
+from hwsim.models.labels_csv import read_sheet
 from hwsim.models.text_files import read_rows
 from hwsim.models.texts import TokenDataset
 from hwsim.models.tokenizer import Tokenizer
@@ -23,7 +23,7 @@ _BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")
 
 
 def window_length(asked: int | None, context: int | None) -> int:
-    """`context` is the model's."""
+    """Return the tokens in a window. `context` is the model's."""
     if asked is None:
         return min(WINDOW, context or WINDOW)
     if asked < 2:
@@ -36,13 +36,15 @@ def window_length(asked: int | None, context: int | None) -> int:
 def open_corpus(path: StrPath, tokenizer: Tokenizer, window: int | None = None) -> Dataset:
     """A .txt file as it is, or the texts of a table with blank lines between them."""
     check_is_text(source := existing(path))
-    is_plain = source.suffix.lower() == ".txt"
-    text = read_whole(source) if is_plain else "\n\n".join(part for row in read_rows(source) for part in row.texts)
+    if source.suffix.lower() == ".txt":
+        text = read_sheet(source).text
+    else:
+        text = "\n\n".join(part for row in read_rows(source, with_labels=False) for part in row.texts)
     return windows_of(text, tokenizer, window, str(source))
 
 
 def windows_of(text: str, tokenizer: Tokenizer, window: int | None = None, source: str = "the text") -> Dataset:
-    """Each starts as the tokenizer starts a text. The last may be short, and is dropped if it predicts nothing."""
+    """Each window starts as the tokenizer starts a text. A short last one is dropped if it predicts nothing."""
     start, ids = tokenizer.start_ids, np.concatenate(list(_ids_in_pieces(text, tokenizer)))
     stride = max(window_length(window, tokenizer.context) - len(start), 1)
     pieces = (np.concatenate([start, ids[first : first + stride]]) for first in range(0, len(ids), stride))
@@ -53,7 +55,7 @@ def windows_of(text: str, tokenizer: Tokenizer, window: int | None = None, sourc
 
 
 def _ids_in_pieces(text: str, tokenizer: Tokenizer) -> Iterator[NDArray[np.int32]]:
-    """Those of the whole text. A piece ends only where no token crosses, and is read with the text before it."""
+    """Yield the whole text's ids. A piece ends only where no token crosses, and is read with the text before it."""
     before, known, start, earliest = "", 0, 0, _PIECE_CHARACTERS
     while gap := _BETWEEN_WORDS.search(text, earliest):
         end = gap.start()

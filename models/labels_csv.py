@@ -1,21 +1,45 @@
-"""Reading labels.csv, which lists image files and their classes, as people and spreadsheets save it."""
+"""Reading labels.csv or labels.xlsx, which lists image files and their classes, as people and spreadsheets save it."""
 
 import os
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from hwsim.errors import DataError
-from hwsim.models.cells import MAX_TITLE_ROWS, Row, read_whole, split_rows
+from hwsim.errors import DataError, FileError
+from hwsim.io.tables import Row, Sheet
 from hwsim.models.classes import ClassLookup, whole_number
-from hwsim.models.headings import INDEX_HEADINGS, LABEL_HEADINGS, PATH_HEADINGS, headings
 from hwsim.models.images import IMAGE_SUFFIXES
 
+MAX_BYTES = 256 << 20
+# Headings without case, spaces or punctuation. Where a file has several, the earliest here wins.
+PATH_HEADINGS = (
+    *("path", "filepath", "imagepath", "imgpath", "filename", "file", "imagefile"),
+    *("image", "imagename", "img", "imageid"),
+)
+INDEX_HEADINGS = ("classindex", "classidx", "classid", "labelindex", "labelidx", "labelid")
+LABEL_HEADINGS = (
+    *INDEX_HEADINGS,
+    *("label", "labels", "truelabel", "class", "classname", "labelname", "target", "category"),
+)
 _DELIMITERS = ",;\t| "
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\x1a"))
+
+
+def headings(cells: Sequence[str]) -> list[str]:
+    return [re.sub(r"[\W_]", "", cell.casefold()) for cell in cells]
+
+
+def read_sheet(path: Path) -> Sheet:
+    """Read a data set's table or text, which must not be empty."""
+    try:
+        sheet = Sheet.read(path, MAX_BYTES)
+    except FileError as error:
+        raise DataError(str(error)) from error
+    if not sheet.text or sheet.text.isspace():
+        raise DataError(f"{path} is empty")
+    return sheet
 
 
 @dataclass(frozen=True)
@@ -38,9 +62,10 @@ def read_labels(
     table: Path, class_names: Sequence[str] | None, with_labels: bool = True
 ) -> tuple[list[Path], list[int] | None]:
     """The images that a table lists, all of which exist, and their class indices."""
-    text = read_whole(table).translate(_INVISIBLE)
-    layout = _find_layout(table, text)
-    samples = list(_samples(table, text, layout))
+    sheet = read_sheet(table)
+    sheet = replace(sheet, text=sheet.text.translate(_INVISIBLE))
+    layout = _find_layout(sheet)
+    samples = list(_samples(sheet, layout))
     if not samples:
         raise DataError(f"{table} lists no images")
     images = [_locate(table, line, name) for line, name, _ in samples]
@@ -61,22 +86,24 @@ def read_labels(
     return images, labels
 
 
-def _rows(table: Path, text: str, delimiter: str) -> Iterator[Row]:
-    """Without the comments. A header or an image's name may start with # too."""
-    for row in split_rows(table, text, delimiter, quoted=True, strict=False):
+def _without_comments(rows: Iterable[Row]) -> Iterator[Row]:
+    """A header or an image's name may start with # too."""
+    for row in map(Row.trimmed, rows):
         if not row.cells[0].startswith("#") or _is_header(row.cells) or any(map(_is_image, row.cells)):
             yield row
 
 
-def _find_layout(table: Path, text: str) -> _Layout:
-    tops = {mark: list(islice(_rows(table, text, mark), MAX_TITLE_ROWS)) for mark in _DELIMITERS}
-    if not tops[","]:
-        raise DataError(f"{table} is empty")
+def _find_layout(sheet: Sheet) -> _Layout:
+    tops = sheet.tops(_DELIMITERS, cleaned=_without_comments)
+    if not any(tops.values()):
+        raise DataError(f"{sheet.path} is empty")
     for find in (_by_header, _by_content):
         for delimiter, rows in tops.items():
             if layout := find(delimiter, rows):
                 return layout
-    raise DataError(f"{table}: cannot tell which columns hold the image and its class; head them 'path' and 'label'")
+    raise DataError(
+        f"{sheet.path}: cannot tell which columns hold the image and its class; head them 'path' and 'label'"
+    )
 
 
 def _by_header(delimiter: str, rows: Sequence[Row]) -> _Layout | None:
@@ -116,17 +143,17 @@ def _by_content(delimiter: str, rows: Sequence[Row]) -> _Layout | None:
     return _Layout(delimiter, line, path_column, others[0], len(cells))
 
 
-def _samples(table: Path, text: str, layout: _Layout) -> Iterator[tuple[int, str, str]]:
+def _samples(sheet: Sheet, layout: _Layout) -> Iterator[tuple[int, str, str]]:
     """The line, file name and label of each sample."""
-    for line, cells in _rows(table, text, layout.delimiter):
+    for line, cells in _without_comments(sheet.rows(layout.delimiter)):
         # The header comes again where tables were joined.
         if line < layout.first_line or (layout.header and headings(cells) == layout.header):
             continue
         if any("\n" in cell and any(map(_is_image, re.split(r"[,;|\s]", cell))) for cell in cells):
-            raise DataError(f"{table}, line {line}: a cell runs over other rows; is a quotation mark missing?")
+            raise DataError(f"{sheet.path}, line {line}: a cell runs over other rows; is a quotation mark missing?")
         if len(cells) > layout.width:
             if layout.label_column != layout.width - 1:
-                raise DataError(f"{table}, line {line}: {len(cells)} cells in a table of {layout.width} columns")
+                raise DataError(f"{sheet.path}, line {line}: {len(cells)} cells in a table of {layout.width} columns")
             # Class names have commas in them, and people leave the quotation marks off.
             cells[layout.label_column :] = [", ".join(cells[layout.label_column :])]
         cells += [""] * (layout.width - len(cells))

@@ -1,32 +1,93 @@
-"""Reading samples of text from .txt, .tsv, .csv and .jsonl files."""
+"""Reading samples of text from .txt and .jsonl files, and from tables as benchmarks and spreadsheets save them."""
 
 import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from hwsim.errors import DataError
-from hwsim.models.cells import read_whole
-from hwsim.models.headings import headings
+from hwsim.io.tables import MAX_TITLE_ROWS, WORKBOOK_SUFFIX, Row, Sheet
+from hwsim.models.classes import ClassLookup, whole_number
 from hwsim.models.images import IMAGE_SUFFIXES
-from hwsim.models.text_columns import TextRow, named_columns, names_only_text
-from hwsim.models.text_tables import table_rows
+from hwsim.models.labels_csv import INDEX_HEADINGS, LABEL_HEADINGS, PATH_HEADINGS, headings, read_sheet
 
-TEXT_SUFFIXES = (".txt", ".tsv", ".csv", ".jsonl")
+TEXT_SUFFIXES = (".txt", ".tsv", ".csv", WORKBOOK_SUFFIX, ".jsonl")
 _HEADER_CHARACTERS = 1 << 12
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_DELIMITERS = "\t,;|"
+_QUOTED_CELL = re.compile(r'(?<![^\t\n]) *"((?:[^"\t]|"")*+)" *(?![^\t\n])')
+_TOTAL = re.compile(r"(?i)((grand )?totals?|sum):?")
+_ROW_NUMBER_HEADINGS = ("", "id", "idx", "index", "unnamed0")
+# Headings without case, spaces or punctuation. Where a file has several, the earliest here wins.
+_TEXT_HEADINGS = (
+    *(("sentence1", "sentence2"), ("question1", "question2"), ("1string", "2string"), ("question", "sentence")),
+    *(("premise", "hypothesis"), ("text1", "text2"), ("texta", "textb"), ("sentencea", "sentenceb")),
+    *(("text", "textpair"), ("question", "passage")),
+    *((name,) for name in ("sentence", "text", "review", "content", "tweet", "comment", "document", "question")),
+)
+_LABEL_HEADINGS = ("goldlabel", *LABEL_HEADINGS, "sentiment", "isduplicate", "quality")
 
 
-def read_rows(path: Path, class_names: Sequence[str] | None = None) -> list[TextRow]:
-    """Every sample, with its label as written. Class names help to find the labels in a table without a header."""
-    text, suffix = read_whole(path), path.suffix.lower()
-    if suffix == ".txt":
-        rows = _plain_rows(path, text, class_names)
-    else:
-        rows = list(_json_rows(path, text) if suffix == ".jsonl" else table_rows(path, text, class_names))
+class TextRow(NamedTuple):
+    line: int
+    texts: tuple[str, ...]
+    """A text, or a pair."""
+    label: str | None
+    holds_index: bool = False
+
+
+class _TextColumns(NamedTuple):
+    texts: tuple[int, ...]
+    label: int | None
+    holds_indices: bool = False
+
+
+def _named_columns(header: Sequence[str], where: str) -> _TextColumns | None:
+    """Return None if no heading names a text."""
+    texts = next((names for names in _TEXT_HEADINGS if set(names) <= set(header)), None)
+    if texts is None:
+        return None
+    label = next((name for name in _LABEL_HEADINGS if name in header), None)
+    for name in filter(None, (*texts, label)):
+        if header.count(name) > 1:
+            raise DataError(f"{where}: two columns are headed '{name}'; rename the one that is not meant")
+    return _TextColumns(
+        tuple(map(header.index, texts)), header.index(label) if label else None, label in INDEX_HEADINGS
+    )
+
+
+def _names_only_text(header: Sequence[str]) -> bool:
+    return set(header).isdisjoint(PATH_HEADINGS) and any(set(names) <= set(header) for names in _TEXT_HEADINGS)
+
+
+def _evident_columns(rows: Sequence[Sequence[str]], lookup: ClassLookup) -> _TextColumns | None:
+    """In rows of one width without a header, find a column of labels at either end, beside one or two of text."""
+    columns = list(zip(*rows, strict=True))
+    labels = [i for i, cells in enumerate(columns) if 2 * sum(map(lookup.knows, cells)) >= len(cells)]
+    # GLUE's CoLA: the source, the label, the source's own mark and the sentence.
+    if len(columns) == 4 and labels == [1] and not any(mark.strip("*?") for mark in columns[2]):
+        return _TextColumns((3,), 1)
+    if len(columns) in (2, 3) and labels in ([0], [len(columns) - 1]):
+        return _TextColumns(tuple(i for i in range(len(columns)) if i not in labels), labels[0])
+    return None
+
+
+def read_rows(path: Path, class_names: Sequence[str] | None = None, with_labels: bool = True) -> list[TextRow]:
+    """Return every sample, with its label as written. Class names help to find a column of labels."""
+    sheet, suffix = read_sheet(path), path.suffix.lower()
+    if suffix == ".jsonl":
+        rows = list(_json_rows(path, sheet.text))
+    elif suffix == ".txt" and not all("\t" in line for _, line in _lines(sheet.text)):
+        rows = [TextRow(number, (line,), None) for number, line in _lines(sheet.text)]
+    else:  # Spreadsheets save tab-separated tables as .txt too.
+        rows = list(_table_rows(sheet, class_names, with_labels))
     if not rows:
         raise DataError(f"{path} has a header, but no samples")
+    *others, last = (whole_number(row.label or "") or 0 for row in rows)
+    if rows[-1].label and others and last == sum(others) and _TOTAL.fullmatch(rows[-1].texts[0]):
+        raise DataError(f"{path}, line {rows[-1].line}: this row sums up the others; delete it")
     for row in rows:
         if not all(row.texts):
             raise DataError(f"{path}, line {row.line}: the text is missing")
@@ -34,28 +95,20 @@ def read_rows(path: Path, class_names: Sequence[str] | None = None) -> list[Text
 
 
 def holds_text(path: Path) -> bool:
-    """By its suffix; a .csv may list images instead, so by its header."""
+    """The suffix tells, but a .csv or .xlsx may list images instead, so there the header does."""
     suffix = path.suffix.lower()
     if not path.is_file() or suffix not in TEXT_SUFFIXES:
         return False
-    if suffix != ".csv":
+    if suffix not in (".csv", WORKBOOK_SUFFIX):
         return True
-    top = read_whole(path).lstrip()[:_HEADER_CHARACTERS]
+    top = read_sheet(path).text.lstrip()[:_HEADER_CHARACTERS]
     names = headings(re.split(r"[,;\t|]", top.partition("\n")[0]))
-    return not any(one in top.lower() for one in IMAGE_SUFFIXES) and names_only_text(names)
+    return not any(one in top.lower() for one in IMAGE_SUFFIXES) and _names_only_text(names)
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
     # Not splitlines(), which also breaks at characters that occur inside sentences.
     return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-
-
-def _plain_rows(path: Path, text: str, class_names: Sequence[str] | None) -> list[TextRow]:
-    lines = list(_lines(text))
-    # Spreadsheets save tab-separated tables as .txt.
-    if all("\t" in line for _, line in lines):
-        return list(table_rows(path, text, class_names))
-    return [TextRow(number, (line,), None) for number, line in lines]
 
 
 def _json_rows(path: Path, text: str) -> Iterator[TextRow]:
@@ -66,7 +119,7 @@ def _json_rows(path: Path, text: str) -> Iterator[TextRow]:
         except (ValueError, RecursionError) as error:
             raise DataError(f"{where}: this is not JSON; write one whole object on each line") from error
         record = {"text": record} if isinstance(record, str) else record
-        columns = named_columns(headings(list(record)), where) if isinstance(record, dict) else None
+        columns = _named_columns(headings(list(record)), where) if isinstance(record, dict) else None
         if columns is None:
             raise DataError(f"{where}: expected an object with 'text', or with 'sentence1' and 'sentence2'")
         values = list(record.values())
@@ -79,3 +132,107 @@ def _json_rows(path: Path, text: str) -> Iterator[TextRow]:
 
 def _label_text(value: Any) -> str:
     return "" if value is None else str(int(value) if isinstance(value, bool) else value).strip()
+
+
+def _table_rows(sheet: Sheet, class_names: Sequence[str] | None, with_labels: bool) -> Iterator[TextRow]:
+    path, lookup = Path(sheet.path), ClassLookup(class_names)
+    tops = sheet.tops(_DELIMITERS, unquoted="\t", cleaned=partial(map, Row.trimmed))
+    if not (found := _by_header(path, tops) or _by_content(path, tops, lookup)):
+        line = next((rows[0].line for rows in tops.values() if rows), 1)
+        raise DataError(
+            f"{path}, line {line}: cannot tell which columns hold the text and its class; head them 'sentence' "
+            "(or 'sentence1' and 'sentence2') and 'label', or save text without labels as .txt"
+        )
+    delimiter, header, columns = found
+    if with_labels and header and columns.label is None:
+        _refuse_unheaded_labels(path, header, tops[delimiter], columns, class_names)
+    rows = map(Row.trimmed, sheet.rows(delimiter, delimiter != "\t" or _is_quoted(sheet), strict=True))
+    names = [] if header is None else headings(header.cells)
+    width = len(names) or max(*columns.texts, columns.label or 0) + 1
+    for line, cells in rows:
+        # The header comes again where tables were joined.
+        if header is not None and (line <= header.line or (len(cells) == width and headings(cells) == names)):
+            continue
+        if len(cells) > width:
+            advice = (
+                "take the tabs out of the text" if delimiter == "\t" else f'put text with a {delimiter} in "quotes"'
+            )
+            raise DataError(f"{path}, line {line}: {len(cells)} cells in a table of {width} columns; {advice}")
+        cells += [""] * (width - len(cells))
+        label = None if columns.label is None else cells[columns.label]
+        yield TextRow(line, tuple(cells[column] for column in columns.texts), label, columns.holds_indices)
+
+
+def _is_quoted(sheet: Sheet) -> bool:
+    """Whether a tab-separated table quotes its cells, as spreadsheets do. GLUE's marks belong to the sentences."""
+    text = sheet.text
+    if '"' not in text or '"' in _QUOTED_CELL.sub("", text):
+        return False
+    cells = list(_QUOTED_CELL.finditer(text))
+    is_on_every_line = all('"' in line for line in text.split("\n") if line.strip())
+    if is_on_every_line or any('"' in cell[1] or "\n" in cell[1] for cell in cells):
+        return True
+    line = text.count("\n", 0, cells[0].start()) + 1
+    raise DataError(
+        f"{sheet.path}, line {line}: the quotation marks around a cell may or may not belong to its text; "
+        "save the table as .csv, .xlsx or .jsonl"
+    )
+
+
+def _refuse_unheaded_labels(
+    path: Path, header: Row, top: list[Row], columns: _TextColumns, class_names: Sequence[str] | None
+) -> None:
+    """A column under an unknown heading may hold the labels, if its cells are classes or as few in kind."""
+    lookup = ClassLookup(class_names)
+    for column, name in enumerate(headings(header.cells)):
+        cells = [cell for row in top if row.line > header.line for cell in row.cells[column : column + 1] if cell]
+        if column in columns.texts or not cells or name in _ROW_NUMBER_HEADINGS:
+            continue
+        if 2 * sum(map(lookup.knows, cells)) > len(cells) or len(set(cells)) <= len(class_names or ()) < len(cells):
+            raise DataError(
+                f"{path}, line {header.line}: {header.cells[column][:60]!r} may hold the labels; "
+                "head it 'label' if it does, or else 'id'"
+            )
+
+
+def _by_header(path: Path, tops: dict[str, list[Row]]) -> tuple[str, Row, _TextColumns] | None:
+    found = []
+    for delimiter, rows in tops.items():
+        for position, row in enumerate(rows):
+            columns = _named_columns(headings(row.cells), f"{path}, line {row.line}")
+            # Further down, one word is a sample or a title.
+            is_widest = all(len(above.cells) < len(row.cells) for above in rows[:position])
+            if columns and (is_widest or columns.label is not None):
+                found.append((delimiter, row, columns))
+                break
+    usual = "," if path.suffix.lower() == ".csv" else "\t"
+    return max(found, key=lambda one: (len(one[1].cells), one[0] == usual), default=None)
+
+
+def _by_content(
+    path: Path, tops: dict[str, list[Row]], lookup: ClassLookup
+) -> tuple[str, Row | None, _TextColumns] | None:
+    for delimiter, rows in tops.items():
+        if any(cell.lower().endswith(IMAGE_SUFFIXES) and " " not in cell for row in rows[:2] for cell in row.cells):
+            raise DataError(f"{path} lists images, but the model takes text")
+        alike = [row.cells for row in rows if len(row.cells) == len(rows[0].cells)]
+        columns = _evident_columns(alike, lookup) if 2 * len(alike) > len(rows) else None
+        if columns is None or columns.label is None:
+            continue
+        first, label = rows[0], rows[0].cells[columns.label]
+        if lookup.knows(label):
+            _refuse_row_numbers(path, [cells[columns.label] for cells in alike])
+            return delimiter, None, columns
+        if (name := headings([label])[0]) in _LABEL_HEADINGS:
+            return delimiter, first, columns._replace(holds_indices=name in INDEX_HEADINGS)
+        raise DataError(
+            f"{path}, line {first.line}: {label[:60]!r} is no class; mend it, or if this line is the header, "
+            "head the columns 'sentence' (or 'sentence1' and 'sentence2') and 'label'"
+        )
+    return None
+
+
+def _refuse_row_numbers(path: Path, labels: Sequence[str]) -> None:
+    numbers = list(map(whole_number, labels))
+    if len(numbers) == MAX_TITLE_ROWS and any(numbers == list(range(n, n + len(numbers))) for n in (0, 1)):
+        raise DataError(f"{path}: cannot tell labels from row numbers; head the columns 'label' or 'index', and 'text'")

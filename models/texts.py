@@ -11,8 +11,7 @@ import numpy as np
 from hwsim.errors import DataError, warn
 from hwsim.models.classes import ClassLookup
 from hwsim.models.dataset import Dataset, Group, Labels, spans
-from hwsim.models.text_columns import TextRow
-from hwsim.models.text_files import read_rows
+from hwsim.models.text_files import TextRow, read_rows
 from hwsim.models.tokenizer import Tokenizer, Tokens
 
 
@@ -58,7 +57,7 @@ def open_texts(
     path: Path, tokenizer: Tokenizer, class_names: Sequence[str] | None, with_labels: bool, limit: int | None
 ) -> Dataset:
     """The whole file is checked, but only the first `limit` samples are tokenized."""
-    rows = read_rows(path, class_names)
+    rows = read_rows(path, class_names, with_labels)
     labels = _labels(path, rows, class_names) if with_labels else None
     samples, cut_lines = [], []
     for row in rows[:limit]:

@@ -57,7 +57,7 @@ formats:
   small: {family: float, exponent_bits: 3, mantissa_bits: 2, specials: fn}
   grouped: {element: small, block_size: 16}
 array: {rows: 8, dataflow: os}
-inputs: {percentile: 9.99e1, granularity: tensor}
+inputs: {calibration: percentile, percentile: 9.99e1, granularity: tensor}
 accumulator:
   bits: 20
 sparsity.pattern: "2:4"

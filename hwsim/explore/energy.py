@@ -1,11 +1,9 @@
 """A user's table of the energy that each event costs."""
 
-import csv
-import io
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -13,9 +11,10 @@ from typing import NamedTuple
 import yaml
 
 from hwsim.errors import DataError, suggest
-from hwsim.files import StrPath, read_text
+from hwsim.io import StrPath
+from hwsim.io.tables import Row, Sheet
 from hwsim.spec.yaml_text import Loader, parsing
-from hwsim.verify.measurements.units import ENERGY, TableUnits, Unit, heads_units
+from hwsim.verify.measurements.units import ENERGY, TableUnits, UnitFactor, heads_units
 
 EVENTS = {
     "mac": "macs",
@@ -26,26 +25,26 @@ EVENTS = {
     "sum_bit": "sum_traffic_bits",
     "adc_conversion": "adc_conversions",
 }
-"""Each with the count that it prices."""
+"""Each event, with the count that it prices."""
 MAX_BYTES = 64_000
 _PER = re.compile(r"(?:/|(?<![^\W_])per[\s_-])[\s_]*([^\W_]+)", re.I)
 _ANY_EVENT = ("event", "op", "operation", "action", "use", "count", "unit")
 _AMOUNT = re.compile(r"\+?([\d.,]++)(e[-+]?\d++)?\s*(\w*)")
-_Row = tuple[int, list[str]]
+_YAML_SUFFIXES = (".yaml", ".yml", ".json")
 
 
 class _Price(NamedTuple):
     line: int
     event: str
     cost: str
-    unit: Unit | None
-    """For a cost that has none of its own."""
+    unit: UnitFactor | None
+    """The unit of a cost that states none itself."""
 
 
 @dataclass(frozen=True)
 class EnergyTable:
     costs: Mapping[str, float]
-    """By event."""
+    """The cost of each event."""
     unit: str | None = None
     """J, or None if the table names none, and its numbers are taken as they stand."""
 
@@ -62,17 +61,17 @@ def _check_event(event: str) -> None:
 
 
 def read_energy(path: StrPath) -> EnergyTable:
-    """From `event: cost` lines of YAML, or a CSV file with a column of events and one of costs."""
-    text = read_text(path, MAX_BYTES).replace("\ufeff", "").replace("\xa0", " ").removesuffix("\x1a")
+    """Read `event: cost` lines of YAML, or a table with a column of events and one of costs."""
+    sheet = Sheet.read(path, MAX_BYTES)
+    sheet, is_yaml = replace(sheet, text=sheet.text.replace("\xa0", " ")), Path(path).suffix.lower() in _YAML_SUFFIXES
     try:
-        rows = _yaml_rows(text) if Path(path).suffix.lower() in (".yaml", ".yml", ".json") else _csv_rows(text)
-        return _table(list(rows))
-    except (DataError, csv.Error) as error:
-        raise DataError(f"{path}: {error}") from error
+        return _table(list(_yaml_rows(sheet.text) if is_yaml else _table_rows(sheet)))
+    except DataError as error:
+        raise DataError(f"{path}: {str(error).removeprefix(f'{path}, ')}") from error
 
 
 def _event(cell: str) -> str:
-    """Also from the name of its count, and from a plural."""
+    """Return the event that a cell names, also by its count's name or in the plural."""
     name = re.sub(r"[\s-]+", "_", cell.strip().casefold())
     return next((event for event, count in EVENTS.items() if name in (event, f"{event}s", count)), name)
 
@@ -93,16 +92,10 @@ def _yaml_rows(text: str) -> Iterator[_Price]:
     return (_Price(line, event, cost, ENERGY.unit(*units)) for line, event, cost in rows if not heads_units(event))
 
 
-def _split(text: str, delimiter: str) -> list[_Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows = ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
-    return [(line, cells) for line, cells in rows if any(cells) and not cells[0].startswith("#")]
-
-
-def _csv_rows(text: str) -> Iterator[_Price]:
+def _table_rows(sheet: Sheet) -> Iterator[_Price]:
     """The header is the row that names the events' column."""
-    for delimiter in ";\t|,":
-        rows = [row for row in _split(text, delimiter) if row[1][0].casefold() != f"sep={delimiter}"]
+    for delimiter in sheet.tops(";\t|,"):
+        rows = [row for row in sheet.rows(delimiter) if not row.cells[0].startswith("#")]
         for position, (line, cells) in enumerate(rows):
             names = [cell.casefold() for cell in cells]
             if len(cells) > 1 and "event" in names:
@@ -116,15 +109,15 @@ def _csv_rows(text: str) -> Iterator[_Price]:
     raise DataError("no table of events and costs is in it; start with the header event,energy")
 
 
-def _under_header(header_line: int, headings: list[str], rows: list[_Row]) -> Iterator[_Price]:
+def _under_header(header_line: int, headings: list[str], rows: list[Row]) -> Iterator[_Price]:
     names = [heading.casefold() for heading in headings]
     costs = [k for k, name in enumerate(names) if name.startswith(("energy", "cost")) or ENERGY.find(name)]
     if len(costs := [k for k in costs if not heads_units(names[k])]) != 1:
         raise DataError(f"line {header_line}: the header needs one column called energy, and has {len(costs)}")
     if wide := [line for line, cells in rows if any(cells[len(names) :])]:
         raise DataError(f"line {wide[0]} has more cells than the header; write decimals with a point")
-    rows = [(line, cells + [""] * (len(names) - len(cells))) for line, cells in rows]
-    rows = [(line, cells) for line, cells in rows if [cell.casefold() for cell in cells] != names]
+    rows = [Row(line, cells + [""] * (len(names) - len(cells))) for line, cells in rows]
+    rows = [row for row in rows if [cell.casefold() for cell in row.cells] != names]
     event, cost = names.index("event"), costs[0]
     has_units_row = bool(rows) and not _event(rows[0][1][event]).strip("_()[]:").removesuffix("s").removesuffix("unit")
     unit_rows = [rows.pop(0)[1]] if has_units_row and not _AMOUNT.match(rows[0][1][cost]) else []
@@ -177,8 +170,8 @@ def _table(rows: list[_Price]) -> EnergyTable:
     return EnergyTable(costs, None if without_unit else "J")
 
 
-def _amount(cost: str, default_unit: Unit | None) -> tuple[float, bool]:
-    """In joules if it has a unit, and whether it has."""
+def _amount(cost: str, default_unit: UnitFactor | None) -> tuple[float, bool]:
+    """Return a cost, in joules if it has a unit, and whether it has one."""
     found = _AMOUNT.fullmatch(cost.strip().casefold())
     if not found or not re.fullmatch(r"\d++[.,]?\d*|[.,]\d+", found[1]):
         raise DataError(f"the cost must be a number from 0, with or without a unit such as pJ, not '{cost}'")

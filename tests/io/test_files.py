@@ -20,7 +20,7 @@ KEY = "76c74db411a97fee7ebca0d74f9733a5"
 
 def test_one_bad_byte_does_not_turn_utf8_into_windows_1252(tmp_path):
     (path := tmp_path / "a.txt").write_bytes("déjà vu\ncafé".encode()[:-1])
-    with pytest.raises(FileError, match="line 2: this is not UTF-8"):
+    with pytest.raises(FileError, match="UTF-8 only in part"):
         read_text(path, 100)
     path.write_bytes("déjà vu\r\ncafé".encode("cp1252"))
     assert read_text(path, 100) == "déjà vu\ncafé"

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from hwsim.cli.preparation import Request, prepare
+from hwsim.cli.options import Request
+from hwsim.cli.preparation import prepare
 from hwsim.errors import DataError, HwsimWarning
 from hwsim.models import corpus
 from hwsim.models.chips import evaluate_chips
@@ -202,6 +203,7 @@ def test_pairs(tmp_path, text):
         ("a.txt", " \n\n", "a.txt is empty"),
         ("a.tsv", "sentence\tlabel\n", "no samples"),
         ("a.tsv", "sentence\tlabel\ngood\t1\nbad\n", "line 3: the label is missing"),
+        ("a.tsv", "sentence\tlabel\ngood\t1\nbad\t0\nTotal\t1\n", "line 4: this row sums up"),
         ("a.tsv", "sentence\tlabel\n\t1\n", "line 2: the text is missing"),
         ("a.tsv", "sentence\tlabel\ngood\t2\n", "line 2: the class index 2 is outside"),
         ("a.tsv", "text\tText\tlabel\na\tb\t1\n", "line 1: two columns"),
@@ -221,17 +223,34 @@ def test_bad_files_are_named_with_their_line(bert, tmp_path, name, text, message
 
 
 @pytest.mark.parametrize(
-    ("text", "message", "first"),
+    ("text", "message"),
     [
-        ('text\tlabel\n"good"\t1\nbad\t0\n', "line 2: the quotation marks", '"good"'),
-        ("Satz\tKlasse\ngood\t1\nbad\t0\n", "line 1: 'Klasse' is no class", "good"),
-        ("text\tverdict\ngood\t1\n", "'verdict' is not used", "good"),
+        ('text\tlabel\n"good"\t1\nbad\t0\n', "line 2: the quotation marks"),
+        ("good\tpostive\nbad\tnegative\ndull\tnegative\n", "line 1: 'postive' is no class"),
+        ("Satz\tKlasse\ngood\t1\nbad\t0\n", "line 1: 'Klasse' is no class"),
+        ("text\tverdict\ngood\t1\n", "'verdict' may hold the labels"),
+        ("text\tverdict\ngood\tup\nbad\tdown\ndull\tdown\n", "'verdict' may hold the labels"),
     ],
 )
-def test_a_guess_is_warned_of(tmp_path, text, message, first):
+def test_what_would_be_a_guess_is_refused(tmp_path, text, message):
     (path := tmp_path / "a.tsv").write_text(text)
-    with pytest.warns(HwsimWarning, match=message):
-        assert read_rows(path)[0].texts == (first,)
+    with pytest.raises(DataError, match=message):
+        read_rows(path, CLASSES)
+
+
+@pytest.mark.parametrize(
+    ("text", "with_labels", "label"),
+    [
+        ("Satz\tLabel\ngood\t1\nbad\t0\n", True, "1"),
+        ("idx\ttext\tsource\n0\tgood\tweb\n1\tbad\tbook\n", True, None),
+        ("text\tverdict\ngood\t1\nbad\t0\n", False, None),
+    ],
+)
+def test_unusual_headings_that_leave_no_doubt(tmp_path, text, with_labels, label):
+    (path := tmp_path / "a.tsv").write_text(text)
+    with warnings.catch_warnings(action="error"):
+        rows = read_rows(path, CLASSES, with_labels)
+    assert ([row.texts for row in rows], rows[0].label) == ([("good",), ("bad",)], label)
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl"])

@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 from hwsim.errors import DataError, FileError
 from hwsim.formats import get_format
 from hwsim.formats.packing import BitOrder
-from hwsim.verify.measurements import Reading, interpreting, read_measurement, text, tokens
+from hwsim.io import text
+from hwsim.verify.measurements import Reading, lexer, read_measurement, tokens
 from hwsim.verify.words import Packing, Word
 
 INT8, INT16, INT18, FIXED = Word(8), Word(16), Word(18), Word(8, True, 4)
@@ -267,7 +268,7 @@ def test_against_a_plain_reading(read, compiles, dump, chunk, room):
     content, radix, bits = dump
     expected = plain_reading(content, radix, bits)
     with (
-        mock.patch.object(interpreting, "is_worth_compiling", return_value=compiles),
+        mock.patch.object(lexer, "is_worth_compiling", return_value=compiles),
         mock.patch.object(text, "CHUNK_BYTES", chunk),
         mock.patch.object(tokens, "BATCH_WORDS", room),
     ):
@@ -297,9 +298,9 @@ def test_packed_words(read, bits, lane_bits, lanes, order):
 def test_a_small_file_needs_no_compiler_and_no_heavy_import(tmp_path):
     (tmp_path / "a.hex").write_text("01\n")
     code = (
-        "import sys; from hwsim.verify.measurements import digits, read_measurement;"
+        "import sys; from hwsim.verify.measurements import lexer, read_measurement;"
         "read_measurement(sys.argv[1], None);"
-        "print(digits.describe.signatures, {'torch', 'scipy.io', 'vcd'} & set(sys.modules))"
+        "print(lexer.describe.signatures, {'torch', 'scipy.io', 'vcd'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path / "a.hex"], text=True) == "[] set()\n"
 

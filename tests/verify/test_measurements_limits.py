@@ -11,7 +11,8 @@ import torch
 from scipy.io import savemat
 
 from hwsim.errors import HwsimError
-from hwsim.verify.measurements import Reading, read_measurement, read_table, text
+from hwsim.io import text
+from hwsim.verify.measurements import Reading, read_measurement, read_table
 from hwsim.verify.words import Word
 from tests.verify.test_damaged_measurements import written
 
@@ -34,18 +35,22 @@ LOWERED = {
     "words.hex": ("limits.MAX_WORDS", b"01\n" * 1001, "1,000 words"),
     "wide.hex": ("limits.MAX_ARRAY_BYTES", b"0" * 200 + b"\n01" * 10 + b"\n", "11 words of 100 bytes"),
     "columns.csv": ("layout.MAX_COLUMNS", b"1," * 1000 + b"1\n", "1,000 columns"),
-    "a.coe.gz": ("text.MAX_WHOLE_BYTES", gzip.compress(b"radix=2;\ncoefdata=" + b"0,\n" * 400 + b"0;"), "is larger"),
+    "a.coe.gz": (
+        "memory_files.MAX_WHOLE_BYTES",
+        gzip.compress(b"radix=2;\ncoefdata=" + b"0,\n" * 400 + b"0;"),
+        "is larger",
+    ),
     "ranges.mif": ("memory_files.MAX_WORDS", MIF % (b"[0..ff]: 0;" * 4), "the ranges are past"),
-    "a.raw.gz": ("raw_files.MAX_ARRAY_BYTES", gzip.compress(ZEROS.tobytes()), "is larger"),
+    "a.raw.gz": ("reader.MAX_ARRAY_BYTES", gzip.compress(ZEROS.tobytes()), "is larger"),
     "a.npz": ("limits.MAX_WORDS", written(lambda file: np.savez_compressed(file, q=ZEROS)), "1,000 words"),
-    "a.mat": ("matlab_files.MAX_ARRAY_BYTES", zipped_by_matlab(ZEROS), "is over"),
-    "a.pt": ("torch_files.MAX_ARRAY_BYTES", saved_by_torch({"q": torch.zeros(500)}), "is over"),
-    "lists.pt": ("torch_files.MAX_ITEMS", saved_by_torch({"q": torch.ones(1), "a": [[0] * 40] * 40}), "1,000 items"),
+    "a.mat": ("array_files.MAX_ARRAY_BYTES", zipped_by_matlab(ZEROS), "is over"),
+    "a.pt": ("array_files.MAX_ARRAY_BYTES", saved_by_torch({"q": torch.zeros(500)}), "is over"),
+    "lists.pt": ("array_files.MAX_ITEMS", saved_by_torch({"q": torch.ones(1), "a": [[0] * 40] * 40}), "1,000 items"),
     "scopes.vcd": ("waveforms.MAX_VCD_NAME_LENGTH", b"$scope module a $end\n" * 501 + SIGNAL + CHANGE, "nests"),
     "signals.vcd": ("waveforms.MAX_VCD_SIGNALS", SIGNAL * 1001 + CHANGE, "1,000 signals"),
     "names.vcd": ("waveforms.MAX_VCD_NAMES_BYTES", SIGNAL * 1001 + CHANGE, "names together"),
     "comment.vcd": (
-        "vcd_tokens.MAX_VCD_TOKEN_BYTES",
+        "waveforms.MAX_VCD_TOKEN_BYTES",
         b"$comment " + b"a\n" * 999 + b"$end\n" + SIGNAL + CHANGE,
         "longer",
     ),
@@ -60,7 +65,8 @@ def test_a_file_that_is_read_is_refused_under_a_lower_limit(name, tmp_path, monk
     monkeypatch.setattr(text, "CHUNK_BYTES", 256)
     read_measurement(path, Word(8), reading)
     module, constant = limit.split(".")
-    monkeypatch.setattr(pkgutil.resolve_name(f"hwsim.verify.measurements.{module}"), constant, 1000)
+    package = "hwsim.io" if module == "text" else "hwsim.verify.measurements"
+    monkeypatch.setattr(pkgutil.resolve_name(f"{package}.{module}"), constant, 1000)
     with pytest.raises(HwsimError, match=message):
         read_measurement(path, Word(8), reading)
 

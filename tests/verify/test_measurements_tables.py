@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from scipy.io import savemat
 
 from hwsim.errors import DataError
-from hwsim.verify.measurements import Reading, interpreting, read_array, read_measurement, read_table, tokens
+from hwsim.io import text
+from hwsim.verify.measurements import Reading, lexer, read_array, read_measurement, read_table
 from hwsim.verify.words import Word
 from tests.verify.test_measurements_dumps import listed
 
@@ -124,8 +125,8 @@ def test_decimals_read_as_python_reads_them(saved, compiles, numbers, spelling):
     cells = [spelling.format(number) for number in numbers]
     path = saved("".join(f"0.5;{cell}\r\n" for cell in cells))
     with (
-        mock.patch.object(interpreting, "is_worth_compiling", return_value=compiles),
-        mock.patch.object(tokens, "BATCH_WORDS", 3),
+        mock.patch.object(lexer, "is_worth_compiling", return_value=compiles),
+        mock.patch.object(text, "CHUNK_BYTES", 64),
     ):
         assert read_array(path).tobytes() == np.array([[0.5, float(cell.strip('"'))] for cell in cells]).tobytes()
 

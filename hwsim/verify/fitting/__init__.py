@@ -2,7 +2,6 @@
 
 from hwsim.verify.fitting.adc_fit import AdcFit
 from hwsim.verify.fitting.cell_fit import CellFit
-from hwsim.verify.fitting.dumps import fit_dumps
-from hwsim.verify.fitting.sources import fit
+from hwsim.verify.fitting.sources import fit, fit_dumps
 
 __all__ = ["AdcFit", "CellFit", "fit", "fit_dumps"]

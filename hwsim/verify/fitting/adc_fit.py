@@ -1,19 +1,70 @@
-"""A whole log's fit, by chip and condition, and the spec that follows from it."""
+"""A whole log's fit by chip and condition, the spread between chips, and the spec that follows."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from scipy.special import chdtrc, ndtri
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, suggest
 from hwsim.spec import Spec
 from hwsim.verify.fitting.chip_fit import ChipFit, fit_chip, named
-from hwsim.verify.fitting.converter import Converter
-from hwsim.verify.fitting.likelihood import BEND, BOW, GAIN, OFFSET, SIGMA
-from hwsim.verify.fitting.population import Spreads
-from hwsim.verify.fitting.reads import Log
-from hwsim.verify.fitting.transfer import transfer_curves
+from hwsim.verify.fitting.column_fits import LEAST_EFFECT, SIGNIFICANCE
+from hwsim.verify.fitting.likelihood import BEND, BOW, GAIN, NAMES, OFFSET, SIGMA, mean_input
+from hwsim.verify.fitting.reads import Converter, Histogram, Log, run_starts
+
+
+@dataclass(frozen=True)
+class Spreads:
+    """Standard deviations of the `NAMES`, less what the estimates' own errors add."""
+
+    total: Array
+    within_chips: Array
+    """The spread between a chip's columns, or NaN if no chip's columns were fitted alone."""
+    between_chips: Array
+    """The spread of a term that all columns of a chip share."""
+    matters: Array
+    """Whether that term is beyond chance, and large enough to show."""
+
+    @classmethod
+    def of(cls, adc: Converter, fits: list[ChipFit]) -> "Spreads":
+        values = [fit.model[fit.is_sound] for fit in fits]
+        errors = [fit.columns.errors[fit.is_sound] if fit.columns_differ else fit.pooled.errors for fit in fits]
+        total = _true_variance(np.concatenate(values), np.concatenate(errors))
+        alone = [~np.isnan(fit.columns.values[:, 0]) for fit in fits]
+        each = [
+            _true_variance(fit.columns.values[own], fit.columns.errors[own]) * fit.columns_differ
+            for fit, own in zip(fits, alone, strict=True)
+            if own.any()
+        ]
+        within = np.mean(each, axis=0) if each else np.full(len(NAMES), np.nan)
+
+        # The means of chips differ by chance too, since each has only so many columns and reads.
+        means, mean_errors = np.swapaxes([fit.typical for fit in fits], 0, 1)
+        sizes = np.array([max(own.sum(), 1) for own in alone])[:, None]
+        chance = np.mean(np.nan_to_num(within) / sizes + np.nan_to_num(mean_errors) ** 2, axis=0)
+        seen, freedom = means.var(0, ddof=1), len(fits) - 1
+        between = np.maximum(seen - chance, 0)
+        is_real = chdtrc(freedom, freedom * seen / np.maximum(chance, 1e-24)) < SIGNIFICANCE
+        # Mean squares of what each term multiplies, over the ADC's range.
+        weights = np.array([np.mean(adc.low**2 + adc.low * adc.high + adc.high**2) / 3, 1, 8 / 15, 8 / 105, 1])
+        shows = between * weights > LEAST_EFFECT**2 * (means[:, SIGMA].mean() ** 2 + adc.step**2 / 12)
+        return cls(np.sqrt(total), np.sqrt(within), np.sqrt(between), is_real & shows)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"between_chips": named(self.between_chips), "within_chips": named(self.within_chips)}
+
+    @property
+    def notes(self) -> list[str]:
+        terms = ", ".join(f"{NAMES[k]} σ {self.between_chips[k]:.3g}" for k in np.flatnonzero(self.matters))
+        note = f"whole chips differ ({terms}), which a spec has no key for, so --chips will understate it"
+        return [f"{note}: fit each --chip"] * bool(terms)
+
+
+def _true_variance(values: Array, errors: Array) -> Array:
+    return np.asarray(np.maximum(values.var(0, ddof=1) - np.mean(np.nan_to_num(errors) ** 2, axis=0), 0))
+
 
 _KEYS = ("columns.gain", "columns.offset", "columns.bow", "columns.bend", "reads.noise")
 _MOST_RANGES = 64
@@ -31,7 +82,7 @@ _ALREADY_IN_THE_LOG: dict[str, Any] = {
 
 
 def rounded(x: Array) -> Array:
-    """To six digits of the largest, which keeps a spec's file short."""
+    """Round to six digits of the largest value, which keeps a spec's file short."""
     return np.asarray(np.round(x, 5 - int(np.log10(np.abs(x).max() or 1))) + 0.0)
 
 
@@ -41,7 +92,7 @@ class AdcFit:
 
     start: Spec
     groups: dict[tuple[str | None, str | None], ChipFit]
-    """By chip and condition."""
+    """The fit of each chip and condition."""
     source: str
     notes: tuple[str, ...] = ()
 
@@ -52,7 +103,7 @@ class AdcFit:
 
     @property
     def spreads(self) -> Spreads | None:
-        """For several chips under one condition."""
+        """The spreads of several chips under one condition, or else None."""
         if len(self.working) < 2 or len({when for _, when in self.groups}) > 1:
             return None
         return Spreads.of(Converter.of(self.start), list(self.working.values()))
@@ -109,7 +160,7 @@ class AdcFit:
 
     @property
     def spec(self) -> Spec:
-        """With several chips, it describes their population."""
+        """The fitted spec. With several chips, it describes their population."""
         fits, conditions = list(self.working.values()), list(dict.fromkeys(str(when) for _, when in self.groups))
         if len(conditions) > 1:
             raise DataError(f"a spec describes one condition; give --condition, and {suggest('', conditions)}")
@@ -172,3 +223,41 @@ def fit_log(spec: Spec, log: Log, source: str, tabular: bool, chip: str | None, 
             raise DataError(f"{', '.join([source, *filter(None, key)])}: {error}") from error
     found = AdcFit(spec, groups, source)
     return replace(found, notes=tuple(found.chip_notes))
+
+
+_MOST_POINTS = 160
+_NOISE = ndtri((np.arange(100) + 0.5) / 100)
+"""Equally likely draws. Unlike a sum over the codes, their cost does not grow with the ADC's bits."""
+
+
+def transfer_curves(adc: Converter, fit: ChipFit) -> list[dict[str, Any]]:
+    """Return the sound columns' mean code at each sum, measured and fitted, for each distinct kind of ADC."""
+    reads = fit.reads[fit.is_sound[fit.reads.unit]] if fit.is_sound.any() else fit.reads
+    if adc.is_shared:
+        return [{"slice": None} | _curve(adc, reads, fit.model)]
+    return [{"slice": k} | _curve(adc, reads[reads.slice == k], fit.model) for k in np.unique(reads.slice).tolist()]
+
+
+def _curve(adc: Converter, reads: Histogram, model: Array) -> dict[str, Any]:
+    sums, rank = np.unique(reads.ideal, return_inverse=True)
+    point = rank * min(len(sums), _MOST_POINTS) // len(sums)
+
+    def mean(x: Array) -> Array:
+        return np.asarray(np.bincount(point, reads.count * x) / np.bincount(point, reads.count))
+
+    measured = mean(reads.code)
+    curve = {
+        "ideal": mean(reads.ideal),
+        "measured": measured,
+        "spread": np.sqrt(mean((reads.code - measured[point]) ** 2)),
+        "fitted": mean(_mean_codes(adc, reads, model)),
+    }
+    return {key: np.round(x, 4).tolist() for key, x in curve.items()}
+
+
+def _mean_codes(adc: Converter, reads: Histogram, model: Array) -> Array:
+    starts = run_starts(reads.unit, reads.slice, reads.ideal)
+    distinct = reads[starts]
+    level, sigma = mean_input(adc, distinct, model)[0], model[distinct.unit, SIGMA]
+    total = sum(adc.codes(level + sigma * draw, distinct.slice) for draw in _NOISE)
+    return np.repeat(total / len(_NOISE), np.diff(starts, append=len(reads)))

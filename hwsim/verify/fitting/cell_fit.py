@@ -11,21 +11,20 @@ from hwsim.arith.arrays import Array
 from hwsim.errors import DataError
 from hwsim.spec import Spec
 from hwsim.verify.fitting.adc_fit import rounded
-from hwsim.verify.fitting.converter import require_analog
-from hwsim.verify.fitting.reads import flattened
+from hwsim.verify.fitting.reads import flattened, require_analog
 
 LEAST_READS = 30
 """A level with fewer at a typical time joins its neighbour."""
 MOST_TIMES, MOST_LEVELS, BINS = 32, 256, 32
 _TIME_GAP, _WIDEST_TIME = 0.1, 0.5
-"""In decades."""
+"""Both spans are in decades."""
 _EARLIEST_DATE = 1e9
 """As Unix time, this is in 2001. As an age, it is 32 years."""
 
 
 @dataclass(frozen=True)
 class CellFit:
-    """In µS and seconds. Matrices are times by levels."""
+    """A fitted table of cells, in µS and seconds. Matrices are times by levels."""
 
     start: Spec
     source: str
@@ -35,7 +34,7 @@ class CellFit:
     spreads: Array
     counts: Array
     beyond_3_sigma: float
-    """The share of reads; a Gaussian has 0.0027."""
+    """The share of reads beyond 3σ; a Gaussian has 0.0027."""
     notes: tuple[str, ...]
 
     def to_dict(self) -> dict[str, Any]:
@@ -59,7 +58,7 @@ class CellFit:
 
 
 def fit_cells(spec: Spec, columns: Mapping[str, ArrayLike], source: str = "arrays") -> CellFit:
-    """From `time`, `conductance`, and one of `target`, `first` and `cell`; with `level`, if cells are grouped."""
+    """Fit `time`, `conductance`, and one of `target`, `first` and `cell`. `level` may group the cells."""
     require_analog(spec)
     given = flattened(columns)
     for name in given.keys() - {"cell", "level"}:
@@ -130,7 +129,7 @@ def _time_groups(time: Array) -> Array:
 
 
 def _level_groups(before: Array, labels: Array | None, times: int) -> Array:
-    """Numbered by ascending conductance."""
+    """Return each read's level, numbered by ascending conductance."""
     found = np.unique(before if labels is None else labels, return_inverse=True)[1]
     if found.max() >= MOST_LEVELS:
         low, high = np.quantile(before, [0.001, 0.999])

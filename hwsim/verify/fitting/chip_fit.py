@@ -9,16 +9,23 @@ from scipy.special import ndtr
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError
 from hwsim.spec import Spec
-from hwsim.verify.fitting.code_tables import CodeTables
+from hwsim.spec.arrays import MAX_NUMBERS
 from hwsim.verify.fitting.column_fits import (
+    IGNORE_THE_SUM,
     LEAST_COLUMN_READS,
+    MOST_MISFIT,
     Candidates,
+    Fault,
+    Score,
+    Trends,
+    find_faults,
+    find_misshapen,
+    follows_input,
     informative_reads,
     is_significant,
+    score,
     with_shared_noise,
 )
-from hwsim.verify.fitting.converter import Converter
-from hwsim.verify.fitting.faults import IGNORE_THE_SUM, Fault, Trends, find_faults, follows_input
 from hwsim.verify.fitting.likelihood import (
     GAIN,
     NAMES,
@@ -31,13 +38,86 @@ from hwsim.verify.fitting.likelihood import (
     mean_input,
     straight_start,
 )
-from hwsim.verify.fitting.reads import Reads
-from hwsim.verify.fitting.scoring import MOST_MISFIT, Score, score
-from hwsim.verify.fitting.shapes import find_misshapen
+from hwsim.verify.fitting.reads import Converter, Histogram
+
+MOST_ROWS = 2049
+"""More sums than this share rows, a quarter of a step apart."""
+_LEAST_SPANS = 32
+"""A row stands for no more than this part of the sums, however wide a step is."""
+
+
+def nearest(ascending: Array, x: Array) -> Array:
+    return np.searchsorted((ascending[1:] + ascending[:-1]) / 2, x)
+
+
+def _fill(table: Array, sums: Array) -> Array:
+    """Turns counts into probabilities, in place. Returns how far each row is from the read one that it took."""
+    total = table.sum(-1)
+    read = np.flatnonzero(total)
+    source = read[nearest(sums[read], sums)]
+    table[:] = table[source] / total[source, None]
+    return np.asarray(np.abs(sums[source] - sums))
+
+
+@dataclass(frozen=True)
+class CodeTables:
+    sums: Array
+    tables: Array
+    """The last table is that of the sound columns together."""
+    of_unit: Array
+    reads_in_a_row: float
+    """How many reads the average read's row rests on."""
+    borrowers: int
+    """Columns with a table of their own that took rows from the others."""
+
+    @classmethod
+    def of(cls, adc: Converter, reads: Histogram, has_own: Array, is_sound: Array, is_deaf: Array) -> "CodeTables":
+        """A column that was not read at a sum takes its nearest row that was, if that is close or it `is_deaf`.
+
+        Otherwise it takes the row of the sound columns that have its kind of ADC.
+        """
+        sums = np.unique(reads.ideal)
+        if len(sums) > MOST_ROWS:
+            stride = max(adc.step / 4, np.ptp(adc.edges[:, 1:-1]) / MOST_ROWS)
+            _, bins = np.unique(np.rint(reads.ideal / stride), return_inverse=True)
+            sums = np.bincount(bins, reads.count * reads.ideal) / np.bincount(bins, reads.count)
+        if (size := len(sums) * adc.levels * (len(has_own) if has_own.any() else 1)) > MAX_NUMBERS:
+            raise DataError(
+                f"the tables would hold {size:,} numbers, past the limit of {MAX_NUMBERS:,}; drop --tabular"
+            )
+        has_own = has_own & (reads.total(1.0, len(has_own)) > 0)
+        of_unit, rows = np.where(has_own, np.cumsum(has_own) - 1, has_own.sum()), nearest(sums, reads.ideal)
+        counts = np.zeros((has_own.sum() + 1, len(sums), adc.levels))
+        np.add.at(counts, (of_unit[reads.unit], rows, reads.code), reads.count * has_own[reads.unit])
+        np.add.at(counts[-1], (rows, reads.code), reads.count * is_sound[reads.unit])
+        totals = counts.sum(-1)
+        gaps = np.array([_fill(table, sums) for table in counts])
+        slices = reads.slice[np.searchsorted(reads.unit, np.flatnonzero(has_own))]
+        close, borrowers = min(adc.step / 2, np.ptp(sums) / _LEAST_SPANS), 0
+        for number in np.unique(slices[np.isin(slices, reads.slice[is_sound[reads.unit]])]):
+            pooled = np.zeros(counts.shape[1:])
+            np.add.at(pooled, (rows, reads.code), reads.count * is_sound[reads.unit] * (reads.slice == number))
+            borrows = gaps[:-1] > _fill(pooled, sums) + close
+            borrows &= ((slices == number) & ~is_deaf[has_own])[:, None]
+            np.copyto(counts[:-1], pooled, where=borrows[..., None])
+            borrowers += int(borrows.any(1).sum())
+        used = totals[of_unit[is_sound]]
+        return cls(sums, counts, of_unit, float((used**2).sum() / used.sum()), borrowers)
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self.tables) == 1
+
+    def cumulative(self, reads: Histogram) -> tuple[Array, Array]:
+        """The probability of a lower code than each read's, and of one no higher."""
+        at = self.of_unit[reads.unit], nearest(self.sums, reads.ideal), reads.code
+        up_to = self.tables.cumsum(-1)[at]
+        return up_to - self.tables[at], up_to
+
 
 LEAST_READS, LEAST_TABLE_READS = 20, 10
 _LEAST_UNCLIPPED = 3
-"""One each for gain, offset and sigma."""
+"""A fit needs one read each for gain, offset and sigma."""
 
 
 def named(values: Array) -> dict[str, float | None]:
@@ -48,14 +128,14 @@ def named(values: Array) -> dict[str, float | None]:
 class ChipFit:
     """Arrays have a row for each column of each macro, of gain, offset, bow, bend and sigma."""
 
-    reads: Reads
+    reads: Histogram
     cols: int
     pooled: Estimate
     """One model for all sound columns, whose sigma takes in their differences."""
     columns: Estimate
-    """NaN for a column that could not be fitted alone."""
+    """Each column's own fit, or NaN if it could not be fitted alone."""
     model: Array
-    """What a spec gets."""
+    """The parameters that the fitted spec gets."""
     is_sound: Array
     columns_differ: bool
     is_curved: bool
@@ -65,7 +145,7 @@ class ChipFit:
     follows_input: bool
     correlation: float
     problems: tuple[str, ...]
-    """Why it is not adequate."""
+    """The reasons why the fit is not adequate."""
     notes: tuple[str, ...]
 
     @property
@@ -78,7 +158,7 @@ class ChipFit:
 
     @property
     def misfit(self) -> float | None:
-        """None for a matrix that is kept as a table, of which nothing can be held out."""
+        """The held-out misfit, or None for a matrix that is kept as a table, of which nothing can be held out."""
         return None if self.tables and not self.reads.is_counted else self.score.misfit
 
     def place(self, unit: int) -> dict[str, int]:
@@ -105,7 +185,7 @@ class ChipFit:
         }
 
 
-def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
+def fit_chip(spec: Spec, reads: Histogram, tabular: bool) -> ChipFit:
     adc, units = Converter.of(spec), spec.array.cols * ((spec.macro.count or 1) if reads.names_macros else 1)
     _require_enough(adc, reads)
     faults = find_faults(adc, reads, units)
@@ -175,7 +255,7 @@ def fit_chip(spec: Spec, reads: Reads, tabular: bool) -> ChipFit:
     return ChipFit(reads, spec.array.cols, pooled, columns, model, is_sound, differ, is_curved, *found_out)
 
 
-def _require_enough(adc: Converter, reads: Reads) -> None:
+def _require_enough(adc: Converter, reads: Histogram) -> None:
     if reads.count.sum() < LEAST_READS or np.ptp(reads.ideal) == 0:
         found = f"{reads.count.sum():.0f} at {len(np.unique(reads.ideal))}"
         raise DataError(f"a fit needs {LEAST_READS} reads or more, at two ideal sums or more, and there are {found}")
@@ -187,7 +267,7 @@ def _require_enough(adc: Converter, reads: Reads) -> None:
         )
 
 
-def _faulty(adc: Converter, reads: Reads, units: int, faults: dict[int, Fault]) -> Array:
+def _faulty(adc: Converter, reads: Histogram, units: int, faults: dict[int, Fault]) -> Array:
     """A line and noise, fitted to each. One that never moves gets no gain, and an offset well inside its code."""
     own = reads[np.isin(reads.unit, list(faults))]
     trends, rows = Trends(adc, own, units), list(faults)
@@ -199,7 +279,7 @@ def _faulty(adc: Converter, reads: Reads, units: int, faults: dict[int, Fault]) 
     return np.asarray(np.where(trends.given[:, None] < 1e-9, start * [0, 1, 0, 0, 0], values)[rows])
 
 
-def _column_notes(reads: Reads, is_own: Array, is_sound: Array, differ: bool) -> list[str]:
+def _column_notes(reads: Histogram, is_own: Array, is_sound: Array, differ: bool) -> list[str]:
     if not reads.names_columns:
         return ["the data names no columns, so sigma takes in their differences"]
     if not is_own.any():

@@ -6,17 +6,16 @@ import numpy as np
 from scipy.special import ndtr
 
 from hwsim.arith.arrays import Array
-from hwsim.verify.fitting.converter import Converter
-from hwsim.verify.fitting.reads import Reads, run_starts
+from hwsim.verify.fitting.reads import Converter, Histogram, run_starts
 
 NAMES = ("gain", "offset", "bow", "bend", "sigma")
 GAIN, OFFSET, BOW, BEND, SIGMA = range(5)
 GLITCHES = 1e-6
 """The likelihood lets this share of reads give any code, so that one wild read cannot set the noise."""
 LEAST_SIGMA = 1e-4
-"""In steps."""
+"""The smallest sigma, in ADC steps."""
 _MOST_CURVE = 0.25
-"""Of the ADC's range. A larger bow or bend turns the curve back, and can mimic a broken column."""
+"""The largest bow or bend, as a share of the ADC's range. More turns the curve back, like a broken column."""
 _MOST_ROUNDS, _MOST_HALVINGS, _SETTLED, _FAR = 60, 12, 2e-3, 40
 
 
@@ -26,11 +25,11 @@ class Estimate:
 
     values: Array
     errors: Array
-    """NaN where nothing was estimated."""
+    """Standard errors, or NaN where nothing was estimated."""
     log_likelihood: Array
 
 
-def mean_input(adc: Converter, reads: Reads, values: Array) -> tuple[Array, Array]:
+def mean_input(adc: Converter, reads: Histogram, values: Array) -> tuple[Array, Array]:
     """What the ADC sees before noise, and where that lay in its range before the nonlinearity."""
     gain, offset, bow, bend = (values[:, k][reads.unit] for k in range(SIGMA))
     straight = gain * reads.ideal + offset
@@ -38,7 +37,7 @@ def mean_input(adc: Converter, reads: Reads, values: Array) -> tuple[Array, Arra
     return straight + (1 - u * u) * (bow + bend * u), u
 
 
-def code_ends(adc: Converter, reads: Reads, values: Array) -> tuple[Array, Array]:
+def code_ends(adc: Converter, reads: Histogram, values: Array) -> tuple[Array, Array]:
     """The edges of each read's code, in standard deviations from the mean input."""
     y, sigma = mean_input(adc, reads, values)[0], np.maximum(values[:, SIGMA], 1e-12 * adc.step)[reads.unit]
     y += 1e-10 * adc.step  # An input that lies on a threshold reaches it.
@@ -46,15 +45,15 @@ def code_ends(adc: Converter, reads: Reads, values: Array) -> tuple[Array, Array
     return low, high
 
 
-def crosses_one_threshold(reads: Reads, units: int) -> Array:
-    """Such a unit shows only its noise over its gain, so its gain is not estimated."""
+def crosses_one_threshold(reads: Histogram, units: int) -> Array:
+    """A unit that crosses one threshold shows only its noise over its gain, so its gain is not estimated."""
     highest, lowest = np.zeros(units, np.int64), np.full(units, np.iinfo(np.int64).max)
     np.maximum.at(highest, reads.unit, reads.code)
     np.minimum.at(lowest, reads.unit, reads.code)
     return np.asarray(highest - lowest == 1)
 
 
-def straight_start(adc: Converter, reads: Reads, units: int) -> Array:
+def straight_start(adc: Converter, reads: Histogram, units: int) -> Array:
     """Least squares, leaning on the reads that were not clipped."""
     weights = np.where((reads.code > 0) & (reads.code < adc.levels - 1), 1, 1e-4)
     n = np.maximum(reads.total(weights, units), 1e-300)
@@ -67,7 +66,7 @@ def straight_start(adc: Converter, reads: Reads, units: int) -> Array:
     return np.column_stack([gain, mean_y - gain * mean_x, 0 * gain, 0 * gain, sigma])
 
 
-def maximize(adc: Converter, reads: Reads, start: Array, is_curved: bool) -> Estimate:
+def maximize(adc: Converter, reads: Histogram, start: Array, is_curved: bool) -> Estimate:
     """Newton's method on 1/sigma and the others over sigma, in which the straight model's likelihood is concave."""
     free = [GAIN, OFFSET, *[BOW, BEND] * is_curved]
     values, errors = start.copy(), np.full(start.shape, np.nan)
@@ -117,11 +116,11 @@ def _probability(adc: Converter, low: Array, high: Array) -> Array:
     return np.asarray(np.abs(ndtr(flip * high) - ndtr(flip * low)) + GLITCHES / adc.levels)
 
 
-def _log_likelihood(adc: Converter, reads: Reads, values: Array) -> Array:
+def _log_likelihood(adc: Converter, reads: Histogram, values: Array) -> Array:
     return reads.total(np.log(_probability(adc, *code_ends(adc, reads, values))), len(values))
 
 
-def _derivatives(adc: Converter, reads: Reads, values: Array, free: list[int]) -> tuple[Array, Array, Array]:
+def _derivatives(adc: Converter, reads: Histogram, values: Array, free: list[int]) -> tuple[Array, Array, Array]:
     """For the units that have reads: the gradient, and the observed information."""
     a, b = code_ends(adc, reads, values)
     p = _probability(adc, a, b)
@@ -153,7 +152,7 @@ def _derivatives(adc: Converter, reads: Reads, values: Array, free: list[int]) -
     return reads.unit[starts], gradient, information
 
 
-def _without_needless_noise(adc: Converter, reads: Reads, found: Estimate) -> Estimate:
+def _without_needless_noise(adc: Converter, reads: Histogram, found: Estimate) -> Estimate:
     """Where a line gives every code, the likelihood is flat around it. The ideal line is then taken, if it is one."""
     values, errors, likelihood = found.values.copy(), found.errors.copy(), found.log_likelihood.copy()
     has_reads = reads.total(1.0, len(values)) > 0

@@ -1,4 +1,4 @@
-"""ADC reads as a histogram, so that a raw log and its counts give one fit."""
+"""A spec's ADCs, and their reads as a histogram, so that a raw log and its counts give one fit."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -7,9 +7,76 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hwsim.arith.arrays import Array, as_numbers
-from hwsim.errors import DataError
+from hwsim.datapaths.analog import AnalogDatapath
+from hwsim.errors import DataError, SpecError
 from hwsim.spec import Spec
-from hwsim.verify.fitting.converter import Converter
+from hwsim.spec.analog import AdcRange
+from hwsim.spec.arrays import array_of
+from hwsim.spec.slicing import adc_ends
+
+
+def require_analog(spec: Spec) -> None:
+    AnalogDatapath.of(spec, f"{spec.name} is digital, and a fit needs an analog array, such as --hw xnor-sram")
+
+
+@dataclass(frozen=True)
+class Converter:
+    """A spec's ADCs. Arrays have an entry for each weight slice, whose ADCs may differ in range."""
+
+    low: Array
+    high: Array
+    edges: Array
+    """Code c stands for inputs from edges[:, c] to edges[:, c + 1]; the outer two are infinite."""
+
+    @classmethod
+    def of(cls, spec: Spec) -> "Converter":
+        require_analog(spec)
+        if (levels := spec.adc.level_count) is None:
+            raise SpecError("an ideal ADC has no codes to fit; give --set adc.bits=N")
+        if spec.adc.range is AdcRange.CALIBRATED:
+            raise SpecError(
+                f"{spec.name} calibrates its ADC's range for each layer; "
+                "give the bench's, as --set adc.low=SUM --set adc.high=SUM, or --set adc.range=full"
+            )
+        low, high = np.array(adc_ends(spec, spec.slicing), np.float64).T
+        if spec.adc.thresholds is None:
+            inner = low[:, None] + (high - low)[:, None] * (np.arange(1, levels) - 0.5) / (levels - 1)
+        else:
+            inner = np.broadcast_to(array_of(spec.adc.thresholds), (len(low), levels - 1))
+        return cls(low, high, np.pad(inner, ((0, 0), (1, 1)), constant_values=(-np.inf, np.inf)))
+
+    @property
+    def levels(self) -> int:
+        return int(self.edges.shape[1]) - 1
+
+    @property
+    def step(self) -> float:
+        """The mean step between levels."""
+        return float(np.mean(self.high - self.low)) / (self.levels - 1)
+
+    @property
+    def is_shared(self) -> bool:
+        return bool((self.edges == self.edges[0]).all())
+
+    def position(self, y: Array, slices: Array) -> Array:
+        """Scale inputs to −1 at the lowest level and 1 at the highest."""
+        return np.asarray((2 * y - (self.low + self.high)[slices]) / (self.high - self.low)[slices])
+
+    def holds(self, y: Array, slices: Array) -> Array:
+        return np.asarray(np.abs(self.position(y, slices)) <= 1)
+
+    def codes(self, y: Array, slices: Array) -> Array:
+        codes = np.empty(len(y), np.int64)
+        for number, edges in enumerate(self.edges):
+            codes[slices == number] = np.searchsorted(edges[1:-1], y[slices == number], side="right")
+        return codes
+
+    def values(self, codes: Array, slices: Array) -> Array:
+        """Return the input midway between each code's edges, and the level itself for the outer two."""
+        values = (self.edges[:, :-1] + self.edges[:, 1:]) / 2
+        values[:, 0], values[:, -1] = self.low, self.high
+        return np.asarray(values[slices, codes])
+
 
 HELD_OUT = 0.25
 NOMINAL_READS = 1000
@@ -20,8 +87,8 @@ _MOST_COUNT, _ROUNDING = 1e12, 0.02
 
 
 @dataclass(frozen=True)
-class Reads:
-    """Distinct rows, in the order of their fields."""
+class Histogram:
+    """Counts of ADC reads. Rows are distinct, and sorted by their fields in order."""
 
     unit: Array
     """macro · array.cols + column."""
@@ -32,27 +99,27 @@ class Reads:
     names_columns: bool = False
     names_macros: bool = False
     is_counted: bool = True
-    """Otherwise the counts are probabilities times `NOMINAL_READS`."""
+    """If this is false, the counts are probabilities times `NOMINAL_READS`."""
 
     def __len__(self) -> int:
         return len(self.count)
 
-    def __getitem__(self, rows: Array) -> "Reads":
+    def __getitem__(self, rows: Array) -> "Histogram":
         unit, slices, ideal, code, count = (x[rows] for x in (self.unit, self.slice, self.ideal, self.code, self.count))
         return replace(self, unit=unit, slice=slices, ideal=ideal, code=code, count=count)
 
-    def merged(self) -> "Reads":
+    def merged(self) -> "Histogram":
         kept = self[self.count > 0]
         rows = kept[np.lexsort((kept.code, kept.ideal, kept.slice, kept.unit))]
         starts = run_starts(rows.unit, rows.slice, rows.ideal, rows.code)
         return replace(rows[starts], count=np.add.reduceat(rows.count, starts))
 
-    def pooled(self) -> "Reads":
-        """As if from one column."""
+    def pooled(self) -> "Histogram":
+        """Return the reads as if they came from one column."""
         return replace(self, unit=np.zeros_like(self.unit)).merged() if self.unit.any() else self
 
-    def split(self) -> tuple["Reads", "Reads"]:
-        """To fit on, and to score on. Probabilities have no reads to hold out, so they give up whole sums."""
+    def split(self) -> tuple["Histogram", "Histogram"]:
+        """Return reads to fit on and reads to score on. Probabilities have no single reads, so they give up sums."""
         if self.is_counted:
             held = np.random.default_rng(0).binomial(self.count.astype(np.int64), HELD_OUT).astype(np.float64)
         else:
@@ -61,7 +128,7 @@ class Reads:
         return one, other
 
     def total(self, x: Array | float, units: int) -> Array:
-        """Over each unit's reads."""
+        """Sum `x` over each unit's reads."""
         return np.bincount(self.unit, self.count * x, units)
 
 
@@ -88,7 +155,7 @@ def as_array(given: ArrayLike, name: str, is_numeric: bool = True) -> Array:
 
 
 def flattened(columns: Mapping[str, ArrayLike]) -> dict[str, Array]:
-    """Broadcast together. All but the `LABELS` become floats."""
+    """Broadcast the columns together. All but the `LABELS` become floats."""
     arrays = [as_array(x, f"the column {role}", role not in LABELS) for role, x in columns.items()]
     try:
         together = np.broadcast_arrays(*arrays)
@@ -97,12 +164,12 @@ def flattened(columns: Mapping[str, ArrayLike]) -> dict[str, Array]:
     return {role: x.ravel() for role, x in zip(columns, together, strict=True)}
 
 
-Log = Mapping[tuple[str | None, str | None], Reads]
-"""By chip and condition."""
+Log = Mapping[tuple[str | None, str | None], Histogram]
+"""The reads of each chip and condition."""
 
 
 def log_of(spec: Spec, columns: Mapping[str, ArrayLike], where: Callable[[int], str] = "row {}".format) -> Log:
-    """From `ideal` and `code`, and any of `count`, `column`, `macro`, `chip` and `condition`, which broadcast."""
+    """Count `ideal` and `code`, with any of `count`, `column`, `macro`, `chip` and `condition`, which broadcast."""
     adc, slices = Converter.of(spec), len(spec.slicing.weights.digits)
     given = flattened(columns)
     ideal = given["ideal"]
@@ -131,7 +198,7 @@ def log_of(spec: Spec, columns: Mapping[str, ArrayLike], where: Callable[[int], 
 
     unit = (macro * spec.array.cols + column) * ("column" in given)
     names = "column" in given, "column" in given and "macro" in given
-    reads = Reads(unit, column % slices * (not adc.is_shared), ideal, code, count.astype(np.float64), *names)
+    reads = Histogram(unit, column % slices * (not adc.is_shared), ideal, code, count.astype(np.float64), *names)
     (chips, chip), (conditions, condition) = (_labels(given.get(name), len(ideal)) for name in ("chip", "condition"))
     group = chip * len(conditions) + condition
     if len(groups := np.unique(group[count > 0])) > MOST_GROUPS:

@@ -8,9 +8,8 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from hwsim.errors import DataError, suggest
-from hwsim.verify.measurements import text
 from hwsim.verify.measurements.limits import MAX_UNWRITTEN_WORDS, MAX_WORDS
-from hwsim.verify.measurements.memory_files import line_ends, place
+from hwsim.verify.measurements.memory_files import line_ends, place, whole_text
 from hwsim.verify.measurements.tokens import Source
 
 _ARRAY = re.compile(rb"\b(\w++)\s*+((?:\[[^\[\]]*+\]\s*+)++)(?:\w++\s*+(?:\([^=;]{0,200}\)\s*+)?)?=\s*(?=\{)")
@@ -35,11 +34,11 @@ _OPERATORS: dict[type, Callable[..., int]] = {
 _MAX_EXPRESSION_BYTES, _MAX_MACRO_DEPTH = 400, 8
 
 _IntegerType = tuple[int, bool]
-"""Its bits, and whether it is signed."""
+"""A type's bits, and whether it is signed."""
 
 
 def c_source(path: str, name: str | None) -> Source:
-    source = _COMMENT.sub(line_ends, text.whole(path))
+    source = _COMMENT.sub(line_ends, whole_text(path))
     macros: dict[bytes, bytes] = {b"INT64_MIN": b"(-0x8000000000000000)"}
     for macro, value in _DEFINE.findall(source):
         if macros.setdefault(macro, value.strip()) != value.strip():
@@ -160,7 +159,7 @@ class _Initializer:
         self._is_written += bytes(max(size - len(self._is_written), 0))
 
     def _spell(self, word: bytes) -> bytes:
-        """As a word of a dump. Hex and binary stay so, since a dump takes those for bit patterns."""
+        """Write a C number as a word of a dump. Hex and binary stay so, since a dump takes those for bit patterns."""
         if b"#" in word:
             self._refuse("a directive among the numbers is not read; run the preprocessor first")
         types = [self._type]
@@ -170,7 +169,7 @@ class _Initializer:
         if not literal and (real := _FLOAT.fullmatch(word)):
             return real[1]
         if (value := _integer(word) if literal else _evaluate(word, self._macros)) is None:
-            self._refuse(f"{text.decoded(word[:40])!r} is not a number")
+            self._refuse(f"{word[:40].decode(errors='replace')!r} is not a number")
         spelt = literal[1] if literal and word[:2].lower() in (b"0x", b"0b") else b"%d" % value
         for bits, is_signed in filter(None, types):
             low = -(1 << (bits - 1)) if is_signed else 0

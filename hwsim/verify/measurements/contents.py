@@ -1,4 +1,4 @@
-"""What a file holds before anyone has said which numbers it stands for."""
+"""What the user says about a file, and what the file holds before its numbers have a meaning."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -8,8 +8,56 @@ from typing import NoReturn, Self
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.errors import DataError
+from hwsim.errors import DataError, suggest
 from hwsim.formats import Format
+from hwsim.verify.measurements.limits import MAX_WORDS
+from hwsim.verify.words import MAX_WORD_BITS
+
+RADIXES = {"hex": 16, "bin": 2, "dec": 10}
+_CHOICES = {
+    "radix": tuple(RADIXES),
+    "decimals": ("values", "codes"),
+    "lane_order": ("lsb", "msb"),
+    "byte_order": ("little", "big"),
+}
+_RANGES = {"bits": (1, MAX_WORD_BITS), "lanes": (1, MAX_WORD_BITS), "skip": (0, MAX_WORDS)}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Each field has a flag of the same name, which messages ask for where a file is ambiguous."""
+
+    radix: str | None = None
+    signed: bool | None = None
+    """Whether the file's integers carry a sign, or are two's complement."""
+    bits: int | None = None
+    """The width of one number in the file, where that is not the word's."""
+    decimals: str | None = None
+    """Whether decimal integers are `values`, or `codes`: bit patterns or counts of last places."""
+    name: str | None = None
+    """A column's heading or number from 1, an array, or a signal."""
+    clock: str | None = None
+    valid: str | None = None
+    skip: int = 0
+    """Leading words to drop."""
+    lanes: int | None = None
+    lane_order: str | None = None
+    byte_order: str | None = None
+
+    def __post_init__(self) -> None:
+        for field, choices in _CHOICES.items():
+            if (given := getattr(self, field)) is None:
+                continue
+            if (choice := str(given).strip().lower()) not in choices:
+                raise DataError(f"--{field.replace('_', '-')} cannot be '{given}'; {suggest(choice, choices)}")
+            object.__setattr__(self, field, choice)
+        for field, (low, high) in _RANGES.items():
+            if (given := getattr(self, field)) is not None and not low <= given <= high:
+                raise DataError(f"--{field} must be from {low} to {high:,}, not {given}")
+
+
+NO_FLAGS = Reading()
+
 
 _MOST_SHOWN_BITS = 256
 
@@ -19,7 +67,7 @@ class Contents:
     path: str
     items: Array
     unknown: Array | None = None
-    """Has the shape of `items`, which are 0 wherever it is not."""
+    """A mask in the shape of `items`. Unknown items are 0."""
     shape: tuple[int, ...]
     where: Callable[[int], str]
     notes: tuple[str, ...] = ()
@@ -31,7 +79,7 @@ class Contents:
         return replace(self, notes=(*self.notes, note))
 
     def span(self, start: int, stop: int) -> Self:
-        """It keeps its shape but for the first axis, if whole rows are dropped."""
+        """Return some of the items. They keep their other axes if whole rows are dropped."""
         if (start, stop) == (0, len(self)):
             return self
         row, where = len(self) // self.shape[0], self.where
@@ -62,14 +110,14 @@ class Patterns(Contents):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Numbers(Contents):
+class Scalars(Contents):
     """A vector of integers or floats, or of Python's integers or fractions."""
 
     is_text: bool = False
     last_places: Array | None = None
     """For text with fractions, the power of ten of each number's last printed digit."""
     format: Format | None = None
-    """The array's own, where it is a float type."""
+    """The format of an array of floats."""
 
     @property
     def is_whole(self) -> bool:
@@ -81,7 +129,7 @@ class Numbers(Contents):
 
 
 def shown(number: object, style: str = "") -> str:
-    """For a message. Python refuses to print an integer of many thousand digits."""
+    """Format a number for a message. Python refuses to print an integer of many thousand digits."""
     if isinstance(number, int | Fraction) and (bits := int(number).bit_length()) > _MOST_SHOWN_BITS:
         return f"a number of {bits:,} bits"
     return format(float(number) if isinstance(number, np.floating | Fraction) else number, style)

@@ -4,7 +4,7 @@ import re
 from itertools import pairwise, zip_longest
 
 from hwsim.errors import DataError
-from hwsim.verify.measurements import text
+from hwsim.io import text
 from hwsim.verify.measurements.limits import MAX_UNWRITTEN_WORDS, MAX_WHOLE_BYTES, MAX_WORDS
 from hwsim.verify.measurements.tokens import Source
 from hwsim.verify.words import MAX_WORD_BITS
@@ -18,9 +18,13 @@ _VHDL_LEVELS = bytes.maketrans(b"LHUW-", b"01zzz")
 _MODELSIM_LINE = re.compile(rb"\s*+(?:@(\w++)|(\w++)\s*+:)?([^@:#/]*+)")
 
 
+def whole_text(path: str) -> bytes:
+    return b"".join(text.chunks(path, MAX_WHOLE_BYTES))
+
+
 def coe_source(path: str) -> Source:
     # A semicolon ends a statement, and makes the rest of its line a comment.
-    body = re.sub(rb"(?m)^[ \t]*;.*", b"", text.whole(path))
+    body = re.sub(rb"(?m)^[ \t]*;.*", b"", whole_text(path))
     radix = re.search(rb"(?i)radix\s*=\s*(\w*)", body)
     vector = re.search(rb"(?i)(?:memory_initialization_vector|coefdata)\s*=", re.sub(rb";.*", _spaces, body))
     if radix and not vector:  # Some tools do put both on one line.
@@ -44,7 +48,7 @@ def modelsim_source(path: str, head: str) -> Source | None:
     address_radix, radix = (_MODELSIM_RADIXES.get(settings.get(key, "h")) for key in ("addressradix", "dataradix"))
     if not address_radix or not radix:
         raise DataError(f"{path} has a radix that is not read; save it with -dataradix hex -addressradix hex")
-    body = re.sub(rb"//.*", b"", text.whole(path))
+    body = re.sub(rb"//.*", b"", whole_text(path))
     # Here 0x12 always has an unknown digit, which z says without looking like a prefix.
     body = (body.translate(_VHDL_LEVELS) if radix == 2 else body).lower().replace(b"x", b"z")
     *others, last = [len(word) for word in body[-MAX_WORD_BITS:].split()[-4:] if word.isalnum()] or [0]
@@ -92,7 +96,7 @@ def _modelsim_dump(path: str, rows: list[tuple[int, int | None, list[bytes]]]) -
 
 
 def mif_source(path: str) -> Source:
-    body = re.sub(rb"--[^\n]*|%[^%]*%", line_ends, text.whole(path))
+    body = re.sub(rb"--[^\n]*|%[^%]*%", line_ends, whole_text(path))
     if not (begin := re.search(rb"(?i)\bcontent\s+begin\b", body)):
         if b"=" in body:
             raise DataError(f"{path} has no CONTENT BEGIN")

@@ -10,22 +10,22 @@ import numpy as np
 
 from hwsim.arith.arrays import Array, as_numbers
 from hwsim.errors import DataError, first_line
-from hwsim.files import StrPath
-from hwsim.verify.measurements import array_files, text
-from hwsim.verify.measurements.contents import Numbers, Patterns
+from hwsim.io import StrPath, text
+from hwsim.io.text import worded
+from hwsim.verify.measurements import array_files
+from hwsim.verify.measurements.contents import NO_FLAGS, RADIXES, Patterns, Reading, Scalars
 from hwsim.verify.measurements.layout import column_of, find_layout
-from hwsim.verify.measurements.limits import MAX_TABLE_ARRAYS, MAX_TABLE_BYTES, worded
+from hwsim.verify.measurements.limits import MAX_TABLE_ARRAYS, MAX_TABLE_BYTES
 from hwsim.verify.measurements.meaning import Meaning
 from hwsim.verify.measurements.parsing import parse
-from hwsim.verify.measurements.reading import NO_FLAGS, RADIXES, Reading
 
 
-class Table(ABC):
+class BenchTable(ABC):
     """Columns go by their heading in any case, or by their position from 0."""
 
     path: str
     headings: tuple[str, ...]
-    """Empty without a header."""
+    """The header's cells, or none if there is no header."""
     width: int
     unit_rows: tuple[tuple[str, ...], ...] = ()
     remarks: tuple[str, ...] = ()
@@ -41,7 +41,7 @@ class Table(ABC):
 
     @abstractmethod
     def numbers(self, column: str | int, signed: bool | None = None) -> Array:
-        """As float64. A bad or empty cell is an error. `signed` says whether bit patterns are two's complement."""
+        """Return float64. A bad or empty cell is an error. `signed` says whether bit patterns are two's complement."""
 
     @abstractmethod
     def texts(self, column: str | int) -> Array: ...
@@ -56,7 +56,7 @@ class Table(ABC):
         return column_of(self.path, self.names, self.width, column)
 
 
-class _TextTable(Table):
+class _TextTable(BenchTable):
     def __init__(self, path: str, reading: Reading) -> None:
         self._layout, self._reading = find_layout(path, reading), reading
         self.path, self.headings, self.width = path, self._layout.headings, self._layout.width
@@ -76,19 +76,19 @@ class _TextTable(Table):
             signed = False
         return _floats(self.contents(position), replace(self._reading, signed=signed), allows_nan=False)
 
-    def contents(self, position: int | None) -> Patterns | Numbers:
+    def contents(self, position: int | None) -> Patterns | Scalars:
         return parse(self._layout.source(position), RADIXES[self._reading.radix or "dec"], ())
 
     def texts(self, column: str | int) -> Array:
         batches = self._layout.source(self._position(column)).batches()
-        cells = (text.decoded(b"\n".join(batch.words())).replace('""', '"').split("\n") for batch in batches)
+        cells = (b"\n".join(batch.words()).decode().split("\n") for batch in batches)
         return np.concatenate([np.array(piece, np.dtypes.StringDType()) for piece in cells])
 
     def where(self, row: int) -> str:
         return self._layout.source(0).where(row)
 
 
-class _ArrayTable(Table):
+class _ArrayTable(BenchTable):
     def __init__(self, path: str) -> None:
         found = dict(_vectors(path))
         # Single numbers beside the vectors are settings, and no columns.
@@ -125,7 +125,7 @@ class _ArrayTable(Table):
         return f"{self.path}, index {row}"
 
 
-def read_table(path: StrPath, reading: Reading = NO_FLAGS) -> Table:
+def read_table(path: StrPath, reading: Reading = NO_FLAGS) -> BenchTable:
     """Delimited text, or a file of arrays that are vectors of one length."""
     name = os.fspath(path)
     return _ArrayTable(name) if text.suffix_of(name) in array_files.ARRAY_SUFFIXES else _TextTable(name, reading)
@@ -135,7 +135,7 @@ def read_array(path: StrPath, reading: Reading = NO_FLAGS) -> Array:
     """An array in its own shape, or a table's cells as a matrix, in float64."""
     name = os.fspath(path)
     if text.suffix_of(name) in array_files.ARRAY_SUFFIXES:
-        contents: Patterns | Numbers = array_files.read_numbers(name, reading.name)
+        contents: Patterns | Scalars = array_files.read_numbers(name, reading.name)
     else:
         table = _TextTable(name, reading)
         contents = table.contents(None if reading.name is None else table._position(reading.name))
@@ -155,13 +155,13 @@ def _vectors(path: str) -> Iterator[tuple[str, Array]]:
         yield key, array.reshape(-1) if array.size in array.shape or not array.ndim else array
 
 
-def _floats(contents: Patterns | Numbers, reading: Reading, allows_nan: bool) -> Array:
+def _floats(contents: Patterns | Scalars, reading: Reading, allows_nan: bool) -> Array:
     if isinstance(contents, Patterns):
         _, contents = Meaning(None, reading, rounds=False).of(contents)
     if contents.unknown is not None and contents.unknown.any():
         contents.refuse(contents.unknown, lambda _: "a cell is empty or unknown, where a number is needed")
     try:
-        values = contents.items.astype(np.float64)
+        values = contents.items.astype(np.float64, copy=not contents.is_text)
     except OverflowError as error:
         raise DataError(f"{contents.path} holds a number too large for float64") from error
     if not allows_nan and not np.isfinite(values).all():

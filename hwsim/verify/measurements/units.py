@@ -22,7 +22,7 @@ _UNIT_HEADINGS = {"unit", "units", "uom"}
 _NO_UNIT = re.compile(r"[-–—#:=]*|n/?a|units?:?", re.I)
 
 
-class Unit(NamedTuple):
+class UnitFactor(NamedTuple):
     """A value in this unit is `factor * value` in the quantity's own, or `factor / value` if `is_reciprocal`."""
 
     factor: float
@@ -34,15 +34,15 @@ class Quantity:
     name: str
     choices: str
     """The units as messages list them."""
-    units: Mapping[str, Unit]
-    """By spelling. A spelling in lower case matches any case."""
+    units: Mapping[str, UnitFactor]
+    """The unit of each spelling. A spelling in lower case matches any case."""
     is_dimensionless: bool = False
 
-    def find(self, spelling: str) -> Unit | None:
+    def find(self, spelling: str) -> UnitFactor | None:
         text = _unbracketed(spelling).removesuffix(".")
         return self.units.get(text[:1] + text[1:].casefold()) or self.units.get(text.casefold())
 
-    def unit(self, *spellings: str, column: str = "") -> Unit | None:
+    def unit(self, *spellings: str, column: str = "") -> UnitFactor | None:
         """The unit that all these places state, or None if none does. A remark may stand beside a unit."""
         given = [text for text in map(_unbracketed, spellings) if not _NO_UNIT.fullmatch(text)]
         known = {unit: text for text in given if (unit := self.find(text))}
@@ -74,19 +74,19 @@ class Quantity:
         return " ".join(brackets + [word for word in last if len(word) > 1 and is_unit(word)])
 
 
-def _prefixed(symbol: str, names: str, smallest: str, own: float) -> dict[str, Unit]:
+def _prefixed(symbol: str, names: str, smallest: str, own: float) -> dict[str, UnitFactor]:
     """Every spelling of an SI unit and its fractions, for a quantity that is counted in `own` of it."""
-    units: dict[str, Unit] = {}
+    units: dict[str, UnitFactor] = {}
     for prefix, size in _PREFIXES.items():
         if size >= _PREFIXES[smallest]:
             letters = "uμ" if prefix == "micro" else [prefix[:1]]
             spellings = [letter + x for letter in letters for x in symbol.split()] + [prefix + x for x in names.split()]
-            units |= dict.fromkeys(spellings, Unit(float(f"{size / own:g}")))
+            units |= dict.fromkeys(spellings, UnitFactor(float(f"{size / own:g}")))
     return units
 
 
-def _spelt(factors: Mapping[str, float], is_reciprocal: bool = False) -> dict[str, Unit]:
-    return {name: Unit(factor, is_reciprocal) for names, factor in factors.items() for name in names.split()}
+def _spelt(factors: Mapping[str, float], is_reciprocal: bool = False) -> dict[str, UnitFactor]:
+    return {name: UnitFactor(factor, is_reciprocal) for names, factor in factors.items() for name in names.split()}
 
 
 _LONG_TIMES = {"min mins minute minutes": 60, "h hr hrs hour hours": 3600, "d day days": 86400}
@@ -98,15 +98,15 @@ TIME = Quantity(
     "ns, us, ms, s, min, h, days, weeks or years",
     _prefixed("s sec secs", "second seconds", "nano", 1) | _spelt(_LONG_TIMES),
 )
-"""In seconds."""
+"""Times are counted in seconds."""
 CONDUCTANCE = Quantity(
     "conductance",
     "S, mS, uS, nS, ohm, kohm or Mohm",
     _prefixed("s", "siemens", "nano", 1e-6) | _spelt(_RESISTANCES, is_reciprocal=True),
 )
-"""In µS."""
+"""Conductances are counted in µS."""
 ENERGY = Quantity("energy", "aJ, fJ, pJ, nJ, uJ, mJ or J", _prefixed("j", "joule joules", "atto", 1))
-"""In joules."""
+"""Energies are counted in joules."""
 
 
 def plain_number(name: str, spellings: str) -> Quantity:
@@ -172,7 +172,7 @@ class TableUnits:
             if (owners or heirs) and column not in self.unit_columns.values():
                 raise DataError(f"two columns hold the unit of {self._name((owners or heirs)[0])}; keep one")
 
-    def of(self, column: int, *spellings: str) -> Unit | None:
+    def of(self, column: int, *spellings: str) -> UnitFactor | None:
         """`spellings` are further statements of the unit, such as a row's cell in the column of units."""
         quantity, name = self._measured[column], self._name(column)
         for text in spellings:  # These are meant as units, so none may pass as a remark.

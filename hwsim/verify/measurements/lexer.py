@@ -1,9 +1,13 @@
-"""Kernels that tell how each word is spelt, and turn its digits into bits or an integer."""
+"""Kernels that find the words of a dump, tell how each is spelt, and turn digits into bits or integers."""
+
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import kernel
+from hwsim.verify.measurements.limits import MAX_WORDS
 from hwsim.verify.words import MAX_WORD_BITS
 
 # A word's kind. Without the rest of the file, 0b10 may be four hex digits, and 0x10 may have an unknown one.
@@ -28,7 +32,7 @@ _TRAITS = np.array([BIT] * 2 + [DIGIT] * 8 + [LETTER] * 6 + [UNKNOWN, MALFORMED]
 def describe(
     text: Array, starts: Array, ends: Array, firsts: Array, kinds: Array, traits: Array, digits: Array, extents: Array
 ) -> int:
-    """`firsts` is where the digits begin, after any sign or prefix.
+    """Find each word's kind and traits. `firsts` is where its digits begin, after any sign or prefix.
 
     An extent is a Verilog literal's size (0 without one), or the power of ten of a decimal's last digit.
     """
@@ -154,3 +158,76 @@ def fill_integers(text: Array, firsts: Array, ends: Array, traits: Array, intege
                 break
         integers[i] = -number if traits[i] & NEGATIVE else number
     return 0
+
+
+# The fields of the splitter's `state`. COMMENT is the line on which an open /* began, or 0.
+POSITION, LINE, ADDRESS, COMMENT, PROBLEM = range(5)
+BAD_ADDRESS, HUGE_ADDRESS = 1, 2
+_TAB, _FEED, _RETURN, _SPACE, _HASH, _STAR, _SLASH, _AT = b"\t\n\r #*/@"
+
+
+@kernel
+def split_words(
+    text: Array, state: Array, separator: int, starts: Array, ends: Array, lines: Array, addresses: Array
+) -> int:
+    """Find as many words as the arrays hold, return their count, and leave in `state` where to go on.
+
+    The text ends with a line feed. `separator` parts words as white space does.
+    """
+    at, line, address, comment, count = state[POSITION], state[LINE], state[ADDRESS], state[COMMENT], 0
+    while at < len(text) and count < len(starts):
+        c = text[at]
+        at += 1
+        if c <= _SPACE and (c == _SPACE or _TAB <= c <= _RETURN):
+            if c == _FEED:
+                line += 1
+        elif comment:
+            if c == _STAR and text[at] == _SLASH:
+                at, comment = at + 1, 0
+        elif c == _HASH or (c == _SLASH and text[at] == _SLASH):
+            while text[at] != _FEED:
+                at += 1
+        elif c == _SLASH and text[at] == _STAR:
+            at, comment = at + 1, line
+        elif c != separator:
+            start, following = at - 1, text[at]
+            while following > _SLASH or (following > _HASH and following != _SLASH and following != separator):
+                at += 1
+                following = text[at]
+            if c != _AT:
+                starts[count], ends[count], lines[count], addresses[count] = start, at, line, address
+                count, address = count + 1, address + 1
+                continue
+            if at - start > 3 and text[start + 1] == _ZERO and text[start + 2] | 32 == _X:
+                start += 2
+            address, problem = 0, BAD_ADDRESS if at == start + 1 else 0
+            for k in range(start + 1, at):
+                digit = int(_VALUES[text[k]])
+                if digit < _UNKNOWN_DIGIT:
+                    address = min(16 * address + digit, MAX_WORDS)
+                elif text[k] != _UNDERSCORE:
+                    problem = BAD_ADDRESS
+            if problem or address == MAX_WORDS:
+                state[PROBLEM] = problem if problem else HUGE_ADDRESS
+                break
+    state[POSITION], state[LINE], state[ADDRESS], state[COMMENT] = at, line, address, comment
+    return count
+
+
+SHORT_BYTES = 1 << 15
+
+
+def is_worth_compiling(compiled: Any, text: bytes) -> bool:
+    return len(text) > SHORT_BYTES or bool(compiled.signatures)
+
+
+def run(compiled: Callable[..., int], text: bytes, *arguments: object) -> int:
+    """Run a kernel, or its Python source if the text is too short to be worth waiting for the compiler.
+
+    The kernel must call no other, and keep its integers within int64, so that both ways give the same.
+    """
+    if is_worth_compiling(compiled, text):
+        return compiled(np.frombuffer(text, np.uint8), *arguments)
+    # Memory views give Python's integers, which are quicker than numpy's and do not wrap at 8 bits.
+    views = (argument.data if isinstance(argument, np.ndarray) else argument for argument in arguments)
+    return int(compiled.py_func(text, *views))  # type: ignore[attr-defined]
