@@ -311,7 +311,8 @@ def test_the_command(hwsim_cli, tmp_path):
     assert "--force" in hwsim_cli(line).err
     for flags, message in [("--samples 9999", "the data has"), ("--layer conv9", "did you mean 'conv1'")]:
         assert message in hwsim_cli(f"export {tmp_path}/p.hwsim --out {tmp_path}/w {flags}").err
-    assert "p.hwsim exists" in hwsim_cli(f"export digits-vit --out {tmp_path}/w --save {tmp_path}/p.hwsim").err
+    (tmp_path / "q.hwsim").write_text("It is no program, so it is not replaced.")
+    assert "q.hwsim exists" in hwsim_cli(f"export digits-vit --out {tmp_path}/w --save {tmp_path}/q.hwsim").err
     assert not (tmp_path / "w").exists()
 
 

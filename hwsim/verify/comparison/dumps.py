@@ -29,7 +29,7 @@ _NAME_HINTS = {
     "outputs": r"output|(?<![a-z])d?outs?(?![a-z])|result",
 }
 # Files with these suffixes hold other things as often as dumps.
-_GENERAL_SUFFIXES = (".txt", ".dat", ".csv", ".tsv", ".h", ".vcd")
+_GENERAL_SUFFIXES = (".txt", ".dat", ".csv", ".tsv", ".xlsx", ".h", ".vcd")
 _NEVER_DUMPS = (".v", ".sv", ".vhd", ".vhdl", ".py", ".c", ".cpp", ".o", ".md", ".html", ".pdf", ".png", ".svg")
 _WORD = re.compile(r"(?i)(?:(?:0x|\d*'s?[hbd])?[\da-fxz_]+h?)")
 

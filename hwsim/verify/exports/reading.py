@@ -182,7 +182,7 @@ class Case(Folder[CaseEntry]):
                 self.name,
                 self.spec,
                 tensors,
-                entry.output_stage and entry.output_stage.params(),
+                None if entry.output_stage is None else entry.output_stage.params(),
                 entry.blocks,
                 self.geometry,
                 images,
