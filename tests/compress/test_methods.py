@@ -270,8 +270,8 @@ def test_a_method_does_not_discard_the_codes_of_an_earlier_one(methods):
 
 @pytest.mark.parametrize(("preset", "first"), [("int8", "accumulator_aware"), ("mxfp8", "ste")])
 def test_a_method_may_follow_one_that_chose_only_scales(preset, first):
-    capture, chip = captured(small_cnn)[0], hwsim.accelerator(preset)
-    x = captured(small_cnn)[1][:4]
+    x, chip = torch.randn(16, 32), hwsim.accelerator(preset)
+    capture = Capture(nn.Linear(32, 4), [x])
     alone, after = (compress.compressed(capture.copy(), chip, methods)(x) for methods in (["gptq"], [first, "gptq"]))
     assert torch.equal(alone, after)
 
