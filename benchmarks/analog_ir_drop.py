@@ -1,7 +1,8 @@
 """The simulator's IR drop against a nodal solve of the bit lines, by circuit, operands and load.
 
 The load is a = rows · wire resistance · g_max · Σ|w||x|, with w and x of at most 1. Each case takes the resistance that
-gives its columns that mean load. Where hwsim refuses a column's load, the entry is that of the bare formula.
+gives its columns that mean load. Where hwsim refuses a column's load, the entry is that of the formula, with its
+factor stopped at 1.
 """
 
 from collections.abc import Callable
@@ -104,7 +105,7 @@ def errors(case: Case) -> list[str]:
         try:
             error = rms(simulated(a, b, ohms) - true)
         except OperandError:
-            error = rms(approximate_column(x, w, ohms * G_MAX / 1e6) - true)
+            error = rms(approximate_column(x, w, ohms * G_MAX / 1e6, largest_factor=1) - true)
         cells.append(f"{100 * error / rms(x @ w - true):.0f} / {100 * error / rms(x @ w):.1f}")
     return cells
 

@@ -17,12 +17,12 @@ def clipped_moments(mean, sigma):
     return first, np.sqrt(second - first**2)
 
 
-def approximate_column(x, w, cell_over_wire):
+def approximate_column(x, w, cell_over_wire, largest_factor=np.inf):
     """AIHWKit's approximation of x @ w under IR drop, for x and w of at most 1."""
     n = len(w)
     a = n * cell_over_wire * (np.abs(x) @ np.abs(w))
     exposure = 1 - (1 - np.arange(n) / n) ** 2
-    return x @ w - (0.5 * a - 0.2 * a**2 + 0.05 * a**3) * ((x * exposure) @ w)
+    return x @ w - np.minimum(0.5 * a - 0.2 * a**2 + 0.05 * a**3, largest_factor) * ((x * exposure) @ w)
 
 
 def line_current(injected, load):
