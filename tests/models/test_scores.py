@@ -16,7 +16,7 @@ from hwsim.explore.sizing import size
 from hwsim.explore.sweep import sweep
 from hwsim.models.chips import evaluate_chips
 from hwsim.models.dataset import Dataset
-from hwsim.models.evaluate import Outputs, Scorer, evaluate
+from hwsim.models.evaluate import BatchOutputs, Scorer, evaluate
 from hwsim.models.fidelity import LIMIT_DB, Fidelity
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*biases do not fit")
@@ -114,9 +114,9 @@ def test_the_worst_output_tensor_counts():
 def test_what_does_not_pass_for_agreement(logit, expected, found, agreement, r2):
     data, numbers = UNLABELLED.take(8), range(8)
     exact = Scorer(logit.program, data)
-    exact.add(numbers, Outputs(expected, [expected]), 0)
+    exact.add(numbers, BatchOutputs(expected, [expected]), 0)
     scorer = Scorer(logit.program, data, exact.as_float_results())
-    scorer.add(numbers, Outputs(found, [found]), 0, [expected])
+    scorer.add(numbers, BatchOutputs(found, [found]), 0, [expected])
     evaluation = scorer.evaluation(logit.report())
     assert (evaluation.agreement, evaluation.r2) == (agreement, r2)
     assert (evaluation.no_agreement is None) == (agreement is not None)
