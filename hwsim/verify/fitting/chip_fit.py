@@ -16,7 +16,7 @@ from hwsim.verify.fitting.column_fits import (
     MOST_MISFIT,
     Candidates,
     Fault,
-    Score,
+    FitScore,
     Trends,
     find_faults,
     find_misshapen,
@@ -141,7 +141,7 @@ class ChipFit:
     is_curved: bool
     faults: dict[int, Fault]
     tables: CodeTables | None
-    score: Score
+    score: FitScore
     follows_input: bool
     correlation: float
     problems: tuple[str, ...]

@@ -155,7 +155,7 @@ MOST_MISFIT = 0.1
 _SCORE_CLASSES, _SCORE_BANDS, _LEAST_IN_A_BAND, _LEAST_SCORED = 10, (1, 6, 32), 50, 5
 
 
-class Score(NamedTuple):
+class FitScore(NamedTuple):
     misfit: float
     """The share of reads that would have to move to another tenth of their predicted distribution, beyond chance."""
     error: float
@@ -166,23 +166,23 @@ class Score(NamedTuple):
         return self.misfit <= MOST_MISFIT + 3 * self.error
 
 
-def score(reads: Histogram, below: Array, up_to: Array, position: Array) -> Score:
+def score(reads: Histogram, below: Array, up_to: Array, position: Array) -> FitScore:
     """Score a model by its probabilities of a code `below` each read's, and of one `up_to` it.
 
     A right model spreads reads evenly over that probability, at every input. Reads beyond the ADC's range are scored
     apart: nearly any model gets them right, and they would hide a misfit within it.
     """
-    order, scores = np.argsort(position, kind="stable"), [Score(0.0, 0.0)]
+    order, scores = np.argsort(position, kind="stable"), [FitScore(0.0, 0.0)]
     inside, outside = order[np.abs(position[order]) <= 1], order[np.abs(position[order]) > 1]
     for rows in (inside, outside):
         if (count := reads.count[rows].sum()) >= _LEAST_SCORED:
             weight = count / max(count, reads.count[inside].sum())  # A few reads beyond the range count for little.
             found = _scores(reads[rows], below[rows], up_to[rows], position[rows])
-            scores += [Score(float(weight * x.misfit), float(weight * x.error)) for x in found]
+            scores += [FitScore(float(weight * x.misfit), float(weight * x.error)) for x in found]
     return max(scores, key=lambda x: (not x.is_good, x.misfit))
 
 
-def _scores(reads: Histogram, below: Array, up_to: Array, position: Array) -> Iterator[Score]:
+def _scores(reads: Histogram, below: Array, up_to: Array, position: Array) -> Iterator[FitScore]:
     """Score bands of the input. Wide ones show a wrong shape through little data, and narrow ones a wrong mean."""
     count, total, width = reads.count, float(reads.count.sum()), np.maximum(up_to - below, 1e-12)
     edges = np.arange(_SCORE_CLASSES + 1)[:, None] / _SCORE_CLASSES
@@ -196,7 +196,7 @@ def _scores(reads: Histogram, below: Array, up_to: Array, position: Array) -> It
         beyond_chance = (np.abs(mean - 1 / _SCORE_CLASSES) - np.sqrt(2 / np.pi * noise)).sum(0) @ sizes
         # Classes within a band move together, so their errors are added, and not their variances.
         error = np.sqrt((1 - 2 / np.pi) * noise @ sizes**2).sum()
-        yield Score(max(float(beyond_chance), 0.0) / (2 * total), float(error) / (2 * total))
+        yield FitScore(max(float(beyond_chance), 0.0) / (2 * total), float(error) / (2 * total))
 
 
 _FALSE_ALARMS = 1e-3

@@ -146,7 +146,7 @@ _COMMENT = re.compile(rf"({COMMENT})\s*")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TableLayout:
     path: str
     delimiter: str
     first_line: int
@@ -221,7 +221,7 @@ def listed(names: tuple[str, ...]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) + ", ..." * (len(names) > 20)
 
 
-def find_layout(path: str, reading: Reading) -> Layout:
+def find_layout(path: str, reading: Reading) -> TableLayout:
     head = text.first_lines(table_chunks(path), HEAD_LINES)
     lines = [(number, line) for number, line in enumerate(head, 1) if line.strip(" \t,;\x1a")]
     for number, line in lines:  # Before a line is split, which takes many times its size.
@@ -253,7 +253,7 @@ def find_layout(path: str, reading: Reading) -> Layout:
     taken = {row.line for row in aligned}
     remarks = tuple(x for number, x in lines if number not in taken and (number < first_line or _COMMENT.match(x)))
     width = max(top.width, len(headings))
-    return Layout(path, delimiter, first_line, width, headings, notes, unit_rows, top.radixes, remarks)
+    return TableLayout(path, delimiter, first_line, width, headings, notes, unit_rows, top.radixes, remarks)
 
 
 def _cells_at_most(line: str) -> int:

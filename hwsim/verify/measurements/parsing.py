@@ -14,7 +14,7 @@ from hwsim.verify.measurements import lexer
 from hwsim.verify.measurements.contents import Patterns, Scalars
 from hwsim.verify.measurements.lexer import run
 from hwsim.verify.measurements.limits import check_size
-from hwsim.verify.measurements.tokens import Batch, Source, Spelling, Survey, Tally
+from hwsim.verify.measurements.tokens import Batch, Source, Spelling, Survey, WordTally
 from hwsim.verify.words import MAX_WORD_BITS
 
 C = TypeVar("C", Patterns, Scalars)
@@ -59,7 +59,7 @@ _CONTAINERS = (8, 16, 32, 64)
 class Notation:
     radix: int
     """The radix of the words that have no prefix."""
-    bare: Tally
+    bare: WordTally
     prefixed: tuple[int, ...]
     """The kinds of word, among LIKE_HEX and LIKE_BINARY, that do start with a prefix."""
     notes: tuple[str, ...] = ()
@@ -109,12 +109,12 @@ def notation_of(source: Source, survey: Survey, given: int | None, widths: tuple
     return Notation(radix, bare, tuple(prefixed), notes)
 
 
-def _is_among(some: Tally, plain: Tally) -> bool:
+def _is_among(some: WordTally, plain: WordTally) -> bool:
     fits = plain.shortest <= some.shortest and some.longest <= plain.longest
     return fits and not plain.traits & (lexer.NEGATIVE | lexer.REAL)
 
 
-def _by_digits(source: Source, bare: Tally, widths: tuple[int, ...]) -> int:
+def _by_digits(source: Source, bare: WordTally, widths: tuple[int, ...]) -> int:
     traits, width = bare.traits, bare.width or 0
     if traits & lexer.REAL:
         return 10
@@ -294,8 +294,8 @@ def read_patterns(source: Source, survey: Survey, notation: Notation, widths: tu
     )
 
 
-def _scaled(tally: Tally, factor: int) -> Tally:
-    return Tally(tally.traits, tally.shortest * factor, tally.longest * factor) if tally else tally
+def _scaled(tally: WordTally, factor: int) -> WordTally:
+    return WordTally(tally.traits, tally.shortest * factor, tally.longest * factor) if tally else tally
 
 
 def _fill(batch: Batch, notation: Notation, kind_radixes: Array, bits: int, rows: Array, unknown: Array) -> None:

@@ -180,7 +180,7 @@ _LITERAL_DIGIT_BITS = {lexer.BASED_BINARY: 1, lexer.BASED_OCTAL: 3, lexer.BASED_
 
 
 @dataclass(frozen=True)
-class Tally:
+class WordTally:
     """The traits and lengths of some words: in bits for Verilog literals, 0 if that is open, and else in digits."""
 
     traits: int = 0
@@ -190,15 +190,17 @@ class Tally:
     def __bool__(self) -> bool:
         return self.longest >= 0
 
-    def __or__(self, other: "Tally") -> "Tally":
-        return Tally(self.traits | other.traits, min(self.shortest, other.shortest), max(self.longest, other.longest))
+    def __or__(self, other: "WordTally") -> "WordTally":
+        return WordTally(
+            self.traits | other.traits, min(self.shortest, other.shortest), max(self.longest, other.longest)
+        )
 
     @property
     def width(self) -> int | None:
         return self.longest if self.shortest == self.longest else None
 
-    def lengthened(self, more: int, traits: int) -> "Tally":
-        return Tally(self.traits | traits, self.shortest + more, self.longest + more) if self else self
+    def lengthened(self, more: int, traits: int) -> "WordTally":
+        return WordTally(self.traits | traits, self.shortest + more, self.longest + more) if self else self
 
 
 class _LastWord:
@@ -224,7 +226,7 @@ class _LastWord:
 
 class Survey:
     def __init__(self, source: Source) -> None:
-        self.tallies = [Tally()] * lexer.KINDS
+        self.tallies = [WordTally()] * lexer.KINDS
         self.words, self.size, self.is_in_order = 0, source.depth, True
         self._line, self._lines, self._line_start, self._line_lengths = 0, 0, 0, set[int]()
         last_line, last = 0, _LastWord()
@@ -285,7 +287,7 @@ class Survey:
                 )
             if lengths.size:
                 traits = int(np.bitwise_or.reduce(spelling.traits[chosen]))
-                self.tallies[kind] |= Tally(traits, int(lengths.min()), int(lengths.max()))
+                self.tallies[kind] |= WordTally(traits, int(lengths.min()), int(lengths.max()))
 
     def _count_lines(self, batch: Batch) -> None:
         firsts = np.flatnonzero(batch.lines[1:] != batch.lines[:-1]) + (self.words + 1)
