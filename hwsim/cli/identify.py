@@ -70,7 +70,7 @@ def identify(
 
     found, written = explain(start, evidence, notes=notes), None
     if out is not None:
-        save_changes(found.accelerator, out, hw or start.name)
+        save_changes(found.accelerator, out, hw, start)
     if vectors is not None and found.vectors:
         written = write_export(vectors, found.vectors, layout, force=force, source={"separates": list(found.ambiguous)})
     inseparable = found.inseparable if vectors is not None else None

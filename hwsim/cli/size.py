@@ -59,7 +59,7 @@ def size(
             tell(f"error: {error}")
             raise typer.Exit(FOUND_A_DIFFERENCE) from error
     if out is not None:
-        save_changes(found.simulation.chip, out, request.hw or sim.program.spec.name, found.simulation.program)
+        save_changes(found.simulation.chip, out, request.hw, sim.program.spec, found.simulation.program)
     document = found.to_dict() | {"model": model, "out": out, "scored": samples.span}
     if as_json:
         show_json(document)

@@ -19,14 +19,14 @@ from hwsim.spec.yaml_text import Loader
 from hwsim.spelling import plain_key
 
 
-def save_changes(chip: Accelerator, path: StrPath, origin: str, program: Program | None = None) -> None:
-    """`origin` is the preset or the file that the spec started from. `program` is a network that the file must run.
+def save_changes(chip: Accelerator, path: StrPath, hw: str | None, start: Spec, program: Program | None = None) -> None:
+    """`start` is the spec before the changes, and `hw` its preset or file, if any. The file must run `program`.
 
     A short file's keys are refused where they do nothing, and a full listing's are not. So every key is listed if that
     is the only way to load the same spec.
     """
     with suppress(SpecError):
-        document = _changes(chip.spec, _base_preset(origin))
+        document = _changes(chip.spec, _base_preset(hw, start))
         loaded = load_spec(document)
         if program is not None:
             check_keys_act(replace(program, spec=loaded))
@@ -36,10 +36,11 @@ def save_changes(chip: Accelerator, path: StrPath, origin: str, program: Program
     chip.save(path)
 
 
-def _base_preset(origin: str) -> str | None:
+def _base_preset(hw: str | None, start: Spec) -> str | None:
     """`base:` can only name a preset, so a file passes on its own base, or the preset that it is a copy of."""
-    if origin not in preset_names() and os.path.isfile(origin):
-        keys = {plain_key(key): x for key, x in yaml.load(read_text(origin, MAX_BYTES), Loader).items()}
+    origin = hw or start.name
+    if hw is not None and hw not in preset_names() and os.path.isfile(hw):
+        keys = {plain_key(key): x for key, x in yaml.load(read_text(hw, MAX_BYTES), Loader).items()}
         origin = str(keys.get("base", keys.get("name")))
     return next((name for name in preset_names() if plain_key(name) == plain_key(origin)), None)
 

@@ -17,9 +17,9 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def written(spec, origin, program=None):
+def written(spec, hw, program=None):
     """The file's content, once it has loaded as the same spec."""
-    save_changes(hwsim.Accelerator(spec), "out.yaml", origin, program)
+    save_changes(hwsim.Accelerator(spec), "out.yaml", hw, spec, program)
     assert load_spec("out.yaml") == spec
     return yaml.safe_load(Path("out.yaml").read_text(encoding="utf-8"))
 
@@ -54,6 +54,12 @@ def test_a_file_passes_on_its_own_base_and_its_keys(head, base):
 def test_a_copy_of_a_preset_gets_it_as_its_base():
     hwsim.accelerator("tflite").save("copy.yaml")
     assert written(load_spec("copy.yaml"), "copy.yaml") == {"base": "tflite", "name": "tflite"}
+
+
+def test_without_a_file_the_specs_name_gives_the_base():
+    Path("npu").write_bytes(b"\0no spec")
+    assert written(load_spec("tflite"), None)["base"] == "tflite"
+    assert written(load_spec("int8", {"name": "npu"}), None).keys() <= {"name", "description", "evidence"}
 
 
 def test_long_arrays_go_beside_the_file():
