@@ -11,14 +11,14 @@ from benchmarks.common import median_seconds, open_photos
 from benchmarks.names import VIT
 from benchmarks.tables import print_table
 from hwsim.cli.preparation import use_threads
-from hwsim.compress import compressed
+from hwsim.compiler import compressed
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
+from hwsim.frontend.pipeline import simulation
 from hwsim.graph.tables import share
 from hwsim.models.data import open_dataset
 from hwsim.models.evaluate import evaluate
 from hwsim.models.sources import load_model
-from hwsim.spec.nonlinear import Nonlinear
+from hwsim.spec.sections import Nonlinear
 from tests.support.nonlinear_errors import REAL, largest_error
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

@@ -10,7 +10,7 @@ import hwsim
 from benchmarks.names import SMOLLM
 from benchmarks.tables import print_table
 from hwsim.cli.terminal import progress, tell
-from hwsim.compress import compressed
+from hwsim.compiler import compressed
 from hwsim.frontend.capture import Capture
 from hwsim.graph.tables import share
 from hwsim.models.corpus import WINDOW, open_corpus

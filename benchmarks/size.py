@@ -10,7 +10,7 @@ from benchmarks.tables import print_table
 from hwsim.engine.accelerator import accelerator
 from hwsim.explore.sizing import size
 from hwsim.frontend.capture import CALIBRATION_BATCH, Capture
-from hwsim.frontend.compiler import simulation
+from hwsim.frontend.pipeline import simulation
 from hwsim.graph.tables import share
 from hwsim.models.evaluate import evaluate
 from hwsim.models.sources import load_model

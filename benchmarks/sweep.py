@@ -16,7 +16,7 @@ from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.explore.sweep import sweep
 from hwsim.explore.sweep.points import held
-from hwsim.frontend.compiler import CALIBRATION_BATCH
+from hwsim.frontend.capture import CALIBRATION_BATCH
 from hwsim.models.evaluate import evaluate
 from hwsim.models.sources import load_model
 

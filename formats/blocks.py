@@ -204,7 +204,9 @@ def _is_exponent(fmt: Format) -> bool:
 def _rounded(fmt: Format, wanted: Array, mode: Rounding) -> Array:
     """Round scales to the format, saturating at its least and greatest positive values."""
     codes = fmt.encode(np.fmax(wanted, fmt.least_positive), mode)
-    values = lookup.decode(fmt, codes, (np.ones(1), lookup.Layout(1, codes.size, 1, codes.size)), np.dtype(np.float64))
+    values = lookup.decode(
+        fmt, codes, (np.ones(1), lookup.BlockLayout(1, codes.size, 1, codes.size)), np.dtype(np.float64)
+    )
     return np.asarray(fmt.decode(codes) if values is None else values)
 
 

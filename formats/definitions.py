@@ -15,7 +15,7 @@ from hwsim.formats.blocks import BlockFormat, has_own_scale_rule
 from hwsim.formats.catalogue import FAMILIES
 from hwsim.formats.codebooks import is_derived, tabulated
 from hwsim.formats.registry import Scope, check_complete, check_name_is_free, get_format, is_built_in, key_of
-from hwsim.spelling import as_whole, plain_key
+from hwsim.io.spelling import as_whole, plain_key
 
 MAX_DEFINITIONS = 64
 _SWITCHES = ("signed", "subnormals", "zero", "narrow", "redundant")

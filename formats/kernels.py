@@ -23,14 +23,14 @@ from hwsim.arith.vector import (
     width,
 )
 from hwsim.arith.vector_floats import absolute, constant, first_float, mantissa_bits, minus, over, plus, times
-from hwsim.formats.lookup import CHUNK, Fields, Layout, Powers, Steps
+from hwsim.formats.lookup import CHUNK, BlockLayout, Fields, Powers, Steps
 
 # Indices are unsigned, or numba would test each one for counting from the end.
 _index = np.uint64
 
 
 @inlined
-def _spread(scales: Array, layout: Layout, first: int, count: int, out: Array) -> None:
+def _spread(scales: Array, layout: BlockLayout, first: int, count: int, out: Array) -> None:
     """The scales of `count` elements from `first` on."""
     blocks = -(-layout.length // layout.block)
     row, across = divmod(first, layout.inner)
@@ -55,7 +55,7 @@ def _spread(scales: Array, layout: Layout, first: int, count: int, out: Array) -
 
 
 @inlined
-def _block_shift(shape: Shape, scales: Array, layout: Layout) -> int:
+def _block_shift(shape: Shape, scales: Array, layout: BlockLayout) -> int:
     """If every tile lies in one block, the shift from an element's position to its scale's; otherwise 0."""
     if len(scales) <= 1:
         return 62
@@ -83,7 +83,7 @@ def encode_float(
     shape: Shape,
     x: Array,
     scales: Array,
-    layout: Layout,
+    layout: BlockLayout,
     fields: Fields,
     first: int,
     end: int,
@@ -131,7 +131,7 @@ def decode_float(
     shape: Shape,
     codes: Array,
     scales: Array,
-    layout: Layout,
+    layout: BlockLayout,
     fields: Fields,
     first: int,
     end: int,
@@ -162,7 +162,7 @@ def decode_float(
 def encode(
     x: Array,
     scales: Array,
-    layout: Layout,
+    layout: BlockLayout,
     steps: Steps,
     first: int,
     end: int,
@@ -208,7 +208,7 @@ def encode(
 
 @kernel
 def decode(
-    codes: Array, scales: Array, layout: Layout, table: Array, first: int, end: int, factors: Array, out: Array
+    codes: Array, scales: Array, layout: BlockLayout, table: Array, first: int, end: int, factors: Array, out: Array
 ) -> None:
     last = _index(len(table) - 1)
     for start in range(first, end, CHUNK):
@@ -230,7 +230,7 @@ def are_float32_powers(patterns: Array) -> bool:
 
 
 @kernel
-def largest(patterns: Array, mask: Array, layout: Layout, first: int, end: int, out: Array) -> None:
+def largest(patterns: Array, mask: Array, layout: BlockLayout, first: int, end: int, out: Array) -> None:
     """Without their signs, floats are ordered as their bit patterns are, with NaN above all."""
     blocks, inner, unsigned = -(-layout.length // layout.block), layout.inner, mask[0]
     outer, block = divmod(first, blocks)

@@ -44,7 +44,7 @@ class Steps(NamedTuple):
 
 
 class Fields(NamedTuple):
-    """A signed float with subnormals."""
+    """The bit fields and the range of a signed float with subnormals."""
 
     mantissa_bits: int
     sign: int
@@ -63,7 +63,7 @@ class Powers(NamedTuple):
     most: float
 
 
-class Layout(NamedTuple):
+class BlockLayout(NamedTuple):
     """A tensor as (outer, length, inner), with one scale for each `block` along the middle axis."""
 
     outer: int
@@ -72,8 +72,8 @@ class Layout(NamedTuple):
     block: int
 
     @classmethod
-    def of(cls, shape: tuple[int, ...], block: tuple[int, ...] | None) -> "Layout | None":
-        """None for blocks that cut more than one axis."""
+    def of(cls, shape: tuple[int, ...], block: tuple[int, ...] | None) -> "BlockLayout | None":
+        """Return the layout of these blocks, or None if they cut more than one axis."""
         if block is None:
             return cls(1, math.prod(shape), 1, max(math.prod(shape), 1))
         axes = [axis for axis, size in enumerate(block) if size > 1] or [len(shape) - 1]
@@ -88,11 +88,13 @@ class Layout(NamedTuple):
         return -(-self.length // self.block)
 
 
-def laid_out(shape: tuple[int, ...], block: tuple[int, ...] | None, scales: Array) -> tuple[Array, Layout] | None:
-    """Scales as a `QTensor` holds them, in the kernels' terms; None if they do not fit those."""
+def laid_out(shape: tuple[int, ...], block: tuple[int, ...] | None, scales: Array) -> tuple[Array, BlockLayout] | None:
+    """Pair a `QTensor`'s scales with their layout for the kernels. Return None if no layout fits them."""
     scales = with_axes(scales, len(shape))
     sizes = zip(shape, block or (1,) * len(shape), scales.shape, strict=True)
-    layout = Layout.of(shape, None if scales.size == 1 else tuple(n if have == 1 else size for n, size, have in sizes))
+    layout = BlockLayout.of(
+        shape, None if scales.size == 1 else tuple(n if have == 1 else size for n, size, have in sizes)
+    )
     return layout and (scales, layout)
 
 
@@ -153,7 +155,7 @@ def _lanes(fields: Fields, numbers: np.dtype, scales: Array) -> np.dtype:
 
 
 def _by_fields(kernel: Callable[..., bool], lanes: np.dtype, given: tuple[Any, ...], dtype: DTypeLike) -> Array | None:
-    """What the kernel makes of the vector `given[0]`. None if it gives up."""
+    """Run a float kernel on the vector `given[0]`. Return None if it meets a number that it cannot convert."""
     from hwsim.arith.tile import Shape, instruction_sets
     from hwsim.formats import kernels
 
@@ -171,15 +173,15 @@ def _by_fields(kernel: Callable[..., bool], lanes: np.dtype, given: tuple[Any, .
 
 
 def encode(
-    fmt: "Format", x: Array, mode: Rounding, saturate: bool, scaling: tuple[Array, Layout] | None = None
+    fmt: "Format", x: Array, mode: Rounding, saturate: bool, scaling: tuple[Array, BlockLayout] | None = None
 ) -> Array | None:
-    """The codes of x / scales, for float32 or float64. None leaves the work, or the error, to the slow path."""
+    """Encode x / scales, for float32 or float64. Return None if x needs the slow path, which also raises errors."""
     fields = fmt.float_fields if mode is Rounding.NEAREST_EVEN and saturate else None
     if x.size < LEAST_SIZE or mode is Rounding.STOCHASTIC or (fmt.bits > 16 and fields is None):
         return None
     from hwsim.formats import kernels
 
-    scales, layout = scaling or (np.empty(0), Layout(1, x.size, 1, x.size))
+    scales, layout = scaling or (np.empty(0), BlockLayout(1, x.size, 1, x.size))
     given, dtype = (flat(x), flat(scales), layout), pattern_dtype(fmt.bits)
     codes = fields and _by_fields(kernels.encode_float, _lanes(fields, x.dtype, given[1]), (*given, fields), dtype)
     if codes is not None:
@@ -197,8 +199,8 @@ def encode(
     return codes.reshape(x.shape) if min(over_rows(work, x.size, 1)) >= 0 else None
 
 
-def encode_under_powers(fmt: "Format", x: Array, layout: Layout, powers: Powers) -> tuple[Array, Array] | None:
-    """Codes to the nearest, and the scales as a vector. None leaves the work to the general path."""
+def encode_under_powers(fmt: "Format", x: Array, layout: BlockLayout, powers: Powers) -> tuple[Array, Array] | None:
+    """Return the nearest codes and a vector of power-of-two scales, or None if x needs the general path."""
     fields, size = fmt.float_fields, powers.block_size
     # With a factor below 1, the least scale serves every block whose largest number is subnormal in float32.
     fits = 2.0**-100 < powers.factor < 1 and 2.0**-127 <= powers.least <= powers.most <= 2.0**127
@@ -220,8 +222,8 @@ def encode_under_powers(fmt: "Format", x: Array, layout: Layout, powers: Powers)
     return kernels.CHECK(instruction_sets()[0], encoded)
 
 
-def decode(fmt: "Format", codes: Array, scaling: tuple[Array, Layout], dtype: np.dtype) -> Array | None:
-    """value·scale, taken in float64 and then rounded to `dtype`. None leaves the work to the slow path."""
+def decode(fmt: "Format", codes: Array, scaling: tuple[Array, BlockLayout], dtype: np.dtype) -> Array | None:
+    """Compute value·scale in float64 and round it to `dtype`. Return None if the codes need the slow path."""
     fields = fmt.float_fields
     if codes.size < LEAST_SIZE or (fmt.bits > 16 and fields is None):
         return None
@@ -240,8 +242,8 @@ def decode(fmt: "Format", codes: Array, scaling: tuple[Array, Layout], dtype: np
     return out.reshape(codes.shape)
 
 
-def largest_magnitudes(x: Array, layout: Layout) -> Array:
-    """Of each block of float32 or float64 numbers, as a vector; NaN where the block holds one."""
+def largest_magnitudes(x: Array, layout: BlockLayout) -> Array:
+    """Return the largest magnitude of each block as a vector, with NaN where the block holds one."""
     from hwsim.formats import kernels
 
     patterns, rows = flat(x).view(f"i{x.itemsize}"), layout.outer * layout.blocks

@@ -11,7 +11,7 @@ from hwsim.arith.arrays import Array, as_numbers
 from hwsim.errors import FormatError, HwsimError, suggest
 from hwsim.formats.base import NAME, Format
 from hwsim.formats.spans import Span, element_of, span_of
-from hwsim.npy import StoredArray
+from hwsim.io.arrays import StoredArray
 from hwsim.usercode import described_failure
 
 MAX_INDEX_BITS = 20

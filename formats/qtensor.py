@@ -58,7 +58,7 @@ class QTensor:
     def from_blocks(
         cls, codes: ArrayLike, format: str | Format, scale_codes: ArrayLike, axis: int = -1, tensor_scale: float = 1.0
     ) -> Self:
-        """From the bit patterns of a block format's elements and scales, as hardware holds them."""
+        """Make a tensor from the bit patterns of a block format's elements and scales, as hardware holds them."""
         fmt = get_format(format)
         if not isinstance(fmt, BlockFormat):
             raise FormatError(f"{fmt} is no block format, so its scales have no codes")
@@ -97,7 +97,7 @@ class QTensor:
 
     @property
     def codes(self) -> Array:
-        """Unsigned bit patterns."""
+        """The codes, as unsigned bit patterns."""
         return self.format.from_storage(self.stored)
 
     @property
@@ -116,7 +116,7 @@ class QTensor:
 
     @property
     def bits_per_value(self) -> float:
-        """With scales and zero points. A scale with no format of its own counts as float32, unless all are 1."""
+        """The size, with scales and zero points. A scale with no format counts as float32, unless all are 1."""
         fmt = self.format
         if isinstance(fmt, BlockFormat):
             extra = fmt.scale.bits * self.scale.size + (fmt.tensor_scale.bits if fmt.tensor_scale else 0)
@@ -126,11 +126,9 @@ class QTensor:
         return fmt.bits + extra / max(self.stored.size, 1)
 
     def dequantize(self, dtype: DTypeLike = np.float64) -> Array:
-        """Worked out in float64; for `dtype=np.float32`, then rounded to that."""
-        wanted, fmt = (
-            np.dtype(str(dtype).removeprefix("torch.") if str(dtype).startswith("torch.float") else dtype),
-            self.format,
-        )
+        """Return the real numbers. They are worked out in float64, and then rounded if `dtype` is float32."""
+        fmt = self.format
+        wanted = np.dtype(str(dtype).removeprefix("torch.") if str(dtype).startswith("torch.float") else dtype)
         if wanted not in (np.float32, np.float64):
             raise FormatError(f"dequantize gives float64 or float32, not {wanted}")
         with np.errstate(over="ignore", invalid="ignore"):
@@ -151,7 +149,7 @@ class QTensor:
         return QTensor.from_storage(move(self.stored), self.format, self.scale.item(), self.zero_point.item())
 
     def transposed(self, axes: Sequence[int]) -> "QTensor":
-        """With its scales and blocks."""
+        """Transpose the codes together with their scales and blocks."""
         scale, zero, outer = (
             x if x.ndim == 0 else with_axes(x, self.ndim).transpose(axes)
             for x in (self.scale, self.zero_point, self.tensor_scale)

@@ -122,7 +122,7 @@ def quantize_blocks(
     x: Array, fmt: BlockFormat, block: Block | None, tensor_scale: Array | None = None, rounder: Rounder = _NEAREST
 ) -> QTensor:
     """A block that holds a NaN gets a NaN scale, and one that holds an infinity the largest scale."""
-    layout = lookup.Layout.of(x.shape, block)
+    layout = lookup.BlockLayout.of(x.shape, block)
     if block and layout and rounder.rounding is Rounding.NEAREST_EVEN and (powers := fmt.powers(layout.block)):
         found = None if fmt.element.has_own_encode else lookup.encode_under_powers(fmt.element, x, layout, powers)
         if found is not None:
@@ -145,18 +145,17 @@ def _in_blocks(
         x = np.where(np.isnan(spread(scales, x.shape, block)), 0, x)
         inner = np.where(np.isnan(inner), 1.0, inner)
     if isinstance(fmt, Float32BlockFormat):
-        codes = _encoded(
-            fmt.over_scales(x, spread(inner, x.shape, block), outer), fmt.element, np.ones(()), None, rounder
-        )
+        quotients = fmt.over_scales(x, spread(inner, x.shape, block), outer)
+        codes = _encoded(quotients, fmt.element, np.ones(()), None, rounder)
     else:
         codes = _encoded(x, fmt.element, inner if fmt.tensor_scale is None else inner * outer, block, rounder)
     return QTensor.from_storage(codes, fmt, scales, 0, block, outer)
 
 
 def largest_magnitudes(x: Array, block: Block | None) -> Array:
-    """Of each block, in float64; NaN where it holds one."""
+    """Return the largest magnitude of each block in float64, with NaN where the block holds one."""
     counts = () if block is None else block_counts(x.shape, block)
-    if x.size >= lookup.LEAST_SIZE and (layout := lookup.Layout.of(x.shape, block)):
+    if x.size >= lookup.LEAST_SIZE and (layout := lookup.BlockLayout.of(x.shape, block)):
         return lookup.largest_magnitudes(x, layout).astype(np.float64).reshape(counts)
     rows = x.reshape(1, -1) if block is None else _as_rows(x, block)
     return np.asarray(np.abs(rows).max(axis=1, initial=0), np.float64).reshape(counts)
@@ -217,7 +216,7 @@ def _steps(x: Array, fmt: IntegerFormat, scales: Array, zeros: Array, block: Blo
 def _steps_by_slab(
     x: Array, fmt: IntegerFormat, scales: Array, zeros: Array, block: Block | None, rounder: Rounder
 ) -> Array:
-    """At once, the float64 temporaries would take many times the memory of float32 weights."""
+    """Round one slab at a time, since float64 temporaries for all of x would take many times its memory."""
     axis = max(range(x.ndim), key=lambda i: abs(x.strides[i]) * (x.shape[i] > 1))
     size = 1 if block is None else block[axis]
     count, outer = max(SLAB * x.shape[axis] // (x.size * size), 1), (slice(None),) * axis
@@ -233,7 +232,7 @@ def _steps_by_slab(
 
 
 def _quotients(x: Array, scales: Array, block: Block | None) -> Array:
-    """Never zero for a number that is not, so that `ceil` and its like still see it."""
+    """Divide x by its scales. A quotient never underflows to zero, so that directed rounding still sees it."""
     with np.errstate(over="ignore", under="ignore"):
         quotients = np.asarray(np.divide(x, spread(scales, x.shape, block), dtype=np.float64))
     lost = (quotients == 0) & (x != 0)

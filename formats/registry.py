@@ -14,13 +14,13 @@ import numpy as np
 
 from hwsim.arith.modes import Rounding
 from hwsim.errors import FormatError, HwsimError, suggest, warn
-from hwsim.files import StrPath
 from hwsim.formats.base import CODE_ORDERS, MAX_BITS, MAX_TABLE_BITS, NAME, Format, whole
 from hwsim.formats.blocks import BlockFormat, BlockRule
 from hwsim.formats.catalogue import ALIASES, FAMILIES, PATTERNS, named_formats
 from hwsim.formats.floats import FloatFormat
 from hwsim.formats.guards import is_ours
 from hwsim.formats.multipliers import registered_multipliers
+from hwsim.io import StrPath
 from hwsim.usercode import USER_MODULES, described_failure, import_file
 
 ENTRY_POINTS = "hwsim.formats"

@@ -54,7 +54,7 @@ def element_of(fmt: Format) -> Format:
 
 
 def span_of(fmt: Format) -> Span:
-    """Of a block format's elements."""
+    """Return the span of a format, or of a block format's elements."""
     fmt = element_of(fmt)
     if "_span" not in vars(fmt):
         vars(fmt)["_span"] = _span(fmt)
@@ -90,7 +90,7 @@ def working_magnitude(fmt: Format | None) -> float:
 
 
 def least_normal(fmt: Format) -> float:
-    """Below it lie the subnormals; 0 in a format that has none."""
+    """Return the least normal magnitude, or 0 for a format without subnormals."""
     fmt = element_of(fmt)
     if not isinstance(fmt, FloatFormat) or not fmt.exponent_bits or not fmt.subnormals:
         return 0.0
@@ -98,7 +98,7 @@ def least_normal(fmt: Format) -> float:
 
 
 def as_steps(fmt: Format, codes: Array, what: str) -> Array:
-    """Values as the integers of their `Span`."""
+    """Turn codes into the integers of their format's `Span`."""
     span, is_short = span_of(fmt), fmt.bits <= MAX_TABLE_BITS
     values, dtype = fmt.value_table if is_short else fmt.decode(codes), np.int16 if span.most < 1 << 15 else np.int64
     is_number = np.isfinite(values)

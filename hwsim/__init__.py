@@ -8,7 +8,7 @@ from hwsim.errors import HwsimError, HwsimWarning
 
 if TYPE_CHECKING:
     from hwsim.arith.threads import get_threads, set_threads
-    from hwsim.compress import compile
+    from hwsim.compiler import compile
     from hwsim.datapaths.result import Result
     from hwsim.engine.accelerator import Accelerator, accelerator
     from hwsim.formats import (
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     )
     from hwsim.frontend.simulation import Simulation, load
     from hwsim.spec import Spec
-    from hwsim.spec.devices import Device, register_device
+    from hwsim.spec.analog import Device, register_device
     from hwsim.verify.identification import identify
 
 __version__ = "0.1.0"
@@ -77,16 +77,16 @@ __all__ = [
 # Names load on first use, so that only those who need numba or torch wait for them. The others are in `formats`.
 _HOMES = {
     "Accelerator": "engine.accelerator",
-    "Device": "spec.devices",
+    "Device": "spec.analog",
     "Result": "datapaths.result",
     "Simulation": "frontend.simulation",
     "Spec": "spec",
     "accelerator": "engine.accelerator",
-    "compile": "compress",
+    "compile": "compiler",
     "get_threads": "arith.threads",
     "identify": "verify.identification",
     "load": "frontend.simulation",
-    "register_device": "spec.devices",
+    "register_device": "spec.analog",
     "set_threads": "arith.threads",
 }
 # Threads that enter one package by different modules can each hold an import lock that the other needs.

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from hwsim.errors import DataError
+from hwsim.io.arrays import StoredArray, archive_keys
 from hwsim.models.classes import ClassLookup
 from hwsim.models.dataset import Dataset, Labels
 from hwsim.models.preprocess import Preprocess, Preprocessor
-from hwsim.npy import StoredArray, archive_keys
 
 _INPUT_KEYS = {"x", "input", "inputs", "image", "images", "data", "features", "pixel_values", "input_ids"}
 _LABEL_KEYS = {"y", "label", "labels", "target", "targets"}

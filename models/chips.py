@@ -10,7 +10,7 @@ from scipy import stats
 from hwsim.datapaths import datapath_of
 from hwsim.errors import DataError, SpecError
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.executor import spec_of
+from hwsim.graph.program import spec_of
 from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import Evaluation, evaluate
 

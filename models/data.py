@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hwsim.errors import DataError
-from hwsim.files import StrPath
+from hwsim.io import StrPath
 from hwsim.models.arrays import open_npy, open_npz
 from hwsim.models.dataset import Dataset, check_limit
 from hwsim.models.folders import open_images

@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, ModelError, OperandError, suggest
-from hwsim.frontend.calls import Call, as_keywords, flatten_call, to_torch
+from hwsim.frontend.calls import ModelCall, as_keywords, flatten_call, to_torch
 from hwsim.frontend.importers.ao import from_torch_ao
 from hwsim.frontend.importers.ao.fake import is_fake_quantizer
 from hwsim.frontend.isolation import alone
@@ -193,7 +193,7 @@ def _run_float(model: torch.nn.Module, sim: Simulation, group: Group) -> BatchOu
     """Run the float model in the batches that the program takes, since an exported one may take only one size."""
     weights = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     parts = []
-    arrays = flatten_call(sim.program, Call((), as_keywords(sim.program, group.inputs)))
+    arrays = flatten_call(sim.program, ModelCall((), as_keywords(sim.program, group.inputs)))
     specs = sim.program.inputs[: len(arrays)]
     for count, batch in split(specs, checked_inputs(specs, arrays), None):
         tensors = [x.to(weights if x.is_floating_point() else weights.device) for x in map(to_torch, batch)]

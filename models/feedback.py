@@ -13,7 +13,7 @@ from hwsim.frontend.calls import as_keywords
 from hwsim.frontend.simulation import Simulation
 from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import classes_of, logits_of, threshold_of
-from hwsim.verify.comparison.pair import Pair
+from hwsim.verify.comparison.pair import TensorPair
 from hwsim.verify.vectors import Signal, Workload
 from hwsim.verify.vectors.signals import RESULTS
 
@@ -31,7 +31,7 @@ class Feedback:
     """The SQNR of the network's outputs, or None if they are unchanged."""
 
 
-def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[Pair]) -> list[Feedback]:
+def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[TensorPair]) -> list[Feedback]:
     """Each layer that differs, on its own: a bench gives every layer golden inputs, so a later dump hides the earlier.
 
     A layer's `outputs` win over its `accumulators`. What is unknown, or was not exported, stays simulated.
@@ -72,7 +72,7 @@ def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[Pair]) -> list[Fee
     return found
 
 
-def _in_its_layer(own: Workload, exported: Workload, pair: Pair) -> Array:
+def _in_its_layer(own: Workload, exported: Workload, pair: TensorPair) -> Array:
     """The measured outputs in the layer's own tensor, masked where nothing was measured."""
     geometry, shape = exported.geometry, pair.wrong.shape
     assert geometry is not None

@@ -14,8 +14,8 @@ import torch
 from torch import nn
 
 from hwsim.errors import FileError, ModelError, first_line, warn
-from hwsim.files import read_text
 from hwsim.frontend.isolation import muted
+from hwsim.io.text import read_text
 from hwsim.models.loaded import InputType, LoadedModel, import_transformers, load_image_processor
 from hwsim.models.tokenizer import Tokenizer
 

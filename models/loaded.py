@@ -11,8 +11,9 @@ import yaml
 from torch import nn
 
 from hwsim.errors import ModelError, needing_extra, suggest
-from hwsim.files import StrPath, read_text
 from hwsim.frontend.isolation import muted
+from hwsim.io import StrPath
+from hwsim.io.text import read_text
 from hwsim.models.dataset import Dataset
 from hwsim.models.preprocess import ImageProcessor, Preprocess, Preprocessor
 from hwsim.models.tokenizer import Tokenizer

@@ -10,7 +10,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from hwsim.errors import ModelError, needing_extra, suggest
-from hwsim.files import StrPath
+from hwsim.io import StrPath
 from hwsim.models.dataset import Dataset
 from hwsim.models.exported import load_pt2
 from hwsim.models.hugging_face import load_hugging_face

@@ -8,7 +8,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array, as_numbers, locate
 from hwsim.errors import DataError, first_line
-from hwsim.npy import StoredArray, archive_keys
+from hwsim.io.arrays import StoredArray, archive_keys
 
 _ARRAY_FILES = (".npy", ".npz")
 

@@ -16,7 +16,7 @@ from safetensors.torch import save
 from sklearn.datasets import load_digits
 from torch import nn
 
-from hwsim.files import replacing
+from hwsim.io.writing import replacing
 from hwsim.models.zoo import ASSETS, BUILTIN, DIGITS_FILE, BinaryNetwork, digit_inputs, sign
 
 SEED = 0

@@ -13,7 +13,7 @@ from typing import Any
 from typer.core import TyperCommand
 
 from hwsim.errors import FileError
-from hwsim.files import REPORT_MARK, guarding
+from hwsim.io.writing import REPORT_MARK, guarding
 
 
 def _is_program(path: Path) -> bool:

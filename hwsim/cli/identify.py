@@ -48,10 +48,10 @@ def identify(
     from hwsim.spec import load_spec
     from hwsim.verify.comparison.evidence import read_dumps
     from hwsim.verify.exports import Layout, open_export, write_export
-    from hwsim.verify.exports.respecifying import respecified
+    from hwsim.verify.exports.reading import respecified
     from hwsim.verify.exports.staging import check_target
     from hwsim.verify.identification import explain
-    from hwsim.verify.identification.files import read_evidence
+    from hwsim.verify.identification.operands import read_evidence
 
     files, changes, named, layout = files or [], options.overrides(settings), [a, b, measured], Layout()
     if vectors is not None:

@@ -15,7 +15,7 @@ import torch
 from hwsim.arith.threads import set_threads
 from hwsim.cli.options import Request, sample_numbers
 from hwsim.cli.terminal import progress
-from hwsim.compress import compile
+from hwsim.compiler import compile
 from hwsim.compress.registry import method_of
 from hwsim.engine.accelerator import accelerator
 from hwsim.errors import DataError, ModelError, OperandError, warn

@@ -40,7 +40,7 @@ def trace(
 ) -> None:
     """Show each PE's operands, product and sum, cycle by cycle, for one output or one tile."""
     from hwsim.verify.exports import is_export, open_export
-    from hwsim.verify.exports.respecifying import respecified
+    from hwsim.verify.exports.reading import respecified
     from hwsim.verify.tracing import trace_conversions, trace_output, trace_tile
     from hwsim.verify.vectors import Workload
 

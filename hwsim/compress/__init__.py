@@ -1,7 +1,6 @@
 """Winning accuracy back: post-training methods, training with the accelerator's quantizers, and pruning."""
 
 from hwsim.compress.job import Job, Method
-from hwsim.compress.pipeline import compile, compressed
 from hwsim.compress.pruning import GradualPruner, prune
 from hwsim.compress.quantizer import Quantizer
 from hwsim.compress.registry import register
@@ -16,8 +15,6 @@ __all__ = [
     "Slot",
     "Trainable",
     "WeightSlot",
-    "compile",
-    "compressed",
     "prepare",
     "prune",
     "register",

@@ -16,11 +16,10 @@ from hwsim.compress.slots import DynamicSlot, Slot, Slots, WeightSlot, find_slot
 from hwsim.errors import DataError, ModelError
 from hwsim.formats import QTensor
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import lowered
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments
-from hwsim.graph.executor import spec_of
-from hwsim.graph.program import Program
+from hwsim.frontend.pipeline import lowered
+from hwsim.graph.program import Program, spec_of
 from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 from hwsim.spec.sparsity import has_zero

@@ -18,7 +18,7 @@ from hwsim.compress.mask_selection import GONE, By, SparsityTarget, chosen_masks
 from hwsim.compress.mask_selection import weight_mask as weight_mask
 from hwsim.engine.accelerator import Accelerator, accelerator
 from hwsim.errors import HwsimError, ModelError, SpecError, suggest
-from hwsim.files import StrPath
+from hwsim.io import StrPath
 from hwsim.spec.rules import matching
 
 _ATTENTION_WEIGHTS = ("in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")

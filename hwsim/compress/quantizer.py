@@ -18,9 +18,8 @@ from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import element_of, span_of
 from hwsim.frontend.weights import in_torch_layout
-from hwsim.graph.executor import spec_of
 from hwsim.graph.layer import layer_proven_bits
-from hwsim.graph.program import Program
+from hwsim.graph.program import Program, spec_of
 from hwsim.spec.sections import ZeroPoints
 from hwsim.spec.stages import product_table
 

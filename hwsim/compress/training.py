@@ -25,16 +25,15 @@ from hwsim.datapaths import datapath_of
 from hwsim.engine.accelerator import Accelerator, accelerator
 from hwsim.engine.backend import Backend
 from hwsim.errors import ModelError
-from hwsim.files import StrPath
 from hwsim.formats import QTensor
 from hwsim.frontend.builder import Builder
-from hwsim.frontend.calls import Call, beside, flatten_call, to_torch
+from hwsim.frontend.calls import ModelCall, beside, flatten_call, to_torch
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import lowered, simulation
 from hwsim.frontend.generation import without_padding_mask
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.network import Change, Network, run_nodes
 from hwsim.frontend.operators import arguments
+from hwsim.frontend.pipeline import lowered, simulation
 from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.weights import quantize_bias
 from hwsim.graph.batches import checked_inputs, sample_count, split
@@ -42,6 +41,7 @@ from hwsim.graph.cache import has_cache, with_empty_cache
 from hwsim.graph.executor import Event, Executor
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Program
+from hwsim.io import StrPath
 from hwsim.progress import Progress, silently
 from hwsim.spec.sections import Inputs
 
@@ -212,7 +212,7 @@ class Trainable(nn.Module):
     def forward(self, *args: Any, first_sample: int | None = None, **kwargs: Any) -> Any:
         interface, network = self._job.capture.interface, self._job.network
         kwargs = without_padding_mask(kwargs) if self._has_cache else kwargs
-        inputs = checked_inputs(interface.inputs, flatten_call(interface, Call(args, kwargs)))
+        inputs = checked_inputs(interface.inputs, flatten_call(interface, ModelCall(args, kwargs)))
         if first_sample is None:  # Each training sample meets noise of its own.
             first_sample = self._samples_seen * self.training
             self._samples_seen += sample_count(interface.inputs, inputs) * self.training

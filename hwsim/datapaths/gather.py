@@ -17,7 +17,7 @@ from hwsim.datapaths.jobs import as_rows
 from hwsim.datapaths.layout import Rows
 from hwsim.datapaths.timing import Gemm
 from hwsim.errors import OperandError
-from hwsim.reference.convolution import window_pairs
+from hwsim.reference.dot import window_pairs
 from hwsim.spec.sections import Convolution
 
 Sides = tuple[int, int]

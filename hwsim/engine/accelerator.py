@@ -23,10 +23,10 @@ from hwsim.engine.output import Encode, OutputStage, after_readout, can_requanti
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.sparse import SparseWeights
 from hwsim.errors import OperandError, SlowPathWarning, SpecError, warn
-from hwsim.files import StrPath
 from hwsim.formats import BlockFormat, Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.multipliers import is_findable
 from hwsim.formats.qtensor import checked_scale, checked_zero_point
+from hwsim.io import StrPath
 from hwsim.spec import Spec, load_spec
 from hwsim.spec.reading import save_spec
 from hwsim.spec.sections import ZeroPoints

@@ -24,7 +24,7 @@ from hwsim.formats.scaling import ScaleRule
 from hwsim.reference import floats as exact_floats
 from hwsim.reference import output as exact_output
 from hwsim.reference import runtimes as exact_runtimes
-from hwsim.spec.sections import Average, Elementwise, Quantizer, Sum
+from hwsim.spec.sections import Average, Elementwise, QuantizeMethod, Sum
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -43,14 +43,16 @@ class KernelBackend:
         scaled = [term._replace(ratio=m) for term, m in zip(terms, multipliers, strict=True)]
         return rescaled(self.isa, scaled, constant, shift, unit.rounding, clamp_of(grid), grid.dtype)
 
-    def quantize(self, x: Array, grid: QuantParams, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
+    def quantize(
+        self, x: Array, grid: QuantParams, method: QuantizeMethod = QuantizeMethod.RECIPROCAL
+    ) -> tuple[Array, int]:
         """float32 numbers that are not NaN. By default, nearest_even(f32(x·f32(1 / unit)))."""
-        if method is Quantizer.FUSED:
+        if method is QuantizeMethod.FUSED:
             return _nearest_codes(runtimes.multiply_add(x, runtimes.reciprocal(grid.unit), _zero_point(grid)), grid)
-        if method is Quantizer.UNFUSED:
+        if method is QuantizeMethod.UNFUSED:
             with np.errstate(over="ignore"):
                 return _nearest_codes(np.asarray(x * runtimes.reciprocal(grid.unit) + _zero_point(grid)), grid)
-        if method is Quantizer.DIVIDE:
+        if method is QuantizeMethod.DIVIDE:
             with np.errstate(over="ignore"):
                 return _nearest_steps(np.asarray(x / runtimes.single(grid.unit)), 1.0, grid)
         return _nearest_steps(x, 1 / grid.unit, grid)
@@ -132,7 +134,9 @@ class ReferenceBackend:
         results = each(one, offset, *(part for term in terms for part in (term.x, term.ratio)))
         return clamped(results, terms[0].x.shape, grid)
 
-    def quantize(self, x: Array, grid: QuantParams, method: Quantizer = Quantizer.RECIPROCAL) -> tuple[Array, int]:
+    def quantize(
+        self, x: Array, grid: QuantParams, method: QuantizeMethod = QuantizeMethod.RECIPROCAL
+    ) -> tuple[Array, int]:
         finite = np.clip(x, -_FLOAT32_MAX, _FLOAT32_MAX)
         results = each(lambda v: exact_runtimes.quantize(method, v, grid.unit, grid.zero_point), finite)
         return clamped(results, x.shape, grid)

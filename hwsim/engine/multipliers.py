@@ -7,7 +7,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.rounding import NEAREST_AWAY, round_float
 from hwsim.errors import OperandError
-from hwsim.spec.sections import MAX_LEFT_SHIFT, Elementwise, Method, Requantize
+from hwsim.spec.sections import MAX_LEFT_SHIFT, Elementwise, Requantize, RequantizeMethod
 
 
 def _full_width_shift(scale: Array, bits: int, key: str) -> Array:
@@ -25,7 +25,7 @@ def _multiplier(scale: Array | float, shift: Array) -> Array:
 
 def requantizer_settings(stage: Requantize, scale: Array) -> tuple[Array, Array]:
     """(M, s) with scale ≈ M / 2**s. With a float32 scale, M is that number and s is 0."""
-    if stage.method is Method.FLOAT32:
+    if stage.method is RequantizeMethod.FLOAT32:
         if (scale > np.finfo(np.float32).max).any():
             raise OperandError(f"a scale of {scale.max():.6g} is too large for float32")
         return scale.astype(np.float32), np.zeros(scale.shape, np.int64)

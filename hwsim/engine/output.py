@@ -30,7 +30,7 @@ from hwsim.errors import DataError, OperandError, warn
 from hwsim.formats import Format, IntegerFormat
 from hwsim.reference import output as reference
 from hwsim.spec import Spec
-from hwsim.spec.sections import BiasMethod, Division, Method, Quantizer, Requantize
+from hwsim.spec.sections import BiasMethod, Division, QuantizeMethod, Requantize, RequantizeMethod
 
 _ONE, _ZERO = np.array(1), np.array(0)
 Counted = tuple[Array, int]
@@ -106,7 +106,7 @@ class Requantizer(OutputStep):
 
         def run(x: Array, multiplier: Array, shift: Array, draws: Array) -> Counted:
             noise = flat(np.broadcast_to(draws, x.shape)) if stage.rounding is Rounding.STOCHASTIC else NO_INTEGERS
-            if stage.method is Method.FLOAT32:
+            if stage.method is RequantizeMethod.FLOAT32:
                 return requantized_in_float32(x, multiplier, stage.rounding, noise, target)
             terms, first_shift = (
                 [ScaledTerm(x, 0, multiplier)],
@@ -125,7 +125,7 @@ class Requantizer(OutputStep):
     @property
     def registers(self) -> dict[str, Array]:
         multipliers, shifts = requantizer_settings(self.stage, self.scale)
-        is_float = self.stage.method is Method.FLOAT32
+        is_float = self.stage.method is RequantizeMethod.FLOAT32
         return {"scales": multipliers} if is_float else {"multipliers": multipliers, "shifts": shifts}
 
 
@@ -205,7 +205,7 @@ class Quantize(OutputStep):
     """From float32 to an integer format, by `elementwise.quantize`."""
 
     target: QuantParams
-    method: Quantizer
+    method: QuantizeMethod
 
     def on(self, backend: Backend, x: Array) -> Counted:
         if np.isnan(x.min(initial=0)):

@@ -10,8 +10,7 @@ from hwsim.errors import DataError
 from hwsim.explore.energy import EVENTS, EnergyTable
 from hwsim.formats import QTensor
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.executor import spec_of
-from hwsim.graph.program import Node
+from hwsim.graph.program import Node, spec_of
 from hwsim.graph.report import LayerReport
 from hwsim.spec import Spec
 

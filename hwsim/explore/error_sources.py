@@ -16,7 +16,7 @@ from hwsim.datapaths.result import summed_squares
 from hwsim.errors import ModelError
 from hwsim.formats import QTensor
 from hwsim.formats.quantize import apply_scales
-from hwsim.frontend.calls import Call, as_keywords, flatten_call
+from hwsim.frontend.calls import ModelCall, as_keywords, flatten_call
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments, kind
@@ -194,7 +194,7 @@ def _rounded_like(x: Array, operand: QTensor, quantizers: dict[int, Event]) -> Q
 
 
 def program_inputs(program: Program, inputs: Inputs) -> list[Array]:
-    return flatten_call(program, Call((), as_keywords(program, inputs)))
+    return flatten_call(program, ModelCall((), as_keywords(program, inputs)))
 
 
 def rerun(event: Event, spec: Spec, a: QTensor, b: QTensor, layer: Layer) -> tuple[Step, QTensor | Array]:

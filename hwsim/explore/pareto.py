@@ -10,7 +10,7 @@ import numpy as np
 
 from hwsim.errors import OperandError, suggest
 from hwsim.explore.grid import Grid
-from hwsim.spelling import plain_key
+from hwsim.io.spelling import plain_key
 
 COSTS = ("accumulator_bits", "weight_bits", "cycles", "adc_bits", "conversions", "macs", "overflows")
 DEFAULT_COSTS = COSTS[:4]

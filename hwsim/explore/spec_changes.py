@@ -8,15 +8,16 @@ import yaml
 
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import SpecError
-from hwsim.files import StrPath, read_text
 from hwsim.formats.multipliers import is_findable
-from hwsim.graph.idle_keys import check_keys_act
+from hwsim.graph.checks import check_keys_act
 from hwsim.graph.program import Program
+from hwsim.io import StrPath
+from hwsim.io.spelling import plain_key
+from hwsim.io.text import read_text
 from hwsim.spec import Spec, load_spec, preset_names
 from hwsim.spec.keys import DOCUMENT_KEYS, Settings, flatten, nest
 from hwsim.spec.reading import MAX_BYTES, save_spec
 from hwsim.spec.yaml_text import Loader
-from hwsim.spelling import plain_key
 
 
 def save_changes(chip: Accelerator, path: StrPath, hw: str | None, start: Spec, program: Program | None = None) -> None:

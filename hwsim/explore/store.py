@@ -8,7 +8,9 @@ from typing import Any, Literal
 
 import hwsim
 from hwsim.errors import FileError, warn
-from hwsim.files import StrPath, read_text, replacing
+from hwsim.io import StrPath
+from hwsim.io.text import read_text
+from hwsim.io.writing import replacing
 
 VERSION = 1
 KIND = "hwsim sweep"

@@ -22,8 +22,7 @@ from hwsim.frontend import imported
 from hwsim.frontend import operators as ops
 from hwsim.frontend.calibration import Distribution, Ranges
 from hwsim.frontend.integers.plan import NonlinearPlan
-from hwsim.frontend.naming import Names
-from hwsim.frontend.network import Network, dtype_name, joined, layers_sharing_weights, weights_of
+from hwsim.frontend.network import Names, Network, dtype_name, joined, layers_sharing_weights, weights_of
 from hwsim.frontend.operators import arguments, clamp_bounds, consumers, is_float, kind, only_consumer
 from hwsim.graph.program import Node, Place, Ref
 from hwsim.spec import Spec

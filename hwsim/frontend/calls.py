@@ -15,7 +15,7 @@ from hwsim.graph.program import Program, Ref, map_leaves, refs
 _LABEL_KEYS = ("label", "labels")
 
 
-class Call(NamedTuple):
+class ModelCall(NamedTuple):
     """The arguments of one call of a model."""
 
     args: tuple[Any, ...]
@@ -61,19 +61,19 @@ class Signature:
         names = [name for name, p in self.parameters.items() if p.kind is not p.KEYWORD_ONLY]
         return (*names, *(f"input_{i}" for i in range(len(names), count)))
 
-    def example_call(self, example: Any) -> Call:
+    def example_call(self, example: Any) -> ModelCall:
         """The call for an example: a tensor, a tuple of positional inputs or a dict of keyword inputs."""
         if isinstance(example, Mapping):
-            call = Call((), {k: v for k, v in example.items() if k not in _LABEL_KEYS or k in self.required})
+            call = ModelCall((), {k: v for k, v in example.items() if k not in _LABEL_KEYS or k in self.required})
         else:
-            call = Call(tuple(example) if isinstance(example, tuple | list) else (example,), {})
+            call = ModelCall(tuple(example) if isinstance(example, tuple | list) else (example,), {})
         if not any(map(is_tensor, pytree.tree_leaves(call))):
             raise DataError(
                 f"a batch is a tensor, a dict of keyword inputs or an (input, label) pair, not {type(example).__name__}"
             )
-        return Call(*map_leaves(_prepared, tuple(call)))
+        return ModelCall(*map_leaves(_prepared, tuple(call)))
 
-    def calibration_calls(self, batches: Any) -> Iterator[Call]:
+    def calibration_calls(self, batches: Any) -> Iterator[ModelCall]:
         """As `example_call`, but a tuple ends in labels after the inputs that the model needs. One batch will do."""
         if is_tensor(batches) or isinstance(batches, Mapping):
             batches = [batches]
@@ -87,7 +87,7 @@ class Signature:
                 yield call
 
 
-def by_name(positional: Sequence[str], call: Call) -> dict[str, Any]:
+def by_name(positional: Sequence[str], call: ModelCall) -> dict[str, Any]:
     if len(call.args) > len(positional):
         raise OperandError(f"the model takes at most {len(positional)} positional inputs, not {len(call.args)}")
     return dict(zip(positional, call.args, strict=False)) | call.kwargs
@@ -102,7 +102,7 @@ def as_keywords(program: Program, batch: Any) -> dict[str, Any]:
     return {program.inputs[0].name: batch}
 
 
-def flatten_call(program: Program, call: Call) -> list[Array]:
+def flatten_call(program: Program, call: ModelCall) -> list[Array]:
     """The call's tensors, in the order of the program's inputs. All else must be as when it was compiled."""
     found: dict[int, Array] = {}
 

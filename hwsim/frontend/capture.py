@@ -16,7 +16,7 @@ from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, HwsimError, ModelError, first_line
 from hwsim.frontend import operators as ops
 from hwsim.frontend.calibration import Distribution, Ranges
-from hwsim.frontend.calls import Call, Signature, by_name, flatten_call, is_tensor
+from hwsim.frontend.calls import ModelCall, Signature, by_name, flatten_call, is_tensor
 from hwsim.frontend.causal import Decoder, absorb_marks, as_decoder, facts_of, is_causal, windows
 from hwsim.frontend.export import export, in_exported_batch
 from hwsim.frontend.folding import simplify
@@ -25,8 +25,7 @@ from hwsim.frontend.importers import as_module, with_own_quantizers
 from hwsim.frontend.importers.sources import NoSourceError, is_onnx, run_by_its_framework, run_by_torch
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.modules import prepared, preserved
-from hwsim.frontend.naming import Names, module_path
-from hwsim.frontend.network import Evaluator, Network, evaluate
+from hwsim.frontend.network import Evaluator, Names, Network, evaluate, module_path
 from hwsim.frontend.operators import kind, shape_of
 from hwsim.frontend.self_check import SourceCheck, agree, is_close
 from hwsim.graph.batches import checked_inputs, split
@@ -56,7 +55,7 @@ class Capture:
             imported = with_own_quantizers(source, call)
         with prepared(imported) as module:
             call = in_exported_batch(module, call)
-            data: Iterator[Call] = iter([call]) if first is None else chain([first], calls)
+            data: Iterator[ModelCall] = iter([call]) if first is None else chain([first], calls)
             with preserved(module):
                 found = as_decoder(module, call)
             if found is not None:
@@ -110,7 +109,7 @@ class Capture:
         self._seen.clear()
 
 
-def _network(module: torch.nn.Module, call: Call) -> Network:
+def _network(module: torch.nn.Module, call: ModelCall) -> Network:
     with preserved(module):
         program, odd_lengths = export(module, call)
     network = Network.of(program)
@@ -123,13 +122,13 @@ def _network(module: torch.nn.Module, call: Call) -> Network:
     return network
 
 
-def _captured_decoder(decoder: Decoder, facts: dict[str, Any], window: Call) -> tuple[Network, Program]:
+def _captured_decoder(decoder: Decoder, facts: dict[str, Any], window: ModelCall) -> tuple[Network, Program]:
     (ids,) = window.args
     # torch takes an axis of length 1 to be fixed.
     ids = ids.repeat(1, 2) if ids.shape[1] == 1 else ids
-    network = _network(decoder, Call((ids,), {}))
+    network = _network(decoder, ModelCall((ids,), {}))
     # The interface is found by trial runs, for which a few tokens do.
-    interface = _interface(decoder, Signature(decoder), Call((ids[:, :_TRIAL_TOKENS],), {}), network)
+    interface = _interface(decoder, Signature(decoder), ModelCall((ids[:, :_TRIAL_TOKENS],), {}), network)
     (spec,), context = interface.inputs, facts["context"]
     length = spec.shape[1]
     if not spec.is_batched or not isinstance(length, Axis) or length.least > 1:
@@ -140,7 +139,11 @@ def _captured_decoder(decoder: Decoder, facts: dict[str, Any], window: Call) -> 
 
 
 def _interface(
-    module: torch.nn.Module, signature: Signature, call: Call, network: Network, original: torch.nn.Module | None = None
+    module: torch.nn.Module,
+    signature: Signature,
+    call: ModelCall,
+    network: Network,
+    original: torch.nn.Module | None = None,
 ) -> Program:
     """A program with its inputs and the form of its result, but no nodes yet. `original` is what was imported."""
     positional, numbers = signature.positional_names(len(call.args)), count()
@@ -159,7 +162,7 @@ def _interface(
 
 
 def _checked(
-    interface: Program, module: torch.nn.Module, call: Call, network: Network, original: torch.nn.Module | None
+    interface: Program, module: torch.nn.Module, call: ModelCall, network: Network, original: torch.nn.Module | None
 ) -> Program:
     """Where the original cannot run, the imported module stands in, and a note says that the import is unchecked."""
     arrays = [x.numpy() for x in pytree.tree_leaves(call) if is_tensor(x)]

@@ -18,7 +18,7 @@ from torch.fx import Graph, Node
 from torch.utils import _pytree as pytree
 
 from hwsim.errors import DataError, ModelError, first_line
-from hwsim.frontend.calls import Call
+from hwsim.frontend.calls import ModelCall
 
 _ATTENTION = "hwsim"
 _PROBE_TOKENS = 4
@@ -163,7 +163,7 @@ def facts_of(model: Any) -> dict[str, Any]:
     }
 
 
-def as_decoder(model: Any, call: Call) -> tuple[Decoder, dict[str, Any]] | None:
+def as_decoder(model: Any, call: ModelCall) -> tuple[Decoder, dict[str, Any]] | None:
     """The model as a `Decoder`, with its generation settings. None unless the call would return a cache."""
     if not is_causal(model) or call.kwargs.get("use_cache", getattr(model.config, "use_cache", None)) is False:
         return None
@@ -192,7 +192,7 @@ def as_decoder(model: Any, call: Call) -> tuple[Decoder, dict[str, Any]] | None:
     return decoder, facts | {"context": min(filter(None, [facts["context"], *hidden]), default=None)}
 
 
-def windows(calls: Iterable[Call], context: int | None) -> Iterator[Call]:
+def windows(calls: Iterable[ModelCall], context: int | None) -> Iterator[ModelCall]:
     """A call for each row of token ids, without its padding. One that is longer than the context is cut into pieces."""
     for call in calls:
         named = dict(zip(_TAKEN[:1], call.args, strict=False)) | call.kwargs
@@ -208,4 +208,4 @@ def windows(calls: Iterable[Call], context: int | None) -> Iterator[Call]:
         for number, row in enumerate(torch.atleast_2d(ids.long())):
             tokens = row if mask is None else row[torch.atleast_2d(mask)[number] != 0]
             for piece in tokens.split(context or len(row)) if len(tokens) else ():
-                yield Call((piece[None],), {})
+                yield ModelCall((piece[None],), {})

@@ -14,7 +14,7 @@ from torch.fx import Graph
 from torch.utils import _pytree as pytree
 
 from hwsim.errors import ModelError, first_line
-from hwsim.frontend.calls import Call
+from hwsim.frontend.calls import ModelCall
 from hwsim.frontend.decompositions import decompose
 from hwsim.frontend.isolation import muted
 from hwsim.graph.program import map_leaves
@@ -22,11 +22,11 @@ from hwsim.graph.program import map_leaves
 _TRIAL_LENGTHS = 67
 
 
-def export(model: torch.nn.Module, call: Call) -> tuple[ExportedProgram, set[int]]:
+def export(model: torch.nn.Module, call: ModelCall) -> tuple[ExportedProgram, set[int]]:
     """Export with a free batch size and sequence length if possible. Also return any lengths that forbade it."""
     odd_lengths: set[int] = set()
     # torch takes an axis of length 1 to be fixed.
-    doubled = Call(*map_leaves(lambda x: torch.cat([x, x]) if _has_axes(x) and len(x) == 1 else x, tuple(call)))
+    doubled = ModelCall(*map_leaves(lambda x: torch.cat([x, x]) if _has_axes(x) and len(x) == 1 else x, tuple(call)))
     with muted():  # A failed export logs and prints whole graphs.
         importlib.import_module("torch._dynamo")  # Its failure is not the model's, and a second try hides the cause.
         for free_axes in (2, 1):
@@ -43,7 +43,7 @@ def export(model: torch.nn.Module, call: Call) -> tuple[ExportedProgram, set[int
             raise ModelError(_explain(model, call, error)) from error
 
 
-def in_exported_batch(model: torch.nn.Module, call: Call) -> Call:
+def in_exported_batch(model: torch.nn.Module, call: ModelCall) -> ModelCall:
     """Resize the call for a model that was exported for one batch size, as PT2E and ONNX models may be."""
     graph = getattr(model, "graph", None)
     examples = [x.meta.get("val") for x in graph.find_nodes(op="placeholder")] if isinstance(graph, Graph) else []
@@ -52,10 +52,10 @@ def in_exported_batch(model: torch.nn.Module, call: Call) -> Call:
     if not isinstance(wanted, int) or not given:
         return call
     rows = torch.arange(wanted) % given
-    return Call(*map_leaves(lambda x: x[rows] if _has_axes(x) and len(x) == given else x, tuple(call)))
+    return ModelCall(*map_leaves(lambda x: x[rows] if _has_axes(x) and len(x) == given else x, tuple(call)))
 
 
-def _batch_size(call: Call) -> int:
+def _batch_size(call: ModelCall) -> int:
     return next((len(leaf) for leaf in pytree.tree_leaves(call) if _has_axes(leaf)), 0)
 
 
@@ -63,7 +63,7 @@ def _has_axes(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.ndim > 0
 
 
-def _export(model: torch.nn.Module, call: Call, free_axes: int) -> ExportedProgram:
+def _export(model: torch.nn.Module, call: ModelCall, free_axes: int) -> ExportedProgram:
     shapes: Any = ShapesCollection()
     for leaf in filter(_has_axes, pytree.tree_leaves(call)):
         is_sequence = leaf.ndim == 3 or (leaf.ndim == 2 and not leaf.is_floating_point())
@@ -92,7 +92,7 @@ def _lengths_left_out(program: ExportedProgram) -> set[int] | None:
     return None
 
 
-def _explain(model: torch.nn.Module, call: Call, error: Exception) -> str:
+def _explain(model: torch.nn.Module, call: ModelCall, error: Exception) -> str:
     try:
         with torch.no_grad():
             model(*call.args, **call.kwargs)

@@ -9,8 +9,7 @@ from torch.fx import Node
 
 from hwsim.errors import ModelError
 from hwsim.frontend import operators as ops
-from hwsim.frontend.naming import module_path
-from hwsim.frontend.network import Network, evaluate, layers_sharing_weights, merge_shared_weights
+from hwsim.frontend.network import Network, evaluate, layers_sharing_weights, merge_shared_weights, module_path
 from hwsim.frontend.operators import arguments, feeds_softmax, is_float, kind, only_consumer, shape_of
 
 aten = torch.ops.aten

@@ -16,8 +16,7 @@ from hwsim.errors import ModelError
 from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.formats.scaling import ScaleRule
 from hwsim.frontend.folding import affine_parts
-from hwsim.frontend.naming import module_path
-from hwsim.frontend.network import Network
+from hwsim.frontend.network import Network, module_path
 from hwsim.frontend.operators import (
     AFFINE,
     AVERAGES,

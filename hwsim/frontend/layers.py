@@ -28,7 +28,7 @@ from hwsim.frontend.weights import (
     with_quiet_zero_channels,
 )
 from hwsim.graph.layer import Layer
-from hwsim.graph.moves import MOVES
+from hwsim.graph.plain import MOVES
 from hwsim.graph.program import Place, Ref
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasMethod, Division, Granularity, Tensors, ZeroPoints

@@ -1,7 +1,8 @@
-"""The float network: an exported graph with its constants worked out, and the weights that its layers share."""
+"""The float network: an exported graph with its constants worked out, its shared weights and its layers' names."""
 
 import dataclasses
-from collections import ChainMap, defaultdict
+import re
+from collections import ChainMap, Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,12 +19,17 @@ from hwsim.arith.arrays import Array, locate
 from hwsim.errors import ModelError
 from hwsim.formats import QTensor
 from hwsim.frontend.calls import to_torch
-from hwsim.frontend.operators import PRODUCTS, arguments, kind
+from hwsim.frontend.operators import CONVOLUTIONS, PRODUCTS, RESHAPES, SOFTMAXES, arguments, feeds_softmax, kind
 from hwsim.graph.program import Axis, Input
 from hwsim.spec.sections import Tensors
 
 Evaluator = Callable[[Node, Mapping[Node, Any]], Any]
 Change = Callable[[Tensor], Tensor]
+_PARAMETRIZED = re.compile(r"parametrizations\.(\w*weight)\..*")
+# Pruning, weight norm, parametrizations and torch.ao keep a layer's weights under other names.
+_WEIGHT_SUFFIX = re.compile(
+    r"(\.|^)(parametrizations|_packed_params|_packed_weight_\d+)\..*|[._]?weight(_orig|_mask|_g|_v)?$"
+)
 
 
 def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
@@ -249,3 +255,41 @@ def joined(groups: Iterable[Iterable[Node]]) -> dict[Node, tuple[Node, ...]]:
         members = tuple(dict.fromkeys(x for node in group for x in found.get(node, (node,))))
         found |= dict.fromkeys(members, members)
     return found
+
+
+def module_path(node: Node) -> str:
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    path = paths[-1] if paths and not paths[-1].startswith("_empty_nn_module") else ""
+    return str(path).partition("@")[0]
+
+
+class Names:
+    """A layer takes its module's path. Other operations add their own name; repeats get :2, :3 and so on."""
+
+    def __init__(self, network: Network) -> None:
+        self._taken: Counter[str] = Counter()
+        products = [node for node in network.graph.nodes if kind(node) in PRODUCTS]
+        self.layers = {node: self.unique(_layer_name(network, node)) for node in products}
+
+    def unique(self, name: str) -> str:
+        self._taken[name] += 1
+        return name if self._taken[name] == 1 else f"{name}:{self._taken[name]}"
+
+    def within(self, node: Node, label: str) -> str:
+        """An operation's name within its module, before it is made unique."""
+        return f"{module_path(node) if node.op != 'placeholder' else node.name}.{label}".lstrip(".")
+
+
+def _layer_name(network: Network, node: Node) -> str:
+    path = module_path(node)
+    weights = next((x for x in node.all_input_nodes if x in network.constants), None)
+    if weights is None:
+        source = node.all_input_nodes[0]
+        while kind(source) in RESHAPES or "quantize" in kind(source):
+            source = source.all_input_nodes[0]
+        label = "context" if kind(source) in SOFTMAXES else "scores" if feeds_softmax(node) else "matmul"
+        return f"{path}.{label}".lstrip(".")
+    # A module that uses its child's weights directly, as nn.MultiheadAttention does, is told apart by them.
+    owner = _WEIGHT_SUFFIX.sub("", _PARAMETRIZED.sub(r"\1", network.sources.get(weights, path)))
+    is_inside = owner.startswith(f"{path}." if path else "") and "_frozen_param" not in owner
+    return (owner if is_inside else path) or ("conv" if kind(node) in CONVOLUTIONS else "linear")

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from hwsim.graph.moves import MOVES
-from hwsim.graph.plain import ARITHMETIC, OTHERS
+from hwsim.graph.plain import ARITHMETIC, MOVES, OTHERS
 
 CONVOLUTIONS = {"conv1d", "conv2d", "convolution"}
 MATMULS = {"matmul", "mm", "bmm", "mv", "dot"}

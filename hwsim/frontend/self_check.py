@@ -20,8 +20,7 @@ from hwsim.arith.arrays import Array
 from hwsim.errors import ModelError, OperandError, first_line
 from hwsim.frontend.imported import IMPLIED
 from hwsim.frontend.importers.sources import NoSourceError, Source, TorchSource
-from hwsim.frontend.naming import module_path
-from hwsim.frontend.network import Evaluator, Network, evaluate
+from hwsim.frontend.network import Evaluator, Network, evaluate, module_path
 from hwsim.frontend.operators import PRODUCTS, QUANTIZERS, RESHAPES, SOFTMAXES, kind, shape_of
 from hwsim.graph.batches import checked_inputs, join, split
 from hwsim.graph.program import Axis, Program

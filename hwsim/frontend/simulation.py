@@ -12,25 +12,23 @@ from hwsim.arith.arrays import Array
 from hwsim.datapaths import datapath_of
 from hwsim.engine.accelerator import Accelerator, accelerator, checked_first_sample
 from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError, warn
-from hwsim.files import StrPath
-from hwsim.frontend.calls import Call, as_keywords, beside, flatten_call, to_torch
+from hwsim.frontend.calls import ModelCall, as_keywords, beside, flatten_call, to_torch
 from hwsim.frontend.generation import KVCache, Sampler, check_fits, checked_ids, without_padding_mask
+from hwsim.graph.batches import Substitutes
 from hwsim.graph.cache import has_cache, with_empty_cache
-from hwsim.graph.checks import check_layer_rules, check_same_codes, slow_path_warnings
-from hwsim.graph.executor import Event, Executor, spec_of
-from hwsim.graph.idle_keys import check_keys_act
-from hwsim.graph.program import Place, Program, map_leaves, refs
+from hwsim.graph.checks import check_keys_act, check_layer_rules, check_same_codes, slow_path_warnings
+from hwsim.graph.executor import Event, Executor
+from hwsim.graph.program import Place, Program, map_leaves, refs, spec_of
 from hwsim.graph.report import Report, Tally
 from hwsim.graph.storage import load_program, save_program
-from hwsim.graph.substitutes import Substitutes
 from hwsim.graph.trace import Recorder, Trace
+from hwsim.io import StrPath
 from hwsim.spec import load_spec
-from hwsim.spec.analog_refusals import draws_on_each_read
 from hwsim.spec.rules import matching
 
 if TYPE_CHECKING:
     from hwsim.frontend.capture import Capture
-    from hwsim.frontend.compiler import FloatTwin
+    from hwsim.frontend.pipeline import FloatTwin
 
 _SAMPLES_A_POSITION = 1 << 20
 
@@ -174,7 +172,7 @@ class Simulation(torch.nn.Module):
     def uses_sample_numbers(self) -> bool:
         """Whether `first_sample` can change a result."""
         return bool(self._executor.substitutes) or any(
-            draws_on_each_read(spec) or spec.rounds_at_random
+            spec.draws_on_each_read or spec.rounds_at_random
             for spec in (spec_of(self.program, node) for node in self.program.layers)
         )
 
@@ -224,7 +222,7 @@ class Simulation(torch.nn.Module):
     def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
         if has_cache(self.program):
             kwargs = without_padding_mask(kwargs)
-        return with_empty_cache(self.program, flatten_call(self.program, Call(args, kwargs)))
+        return with_empty_cache(self.program, flatten_call(self.program, ModelCall(args, kwargs)))
 
     def extra_repr(self) -> str:
         return f"{len(self.program.layers)} layers on {self.chip.summary}"

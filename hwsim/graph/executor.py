@@ -20,8 +20,7 @@ from hwsim.graph.batches import Substitutes, checked_inputs, checked_substitutes
 from hwsim.graph.checks import check_float_steps
 from hwsim.graph.layer import run_layer
 from hwsim.graph.plain import MOVES
-from hwsim.graph.program import Node, Program, Ref, refs, resolver
-from hwsim.graph.program import spec_of as spec_of
+from hwsim.graph.program import Node, Program, Ref, refs, resolver, spec_of
 from hwsim.graph.step import Step
 
 

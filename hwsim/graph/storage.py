@@ -16,7 +16,6 @@ from hwsim.datapaths.gather import Window
 from hwsim.datapaths.timing import Gemm
 from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import FileError, first_line
-from hwsim.files import StrPath, replacing
 from hwsim.formats import Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.blocks import has_own_scale_rule
 from hwsim.formats.multipliers import Multiplier, Stored, knows_formats
@@ -24,6 +23,8 @@ from hwsim.formats.scaling import ScaleRule
 from hwsim.graph.executor import OPS
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Axis, Input, Node, Place, Program, Ref, refs
+from hwsim.io import StrPath
+from hwsim.io.writing import replacing
 from hwsim.spec import Spec
 from hwsim.spec.analog import BUILT_IN_DEVICES
 

@@ -3,7 +3,6 @@
 import html
 import io
 from collections.abc import Iterable
-from typing import Any
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -63,15 +62,3 @@ def as_text(view: RenderableType) -> str:
     out = io.StringIO()
     Console(file=out, width=_UNLIMITED_WIDTH, force_jupyter=False, color_system=None).print(view)
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines())
-
-
-def layer_cells(x: Any) -> dict[str, str]:
-    from hwsim.graph import report
-
-    return report.layer_cells(x)
-
-
-def report_view(x: Any) -> RenderableType:
-    from hwsim.graph import report
-
-    return report.report_view(x)

@@ -7,7 +7,7 @@ from fractions import Fraction
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.reference.reals import Real, add, multiply, real
 from hwsim.reference.rounding import exponent, fit, power_of_two, round_to_float32, round_to_integer
-from hwsim.spec.sections import Elementwise, Method, Requantize
+from hwsim.spec.sections import Elementwise, Requantize, RequantizeMethod
 
 
 def read_out(stage: Requantize, register: int) -> tuple[int, bool]:
@@ -54,7 +54,7 @@ def _multiplier(scale: Fraction, shift: int) -> int:
 
 
 def requantize(stage: Requantize, x: int, scale: float, noise: int) -> int:
-    if stage.method is Method.FLOAT32:
+    if stage.method is RequantizeMethod.FLOAT32:
         scaled = round_to_float32(x) * round_to_float32(scale)
         return round_to_integer(round_to_float32(scaled), stage.rounding, noise)
     exact = Fraction(scale)

@@ -6,12 +6,12 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from hwsim.arith.modes import NOISE_BITS, Rounding
-from hwsim.reference.rounding import Value, exponent, fit, power_of_two, round_to_integer, rounds_up, situation
+from hwsim.reference.rounding import CodedValue, exponent, fit, power_of_two, round_to_integer, rounds_up, situation
 from hwsim.spec.stages import Register
 
 Real = Fraction | float
 """An exact number. It is a float only for ±0, ±∞ and NaN."""
-Neighbours = Callable[[Register, Fraction], tuple[Value, Value, Fraction]]
+Neighbours = Callable[[Register, Fraction], tuple[CodedValue, CodedValue, Fraction]]
 """It finds the two values around a number, and their midpoint, for a register that is no ordinary float."""
 
 

@@ -59,7 +59,7 @@ def bits_needed(x: int) -> int:
     return 1 + (~x if x < 0 else x).bit_length()
 
 
-class Value(NamedTuple):
+class CodedValue(NamedTuple):
     """A value of any format that lies next to the number being rounded."""
 
     number: Fraction
@@ -79,7 +79,7 @@ class Situation(NamedTuple):
     """The lowest bits of the codes below and above."""
 
 
-def situation(x: Fraction, is_negative: bool, below: Value, above: Value, midpoint: Fraction) -> Situation:
+def situation(x: Fraction, is_negative: bool, below: CodedValue, above: CodedValue, midpoint: Fraction) -> Situation:
     """Describe where x lies between two values. `is_negative` tells −0 from +0."""
     low, high = (None if value.code is None else value.code % 2 for value in (below, above))
     spans_zero = below.number.numerator < 0 < above.number.numerator

@@ -6,7 +6,7 @@ from fractions import Fraction
 from hwsim.arith.modes import Rounding
 from hwsim.reference.rounding import exponent, power_of_two, round_to_integer
 from hwsim.reference.rounding import round_to_float32 as _f32
-from hwsim.spec.sections import Average, Division, Elementwise, Quantizer, Sum
+from hwsim.spec.sections import Average, Division, Elementwise, QuantizeMethod, Sum
 
 Code = tuple[int, int, float]
 """A code, its zero point and its scale."""
@@ -21,12 +21,12 @@ def divided(division: Division, x: float, scale: float) -> Fraction:
     return _f32(_f32(x) * _f32(1 / _f32(scale)) if division is Division.RECIPROCAL else _f32(x) / _f32(scale))
 
 
-def quantize(method: Quantizer, x: float, scale: float, zero_point: int) -> int:
-    if method is Quantizer.FUSED:
+def quantize(method: QuantizeMethod, x: float, scale: float, zero_point: int) -> int:
+    if method is QuantizeMethod.FUSED:
         return _nearest(_f32(Fraction(x) * _f32(1 / _f32(scale)) + _f32(zero_point))) - zero_point
-    if method is Quantizer.UNFUSED:
+    if method is QuantizeMethod.UNFUSED:
         return _nearest(_f32(divided(Division.RECIPROCAL, x, scale) + _f32(zero_point))) - zero_point
-    if method is Quantizer.DIVIDE:
+    if method is QuantizeMethod.DIVIDE:
         return _nearest(divided(Division.FLOAT32, x, scale))
     return _nearest(_f32(Fraction(x) * _f32(1 / scale)))
 

@@ -10,9 +10,9 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Choice
 from hwsim.errors import SpecError, suggest
 from hwsim.formats.base import NAME
+from hwsim.io.spelling import as_whole
 from hwsim.spec.arrays import NumberOrArray, array_of
 from hwsim.spec.base import Count, Named, Section, Whole, between
-from hwsim.spelling import as_whole
 
 IDEAL: Literal["ideal"] = "ideal"
 MAX_ADC_BITS = 22

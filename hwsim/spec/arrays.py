@@ -13,7 +13,7 @@ import numpy as np
 from pydantic import PlainSerializer, PlainValidator
 
 from hwsim.arith.arrays import Array, as_numbers
-from hwsim.npy import MAX_HEADER_BYTES, StoredArray, archive_keys
+from hwsim.io.arrays import MAX_HEADER_BYTES, StoredArray, archive_keys
 
 MAX_NUMBERS = 1 << 24
 MOST_SPELLED_OUT = 3000

@@ -20,7 +20,7 @@ from hwsim.errors import SpecError
 from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format
 from hwsim.formats.multipliers import Multiplier, get_multiplier
 from hwsim.formats.registry import check_complete, check_name_is_free, is_built_in, key_of
-from hwsim.spelling import as_whole
+from hwsim.io.spelling import as_whole
 
 MAX_COUNT = 1 << 24
 C = TypeVar("C", bound=Choice)

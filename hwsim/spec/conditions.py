@@ -11,13 +11,13 @@ from hwsim.errors import SpecError
 from hwsim.formats import BlockFormat, IntegerFormat
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import is_cast
+from hwsim.io.spelling import plain_key
 from hwsim.spec.analog import BUILT_IN_DEVICES
 from hwsim.spec.arrays import array_of
 from hwsim.spec.keys import DOCUMENT_KEYS, Settings, flatten
 from hwsim.spec.model import Spec
 from hwsim.spec.rules import UserChoice, apply_layer_changes
-from hwsim.spec.sections import EXACT, Method, Tensors, ZeroPoints
-from hwsim.spelling import plain_key
+from hwsim.spec.sections import EXACT, RequantizeMethod, Tensors, ZeroPoints
 
 
 class Reader(Enum):
@@ -160,7 +160,9 @@ _FUSED_ROUNDS = Need(
 _PARTIAL = _until(lambda s: s.partial.bits, "partial.bits", "partial.format")
 _HAS_NAN = _until(lambda s: s.accumulator.format not in (None, EXACT), "accumulator.format")
 
-_MULTIPLIER = Need(lambda s: s.requantize.method is Method.MULTIPLIER, "until requantize.method is multiplier")
+_MULTIPLIER = Need(
+    lambda s: s.requantize.method is RequantizeMethod.MULTIPLIER, "until requantize.method is multiplier"
+)
 _FREE_SHIFT = Need(lambda s: s.requantize.shift is None, "while requantize.shift fixes the shift")
 _DROPS_BITS = Need(
     lambda s: s.requantize.readout_shift > 0, "until requantize.readout_shift is above 0", ("requantize.readout_shift",)

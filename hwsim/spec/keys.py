@@ -6,10 +6,10 @@ from typing import Any
 
 from hwsim.errors import SpecError, suggest
 from hwsim.formats.registry import key_of
+from hwsim.io.spelling import as_whole, plain_key
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.base import EXACT_NAMES, Section
-from hwsim.spec.sections import EXACT, LayerSettings, Method
-from hwsim.spelling import as_whole, plain_key
+from hwsim.spec.sections import EXACT, LayerSettings, RequantizeMethod
 
 DOCUMENT_KEYS = ("version", "name", "description", "evidence")
 REGISTERS = ("product", "partial", "accumulator")
@@ -116,7 +116,7 @@ def merged(before: Settings, given: Settings) -> Settings:
             settings |= {key: value for name, value in fresh.items() if (key := f"{stage}.{name}") in settings}
         if fmt in given and given[fmt] is not None and given.get(bits) is None:
             given.pop(bits, None)
-    if key_of(given.get("requantize.method")) == Method.FLOAT32:
+    if key_of(given.get("requantize.method")) == RequantizeMethod.FLOAT32:
         settings |= {"requantize.double_rounding": False, "requantize.shift": None}
     return _with_one_adc(settings, given)
 

@@ -12,6 +12,7 @@ from hwsim.formats import Format
 from hwsim.formats.definitions import read_definitions, write_definitions
 from hwsim.formats.multipliers import Multiplier, knows_formats
 from hwsim.formats.registry import key_of
+from hwsim.io.spelling import as_whole, plain_key
 from hwsim.spec import analog, stages
 from hwsim.spec.arrays import array_of, spelled_out
 from hwsim.spec.base import BoundName, FormatName, MultiplierName, Scope, Section, Whole, with_used
@@ -30,7 +31,6 @@ from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, UserChoice, apply_layer_changes
 from hwsim.spec.sections import EXACT, Dataflow, LayerSettings
 from hwsim.spec.slicing import Slicing, slicing_of
-from hwsim.spelling import as_whole, plain_key
 
 VERSION = 1
 _BESIDE_THE_KEYS = {"layers", "formats", "multipliers"}

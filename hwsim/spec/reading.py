@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 
 from hwsim.errors import SpecError, suggest
-from hwsim.files import StrPath, read_text, replacing
+from hwsim.io import StrPath
+from hwsim.io.spelling import plain_key
+from hwsim.io.text import read_text
+from hwsim.io.writing import replacing
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.arrays import FILE_NAME, array_of, is_packed
 from hwsim.spec.conditions import chosen
 from hwsim.spec.keys import datapath_keys
 from hwsim.spec.model import Spec
 from hwsim.spec.yaml_text import Loader, as_yaml, parsing
-from hwsim.spelling import plain_key
 
 MAX_BYTES = 256_000
 _PRESETS = Path(__file__).parent / "presets"

@@ -20,7 +20,7 @@ from hwsim.spec.sections import (
     Dataflow,
     Division,
     LayerSettings,
-    Method,
+    RequantizeMethod,
     ZeroPoints,
 )
 from hwsim.spec.slicing import MOST_CELL, Slicing, slicing_of
@@ -135,7 +135,7 @@ def _of_integers(spec: LayerSettings) -> Iterator[str]:
         yield reason
     if spec.product.multiplier and spec.zero_points is ZeroPoints.SUBTRACT:
         yield "a multiplier's table is indexed by codes, so zero_points must be fold or unsupported, not subtract"
-    is_float32_stage = spec.requantize.method is Method.FLOAT32 and spec.bias.position is BiasPosition.OUTPUT
+    is_float32_stage = spec.requantize.method is RequantizeMethod.FLOAT32 and spec.bias.position is BiasPosition.OUTPUT
     if spec.bias.method is not BiasMethod.INTEGER and not is_float32_stage:
         yield f"bias.method: {spec.bias.method} needs bias.position: output and requantize.method: float32"
 

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from hwsim.errors import SpecError, UnknownNameError, suggest
+from hwsim.io.spelling import plain_key
 from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid
-from hwsim.spelling import plain_key
 
 MAX_RULES = 4096
 _KINDS = ("kind:conv", "kind:linear", "kind:matmul")

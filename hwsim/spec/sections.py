@@ -240,7 +240,7 @@ class Bias(Section):
     method: Named[BiasMethod] = BiasMethod.INTEGER
 
 
-class Method(Choice):
+class RequantizeMethod(Choice):
     MULTIPLIER = "multiplier"
     FLOAT32 = "float32"
 
@@ -253,7 +253,7 @@ class Division(Choice):
     RECIPROCAL = "reciprocal"
 
 
-class Quantizer(Choice):
+class QuantizeMethod(Choice):
     RECIPROCAL = "reciprocal"
     FUSED = "fused"
     DIVIDE = "divide"
@@ -281,7 +281,7 @@ class Average(Choice):
 
 
 class Requantize(Section):
-    method: Named[Method] = Method.MULTIPLIER
+    method: Named[RequantizeMethod] = RequantizeMethod.MULTIPLIER
     division: Named[Division] = Division.FLOAT64
     rounding: Named[Rounding] = Rounding.NEAREST_EVEN
     multiplier_bits: Annotated[Whole, between(2, 32)] = 32
@@ -295,7 +295,7 @@ class Requantize(Section):
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
-        if self.method is Method.FLOAT32 and (self.double_rounding or self.shift is not None):
+        if self.method is RequantizeMethod.FLOAT32 and (self.double_rounding or self.shift is not None):
             raise ValueError("double_rounding and shift belong to method: multiplier, not float32")
         return self
 
@@ -309,7 +309,7 @@ class Elementwise(Section):
     rescale: Named[Rescale] = Rescale.MULTIPLIER
     average: Named[Average] = Average.MULTIPLIER
     window_average: Named[Average] = Average.MULTIPLIER
-    quantize: Named[Quantizer] = Quantizer.RECIPROCAL
+    quantize: Named[QuantizeMethod] = QuantizeMethod.RECIPROCAL
 
 
 class Approximation(Choice):

@@ -9,7 +9,17 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.formats import BlockFormat, FloatFormat, Format, IntegerFormat, PositFormat
 from hwsim.formats.spans import Span, least_normal, span_of, working_magnitude
-from hwsim.spec.sections import EXACT, Average, BiasMethod, BiasPosition, LayerSettings, Method, Operands, Rescale, Sum
+from hwsim.spec.sections import (
+    EXACT,
+    Average,
+    BiasMethod,
+    BiasPosition,
+    LayerSettings,
+    Operands,
+    RequantizeMethod,
+    Rescale,
+    Sum,
+)
 
 MAX_DEPTH_BITS = 24
 # Together with 33-bit operands and any K, this keeps every sum inside the widest integer kernel's 128 bits.
@@ -127,7 +137,7 @@ def float32_settings(spec: LayerSettings) -> list[str]:
         return []
     unit = spec.elementwise
     settings = (
-        ("requantize.method", spec.requantize.method, (Method.MULTIPLIER,)),
+        ("requantize.method", spec.requantize.method, (RequantizeMethod.MULTIPLIER,)),
         ("bias.method", spec.bias.method, (BiasMethod.INTEGER,)),
         ("elementwise.add", unit.add, (Sum.MULTIPLIER, Sum.FLOAT32_RATIOS)),
         ("elementwise.rescale", unit.rescale, (Rescale.MULTIPLIER,)),

@@ -15,12 +15,11 @@ from hwsim.arith.modes import NOISE_BITS, Rounding
 from hwsim.errors import FormatError
 from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format, pack, quantize, unpack
 from hwsim.formats.blocks import BlockRule, checked_rule, has_own_scale_rule
-from hwsim.formats.completeness import check_complete
 from hwsim.formats.guards import on_each
 from hwsim.formats.lookup import LEAST_SIZE
 from hwsim.formats.packing import pack_slowly
-from hwsim.reference.neighbours import rounds_up, situation
-from hwsim.reference.rounding import exponent, power_of_two
+from hwsim.formats.registry import check_complete
+from hwsim.reference.rounding import exponent, power_of_two, rounds_up, situation
 from hwsim.verify.probes import CodeSample, Probes
 from hwsim.verify.trial import ERROR, FIXED_MODES, Check, Conformance, Trial, merged, same
 

@@ -15,7 +15,7 @@ from hwsim.formats import Format, IntegerFormat
 from hwsim.formats.base import MAX_TABLE_BITS
 from hwsim.formats.guards import checked_midpoints
 from hwsim.formats.neighbours import TINY
-from hwsim.reference.neighbours import Situation, Value, rounds_up, situation
+from hwsim.reference.rounding import CodedValue, Situation, rounds_up, situation
 
 _SAMPLED = 6000
 _FLOAT64_MAX = float(np.finfo(np.float64).max)
@@ -30,8 +30,8 @@ def code_at(rank: Array, order: str, bits: int) -> Array:
 
 
 class ExactGap(NamedTuple):
-    below: Value
-    above: Value
+    below: CodedValue
+    above: CodedValue
     midpoint: Fraction
 
 
@@ -76,15 +76,15 @@ class CodeSample:
     @cached_property
     def gaps(self) -> list[ExactGap]:
         values, codes, is_adjacent = self.ladder
-        steps = [Value(Fraction(value), code) for value, code in zip(values.tolist(), codes.tolist(), strict=True)]
+        steps = [CodedValue(Fraction(value), code) for value, code in zip(values.tolist(), codes.tolist(), strict=True)]
         pairs = [pair for pair, adjacent in zip(pairwise(steps), is_adjacent, strict=True) if adjacent]
         for i, (below, above) in enumerate(pairs):
             if not below.number or not above.number:
-                zero = Value(Fraction(0), self.zero_code(not above.number))
+                zero = CodedValue(Fraction(0), self.zero_code(not above.number))
                 pairs[i] = (below, zero) if below.number else (zero, above)
         return self.with_midpoints(pairs)
 
-    def with_midpoints(self, pairs: list[tuple[Value, Value]]) -> list[ExactGap]:
+    def with_midpoints(self, pairs: list[tuple[CodedValue, CodedValue]]) -> list[ExactGap]:
         ends = np.array([[_nearest(end.number) for end in pair] for pair in pairs])
         own = checked_midpoints(self.format, *ends.T) if pairs else None
         halfway = ((below.number + above.number) / 2 for below, above in pairs)
@@ -97,7 +97,7 @@ class CodeSample:
         """The gap beyond the range. None where the format has no value of this sign, or never overflows."""
         fmt, (values, codes, is_adjacent) = self.format, self.ladder
         end, before, sign = (0, 1, -1) if is_negative else (-1, -2, 1)
-        last, past = Value(Fraction(values[end]), int(codes[end])), fmt.past_max
+        last, past = CodedValue(Fraction(values[end]), int(codes[end])), fmt.past_max
         if past == math.inf or (sign * last.number <= 0 and not isinstance(fmt, IntegerFormat)):
             return None
         if past is None and not is_adjacent[end]:
@@ -105,7 +105,9 @@ class CodeSample:
         beyond = 2 * last.number - Fraction(values[before]) if past is None else sign * Fraction(past)
         if past == _FLOAT64_MAX:  # It stands for 2**1024.
             beyond = Fraction(sign * 2**1024)
-        return self.with_midpoints([(Value(beyond, None), last) if is_negative else (last, Value(beyond, None))])[0]
+        return self.with_midpoints(
+            [(CodedValue(beyond, None), last) if is_negative else (last, CodedValue(beyond, None))]
+        )[0]
 
     def beyond(self, is_negative: bool) -> Array:
         """Finite numbers outside the range."""

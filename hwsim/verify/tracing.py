@@ -15,9 +15,10 @@ from hwsim.datapaths.analog.placement import Placement
 from hwsim.datapaths.interface import Mac, Number, Walk
 from hwsim.datapaths.timing import PeCycle, Sizes, Tiling
 from hwsim.errors import OperandError, needing_extra, warn
-from hwsim.files import StrPath, replacing
 from hwsim.formats import QTensor
 from hwsim.formats.qtensor import block_counts
+from hwsim.io import StrPath
+from hwsim.io.writing import replacing
 from hwsim.spec.sections import BiasPosition
 from hwsim.verify.vectors.signals import AXES, RESULTS
 from hwsim.verify.vectors.workload import Workload

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="sends POSIX sig
 # A plug-in runs before any command, and needs no torch.
 PREAMBLE = """
 import atexit, contextlib, gc, os, sys, time
-from hwsim.files import replacing
+from hwsim.io.writing import replacing
 
 def wait():
     print("ready", file=sys.stderr, flush=True)

@@ -14,6 +14,7 @@ from torch.nn.utils import prune
 
 import hwsim
 from hwsim import compress
+from hwsim.compiler import compressed
 from hwsim.compress import registry
 from hwsim.frontend.capture import Capture
 from tests.support import families
@@ -60,9 +61,7 @@ def captured(build):
 
 def error_after(build, methods, overrides, preset="int8"):
     capture, x, expected = captured(build)
-    return relative_error(
-        compress.compressed(capture.copy(), hwsim.accelerator(preset, overrides), methods)(x), expected
-    )
+    return relative_error(compressed(capture.copy(), hwsim.accelerator(preset, overrides), methods)(x), expected)
 
 
 @pytest.fixture(autouse=True)
@@ -135,7 +134,7 @@ def test_a_users_quantizer_plugs_in_by_name():
             return self.slot.nearest(np.sign(x) * self.size * self.slot.start.scale, self.slot.start.scale)
 
     capture, x, _ = captured(small_cnn)
-    sim = compress.compressed(capture.copy(), hwsim.accelerator(), ["signs:size=5"])
+    sim = compressed(capture.copy(), hwsim.accelerator(), ["signs:size=5"])
     assert all(set(np.unique(layer.weights.values)) == {-5, 5} for layer in sim.trace(x[:1]).layers)
     with pytest.raises(hwsim.HwsimError, match="already belongs"):
         compress.register(type("Other", (compress.Quantizer,), {"name": "lsq"}))
@@ -230,7 +229,7 @@ def test_in_the_loop_the_forward_pass_is_the_simulator(preset, overrides):
 )
 def test_accumulator_aware_weights_cannot_overflow(overrides):
     (capture, x, _), chip = captured(small_cnn), hwsim.accelerator("int8", {"accumulator.bits": 14} | overrides)
-    sim = compress.compressed(capture.copy(), chip, "accumulator_aware")
+    sim = compressed(capture.copy(), chip, "accumulator_aware")
     assert {layer.proven_bits for layer in sim.report().layers} <= {13, 14}
     last = sim.trace(x[:1])["8"]
     signs = np.concatenate([last.weights.values.T > 0, last.weights.values.T < 0])
@@ -265,14 +264,14 @@ def test_accumulator_aware_refuses_partial_sums_that_can_overflow(overrides):
 def test_a_method_does_not_discard_the_codes_of_an_earlier_one(methods):
     capture, chip = captured(small_cnn)[0], hwsim.accelerator("int8", LOW)
     with pytest.raises(hwsim.HwsimError, match="would discard the codes that an earlier method chose"):
-        compress.compressed(capture.copy(), chip, methods)
+        compressed(capture.copy(), chip, methods)
 
 
 @pytest.mark.parametrize(("preset", "first"), [("int8", "accumulator_aware"), ("mxfp8", "ste")])
 def test_a_method_may_follow_one_that_chose_only_scales(preset, first):
     x, chip = torch.randn(16, 32), hwsim.accelerator(preset)
     capture = Capture(nn.Linear(32, 4), [x])
-    alone, after = (compress.compressed(capture.copy(), chip, methods)(x) for methods in (["gptq"], [first, "gptq"]))
+    alone, after = (compressed(capture.copy(), chip, methods)(x) for methods in (["gptq"], [first, "gptq"]))
     assert torch.equal(alone, after)
 
 
@@ -300,7 +299,7 @@ def test_a_plug_in_file_gives_the_command_line_a_method(hwsim_cli, tmp_path):
 
 def test_pruning_is_a_method_whose_zeros_later_ones_keep():
     (capture, x, _), chip = captured(small_cnn), hwsim.accelerator("int8", {"layers.8.sparsity.pattern": "2:4"})
-    trace = compress.compressed(capture.copy(), chip, ["prune", "gptq"]).trace(x[:1])
+    trace = compressed(capture.copy(), chip, ["prune", "gptq"]).trace(x[:1])
     assert np.count_nonzero(trace["8"].weights.values.T.reshape(-1, 4), axis=1).max() == 2
     assert np.count_nonzero(trace["0"].weights.values) > 60
 

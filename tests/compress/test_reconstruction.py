@@ -10,6 +10,7 @@ from torch import nn
 
 import hwsim
 from hwsim import compress
+from hwsim.compiler import compressed
 from hwsim.compress.quantizer import LearnedStep
 from hwsim.compress.reconstruction import ActivationStep, AdaRound
 from hwsim.compress.reconstruction.blocks import residual_blocks, single_layers
@@ -53,7 +54,7 @@ def job_for(build, overrides):
 
 
 def simulated(build, methods, overrides, preset="int8", **options):
-    return compress.compressed(captured(build)[0].copy(), hwsim.accelerator(preset, overrides), methods, **options)
+    return compressed(captured(build)[0].copy(), hwsim.accelerator(preset, overrides), methods, **options)
 
 
 @pytest.mark.parametrize(
@@ -78,7 +79,7 @@ def test_learning_beats_the_nearest_codes_on_held_out_data(build, method, preset
 def test_each_weight_takes_a_neighbour_and_pruned_ones_stay_zero():
     job = job_for(cnn, LOW | {"weights.power_of_two": True})
     compress.registry.method_of("qdrop:steps=10,positions=100")(job)
-    trace, moved = compress.compressed(job.capture, hwsim.accelerator(job.spec), []).trace(captured(cnn)[1][:1]), 0
+    trace, moved = compressed(job.capture, hwsim.accelerator(job.spec), []).trace(captured(cnn)[1][:1]), 0
     for slot in job.slots().weights.values():
         codes = trace[slot.name].weights
         codes = codes.transposed((1, 0)) if codes.ndim == 2 else codes
@@ -102,7 +103,7 @@ def test_fitted_biases_cancel_the_mean_error():
     model, x = nn.Sequential(nn.Conv1d(6, 6, 3, groups=6), nn.Flatten(), nn.Linear(30, 4)), torch.randn(16, 6, 7) + 3
     capture, chip = Capture(model, [x]), hwsim.accelerator("int8", {"weights.format": "int3"})
     plain, fitted = (
-        (compress.compressed(capture.copy(), chip, AdaRound(steps=2, fit_biases=fit))(x) - model(x)).mean(0).norm()
+        (compressed(capture.copy(), chip, AdaRound(steps=2, fit_biases=fit))(x) - model(x)).mean(0).norm()
         for fit in (False, True)
     )
     assert fitted < plain / 10

@@ -13,7 +13,7 @@ from hwsim.engine.nonlinear.units import Unit
 from hwsim.engine.quant_params import QuantParams
 from hwsim.formats import IntegerFormat
 from hwsim.reference import nonlinear
-from hwsim.spec.nonlinear import Nonlinear
+from hwsim.spec.sections import Nonlinear
 from tests.support.nonlinear_errors import FUNCTION, largest_error
 
 units = st.builds(

@@ -20,7 +20,7 @@ from hwsim.engine.runtimes import ScaledCodes, divided
 from hwsim.errors import HwsimWarning, OperandError, SpecError
 from hwsim.graph.checks import float32_notes
 from hwsim.reference import runtimes as reference
-from hwsim.spec.sections import Average, Division, Elementwise, Quantizer, Sum
+from hwsim.spec.sections import Average, Division, Elementwise, QuantizeMethod, Sum
 from hwsim.verify.exports import Layout, open_export, write_export
 from hwsim.verify.vectors import Workload
 from tests.engine.test_output_stage import assert_same, grids, integers, shapes
@@ -163,7 +163,7 @@ def test_unfit_combinations_are_refused(overrides, reason):
 def test_a_scale_that_float32_cannot_work_with_is_refused():
     with pytest.raises(OperandError, match="float32 steps"):
         backend_named("vector").quantize(
-            np.ones(1, np.float32), QuantParams.whole(hwsim.get_format("int8"), 1e-44), Quantizer.FUSED
+            np.ones(1, np.float32), QuantParams.whole(hwsim.get_format("int8"), 1e-44), QuantizeMethod.FUSED
         )
 
 
@@ -178,7 +178,7 @@ def test_offsets_are_added_with_one_rounding(bits, shape, rng):
 
 
 @settings(max_examples=30)
-@given(st.sampled_from(Quantizer), grids(), shapes, generators)
+@given(st.sampled_from(QuantizeMethod), grids(), shapes, generators)
 def test_quantizers(method, grid, shape, rng):
     ties = (full_range(rng, grid.format.low, grid.format.high, shape) - (grid.zero_point + 0.5)) * grid.unit
     x = np.where(rng.random(shape) < 0.1, rng.choice([np.inf, -np.inf, 3e38, 1e-45], shape), ties).astype(np.float32)

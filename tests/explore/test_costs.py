@@ -12,7 +12,7 @@ from hwsim.explore.costs import costs
 from hwsim.explore.energy import EnergyTable, read_energy
 from hwsim.explore.error_sources import error_sources
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
+from hwsim.frontend.pipeline import simulation
 from hwsim.frontend.simulation import Simulation
 from hwsim.models.dataset import Dataset
 

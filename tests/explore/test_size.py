@@ -12,7 +12,7 @@ from hwsim.errors import DataError, HwsimWarning, ModelError, OperandError, Spec
 from hwsim.explore.sizing import size
 from hwsim.explore.sizing.targets import Accumulators
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
+from hwsim.frontend.pipeline import simulation
 from hwsim.models.dataset import Dataset
 
 UNSIGNED = {"inputs.format": "uint8", "inputs.calibration": "minmax"}

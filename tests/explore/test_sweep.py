@@ -184,7 +184,7 @@ def test_a_resumed_sweep_equals_a_fresh_one_at_another_batch_size(mixes_samples,
 
 
 def test_a_plug_in_is_keyed_by_its_code_and_what_that_uses(tmp_path, monkeypatch):
-    monkeypatch.setattr("hwsim.spec.devices._registered", {})
+    monkeypatch.setattr("hwsim.spec.analog._registered", {})
     monkeypatch.setitem(sys.modules, "lab", lab := ModuleType("lab"))
     source = (
         "import hwsim, lab\n@hwsim.register_device\nclass Lab(hwsim.Device):\n    name = 'lab'\n"

@@ -11,7 +11,7 @@ from torch import nn
 
 import hwsim
 from hwsim.errors import ModelError
-from hwsim.frontend.calls import Call
+from hwsim.frontend.calls import ModelCall
 from hwsim.frontend.importers.brevitas import from_brevitas
 from hwsim.frontend.importers.onnx import read_onnx
 from tests.support.brevitas_models import DigitsNet, changed_weights, differences, trained
@@ -83,7 +83,7 @@ def test_signature_and_result_keep_their_form():
 def test_other_quantizers(options):
     x = torch.randn(50, 16)
     model = settled(qnn.QuantLinear(16, 5, **{"input_quant": quant.Int8ActPerTensorFloat} | options), x)
-    torch.testing.assert_close(from_brevitas(model, Call((x[:2],), {}))(x), model(x).detach())
+    torch.testing.assert_close(from_brevitas(model, ModelCall((x[:2],), {}))(x), model(x).detach())
 
 
 def test_nine_bits_need_a_wider_port():

@@ -8,7 +8,7 @@ from torch import nn
 
 import hwsim
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
+from hwsim.frontend.pipeline import simulation
 from tests.support import families
 from tests.support.networks import Function, compiled, digest, relative_error
 

@@ -12,12 +12,12 @@ import transformers
 
 import hwsim
 from hwsim.cli import main
-from hwsim.compress import compressed
+from hwsim.compiler import compressed
 from hwsim.engine.backend import backend_named
 from hwsim.errors import DataError, ModelError, OperandError, SpecError
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
 from hwsim.frontend.generation import Sampler
+from hwsim.frontend.pipeline import simulation
 from hwsim.models.corpus import windows_of
 from hwsim.models.perplexity import perplexity
 from hwsim.models.tokenizer import Tokenizer

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 import hwsim
-from hwsim.compress.pipeline import compressed
+from hwsim.compiler import compressed
 from hwsim.compress.pruning import masks, prune
 from hwsim.explore.costs import costs
 from hwsim.explore.sizing import size
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
+from hwsim.frontend.pipeline import simulation
 from hwsim.models.dataset import Dataset
 from hwsim.verify.vectors.workload import Workload
 from tests.support.networks import Function

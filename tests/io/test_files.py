@@ -9,8 +9,9 @@ import pytest
 
 from hwsim.errors import FileError, HwsimWarning
 from hwsim.explore.store import Store
-from hwsim.files import read_text, replacing
 from hwsim.graph.storage import load_program, save_program
+from hwsim.io.text import read_text
+from hwsim.io.writing import replacing
 from hwsim.spec import load_spec
 from hwsim.spec.reading import save_spec
 from tests.support import SAMPLES

@@ -13,9 +13,9 @@ import hwsim
 from hwsim.errors import OperandError, SpecError
 from hwsim.explore.grid import Grid
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
+from hwsim.frontend.pipeline import simulation
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.idle_keys import check_keys_act, check_sweep
+from hwsim.graph.checks import check_keys_act, check_sweep
 from hwsim.spec import load_spec, preset_names, preset_text
 from hwsim.spec.conditions import CONDITIONS
 from hwsim.spec.keys import datapath_keys

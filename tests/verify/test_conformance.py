@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import hwsim
 from hwsim.arith.random import rounding_noise, stream_key
 from hwsim.formats.catalogue import named_formats
-from hwsim.reference.neighbours import rounds_up_at_random
+from hwsim.reference.rounding import rounds_up_at_random
 from hwsim.verify import assert_conforms, check_format, strategies
 
 E4M3, E5M2 = hwsim.get_format("fp8_e4m3"), hwsim.get_format("fp8_e5m2")

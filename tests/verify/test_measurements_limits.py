@@ -32,8 +32,8 @@ def zipped_by_matlab(value):
 LOWERED = {
     "line.hex.gz": ("text.MAX_LINE_BYTES", gzip.compress(b"0" * 2000), "a line longer"),
     "comments.hex": ("tokens.MAX_WORDLESS_BYTES", b"// 1\n" * 400 + b"01\n", "without a number"),
-    "words.hex": ("limits.MAX_WORDS", b"01\n" * 1001, "1,000 words"),
-    "wide.hex": ("limits.MAX_ARRAY_BYTES", b"0" * 200 + b"\n01" * 10 + b"\n", "11 words of 100 bytes"),
+    "words.hex": ("contents.MAX_WORDS", b"01\n" * 1001, "1,000 words"),
+    "wide.hex": ("contents.MAX_ARRAY_BYTES", b"0" * 200 + b"\n01" * 10 + b"\n", "11 words of 100 bytes"),
     "columns.csv": ("layout.MAX_COLUMNS", b"1," * 1000 + b"1\n", "1,000 columns"),
     "a.coe.gz": (
         "memory_files.MAX_WHOLE_BYTES",
@@ -42,7 +42,7 @@ LOWERED = {
     ),
     "ranges.mif": ("memory_files.MAX_WORDS", MIF % (b"[0..ff]: 0;" * 4), "the ranges are past"),
     "a.raw.gz": ("reader.MAX_ARRAY_BYTES", gzip.compress(ZEROS.tobytes()), "is larger"),
-    "a.npz": ("limits.MAX_WORDS", written(lambda file: np.savez_compressed(file, q=ZEROS)), "1,000 words"),
+    "a.npz": ("contents.MAX_WORDS", written(lambda file: np.savez_compressed(file, q=ZEROS)), "1,000 words"),
     "a.mat": ("array_files.MAX_ARRAY_BYTES", zipped_by_matlab(ZEROS), "is over"),
     "a.pt": ("array_files.MAX_ARRAY_BYTES", saved_by_torch({"q": torch.zeros(500)}), "is over"),
     "lists.pt": ("array_files.MAX_ITEMS", saved_by_torch({"q": torch.ones(1), "a": [[0] * 40] * 40}), "1,000 items"),

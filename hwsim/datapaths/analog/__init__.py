@@ -25,8 +25,7 @@ from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings, Sizes, Tiling
 from hwsim.errors import OperandError, SpecError, warn
 from hwsim.formats import QTensor
 from hwsim.spec import Spec
-from hwsim.spec.analog import AdcRange
-from hwsim.spec.devices import registered_devices
+from hwsim.spec.analog import AdcRange, registered_devices
 from hwsim.spec.sections import PeArray, Timing, ZeroPoints
 
 _MOST_KEPT_WEIGHTS = 1 << 22

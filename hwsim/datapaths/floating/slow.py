@@ -16,16 +16,16 @@ from hwsim.datapaths.interface import Mac, Walk
 from hwsim.datapaths.plan import Call, Plan
 from hwsim.datapaths.result import Sums
 from hwsim.formats.spans import least_normal
-from hwsim.reference.neighbours import Value
 from hwsim.reference.real_dot import FloatDot, Term
 from hwsim.reference.reals import Real, multiply, real
+from hwsim.reference.rounding import CodedValue
 from hwsim.spec.sections import Addend
 from hwsim.spec.stages import Register
 
 STAGES = ("bias", "product", "tree", "partial", "accumulator")
 
 
-def neighbours(register: Register, x: Fraction) -> tuple[Value, Value, Fraction]:
+def neighbours(register: Register, x: Fraction) -> tuple[CodedValue, CodedValue, Fraction]:
     """Where a number lies among a format's values. How it is rounded is left to the reference."""
     fmt, is_negative = register.format, x < 0
     assert fmt is not None
@@ -34,7 +34,7 @@ def neighbours(register: Register, x: Fraction) -> tuple[Value, Value, Fraction]
     with np.errstate(all="ignore"):
         gap = [np.ravel(part)[0].item() for part in fmt.half_lines[is_negative].gap(np.array([magnitude]))]
     sign = -1 if is_negative else 1
-    inner, outer = Value(sign * Fraction(gap[2]), gap[0]), Value(sign * Fraction(gap[3]), gap[1])
+    inner, outer = CodedValue(sign * Fraction(gap[2]), gap[0]), CodedValue(sign * Fraction(gap[3]), gap[1])
     below, above = (outer, inner) if is_negative else (inner, outer)
     return below, above, sign * (Fraction(gap[4]) + Fraction(gap[5]))
 

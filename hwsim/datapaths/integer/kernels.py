@@ -25,9 +25,8 @@ from hwsim.datapaths.result import Sums
 from hwsim.formats import Format, IntegerFormat
 from hwsim.formats.spans import Span, span_of
 from hwsim.spec import Spec
-from hwsim.spec.sections import ZeroPoints
+from hwsim.spec.sections import Accumulator, ZeroPoints
 from hwsim.spec.stages import product_table
-from hwsim.spec.summation import Accumulator
 
 _OVERFLOWS = ("saturate", "wrap", "error")
 ONE_REGISTER: dict[str, Any] = {

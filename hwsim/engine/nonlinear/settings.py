@@ -24,8 +24,7 @@ from hwsim.reference.nonlinear import (
     Softmax,
     Table,
 )
-from hwsim.spec.nonlinear import Approximation, Nonlinear
-from hwsim.spec.sections import Requantize
+from hwsim.spec.sections import Approximation, Nonlinear, Requantize
 
 INPUT_BITS = 16
 MASKED = -(1 << (INPUT_BITS - 1))

@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from hwsim.errors import FileError, OperandError, needing_extra, suggest
-from hwsim.files import StrPath, replacing
+from hwsim.io import StrPath
+from hwsim.io.writing import replacing
 
 KINDS = ("run", "sweep", "size", "compare", "fit")
 _PAGES, _PICTURES = (".html", ".htm"), (".png", ".svg", ".pdf")

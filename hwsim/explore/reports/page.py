@@ -17,7 +17,7 @@ from matplotlib.figure import Figure
 from hwsim import __version__
 from hwsim.errors import printable
 from hwsim.explore.reports.drawing import UNPRINTABLE, picture
-from hwsim.files import REPORT_MARK
+from hwsim.io.writing import REPORT_MARK
 
 Document = Mapping[str, Any]
 _PACKAGES = ("numpy", "numba", "torch", "scipy", "transformers", "onnx", "matplotlib")

@@ -14,11 +14,11 @@ from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import ModelError, OperandError, SpecError, suggest
 from hwsim.formats import IntegerFormat, QTensor
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
+from hwsim.frontend.pipeline import simulation
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.executor import Event, spec_of
+from hwsim.graph.executor import Event
 from hwsim.graph.layer import Layer
-from hwsim.graph.program import Node
+from hwsim.graph.program import Node, spec_of
 from hwsim.graph.report import LayerReport
 from hwsim.spec import Spec
 from hwsim.spec.analog import MAX_ADC_BITS

@@ -22,9 +22,9 @@ from hwsim.explore.sweep.fingerprint import fingerprint
 from hwsim.explore.sweep.points import MOST_BYTES_HELD, Bench, failure, held, is_small, run_here, run_on
 from hwsim.explore.sweep.programs import Programs, SavedProgram
 from hwsim.explore.sweep.results import Sweep
-from hwsim.files import StrPath
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.idle_keys import check_sweep
+from hwsim.graph.checks import check_sweep
+from hwsim.io import StrPath
 from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import with_metric
 from hwsim.progress import Progress, silently

@@ -19,11 +19,10 @@ from torch.fx.node import map_arg
 from hwsim.arith.arrays import Array
 from hwsim.errors import HwsimError
 from hwsim.formats import Format, QTensor, get_format
-from hwsim.frontend.naming import module_path
-from hwsim.frontend.network import Network
+from hwsim.frontend.network import Network, module_path
 from hwsim.frontend.simulation import Simulation
 from hwsim.spec import Spec
-from hwsim.spec.devices import registered_devices
+from hwsim.spec.analog import registered_devices
 
 # What hwsim works out for a format and keeps on it, once the format is used.
 _KEPT_ON_FORMATS = ("_span", "_is_complete")

@@ -16,7 +16,7 @@ from hwsim.explore.shards import Shard, ShardResult, Total, cut, run_shard
 from hwsim.explore.store import Record
 from hwsim.frontend.modules import in_eval_mode
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.executor import spec_of
+from hwsim.graph.program import spec_of
 from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import FloatResults, Score, evaluate, float_results, scorable
 from hwsim.models.perplexity import float_score, perplexity

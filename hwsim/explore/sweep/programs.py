@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from hwsim.arith.modes import Rounding
-from hwsim.compress import compile
+from hwsim.compiler import compile
 from hwsim.compress.registry import method_of
 from hwsim.datapaths import datapath_of
 from hwsim.engine.accelerator import Accelerator
@@ -15,7 +15,7 @@ from hwsim.errors import OperandError, SpecError
 from hwsim.explore.pareto import SEEDS
 from hwsim.explore.sweep.fingerprint import fingerprint
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
+from hwsim.frontend.pipeline import simulation
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.program import Program
 from hwsim.progress import Progress

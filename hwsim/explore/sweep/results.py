@@ -9,8 +9,9 @@ from rich.text import Text
 
 from hwsim.errors import printable
 from hwsim.explore.pareto import COSTS, SHARES, Point, figure, heading, scores_beside
-from hwsim.files import StrPath, replacing
 from hwsim.graph.tables import as_html, as_text, plain_table, share, short
+from hwsim.io import StrPath
+from hwsim.io.writing import replacing
 from hwsim.spec.keys import as_typed
 
 _FORMULA_STARTS = ("=", "+", "-", "@")

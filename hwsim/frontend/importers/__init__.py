@@ -8,7 +8,7 @@ import torch
 from torch.export import ExportedProgram
 
 from hwsim.errors import ModelError, needing_extra
-from hwsim.frontend.calls import Call
+from hwsim.frontend.calls import ModelCall
 
 
 def as_module(model: Any) -> tuple[torch.nn.Module, Any]:
@@ -60,7 +60,7 @@ def _is_wrapper(x: torch.Tensor) -> bool:
     return type(x).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
-def with_own_quantizers(model: torch.nn.Module, call: Call) -> torch.nn.Module:
+def with_own_quantizers(model: torch.nn.Module, call: ModelCall) -> torch.nn.Module:
     """A module that takes and returns the same. The model is left as it is."""
     if any(_is_from(part, "brevitas") for part in model.modules()):
         with needing_extra("onnx", "importing a Brevitas model"):

@@ -26,7 +26,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from hwsim.errors import HwsimError, ModelError, first_line, ignoring_warnings
-from hwsim.frontend.calls import Call
+from hwsim.frontend.calls import ModelCall
 from hwsim.frontend.importers.onnx import module_with
 from hwsim.frontend.importers.onnx.graph import Graph
 from hwsim.frontend.modules import in_float32
@@ -44,7 +44,7 @@ _Writer = Callable[[Tensor], Tensor]
 class _Flat(nn.Module):
     """A model on plain lists of tensors, which is all that a trace can take and give."""
 
-    def __init__(self, model: nn.Module, call: Call) -> None:
+    def __init__(self, model: nn.Module, call: ModelCall) -> None:
         super().__init__()
         self.model, self._call = model, call
         self._parts = list(model.named_modules())
@@ -106,7 +106,7 @@ def _with_tensors(tree: Any, tensors: Any) -> Any:
     return pytree.tree_map_only(Tensor, lambda _: next(waiting), tree)
 
 
-def from_brevitas(model: nn.Module, call: Call) -> nn.Module:
+def from_brevitas(model: nn.Module, call: ModelCall) -> nn.Module:
     """A module with the same signature, result and module paths. A QuantTensor comes back as its values."""
     inputs = _tensors(tuple(call))
     names = [f"input_{number}" for number in range(len(inputs))]

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import first_line, ignoring_warnings
-from hwsim.frontend.calls import Call, is_tensor, to_torch
+from hwsim.frontend.calls import ModelCall, is_tensor, to_torch
 from hwsim.frontend.importers.ao.copying import is_converted
 from hwsim.frontend.importers.ao.fake import is_fake_quantizer
 from hwsim.frontend.modules import Snapshot, in_eval_mode, on_cpu_in_float32, preserved
@@ -31,7 +31,7 @@ class NoSourceError(Exception):
 class TorchSource:
     name, epsilon = "the model", 0.0
 
-    def __init__(self, model: nn.Module, call: Call, state: Snapshot) -> None:
+    def __init__(self, model: nn.Module, call: ModelCall, state: Snapshot) -> None:
         self.model, self.call, self.state = model, call, state
 
     def __call__(self, arrays: Sequence[Array]) -> list[Any]:
@@ -66,7 +66,7 @@ def _plain_leaves(tree: Any) -> list[Any]:
 
 
 @contextmanager
-def run_by_torch(model: nn.Module, call: Call, with_parameters: bool) -> Iterator[TorchSource]:
+def run_by_torch(model: nn.Module, call: ModelCall, with_parameters: bool) -> Iterator[TorchSource]:
     """Run the model in eval mode and with its observers off. Whatever the calls change in the model is undone."""
     model = model if any(map(is_converted, model.modules())) else on_cpu_in_float32(model)
     with in_eval_mode(model), preserved(model, with_parameters), ExitStack() as modes:
@@ -154,7 +154,7 @@ Source = TorchSource | OnnxSource
 
 
 @contextmanager
-def run_by_its_framework(model: nn.Module, call: Call) -> Iterator[Source]:
+def run_by_its_framework(model: nn.Module, call: ModelCall) -> Iterator[Source]:
     """Run the original of an imported model: with ONNX Runtime if it is an ONNX graph, and else with torch."""
     if is_onnx(model):
         yield OnnxSource(model.origin)

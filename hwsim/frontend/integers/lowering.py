@@ -20,8 +20,8 @@ from hwsim.frontend.operators import MOVE_NAMES, arguments, feeds_softmax, is_fl
 from hwsim.graph.nonlinear import MASK_LEVEL
 from hwsim.graph.program import Place
 from hwsim.spec import Spec
-from hwsim.spec.formats import BoundName
-from hwsim.spec.nonlinear import Approximation
+from hwsim.spec.base import BoundName
+from hwsim.spec.sections import Approximation
 
 _SCORES = IntegerFormat(INPUT_BITS)
 _PRODUCT_BITS = 31

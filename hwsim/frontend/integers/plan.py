@@ -7,8 +7,7 @@ from torch.fx import Node
 
 from hwsim.frontend import operators as ops
 from hwsim.frontend.integers.patterns import Masking, NormPattern, Pointwise, find_maskings, find_norms, find_pointwise
-from hwsim.frontend.naming import module_path
-from hwsim.frontend.network import Network
+from hwsim.frontend.network import Network, module_path
 from hwsim.frontend.operators import is_float, kind
 from hwsim.spec import Spec
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import OperandError
-from hwsim.verify.comparison.pair import Finding, Pair, distance
+from hwsim.verify.comparison.pair import Finding, TensorPair, distance
 from hwsim.verify.comparison.patterns import folded
 
 _PIECE = 1 << 20
@@ -29,7 +29,7 @@ class PeMap:
         return vars(self) | {"counts": self.counts.tolist()}
 
 
-def _pe_map(pair: Pair, bad: Array) -> PeMap | None:
+def _pe_map(pair: TensorPair, bad: Array) -> PeMap | None:
     """Return None for a tensor that the array did not make."""
     if pair.case is None:
         return None
@@ -129,7 +129,7 @@ class Difference:
         return own | lines | {"first": self.first and asdict(self.first), "findings": findings}
 
 
-def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
+def measure(pair: TensorPair, name: str, tolerance: Tolerance) -> Difference:
     wrong, unknown = pair.wrong, 0 if pair.known is None else int(np.count_nonzero(~pair.known))
     found = Difference(name, pair.tensor, pair.source.path, pair.word.unit, wrong.size)
     found.unknown, found.notes = unknown, pair.source.notes
@@ -160,7 +160,7 @@ def measure(pair: Pair, name: str, tolerance: Tolerance) -> Difference:
     return found
 
 
-def _first(pair: Pair, bad: Array) -> Mismatch:
+def _first(pair: TensorPair, bad: Array) -> Mismatch:
     """Describe the first mismatch in the file, which for tiles is also the first in time."""
     positions, word, case = pair.positions, pair.word, pair.case
     flat = int(positions[bad].min())
@@ -192,7 +192,7 @@ def _first(pair: Pair, bad: Array) -> Mismatch:
     return Mismatch(index, *numbers, {"g": g, "m": m, "n": n}, place.tile, (place.row, place.col), place.cycle)
 
 
-def _lines(pair: Pair, errors: Array, tolerance: Tolerance) -> tuple[list[ColumnErrors], list[ColumnErrors]]:
+def _lines(pair: TensorPair, errors: Array, tolerance: Tolerance) -> tuple[list[ColumnErrors], list[ColumnErrors]]:
     """Return the errors by output channel and by array column. SNR sets the values' spread against their errors."""
     word, (expected, measured) = pair.word, pair.matrices
     known = np.broadcast_to(True, errors.shape) if pair.known is None else pair.known

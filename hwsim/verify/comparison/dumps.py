@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import Generic
 
 from hwsim.errors import DataError, FileError, OperandError
-from hwsim.verify.comparison.pair import Pair
+from hwsim.io import text
+from hwsim.verify.comparison.pair import TensorPair
 from hwsim.verify.exports import Case, Export, UnitCase, is_export, open_export
 from hwsim.verify.exports.manifest import NAME, checksum
 from hwsim.verify.exports.reading import AnyCase
-from hwsim.verify.measurements import SUFFIXES, Reading, read_measurement, text
+from hwsim.verify.measurements import SUFFIXES, Reading, read_measurement
 from hwsim.verify.vectors.signals import ADC_CODES, RESULTS
 from hwsim.verify.words import Packing, Word
 
@@ -170,7 +171,7 @@ class Dump(Generic[AnyCase]):
     tensor: str
     path: Path
 
-    def read(self, reading: Reading) -> Pair:
+    def read(self, reading: Reading) -> TensorPair:
         memory = self.case.memory(self.tensor)
         packing, read = memory.packing, partial(read_measurement, self.path, memory.word, reading)
         try:
@@ -184,7 +185,7 @@ class Dump(Generic[AnyCase]):
         unknown = None if found.unknown is None else memory.shaped(found.unknown)
         case: Case | UnitCase = self.case
         owners = (None, case) if isinstance(case, UnitCase) else (case, None)
-        return Pair(self.tensor, memory.word, expected, measured, unknown, found, packing, *owners)
+        return TensorPair(self.tensor, memory.word, expected, measured, unknown, found, packing, *owners)
 
 
 @dataclass
@@ -302,7 +303,7 @@ def exported_as(path: Path) -> tuple[Case | UnitCase, str] | None:
 
 def plain_pair(
     expected: Path, measured: Path, word: Word | None, reading: Reading, shape: tuple[int, ...] | None
-) -> Pair:
+) -> TensorPair:
     """Read two files that have no manifest. The flags describe the dump, and the other file if it needs them."""
     count = None if shape is None else math.prod(shape)
     meaning = Reading(signed=reading.signed, bits=reading.bits)
@@ -321,4 +322,6 @@ def plain_pair(
     shape = shape or golden.shape
     unknown = None if found.unknown is None else found.unknown.reshape(shape)
     packing = Packing(reading.bits or golden.word.bits, reading.lanes or 1)
-    return Pair("data", golden.word, golden.stored.reshape(shape), found.stored.reshape(shape), unknown, found, packing)
+    return TensorPair(
+        "data", golden.word, golden.stored.reshape(shape), found.stored.reshape(shape), unknown, found, packing
+    )

@@ -10,7 +10,7 @@ from hwsim.errors import DataError, OperandError
 from hwsim.spec import Spec
 from hwsim.spec.keys import as_typed, datapath_keys
 from hwsim.verify.comparison.dumps import dumps_of
-from hwsim.verify.comparison.pair import Finding, Pair, spaced
+from hwsim.verify.comparison.pair import Finding, TensorPair, spaced
 from hwsim.verify.exports import Export
 from hwsim.verify.identification import Evidence, explain
 from hwsim.verify.identification.search import require_digital
@@ -32,7 +32,7 @@ def _arithmetic_of(spec: Spec) -> dict[str, object]:
     }
 
 
-def _evidence_of(pairs: Sequence[Pair], workload: Workload) -> Evidence:
+def _evidence_of(pairs: Sequence[TensorPair], workload: Workload) -> Evidence:
     masks = [pair.known for pair in pairs if pair.known is not None]
     measured = {pair.tensor: Signal(pair.matrices[1], pair.word) for pair in pairs}
     return Evidence(workload.on(workload.spec).with_tensors(**measured), np.all(masks, axis=0) if masks else None)
@@ -65,7 +65,7 @@ def read_dumps(
     return first.spec, evidence, notes + [f"{unknown:,} unknown results were left out"] * bool(unknown)
 
 
-def other_datapath(layers: Sequence[Sequence[Pair]]) -> Finding | None:
+def other_datapath(layers: Sequence[Sequence[TensorPair]]) -> Finding | None:
     """Search briefly, on a sample of each layer. The first layer's arithmetic is the one on trial."""
     cases = [pairs[0].case for pairs in layers]
     assert cases[0] is not None

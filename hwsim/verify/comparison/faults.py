@@ -12,7 +12,7 @@ from hwsim.datapaths.operands import SIDES, Side
 from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import span_of
 from hwsim.spec import Spec
-from hwsim.verify.comparison.pair import Finding, Pair, spaced
+from hwsim.verify.comparison.pair import Finding, TensorPair, spaced
 from hwsim.verify.vectors import Signal, Workload
 from hwsim.verify.vectors.recipes import saturating
 from hwsim.verify.words import Word
@@ -38,7 +38,7 @@ class _Suspect(NamedTuple):
     slots: slice
 
 
-def array_fault(pair: Pair, workload: Workload) -> Finding | None:
+def array_fault(pair: TensorPair, workload: Workload) -> Finding | None:
     """Suspects are ranked as if nothing overflowed. The likeliest are then run through the registers."""
     spec, sizes = workload.spec, workload.sizes
     bits = sum(span_of(port.number_format).most.bit_length() + 1 for port in (spec.inputs, spec.weights))
@@ -91,7 +91,7 @@ def _finding(fault: Fault, where: str, place: dict[str, int], share: float) -> F
     return Finding(kind, f"{where or 'the whole array'} is dead: it adds none of its products", share, place)
 
 
-def _placed(pair: Pair, fault: Fault, at: tuple[Array, ...], is_wrong: Array) -> Iterator[_Suspect]:
+def _placed(pair: TensorPair, fault: Fault, at: tuple[Array, ...], is_wrong: Array) -> Iterator[_Suspect]:
     """A fault may be everywhere, in one row or column of the array, or in one PE."""
     assert pair.case is not None
     rows, all_of_k = pair.case.spec.array.rows, slice(None)

@@ -28,7 +28,7 @@ class Finding:
 
 
 @dataclass(frozen=True, eq=False)
-class Pair:
+class TensorPair:
     """`expected`, `measured` and `unknown` have the shape of the file, in which the numbers lie in C order."""
 
     tensor: str

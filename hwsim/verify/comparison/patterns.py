@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.verify.comparison.pair import Finding, Pair, distance, spaced
+from hwsim.verify.comparison.pair import Finding, TensorPair, distance, spaced
 from hwsim.verify.words import Packing, Word
 
 _SAMPLE, _PROBES, _LEAST_MISMATCHES = 4096, 12, 3
@@ -24,7 +24,7 @@ class Guess(NamedTuple):
     details: dict[str, Any] = {}  # noqa: RUF012
 
 
-def mishandling(pair: Pair) -> Finding | None:
+def mishandling(pair: TensorPair) -> Finding | None:
     """The guess that accounts for most mismatches."""
     wrong = pair.positions[pair.wrong]
     if len(wrong) < _LEAST_MISMATCHES:
@@ -44,7 +44,7 @@ def mishandling(pair: Pair) -> Finding | None:
     return best
 
 
-def _other_numbers(pair: Pair, wrong: Array, everywhere: Array) -> Iterator[Guess]:
+def _other_numbers(pair: TensorPair, wrong: Array, everywhere: Array) -> Iterator[Guess]:
     word, expected, measured = pair.word, pair.expected.reshape(-1), pair.measured.reshape(-1)
     bits, top, sign = word.bits, 1 << (word.bits - 1), partial(Guess, "signedness")
 
@@ -93,7 +93,7 @@ def _other_numbers(pair: Pair, wrong: Array, everywhere: Array) -> Iterator[Gues
         yield Guess("bit_shift", text, moved, {"bits": shift})
 
 
-def _other_places(pair: Pair, wrong: Array) -> Iterator[Guess]:
+def _other_places(pair: TensorPair, wrong: Array) -> Iterator[Guess]:
     expected = pair.expected.reshape(-1)
     yield from _other_lanes(pair)
     for shift in _likely_shifts(expected, pair.measured.reshape(-1), wrong):
@@ -110,7 +110,7 @@ def _other_places(pair: Pair, wrong: Array) -> Iterator[Guess]:
             yield Guess("transposed", text, lambda at, x=view: x[np.unravel_index(at, x.shape)], {"axes": names})  # type: ignore[misc]
 
 
-def _other_lanes(pair: Pair) -> Iterator[Guess]:
+def _other_lanes(pair: TensorPair) -> Iterator[Guess]:
     packing, word, expected = pair.packing, pair.word, pair.expected.reshape(-1)
     widths = {packing.lanes} if packing.lanes > 1 else {2, 4, 8, 16, pair.expected.shape[-1]}
     for lanes in sorted(n for n in widths if 1 < n < len(expected) and len(expected) % n == 0):
@@ -137,7 +137,7 @@ def _likely_shifts(expected: Array, measured: Array, wrong: Array) -> list[int]:
     return [int(shifts[i]) for i in np.lexsort((np.abs(shifts), -votes))[:3]]
 
 
-def _other_tensors(pair: Pair) -> Iterator[tuple[Array, tuple[str, ...]]]:
+def _other_tensors(pair: TensorPair) -> Iterator[tuple[Array, tuple[str, ...]]]:
     """The expected data in each shape whose axes a bench might have swapped."""
     case, expected = pair.case, pair.expected
     if owner := case or pair.unit:
@@ -159,7 +159,7 @@ def _named(name: str, numbers: list[int]) -> str:
     return f"{name}{'s' * (len(numbers) > 1)} {', '.join(map(str, numbers[:_LISTED]))}{more}"
 
 
-def _lines_of(pair: Pair) -> Iterator[tuple[str, str, int, int]]:
+def _lines_of(pair: TensorPair) -> Iterator[tuple[str, str, int, int]]:
     """Ways to cut the outputs into lines: `row` or `column`, their name, the axis, and the period along it."""
     for edge, kind in _EDGES.items():
         if (found := pair.array_index(edge)) is not None:
@@ -176,7 +176,7 @@ def folded(x: Array, axis: int, period: int, combine: np.ufunc = np.add) -> Arra
     return np.array([combine.reduce(along[first::period]) for first in range(period)])
 
 
-def dead_lines(pair: Pair) -> Finding | None:
+def dead_lines(pair: TensorPair) -> Finding | None:
     """Find rows or columns that give one number whatever they should give."""
     (expected, measured), wrong = pair.matrices, pair.wrong
     first = np.unravel_index(np.argmax(wrong), wrong.shape)
@@ -195,7 +195,7 @@ def dead_lines(pair: Pair) -> Finding | None:
     return None
 
 
-def stuck_bits(pair: Pair) -> Finding | None:
+def stuck_bits(pair: TensorPair) -> Finding | None:
     """Find bits that make up each mismatch and never move, in all outputs or in the lines that have mismatches."""
     word, wrong = Word(pair.word.bits), pair.wrong
     if np.count_nonzero(wrong) < _LEAST_MISMATCHES:
@@ -224,7 +224,7 @@ def stuck_bits(pair: Pair) -> Finding | None:
     return None
 
 
-def confinement(pair: Pair) -> Iterator[Finding]:
+def confinement(pair: TensorPair) -> Iterator[Finding]:
     """Find lines that hold all mismatches, where chance would have spread them further."""
     total, seen = np.count_nonzero(pair.wrong), set()
     for kind, name, axis, period in _lines_of(pair):
@@ -236,7 +236,7 @@ def confinement(pair: Pair) -> Iterator[Finding]:
             yield Finding(f"confined_to_{kind}s", f"all mismatches lie in {_named(name, lines)}", 0, details)
 
 
-def error_sizes(pair: Pair) -> Iterator[Finding]:
+def error_sizes(pair: TensorPair) -> Iterator[Finding]:
     expected, measured = (x[pair.wrong] for x in pair.matrices)
     errors, unit = distance(pair.word, expected, measured), pair.word.unit
     if pair.word.format is not None and (errors == 0).all():

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from hwsim.errors import OperandError
-from hwsim.files import StrPath
+from hwsim.io import StrPath
 from hwsim.verify.comparison.difference import Difference, Tolerance, measure, summed_maps
 from hwsim.verify.comparison.dumps import (
     Dump,
@@ -20,7 +20,7 @@ from hwsim.verify.comparison.dumps import (
 )
 from hwsim.verify.comparison.evidence import other_datapath
 from hwsim.verify.comparison.faults import array_fault
-from hwsim.verify.comparison.pair import Finding, Pair
+from hwsim.verify.comparison.pair import Finding, TensorPair
 from hwsim.verify.comparison.patterns import confinement, dead_lines, error_sizes, mishandling, stuck_bits
 from hwsim.verify.exports import Case, UnitCase, is_export, open_export
 from hwsim.verify.exports.reading import chosen
@@ -100,7 +100,7 @@ def compare(
         return found
 
     # Layers that pass rule causes out, so the search for a datapath hears of some of those too.
-    failing, passing = list[list[Pair]](), list[list[Pair]]()
+    failing, passing = list[list[TensorPair]](), list[list[TensorPair]]()
     for case, dumps in groupby(found.dumps, lambda dump: dump.case):
         pairs = [dump.read(reading) for dump in dumps]
         found.differences += (differences := [measure(pair, case.name, tolerance) for pair in pairs])
@@ -119,7 +119,7 @@ def compare(
     return found
 
 
-def _diagnose(pairs: Sequence[Pair], differences: Sequence[Difference]) -> bool:
+def _diagnose(pairs: Sequence[TensorPair], differences: Sequence[Difference]) -> bool:
     """Diagnose a layer's first tensor that has wrong numbers, and return whether there is one."""
     for pair, difference in zip(pairs, differences, strict=True):
         if not difference.passes and pair.wrong.any():
@@ -128,7 +128,7 @@ def _diagnose(pairs: Sequence[Pair], differences: Sequence[Difference]) -> bool:
     return False
 
 
-def _causes(pair: Pair) -> list[Finding]:
+def _causes(pair: TensorPair) -> list[Finding]:
     """Return one tensor's findings, the most telling first. A cause of every mismatch displaces observations."""
     found = [finding for look in (dead_lines, mishandling, stuck_bits) if (finding := look(pair))]
     # In few outputs, a fault inside the array can pass for one of these.

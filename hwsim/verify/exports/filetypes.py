@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwsim import npy
 from hwsim.arith.arrays import Array, integer_dtype, pattern_dtype
+from hwsim.io import arrays as npy
+from hwsim.io.text import MAX_FILE_BYTES
 from hwsim.verify.exports.layout import FileType
 from hwsim.verify.measurements import Reading, read_measurement
-from hwsim.verify.measurements.limits import MAX_FILE_BYTES
 from hwsim.verify.words import ByteOrder, Packing, Word, as_bytes, from_bytes
 
 SUFFIXES = dict(zip(FileType, (".hex", ".memb", ".coe", ".mif", ".bin", ".npy", ".h"), strict=True))

@@ -16,13 +16,13 @@ from hwsim.arith.modes import Rounding
 from hwsim.datapaths.gather import Window
 from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import FileError
-from hwsim.files import read_text
 from hwsim.formats import IntegerFormat
 from hwsim.formats.packing import BitOrder
 from hwsim.graph.trace import ProductScale
+from hwsim.io import text
+from hwsim.io.text import read_text
 from hwsim.reference import nonlinear
 from hwsim.verify.exports.layout import Arrangement, FileType
-from hwsim.verify.measurements import text
 from hwsim.verify.vectors.signals import AXES, CONVERSIONS, PACKED, UNIT_MEMORIES, UNIT_OPERANDS, UNIT_TENSORS, Signal
 from hwsim.verify.words import MAX_WORD_BITS, ByteOrder, Word
 

@@ -1,4 +1,4 @@
-"""Reading an export's folders back as workloads and operations."""
+"""Reading an export's folders back as workloads and operations, for its own hardware or for other."""
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
@@ -14,11 +14,11 @@ from hwsim.arith.arrays import Array
 from hwsim.datapaths import datapath_of
 from hwsim.datapaths.gather import Window
 from hwsim.datapaths.timing import Sizes, Tiling
-from hwsim.errors import FileError, HwsimError, UnknownNameError, first_line, suggest
-from hwsim.files import StrPath
+from hwsim.errors import FileError, HwsimError, OperandError, UnknownNameError, first_line, suggest
 from hwsim.formats import Format, get_format
 from hwsim.formats.multipliers import Multiplier, Stored
-from hwsim.spec import Spec
+from hwsim.io import StrPath
+from hwsim.spec import Spec, load_spec
 from hwsim.spec.rules import matching
 from hwsim.spec.sparsity import Pattern
 from hwsim.verify.exports.filetypes import Memory, read_file, read_npy
@@ -262,3 +262,23 @@ def open_export(folder: StrPath) -> Export:
 
 def is_export(path: StrPath) -> bool:
     return (Path(path) / NAME).is_file() or Path(path).name == NAME
+
+
+def respecified(exported: Spec, hw: str | None, changes: dict[str, Any], layer: Workload | None = None) -> Spec:
+    """Return another spec for an export's bits, with its rules for one of the export's layers."""
+    spec = load_spec(hw or exported, changes)
+    if layer is not None and layer.geometry is not None:
+        is_batched = layer.sizes.g > 1 or layer.geometry.groups > 1
+        spec = spec.for_layer(layer.name, "conv" if layer.is_grouped else "matmul" if is_batched else "linear")
+        if layer.is_grouped and spec.convolution != exported.convolution:
+            raise OperandError("the export's convolutions lie in another order along k; trace the model instead")
+    for side in ("inputs", "weights"):
+        was, now = (getattr(x, side) for x in (exported, spec))
+        if (was.number_format.bits, was.block_size) != (now.number_format.bits, now.block_size):
+            raise OperandError(f"the export's {side} are {was.format}, which {side}.format: {now.format} cannot take")
+    if datapath_of(spec).dtype != datapath_of(exported).dtype:
+        raise OperandError(
+            f"the export is for a datapath with a {exported.accumulator_name} accumulator, and its vectors do not "
+            "carry over between an integer datapath and a float one"
+        )
+    return spec

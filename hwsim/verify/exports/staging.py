@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from hwsim.errors import FileError
-from hwsim.files import check_write
+from hwsim.io.writing import check_write
 from hwsim.verify.exports.manifest import NAME, checksum, read_manifest
 
 

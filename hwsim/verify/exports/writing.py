@@ -11,8 +11,8 @@ import numpy as np
 from hwsim import __version__
 from hwsim.arith.arrays import Array, locate
 from hwsim.errors import FileError, OperandError, warn
-from hwsim.files import StrPath
 from hwsim.formats.multipliers import knows_formats
+from hwsim.io import StrPath
 from hwsim.spec.sections import Timing
 from hwsim.verify.exports import manifest as entries
 from hwsim.verify.exports.filetypes import SUFFIXES, Memory, write_file

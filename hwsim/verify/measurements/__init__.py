@@ -1,6 +1,5 @@
 """The one reader for what a test bench, a simulator or an instrument recorded. See docs/measurements.md."""
 
-from hwsim.io import text as text
 from hwsim.verify.measurements.contents import Reading
 from hwsim.verify.measurements.reader import SUFFIXES, Measurement, read_measurement
 from hwsim.verify.measurements.tables import BenchTable, read_array, read_table

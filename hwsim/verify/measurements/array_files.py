@@ -17,10 +17,9 @@ from hwsim.arith.arrays import Array, as_numbers
 from hwsim.errors import DataError, FileError, HwsimError, OperandError, first_line, ignoring_warnings, suggest
 from hwsim.formats import get_format
 from hwsim.io import text
+from hwsim.io.arrays import StoredArray, archive_keys
 from hwsim.io.text import worded
-from hwsim.npy import StoredArray, archive_keys
-from hwsim.verify.measurements.contents import Scalars
-from hwsim.verify.measurements.limits import MAX_ARRAY_BYTES, MAX_ITEMS, MAX_NESTING, check_size
+from hwsim.verify.measurements.contents import MAX_ARRAY_BYTES, MAX_ITEMS, MAX_NESTING, Scalars, check_size
 
 ARRAY_SUFFIXES = (".npy", ".npz", ".mat", ".pt", ".pth")
 _FORMATS = {

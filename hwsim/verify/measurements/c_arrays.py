@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NoReturn
 
 from hwsim.errors import DataError, suggest
-from hwsim.verify.measurements.limits import MAX_UNWRITTEN_WORDS, MAX_WORDS
+from hwsim.verify.measurements.contents import MAX_UNWRITTEN_WORDS, MAX_WORDS
 from hwsim.verify.measurements.memory_files import line_ends, place, whole_text
 from hwsim.verify.measurements.tokens import Source
 

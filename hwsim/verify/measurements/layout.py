@@ -10,8 +10,7 @@ from typing import TypeVar
 from hwsim.errors import DataError, suggest
 from hwsim.io import text
 from hwsim.io.tables import STATED_DELIMITER, WORKBOOK_SUFFIX, Row, split_rows
-from hwsim.verify.measurements.contents import Reading
-from hwsim.verify.measurements.limits import HEAD_LINES, MAX_COLUMNS
+from hwsim.verify.measurements.contents import HEAD_LINES, MAX_COLUMNS, Reading
 from hwsim.verify.measurements.tokens import COMMENT, Source, TableBody, table_chunks
 from hwsim.verify.measurements.units import BIT_RANGE, fits_units_row
 

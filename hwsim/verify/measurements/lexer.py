@@ -7,7 +7,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import kernel
-from hwsim.verify.measurements.limits import MAX_WORDS
+from hwsim.verify.measurements.contents import MAX_WORDS
 from hwsim.verify.words import MAX_WORD_BITS
 
 # A word's kind. Without the rest of the file, 0b10 may be four hex digits, and 0x10 may have an unknown one.

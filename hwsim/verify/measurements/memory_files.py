@@ -5,7 +5,7 @@ from itertools import pairwise, zip_longest
 
 from hwsim.errors import DataError
 from hwsim.io import text
-from hwsim.verify.measurements.limits import MAX_UNWRITTEN_WORDS, MAX_WHOLE_BYTES, MAX_WORDS
+from hwsim.verify.measurements.contents import MAX_UNWRITTEN_WORDS, MAX_WHOLE_BYTES, MAX_WORDS
 from hwsim.verify.measurements.tokens import Source
 from hwsim.verify.words import MAX_WORD_BITS
 

@@ -11,9 +11,8 @@ from hwsim.arith.arrays import Array, integer_dtype
 from hwsim.errors import DataError
 from hwsim.io.text import suffix_of
 from hwsim.verify.measurements import lexer
-from hwsim.verify.measurements.contents import Patterns, Scalars
+from hwsim.verify.measurements.contents import Patterns, Scalars, check_size
 from hwsim.verify.measurements.lexer import run
-from hwsim.verify.measurements.limits import check_size
 from hwsim.verify.measurements.tokens import Batch, Source, Spelling, Survey, WordTally
 from hwsim.verify.words import MAX_WORD_BITS
 

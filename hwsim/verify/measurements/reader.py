@@ -14,9 +14,17 @@ from hwsim.formats.packing import BitOrder
 from hwsim.io import StrPath, text
 from hwsim.io.tables import WORKBOOK_SUFFIX
 from hwsim.verify.measurements import array_files, c_arrays, memory_files, waveforms
-from hwsim.verify.measurements.contents import NO_FLAGS, RADIXES, Patterns, Reading, Scalars, shown
+from hwsim.verify.measurements.contents import (
+    MAX_ARRAY_BYTES,
+    NO_FLAGS,
+    RADIXES,
+    Patterns,
+    Reading,
+    Scalars,
+    check_size,
+    shown,
+)
 from hwsim.verify.measurements.layout import column_of, find_layout, listed
-from hwsim.verify.measurements.limits import MAX_ARRAY_BYTES, check_size
 from hwsim.verify.measurements.meaning import Meaning, as_patterns, narrowest
 from hwsim.verify.measurements.parsing import parse
 from hwsim.verify.measurements.tokens import Source

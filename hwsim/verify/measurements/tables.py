@@ -13,9 +13,16 @@ from hwsim.errors import DataError, first_line
 from hwsim.io import StrPath, text
 from hwsim.io.text import worded
 from hwsim.verify.measurements import array_files
-from hwsim.verify.measurements.contents import NO_FLAGS, RADIXES, Patterns, Reading, Scalars
+from hwsim.verify.measurements.contents import (
+    MAX_TABLE_ARRAYS,
+    MAX_TABLE_BYTES,
+    NO_FLAGS,
+    RADIXES,
+    Patterns,
+    Reading,
+    Scalars,
+)
 from hwsim.verify.measurements.layout import column_of, find_layout
-from hwsim.verify.measurements.limits import MAX_TABLE_ARRAYS, MAX_TABLE_BYTES
 from hwsim.verify.measurements.meaning import Meaning
 from hwsim.verify.measurements.parsing import parse
 

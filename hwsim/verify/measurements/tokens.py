@@ -14,8 +14,8 @@ from hwsim.io import text
 from hwsim.io.tables import MAX_WORKBOOK_BYTES, WORKBOOK_SUFFIX, CellBlock, split_columns, workbook_as_csv
 from hwsim.io.text import worded
 from hwsim.verify.measurements import lexer
+from hwsim.verify.measurements.contents import MAX_UNWRITTEN_WORDS, MAX_WORDLESS_BYTES, MAX_WORDS, check_size
 from hwsim.verify.measurements.lexer import describe, run
-from hwsim.verify.measurements.limits import MAX_UNWRITTEN_WORDS, MAX_WORDLESS_BYTES, MAX_WORDS, check_size
 from hwsim.verify.words import MAX_WORD_BITS
 
 BATCH_WORDS = 1 << 15

@@ -13,12 +13,14 @@ import numpy as np
 from hwsim.errors import DataError, first_line, needing_extra, suggest
 from hwsim.io import text
 from hwsim.io.text import worded
-from hwsim.verify.measurements.contents import Patterns, Reading, Scalars
-from hwsim.verify.measurements.limits import (
+from hwsim.verify.measurements.contents import (
     MAX_VCD_NAME_LENGTH,
     MAX_VCD_NAMES_BYTES,
     MAX_VCD_SIGNALS,
     MAX_VCD_TOKEN_BYTES,
+    Patterns,
+    Reading,
+    Scalars,
     check_size,
 )
 from hwsim.verify.words import MAX_WORD_BITS

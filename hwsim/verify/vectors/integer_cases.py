@@ -13,7 +13,7 @@ from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import OperandError
 from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import span_of
-from hwsim.spec.sections import BiasPosition, Method, ZeroPoints
+from hwsim.spec.sections import BiasPosition, RequantizeMethod, ZeroPoints
 from hwsim.verify.vectors.layers import output_stage_tensors
 from hwsim.verify.vectors.recipes import Palette, Recipes, saturating
 from hwsim.verify.vectors.signals import Signal, accumulator_word
@@ -206,7 +206,11 @@ class IntegerCases(Recipes):
             except OperandError:
                 scale /= 2
             else:
-                return float(multiplier) if stage.method is Method.FLOAT32 else math.ldexp(int(multiplier), -int(shift))
+                return (
+                    float(multiplier)
+                    if stage.method is RequantizeMethod.FLOAT32
+                    else math.ldexp(int(multiplier), -int(shift))
+                )
 
     def _summed(self, name: str, purpose: str, a: Array, b: Array, **loaded: Signal) -> Workload | None:
         """Make a case whose scales keep most outputs inside their format, so that wrong sums show there too."""

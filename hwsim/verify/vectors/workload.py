@@ -24,7 +24,7 @@ from hwsim.formats import QTensor
 from hwsim.formats.spans import element_of
 from hwsim.graph.trace import LayerTrace
 from hwsim.spec import Spec
-from hwsim.spec.sections import BiasPosition, Method
+from hwsim.spec.sections import BiasPosition, RequantizeMethod
 from hwsim.spec.sparsity import Pattern
 from hwsim.verify.vectors import layers
 from hwsim.verify.vectors.geometry import Geometry
@@ -180,7 +180,7 @@ class Workload:
             stage.draws = tensors["draws"].stored.astype(np.int64)
         if (offsets := tensors.get("offsets")) is not None:
             stage.offsets = offsets.values.astype(np.float32) if offsets.word.format else offsets.as_float64_bits
-            if stage.requantizer and spec.requantize.method is not Method.FLOAT32:
+            if stage.requantizer and spec.requantize.method is not RequantizeMethod.FLOAT32:
                 raise OperandError(
                     f"{self.name} has a float bias in its output stage, so requantize.method must be float32"
                 )

@@ -9,11 +9,11 @@ from hwsim.compress.registry import methods_of
 from hwsim.compress.training import Trainable
 from hwsim.engine.accelerator import Accelerator, accelerator
 from hwsim.errors import ModelError
-from hwsim.files import StrPath
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.compiler import simulation
 from hwsim.frontend.isolation import isolated
+from hwsim.frontend.pipeline import simulation
 from hwsim.frontend.simulation import Simulation
+from hwsim.io import StrPath
 from hwsim.progress import Progress, silently
 
 

@@ -16,7 +16,6 @@ from hwsim.engine.backend import backend_named
 from hwsim.errors import DataError, SlowPathWarning, warn
 from hwsim.formats import QTensor
 from hwsim.frontend.builder import Builder, chain, tensors_to_calibrate
-from hwsim.frontend.capture import CALIBRATION_BATCH as CALIBRATION_BATCH
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.integers.plan import NonlinearPlan
 from hwsim.frontend.isolation import isolated
@@ -26,11 +25,10 @@ from hwsim.frontend.operators import clamp_bounds
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.cache import with_empty_cache
-from hwsim.graph.checks import bias_warnings, check_layer_rules, range_warnings, slow_path_warnings
-from hwsim.graph.executor import Event, Executor, spec_of
-from hwsim.graph.idle_keys import check_keys_act
+from hwsim.graph.checks import bias_warnings, check_keys_act, check_layer_rules, range_warnings, slow_path_warnings
+from hwsim.graph.executor import Event, Executor
 from hwsim.graph.probes import with_probes
-from hwsim.graph.program import Program
+from hwsim.graph.program import Program, spec_of
 from hwsim.spec import Spec
 
 

@@ -9,8 +9,7 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from hwsim.errors import FileError
-from hwsim.io import StrPath as StrPath
-from hwsim.io.text import read_text as read_text
+from hwsim.io import StrPath
 
 REPORT_MARK = "an hwsim report"
 """This mark is in the metadata of each page and plot, so that a later run knows that it may replace them."""

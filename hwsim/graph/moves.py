@@ -1,3 +1,0 @@
-"""Moved to hwsim.graph.plain."""
-
-from hwsim.graph.plain import MOVES as MOVES

@@ -1,3 +1,0 @@
-"""Moved to hwsim.spec.base."""
-
-from hwsim.spec.base import BoundName as BoundName

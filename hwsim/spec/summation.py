@@ -1,3 +1,0 @@
-"""Moved to hwsim.spec.sections."""
-
-from hwsim.spec.sections import Accumulator as Accumulator
