@@ -39,7 +39,8 @@ def test_a_model_runs_where_no_temporary_folder_can_be_written(monkeypatch):
 def test_so_does_one_from_a_pt2_file(monkeypatch, tmp_path):
     torch.export.save(torch.export.export(torch.nn.Linear(4, 3), (torch.ones(2, 4),)), tmp_path / "m.pt2")
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
-    code = "import tempfile, torch, hwsim.models.sources as sources; tempfile._candidate_tempdir_list = list; tempfile.tempdir = None\n"
+    code = "import tempfile, torch, hwsim.models.sources as sources\n"
+    code += "tempfile._candidate_tempdir_list = list; tempfile.tempdir = None\n"
     done = python(code + f"print(tuple(sources.load_model({str(tmp_path / 'm.pt2')!r}).module.weight.shape))")
     assert done.stdout == "(3, 4)\n", done.stderr
 
