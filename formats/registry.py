@@ -21,6 +21,7 @@ from hwsim.formats.floats import FloatFormat
 from hwsim.formats.guards import is_ours
 from hwsim.formats.multipliers import registered_multipliers
 from hwsim.io import StrPath
+from hwsim.pe.python import registered_pes
 from hwsim.usercode import USER_MODULES, described_failure, import_file
 
 ENTRY_POINTS = "hwsim.formats"
@@ -291,6 +292,7 @@ def _check_scalars_agree(fmt: Format) -> None:
 def load_plugin(path: StrPath) -> list[Format]:
     """Run a Python file, and register the formats in it. It need not call `register_format` itself."""
     file, before, multipliers = Path(path).expanduser(), registered(), registered_multipliers()
+    pes = registered_pes()
     module = import_file(file, FormatError)
     try:
         listed = register_all(module)
@@ -298,10 +300,12 @@ def load_plugin(path: StrPath) -> list[Format]:
         raise FormatError(str(error) if file.name in str(error) else f"{path}: {error}") from error
     found = [fmt for key, fmt in registered().items() if before.get(key) is not fmt]
     own = (item for item in vars(module).values() if isinstance(item, type) and item.__module__ == module.__name__)
-    # Devices, quantizers and methods register themselves elsewhere.
-    has_others = any(
+    # Devices, quantizers, methods and PEs register themselves elsewhere.
+    has_others = pes != registered_pes() or any(
         base.__module__.startswith("hwsim.") for item in own for base in item.__mro__ if not issubclass(item, Format)
     )
     if not (found or listed or has_others) and multipliers == registered_multipliers():
-        raise FormatError(f"{path} defines no format and registers no multiplier; a format subclasses hwsim.Format")
+        raise FormatError(
+            f"{path} defines no format and registers no multiplier or PE; a format subclasses hwsim.Format"
+        )
     return found

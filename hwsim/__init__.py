@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         unpack,
     )
     from hwsim.frontend.simulation import Simulation, load
+    from hwsim.pe.python import register_pe
     from hwsim.spec import Spec
     from hwsim.spec.analog import Device, register_device
     from hwsim.verify.identification import identify
@@ -68,6 +69,7 @@ __all__ = [
     "register_device",
     "register_format",
     "register_multiplier",
+    "register_pe",
     "set_threads",
     "to_numpy",
     "to_torch",
@@ -87,6 +89,7 @@ _HOMES = {
     "identify": "verify.identification",
     "load": "frontend.simulation",
     "register_device": "spec.analog",
+    "register_pe": "pe.python",
     "set_threads": "arith.threads",
 }
 # Threads that enter one package by different modules can each hold an import lock that the other needs.

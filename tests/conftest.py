@@ -16,6 +16,7 @@ from hwsim.frontend import capture
 from hwsim.models.resnet import ResNet
 from hwsim.models.vit import VisionTransformer
 from hwsim.models.zoo import load_digits
+from hwsim.pe import python as python_pes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
@@ -103,3 +104,4 @@ def hwsim_cli(capsys):
 def own_registry(monkeypatch):
     monkeypatch.setattr(registry, "_registered", {})
     monkeypatch.setattr(multipliers, "_registered", {})
+    monkeypatch.setattr(python_pes, "_registered", {})

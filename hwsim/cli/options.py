@@ -116,7 +116,7 @@ Plugins = Annotated[
         "--plugin",
         metavar="FILE",
         callback=_load_plugins,
-        help="Run a Python file that defines formats, multipliers, devices, quantizers or methods, "
+        help="Run a Python file that defines formats, PEs, multipliers, devices, quantizers or methods, "
         "or read the formats of a YAML file. Repeatable.",
     ),
 ]

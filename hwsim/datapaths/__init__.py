@@ -6,6 +6,9 @@ accepts the spec and the operands, and on the kind's reference if none does.
 
 from hwsim.datapaths.analog import AnalogDatapath
 from hwsim.datapaths.analog.kernel import MacroKernel
+from hwsim.datapaths.custom import FloatPeDatapath, IntegerPeDatapath
+from hwsim.datapaths.custom.compiled import CompiledKernel
+from hwsim.datapaths.custom.sliced import SlicedKernel
 from hwsim.datapaths.floating import FloatDatapath
 from hwsim.datapaths.floating.kernel import FloatKernel
 from hwsim.datapaths.integer import IntegerDatapath
@@ -17,3 +20,5 @@ __all__ = ["Datapath", "datapath_of", "register_datapath"]
 register_datapath(FloatDatapath, lambda spec: True, FloatKernel)
 register_datapath(IntegerDatapath, lambda spec: spec.is_integer, SmallMatmul, DirectKernel, PairedKernel, StagedKernel)
 register_datapath(AnalogDatapath, lambda spec: spec.is_analog, MacroKernel)
+register_datapath(FloatPeDatapath, lambda spec: bool(spec.pe.name), CompiledKernel, SlicedKernel)
+register_datapath(IntegerPeDatapath, lambda spec: bool(spec.pe.name) and spec.is_integer, CompiledKernel, SlicedKernel)

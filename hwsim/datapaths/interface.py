@@ -31,7 +31,8 @@ class Mac:
     k: int
     a: Number
     b: Number
-    product: Number
+    product: Number | None
+    """None inside a user's own PE."""
     tree: Number | None = None
     partial: Number | None = None
     accumulator: Number | None = None
@@ -66,9 +67,11 @@ class Datapath(ABC):
     """In which c and the bias are handed over: int64 for a register's integer, or float64 for its value."""
     stages: ClassVar[tuple[str, ...]]
     """Those whose overflows are counted."""
+    sees_overflows: ClassVar[bool] = True
+    """Whether those are all the overflows. If not, results count their inexact outputs."""
     counters: ClassVar[tuple[str, ...]] = ()
     """The further fields of a layer's report that it fills in."""
-    unread: ClassVar[tuple[str, ...]] = analog.SECTIONS
+    unread: ClassVar[tuple[str, ...]] = (*analog.SECTIONS, "pe")
     """The spec's sections that belong to other kinds."""
     result_type: ClassVar[type[Result]] = Result
     plan_type: ClassVar[type[Plan]] = Plan
@@ -223,7 +226,7 @@ class Datapath(ABC):
         return 0
 
     @property
-    def steps_per_mac(self) -> int:
+    def steps_per_mac(self) -> float:
         """The PE cycles that one product takes."""
         return 1
 

@@ -154,7 +154,7 @@ class Plan:
             prove,
             lambda: self.run(replace(call, maps_overflows=True)),
         )
-        if any(sums.overflows.values()):
+        if any(sums.overflows.values()) and datapath.sees_overflows:
             _raise_fatal_overflows(result)
         return result
 

@@ -40,15 +40,19 @@ class Sums(NamedTuple):
     remainders: Array | None = None
     """What float64 `registers` lack of a wide fixed-point accumulator: floats, or else fractions."""
     adc: AdcCounts | None = None
+    codes: Array | None = None
+    """The bit patterns, where `registers` has lost some of them, such as a NaN's payload."""
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Sums":
-        counts, rests = (None if x is None else move(x) for x in (self.overflow_map, self.remainders))
+        counts, rests, codes = (
+            None if x is None else move(x) for x in (self.overflow_map, self.remainders, self.codes)
+        )
         moved = self._replace(registers=move(self.registers), output_bias=move(self.output_bias))
         if (adc := self.adc) is not None and adc.codes is not None:
             adc = adc._replace(
                 codes=np.array([*map(move, adc.codes)], np.int32).reshape(len(adc.codes), *moved.registers.shape)
             )
-        return moved._replace(overflow_map=counts, remainders=rests, adc=adc)
+        return moved._replace(overflow_map=counts, remainders=rests, adc=adc, codes=codes)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,6 +129,7 @@ class Result:
     conversions: Conversions | None = None
     """Of an analog array."""
     savings: Savings = NO_SAVINGS
+    count_inexact: Callable[[], int] | None = None
 
     @property
     def spec(self) -> Spec:
@@ -152,6 +157,11 @@ class Result:
     @property
     def overflows(self) -> Overflows:
         return Overflows(self.sums.overflows)
+
+    @cached_property
+    def inexact(self) -> int | None:
+        """For a user's own PE, how many outputs differ from exact arithmetic, rounded once to the accumulator."""
+        return self.count_inexact() if self.count_inexact else None
 
     @property
     def observed_bits(self) -> int | None:
@@ -247,11 +257,15 @@ class Result:
     def __getstate__(self) -> dict[str, object]:
         """Work out what is otherwise put off, since the operands do not travel along."""
         counts = self.overflow_map() if self.overflows else np.zeros(self.shape, np.int32)
-        known = {"proven_bits": self.proven_bits, "sums": self.sums._replace(overflow_map=counts)}
-        return vars(self) | known | {"_prove": None, "_run_with_map": None}
+        known = {
+            "proven_bits": self.proven_bits,
+            "inexact": self.inexact,
+            "sums": self.sums._replace(overflow_map=counts),
+        }
+        return vars(self) | known | {"_prove": None, "_run_with_map": None, "count_inexact": None}
 
     def __repr__(self) -> str:
         return (
-            f"Result(shape={self.shape}, overflows={int(self.overflows)}, "
+            f"Result(shape={self.shape}, overflows={self.overflows and int(self.overflows)}, "
             f"observed_bits={self.observed_bits}, cycles={self.cycles})"
         )

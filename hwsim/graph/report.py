@@ -42,7 +42,8 @@ class LayerReport:
     accumulator_bits: int
     proven_bits: int | None
     observed_bits: int | None
-    overflows: int
+    overflows: int | None
+    """None on a user's own PE, whose overflows cannot be seen."""
     overflows_by_stage: dict[str, int]
     underflows: int | None = field(default=None, kw_only=True)
     nans: int | None = field(default=None, kw_only=True)
@@ -63,10 +64,18 @@ class LayerReport:
     pattern: str | None = None
     """The N:M pattern that it runs with. None if its weights do not meet the array's."""
 
+    inexact: int | None = None
+    outputs: int | None = None
+    """On a user's own PE: the sums that differ from exact arithmetic on the same operands, and all the sums."""
+
+    @property
+    def inexact_share(self) -> float | None:
+        return (self.inexact or 0) / self.outputs if self.outputs else None
+
     @classmethod
     def from_dict(cls, layer: Mapping[str, Any]) -> "LayerReport":
-        """Read a layer from a JSON document, which may have more keys."""
-        return cls(**{key.name: layer[key.name] for key in fields(cls)})
+        """Read a layer from a JSON document, which may have more keys or lack optional ones."""
+        return cls(**{key.name: layer[key.name] for key in fields(cls) if key.name in layer})
 
 
 @dataclass(frozen=True)
@@ -108,8 +117,9 @@ class Report:
         return None if self.cycles is None else sum(layer.cycles_saved or 0 for layer in self.layers)
 
     @property
-    def overflows(self) -> int:
-        return sum(layer.overflows for layer in self.layers)
+    def overflows(self) -> int | None:
+        counts = [layer.overflows for layer in self.layers if layer.overflows is not None]
+        return sum(counts) if len(counts) == len(self.layers) else None
 
     @property
     def underflows(self) -> int:
@@ -146,7 +156,8 @@ def layer_cells(layer: LayerReport) -> dict[str, str]:
         "util.": "-" if layer.utilization is None else f"{layer.utilization:.0%}",
         "bits\nneeded": short(layer.observed_bits),
         "bits\nproven": short(layer.proven_bits),
-        "overflows": short(layer.overflows),
+        "overflows": "unknown" if layer.overflows is None else short(layer.overflows),
+        "inexact": share(layer.inexact_share),
         "underflows": short(layer.underflows),
         "NaNs": short(layer.nans),
         "conversions": short(layer.conversions),
@@ -169,7 +180,8 @@ def report_view(report: Report) -> RenderableType:
         "conversions": short(sum(layer.conversions or 0 for layer in report.layers)),
         "bits\nneeded": short(max(filter(None, (layer.observed_bits for layer in report.layers)), default=None)),
         "bits\nproven": short(max(filter(None, proven), default=None) if all(proven) else None),
-        **{heading: short(getattr(report, heading.lower())) for heading in ("overflows", "underflows", "NaNs")},
+        **{heading: short(getattr(report, heading.lower())) for heading in ("underflows", "NaNs")},
+        "overflows": "unknown" if report.overflows is None else short(report.overflows),
     }
     headings = [heading for heading in (rows or [totals])[0] if any(row[heading] != "-" for row in rows or [totals])]
     table = plain_table(*headings)
@@ -180,6 +192,10 @@ def report_view(report: Report) -> RenderableType:
 
     lines = [f"MACs and cycles are for one sample; the other counts are over {report.samples:,}."]
     stages = sum((Counter(layer.overflows_by_stage) for layer in report.layers), Counter())
+    if report.overflows is None:
+        lines.append(
+            "Overflows inside your PE cannot be seen. Inexact sums differ from exact arithmetic on their operands."
+        )
     if stages:
         lines.append("Overflows by stage: " + ", ".join(f"{stage} {n:,}" for stage, n in stages.items()))
     for place, heading in _PLACES.items():
@@ -299,7 +315,7 @@ class Tally:
             accumulator_bits=spec.accumulator.bits,
             proven_bits=layer_proven_bits(spec, b, layer, gemm.k),
             observed_bits=counts.observed_bits,
-            overflows=sum(overflows.values()),
+            overflows=sum(overflows.values()) if datapath.sees_overflows else None,
             overflows_by_stage=overflows,
             clipped=counts.totals["clipped"],
             sqnr_db=self.sqnr_db.get(node.name),

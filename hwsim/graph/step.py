@@ -33,6 +33,8 @@ class Step:
         found = Counter({"clipped": self.clipped, **self.overflows.by_stage})
         if (result := self.result) is not None:
             found.update(underflows=result.underflows, nans=result.nans)
+            if result.inexact is not None:
+                found.update(inexact=result.inexact, outputs=result.held.size)
             if (adc := result.conversions) is not None:
                 found.update(conversions=adc.count, adc_clipped=adc.clipped, unmeasured=adc.unmeasured)
         return found

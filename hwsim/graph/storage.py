@@ -65,6 +65,9 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
             raise FileError(
                 f"the device '{plugged[0]}' is code, which a program cannot hold; save it on a built-in one"
             )
+        pes = [value.pe.model, *(dict(rule.settings).get("pe.model") for rule in value.layers)]
+        if pe := next(filter(None, pes), None):
+            raise FileError(f"the PE {pe} is Python code, which a program cannot hold; one in Verilog can be saved")
         tables = {
             str(one): {key[:2]: table for key, (table, _) in dict(one.tables).items()}
             for one in value.multipliers

@@ -38,7 +38,7 @@ class Section(BaseModel):
         return given
 
 
-def between(low: int, high: int) -> AfterValidator:
+def between(low: float, high: float) -> AfterValidator:
     def check(value: float) -> float:
         if not low <= value <= high:
             raise ValueError(f"must be from {low} to {high}, not {value}")

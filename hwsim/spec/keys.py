@@ -9,6 +9,7 @@ from hwsim.formats.registry import key_of
 from hwsim.io.spelling import as_whole, plain_key
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.base import EXACT_NAMES, Section
+from hwsim.spec.pe import RECIPE_KEYS, SomeEntries, split_entry, with_pe_changes
 from hwsim.spec.sections import EXACT, LayerSettings, RequantizeMethod
 
 DOCUMENT_KEYS = ("version", "name", "description", "evidence")
@@ -36,17 +37,25 @@ def flatten(given: Mapping[Any, Any], allowed: tuple[str, ...] = ()) -> Settings
     """Dotted keys from a mapping that may mix both forms. Keys are datapath keys, or else `allowed`."""
     flat: Settings = {}
     for key, value in _leaves(given, "", (*datapath_keys(), *allowed)):
-        if key in flat:
-            raise SpecError(f"{key} is set twice")
-        flat[key] = value
+        set_once(flat, key, value)
     return flat
+
+
+def set_once(settings: Settings, key: str, value: Any) -> None:
+    if key in settings:
+        if not isinstance(value, SomeEntries):
+            raise SpecError(f"{key} is set twice")
+        value = with_pe_changes(settings, {key: value})[key]
+    settings[key] = value
 
 
 def _leaves(given: Mapping[Any, Any], prefix: str, known: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
-        key = prefix + plain_key(name)
+        key, entry = split_entry(prefix + str(name).strip())
+        key, value = plain_key(key), SomeEntries({entry: value}) if entry else value
         if key in known:
-            if isinstance(value, Mapping | set) or (isinstance(value, list) and key not in ARRAY_KEYS):
+            is_several = isinstance(value, Mapping | set) or (isinstance(value, list) and key not in ARRAY_KEYS)
+            if is_several and key not in RECIPE_KEYS:
                 raise SpecError(f"{key} takes a single value, not a list or a section")
             yield key, value
             continue
@@ -96,12 +105,12 @@ def overlaid(earlier: Settings, later: Settings) -> Settings:
         if earlier.get(f"{stage}.{old}") is not None and f"{stage}.{new}" in later
         for name in (old, "overflow", "fraction_bits", "flush_subnormals")
     }
-    return {key: value for key, value in earlier.items() if key not in dropped} | later
+    return {key: value for key, value in earlier.items() if key not in dropped} | with_pe_changes(earlier, later)
 
 
 def merged(before: Settings, given: Settings) -> Settings:
     """Apply changes to a whole spec. Setting a register's `bits` or `format` resets the other and related keys."""
-    settings, given = dict(before), dict(given)
+    settings, given = dict(before), with_pe_changes(before, given)
     if key_of(given.get("accumulator.bits")) == EXACT:
         given["accumulator.format"] = given.pop("accumulator.bits")
     for stage in REGISTERS:

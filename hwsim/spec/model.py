@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
+from itertools import chain
 from typing import Any, Self
 
 from pydantic import ValidationError, model_validator
@@ -27,6 +28,7 @@ from hwsim.spec.keys import (
     nest,
     overlaid,
 )
+from hwsim.spec.pe import RECIPE_KEYS, as_stored, pe_refusals
 from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, UserChoice, apply_layer_changes
 from hwsim.spec.sections import EXACT, Dataflow, LayerSettings
@@ -52,7 +54,7 @@ class Spec(LayerSettings):
             if (level := getattr(self, stage)).format is not None:
                 bits = stages.exact_width(self)[0] if level.format == EXACT else level.format.meaning.bits
                 vars(self)[stage] = level.model_copy(update={"bits": bits})
-        for reason in refusals(self):
+        for reason in chain(pe_refusals(self) if self.pe.name else (), refusals(self)):
             raise ValueError(reason)
         return self
 
@@ -128,7 +130,7 @@ class Spec(LayerSettings):
         return {key_of(name): name.meaning for name in self.formats}
 
     def to_dict(self, without_code: bool = False) -> Settings:
-        """Every setting, in the layout of a spec file. With `without_code`, no format needs its plug-in."""
+        """Every setting, in the layout of a spec file. With `without_code`, no format or Verilog needs its file."""
         settings = self._dumped()
         heading = {key: settings.pop(key) for key in DOCUMENT_KEYS}
         for stage in REGISTERS:
@@ -140,9 +142,13 @@ class Spec(LayerSettings):
                 del settings[name]
         if definitions := write_definitions(self.scope.values(), without_code):
             heading["formats"] = definitions
-        return (
-            heading | settings | {"layers": {rule.pattern: _spelled_out(dict(rule.settings)) for rule in self.layers}}
-        )
+        settings["pe"] = as_stored(settings["pe"], "", without_code)
+        if self.pe == _DEFAULTS.pe:
+            del settings["pe"]
+        rules = {
+            rule.pattern: _spelled_out(as_stored(dict(rule.settings), "pe.", without_code)) for rule in self.layers
+        }
+        return heading | settings | {"layers": rules}
 
     def updated(self, changes: Mapping[Any, Any]) -> "Spec":
         """A copy with settings changed. Keys are dotted or nested; layers.PATTERN.KEY adds a layer rule.
@@ -188,7 +194,7 @@ class Spec(LayerSettings):
         settings: Settings = {}
         for name, value in self._dumped().items():
             settings |= {f"{name}.{key}": x for key, x in value.items()} if isinstance(value, dict) else {name: value}
-        return settings
+        return settings | {"pe.model": self.pe.model}  # A bare name would lose its function.
 
     def _dumped(self) -> Settings:
         """Dump a copy, since pydantic walks the instance's dict, to which another thread may add a cached property."""
@@ -223,7 +229,7 @@ def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -
     meant_for = operands()
     for rule in rules:
         changes = overlaid(changes, dict(rule.settings))
-        if "product.multiplier" in dict(rule.settings):
+        if dict(rule.settings).keys() & {"product.multiplier", "pe.model", "pe.verilog"}:
             meant_for = operands(rule.pattern == "kind:matmul")
     changes.setdefault("array.compute", "digital" if two_activations else before["array.compute"])
     if two_activations:
@@ -235,12 +241,14 @@ def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -
         }
         if is_grouped or isinstance(inputs["weights.granularity"], int):
             changes["weights.granularity"] = inputs["inputs.granularity"] if is_grouped else "channel"
-    multiplier = (before | changes)["product.multiplier"]
-    if multiplier and not knows_formats(multiplier) and operands() != meant_for:
-        raise SpecError(
-            f"it multiplies {' by '.join(operands())}, but {multiplier} reads codes of {' and '.join(meant_for)}; "
-            f"give {'kind:matmul' if two_activations else 'its rule'} a product.multiplier of its own, or null"
-        )
+    now = before | changes
+    for key in ("product.multiplier", "pe.model", "pe.verilog"):
+        if now[key] and operands() != meant_for and not (key == "product.multiplier" and knows_formats(now[key])):
+            raise SpecError(
+                f"it multiplies {' by '.join(operands())}, but {now['pe.top' if key == 'pe.verilog' else key]} reads "
+                f"codes of {' and '.join(meant_for)}; give {'kind:matmul' if two_activations else 'its rule'} a {key} "
+                "of its own, or null"
+            )
     return plain.updated(changes)
 
 
@@ -263,7 +271,10 @@ def _as_applied(rule: Settings, applied: Spec) -> Iterator[tuple[str, Any]]:
     settings = applied.flat()
     for key, value in rule.items():
         key = "accumulator.format" if key == "accumulator.bits" and key_of(value) == EXACT else key
-        yield key, settings[key]
+        if key != "pe.netlist":
+            yield key, settings[key]
+    if rule.keys() & set(RECIPE_KEYS) and settings["pe.netlist"]:
+        yield "pe.netlist", settings["pe.netlist"]
 
 
 def _validated(settings: Settings, scope: Scope) -> Spec:

@@ -20,6 +20,7 @@ from hwsim.spec.arrays import FILE_NAME, array_of, is_packed
 from hwsim.spec.conditions import chosen
 from hwsim.spec.keys import datapath_keys
 from hwsim.spec.model import Spec
+from hwsim.spec.pe import PATH_KEYS
 from hwsim.spec.yaml_text import Loader, as_yaml, parsing
 
 MAX_BYTES = 256_000
@@ -28,17 +29,25 @@ _TABLE_NAMES = {"multiplier", *(key.rpartition(".")[2] for key in ARRAY_KEYS)}
 
 
 class _Loader(Loader):
-    """A table lies beside the file that names it."""
+    """Tables and Verilog sources lie beside the file that names them."""
 
     folder = Path()
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
         settings = super().construct_mapping(node, deep)
         for key, value in settings.items():
-            names_a_table = plain_key(key).rpartition(".")[2] in _TABLE_NAMES
-            if names_a_table and isinstance(value, str) and FILE_NAME.fullmatch(value):
-                settings[key] = os.path.abspath(self.folder / os.path.expanduser(value))
+            name = plain_key(key).rpartition(".")[2]
+            if name in _TABLE_NAMES and isinstance(value, str) and FILE_NAME.fullmatch(value):
+                settings[key] = self._beside(value)
+            elif f"pe.{name}" in PATH_KEYS and isinstance(value, str):
+                settings[key] = [self._beside(path.strip()) for path in value.split(",")]
+            elif f"pe.{name}" in PATH_KEYS and isinstance(value, list):
+                paths = self.construct_sequence(next(item for label, item in node.value if label.value == key), True)
+                settings[key] = [self._beside(path) if isinstance(path, str) else path for path in paths]
         return settings
+
+    def _beside(self, path: str) -> str:
+        return os.path.abspath(self.folder / os.path.expanduser(path))
 
 
 @cache

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from hwsim.errors import SpecError, UnknownNameError, suggest
 from hwsim.io.spelling import plain_key
-from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid
+from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid, set_once
+from hwsim.spec.pe import split_entry
 
 MAX_RULES = 4096
 _KINDS = ("kind:conv", "kind:linear", "kind:matmul")
@@ -87,19 +88,18 @@ def _add(rules: dict[str, Settings], given: object) -> None:
         rule = rules.setdefault(pattern, {})
         try:
             for key, value in flatten(settings).items():
-                if key in rule:
-                    raise SpecError(f"{key} is set twice")
                 if pattern == "kind:matmul" and key.startswith("weights."):
                     raise SpecError(f"{key} does nothing: both operands of a matmul follow inputs")
-                rule[key] = value
+                set_once(rule, key, value)
         except SpecError as error:
             raise SpecError(f"layers.{pattern}: {error}") from error
 
 
 def _split_layer_key(key: str) -> tuple[str, str]:
     """'*.fc.weights.format' gives the pattern '*.fc' and the key 'weights.format'."""
+    stem, entry = split_entry(key)
     for known in datapath_keys():
-        if plain_key(key).endswith("." + known):
-            return key[: -len(known) - 1], known
+        if plain_key(stem).endswith("." + known):
+            return stem[: -len(known) - 1], f"{known}.{entry}".rstrip(".")
     tail = ".".join(key.split(".")[-2:])
     raise SpecError(f"layers.{key} is not layers.PATTERN.KEY with a known KEY; {suggest(tail, datapath_keys())}")

@@ -28,6 +28,7 @@ from hwsim.spec.base import (
     group_size,
     named,
 )
+from hwsim.spec.pe import Pe
 from hwsim.spec.sparsity import Sparsity
 
 MAX_SUM_BITS, MAX_LEFT_SHIFT = 8192, 16
@@ -377,6 +378,7 @@ class LayerSettings(Section):
     columns: Columns = Field(default_factory=Columns)
     reads: Reads = Field(default_factory=Reads)
     adc: Adc = Field(default_factory=Adc)
+    pe: Pe = Field(default_factory=Pe)
     seed: Seed = 0
     read_seed: Seed = 0
 

@@ -96,7 +96,7 @@ def _programmed(request: _Programming) -> tuple[object, Plan]:
 
 class AnalogDatapath(IntegerDatapath):
     counters = ("conversions", "adc_clipped", "unmeasured")
-    unread = ("cells",)  # They are programmed before any kernel runs.
+    unread = ("cells", "pe")  # Cells are programmed before any kernel runs.
     plan_type = AnalogPlan
     widths = ("accumulator.bits", "adc.bits")
     holds_weights_in_cells = True

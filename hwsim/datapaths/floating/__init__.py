@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -25,7 +26,7 @@ from hwsim.spec.sections import BiasPosition
 from hwsim.spec.stages import exact_width
 
 
-def _preloaded(spec: Spec, call: Call) -> tuple[Array, Array]:
+def preloaded(spec: Spec, call: Call) -> tuple[Array, Array]:
     """Where the accumulators start, and where that saturated. A bias is rounded to them, and takes c's place."""
     if call.start is not NOTHING or not (call.bias.any() or np.signbit(call.bias).any()):
         return call.start.astype(np.float64), np.zeros((), bool)
@@ -44,19 +45,19 @@ class FloatPlan(Plan):
         spec, channels, block = self.datapath.spec, self.weights.shape[1:2], call.a.block or 1
         if self.window is not None and self.groups > 1 and channels[0] > 1 and channels[0] % block:
             raise OperandError(f"the images' blocks of {block} channels do not divide a group's {channels[0]}")
-        start, is_clipped = _preloaded(spec, call)
+        start, is_clipped = preloaded(spec, call)
         sums = super().run(replace(call, start=start, bias=NOTHING))
         if is_clipped.any():
-            assert sums.overflow_map is not None
             overflows = sums.overflows | {"bias": int(np.broadcast_to(is_clipped, call.gather.shape).sum())}
-            sums = sums._replace(overflows=overflows, overflow_map=sums.overflow_map + is_clipped)
+            counts = None if sums.overflow_map is None else sums.overflow_map + is_clipped
+            sums = sums._replace(overflows=overflows, overflow_map=counts)
         return sums if spec.accumulator.format is None else sums._replace(observed_bits=None)
 
 
 class FloatDatapath(Datapath):
     dtype = np.dtype(np.float64)
-    stages = STAGES
-    counters = ("underflows", "nans")
+    stages: ClassVar[tuple[str, ...]] = STAGES
+    counters: ClassVar[tuple[str, ...]] = ("underflows", "nans")
     result_type = FloatResult
     plan_type = FloatPlan
     most_traced_products = 500_000
@@ -102,7 +103,7 @@ class FloatDatapath(Datapath):
         )
 
     def proven_bits(self, plan: Plan, call: Call) -> int | None:
-        return self.layer_proven_bits(None, None, call.gather.gemm.k, (), _preloaded(self.spec, call)[0])
+        return self.layer_proven_bits(None, None, call.gather.gemm.k, (), preloaded(self.spec, call)[0])
 
     def layer_proven_bits(
         self, b: QTensor | None, window: Window | None, depth: int, zero_points: Sequence[int | None], bias: Array
@@ -119,4 +120,4 @@ class FloatDatapath(Datapath):
         plan = self.plan(b, None)
         start, bias, keys = (x if x is NOTHING else x.reshape(-1, 1, 1) for x in (start, bias, keys))
         call = plan.call(a, start, bias, GivenKeys(keys))
-        return FloatReference.of(plan).walks(replace(call, start=_preloaded(self.spec, call)[0]))
+        return FloatReference.of(plan).walks(replace(call, start=preloaded(self.spec, call)[0]))

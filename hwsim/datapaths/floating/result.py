@@ -64,14 +64,19 @@ class FloatResult(Result):
         return np.where(np.isnan(self.held), np.nan, self.held) if self.nans else self.held
 
     @property
-    def for_output_stage(self) -> Array:
-        """The values, rounded once to float32."""
+    def rounded_to_odd(self) -> Array:
+        """The values as float64 that round to any narrower format as the exact ones would."""
         x = self._with_one_nan()
         if self.remainders is not None and self.remainders.any():
             beside = np.nextafter(x, np.where(self.remainders > 0, np.inf, -np.inf))
             x = np.where((self.remainders != 0) & (x.view(np.int64) & 1 == 0), beside, x)
+        return x
+
+    @property
+    def for_output_stage(self) -> Array:
+        """The values, rounded once to float32."""
         with np.errstate(over="ignore"):
-            return np.array(x, np.float32, order="K")
+            return np.array(self.rounded_to_odd, np.float32, order="K")
 
     def dequantize(self) -> NDArray[np.float64]:
         with np.errstate(all="ignore"):

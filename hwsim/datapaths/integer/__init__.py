@@ -35,7 +35,7 @@ class IntegerDatapath(Datapath):
     """A subclass with other arithmetic on the same operands and registers need only override `dot`."""
 
     dtype = np.dtype(np.int64)
-    stages = STAGES
+    stages: ClassVar[tuple[str, ...]] = STAGES
     widths: ClassVar[tuple[str, ...]] = ("accumulator.bits",)
 
     def dot(
@@ -172,7 +172,7 @@ class IntegerDatapath(Datapath):
                 wanted, held = next(queues[stage])
                 setattr(step, stage, held)
                 step.overflows += [stage] * (wanted != held)
-            tree += int(step.product)
+            tree += int(step.product or 0)
             step.tree, tree = tree if spec.tree.size > 1 else None, tree * (ends_here == CONTINUES)
         return Walk(first, steps, end)
 
@@ -184,7 +184,7 @@ class IntegerDatapath(Datapath):
             span, seen = span_of(port.number_format), [getattr(step, name) for step in steps]
             low, high = min(span.low, *seen), max(span.high, *seen)
             widths[name] = max((~low).bit_length(), high.bit_length()) + 1 if low < 0 else high.bit_length()
-        most = max(abs(int(step.product)) for step in steps)
+        most = max(abs(int(step.product or 0)) for step in steps)
         product = spec.product.bits or max(widths["a"] + widths["b"] - spec.product.drop_bits, most.bit_length() + 1)
         tree = product + math.ceil(math.log2(spec.tree.size))
         return widths | {

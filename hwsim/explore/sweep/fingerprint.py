@@ -67,7 +67,8 @@ def _parts(thing: Any, met: dict[int, Any]) -> list[Any] | None:
     if isinstance(thing, Spec):
         named = [x for keys in (thing.flat().items(), *(rule.settings for rule in thing.layers)) for x in keys]
         devices = [registered_devices().get(name) for key, name in named if key == "cells.model"]
-        return [thing.to_dict(without_code=True), [*_multiplier_tables(thing, named)], thing.scope, devices]
+        pes = [pe.source for key, pe in named if key == "pe.model" and pe]
+        return [thing.to_dict(without_code=True), [*_multiplier_tables(thing, named)], thing.scope, devices, *pes]
     if isinstance(thing, Network):
         return list(_steps(thing))
     if isinstance(thing, Simulation):

@@ -124,7 +124,10 @@ def _write_case(root: Path, folder: str, workload: Workload, layout: Layout, bla
         weights_of=workload.weights_of,
         sparsity=_sparsity(workload, packed),
     )
-    return entry.model_copy(update={"overflows": _prove_layer(Case(root, blank, entry), written, workload)})
+    # A PE in Python is the one thing that the files do not hold.
+    bound = entry.spec | ({"pe": entry.spec["pe"] | {"model": spec.pe.model}} if spec.pe.model else {})
+    case = Case(root, blank, entry.model_copy(update={"spec": bound}))
+    return entry.model_copy(update={"overflows": _prove_layer(case, written, workload)})
 
 
 def _write_unit(root: Path, folder: str, op: Operation, layout: Layout, blank: Manifest, position: int) -> UnitEntry:
@@ -220,7 +223,7 @@ def _prove_layer(case: Case, written: Mapping[str, Array], original: Workload) -
     for name, signal in read.results(result).items():
         for expected in (read.tensors[name].stored, original.tensors[name].stored):
             _require_same(case.name, name, signal.stored, expected)
-    return result.overflows.by_stage
+    return result.sums.overflows
 
 
 def _read_back(case: Case | UnitCase, written: Mapping[str, Array]) -> None:

@@ -1,0 +1,78 @@
+"""A Verilog PE after synthesis: gates and flip-flops, with its ports named by their roles."""
+
+import base64
+import json
+import zlib
+from functools import lru_cache
+from typing import Any, Self
+
+from hwsim.errors import SpecError
+
+MAX_GATES = 50_000
+_MAX_BYTES = 16 << 20
+_PREFIX = "netlist+zlib:"
+GATE_INPUTS = {"NOT": 1, "MUX": 3, **dict.fromkeys(("AND", "OR", "XOR", "NAND", "NOR", "XNOR", "ANDNOT", "ORNOT"), 2)}
+"""Yosys's gates. MUX(a, b, s) is b where s is 1, and ANDNOT(a, b) is a and not b."""
+DATA_ROLES = ("a", "b", "acc", "a_scale", "b_scale")
+CONTROL_ROLES = ("reset", "reset_n", "enable", "load")
+ROLES = (*DATA_ROLES, "out", "clock", *CONTROL_ROLES)
+
+
+class Netlist(str):
+    """Text that holds a netlist whole, so that a spec stays frozen, hashable and free of its sources.
+
+    Nets 0 and 1 are the constants. Then come the inputs, the flip-flops' outputs, and the gates in the order of their
+    evaluation. Each port lists its nets from the lowest bit.
+    """
+
+    recipe: dict[str, Any]
+    """The settings that it was synthesized from."""
+    widths: dict[str, int]
+    """Of the inputs, by role, without the clock."""
+    next_state: list[int]
+    """The net that each flip-flop takes at the clock's edge."""
+    gates: list[list[Any]]
+    """Each is its kind, and then its input nets."""
+    out: list[int]
+    places: dict[str, str]
+    """The file and line of each role's port."""
+
+    def __new__(cls, text: str) -> Self:
+        netlist = super().__new__(cls, text)
+        try:
+            stream = zlib.decompressobj()
+            fields = json.loads(stream.decompress(base64.b64decode(text.removeprefix(_PREFIX)), _MAX_BYTES))
+            for name in cls.__annotations__:
+                setattr(netlist, name, fields[name])
+            is_sound = stream.eof and netlist._is_sound()
+        except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError, zlib.error):
+            is_sound = False
+        if not is_sound:
+            raise SpecError("pe.netlist is damaged; leave it out, and it is synthesized from pe.verilog")
+        return netlist
+
+    @staticmethod
+    def text_of(fields: dict[str, Any]) -> str:
+        return _PREFIX + base64.b64encode(zlib.compress(json.dumps(fields, separators=(",", ":")).encode())).decode()
+
+    def _is_sound(self) -> bool:
+        """A saved program brings its netlist, and machine code is made from that."""
+
+        def are_below(end: int, nets: list[int]) -> bool:
+            return all(type(net) is int and 0 <= net < end for net in nets)
+
+        if not (self.widths.keys() <= set(ROLES) and are_below(MAX_GATES, list(self.widths.values()))):
+            return False
+        first = 2 + sum(self.widths.values()) + len(self.next_state)
+        return (
+            len(self.gates) + len(self.next_state) <= MAX_GATES
+            and isinstance(self.recipe, dict)
+            and isinstance(self.places, dict)
+            and all(len(x) == GATE_INPUTS[kind] and are_below(first + i, x) for i, (kind, *x) in enumerate(self.gates))
+            and are_below(first + len(self.gates), [*self.next_state, *self.out])
+        )
+
+
+@lru_cache(maxsize=32)
+def netlist_of(text: str) -> Netlist:
+    return Netlist(text)
