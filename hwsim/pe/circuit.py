@@ -1,7 +1,9 @@
 """A netlist with its clock cycles unrolled: the combinational logic that starts a sum, adds to it and finishes it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 from hwsim.errors import SpecError
@@ -11,6 +13,8 @@ MAX_LATENCY = 64
 Bits = list[int]
 """Literals, from the lowest bit: twice a node's number, plus 1 for its complement. 0 and 1 are the constants."""
 _UNKNOWN = "unknown"
+"""The name of the input that stands for the flip-flops' values at power-up, or after an earlier sum."""
+_IGNORES_OPERANDS = "the output does not depend on the operands; check pe.ties, and the roles reset and reset_n"
 
 
 class Logic:
@@ -33,6 +37,17 @@ class Logic:
     def sources_of(self, bits: Iterable[int]) -> frozenset[str]:
         return frozenset().union(*(self.sources[bit >> 1] for bit in bits))
 
+    def cone(self, bits: Iterable[int], skipped: Container[int]) -> set[int]:
+        """Return the nodes that these bits depend on, themselves included."""
+        found: set[int] = set()
+        stack = list(bits)
+        while stack:
+            if (node := stack.pop() >> 1) not in found and node not in skipped:
+                found.add(node)
+                kind, x, y, z = self.nodes[node]
+                stack += (x, y, z) if kind in ("AND", "XOR", "MUX") else ()
+        return found
+
     def input(self, name: str, width: int) -> Bits:
         return [self._node(frozenset([name]), name, position) for position in range(width)]
 
@@ -52,9 +67,9 @@ class Logic:
     def choose(self, select: int, if_set: int, if_clear: int) -> int:
         if if_set == if_clear:
             return if_set
+        if 1 in (if_set, if_clear):
+            return self.both(self.either(select ^ 1, if_set), self.either(select, if_clear))
         if min(select, if_set, if_clear) < 2:
-            if if_set == 1 or if_clear == 1:
-                return self.choose(select, if_set ^ 1, if_clear ^ 1) ^ 1 if select > 1 else (if_clear, if_set)[select]
             return self.either(self.both(select, if_set), self.both(select ^ 1, if_clear))
         return self._node(self.sources_of((select, if_set, if_clear)), "MUX", select, if_set, if_clear)
 
@@ -67,13 +82,17 @@ class Logic:
         return combine(x, y ^ kind.endswith("NOT")) ^ kind.startswith("N")
 
 
-class Circuit(NamedTuple):
-    """Three functions in one graph: of the input `acc`; of `state` and the operands' roles; and of `state`."""
+@dataclass(frozen=True, eq=False)
+class Circuit:
+    """Three functions in one graph."""
 
     logic: Logic
     start: Bits
+    """The first state, from the input `acc`."""
     step: Bits
+    """The next state, from the input `state` and the inputs that are named by the operands' roles."""
     finish: Bits
+    """The accumulator's code, from the input `state`."""
 
 
 class Adder(NamedTuple):
@@ -89,21 +108,20 @@ class _Module:
 
     def __init__(self, netlist: Netlist) -> None:
         self.netlist, self.logic, self.widths = netlist, Logic(), netlist.widths
-        self.unknown = self.logic.input(_UNKNOWN, len(netlist.next_state))
+        self.power_up = self.logic.input(_UNKNOWN, len(netlist.next_state))
         self.operands = {x: self.logic.input(x, n) for x, n in self.widths.items() if x not in (*CONTROL_ROLES, "acc")}
+        self._cycles: dict[tuple[int, ...], tuple[Bits, Bits]] = {}
 
     def cycle(self, state: Bits, data: Mapping[str, Bits], **controls: int) -> tuple[Bits, Bits]:
-        """The output during a cycle, and the state after it. Data that is not given is 0, and the module is enabled."""
+        """Return the output during a cycle, and the state after it. By default, data is 0 and the module is enabled."""
         levels = {"enable": 1, "reset_n": 1 - controls.get("reset", 0)} | controls
-        nets = [
-            0,
-            1,
-            *(x for role, n in self.widths.items() for x in data.get(role, [levels.get(role, 0)] * n)),
-            *state,
-        ]
-        for kind, *inputs in self.netlist.gates:
-            nets.append(self.logic.gate(kind, *(nets[net] for net in inputs)))
-        return [nets[net] for net in self.netlist.out], [nets[net] for net in self.netlist.next_state]
+        ports = ([*data.get(role, [levels.get(role, 0)]), *[0] * n][:n] for role, n in self.widths.items())
+        if (given := (0, 1, *chain(*ports), *state)) not in self._cycles:
+            nets = list(given)
+            for kind, *wires in self.netlist.gates:
+                nets.append(self.logic.gate(kind, *(nets[net] for net in wires)))
+            self._cycles[given] = [nets[net] for net in self.netlist.out], [nets[x] for x in self.netlist.next_state]
+        return self._cycles[given]
 
     def after(self, cycles: int, state: Bits, data: Mapping[str, Bits], **controls: int) -> Bits:
         for _ in range(cycles):
@@ -113,65 +131,102 @@ class _Module:
     def is_known(self, bits: Bits) -> bool:
         return _UNKNOWN not in self.logic.sources_of(bits)
 
-    def settled(self, data: Mapping[str, Bits]) -> tuple[int, Bits] | None:
-        """The cycles after which held inputs alone decide the output, and that output. None if it has a memory."""
-        state, earlier = self.unknown, None
-        for cycles in range(MAX_LATENCY + 1):
+    def outputs_known(self, state: Bits, data: Mapping[str, Bits]) -> list[bool]:
+        """Tell, for each cycle, whether the output is free of power-up values. The last answer holds from then on."""
+        known, seen, answers = self.logic.input("known", len(state)), [], []
+        for _ in range(4 * MAX_LATENCY):
+            # Only constants and what is known are kept, so that the states soon repeat.
+            state = [x if x < 2 else known[i] if self.is_known([x]) else self.power_up[i] for i, x in enumerate(state)]
+            if state in seen:
+                return [*answers, all(answers[seen.index(state) :])]
+            seen.append(state)
             out, state = self.cycle(state, data)
-            if self.is_known(out):
-                return cycles, out
-            if earlier == (earlier := [bit if bit < 2 else self.is_known([bit]) + 2 for bit in state]):
-                break
-        return None
+            answers.append(self.is_known(out))
+        return [*answers, False]
+
+    def refusal(self, text: str) -> SpecError:
+        return SpecError(self.netlist.places.get("out", "") + text)
 
 
 @lru_cache(maxsize=32)
 def pipeline_depth(netlist: Netlist) -> int | None:
-    """The cycles from a module's inputs to its output. None if it keeps its own accumulator."""
+    """Return the cycles after which held inputs alone decide the output, or None if the module keeps its own sum."""
     module = _Module(netlist)
-    found = module.settled(module.operands | {"acc": module.logic.input("state", netlist.widths.get("acc", 0))})
-    return found and found[0]
+    acc = module.logic.input("acc", netlist.widths.get("acc", 0))
+    known = module.outputs_known(module.power_up, module.operands | {"acc": acc})
+    return max((cycle + 1 for cycle, x in enumerate(known) if not x), default=0) if known[-1] else None
 
 
 @lru_cache(maxsize=32)
 def circuit_of(netlist: Netlist, latency: int, adder: Adder) -> Circuit:
-    module = _Module(netlist)
+    """Drive the module as `reference/pe.py` does."""
+    module, depth = _Module(netlist), pipeline_depth(netlist)
     logic, acc = module.logic, module.logic.input("acc", adder.bits)
-    if pipeline_depth(netlist) is None:
+    if depth is None:
         return _with_own_accumulator(module, acc, latency)
     state = logic.input("state", adder.bits)
-    found = module.settled(module.operands | {"acc": state})
-    assert found is not None
-    return Circuit(logic, acc, found[1] if "acc" in netlist.widths else _added(logic, state, found[1], adder), state)
+    held = module.operands | {"acc": state}
+    out = module.cycle(module.after(depth, module.power_up, held), held)[0]
+    if not logic.sources_of(out) & {"a", "b"}:
+        raise module.refusal(_IGNORES_OPERANDS)
+    return Circuit(logic, acc, out if "acc" in netlist.widths else _added(logic, state, out, adder), state)
 
 
 def _with_own_accumulator(module: _Module, acc: Bits, latency: int) -> Circuit:
-    """`reference/pe.py` states the protocol."""
-    logic, where, start = module.logic, module.netlist.places.get("out", ""), module.unknown
-    for enable in (1, 0) if module.widths.keys() & {"reset", "reset_n"} else ():
-        start = module.after(latency + 1, start, {}, reset=1, enable=enable)
+    logic, start, flops = module.logic, module.power_up, len(module.power_up)
+    if module.widths.keys() & {"reset", "reset_n"}:
+        start = module.after(latency + 1, start, {"acc": acc}, reset=1)
+        start = module.after(latency + 1, start, {"acc": acc}, reset=1, enable=0)
     if "load" in module.widths:
         start = module.after(latency, start, {"acc": acc}, load=1)
 
-    def finished(state: Bits) -> Bits:
-        return module.cycle(module.after(latency - 1, state, {}), {})[0]
+    def finished(state: Bits, held: Bits) -> Bits:
+        return module.cycle(module.after(latency - 1, state, {"acc": held}), {"acc": held})[0]
 
-    running = start
-    for _ in range(latency + 2):
-        if not module.is_known(finished(running)):
-            raise SpecError(
-                f"{where}the output keeps something of the last sum; give pe.ports a reset or a load that clears "
-                "every register, and pe.latency the cycles from the operands to the output"
-            )
-        running = module.after(1, running, module.operands)
-    state = logic.input("state", len(start))
-    step = module.after(1, state, module.operands)
-    if not {"a", "b"} <= logic.sources_of(finished(step)):
-        raise SpecError(f"{where}the operands have not reached the output after {latency} cycles; raise pe.latency")
-    return Circuit(logic, start, step, finished(state))
+    _check_latency(module, latency)
+    known = module.outputs_known(start, module.operands | {"acc": acc})
+    if not (module.is_known(finished(start, acc)) and all(known[latency:]) and known[-1]):
+        raise module.refusal(
+            "the output keeps something of the last sum; give pe.ports a reset or a load that clears every register, "
+            "and pe.latency the cycles from the operands to the output"
+        )
+    # The acc port keeps its value for the whole sum, so that value is a part of the state.
+    state = logic.input("state", flops + len(acc))
+    registers, held = state[:flops], state[flops:]
+    step = module.after(1, registers, module.operands | {"acc": held})
+    return Circuit(logic, start + acc, step + held, finished(registers, held))
+
+
+def _check_latency(module: _Module, latency: int) -> None:
+    """A PE with its own accumulator takes new operands in each cycle, so they must arrive together, and in time."""
+    logic, state = module.logic, module.logic.input("state", len(module.power_up))
+    out, following = module.cycle(state, module.operands)
+    input_of_flop = {flop >> 1: bit for flop, bit in zip(state, following, strict=True)}
+
+    def delays_to(bits: Bits) -> dict[str, list[int]]:
+        """Return the fewest cycles from each bit of each operand to any of these bits."""
+        delays: dict[int, int] = {}
+        cycles = 0
+        while reached := logic.cone(bits, delays):
+            delays |= dict.fromkeys(reached, cycles)
+            bits, cycles = [input_of_flop[node] for node in reached if node in input_of_flop], cycles + 1
+        return {role: [delays[x >> 1] for x in port if x >> 1 in delays] for role, port in module.operands.items()}
+
+    arrivals = {role: delays for role, delays in delays_to(out).items() if delays}
+    if not arrivals.keys() & {"a", "b"}:
+        raise module.refusal(_IGNORES_OPERANDS)
+    if "b" in arrivals and min(arrivals["b"]) != min(arrivals.get("a", arrivals["b"])):
+        raise module.refusal(
+            f"a reaches the output in {min(arrivals['a'])} cycles and b in {min(arrivals['b'])}, but each cycle "
+            "brings a new pair; delay the quicker one in a wrapper"
+        )
+    firsts = [min((x for delays in delays_to([bit]).values() for x in delays), default=0) for bit in out]
+    if (needed := max(*firsts, *map(max, arrivals.values()))) > latency:
+        raise module.refusal(f"the operands take {needed} cycles to reach the output; set pe.latency to {needed}")
 
 
 def _added(logic: Logic, acc: Sequence[int], product: Sequence[int], adder: Adder) -> Bits:
+    """Add on a ripple-carry adder that is too wide to overflow, and then wrap or saturate."""
     width, carry, total = max(len(acc), len(product) + 1) + 1, 0, []
     extension = product[-1] if adder.is_product_signed else 0
     for x, y in zip([*acc, *[acc[-1]] * width][:width], [*product, *[extension] * width], strict=False):

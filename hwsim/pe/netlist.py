@@ -4,12 +4,13 @@ import base64
 import json
 import zlib
 from functools import lru_cache
+from itertools import takewhile
 from typing import Any, Self
 
 from hwsim.errors import SpecError
 
 MAX_GATES = 50_000
-_MAX_BYTES = 16 << 20
+_MAX_JSON_BYTES = 16 << 20
 _PREFIX = "netlist+zlib:"
 GATE_INPUTS = {"NOT": 1, "MUX": 3, **dict.fromkeys(("AND", "OR", "XOR", "NAND", "NOR", "XNOR", "ANDNOT", "ORNOT"), 2)}
 """Yosys's gates. MUX(a, b, s) is b where s is 1, and ANDNOT(a, b) is a and not b."""
@@ -28,7 +29,7 @@ class Netlist(str):
     recipe: dict[str, Any]
     """The settings that it was synthesized from."""
     widths: dict[str, int]
-    """Of the inputs, by role, without the clock."""
+    """The inputs' widths by role, in the order of their nets. The clock has no net."""
     next_state: list[int]
     """The net that each flip-flop takes at the clock's edge."""
     gates: list[list[Any]]
@@ -41,7 +42,7 @@ class Netlist(str):
         netlist = super().__new__(cls, text)
         try:
             stream = zlib.decompressobj()
-            fields = json.loads(stream.decompress(base64.b64decode(text.removeprefix(_PREFIX)), _MAX_BYTES))
+            fields = json.loads(stream.decompress(base64.b64decode(text.removeprefix(_PREFIX)), _MAX_JSON_BYTES))
             for name in cls.__annotations__:
                 setattr(netlist, name, fields[name])
             is_sound = stream.eof and netlist._is_sound()
@@ -55,19 +56,27 @@ class Netlist(str):
     def text_of(fields: dict[str, Any]) -> str:
         return _PREFIX + base64.b64encode(zlib.compress(json.dumps(fields, separators=(",", ":")).encode())).decode()
 
+    def bits_read(self, role: str) -> int:
+        """Count an input's bits up to the highest one that the output depends on."""
+        first = 2 + sum(self.widths[x] for x in takewhile(role.__ne__, self.widths))
+        read = {*self.out, *self.next_state, *(net for _, *inputs in self.gates for net in inputs)}
+        return max((i + 1 for i in range(self.widths[role]) if first + i in read), default=0)
+
     def _is_sound(self) -> bool:
         """A saved program brings its netlist, and machine code is made from that."""
 
         def are_below(end: int, nets: list[int]) -> bool:
             return all(type(net) is int and 0 <= net < end for net in nets)
 
-        if not (self.widths.keys() <= set(ROLES) and are_below(MAX_GATES, list(self.widths.values()))):
+        has_inputs = {"a", "b"} <= self.widths.keys() <= {*DATA_ROLES, *CONTROL_ROLES}
+        if not (has_inputs and are_below(MAX_GATES, [*self.widths.values(), len(self.out) - 1])):
             return False
         first = 2 + sum(self.widths.values()) + len(self.next_state)
         return (
             len(self.gates) + len(self.next_state) <= MAX_GATES
-            and isinstance(self.recipe, dict)
-            and isinstance(self.places, dict)
+            and self.widths.keys() | {"out"} == self.recipe["ports"].keys() - {"clock"}
+            and all(isinstance(x, list) for x in (self.gates, self.next_state, self.out))
+            and all(place.isprintable() for place in self.places.values())
             and all(len(x) == GATE_INPUTS[kind] and are_below(first + i, x) for i, (kind, *x) in enumerate(self.gates))
             and are_below(first + len(self.gates), [*self.next_state, *self.out])
         )

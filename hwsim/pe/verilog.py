@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -12,16 +13,26 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from hwsim.errors import HwsimError, SpecError, first_line, needing_extra
+from hwsim.errors import HwsimError, SpecError, first_line, needing_extra, printable
 from hwsim.io.writing import replacing
-from hwsim.pe.netlist import GATE_INPUTS, MAX_GATES, Netlist, netlist_of
+from hwsim.pe.netlist import CONTROL_ROLES, GATE_INPUTS, MAX_GATES, Netlist, netlist_of
 
-MAX_SECONDS, MAX_SOURCE_BYTES, _MAX_MEMORY_BYTES = 180, 64 << 20, 8 << 30
+MAX_SECONDS, MAX_SOURCE_BYTES, _MAX_MEMORY_BYTES = 180, 64 << 20, 4 << 30
 _JOB = Path(__file__).with_name("yosys_job.py")
-_STRING = re.compile(rb'"([^"\n\0]{1,255})"')
-_COMMENT = re.compile(rb"//[^\n]*|/\*.*?\*/", re.DOTALL)
-# A file whose name a macro or an expression puts together cannot be found without elaborating.
-_COMPUTED_FILE = re.compile(rb'`include\s*[^"\s]|\$readmem[hb]\s*\(\s*[^"\s]')
+_SIZE_REMEDY = "tie its modes in pe.ties, or take fewer products at a time"
+_FILE_READ = re.compile(rb'(?:`include|\$readmem[hb]\s*\(?)\s*(?:"([^"\\\n\0]+)")?')
+"""The group is empty where a macro or an expression puts the file's name together."""
+_SIMULATION_ONLY = re.compile(rb"SYNTHESIS|translate_off|synthesis_off")
+_DIAGNOSTIC = re.compile(r"^(?:(.+?):(\d+)(?::\d+)?: )?(?:ERROR|error): (.*?)(?: \[-W\S*\])?$", re.MULTILINE)
+_REMEDIES = {
+    "cannot be matched to any signal": "; the first `if` must test the asynchronous reset alone, and `else if` the rest",
+    "unknown module": "; list its file in pe.verilog",
+    "No such file or directory": "; list its folder in pe.include_dirs",
+}
+
+
+class _UnreadableSourceError(SpecError):
+    """slang or Yosys stopped with an error of its own."""
 
 
 def synthesize(recipe: dict[str, Any]) -> Netlist:
@@ -30,80 +41,115 @@ def synthesize(recipe: dict[str, Any]) -> Netlist:
         import platformdirs
 
         version = metadata.version("pyosys")  # Its absence is an ImportError too.
-    for path in (*recipe["verilog"], *recipe["include_dirs"]):
-        if re.search(r"[*?,]|\.\.\.", path):
-            raise SpecError(f"slang would read {path} as a pattern or a list; use a path without *, ?, a comma or ...")
-    if missing := [path for path in recipe["include_dirs"] if not os.path.isdir(path)]:
-        raise SpecError(f"pe.include_dirs: there is no folder {missing[0]}")
+    _check_paths(recipe)
     sources = _sources(recipe)
-    code = [_COMMENT.sub(b"", text) for text in sources.values()]
-    _check_parameters(recipe, b"\n".join(code))
-    contents = {str(path): hashlib.sha256(text).hexdigest() for path, text in sources.items()}
-    key = json.dumps([recipe, contents, version, hashlib.sha256(_JOB.read_bytes()).hexdigest()], sort_keys=True)
-    cached = platformdirs.user_cache_path("hwsim") / "netlists" / hashlib.sha256(key.encode()).hexdigest()
-    is_cacheable = not any(map(_COMPUTED_FILE.search, code))
+    key = _cache_key(recipe, sources, version)
+    cached = platformdirs.user_cache_path("hwsim") / "netlists" / key if key else None
     with suppress(OSError, ValueError):
-        if is_cacheable:
+        if cached:
             return netlist_of(cached.read_text("ascii"))
-    text = Netlist.text_of(_run_yosys(recipe) | {"recipe": recipe})
+    text = Netlist.text_of(_netlist_fields(recipe, sources) | {"recipe": recipe})
     with suppress(OSError, HwsimError):  # Without a cache, only the next run is slower.
-        cached.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(cached) as scratch:
-            scratch.write_text(text, "ascii")
+        if cached and _sources(recipe) == sources:  # The user may have saved a file meanwhile.
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(cached) as scratch:
+                scratch.write_text(text, "ascii")
     return netlist_of(text)
 
 
-def _sources(recipe: dict[str, Any]) -> dict[Path, bytes]:
-    """The listed files, and each file that a string in them names, as includes and $readmemh do."""
-    found: dict[Path, bytes] = {}
-    queue, folders = list(map(Path, recipe["verilog"])), list(map(Path, recipe["include_dirs"]))
+def _check_paths(recipe: dict[str, Any]) -> None:
+    for key, special in (("verilog", r"[*?]|\.\.\."), ("include_dirs", r"[*?,]|\.\.\.")):
+        for path in recipe[key]:
+            if found := re.search(special, path):
+                raise SpecError(f"pe.{key}: slang would read the '{found[0]}' in {path} as a pattern; rename it")
+    if missing := [path for path in recipe["include_dirs"] if not os.path.isdir(path)]:
+        raise SpecError(f"pe.include_dirs: there is no folder {missing[0]}")
+
+
+def _sources(recipe: dict[str, Any]) -> dict[str, bytes]:
+    """Read the listed files, and every file that an `include or a $readmemh in them could mean."""
+    found: dict[str, bytes] = {}
+    queue, size = list(recipe["verilog"]), 0
     for path in queue:
         if path in found:
             continue
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise SpecError(f"pe.verilog: there is no file {path}")
-        if path.stat().st_size + sum(map(len, found.values())) > MAX_SOURCE_BYTES:
+        if (size := size + os.path.getsize(path)) > MAX_SOURCE_BYTES:
             raise SpecError(f"with {path}, the sources pass the limit of {MAX_SOURCE_BYTES:,} bytes")
-        found[path] = path.read_bytes()
-        for name in map(os.fsdecode, set(_STRING.findall(found[path]))):
-            beside = (Path(os.path.normpath(folder / name)) for folder in (path.parent, queue[0].parent, *folders))
-            queue += [one for one in beside if os.path.isfile(one)]
+        try:
+            found[path] = Path(path).read_bytes()
+        except OSError as error:
+            raise SpecError(f"pe.verilog: cannot read {path}: {error.strerror}") from None
+        folders = [*map(os.path.dirname, (path, os.path.realpath(path), queue[0])), *recipe["include_dirs"]]
+        for name in filter(None, _FILE_READ.findall(found[path])):
+            candidates = (os.path.realpath(os.path.join(folder, os.fsdecode(name))) for folder in folders)
+            queue += [one for one in candidates if os.path.exists(one) and not os.path.isdir(one)]
     return found
 
 
-def _check_parameters(recipe: dict[str, Any], code: bytes) -> None:
-    """slang passes over a parameter that the module does not have."""
-    top = re.search(rb"\bmodule\s+%s\b.*?\bendmodule\b" % re.escape(recipe["top"].encode()), code, re.DOTALL)
-    declared = b" ".join(re.findall(rb"\bparameter\b[^;]*|#\s*\(.*?\)\s*\(", top[0], re.DOTALL)) if top else b""
-    for name in recipe["parameters"] if top else ():
-        if not re.search(rb"\b%s\b" % re.escape(name.encode()), declared):
-            raise SpecError(f"pe.parameters: the module {recipe['top']} has no parameter {name}")
+def _cache_key(recipe: dict[str, Any], sources: dict[str, bytes], version: str) -> str | None:
+    """Return None if only elaboration can tell which files the design reads."""
+    if _FILE_READ.search(json.dumps(recipe).encode()) or not all(all(_FILE_READ.findall(x)) for x in sources.values()):
+        return None
+    hashes = {path: hashlib.sha256(text).hexdigest() for path, text in (sources | {"": _JOB.read_bytes()}).items()}
+    return hashlib.sha256(json.dumps([recipe, hashes, version], sort_keys=True).encode()).hexdigest()
 
 
-def _run_yosys(recipe: dict[str, Any]) -> dict[str, Any]:
+def _netlist_fields(recipe: dict[str, Any], sources: dict[str, bytes]) -> dict[str, Any]:
+    """The sources are read as a simulator reads them, unless their code for simulation alone is no hardware."""
+    if "SYNTHESIS" not in recipe["defines"]:
+        try:
+            return _run_yosys(recipe | {"as_a_simulator": True})
+        except _UnreadableSourceError:
+            if not any(map(_SIMULATION_ONLY.search, sources.values())):
+                raise
+    return _run_yosys(recipe | {"as_a_simulator": False})
+
+
+def _run_yosys(job: dict[str, Any]) -> dict[str, Any]:
     limits = {"max_gates": MAX_GATES, "max_seconds": MAX_SECONDS, "max_bytes": _MAX_MEMORY_BYTES}
+    names = {"gates": list(GATE_INPUTS), "control_roles": CONTROL_ROLES, "size_remedy": _SIZE_REMEDY}
     with tempfile.TemporaryDirectory(prefix="hwsim-") as name:
         folder = Path(name)
-        (folder / "job.json").write_text(json.dumps(recipe | limits | {"gates": list(GATE_INPUTS)}), "utf-8")
-        too_large = f"{recipe['top']} is too large; tie its modes in pe.ties, or take fewer products at a time"
+        (folder / "job.json").write_text(json.dumps(job | limits | names), "utf-8")
         try:
             done = subprocess.run(
                 [sys.executable, "-P", str(_JOB), name],
-                cwd=Path(recipe["verilog"][0]).parent,  # $readmemh looks there.
+                cwd=Path(job["verilog"][0]).parent,  # $readmemh looks there.
                 env=os.environ | {"TMPDIR": name},
                 stdin=subprocess.DEVNULL,
-                capture_output=True,
-                timeout=MAX_SECONDS,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                timeout=2 * MAX_SECONDS,
             )
         except subprocess.TimeoutExpired:
-            raise SpecError(f"Yosys passed its limit of {MAX_SECONDS} seconds: {too_large}") from None
+            raise _too_large(job) from None
         if not (folder / "result.json").exists():
-            log = (done.stdout + done.stderr).decode(errors="replace")
-            if found := re.search(r"^(?:(.+?):(\d+)(?::\d+)?: )?(?:ERROR|error): (.*)", log, re.MULTILINE):
-                raise SpecError(f"{found[1]}, line {found[2]}: {found[3]}" if found[1] else found[3])
-            last = first_line(Exception("\n".join(done.stderr.decode(errors="replace").splitlines()[-1:])))
-            raise SpecError(f"Yosys ended with status {done.returncode} ({last}); perhaps {too_large}")
+            raise _failure(done, job)
         result: dict[str, Any] = json.loads((folder / "result.json").read_text("utf-8"))
     if "error" in result:
-        raise SpecError(result["error"])
+        raise SpecError(printable(result["error"]))
     return result
+
+
+def _too_large(job: dict[str, Any]) -> SpecError:
+    return SpecError(f"{job['top']} is too large: Yosys passed its limit of time or memory; {_SIZE_REMEDY}")
+
+
+def _failure(done: subprocess.CompletedProcess[bytes], job: dict[str, Any]) -> SpecError:
+    log = done.stdout.decode(errors="replace")
+    if -done.returncode == getattr(signal, "SIGXCPU", None) or re.search("bad_alloc|MemoryError", log):
+        return _too_large(job)
+    if not (found := _DIAGNOSTIC.search(log)):
+        last = first_line(Exception(log.strip().rpartition("\n")[2]))
+        return _UnreadableSourceError(f"Yosys ended with status {done.returncode} on {job['top']}: {printable(last)}")
+    path, line, message = Path(found[1] or "").name, found[2], printable(first_line(Exception(found[3])))
+    if path in ("pe.parameters", "<command-line>"):
+        return _UnreadableSourceError(f"pe.parameters: {message}")
+    if message.endswith("is not a valid top-level module"):
+        return _UnreadableSourceError(
+            f"pe.top: the sources have no module {job['top']}, or pe.parameters lacks one that has no default"
+        )
+    message += "".join(remedy for symptom, remedy in _REMEDIES.items() if symptom in message)
+    return _UnreadableSourceError(f"{found[1]}, line {line}: {message}" if path else message)

@@ -4,18 +4,30 @@ It reads job.json in the folder that it is given, and writes result.json there: 
 A user's names and paths reach only slang, each as one argument. They are never part of a Yosys command.
 """
 
-import itertools
 import json
+import os
 import re
 import sys
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 Json = dict[str, Any]
 Bit = int | str
-"""A net's number, or "0", "1", "x" or "z"."""
-_UNDRIVEN = "undriven:nets"
-_SLANG_OPTIONS = ("--single-unit", "--ignore-timing", "--ignore-assertions", "--compat", "vcs", "--diag-abs-paths")
+"""A net's number, or "0", "1" or "x"."""
+
+_SLANG = (
+    "read_slang --single-unit --compat vcs --diag-abs-paths --ignore-timing --ignore-assertions --unroll-limit 100000 "
+    "--no-implicit-memories"  # Yosys's memories wrap an index that is out of range, where Verilog gives x.
+)
+_AS_A_SIMULATOR = "--no-synthesis-define --no-default-translate-off-format"
+_SIMPLIFY = "opt -keepdc -nosdff; wreduce -keepdc; opt_clean"
+"""With -keepdc, x stays x, and a register's power-up value is not chosen to suit the optimizer."""
+_QUADRATIC_CELLS = ("$mul", "$div", "$mod", "$pow")
+_CELLS_THAT_MAKE_X = ("$div", "$mod", "$shiftx", "$pmux")
+_READING_SECONDS, _PROOF_SECONDS = 15, 60
 
 
 class DesignError(Exception):
@@ -23,9 +35,9 @@ class DesignError(Exception):
 
 
 def place(thing: Json) -> str:
-    """Such as 'mac.sv, line 12: ', if Yosys knows it."""
+    """Return text such as 'mac.sv, line 12: ', if Yosys knows where a cell or a wire comes from."""
     sources = [x for x in thing.get("attributes", {}).get("src", "").split("|") if "techmap.v" not in x]
-    found = re.fullmatch(r"(.*):(\d+)[\d.-]*", sources[0]) if sources else None
+    found = re.fullmatch(r"(.*):([1-9]\d*)[\d.-]*", sources[0]) if sources else None
     return f"{Path(found[1]).name}, line {found[2]}: " if found else ""
 
 
@@ -34,189 +46,317 @@ def bits_of(cell: Json, direction: str) -> list[Bit]:
     return [bit for port, bits in cell["connections"].items() if directions.get(port) == direction for bit in bits]
 
 
-def named_net(module: Json, bits: list[Bit]) -> tuple[str, str]:
-    """The place and the name of a wire of the user's that has one of these bits."""
-    nets = [(name, net) for name, net in module["netnames"].items() if set(bits) & set(net["bits"])]
-    name, net = min(nets, key=lambda pair: pair[1]["hide_name"], default=("", {"hide_name": 1}))
-    return place(net), "a net" if net["hide_name"] else name
+class Module:
+    """One module in Yosys's JSON form."""
+
+    def __init__(self, fields: Json) -> None:
+        self.fields, self.cells = fields, list(fields["cells"].values())
+        self.ports: dict[str, list[Bit]] = {name: port["bits"] for name, port in fields["ports"].items()}
+        self.inputs = {name: self.ports[name] for name, x in fields["ports"].items() if x["direction"] == "input"}
+        self.drivers = {bit: cell for cell in self.cells for bit in bits_of(cell, "output")}
+
+    def rebuilt(self, cells: list[Json], inputs: dict[str, list[Bit]], outputs: dict[str, list[Bit]]) -> "Module":
+        ports = {name: {"direction": "input", "bits": bits} for name, bits in inputs.items()}
+        ports |= {name: {"direction": "output", "bits": bits} for name, bits in outputs.items()}
+        return Module(self.fields | {"ports": ports, "cells": {f"$cell{i}": cell for i, cell in enumerate(cells)}})
+
+    def wire_of(self, bits: list[Bit]) -> tuple[str, str]:
+        """Return the place and the name of a wire of the user's that has one of these bits."""
+        wanted = set(bits)
+        wires = [(x, name) for name, x in self.fields["netnames"].items() if wanted.intersection(x["bits"])]
+        named = ((place(wire), name) for wire, name in wires if not wire["hide_name"] and place(wire))
+        return next(named, ("", "a net"))
+
+    def estimated_gates(self) -> int:
+        total = 0
+        for cell in self.cells:
+            widths = {port: len(bits) for port, bits in cell["connections"].items()}
+            if cell["type"] in _QUADRATIC_CELLS:
+                total += 3 * widths["A"] * widths["B"]
+            elif cell["type"].startswith("$mem"):
+                total += len(cell["parameters"].get("INIT", ""))
+            else:
+                total += max(widths.values(), default=0)
+        return total
 
 
-def with_roles(module: Json, job: Json) -> Json:
-    """The module with its ties made, only the mapped ports, and one more input for the nets that nothing drives."""
-    ports, roles, ties, top = module["ports"], job["ports"], job["ties"], job["top"]
-    known = ", ".join(ports)
-    for key, name in [*(("pe.ports", name) for name in roles.values()), *(("pe.ties", name) for name in ties)]:
-        if name not in ports:
-            raise DesignError(f"{place(module)}{key} names the port {name}, and {top} has only {known}")
-    for name, port in ports.items():
-        where, wanted = place(module["netnames"].get(name, {})), "output" if name == roles["out"] else "input"
-        if (name in roles.values() or name in ties) and port["direction"] != wanted:
-            raise DesignError(f"{where}{name} is an {port['direction']} of {top}, and is used as an {wanted}")
-        if port["direction"] != "output" and (name in roles.values()) == (name in ties):
-            raise DesignError(f"{where}the input {name} of {top} needs either a role in pe.ports or a value in pe.ties")
-    tied: dict[Bit, Bit] = {}
-    for name, value in ties.items():
-        bits = ports[name]["bits"]
-        if not -(1 << len(bits) - 1) <= value < 1 << len(bits):
-            raise DesignError(
-                f"{place(module['netnames'][name])}pe.ties: {name} has {len(bits)} bits, too few for {value}"
-            )
-        tied |= {bit: str(value >> i & 1) for i, bit in enumerate(bits)}
-    cells = module["cells"].values()
-    driven = [bit for name, port in ports.items() if port["direction"] == "input" for bit in port["bits"]]
-    driven = [bit for bit in driven + [bit for cell in cells for bit in bits_of(cell, "output")] if type(bit) is int]
-    if twice := [bit for bit, same in itertools.groupby(sorted(driven)) if len(list(same)) > 1]:
-        raise DesignError("{}{} has more than one driver".format(*named_net(module, twice[:1])))
-    read = {bit for cell in cells for bit in bits_of(cell, "input")} | set(ports[roles["out"]]["bits"])
-    undriven = sorted(bit for bit in read - set(driven) if type(bit) is int)
-    if any(bit in ("x", "z") for bit in ports[roles["out"]]["bits"]):
-        raise DesignError(f"{place(module['netnames'][roles['out']])}some bits of {roles['out']} are not driven")
-    for holder in (*(cell["connections"] for cell in cells), *module["netnames"].values(), *ports.values()):
-        for key, bits in holder.items():
-            if isinstance(bits, list):
-                holder[key] = [tied.get(bit, bit) for bit in bits]
-    # No name of the user's can meet these, which have a colon.
-    mapped = {f"role:{role}": ports[name] for role, name in roles.items()}
-    return module | {"ports": mapped | {_UNDRIVEN: {"direction": "input", "bits": undriven}}}
+class Yosys:
+    def __init__(self, folder: Path) -> None:
+        from pyosys import libyosys
+
+        self.library, self.design, self.folder = libyosys, libyosys.Design(), folder
+
+    def call(self, *words: str | Path) -> None:
+        """Run one command. Each word stays one argument, whatever it holds."""
+        self.library.Pass.call(self.design, list(map(str, words)))
+
+    def load(self, module: Module) -> None:
+        (self.folder / "design.json").write_text(json.dumps({"modules": {"pe": module.fields}}), "utf-8")
+        self.design = self.library.Design()
+        self.call("read_json", self.folder / "design.json")
+
+    def after(self, script: str) -> Module:
+        self.library.run_pass(script, self.design)
+        self.call("write_json", self.folder / "design.json")
+        modules = json.loads((self.folder / "design.json").read_text("utf-8", "replace"))["modules"]
+        return Module(next(module for module in modules.values() if "blackbox" not in module["attributes"]))
 
 
-def estimated_gates(module: Json) -> int:
-    """Of a design in words, before the slow steps."""
-    total = 0
-    for cell in module["cells"].values():
-        widths = {port: len(bits) for port, bits in cell["connections"].items()}
-        if cell["type"] in ("$mul", "$div", "$mod", "$divfloor", "$modfloor", "$pow"):
-            total += 3 * widths["A"] * widths["B"]
-        elif cell["type"].startswith("$mem"):
-            total += len(cell["parameters"].get("INIT", "")) // 8
-        else:
-            total += max(widths.values(), default=0)
-    return total
+def read_sources(yosys: Yosys, job: Json) -> Module:
+    command = [*_SLANG.split(), *_AS_A_SIMULATOR.split() * job["as_a_simulator"], *job["verilog"]]
+    command += [word for name, value in job["defines"].items() for word in ("-D", f"{name}={value}")]
+    command += [word for path in job["include_dirs"] for word in ("-I", path)]
+    parameters = job["parameters"].items()
+    yosys.call(*command, "--top", job["top"], *(word for name, x in parameters for word in ("-G", f"{name}={x}")))
+    if not (modules := list(yosys.design.selected_modules())):
+        raise DesignError(f"{job['top']} is a black box")
+    check_size(sum(module.cells_size() for module in modules), 2, job)
+    source = yosys.after("delete t:$print t:$check t:$scopeinfo; memory_memx; memory_collect")
+    if parameters:  # -G passes over a name that is no parameter, and an instance does not.
+        settings, probe = ", ".join(f".{name}({x})" for name, x in parameters), yosys.folder / "pe.parameters"
+        probe.write_text(f"module hwsim$probe; {job['top']} #({settings}) pe(); endmodule\n", "utf-8")
+        yosys.design = yosys.library.Design()
+        yosys.call(*command, probe, "--top", "hwsim$probe", "--ast-compilation-only")
+    return source
 
 
-def check_registers(module: Json, job: Json) -> None:
-    clock, edges = module["ports"].get("role:clock", {"bits": []})["bits"], set()
-    for cell in module["cells"].values():
-        where, name = named_net(module, cell["connections"].get("Q", []))
-        where = place(cell) or where
-        if cell["type"].startswith(("$_DLATCH", "$_SR_")):
-            raise DesignError(f"{where}{name} is a latch; assign it on every path, or give it a clock")
-        if "Q" not in cell["connections"]:
-            continue
-        if not clock:
-            raise DesignError(f"{where}{name} is a register, so pe.ports needs the role clock, and not a tie")
-        edges.add(cell["type"].split("_")[2][0])
-        if cell["connections"].get("C") != clock or len(edges) > 1:
-            raise DesignError(
-                f"{where}the design has several clocks: {name} is not on the one edge of {job['ports']['clock']}"
-            )
-
-
-def in_order(module: Json, job: Json, undriven: list[tuple[str, str]]) -> Json:
-    """The fields of a `Netlist`, with only what the output depends on."""
-    ports = {name.removeprefix("role:"): port["bits"] for name, port in module["ports"].items()}
-    inputs = {role: ports[role] for role in job["ports"] if role not in ("out", "clock")}
-    drivers = {bit: cell for cell in module["cells"].values() for bit in bits_of(cell, "output")}
-    flops: list[Bit] = []
-    gates: list[Bit] = []
-    done: set[Bit] = {"0", "1", "x", *(bit for bits in inputs.values() for bit in bits)}
-    roots = list(ports["out"])
-    for root in roots:
-        path, on_path = [root] * (root not in done), {root}
-        while path:
-            if (cell := drivers.get(bit := path[-1])) is None:
-                if bit in ports.get("clock", ()):
-                    raise DesignError(f"the clock {job['ports']['clock']} is also used as data")
-                lost = ports.get(_UNDRIVEN, [])
-                where, name = undriven[lost.index(bit)] if bit in lost else named_net(module, [bit])
-                raise DesignError(f"{where}{job['ports']['out']} depends on {name}, which nothing drives")
-            is_flop = "Q" in cell["connections"]
-            if not is_flop and cell["type"].strip("$_") not in job["gates"]:
-                raise DesignError(f"{place(cell)}the cell {cell['type']} is no plain logic, and cannot be simulated")
-            waiting = [] if is_flop else [x for x in bits_of(cell, "input") if x not in done]
-            if waiting and waiting[0] in on_path:
-                where, name = named_net(module, path[path.index(waiting[0]) :])
-                raise DesignError(f"{place(cell) or where}a combinational loop runs through {name}")
-            if waiting:
-                path.append(waiting[0])
-                on_path.add(waiting[0])
-                continue
-            done.add(path.pop())
-            on_path.discard(bit)
-            (flops if is_flop else gates).append(bit)
-            roots += cell["connections"]["D"] if is_flop else []
-    nets = itertools.chain(("0", "1"), *inputs.values(), flops, gates)
-    number: dict[Bit, int] = {"x": 0} | {bit: i for i, bit in enumerate(nets)}
-
-    def gate(cell: Json) -> list[Any]:
-        wires = cell["connections"]
-        return [cell["type"].strip("$_"), *(number[wires[port][0]] for port in "ABS" if port in wires)]
-
-    return {
-        "widths": {role: len(bits) for role, bits in inputs.items()},
-        "next_state": [number[drivers[bit]["connections"]["D"][0]] for bit in flops],
-        "gates": [gate(drivers[bit]) for bit in gates],
-        "out": [number[bit] for bit in ports["out"]],
-    }
-
-
-def check_size(count: int, most: int, job: Json) -> None:
-    if count > most:
+def check_size(gates: int, slack: int, job: Json) -> None:
+    """A count from before the optimization gets some slack."""
+    if gates > slack * job["max_gates"]:
         raise DesignError(
-            f"{job['top']} has about {count:,} gates, past the limit of {job['max_gates']:,}; "
-            "tie its modes in pe.ties, or take fewer products at a time"
+            f"{job['top']} has about {gates:,} gates, past the limit of {job['max_gates']:,}; {job['size_remedy']}"
         )
 
 
-def synthesized(job: Json, folder: Path) -> Json:
-    from pyosys import libyosys as yosys
+def check_ports(source: Module, job: Json) -> None:
+    roles, ties, top, wires = job["ports"], job["ties"], job["top"], source.fields["netnames"]
+    for key, name in [*(("pe.ports", name) for name in roles.values()), *(("pe.ties", name) for name in ties)]:
+        if name not in source.ports:
+            known = ", ".join(source.ports) or "no ports"
+            raise DesignError(f"{place(source.fields)}{key} names the port {name}, and {top} has {known}")
+    for name, port in source.fields["ports"].items():
+        where, width, has_role = place(wires.get(name, {})), len(port["bits"]), name in roles.values()
+        wanted = "output" if name == roles["out"] else "input"
+        if (has_role or name in ties) and port["direction"] != wanted:
+            raise DesignError(f"{where}{name} is an {port['direction']} of {top}, and is used as an {wanted}")
+        if port["direction"] == "input" and has_role == (name in ties):
+            raise DesignError(f"{where}the input {name} of {top} needs either a role in pe.ports or a value in pe.ties")
+        if name in ties and not -(1 << width - 1) <= ties[name] < 1 << width:
+            raise DesignError(f"{where}pe.ties: {name} has {width} bits, too few for {ties[name]}")
+        if width > 1 and name in (roles.get(role) for role in ("clock", *job["control_roles"])):
+            raise DesignError(f"{where}{name} has {width} bits, and its role needs 1")
 
-    design, exchange, most = yosys.Design(), folder / "design.json", job["max_gates"]
 
-    def after(script: str) -> Json:
-        yosys.run_pass(script, design)
-        yosys.Pass.call(design, ["write_json", str(exchange)])
-        module: Json = next(iter(json.loads(exchange.read_text("utf-8", "replace"))["modules"].values()))
-        return module
+def check_drivers(source: Module) -> None:
+    for cell in source.cells:
+        if not cell["type"].startswith("$"):
+            raise DesignError(f"{place(cell)}{cell['type']} is a black box; list a source with its logic in pe.verilog")
+    driven = [bit for cell in source.cells for bit in bits_of(cell, "output")]
+    counts = Counter(driven + [bit for bits in source.inputs.values() for bit in bits])
+    if twice := [bit for bit, count in counts.items() if count > 1 or isinstance(bit, str)]:
+        raise DesignError("{}{} has more than one driver".format(*source.wire_of(twice)))
 
-    options = [word for name, value in job["parameters"].items() for word in ("-G", f"{name}={value}")]
-    options += [word for name, value in job["defines"].items() for word in ("-D", f"{name}={value}")]
-    options += [word for path in job["include_dirs"] for word in ("-I", path)]
-    yosys.Pass.call(design, ["read_slang", *_SLANG_OPTIONS, "--top", job["top"], *options, *job["verilog"]])
-    source = after("flatten; memory_collect; delete t:$print t:$check t:$scopeinfo")
-    places = {role: place(source["netnames"].get(name, {})) for role, name in job["ports"].items()}
-    module = with_roles(source, job)
-    exchange.write_text(json.dumps({"modules": {"pe": module}}), "utf-8")
-    design = yosys.Design()
-    yosys.Pass.call(design, ["read_json", str(exchange)])
-    check_size(estimated_gates(after("opt -fast -keepdc; wreduce -keepdc; opt_clean")), 2 * most, job)
-    check_registers(gates := after("synth -flatten -noabc -nofsm -top pe -run :check"), job)
-    names = {
-        bit: (place(net), name)
-        for name, net in module["netnames"].items()
-        if not net["hide_name"]
-        for bit in net["bits"]
+
+def with_roles(source: Module, job: Json) -> Module:
+    """Make the ties, and name the ports by their roles. No name of the user's has a colon, and so none can meet them."""
+    constants: dict[Bit, Bit] = {"z": "x"}
+    for name, value in job["ties"].items():
+        constants |= {bit: str(value >> i & 1) for i, bit in enumerate(source.ports[name])}
+
+    def tied(bits: list[Bit]) -> list[Bit]:
+        return [constants.get(bit, bit) for bit in bits]
+
+    for thing in (*source.cells, *source.fields["netnames"].values()):
+        # Other attributes steer Yosys, and mean nothing to a simulator.
+        thing["attributes"] = {key: x for key, x in thing["attributes"].items() if key in ("src", "init")}
+    for wire in source.fields["netnames"].values():
+        wire["bits"] = tied(wire["bits"])
+    for cell in source.cells:
+        cell["type"] = {"$eqx": "$eq", "$nex": "$ne"}.get(cell["type"], cell["type"])  # No gate can tell an x.
+        wires = cell["connections"] = {port: tied(bits) for port, bits in cell["connections"].items()}
+        if cell["type"] == "$tribuf":
+            cell["type"], cell["port_directions"] = "$mux", dict.fromkeys("ABS", "input") | {"Y": "output"}
+            cell["connections"] = {"A": ["x"] * len(wires["A"]), "B": wires["A"], "S": wires["EN"], "Y": wires["Y"]}
+    # slang drives a variable that nothing assigns with x. Left undriven, it keeps its name for the message.
+    cells = [x for x in source.cells if x["type"] != "$buf" or set(x["connections"]["A"]) != {"x"}]
+    ports = {f"role:{role}": tied(source.ports[name]) for role, name in job["ports"].items()}
+    out = {"role:out": ports.pop("role:out")}
+    source.fields["attributes"] = {}
+    return source.rebuilt(cells, ports, out)
+
+
+def check_registers(module: Module, job: Json) -> None:
+    clock, edges = job["ports"].get("clock"), set()
+    for cell in (cell for cell in module.cells if "Q" in cell["connections"]):
+        edges.add(int(cell["parameters"].get("CLK_POLARITY", "1"), 2))
+        if "CLK" not in cell["connections"]:
+            fault = "is a latch; assign it on every path, or give it a clock"
+        elif clock is None:
+            fault = "is a register, so pe.ports needs the role clock, and not a tie"
+        elif cell["connections"]["CLK"] != module.ports["role:clock"]:
+            fault = f"is not clocked by {clock} itself; several clocks and gated clocks cannot be simulated"
+        elif len(edges) > 1:
+            fault = f"is on the other edge of {clock} than another register; several clocks cannot be simulated"
+        else:
+            continue
+        where, name = module.wire_of(cell["connections"]["Q"])
+        raise DesignError(f"{place(cell) or where}{name} {fault}")
+
+
+def without_flip_flops(module: Module) -> Module:
+    """Turn the flip-flops into ports. The rest is combinational, so no later step can assume a power-up value."""
+    flops = [cell["connections"] for cell in module.cells if "Q" in cell["connections"]]
+    return module.rebuilt(
+        [cell for cell in module.cells if "Q" not in cell["connections"]],
+        module.inputs | {"flops:q": [bit for flop in flops for bit in flop["Q"]]},
+        {"role:out": module.ports["role:out"], "flops:d": [bit for flop in flops for bit in flop["D"]]},
+    )
+
+
+def gates_in_order(module: Module, job: Json) -> tuple[list[int], list[Bit]]:
+    """Return what the output depends on: the flip-flops' positions, and the gates' nets in the order of evaluation."""
+    positions = {bit: i for i, bit in enumerate(module.ports.get("flops:q", ()))}
+    flops: list[int] = []
+    gates: list[Bit] = []
+    roots, done = list(module.ports["role:out"]), set()
+    for root in roots:
+        path = {} if root in done else {root: None}  # A dict is a stack that is quick to search.
+        while path:
+            cell = module.drivers.get(bit := next(reversed(path)))
+            waiting = next((x for x in bits_of(cell, "input") if x not in done), None) if cell else None
+            if waiting in path:
+                where, name = module.wire_of(list(path)[list(path).index(waiting) :])
+                raise DesignError(f"{where}a combinational loop runs through {name}")
+            if waiting is not None:
+                path[waiting] = None
+                continue
+            done.add(path.popitem()[0])
+            if cell and cell["type"].strip("$_") not in job["gates"]:
+                raise DesignError(f"{place(cell)}Yosys cannot turn the operation {cell['type']} into gates")
+            if bit in module.ports.get("role:clock", ()):
+                raise DesignError(f"{job['places']['clock']}the clock {job['ports']['clock']} is also used as data")
+            if cell:
+                gates.append(bit)
+            elif bit in positions:
+                flops.append(positions[bit])
+                roots.append(module.ports["flops:d"][positions[bit]])
+    return flops, gates
+
+
+def check_defined(yosys: Yosys, module: Module, flops: list[int], job: Json) -> None:
+    """Prove that neither the output nor these flip-flops can get an x. Synthesis would make any number of it."""
+    ends = [*module.ports["role:out"], *(module.ports["flops:d"][i] for i in flops)]
+    given = {"0", "1", *(bit for bits in module.inputs.values() for bit in bits)}
+    undriven = {*ends, *(bit for x in module.cells for bit in bits_of(x, "input"))} - given - module.drivers.keys()
+    if not undriven and not any(cell["type"] in _CELLS_THAT_MAKE_X for cell in module.cells):
+        return
+    nets, log = [*given, *module.drivers], yosys.folder / "proof.txt"
+    yosys.load(module.rebuilt(module.cells, module.inputs, {"sat:ends": ends, "sat:nets": nets}))
+    yosys.call("setundef", "-undriven", "-undef")
+    proof = f"sat -set-def-inputs -set-any-undef sat:ends -show sat:nets -timeout {_PROOF_SECONDS}"
+    yosys.call("tee", "-q", "-o", log, *proof.split())
+    if "no model found" in (text := log.read_text("utf-8", "replace")):
+        return
+    if not (model := re.search(rf"sat:nets .* ([01x]{{{len(nets)}}})$", text, re.MULTILINE)):
+        raise DesignError(f"{job['top']} has x values or undriven nets, and Yosys could not prove them harmless")
+    values = dict(zip(nets, model[1][::-1], strict=True))
+    where, cause = origin_of_x(module, values, ends)
+    example = ", ".join(
+        f"{name} = {int(''.join(values[bit] for bit in reversed(module.ports[f'role:{role}'])), 2):#x}"
+        for role, name in job["ports"].items()
+        if role in ("a", "b") and not flops
+    )
+    where, when = where or job["places"]["out"], f" (for instance with {example})" * bool(example)
+    raise DesignError(f"{where}{job['ports']['out']} depends on {cause}{when}; give it a value in every case")
+
+
+def origin_of_x(module: Module, values: dict[Bit, str], bits: list[Bit]) -> tuple[str, str]:
+    """Follow an x back from one of these bits. Return the place where it starts, and a description."""
+    where, cell, seen = "", None, set()
+    while (bit := next((x for x in bits if values.get(x, "x") == "x" and x not in seen), "x")) != "x":
+        seen.add(bit)
+        if (cell := module.drivers.get(bit)) is None:
+            declared, name = module.wire_of([bit])
+            return declared or where, f"{name}, which nothing drives"
+        where, bits = place(cell) or module.wire_of([bit])[0] or where, list(_selected(cell, bit, values))
+    if cell and cell["type"] in ("$div", "$mod"):
+        return where, "a division by zero, which gives x"
+    return where, "an x or z: a constant, an unassigned bit, or an index or a case out of range"
+
+
+def _selected(cell: Json, bit: Bit, values: dict[Bit, str]) -> Iterator[Bit]:
+    """Yield the inputs that decide this output bit: of a multiplexer, only its select and the chosen input."""
+    wires = cell["connections"]
+    if cell["type"] not in ("$mux", "$pmux"):
+        yield from bits_of(cell, "input")
+        return
+    position, chosen = wires["Y"].index(bit), [i for i, x in enumerate(wires["S"]) if values.get(x) == "1"]
+    yield from wires["S"]
+    yield wires["B"][chosen[0] * len(wires["Y"]) + position] if chosen else wires["A"][position]
+
+
+def netlist_fields(module: Module, job: Json) -> Json:
+    flops, gates = gates_in_order(module, job)
+    check_size(len(flops) + len(gates), 1, job)
+    inputs = {role: module.ports[f"role:{role}"] for role in job["ports"] if role not in ("out", "clock")}
+    nets = ["0", "1", *(bit for bits in inputs.values() for bit in bits), *(module.ports["flops:q"][i] for i in flops)]
+    numbers = {bit: i for i, bit in enumerate(nets + gates)}
+
+    def numbered(bits: list[Bit]) -> list[int]:
+        return [numbers.get(bit, 0) for bit in bits]  # Any x that is left has been proved harmless.
+
+    def gate(cell: Json) -> list[Any]:
+        return [cell["type"].strip("$_"), *numbered([x for port in "ABS" for x in cell["connections"].get(port, ())])]
+
+    return {
+        "widths": {role: len(bits) for role, bits in inputs.items()},
+        "next_state": numbered([module.ports["flops:d"][i] for i in flops]),
+        "gates": [gate(module.drivers[bit]) for bit in gates],
+        "out": numbered(module.ports["role:out"]),
+        "places": job["places"],
     }
-    undriven = [names.get(bit, ("", "a net")) for bit in module["ports"][_UNDRIVEN]["bits"]]
-    check_size(len(gates["cells"]), 2 * most, job)
-    in_order(after("async2sync; dffunmap; techmap; opt_clean"), job, undriven)  # ABC would hide a loop.
-    fields = in_order(after("abc -g AND,OR,XOR,MUX,ANDNOT,ORNOT,NAND,NOR,XNOR; opt_clean"), job, undriven)
-    check_size(len(fields["gates"]) + len(fields["next_state"]), most, job)
-    return fields | {"places": places}
+
+
+def synthesized(job: Json, yosys: Yosys) -> Json:
+    limit("CPU", _READING_SECONDS)
+    source = read_sources(yosys, job)
+    check_ports(source, job)
+    check_drivers(source)
+    job["places"] = {role: place(source.fields["netnames"].get(name, {})) for role, name in job["ports"].items()}
+    limit("CPU", job["max_seconds"])
+    yosys.load(with_roles(source, job))
+    check_size(yosys.after(_SIMPLIFY).estimated_gates(), 2, job)
+    check_registers(yosys.after("memory_map -keepdc; opt_dff -keepdc -nosdff; opt_clean"), job)
+    words = without_flip_flops(yosys.after("async2sync; dffunmap; simplemap t:$dff; opt_merge t:$_DFF_*; opt_clean"))
+    yosys.load(words)
+    gates = yosys.after("synth -noabc -nofsm -top pe -run :check")
+    check_size(len(gates.cells), 2, job)
+    flops, _ = gates_in_order(gates, job)  # ABC would hide a loop.
+    mapped = yosys.after("setundef -undriven -zero; abc -g AND,OR,XOR,MUX,ANDNOT,ORNOT,NAND,NOR,XNOR; opt_clean")
+    check_defined(yosys, words, flops, job)
+    return netlist_fields(mapped, job)
+
+
+def limit(resource_name: str, most: int) -> None:
+    """Limits hold for ABC too, and even if hwsim is killed. A lower limit of the user's stays."""
+    if sys.platform != "win32":
+        import resource
+
+        kind = getattr(resource, f"RLIMIT_{resource_name}")
+        with suppress(ValueError, OSError):
+            resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
 
 
 def main(folder: Path) -> None:
     job = json.loads((folder / "job.json").read_text("utf-8"))
-    if sys.platform == "linux":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_AS, (job["max_bytes"], job["max_bytes"]))
-        resource.setrlimit(resource.RLIMIT_CPU, (job["max_seconds"], job["max_seconds"]))  # Even if hwsim is killed.
+    limit("CORE", 0)
+    limit("AS", job["max_bytes"])
     try:
-        result = synthesized(job, folder)
+        result = synthesized(job, Yosys(folder))
     except DesignError as error:
         result = {"error": str(error)}
     (folder / "result.json").write_text(json.dumps(result), "utf-8")
+    os._exit(0)  # Freeing a large design takes long.
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ class PeStep(NamedTuple):
 
 def pe_dot(spec: Spec, steps: Sequence[PeStep], start: int, trace: list[int] | None = None) -> int:
     """Return the accumulator's last code. `trace` gets the code that the sum would end with after each step."""
-    pe: _Function | _Module = _Function(spec, spec.pe.model) if spec.pe.model is not None else _Module(spec)
+    module = _Accumulator if spec.pe.keeps_its_sum else _Pipeline
+    pe = module(spec) if spec.pe.model is None else _Function(spec, spec.pe.model)
     state, modulus = pe.start(start), 1 << spec.accumulator.bits
     for operands in steps:
         state = pe.step(state, operands)
@@ -58,8 +59,8 @@ class _Function:
 
 
 def run_cycle(netlist: Netlist, flip_flops: Sequence[int], **ports: int) -> tuple[int, list[int]]:
-    """The output during a cycle, and the flip-flops after it. By default the module is enabled, and all else is 0."""
-    ports = {"enable": -1, "reset_n": ~ports.get("reset", 0)} | ports
+    """Return the output during a cycle, and the flip-flops after it. By default, enable is 1 and all else is idle."""
+    ports = {"enable": 1, "reset_n": 1 - ports.get("reset", 0)} | ports
     nets = [0, 1, *(ports.get(role, 0) >> i & 1 for role, n in netlist.widths.items() for i in range(n)), *flip_flops]
     for kind, *inputs in netlist.gates:
         nets.append(_GATES[kind](*(nets[net] for net in inputs)))
@@ -67,48 +68,66 @@ def run_cycle(netlist: Netlist, flip_flops: Sequence[int], **ports: int) -> tupl
 
 
 class _Module:
-    """Drives a netlist.
-
-    A pipeline has its inputs held for `pe.latency` cycles, and its output is then the next accumulator, or a product.
-    A PE with its own accumulator is reset, then loaded, takes one step a cycle, and runs on with zeros until the last
-    step has had `pe.latency` cycles.
-    """
+    """Drives a netlist."""
 
     def __init__(self, spec: Spec) -> None:
         assert spec.pe.netlist is not None
         self.spec, self.netlist, self.latency = spec, spec.pe.netlist, spec.pe.cycles_to_output
-        self.accumulates, self.cleared = spec.pe.keeps_its_sum, [0] * len(self.netlist.next_state)
+        self.formats = spec.inputs.number_format, spec.weights.number_format
+        self.power_up = [0] * len(self.netlist.next_state)
 
-    def _after(self, cycles: int, flip_flops: list[int], **ports: int) -> list[int]:
+    def after(self, cycles: int, flip_flops: list[int], **ports: int) -> list[int]:
         for _ in range(cycles):
             flip_flops = run_cycle(self.netlist, flip_flops, **ports)[1]
         return flip_flops
 
-    def start(self, code: int) -> Any:
-        if not self.accumulates:
-            return code
-        state = self.cleared
-        if self.netlist.widths.keys() & {"reset", "reset_n"}:
-            state = self._after(self.latency + 1, state, reset=-1)
-            state = self._after(self.latency + 1, state, reset=-1, enable=0)
-        return self._after(self.latency * ("load" in self.netlist.widths), state, load=-1, acc=code)
-
-    def step(self, state: Any, x: PeStep) -> Any:
-        spec, ports = self.spec, {"a_scale": x.a_scale, "b_scale": x.b_scale}
-        formats = spec.inputs.number_format, spec.weights.number_format
-        for role, codes, fmt in zip("ab", x[:2], formats, strict=True):
+    def operand_ports(self, x: PeStep) -> dict[str, int]:
+        """A block's first element is in a port's lowest bits."""
+        ports = {"a_scale": x.a_scale, "b_scale": x.b_scale}
+        for role, codes, fmt in zip("ab", (x.a, x.b), self.formats, strict=True):
             ports[role] = sum(code << i * fmt.bits for i, code in enumerate(codes))
-        if self.accumulates:
-            return self._after(1, state, **ports)
-        ports["acc"] = state
-        out = run_cycle(self.netlist, self._after(self.latency, self.cleared, **ports), **ports)[0]
+        return ports
+
+
+class _Pipeline(_Module):
+    """Its inputs are held for `pe.latency` cycles. Its output is then the next accumulator, or a product."""
+
+    def start(self, code: int) -> Any:
+        return code
+
+    def step(self, acc: Any, x: PeStep) -> Any:
+        ports, accumulator = self.operand_ports(x) | {"acc": acc}, self.spec.accumulator
+        out = run_cycle(self.netlist, self.after(self.latency, self.power_up, **ports), **ports)[0]
         if "acc" in self.netlist.widths:
             return out
-        is_signed, bits = any(fmt.min_value < 0 for fmt in formats), spec.accumulator.bits
+        is_signed = any(fmt.min_value < 0 for fmt in self.formats)
         product = fit(out, len(self.netlist.out), Overflow.WRAP) if is_signed else out
-        return fit(fit(state, bits, Overflow.WRAP) + product, bits, spec.accumulator.overflow) % 2**bits
+        total = fit(acc, accumulator.bits, Overflow.WRAP) + product
+        return fit(total, accumulator.bits, accumulator.overflow) % 2**accumulator.bits
+
+    def finish(self, acc: Any) -> int:
+        return int(acc)
+
+
+class _Accumulator(_Module):
+    """It is reset, is loaded, takes one step a cycle, and gets zeros until the last step has had `pe.latency` cycles.
+
+    The acc port has the first code all the time. The state is that code and the flip-flops.
+    """
+
+    def start(self, code: int) -> Any:
+        flip_flops = self.power_up
+        if self.netlist.widths.keys() & {"reset", "reset_n"}:
+            for enable in (1, 0):
+                flip_flops = self.after(self.latency + 1, flip_flops, acc=code, reset=1, enable=enable)
+        if "load" in self.netlist.widths:
+            flip_flops = self.after(self.latency, flip_flops, acc=code, load=1)
+        return code, flip_flops
+
+    def step(self, state: Any, x: PeStep) -> Any:
+        code, flip_flops = state
+        return code, self.after(1, flip_flops, acc=code, **self.operand_ports(x))
 
     def finish(self, state: Any) -> int:
-        if not self.accumulates:
-            return int(state)
-        return run_cycle(self.netlist, self._after(self.latency - 1, state))[0]
+        code, flip_flops = state
+        return run_cycle(self.netlist, self.after(self.latency - 1, flip_flops, acc=code), acc=code)[0]
