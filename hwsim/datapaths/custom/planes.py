@@ -1,10 +1,12 @@
 """The loops around a bit-sliced circuit: cutting codes into bit planes, calling it, and joining its planes again.
 
-A plane holds one bit of many lanes, in `width` 64-bit words.
+A block is one vector register's worth of lanes, each with one row or column of the sliced operand. Blocks are numbered
+through all batches. A plane holds one bit of each lane of a block, so 64 planes have as many words as there are lanes.
 """
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
@@ -13,98 +15,128 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
 from hwsim.datapaths.layout import Rows
 
-SIGNATURE = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 4)
-"""Of a compiled circuit: the addresses of the planes, the other operand's words and the accumulators; and the steps."""
+SIGNATURE = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 5)
+"""A compiled circuit takes the addresses of the planes, the shared words, the starts and the sums; and the steps."""
+_LOW_HALVES = tuple(sum(1 << bit for bit in range(64) if not bit >> stage & 1) for stage in range(6))
+"""For each stage of a transposition, the lower half of every run of 2, 4, ... 64 bits."""
 
 
 class Strided(NamedTuple):
-    """One number for each output, at data[at + lane·lane_stride + vector·vector_stride]."""
+    """One number for each output. An output has a batch, a sliced vector (its lane) and a shared vector."""
 
     data: Array
-    at: int
+    batch_stride: int
     lane_stride: int
     vector_stride: int
 
 
+class Task(NamedTuple):
+    """Some blocks of the sliced operand, and the vectors of the shared one that they meet."""
+
+    first_block: int
+    end_block: int
+    first_vector: int
+    end_vector: int
+
+
 @intrinsic  # type: ignore[untyped-decorator]
-def _call(context: Any, address: Any, planes: Any, words: Any, sums: Any, steps: Any) -> Any:
+def _call(context: Any, address: Any, planes: Any, words: Any, starts: Any, sums: Any, steps: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         builder.call(builder.inttoptr(arguments[0], SIGNATURE.as_pointer()), arguments[1:])
 
-    return types.void(*[types.int64] * 5), emit
+    return types.void(*[types.int64] * 6), emit
 
 
 @inlined
-def _plane_word(lanes: Array, bit: int) -> int:
-    word = 0
-    for lane in range(64):
-        word |= ((lanes[lane] >> bit) & 1) << lane
-    return word
+def _exchanged(x: int, y: int, stage: int) -> tuple[int, int]:
+    """The upper half of each run of bits in x changes places with the lower half in y."""
+    difference = ((x >> (1 << stage)) ^ y) & _LOW_HALVES[stage]
+    return x ^ (difference << (1 << stage)), y ^ difference
+
+
+@inlined
+def _to_planes(words: Array, spare: Array) -> None:
+    """Transpose a word for each lane into 64 planes, in place. Each stage is one long loop, which LLVM vectorizes."""
+    half = len(words) // 2
+    for stage in range(6):
+        upper = spare[half:]
+        for i in range(half):
+            spare[i], upper[i] = _exchanged(words[2 * i], words[2 * i + 1], stage)
+        words, spare = spare, words
+
+
+@inlined
+def _to_lanes(words: Array, spare: Array) -> None:
+    """The inverse of `_to_planes`."""
+    half = len(words) // 2
+    for stage in range(5, -1, -1):
+        upper = words[half:]
+        for i in range(half):
+            spare[2 * i], spare[2 * i + 1] = _exchanged(words[i], upper[i], stage)
+        words, spare = spare, words
+
+
+@inlined
+def _locate(block: int, vectors: int, lanes: int) -> tuple[int, int, int]:
+    """A block's batch, its first vector, and how many of its lanes are used."""
+    batch, index = divmod(block, -(-vectors // lanes))
+    return batch, index * lanes, min(vectors - index * lanes, lanes)
 
 
 @kernel
-def cut(x: Rows, idle: int, batch: int, first: int, fields: Array, width: int, planes: Array, lanes: Array) -> None:
-    """Fill in the planes of the vectors from `first` on. Each row of `fields` has a slot, a first bit and a count."""
-    for word in range(width):
-        count, plane, field = min(len(x.rows) - first - 64 * word, 64), 0, 0
-        while field < len(fields) and count > 0:
-            # Several fields share a lane's 64 bits, so that each cache line of x is read once.
-            end, bits = field, 0
-            while end < len(fields) and bits + fields[end, 2] <= 64:
-                bits, end = bits + fields[end, 2], end + 1
-            for lane in range(count):
-                at, packed, shift = x.batches[batch] + x.rows[first + 64 * word + lane], 0, 0
-                for one in range(field, end):
-                    k = x.ks[fields[one, 0]]
-                    code = idle if k < 0 else x.data[at + k]
-                    packed |= ((code >> fields[one, 1]) & ((1 << fields[one, 2]) - 1)) << shift
-                    shift += fields[one, 2]
-                lanes[lane] = packed
-            for bit in range(bits):
-                planes[(plane + bit) * width + word] = _plane_word(lanes, bit)
-            plane, field = plane + bits, end
+def cut(x: Rows, idle: int, fields: Array, first_block: int, planes: Array, spare: Array) -> None:
+    """Fill each row of `planes`, which has room for 64 planes more, with one block's.
+
+    A row of `fields` has a slot along k, a first bit and a count of bits.
+    """
+    lanes = len(spare)
+    for block in range(len(planes)):
+        batch, first, count = _locate(first_block + block, len(x.rows), lanes)
+        data, rows, plane, field = x.data[x.batches[batch] :], x.rows[first : first + count], 0, 0
+        while field < len(fields):
+            # As many fields as fit in 64 bits go through one transposition.
+            words, bits = planes[block, plane * lanes // 64 :][:lanes], 0
+            words[:] = 0
+            while field < len(fields) and bits + fields[field, 2] <= 64:
+                k, first_bit, mask = x.ks[fields[field, 0]], fields[field, 1], (1 << fields[field, 2]) - 1
+                for lane in range(count):  # An unsigned index spares numba's test for a negative one.
+                    word = idle if k < 0 else data[np.uint64(rows[lane] + k)]
+                    words[lane] |= (word >> first_bit & mask) << bits
+                bits, field = bits + fields[field, 2], field + 1
+            _to_planes(words, spare)
+            plane += bits
 
 
 @kernel
 def accumulate(
     address: int,
-    planes: Array,
-    count: int,
-    other: Rows,
-    idle: int,
-    batch: int,
-    first: int,
-    end: int,
     steps: int,
+    task: Task,
+    planes: Array,
+    sliced_vectors: int,
+    shared: Rows,
+    idle: int,
     start: Strided,
     out: Strided,
-    sums: Array,
     words: Array,
-    lanes: Array,
+    scratch: Array,
 ) -> None:
-    """The `count` lanes of the planes meet each of the other operand's vectors from `first` to `end`."""
-    bits = sums.shape[1]
-    for vector in range(first, end):
-        at = other.batches[batch] + other.rows[vector]
-        for slot in range(len(words)):
-            words[slot] = idle if other.ks[slot] < 0 else other.data[at + other.ks[slot]]
-        for word in range(-(-count // 64)):
-            at = start.at + vector * start.vector_stride + 64 * word * start.lane_stride
-            if start.lane_stride == 0:
-                for bit in range(bits):
-                    sums[1, bit, word] = -((start.data[at] >> bit) & 1)
-            elif start.vector_stride or vector == first:
-                for lane in range(min(count - 64 * word, 64)):
-                    lanes[lane] = start.data[at + lane * start.lane_stride]
-                for bit in range(bits):
-                    sums[1, bit, word] = _plane_word(lanes, bit)
-        _call(address, planes.ctypes.data, words.ctypes.data, sums.ctypes.data, steps)
-        for word in range(-(-count // 64)):
-            lanes[:] = 0
-            for bit in range(bits):
-                plane = sums[0, bit, word]
-                for lane in range(64):
-                    lanes[lane] |= ((plane >> lane) & 1) << bit
-            at = out.at + vector * out.vector_stride + 64 * word * out.lane_stride
-            for lane in range(min(count - 64 * word, 64)):
-                out.data[at + lane * out.lane_stride] = lanes[lane]
+    """Run the circuit on the task's outputs. `planes` has the task's blocks, and `scratch` three rows of lanes."""
+    starts, sums, spare, lanes = scratch[0], scratch[1], scratch[2], scratch.shape[1]
+    for block in range(task.first_block, task.end_block):
+        batch, first, count = _locate(block, sliced_vectors, lanes)
+        own_planes = planes[block - task.first_block].ctypes.data
+        for vector in range(task.first_vector, task.end_vector):
+            at = shared.batches[batch] + shared.rows[vector]
+            for slot in range(len(words)):
+                words[slot] = idle if shared.ks[slot] < 0 else shared.data[at + shared.ks[slot]]
+            if start.vector_stride or vector == task.first_vector:
+                at = batch * start.batch_stride + first * start.lane_stride + vector * start.vector_stride
+                for lane in range(count):
+                    starts[lane] = start.data[at + lane * start.lane_stride]
+                _to_planes(starts, spare)
+            _call(address, own_planes, words.ctypes.data, starts.ctypes.data, sums.ctypes.data, steps)
+            _to_lanes(sums, spare)
+            at = batch * out.batch_stride + first * out.lane_stride + vector * out.vector_stride
+            for lane in range(count):
+                out.data[at + lane * out.lane_stride] = sums[lane]
