@@ -184,6 +184,14 @@ def _verdict(found: "Comparison") -> Iterator[str]:
     if any(finding.kind == "datapath" for finding in found.findings):
         yield "hwsim identify says which other settings would fit as well."
     if any(one.is_diagnosed for one in found.differences) and not any(x.explains >= 0.5 for x in found.findings):
-        yield "No known pattern explains this." + " hwsim identify searches further." * bool(
-            _differing(found, on_array=True)
-        )
+        yield "No known pattern explains this." + _further_search(found)
+
+
+def _further_search(found: "Comparison") -> str:
+    from hwsim.verify.exports import Case
+
+    names = _differing(found, on_array=True)
+    specs = [dump.case.spec for dump in found.dumps if isinstance(dump.case, Case) and dump.case.name in names]
+    if pe := next((spec.pe.name for spec in specs if spec.pe.name), None):
+        return f" Faults inside the PE {pe} were not looked for; hwsim pe check tests the PE alone."
+    return " hwsim identify searches further." * bool(names)

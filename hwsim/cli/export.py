@@ -140,7 +140,8 @@ def _layer_table(cases: Sequence["CaseEntry"]) -> Table:
     if has_purpose:
         table.add_column("aim")
     for case in cases:
-        overflows = ", ".join(f"{stage} {n:,}" for stage, n in case.overflows.items() if n) or "0"
+        found = ", ".join(f"{stage} {n:,}" for stage, n in (case.overflows or {}).items() if n)
+        overflows = "unknown" if case.overflows is None else found or "0"
         cells = case.name, case.folder, gemm_text(*vars(case.sizes).values()), short(case.tiles), short(case.cycles)
         table.add_row(*map(Text, (*cells, overflows, *[case.purpose] * has_purpose)))
     return table

@@ -65,6 +65,7 @@ _INPUTS = (
     *("model", "source", "hw", "plugins", "data", "calibration", "preprocess", "energy"),
     *("expected", "measured", "files", "a", "b", "c", "log", "dumps"),
 )
+_VERILOG_SUFFIXES = (".v", ".sv", ".vh", ".svh")
 _opened: list[set[str]] = []
 
 
@@ -159,6 +160,9 @@ class Guard:
     def _check(self, flag: str, path: Path) -> None:
         if not path.is_file():
             return
+        # Yosys opens included files in another process, and a saved program's sources are not opened at all.
+        if {path.suffix.lower(), path.resolve().suffix.lower()}.intersection(_VERILOG_SUFFIXES):
+            raise FileError(f"{flag} {path} would replace a Verilog source; name another")
         target, kind = self.outputs[flag]
         with noting_opened_files():  # Looking at the file does not make it an input.
             is_own = (target / "manifest.json").exists() if kind is _EXPORT else kind.is_own(path)

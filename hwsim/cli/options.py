@@ -6,12 +6,15 @@ import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from dataclasses import dataclass, field, fields
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from hwsim.cli.terminal import keeping_stdout_for_json
 from hwsim.errors import OperandError
+
+if TYPE_CHECKING:
+    from hwsim.spec import Spec
 
 MODEL_HELP = (
     "A built-in name (digits-resnet, digits-vit, digits-bnn), a Hugging Face id or folder, file.py:function, "
@@ -145,6 +148,7 @@ class Request:
     context: int | None = None
     prompt: str | None = None
     preprocess: str | None = None
+    save: str | None = None
 
     @property
     def needs_a_model(self) -> bool:
@@ -156,6 +160,13 @@ class Request:
         from hwsim.spec import load_spec
 
         load_spec(self.hw or "int8", self.overrides if self.hw else None)
+
+    def check_can_save(self, spec: "Spec") -> None:
+        """A program that cannot be saved must not cost its calibration first."""
+        if self.save is not None:
+            from hwsim.graph.storage import check_holds_no_code
+
+            check_holds_no_code(spec)
 
 
 def _parameter(name: str, annotation: Any, default: Any = None) -> inspect.Parameter:

@@ -134,6 +134,7 @@ def _digests(data: Dataset) -> Iterator[str]:
 
 def _compiled(request: Request) -> tuple[Simulation, torch.nn.Module, Dataset]:
     chip = accelerator(request.hw or "int8", request.overrides, kernels=request.kernels)
+    request.check_can_save(chip.spec)
     methods = [method_of(name) for name in request.methods]  # A slip is reported before the model has loaded.
     source = open_source(request)
     try:
@@ -216,6 +217,7 @@ def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
     sim = load(request.model, kernels=request.kernels)
     if request.hw or request.overrides:
         sim = sim.on(accelerator(request.hw or sim.chip, request.overrides))
+    request.check_can_save(sim.program.spec)
     metadata, first = sim.program.metadata, sim.program.inputs[0]
     takes = InputType(first.dtype, tuple(n if isinstance(n, int) else None for n in first.shape[1:]))
     stated = Preprocess.from_dict(metadata["preprocess"]) if metadata.get("preprocess") else None

@@ -11,6 +11,7 @@ from hwsim.cli.terminal import show_json, show_lines
 from hwsim.errors import OperandError
 
 if TYPE_CHECKING:
+    from hwsim.verify.exports import Case
     from hwsim.verify.tracing import Activity
     from hwsim.verify.vectors import Workload
 
@@ -54,7 +55,7 @@ def trace(
         if request.needs_a_model or sample:
             raise OperandError("--method, --sample and the flags of data belong to a MODEL; an export has its operands")
         cases = open_export(source).matching(patterns)
-        workload = _the_one(layer, [case.name for case in cases], lambda i: cases[i].workload(with_results=False))
+        workload = _the_one(layer, [case.name for case in cases], lambda i: _operands_of(cases[i]))
         if request.hw or request.overrides:
             workload = workload.on(respecified(workload.spec, request.hw, request.overrides, workload))
     else:
@@ -78,6 +79,14 @@ def trace(
         show_lines(
             [f"Wrote {len(activity.events):,} products to {vcd}."] if vcd else _lines(activity, tile is None, as_hex)
         )
+
+
+def _operands_of(case: "Case") -> "Workload":
+    """An export holds only the name of a Python PE, and the plug-in may have changed since."""
+    workload = case.workload(with_results=bool(pe := case.spec.pe.model))
+    if pe and (workload.solved().tensors["accumulators"].stored != workload.tensors["accumulators"].stored).any():
+        raise OperandError(f"the plug-in's {pe} does not give this export's sums; load the PE that it was exported on")
+    return workload.on(workload.spec)
 
 
 def _the_one(layer: str | None, names: list[str], load: Callable[[int], "Workload"]) -> "Workload":
@@ -135,6 +144,8 @@ def _lines(activity: "Activity", is_one_output: bool, as_hex: bool) -> list[str]
         what = f"output g,m,n = {','.join(map(str, position))}"
         what += f", which is {list(workload.geometry.index(*position))}" if workload.geometry else ""
     head = [f"{workload.name}, {what}, on {Accelerator(workload.spec).summary}", ""]
+    if not workload.datapath.sees_overflows:
+        head.insert(1, "Products and overflows inside the PE cannot be seen.")
     if not is_one_output:
         return head + rows
     start = around.pop("start")

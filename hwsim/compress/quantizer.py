@@ -150,6 +150,8 @@ class AccumulatorAware(Quantizer):
         super().__init__(slot)
         if not isinstance(slot, WeightSlot):
             return
+        if pe := slot.spec.pe.name:
+            raise SpecError(f"{slot.name}: accumulator_aware cannot bound the sums of the PE {pe}")
         if type(datapath_of(slot.spec)) is not IntegerDatapath:
             raise SpecError(f"{slot.name}: accumulator_aware needs a digital array with a fixed-point accumulator")
         if slot.start.zero_point.any():

@@ -210,7 +210,7 @@ class Datapath(ABC):
     # Time
 
     def tiling(self, sizes: Sizes) -> Tiling:
-        return Tiling(self.spec.array, sizes)
+        return Tiling(self.spec.array, sizes, self.spec.pe.rate)
 
     def cycles(self, gemm: Gemm, saved: Savings = NO_SAVINGS) -> int | None:
         dense = self.tiling(Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles
@@ -228,7 +228,7 @@ class Datapath(ABC):
     @property
     def steps_per_mac(self) -> float:
         """The PE cycles that one product takes."""
-        return 1
+        return float(1 / self.spec.pe.rate)
 
     # Words
 

@@ -1,6 +1,8 @@
 """Where and when the array works on each product."""
 
+import math
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple
 
 import numpy as np
@@ -70,6 +72,19 @@ class Tiling:
 
     array: PeArray
     sizes: Sizes
+    rate: Fraction = Fraction(1)
+    """The products that a PE takes in a cycle."""
+
+    @property
+    def lanes(self) -> int:
+        """The neighbours along k that a PE takes together, in one beat. At a whole rate, a beat is a cycle."""
+        return math.ceil(self.rate)
+
+    def _beat_of(self, axis: str, position: int) -> int:
+        return position // self.lanes if axis == "k" else position
+
+    def _cycles_of(self, beats: int) -> int:
+        return math.ceil(beats * self.lanes / self.rate)
 
     @property
     def axes(self) -> str:
@@ -78,8 +93,11 @@ class Tiling:
 
     @property
     def edges(self) -> dict[str, int]:
-        """The PEs along each of the two axes that lie on the array."""
-        return {self.axes[0]: self.array.rows, self.axes[1]: self.array.cols}
+        """A tile's extent along each of the two axes that lie on the array."""
+        return {
+            self.axes[0]: self.array.rows * (self.lanes if self.axes[0] == "k" else 1),
+            self.axes[1]: self.array.cols,
+        }
 
     def tiles_along(self, axis: str) -> int:
         return -(-self.sizes.along(axis)[0] // self.edges[axis])
@@ -102,7 +120,8 @@ class Tiling:
         array, (streamed,) = self.array, self.sizes.along(self.axes[2])
         if array.timing is Timing.UNMODELLED:
             return None
-        return streamed + (self._preload + array.rows + array.cols - 2 if array.timing is Timing.SYSTOLIC else 0)
+        fill = self._preload + array.rows + array.cols - 2 if array.timing is Timing.SYSTOLIC else 0
+        return self._cycles_of(self._beat_of(self.axes[2], streamed - 1) + 1 + fill)
 
     @property
     def cycles(self) -> int | None:
@@ -124,12 +143,13 @@ class Tiling:
     def place(self, at: Sizes) -> PeCycle:
         """Of one product. Cycles count from 0."""
         down, across, streamed = at.along(self.axes)
+        down, streamed = self._beat_of(self.axes[0], down), self._beat_of(self.axes[2], streamed)
         (tile_row, row), (tile_col, col) = divmod(down, self.array.rows), divmod(across, self.array.cols)
         tile = (at.g * self.tiles_along(self.axes[1]) + tile_col) * self.tiles_along(self.axes[0]) + tile_row
         if self.cycles_per_tile is None:
             return PeCycle(tile, row, col, None)
         delay = self._preload + row + col if self.array.timing is Timing.SYSTOLIC else 0
-        return PeCycle(tile, row, col, tile * self.cycles_per_tile + delay + streamed)
+        return PeCycle(tile, row, col, tile * self.cycles_per_tile + self._cycles_of(delay + streamed))
 
     def last_place(self, g: int, m: int, n: int) -> PeCycle:
         """Where an output is finished: at the foot of its column, or in the PE that holds it."""

@@ -17,7 +17,7 @@ DEFAULT_COSTS = COSTS[:4]
 SEEDS = ("seed", "read_seed")
 _SIZES = ("array.rows", "array.cols", "partial.bits", "product.bits", "requantize.multiplier_bits", "nonlinear.entries")
 
-_HEADINGS = {"top1": "top-1", "sqnr_db": "SQNR dB", "r2": "R²"}
+_HEADINGS = {"top1": "top-1", "sqnr_db": "SQNR dB", "r2": "R²", "inexact_share": "inexact"}
 SHARES = ("top1", "agreement", "r2")
 
 Point = dict[str, Any]
@@ -65,6 +65,17 @@ def figure(point: Point, name: str) -> Any:
     """An accuracy, a cost or a varied key. None where the point has no such figure."""
     places = (point["settings"], point.get("cost_figures", {}), point.get("simulated", {}), point)
     return next((place[name] for place in places if name in place), None)
+
+
+def stated(point: Point, name: str) -> Any:
+    """A figure for a table, in which an empty cell must not pass for no overflows."""
+    value = figure(point, name)
+    return "unknown" if name == "overflows" and value is None and point["error"] is None else value
+
+
+def counts_of(points: Sequence[Point]) -> list[str]:
+    """The figures that say how often sums went wrong."""
+    return ["overflows", *["inexact_share"] * any(point.get("inexact_share") is not None for point in points)]
 
 
 def on_front(points: Sequence[Point], accuracy: str, costs: Sequence[str]) -> list[bool]:

@@ -18,7 +18,7 @@ from hwsim.graph.batches import Substitutes
 from hwsim.graph.cache import has_cache, with_empty_cache
 from hwsim.graph.checks import check_keys_act, check_layer_rules, check_same_codes, slow_path_warnings
 from hwsim.graph.executor import Event, Executor
-from hwsim.graph.program import Place, Program, map_leaves, refs, spec_of
+from hwsim.graph.program import Place, Program, map_leaves, refs, spec_of, with_netlists
 from hwsim.graph.report import Report, Tally
 from hwsim.graph.storage import load_program, save_program
 from hwsim.graph.trace import Recorder, Trace
@@ -44,6 +44,7 @@ class Simulation(torch.nn.Module):
         substitutes: Substitutes | None = None,
     ) -> None:
         super().__init__()
+        program = with_netlists(program)
         self.program, self.chip, self.twin = program, Accelerator(program.spec, kernels), twin
         self._executor, self.tally = Executor(program, self.chip.backend, substitutes), Tally(program)
         self.training = False

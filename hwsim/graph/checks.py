@@ -13,8 +13,9 @@ from hwsim.formats.spans import element_of, is_cast
 from hwsim.graph.cache import has_cache
 from hwsim.graph.program import Node, Place, Program, leaves, refs, spec_of
 from hwsim.spec import Spec, stages
-from hwsim.spec.conditions import CONDITIONS, Reader, choices_in, idle_in_spec, unmet_need
+from hwsim.spec.conditions import Reader, choices_in, conditions_of, idle_in_spec, unmet_need
 from hwsim.spec.keys import as_typed
+from hwsim.spec.pe_keys import by_entry
 from hwsim.spec.rules import LayerRule, UserChoice
 from hwsim.spec.sections import Approximation, ZeroPoints
 
@@ -219,14 +220,14 @@ def _idle_in(program: Program) -> Callable[[UserChoice], str | None]:
         matched = [x for x in nodes if LayerRule(choice.pattern or "*", ()).matches(x.name, x.kind)]
         if not choice.key:
             return None if matched else f"layers: no layer matches '{choice.pattern}'; leave that rule out"
-        reader, needs = CONDITIONS[choice.key]
+        reader, needs = conditions_of(choice.key)
         readers = [node for node in matched if reader in _readers(program, node, spec_at(node))]
         if not readers:
             where = "that pattern matches none" if choice.pattern else "this network has none"
             is_idle = choice.must_act and program.layers
             return f"{choice} does nothing: it is for {reader.value}, and {where}; leave it out" if is_idle else None
         free = [node for node in readers if not (choice.must_act and _overriding_rule(program.spec, choice, node))]
-        obeying = [x for x in map(spec_at, free) if x.flat()[choice.key] == choice.value]
+        obeying = [x for x in map(spec_at, free) if by_entry(x.flat()).get(choice.key) == choice.value]
         if not obeying:
             return _overridden(program.spec, choice, readers[0])
         for need in needs if choice.must_act else ():
@@ -239,13 +240,14 @@ def _idle_in(program: Program) -> Callable[[UserChoice], str | None]:
 
 def _overriding_rule(spec: Spec, choice: UserChoice, node: Node) -> str | None:
     """The pattern of the last rule that sets the key for this node, unless that is the choice's own."""
-    rules = (rule for rule in reversed(spec.layers) if choice.key in dict(rule.settings))
+    rules = (rule for rule in reversed(spec.layers) if choice.key in by_entry(dict(rule.settings)))
     last = next((rule.pattern for rule in rules if rule.matches(node.name, node.kind)), None)
     return None if last == choice.pattern else last
 
 
 def _overridden(spec: Spec, choice: UserChoice, node: Node) -> str:
-    found = f"layer {node.name} has {as_typed(spec.for_layer(node.name, node.kind).flat()[choice.key])}"
+    value = by_entry(spec.for_layer(node.name, node.kind).flat()).get(choice.key)
+    found = f"layer {node.name} has {as_typed(value)}"
     if pattern := _overriding_rule(spec, choice, node):
         return (
             f"{choice} does nothing: layer rules override it everywhere ({found} by the rule '{pattern}'); "

@@ -1,7 +1,7 @@
 """What a compiled network consists of. Everything here is plain data."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from operator import itemgetter
 from typing import Any
@@ -89,6 +89,14 @@ def spec_of(program: Program, node: Node) -> Spec:
     if node.place is Place.LAYOUT:
         return program.spec
     return program.spec.for_layer(node.name, node.kind)
+
+
+def with_netlists(program: Program) -> Program:
+    """The program with every node's netlist in its spec, so that it needs no Verilog sources, here or elsewhere."""
+    if not program.spec.netlists:
+        return program
+    spec = program.spec.with_netlists(spec_of(program, node).pe.netlist for node in program.nodes)
+    return program if spec is program.spec else replace(program, spec=spec)
 
 
 def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:

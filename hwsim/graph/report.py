@@ -23,6 +23,9 @@ from hwsim.graph.program import Node, Place, Program, spec_of
 from hwsim.graph.tables import as_html, as_text, gemm_text, plain_table, share, short
 
 SNR_SAMPLES = 16
+UNSEEN_OVERFLOWS = (
+    "Overflows inside your PE cannot be seen. Inexact is the share of its sums that differ from exact arithmetic."
+)
 _PLACES = {"float": "In float", "integer": "In integers, beside the array", "conversion": "Conversions"}
 
 
@@ -46,6 +49,7 @@ class LayerReport:
     """None on a user's own PE, whose overflows cannot be seen."""
     overflows_by_stage: dict[str, int]
     underflows: int | None = field(default=None, kw_only=True)
+    """None on a user's own PE too."""
     nans: int | None = field(default=None, kw_only=True)
     """Accumulators that ended as NaN. Like underflows, None on an integer datapath."""
     clipped: int
@@ -63,7 +67,6 @@ class LayerReport:
     cycles_saved: int | None = None
     pattern: str | None = None
     """The N:M pattern that it runs with. None if its weights do not meet the array's."""
-
     inexact: int | None = None
     outputs: int | None = None
     """On a user's own PE: the sums that differ from exact arithmetic on the same operands, and all the sums."""
@@ -122,17 +125,25 @@ class Report:
         return sum(counts) if len(counts) == len(self.layers) else None
 
     @property
-    def underflows(self) -> int:
-        return sum(layer.underflows or 0 for layer in self.layers)
+    def underflows(self) -> int | None:
+        is_hidden = any(layer.overflows is None and layer.nans is not None for layer in self.layers)
+        return None if is_hidden else sum(layer.underflows or 0 for layer in self.layers)
+
+    @property
+    def inexact_share(self) -> float | None:
+        """Among the sums of the layers on a user's own PE."""
+        outputs = sum(layer.outputs or 0 for layer in self.layers)
+        return sum(layer.inexact or 0 for layer in self.layers) / outputs if outputs else None
 
     @property
     def nans(self) -> int:
         return sum(layer.nans or 0 for layer in self.layers)
 
     def to_dict(self) -> dict[str, Any]:
-        keys = ("macs", "cycles", "macs_saved", "cycles_saved", "overflows", "underflows", "nans")
+        keys = ("macs", "cycles", "macs_saved", "cycles_saved", "overflows", "underflows", "nans", "inexact_share")
         totals = {key: getattr(self, key) for key in keys}
-        return asdict(self) | totals | {"float_ops": [op.name for op in self.float_ops]}
+        layers = [asdict(layer) | {"inexact_share": layer.inexact_share} for layer in self.layers]
+        return asdict(self) | totals | {"layers": layers, "float_ops": [op.name for op in self.float_ops]}
 
     def __str__(self) -> str:
         return as_text(report_view(self))
@@ -141,6 +152,15 @@ class Report:
 
     def _repr_html_(self) -> str:
         return as_html(report_view(self))
+
+
+def count_text(events: int | None) -> str:
+    return "unknown" if events is None else short(events)
+
+
+def inexact_text(part: float | None) -> str:
+    """One wrong sum among many must not read as none."""
+    return "<0.01%" if part and part < 1e-4 else "-" if part is None else f"{part:.2%}"
 
 
 def layer_cells(layer: LayerReport) -> dict[str, str]:
@@ -156,8 +176,8 @@ def layer_cells(layer: LayerReport) -> dict[str, str]:
         "util.": "-" if layer.utilization is None else f"{layer.utilization:.0%}",
         "bits\nneeded": short(layer.observed_bits),
         "bits\nproven": short(layer.proven_bits),
-        "overflows": "unknown" if layer.overflows is None else short(layer.overflows),
-        "inexact": share(layer.inexact_share),
+        "overflows": count_text(layer.overflows),
+        "inexact": inexact_text(layer.inexact_share),
         "underflows": short(layer.underflows),
         "NaNs": short(layer.nans),
         "conversions": short(layer.conversions),
@@ -171,6 +191,7 @@ def layer_cells(layer: LayerReport) -> dict[str, str]:
 def report_view(report: Report) -> RenderableType:
     """Lay a report out as a table, without the columns that mean nothing on this datapath."""
     rows, proven = [layer_cells(layer) for layer in report.layers], [layer.proven_bits for layer in report.layers]
+    needed = [] if report.overflows is None else [layer.observed_bits for layer in report.layers]
     totals = {
         "layer": "all layers",
         "MACs": short(report.macs),
@@ -178,26 +199,27 @@ def report_view(report: Report) -> RenderableType:
         "MACs\nsaved": short(report.macs_saved if rows else None),
         "cycles\nsaved": short(report.cycles_saved if rows else None),
         "conversions": short(sum(layer.conversions or 0 for layer in report.layers)),
-        "bits\nneeded": short(max(filter(None, (layer.observed_bits for layer in report.layers)), default=None)),
+        "bits\nneeded": short(max(filter(None, needed), default=None)),
         "bits\nproven": short(max(filter(None, proven), default=None) if all(proven) else None),
-        **{heading: short(getattr(report, heading.lower())) for heading in ("underflows", "NaNs")},
-        "overflows": "unknown" if report.overflows is None else short(report.overflows),
+        "overflows": count_text(report.overflows),
+        "inexact": inexact_text(report.inexact_share),
+        "underflows": count_text(report.underflows),
+        "NaNs": short(report.nans),
     }
     headings = [heading for heading in (rows or [totals])[0] if any(row[heading] != "-" for row in rows or [totals])]
     table = plain_table(*headings)
     for layer, row in zip(report.layers, rows, strict=True):
-        style = "red" if layer.overflows or layer.nans else ""
+        style = "red" if any(layer.overflows_by_stage.values()) or layer.nans else ""
         table.add_row(*(Text(row[heading], style=style) for heading in headings))
     table.add_row(*(totals.get(heading, "") for heading in headings), style="bold")
 
     lines = [f"MACs and cycles are for one sample; the other counts are over {report.samples:,}."]
     stages = sum((Counter(layer.overflows_by_stage) for layer in report.layers), Counter())
     if report.overflows is None:
-        lines.append(
-            "Overflows inside your PE cannot be seen. Inexact sums differ from exact arithmetic on their operands."
-        )
+        lines.append(UNSEEN_OVERFLOWS)
     if stages:
-        lines.append("Overflows by stage: " + ", ".join(f"{stage} {n:,}" for stage, n in stages.items()))
+        heading = "Overflows by stage" + ", outside your PE" * (report.overflows is None)
+        lines.append(f"{heading}: " + ", ".join(f"{stage} {n:,}" for stage, n in stages.items()))
     for place, heading in _PLACES.items():
         ops = Counter(op.op for op in report.off_array if op.place == place)
         if ops or place == "float":

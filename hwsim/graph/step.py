@@ -32,7 +32,7 @@ class Step:
         """What happened in the whole batch. Overflows are under the names of their stages."""
         found = Counter({"clipped": self.clipped, **self.overflows.by_stage})
         if (result := self.result) is not None:
-            found.update(underflows=result.underflows, nans=result.nans)
+            found.update(underflows=result.underflows or 0, nans=result.nans)
             if result.inexact is not None:
                 found.update(inexact=result.inexact, outputs=result.held.size)
             if (adc := result.conversions) is not None:

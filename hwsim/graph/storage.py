@@ -42,6 +42,17 @@ _RECORDS: dict[str, Any] = {
 _RECORD_NAMES = {cls: name for name, cls in _RECORDS.items()}
 
 
+def check_holds_no_code(spec: Spec) -> None:
+    for settings in (spec.flat(), *(dict(rule.settings) for rule in spec.layers)):
+        if (device := settings.get("cells.model", "linear")) not in BUILT_IN_DEVICES:
+            raise FileError(f"the device '{device}' is code, which a program cannot hold; save it on a built-in one")
+        if pe := settings.get("pe.model"):
+            raise FileError(
+                f"the PE {pe} is Python code, which a program cannot hold; save it on the built-in PE, and set "
+                "pe.model as it runs, or use a PE in Verilog"
+            )
+
+
 def _encode(value: Any, tensors: dict[str, Array]) -> Any:
     """Turn a value into JSON. Whatever JSON lacks becomes an object with one key, which names its type."""
 
@@ -60,14 +71,7 @@ def _encode(value: Any, tensors: dict[str, Array]) -> Any:
     if isinstance(value, Format):
         return {"Format": (dataclasses.replace(value, name="") if type(value) is IntegerFormat else value).name}
     if isinstance(value, Spec):
-        models = [value.cells.model, *(dict(rule.settings).get("cells.model", "linear") for rule in value.layers)]
-        if plugged := [model for model in models if model not in BUILT_IN_DEVICES]:
-            raise FileError(
-                f"the device '{plugged[0]}' is code, which a program cannot hold; save it on a built-in one"
-            )
-        pes = [value.pe.model, *(dict(rule.settings).get("pe.model") for rule in value.layers)]
-        if pe := next(filter(None, pes), None):
-            raise FileError(f"the PE {pe} is Python code, which a program cannot hold; one in Verilog can be saved")
+        check_holds_no_code(value)
         tables = {
             str(one): {key[:2]: table for key, (table, _) in dict(one.tables).items()}
             for one in value.multipliers

@@ -80,9 +80,10 @@ class LayerTrace:
     shift: Array | None = field(repr=False)
     outputs: QTensor | Array
     """After any ReLU or clamp that joined the output stage."""
-    overflows: Overflows
+    overflows: Overflows | None
+    """Like `underflows`, None on a user's own PE, which hides them. It has `inexact`."""
     observed_bits: int | None
-    underflows: int
+    underflows: int | None
     nans: int
     _events: Sequence[Event] = field(repr=False)
 
@@ -96,6 +97,16 @@ class LayerTrace:
         """The spec with the ranges that calibrated ADCs took."""
         result = self._events[0].step.result
         return self.spec if result is None else result.spec
+
+    @property
+    def inexact(self) -> int | None:
+        """On a user's own PE, how many accumulators differ from exact arithmetic."""
+        counts = [event.step.result.inexact for event in self._events if event.step.result]
+        return None if None in counts else sum(filter(None, counts))
+
+    def accumulator_codes(self) -> Array:
+        """The accumulators' bit patterns."""
+        return np.asarray(_joined(self._events, [e.step.result.codes for e in self._events if e.step.result]))
 
     def adc_codes(self, ideal: bool = False) -> Array:
         """Return the codes by output, group of active rows, pass and weight slice; or, if `ideal`, the exact sums."""
@@ -152,7 +163,8 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     is_preloaded = layer.bias is not None and layer.bias.dtype == np.float64
     bias = nearest_start(spec, layer.array_bias)[0] if is_preloaded else layer.bias
     bias = layer.offsets if bias is None else bias
-    stages = events[0].step.overflows.by_stage
+    stages, is_seen = events[0].step.overflows.by_stage, results[0].datapath.sees_overflows
+    overflows = Overflows({stage: sum(event.step.overflows[stage] for event in events) for stage in stages})
     return LayerTrace(
         node.name,
         spec,
@@ -164,9 +176,9 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
         multiplier,
         shift,
         outputs,
-        Overflows({stage: sum(event.step.overflows[stage] for event in events) for stage in stages}),
+        overflows if is_seen else None,
         max(result.observed_bits or 0 for result in results) or None,
-        sum(result.underflows for result in results),
+        sum(result.underflows or 0 for result in results) if is_seen else None,
         sum(result.nans for result in results),
         events,
     )

@@ -21,6 +21,7 @@ from hwsim.formats import BlockFormat, Format, IntegerFormat, get_format
 from hwsim.formats.multipliers import Multiplier, get_multiplier
 from hwsim.formats.registry import check_complete, check_name_is_free, is_built_in, key_of
 from hwsim.io.spelling import as_whole
+from hwsim.pe.netlist import Netlist
 
 MAX_COUNT = 1 << 24
 C = TypeVar("C", bound=Choice)
@@ -103,6 +104,7 @@ class Scope(NamedTuple):
 
     formats: dict[str, Format] = {}  # noqa: RUF012
     multipliers: dict[str, Multiplier] = {}  # noqa: RUF012
+    netlists: tuple[Netlist, ...] = ()
 
 
 def _bound(given: Any, info: ValidationInfo) -> BoundName:

@@ -14,8 +14,9 @@ from hwsim.formats.spans import is_cast
 from hwsim.io.spelling import plain_key
 from hwsim.spec.analog import BUILT_IN_DEVICES
 from hwsim.spec.arrays import array_of
-from hwsim.spec.keys import DOCUMENT_KEYS, Settings, flatten
+from hwsim.spec.keys import DOCUMENT_KEYS, Settings, flatten, overlaid
 from hwsim.spec.model import Spec
+from hwsim.spec.pe_keys import by_entry, split_entry
 from hwsim.spec.rules import UserChoice, apply_layer_changes
 from hwsim.spec.sections import EXACT, RequantizeMethod, Tensors, ZeroPoints
 
@@ -289,11 +290,16 @@ CONDITIONS: dict[str, Acts] = (
     | _keys("adc", "thresholds values measured", Reader.LAYER, _ANALOG)
     | _keys("adc", "table table_sums", Reader.LAYER, *_EFFECTS)
     | _keys("pe", "model verilog", Reader.LAYER)
-    | _keys("pe", "top ports parameters defines include_dirs ties latency netlist", Reader.LAYER, _VERILOG)
+    | _keys("pe", "top ports parameters defines include_dirs ties latency", Reader.LAYER, _VERILOG)
     | _keys("pe", "products_per_cycle", Reader.LAYER, _OWN_PE)
     | _keys("", "seed", Reader.LAYER, _RANDOM)
     | _keys("", "read_seed", Reader.LAYER, _RANDOM_READS)
 )
+
+
+def conditions_of(key: str) -> Acts:
+    """An entry of a map, such as pe.parameters.W, acts where its map does."""
+    return CONDITIONS[split_entry(key)[0]]
 
 
 # A saved spec has at least so many keys. It lists them all, whether or not they act, and so none is a choice.
@@ -314,7 +320,7 @@ def chosen(base: Spec, changes: Mapping[Any, Any], preset: Spec | None = None) -
             raise SpecError(reason)
     if preset is not None:
         unused_by_all = (Reader.REQUANTIZER, Reader.OUTPUTS) if spec.inputs.dynamic else ()
-        choices = [x for x in choices if x.pattern or (x.must_act and CONDITIONS[x.key].reader in unused_by_all)]
+        choices = [x for x in choices if x.pattern or (x.must_act and conditions_of(x.key).reader in unused_by_all)]
     vars(spec)["choices"] = tuple(choices)
     return spec
 
@@ -322,29 +328,31 @@ def chosen(base: Spec, changes: Mapping[Any, Any], preset: Spec | None = None) -
 def choices_in(base: Spec, spec: Spec, changes: Mapping[Any, Any]) -> list[UserChoice]:
     """List the choices that made `spec` from `base`. Of the base's own choices, only its rules' patterns are kept."""
     own, rules = apply_layer_changes((), changes)
-    given = flatten({key: x for key, x in own.items() if plain_key(key) != "formats"}, DOCUMENT_KEYS)
+    given = flatten({key: x for key, x in own.items() if plain_key(key) not in ("formats", "netlists")}, DOCUMENT_KEYS)
     if len(given) >= _FULL_LISTING:
         return []
-    choices = list(_choices(None, {key: spec.flat()[key] for key in given if key in CONDITIONS}, base, spec))
+    found = by_entry(spec.flat())
+    choices = list(_choices(None, {x: found.get(x) for x in by_entry(given) if x not in DOCUMENT_KEYS}, base, spec))
     inherited = {choice.pattern for choice in base.choices}
     for rule in spec.layers:
         is_new = rule.pattern in rules and rule not in base.layers
         if is_new or rule.pattern in inherited:
             choices.append(UserChoice(rule.pattern))
         if is_new:
-            choices += _choices(rule.pattern, {k: x for k, x in rule.settings if k in rules[rule.pattern]}, spec, None)
+            keys, settings = by_entry(rules[rule.pattern]), by_entry(dict(rule.settings))
+            choices += _choices(rule.pattern, {key: x for key, x in settings.items() if key in keys}, spec, None)
     return choices
 
 
 def _choices(pattern: str | None, settings: Settings, before: Spec, after: Spec | None) -> Iterator[UserChoice]:
     """A key need not act if it keeps its value, is cleared, or goes with a switch that is turned off."""
-    old, off = before.flat(), {key for key, value in settings.items() if value in _OFF}
+    old, off = by_entry(before.flat()), {key for key, value in settings.items() if value in _OFF}
     for key, value in settings.items():
-        needs = CONDITIONS[key].needs
+        needs = conditions_of(key).needs
         unmet = [need for need in needs if after is None or not need.holds(after)]
-        is_cleared = value is None or (value == _defaults()[key] and all(need.holds(before) for need in needs))
+        is_cleared = value is None or (value == _defaults().get(key) and all(need.holds(before) for need in needs))
         rests = bool(unmet) and (is_cleared or any(off.intersection(need.switches) for need in unmet))
-        yield UserChoice(pattern, key, value, value != old[key] and not rests)
+        yield UserChoice(pattern, key, value, value != old.get(key) and not rests)
 
 
 @cache
@@ -355,7 +363,7 @@ def _defaults() -> Settings:
 def idle_in_spec(spec: Spec, choice: UserChoice) -> str | None:
     """Say why a key cannot act whatever runs on this spec. A rule's keys are judged against the network."""
     if choice.pattern is None and choice.must_act:
-        for need in CONDITIONS[choice.key].needs:
+        for need in conditions_of(choice.key).needs:
             if not any(map(need.holds, _layer_specs(spec))):
                 return unmet_need(choice, need)
     return None
@@ -368,11 +376,11 @@ def unmet_need(choice: UserChoice, need: Need) -> str:
 def _layer_specs(spec: Spec) -> Iterator[Spec]:
     """Yield the specs that a layer may get: with no rule, as a product of two activations, and under each rule."""
     yield spec
-    plain = stacked = spec.model_copy(update={"layers": ()})
     with suppress(SpecError):
-        yield plain.updated({"array.compute": "digital"})
+        yield spec.under({"array.compute": "digital"})
+    stacked: Settings = {}
     for rule in spec.layers:
         with suppress(SpecError):
-            yield plain.updated(dict(rule.settings))
+            yield spec.under(dict(rule.settings))
         with suppress(SpecError):
-            yield (stacked := stacked.updated(dict(rule.settings)))
+            yield spec.under(stacked := overlaid(stacked, dict(rule.settings)))

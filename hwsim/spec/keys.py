@@ -9,7 +9,7 @@ from hwsim.formats.registry import key_of
 from hwsim.io.spelling import as_whole, plain_key
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.base import EXACT_NAMES, Section
-from hwsim.spec.pe import RECIPE_KEYS, SomeEntries, split_entry, with_pe_changes
+from hwsim.spec.pe_keys import MAP_KEYS, RECIPE_KEYS, split_entry, with_pe_changes
 from hwsim.spec.sections import EXACT, LayerSettings, RequantizeMethod
 
 DOCUMENT_KEYS = ("version", "name", "description", "evidence")
@@ -23,8 +23,10 @@ def datapath_keys() -> tuple[str, ...]:
     keys: list[str] = []
     for name, field in LayerSettings.model_fields.items():
         section = field.annotation
-        is_section = isinstance(section, type) and issubclass(section, Section)
-        keys += [f"{name}.{key}" for key in section.model_fields] if is_section else [name]  # type: ignore[union-attr]
+        if isinstance(section, type) and issubclass(section, Section):
+            keys += [f"{name}.{key}" for key, own in section.model_fields.items() if not own.exclude]
+        else:
+            keys.append(name)
     return tuple(keys)
 
 
@@ -43,7 +45,7 @@ def flatten(given: Mapping[Any, Any], allowed: tuple[str, ...] = ()) -> Settings
 
 def set_once(settings: Settings, key: str, value: Any) -> None:
     if key in settings:
-        if not isinstance(value, SomeEntries):
+        if key not in MAP_KEYS or value is None:
             raise SpecError(f"{key} is set twice")
         value = with_pe_changes(settings, {key: value})[key]
     settings[key] = value
@@ -52,7 +54,10 @@ def set_once(settings: Settings, key: str, value: Any) -> None:
 def _leaves(given: Mapping[Any, Any], prefix: str, known: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
     for name, value in given.items():
         key, entry = split_entry(prefix + str(name).strip())
-        key, value = plain_key(key), SomeEntries({entry: value}) if entry else value
+        key, value = plain_key(key), {entry: value} if entry else value
+        if key == "pe" and value is None:  # The built-in PE.
+            yield from (("pe.model", None), ("pe.verilog", None))
+            continue
         if key in known:
             is_several = isinstance(value, Mapping | set) or (isinstance(value, list) and key not in ARRAY_KEYS)
             if is_several and key not in RECIPE_KEYS:

@@ -1,6 +1,6 @@
 """A whole spec: a datapath, its description, and the overrides for single layers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, Self
@@ -14,6 +14,7 @@ from hwsim.formats.definitions import read_definitions, write_definitions
 from hwsim.formats.multipliers import Multiplier, knows_formats
 from hwsim.formats.registry import key_of
 from hwsim.io.spelling import as_whole, plain_key
+from hwsim.pe.netlist import Netlist, netlist_of
 from hwsim.spec import analog, stages
 from hwsim.spec.arrays import array_of, spelled_out
 from hwsim.spec.base import BoundName, FormatName, MultiplierName, Scope, Section, Whole, with_used
@@ -28,14 +29,15 @@ from hwsim.spec.keys import (
     nest,
     overlaid,
 )
-from hwsim.spec.pe import RECIPE_KEYS, as_stored, pe_refusals
+from hwsim.spec.pe import NetlistText, pe_refusals
+from hwsim.spec.pe_keys import MAP_KEYS, RECIPE_KEYS, as_in_a_rule, as_stored
 from hwsim.spec.refusals import refusals
 from hwsim.spec.rules import LayerRule, UserChoice, apply_layer_changes
 from hwsim.spec.sections import EXACT, Dataflow, LayerSettings
 from hwsim.spec.slicing import Slicing, slicing_of
 
 VERSION = 1
-_BESIDE_THE_KEYS = {"layers", "formats", "multipliers"}
+_BESIDE_THE_KEYS = {"layers", "formats", "multipliers", "netlists"}
 
 
 class Spec(LayerSettings):
@@ -47,6 +49,8 @@ class Spec(LayerSettings):
     formats: tuple[FormatName, ...] = ()
     """The formats that the spec defines, and the plug-in formats that it uses."""
     multipliers: tuple[MultiplierName, ...] = ()
+    netlists: tuple[NetlistText, ...] = ()
+    """Those of its Verilog PEs, so that it and its layers need their sources only once."""
 
     @model_validator(mode="after")
     def _check_across_sections(self) -> Self:
@@ -142,12 +146,12 @@ class Spec(LayerSettings):
                 del settings[name]
         if definitions := write_definitions(self.scope.values(), without_code):
             heading["formats"] = definitions
-        settings["pe"] = as_stored(settings["pe"], "", without_code)
+        settings["pe"] = as_stored(settings["pe"], "pe.")
         if self.pe == _DEFAULTS.pe:
             del settings["pe"]
-        rules = {
-            rule.pattern: _spelled_out(as_stored(dict(rule.settings), "pe.", without_code)) for rule in self.layers
-        }
+        if without_code and self.netlists:
+            settings["netlists"] = list(map(str, self.netlists))
+        rules = {rule.pattern: _spelled_out(as_stored(dict(rule.settings))) for rule in self.layers}
         return heading | settings | {"layers": rules}
 
     def updated(self, changes: Mapping[Any, Any]) -> "Spec":
@@ -162,7 +166,12 @@ class Spec(LayerSettings):
                 scope = scope._replace(formats=read_definitions(own.pop(key) or {}, scope.formats))
             except FormatError as error:
                 raise SpecError(str(error)) from error
+        brought = own.pop("netlists", None)
         given, before = flatten(own, DOCUMENT_KEYS), self.flat()
+        if brought is not None:
+            scope = scope._replace(netlists=_netlists_in(brought))
+        elif not any(x.get("pe.verilog") for x in (given, *apply_layer_changes((), changes)[1].values())):
+            scope = scope._replace(netlists=self.netlists)  # Sources that the changes name are read anew.
         settings = merged(before, given)
         if str(as_whole(settings["version"])) != str(VERSION):
             raise SpecError(f"this hwsim reads specs of version {VERSION}, not {settings['version']}")
@@ -178,7 +187,25 @@ class Spec(LayerSettings):
         )
         # What was said of one datapath does not hold for another.
         outdated = {} if is_same else {key: "" for key in ("description", "evidence") if key not in given}
-        return plain.model_copy(update={"layers": layers, "formats": formats, "multipliers": multipliers, **outdated})
+        spec = plain.model_copy(update={"layers": layers, "formats": formats, "multipliers": multipliers, **outdated})
+        # Rules that stack give a layer a netlist that none of them has alone.
+        stacks = sum(any(key in RECIPE_KEYS for key, _ in rule.settings) for rule in layers) > 1
+        used = [plain.pe.netlist, *(applied.pe.netlist for _, applied in checked), *scope.netlists * stacks]
+        return spec.with_netlists(used)
+
+    def with_netlists(self, more: Iterable[Netlist | None]) -> "Spec":
+        netlists = tuple(sorted({*self.netlists, *filter(None, more)}))
+        return self if netlists == self.netlists else self.model_copy(update={"netlists": netlists})
+
+    def under(self, rule: Mapping[str, Any]) -> "Spec":
+        """A copy with a rule's settings for the whole spec, and no rules. The netlists that it has serve again."""
+        return self.model_copy(update={"layers": ()}).updated({**rule, "netlists": self.netlists})
+
+    @property
+    def pe_names(self) -> list[str]:
+        """The user's own PEs, in the spec and in its rules."""
+        in_rules = (x for rule in self.layers for key, x in rule.settings if key in ("pe.model", "pe.top"))
+        return [str(name) for name in (self.pe.name, *in_rules) if name]
 
     @property
     def _names(self) -> list[str]:
@@ -218,8 +245,7 @@ def _spelled_out(settings: Settings) -> Settings:
 
 @lru_cache(maxsize=256)
 def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -> Spec:
-    plain = spec.model_copy(update={"layers": ()})
-    before = plain.flat()
+    before = spec.flat()
     changes: Settings = {}
 
     def operands(is_matmul: bool = False) -> tuple[str, str]:
@@ -229,7 +255,7 @@ def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -
     meant_for = operands()
     for rule in rules:
         changes = overlaid(changes, dict(rule.settings))
-        if dict(rule.settings).keys() & {"product.multiplier", "pe.model", "pe.verilog"}:
+        if _states_its_arithmetic(rule):
             meant_for = operands(rule.pattern == "kind:matmul")
     changes.setdefault("array.compute", "digital" if two_activations else before["array.compute"])
     if two_activations:
@@ -249,7 +275,20 @@ def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -
                 f"codes of {' and '.join(meant_for)}; give {'kind:matmul' if two_activations else 'its rule'} a {key} "
                 "of its own, or null"
             )
-    return plain.updated(changes)
+    return spec.under(changes)
+
+
+def _states_its_arithmetic(rule: LayerRule) -> bool:
+    """Whether it names a multiplier or a PE, or fits a module to the formats that it brings."""
+    keys = {key for key, _ in rule.settings}
+    has_formats = rule.pattern == "kind:matmul" or keys & {"inputs.format", "weights.format"}
+    return bool(keys & {"product.multiplier", "pe.model", "pe.verilog", *(RECIPE_KEYS if has_formats else ())})
+
+
+def _netlists_in(given: object) -> tuple[Netlist, ...]:
+    if not isinstance(given, list | tuple):
+        raise SpecError("netlists is damaged; leave it out, and they are synthesized from pe.verilog")
+    return tuple(x if isinstance(x, Netlist) else netlist_of(str(x)) for x in given)
 
 
 def _checked_rules(rules: dict[str, Settings], settings: Settings, scope: Scope) -> Iterator[tuple[LayerRule, Spec]]:
@@ -271,10 +310,7 @@ def _as_applied(rule: Settings, applied: Spec) -> Iterator[tuple[str, Any]]:
     settings = applied.flat()
     for key, value in rule.items():
         key = "accumulator.format" if key == "accumulator.bits" and key_of(value) == EXACT else key
-        if key != "pe.netlist":
-            yield key, settings[key]
-    if rule.keys() & set(RECIPE_KEYS) and settings["pe.netlist"]:
-        yield "pe.netlist", settings["pe.netlist"]
+        yield key, as_in_a_rule(value, settings[key]) if key in MAP_KEYS and value is not None else settings[key]
 
 
 def _validated(settings: Settings, scope: Scope) -> Spec:

@@ -4,9 +4,18 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from fractions import Fraction
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import AfterValidator, PlainSerializer, PlainValidator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    ValidationInfo,
+    model_validator,
+)
 
 from hwsim.arith.modes import Overflow
 from hwsim.errors import suggest
@@ -15,18 +24,17 @@ from hwsim.pe.circuit import MAX_LATENCY, Adder, Circuit, circuit_of, pipeline_d
 from hwsim.pe.netlist import ROLES, Netlist, netlist_of
 from hwsim.pe.python import PythonPe, get_pe
 from hwsim.pe.verilog import synthesize
-from hwsim.spec.base import Section, Whole, between
+from hwsim.spec.base import Scope, Section, Whole, between
+from hwsim.spec.pe_keys import MAP_KEYS, NEEDED_ROLES, PATH_KEYS, entries, paths
 
 if TYPE_CHECKING:
     from hwsim.spec.model import Spec
     from hwsim.spec.sections import LayerSettings, Operands
 
-MAX_BLOCK = 256
-PATH_KEYS = ("pe.verilog", "pe.include_dirs")
-MAP_KEYS = ("pe.ports", "pe.parameters", "pe.defines", "pe.ties")
-RECIPE_KEYS = (*PATH_KEYS, "pe.top", *MAP_KEYS)
+MAX_BLOCK, _MAX_RATE = 256, 4096
 _IDENTIFIER = re.compile(r"[A-Za-z_][\w$]*", re.ASCII)
 _LITERAL = re.compile(r"\d*'s?([bodh])(\w+)", re.IGNORECASE)
+_TRUTH = {"true": "1", "false": "0"}
 _BUILT_IN_STAGES = {
     **dict.fromkeys(("product.multiplier", "product.format", "product.bits", "tree.format"), None),
     **dict.fromkeys(
@@ -44,73 +52,29 @@ def _identifier(name: object) -> str:
 
 
 def _expression(value: object) -> str:
-    if isinstance(value, Mapping | list) or not str(value).isprintable() or str(value).endswith("\\"):
+    text = str(value).strip()
+    if isinstance(value, Mapping | list) or not text.isprintable() or text.endswith("\\"):
         raise ValueError("a value is one line of Verilog")
-    return str(int(value) if isinstance(value, bool) else value)
+    return _TRUTH.get(text.lower(), text)
 
 
 def _constant(value: object) -> int:
     """A number as Python or Verilog writes it."""
     try:
-        if found := _LITERAL.fullmatch(text := str(int(value) if isinstance(value, bool) else value).strip()):
+        if found := _LITERAL.fullmatch(text := _expression(value)):
             return int(found[2], {"b": 2, "o": 8, "d": 10, "h": 16}[found[1].lower()])
         return int(text, 10 if text.isdecimal() else 0)
     except ValueError:
         raise ValueError(f"a tie is a whole number such as 5, 0x5 or 3'b101, not '{value}'") from None
 
 
-def entries(given: Any) -> dict[str, Any]:
-    """A map as a mapping, as its own text, or as typed on a command line: a=x,b=w. A list of names maps each to 1."""
-    if isinstance(given, str) and given.startswith("{"):
-        given = json.loads(given)
-    if isinstance(given, str | list | tuple):
-        parts = (str(part).partition("=") for part in (given.split(",") if isinstance(given, str) else given))
-        return {name.strip(): value.strip() if equals else 1 for name, equals, value in parts}
-    if not isinstance(given, Mapping | None):
-        raise ValueError("takes names with their values")
-    return {str(name): value for name, value in (given or {}).items()}
-
-
-class SomeEntries(dict[str, Any]):
-    """Changes to single entries of a map, such as pe.parameters.WIDTH, which keep its other entries."""
-
-
-def split_entry(key: str) -> tuple[str, str]:
-    """'pe.parameters.W' gives the map's key and 'W', whose case matters. Any other key is followed by ''."""
-    found = re.fullmatch(rf"(.*(?:{'|'.join(MAP_KEYS)}))\.([^.]+)", key.strip(), re.IGNORECASE)
-    return (found[1], found[2]) if found else (key, "")
-
-
-def with_pe_changes(before: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """Add what the changes imply: a PE in one language replaces one in the other, and new sources are read anew."""
-    implied: dict[str, Any] = {}
-    if given.get("pe.model") is not None or given.get("pe.verilog", True) is None:
-        implied |= dict.fromkeys((*RECIPE_KEYS, "pe.latency"))
-    if given.get("pe.verilog") is not None:
-        implied |= dict.fromkeys(("pe.model", "pe.netlist"))
-    changes = {key: None for key in implied if before.get(key) is not None} | dict(given)
-    for key in MAP_KEYS:
-        if isinstance(given.get(key), SomeEntries) and key in before:
-            changes[key] = (SomeEntries if isinstance(before[key], SomeEntries) else dict)(
-                entries(before[key]) | given[key]
-            )
-    return changes
-
-
-def as_stored(settings: Mapping[str, Any], prefix: str, with_netlist: bool) -> dict[str, Any]:
-    """The settings as a file has them. The PE's keys start with `prefix`."""
-    stored = {key: x for key, x in settings.items() if with_netlist or key != f"{prefix}netlist"}
-    for key in (prefix + name for name in Pe.model_fields if stored.get(prefix + name) is not None):
-        if f"pe.{key.removeprefix(prefix)}" in (*PATH_KEYS, *MAP_KEYS):
-            stored[key] = json.loads(stored[key]) if isinstance(stored[key], str) else stored[key]
-        elif isinstance(stored[key], str):
-            stored[key] = str(stored[key])
-    return stored
+def _ratio(given: Any) -> Any:
+    """Take 1/3 as well as 0.5."""
+    found = re.fullmatch(r"\s*(\d{1,9})\s*/\s*([1-9]\d{0,8})\s*", str(given))
+    return int(found[1]) / int(found[2]) if found else given
 
 
 def _map_of(value_of: Callable[[Any], Any]) -> PlainValidator:
-    """Maps and lists are held as JSON text, which keeps a spec and its rules hashable."""
-
     def text(given: Any) -> str | None:
         found = {_identifier(name): value_of(value) for name, value in entries(given).items() if value is not None}
         return json.dumps(found, sort_keys=True) if found else None
@@ -118,17 +82,14 @@ def _map_of(value_of: Callable[[Any], Any]) -> PlainValidator:
     return PlainValidator(text)
 
 
-def _paths(given: Any) -> str | None:
-    if isinstance(given, str):
-        given = json.loads(given) if given.startswith('["') else [part.strip() for part in given.split(",")]
-    paths = [given] if isinstance(given, os.PathLike) else given or []
-    if not isinstance(paths, list | tuple) or not all(isinstance(x, str | os.PathLike) and x for x in paths):
-        raise ValueError("takes a path, or a list of them")
-    return json.dumps([os.path.abspath(os.path.expanduser(path)) for path in paths]) if paths else None
+def _absolute(given: Any) -> str | None:
+    found = [os.path.abspath(os.path.expanduser(path)) for path in paths(given)]
+    return json.dumps(found) if found else None
 
 
 _AS_TEXT = PlainSerializer(lambda x: x and str(x))
-Paths = Annotated[str | None, PlainValidator(_paths), _AS_TEXT]
+Paths = Annotated[str | None, PlainValidator(_absolute), _AS_TEXT]
+NetlistText = Annotated[Netlist, PlainValidator(lambda x: netlist_of(str(x))), _AS_TEXT]
 
 
 class Pe(Section):
@@ -141,34 +102,45 @@ class Pe(Section):
     include_dirs: Paths = None
     ties: Annotated[str | None, _map_of(_constant), _AS_TEXT] = None
     latency: Annotated[Whole, between(0, MAX_LATENCY)] | None = None
-    products_per_cycle: Annotated[float, between(1 / 4096, 4096)] = 1.0
-    netlist: Annotated[Netlist | None, PlainValidator(lambda x: x and netlist_of(str(x))), _AS_TEXT] = None
-    """Synthesized from the keys above, unless it was made from just those already."""
+    products_per_cycle: Annotated[float, BeforeValidator(_ratio), between(1 / _MAX_RATE, _MAX_RATE)] = 1.0
+    netlist: NetlistText | None = Field(None, exclude=True)
+    """This is no key. It is synthesized from the keys, unless the spec has one that was made from just those."""
 
     @model_validator(mode="after")
-    def _synthesize(self) -> Self:
-        if self.verilog is None:
-            vars(self)["netlist"] = None
-            return self
+    def _find_netlist(self, info: ValidationInfo) -> Self:
+        if self.verilog is not None:
+            self._check_module()
+            recipe = self._recipe
+            known = (x for x in (info.context or Scope()).netlists if x.recipe == recipe)
+            vars(self)["netlist"] = next(known, None) or synthesize(recipe)
+        return self
+
+    def _check_module(self) -> None:
+        ports = entries(self.ports)
         if self.model is not None:
             raise ValueError("a PE is either pe.model or pe.verilog")
-        ports = entries(self.ports)
         if unknown := [role for role in ports if role not in ROLES]:
             raise ValueError(f"pe.ports has no role '{unknown[0]}'; {suggest(unknown[0], ROLES)}")
-        if self.top is None or not {"a", "b", "out"} <= ports.keys():
+        if self.top is None or not ports.keys() >= NEEDED_ROLES:
             raise ValueError("pe.verilog needs pe.top, and pe.ports with the module's names for a, b and out")
         if len(set(ports.values())) < len(ports):
             raise ValueError("pe.ports gives one port two roles")
-        recipe = {key[3:]: json.loads(getattr(self, key[3:]) or "[]") for key in PATH_KEYS} | {"top": self.top}
-        recipe |= {key[3:]: entries(getattr(self, key[3:])) for key in MAP_KEYS}
-        if self.netlist is None or self.netlist.recipe != recipe:
-            vars(self)["netlist"] = synthesize(recipe)
-        return self
+
+    @property
+    def _recipe(self) -> dict[str, Any]:
+        lists, maps = ([key.removeprefix("pe.") for key in keys] for keys in (PATH_KEYS, MAP_KEYS))
+        files = {name: paths(getattr(self, name)) for name in lists}
+        return files | {"top": self.top} | {name: entries(getattr(self, name)) for name in maps}
+
+    @property
+    def rate(self) -> Fraction:
+        """The products that it takes in a cycle."""
+        return Fraction(self.products_per_cycle if self.name else 1).limit_denominator(_MAX_RATE)
 
     @property
     def name(self) -> str | None:
         """None for the built-in PE."""
-        return self.top if self.verilog else self.model
+        return self.top if self.verilog else self.model and str(self.model)
 
     @property
     def keeps_its_sum(self) -> bool:
@@ -248,9 +220,13 @@ def _of_a_module(spec: "Spec") -> Iterator[str]:
                 f"without the role acc, {pe.top} is a multiplier, which takes two integers and keeps the product's "
                 "last place; for anything else, let the module add to acc"
             )
-        wanted["out"] = max(widths["a"] + widths["b"], widths["out"]), "without the role acc it is a product, which"
+        wanted["out"] = (
+            max(wanted["a"][0] + wanted["b"][0], widths["out"]),
+            "without the role acc it is a product, which",
+        )
     for role, (bits, what) in wanted.items():
-        if widths[role] != bits:
+        is_padded = role != "out" and netlist.bits_read(role) <= bits < widths[role]
+        if widths[role] != bits and not is_padded:
             yield f"{netlist.places.get(role, '')}{ports.get(role)} has {widths[role]} bits, and {what} needs {bits}"
     if depth is not None and "load" in widths:
         yield f"{pe.top} keeps no sum, so it has no use for the role load; tie that port in pe.ties"

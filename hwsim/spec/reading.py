@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -18,9 +18,9 @@ from hwsim.io.writing import replacing
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.arrays import FILE_NAME, array_of, is_packed
 from hwsim.spec.conditions import chosen
-from hwsim.spec.keys import datapath_keys
+from hwsim.spec.keys import datapath_keys, flatten
 from hwsim.spec.model import Spec
-from hwsim.spec.pe import PATH_KEYS
+from hwsim.spec.pe_keys import PATH_KEYS, by_entry, paths, split_entry
 from hwsim.spec.yaml_text import Loader, as_yaml, parsing
 
 MAX_BYTES = 256_000
@@ -29,7 +29,7 @@ _TABLE_NAMES = {"multiplier", *(key.rpartition(".")[2] for key in ARRAY_KEYS)}
 
 
 class _Loader(Loader):
-    """Tables and Verilog sources lie beside the file that names them."""
+    """Tables lie beside the file that names them."""
 
     folder = Path()
 
@@ -38,16 +38,17 @@ class _Loader(Loader):
         for key, value in settings.items():
             name = plain_key(key).rpartition(".")[2]
             if name in _TABLE_NAMES and isinstance(value, str) and FILE_NAME.fullmatch(value):
-                settings[key] = self._beside(value)
-            elif f"pe.{name}" in PATH_KEYS and isinstance(value, str):
-                settings[key] = [self._beside(path.strip()) for path in value.split(",")]
-            elif f"pe.{name}" in PATH_KEYS and isinstance(value, list):
-                paths = self.construct_sequence(next(item for label, item in node.value if label.value == key), True)
-                settings[key] = [self._beside(path) if isinstance(path, str) else path for path in paths]
+                settings[key] = os.path.abspath(self.folder / os.path.expanduser(value))
         return settings
 
-    def _beside(self, path: str) -> str:
-        return os.path.abspath(self.folder / os.path.expanduser(path))
+
+def _with_sources(document: Any, place: Callable[[str], str], key: str = "") -> Any:
+    """The document with each path of a Verilog source or an include folder put through `place`."""
+    if document is not None and plain_key(key).endswith(tuple(f".{known}" for known in PATH_KEYS)):
+        return [place(path) for path in paths(document)]
+    if isinstance(document, Mapping):
+        return {name: _with_sources(item, place, f"{key}.{name}") for name, item in document.items()}
+    return document
 
 
 @cache
@@ -102,8 +103,17 @@ def _from_document(document: Mapping[str, Any], default_name: str) -> Spec:
     if "base" in keys and settings[keys["base"]] is None:
         raise SpecError("base is empty; name a preset, such as int8")
     base = _preset(str(settings.pop(keys["base"]))) if "base" in keys else Spec()
+    _refuse_empty_entries(settings)
     is_copy = "base" not in keys and settings.get(keys.get("name", "")) in preset_names()
     return chosen(base.updated({"name": default_name}), settings, _preset(settings[keys["name"]]) if is_copy else base)
+
+
+def _refuse_empty_entries(settings: Mapping[str, Any]) -> None:
+    """An empty value removes an entry, and a preset has none. Whoever writes `defines: {FAST: }` means to define it."""
+    of_the_pe = flatten({key: x for key, x in settings.items() if plain_key(key).partition(".")[0] == "pe"})
+    for key, value in by_entry(of_the_pe).items():
+        if value is None and split_entry(key)[1]:
+            raise SpecError(f"{key} is empty; give it a value, such as 1, or leave it out")
 
 
 def _parse(text: str, folder: Path = _PRESETS) -> Mapping[str, Any]:
@@ -113,7 +123,7 @@ def _parse(text: str, folder: Path = _PRESETS) -> Mapping[str, Any]:
         document = loader.get_single_data()
     if not isinstance(document, Mapping):
         raise SpecError("a spec is a list of `key: value` lines; `hwsim presets int8` prints one")
-    return document
+    return dict(_with_sources(document, lambda source: os.path.abspath(folder / os.path.expanduser(source))))
 
 
 def parse_assignment(assignment: str) -> tuple[str, str | None]:
@@ -131,7 +141,8 @@ def spec_to_yaml(spec: Spec) -> str:
 def save_spec(spec: Spec, path: StrPath, document: Mapping[str, Any] | None = None) -> None:
     """Write a spec as YAML. `document` is a shorter form of the spec, to write in place of every key.
 
-    Long arrays go into files beside it, named by their contents so that none replaces another spec's.
+    Long arrays go into files beside it, named by their contents so that none replaces another spec's. Verilog sources
+    within its folder get relative paths, so that the folder can be moved.
     """
     arrays: dict[str, str] = {}
 
@@ -144,7 +155,11 @@ def save_spec(spec: Spec, path: StrPath, document: Mapping[str, Any] | None = No
         arrays[name] = value
         return name
 
-    text = as_yaml(placed(dict(document or spec.to_dict()))).encode()
+    def from_its_folder(source: str) -> str:
+        folder = os.path.dirname(os.path.abspath(os.path.expanduser(path)))
+        return Path(source).relative_to(folder).as_posix() if Path(source).is_relative_to(folder) else source
+
+    text = as_yaml(placed(_with_sources(document or spec.to_dict(), from_its_folder))).encode()
     if len(text) > MAX_BYTES:
         raise SpecError(f"this spec's file would pass the limit of {MAX_BYTES:,} bytes")
     with ExitStack() as stack:  # No file appears until all are written, and the spec comes last.

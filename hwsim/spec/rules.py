@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 from hwsim.errors import SpecError, UnknownNameError, suggest
 from hwsim.io.spelling import plain_key
 from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid, set_once
-from hwsim.spec.pe import split_entry
+from hwsim.spec.pe_keys import MAP_KEYS, split_entry
 
 MAX_RULES = 4096
 _KINDS = ("kind:conv", "kind:linear", "kind:matmul")
+_PE_MAPS = tuple(f".{key}" for key in MAP_KEYS)
 
 
 class LayerRule(NamedTuple):
@@ -64,7 +65,7 @@ def apply_layer_changes(rules: Iterable[LayerRule], changes: Mapping[Any, Any]) 
         section, dot, rest = str(key).strip().partition(".")
         if section.lower() != "layers":
             own[key] = value
-        elif dot and isinstance(value, Mapping):
+        elif dot and isinstance(value, Mapping) and not rest.lower().endswith(_PE_MAPS):
             _add(new, {rest: value})
         elif dot:
             pattern, setting = _split_layer_key(rest)
@@ -98,7 +99,7 @@ def _add(rules: dict[str, Settings], given: object) -> None:
 def _split_layer_key(key: str) -> tuple[str, str]:
     """'*.fc.weights.format' gives the pattern '*.fc' and the key 'weights.format'."""
     stem, entry = split_entry(key)
-    for known in datapath_keys():
+    for known in (*datapath_keys(), "pe"):
         if plain_key(stem).endswith("." + known):
             return stem[: -len(known) - 1], f"{known}.{entry}".rstrip(".")
     tail = ".".join(key.split(".")[-2:])

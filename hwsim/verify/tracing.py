@@ -48,10 +48,14 @@ class Activity:
 
     def to_dict(self) -> dict[str, Any]:
         around = {key: plain(x) for key, x in self.around.items()}
-        return {"layer": self.workload.name, **around, "steps": [event.to_dict() for event in self.events]}
+        unseen = {} if self.workload.datapath.sees_overflows else {"overflows": None}
+        return {"layer": self.workload.name, **around, "steps": [event.to_dict() | unseen for event in self.events]}
 
     def save_vcd(self, path: StrPath) -> None:
-        """Cycle c lasts from the clock's rising edge at c·10 ns. Without a timing model, each product takes a cycle."""
+        """Cycle c lasts from the clock's rising edge at c·10 ns. Without a timing model, each product takes a cycle.
+
+        A PE that takes several products at a time has a scope for each. One that hides its overflows has no such wire.
+        """
         with needing_extra("rtl", "writing a VCD file"):
             from vcd import VCDWriter
 
@@ -61,29 +65,30 @@ class Activity:
             by_cycle[number if event.place.cycle is None else event.place.cycle].append(event)
         names = [name for name in _NUMBERS if any(getattr(event.step, name) is not None for event in events)]
         widths = self.workload.datapath.wire_widths([event.step for event in events])
+        flags, lanes = ("valid", *["overflow"] * self.workload.datapath.sees_overflows), self.workload.tiling.lanes
         with (
             replacing(path) as scratch,
             open(scratch, "w", encoding="ascii") as file,
             VCDWriter(file, "1 ns", date="", version=f"hwsim {__version__}") as writer,
         ):
             clock, wires = writer.register_var("array", "clk", "wire", 1, 0), {}
-            for row, col in sorted({event.place[1:3] for event in events}):
-                scope = ("array", f"pe_{row}_{col}")
-                pe = {name: writer.register_var(scope, name, "wire", 1, 0) for name in ("valid", "overflow")}
+            for row, col, lane in sorted({(place.row, place.col, at.k % lanes) for place, at, _ in events}):
+                scope = ("array", f"pe_{row}_{col}", *[f"lane_{lane}"] * (lanes > 1))
+                pe = {name: writer.register_var(scope, name, "wire", 1, 0) for name in flags}
                 pe |= {name: writer.register_var(scope, name, "integer", 32) for name in "mkn"}
                 for name in names:
                     pe[name] = writer.register_var(
                         scope, name, *(("wire", widths[name]) if name in widths else ("real",))
                     )
-                wires[row, col] = pe
+                wires[row, col, lane] = pe
             busy: list[Any] = []
             for cycle in sorted({c + later for c in by_cycle for later in (0, 1)}):
                 now, changes = cycle * PERIOD_NS, dict[Any, float]((wire, 0) for wire in busy)
                 busy = []
                 for place, at, step in by_cycle.get(cycle, ()):
-                    pe = wires[place.row, place.col]
-                    busy += [pe["valid"], pe["overflow"]]
-                    changes |= {pe["valid"]: 1, pe["overflow"]: int(bool(step.overflows))}
+                    pe = wires[place.row, place.col, at.k % lanes]
+                    busy += [pe[name] for name in flags]
+                    changes |= {pe[name]: int(name == "valid" or bool(step.overflows)) for name in flags}
                     changes |= {pe[axis]: getattr(at, axis) for axis in "mkn"}
                     for name in names:
                         if (x := getattr(step, name)) is not None:

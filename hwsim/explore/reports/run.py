@@ -8,7 +8,7 @@ from matplotlib.ticker import EngFormatter
 
 from hwsim.explore.reports import drawing
 from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes, words
-from hwsim.graph.report import LayerReport, layer_cells
+from hwsim.graph.report import UNSEEN_OVERFLOWS, LayerReport, count_text, inexact_text, layer_cells
 from hwsim.graph.tables import share, short
 
 _CAUSES = {"weights": "o", "inputs": "s", "accumulation": "^", "analog": "D"}
@@ -20,6 +20,10 @@ def content_of(run: Document) -> Content:
     layers = run["layers"]
     content = Content(f"{run.get('model', 'A model')} on {run['accelerator']}", _figures(run), spec=run.get("spec"))
     content.notes += [*scored_notes(run), *run["notes"]]
+    if run["overflows"] is None:
+        content.notes.append(UNSEEN_OVERFLOWS)
+        caption = "The share of each layer's sums that differ from exact arithmetic on the same operands."
+        content.plots.append(Plot("inexact", "Inexact sums by layer", caption, partial(_inexact, layers)))
     if run["float_ops"]:
         content.notes.append(f"{len(run['float_ops']):,} steps ran in float, beside the array.")
     if made := run.get("generation"):
@@ -63,7 +67,8 @@ def _figures(run: Document) -> dict[str, str]:
         "yield": share(chips.get("yield")),
         "samples": cell(run["samples"]),
         "cycles a sample": short(run["cycles"]),
-        "overflows": short(run["overflows"]),
+        "overflows": count_text(run["overflows"]),
+        "inexact sums": inexact_text(run.get("inexact_share")),
     }
 
 
@@ -101,6 +106,12 @@ def _headroom(layers: Sequence[Document], figure: Figure) -> None:
 def _bars(layers: Sequence[Document], key: str, quantity: str, figure: Figure) -> None:
     axes = drawing.row_for_each(figure, [layer["name"] for layer in layers], quantity)
     axes.barh(range(len(layers)), drawing.gaps([layer[key] for layer in layers]), 0.6, color=drawing.BLUE)
+
+
+def _inexact(layers: Sequence[Document], figure: Figure) -> None:
+    _bars(layers, "inexact_share", "inexact sums", figure)
+    figure.axes[0].set_xlim(left=0)
+    drawing.percentages(figure.axes[0].xaxis)
 
 
 def _chips(chips: Document, figure: Figure) -> None:

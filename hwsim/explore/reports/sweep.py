@@ -14,6 +14,7 @@ from hwsim.explore import pareto
 from hwsim.explore.pareto import SHARES, Point, heading, is_seed
 from hwsim.explore.reports import drawing
 from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes, words
+from hwsim.graph.report import inexact_text
 from hwsim.graph.tables import share
 from hwsim.spec.keys import as_typed
 
@@ -70,10 +71,11 @@ def content_of(sweep: Document) -> Content:
 
 def _tables(sweep: Document, done: Sequence[Point]) -> list[PageTable]:
     varied, (accuracy, *costs) = sweep["varied"], sweep["objectives"]
-    names = [x for x in dict.fromkeys([*pareto.scores_beside(accuracy), *costs, "overflows"]) if x not in varied]
+    wanted = dict.fromkeys([*pareto.scores_beside(accuracy), *costs, *pareto.counts_of(done)])
+    names = [name for name in wanted if name not in varied]
     rows = [
         _settings(point)
-        | {heading(name): _shown(name, pareto.figure(point, name)) for name in names}
+        | {heading(name): _shown(name, pareto.stated(point, name)) for name in names}
         | {"Pareto": "yes" if point["pareto"] else ""}
         for point in done
     ]
@@ -83,6 +85,8 @@ def _tables(sweep: Document, done: Sequence[Point]) -> list[PageTable]:
 
 
 def _shown(name: str, value: Any) -> str:
+    if name == "inexact_share":
+        return inexact_text(value)
     return share(value) if name in SHARES else cell(value, ",.3f")
 
 

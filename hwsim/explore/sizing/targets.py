@@ -34,13 +34,17 @@ class SizingTarget(ABC):
     def __init__(self, sim: Simulation, capture: Capture | None = None) -> None:
         self.sim, self.capture = sim, capture
         self.specs = {node.name: spec_of(sim.program, node) for node in sim.program.layers}
-        sized = {node.name: node for node in sim.program.layers if self.applies(node, self.specs[node.name])}
+        pes = {name: spec.pe.name for name, spec in self.specs.items() if spec.pe.name}
+        sized = {x.name: x for x in sim.program.layers if x.name not in pes and self.applies(x, self.specs[x.name])}
         by_weights = defaultdict[str, list[str]](list)
         for name, node in sized.items():
             by_weights[node.args[2].weights_of or name].append(name)
         self.uses = {names[0]: names for names in by_weights.values()}
         """Layers that share a weight get one width, under the name of the first."""
         self.nodes = {name: sized[name] for name in self.uses}
+        if pes and not self.nodes:
+            pe = next(iter(pes.values()))
+            raise SpecError(f"the PE {pe} fixes its own widths, so hwsim cannot size them; compare versions with sweep")
         if not self.nodes:
             raise SpecError(f"no layer has {self.needs} on {sim.program.spec.name}, so there is no {self.name} to size")
 

@@ -72,6 +72,9 @@ def sweep(
     base = (model.chip if isinstance(model, Simulation) else accelerator("int8")) if chip is None else accelerator(chip)
     changes = [dict(overrides or {}) | settings for settings in grid.points()]
     specs = _specs(base.spec, changes)
+    pes = [name for spec in specs if isinstance(spec, Spec) for name in spec.pe_names]
+    if pes and "overflows" in (minimize or ()):
+        raise OperandError(f"cannot minimize overflows, since those inside the PE {pes[0]} cannot be seen")
     results = _Results(None if store is None else Store(store))
     with ExitStack() as stack:
         cluster = None

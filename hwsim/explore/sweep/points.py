@@ -181,6 +181,6 @@ def _shard_of_point(sim: Simulation, spec: Spec, shard: Shard) -> ShardResult:
 def _moved(sim: Simulation, spec: Spec) -> Simulation:
     if spec.formats:  # A plug-in's format equals only itself, and the spec has brought a copy of it.
         known = {"formats": (*spec.formats, *sim.program.spec.formats), "multipliers": spec.multipliers}
-        settings = {key: value for key, value in spec.to_dict().items() if key != "formats"}
-        spec = Spec().model_copy(update=known).updated(settings)
+        rules = {rule.pattern: dict(rule.settings) for rule in spec.layers}
+        spec = Spec().model_copy(update=known).updated(spec.flat() | {"layers": rules, "netlists": spec.netlists})
     return sim.on(Accelerator(spec, sim.chip.kernels))

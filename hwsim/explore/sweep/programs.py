@@ -28,6 +28,7 @@ _ANALOG_KEYS = tuple(f"{section}." for section in analog.SECTIONS)
 _DIGITAL_KEYS = (
     *(f"{stage}.{key}" for stage in ("accumulator", "partial") for key in ("bits", "overflow")),
     *(f"array.{key}" for key in ("rows", "cols", "dataflow")),
+    "pe.",
 )
 
 

@@ -8,7 +8,8 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from hwsim.errors import printable
-from hwsim.explore.pareto import COSTS, SHARES, Point, figure, heading, scores_beside
+from hwsim.explore.pareto import COSTS, SHARES, Point, counts_of, heading, scores_beside, stated
+from hwsim.graph.report import inexact_text
 from hwsim.graph.tables import as_html, as_text, plain_table, share, short
 from hwsim.io import StrPath
 from hwsim.io.writing import replacing
@@ -41,9 +42,9 @@ class Sweep:
         return head | {"float": self.float_model, "reused": self.reused, "points": self.points}
 
     def save_csv(self, path: StrPath) -> None:
-        figures = [*scores_beside(self.objectives[0]), *COSTS, "seconds", "output_sha256", "pareto", "error"]
-        names = list(dict.fromkeys([*self.varied, *figures]))
-        rows = [["model", *names], *([self.model, *(figure(point, x) for x in names)] for point in self.points)]
+        figures = [*scores_beside(self.objectives[0]), *COSTS, *counts_of(self.points)]
+        names = list(dict.fromkeys([*self.varied, *figures, "seconds", "output_sha256", "pareto", "error"]))
+        rows = [["model", *names], *([self.model, *(stated(point, x) for x in names)] for point in self.points)]
         with replacing(path) as scratch, open(scratch, "w", newline="", encoding="utf-8", errors="replace") as file:
             csv.writer(file).writerows([_csv_cell(cell) for cell in row] for row in rows)
 
@@ -63,13 +64,13 @@ class Sweep:
         return as_html(self.view())
 
     def _cells(self) -> list[list[str]]:
-        wanted = dict.fromkeys([*scores_beside(self.objectives[0]), *self.objectives[1:], "overflows"])
-        columns = {name: [figure(point, name) for point in self.points] for name in (*self.varied, *wanted)}
+        wanted = dict.fromkeys([*scores_beside(self.objectives[0]), *self.objectives[1:], *counts_of(self.points)])
+        columns = {name: [stated(point, name) for point in self.points] for name in (*self.varied, *wanted)}
         names = [name for name in wanted if self._tells_more(name, columns)]
         rows = [[*self.varied, *map(heading, names), "Pareto"]]
         for point in self.points:
             mark = "failed" if point["error"] is not None else "*" * point["pareto"]
-            figures = (_shown(name, figure(point, name)) for name in names)
+            figures = (_shown(name, stated(point, name)) for name in names)
             rows.append([*map(as_typed, point["settings"].values()), *figures, mark])
         return [[printable(cell) for cell in row] for row in rows]
 
@@ -101,6 +102,10 @@ class Sweep:
 def _shown(name: str, value: Any) -> str:
     if name in SHARES:
         return share(value)
+    if name == "inexact_share":
+        return inexact_text(value)
+    if isinstance(value, str):
+        return value
     return format(value, ".1f" if name == "sqnr_db" else ",.3f") if isinstance(value, float) else short(value)
 
 

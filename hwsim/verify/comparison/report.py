@@ -50,6 +50,7 @@ class Comparison(Dumps[Case | UnitCase]):
         return next((difference for difference in self.differences if not difference.passes), None)
 
     def to_dict(self) -> dict[str, Any]:
+        spec = next((dump.case.entry.spec for dump in self.dumps if isinstance(dump.case, Case)), None)
         return {
             "passes": self.passes,
             **{key: sum(getattr(one, key) for one in self.differences) for key in ("total", "mismatches", "unknown")},
@@ -61,7 +62,7 @@ class Comparison(Dumps[Case | UnitCase]):
             "omissions": self.omissions,
             "cases": [difference.to_dict() for difference in self.differences],
             "pe_maps": [pes.to_dict() for pes in summed_maps(one.pes for one in self.differences if one.pes)],
-            "spec": next((dump.case.entry.spec for dump in self.dumps if isinstance(dump.case, Case)), None),
+            "spec": spec and {key: value for key, value in spec.items() if key != "netlists"},
         }
 
 

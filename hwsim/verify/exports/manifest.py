@@ -151,7 +151,8 @@ class CaseEntry(_Entry):
     sizes: SizesEntry
     tiles: int
     cycles: int | None
-    overflows: dict[str, int]
+    overflows: dict[str, int] | None
+    """None on a user's own PE, which hides them."""
     blocks: tuple[Length | None, Length | None]
     layer: LayerEntry | None
     output_stage: OutputStageEntry | None

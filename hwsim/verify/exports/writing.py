@@ -210,8 +210,8 @@ def safe_name(name: str, taken: set[str]) -> str:
     return found
 
 
-def _prove_layer(case: Case, written: Mapping[str, Array], original: Workload) -> dict[str, int]:
-    """Work the results out again from the files alone, and return the overflows by stage."""
+def _prove_layer(case: Case, written: Mapping[str, Array], original: Workload) -> dict[str, int] | None:
+    """Work the results out again from the files alone, and return the overflows by stage, if they can be seen."""
     _read_back(case, written)
     read = case.workload()
     if (packed := case.packed_weights()) is not None:
@@ -223,7 +223,7 @@ def _prove_layer(case: Case, written: Mapping[str, Array], original: Workload) -
     for name, signal in read.results(result).items():
         for expected in (read.tensors[name].stored, original.tensors[name].stored):
             _require_same(case.name, name, signal.stored, expected)
-    return result.sums.overflows
+    return result.sums.overflows if read.datapath.sees_overflows else None
 
 
 def _read_back(case: Case | UnitCase, written: Mapping[str, Array]) -> None:
@@ -294,6 +294,8 @@ def _tiles(workload: Workload, layout: Layout) -> Iterator[Arranged]:
     tiling = workload.tiling
     if layout.skew and tiling.array.timing is not Timing.SYSTOLIC:
         raise OperandError(f"--skew is for a systolic array, and this one has array.timing: {tiling.array.timing}")
+    if layout.skew and tiling.rate != 1:
+        raise OperandError(f"--skew is for one product a cycle, and pe.products_per_cycle is {tiling.rate}")
     g, m, k, n = tiling.padded
     most = g * max(m * k, k * n, m * n) + layout.skew * tiling.count * max(tiling.edges.values()) ** 2
     if most > MAX_ELEMENTS:

@@ -52,7 +52,7 @@ def after_the_operands(spec: Spec, trace: LayerTrace, geometry: Geometry) -> dic
         tensors["keys"] = Signal(geometry.as_matrices(np.concatenate(keys).view(np.uint64)), PATTERN64)
 
     accumulator, outputs = accumulator_word(spec), trace.outputs
-    sums = trace.accumulators if accumulator.format is None else in_accumulator(spec, trace.accumulators).stored
+    sums = trace.accumulators if accumulator.format is None else accumulator.stored(trace.accumulator_codes())
     final = Signal.of(outputs.stored, outputs.format) if isinstance(outputs, QTensor) else Signal.of_floats(outputs)
     tensors["accumulators"] = Signal(geometry.as_matrices(sums), accumulator)
     tensors["outputs"] = final.holding(geometry.as_matrices(final.stored))
