@@ -29,6 +29,8 @@ _TOP_LINES = re.compile(r"(?:\s*+.*+){,500}")
 _WIDE = 256
 _QUOTED = rb'"(?:[^"]++|"")*+"'
 _Chooser = Callable[[int], Iterable[int]]
+_Cells = dict[int, dict[int, str]]
+"""A sheet's cells as CSV has them, by row and column from 0."""
 
 
 class Row(NamedTuple):
@@ -249,15 +251,11 @@ def _line_of_stray_quote(data: bytes, delimiter: str, quoted_cell: bytes) -> int
 
 def workbook_as_csv(raw: bytes, path: StrPath, line_break: str = "\n") -> str:
     """Return a workbook's one visible sheet, not counting empty ones and notes. Formulas give their saved values."""
-    import openpyxl
-
     try:
         if sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(raw)).infolist()) > MAX_WORKBOOK_BYTES:
             raise FileError(f"{path} unzips to more than {worded(MAX_WORKBOOK_BYTES)}; save it as CSV")
         with ignoring_warnings():  # They are about styles and extensions.
-            book = openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
-            visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-            sheets = {sheet.title: rows for sheet in visible if (rows := _filled_cells(sheet))}
+            sheets = _filled_sheets(raw, path)
     except HwsimError:
         raise
     except Exception as error:  # On a damaged file, zipfile and the XML parser raise nearly anything.
@@ -275,18 +273,45 @@ def workbook_as_csv(raw: bytes, path: StrPath, line_break: str = "\n") -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _is_prose(rows: dict[int, dict[int, str]]) -> bool:
-    """Whether a sheet is only notes: lines of several words, each alone in its row, under any title."""
-    lines = [list(row.values()) for row in rows.values()]
-    return all(len(line) == 1 for line in lines) and all(" " in line[0] for line in lines[1:] or lines)
+def _is_prose(rows: _Cells) -> bool:
+    """Whether a sheet is only notes: a few lines of several words, each alone in its row, under any title."""
+    lines = [list(rows[number].values()) for number in sorted(rows)]
+    is_short_column = len(lines) <= MAX_TITLE_ROWS and all(len(line) == 1 for line in lines)
+    return is_short_column and all(" " in line[0] for line in lines[1:] or lines)
 
 
-def _filled_cells(sheet: Any) -> dict[int, dict[int, str]]:
-    """Return a sheet's cells as CSV has them, by row and column."""
-    sheet.reset_dimensions()  # Some programs state them wrongly.
-    rows: dict[int, dict[int, str]] = defaultdict(dict)
-    for number, values in enumerate(sheet.iter_rows(values_only=True)):
-        for column, value in enumerate(values):
-            if value is not None and (cell := re.sub(r"(\r|_x000D_)\n?", "\n", str(value)).strip()):
-                rows[number][column] = '"' + cell.replace('"', '""') + '"' if re.search('[,"\n]', cell) else cell
-    return rows
+def _filled_sheets(raw: bytes, path: StrPath) -> dict[str, _Cells]:
+    """Return the visible sheets that hold something. openpyxl shows formulas or their values, but not both at once."""
+    sheets: dict[str, _Cells] = defaultdict(lambda: defaultdict(dict))
+    formulas = set()
+
+    def put(title: str, cell: Any) -> None:
+        if cell.value is not None and (text := re.sub(r"(\r|_x000D_)\n?", "\n", str(cell.value)).strip()):
+            quoted = '"' + text.replace('"', '""') + '"' if re.search('[,"\n]', text) else text
+            sheets[title][cell.row - 1][cell.column - 1] = quoted
+
+    for title, cell in _visible_cells(raw, with_formulas=True):
+        if cell.data_type == "f":
+            formulas.add((title, cell.row, cell.column))
+        else:
+            put(title, cell)
+    for title, cell in _visible_cells(raw, with_formulas=False) if formulas else ():
+        if (title, cell.row, cell.column) in formulas:
+            if cell.value is None and cell.data_type != "str":  # A formula may give empty text.
+                raise DataError(
+                    f"{path}: the formula in {title}!{cell.coordinate} has no saved value; "
+                    "open the workbook in a spreadsheet program and save it"
+                )
+            put(title, cell)
+    return sheets
+
+
+def _visible_cells(raw: bytes, with_formulas: bool) -> Iterator[tuple[str, Any]]:
+    """Yield each cell that the file states, with its sheet's title."""
+    import openpyxl
+    from openpyxl.cell.read_only import EMPTY_CELL
+
+    for sheet in openpyxl.load_workbook(io.BytesIO(raw), read_only=True, data_only=not with_formulas).worksheets:
+        if sheet.sheet_state == "visible":
+            sheet.reset_dimensions()  # Some programs state them wrongly.
+            yield from ((sheet.title, cell) for row in sheet.iter_rows() for cell in row if cell is not EMPTY_CELL)

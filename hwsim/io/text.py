@@ -17,6 +17,7 @@ MAX_FILE_BYTES = 4 << 30
 MAX_LINE_BYTES = 128 << 20
 CHUNK_BYTES = 1 << 20
 _START_BYTES = 1 << 12
+_EMPTY_FILES = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # What word processors put for a space and a minus, and marks that joined files carry in their middle.
 _PLAINER = {"\xa0": b" ", "\u202f": b" ", "\u2212": b"-", "\ufeff": b"", "\u200b": b""}
 
@@ -26,7 +27,7 @@ def decode(raw: bytes, path: StrPath, remedy: str = "save it as UTF-8") -> str:
     from bs4 import UnicodeDammit
     from ftfy.badness import is_bad
 
-    if raw in (b"", codecs.BOM_UTF8):  # The library takes empty text for a failure, and logs it.
+    if raw in _EMPTY_FILES:  # The library takes empty text for a failure, and logs it.
         return ""
     # Latin-1 takes any bytes, so the library never goes on to guess by statistics.
     found = UnicodeDammit(raw, user_encodings=["utf-8", "cp1252", "latin-1"])

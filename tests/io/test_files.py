@@ -27,6 +27,12 @@ def test_one_bad_byte_does_not_turn_utf8_into_windows_1252(tmp_path):
     assert read_text(path, 100) == "déjà vu\ncafé"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_alone_is_no_text(tmp_path, encoding):
+    (path := tmp_path / "a.txt").write_bytes("\ufeff".encode(encoding))
+    assert read_text(path, 100) == ""
+
+
 def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):
     (target := tmp_path / "target").touch(0o600)
     (link := tmp_path / "link").symlink_to(target)

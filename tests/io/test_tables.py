@@ -2,8 +2,10 @@
 
 import csv
 import io
+import re
 import subprocess
 import sys
+import zipfile
 from unittest import mock
 
 import openpyxl
@@ -104,12 +106,24 @@ def test_labels_texts_and_energy_in_workbooks(tmp_path):
     [
         ([[["out"], [1]], [["out"], [2]]], "has the sheets 'Sheet1', 'Sheet2'"),
         ([[["out"], [1], ["#DIV/0!"], [2]]], "line 3: '#DIV/0!' is not a number"),
+        ([[["out"], [1], ["=A2+1"], [3]]], "Sheet1!A3 has no saved value"),
+        ([[[1, 2, "=A1+B1"], [3, 4, "=A2+B2"]]], "Sheet1!C1 has no saved value"),
+        ([[["out"], *[["1 2"]] * 50], [["gain"], [2]]], "has the sheets 'Sheet1', 'Sheet2'"),
         ([], "holds no numbers"),
     ],
 )
 def test_doubtful_workbooks(tmp_path, sheets, message):
     with pytest.raises(HwsimError, match=message):
         read_array(workbook(tmp_path / "a.xlsx", *sheets))
+
+
+def test_formulas_give_their_saved_values(tmp_path):
+    written = workbook(tmp_path / "a.xlsx", [[1, "=A1+1", '=""'], [3, 4]])
+    with zipfile.ZipFile(written) as old, zipfile.ZipFile(saved := tmp_path / "b.xlsx", "w") as new:
+        for name in old.namelist():
+            xml = re.sub(rb"A1\+1</f><v ?(/>|></v>)", b"A1+1</f><v>2</v>", old.read(name))
+            new.writestr(name, xml.replace(b'<c r="C1"', b'<c r="C1" t="str"'))
+    assert read_array(saved).tolist() == [[1, 2], [3, 4]]
 
 
 def test_a_workbook_that_is_too_large_or_damaged(tmp_path, monkeypatch):
