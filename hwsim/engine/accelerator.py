@@ -165,13 +165,11 @@ class Accelerator:
         scales = broadcastable(scales, result.shape, "scale")
         noise = Noise(stream_key(self.spec.seed, "requantize"), checked_first_sample(first_sample))
         spec, mode = result.spec, self.spec.requantize.rounding
+        if spec.requantize != self.spec.requantize:  # The registers are the result's; the stage is this chip's.
+            spec = spec.model_copy(update={"requantize": self.spec.requantize})
+        if spec.fraction_bits.bias != result.spec.fraction_bits.bias and result.output_bias.any():
+            raise OperandError("this result's bias waits for the output stage in the units of another readout_shift")
         if isinstance(fmt, IntegerFormat) and can_requantize(spec, fmt):
-            if spec.requantize != self.spec.requantize:  # The registers are the result's; the stage is this chip's.
-                spec = spec.model_copy(update={"requantize": self.spec.requantize})
-            if spec.fraction_bits.bias != result.spec.fraction_bits.bias and result.output_bias.any():
-                raise OperandError(
-                    "this result's bias waits for the output stage in the units of another readout_shift"
-                )
             draws = noise.of_shape(result.shape) if mode is Rounding.STOCHASTIC else NOTHING
             target = QuantParams.whole(fmt, 1, zero.item())
             stage = OutputStage(

@@ -65,12 +65,21 @@ def test_requantize_counts_what_it_lost():
         hwsim.accelerator("int8", {"requantize.shift": 4}).requantize(CHIP.matmul([1], [1]), 0.01)
 
 
-def test_a_waiting_bias_is_not_read_in_other_units():
+@pytest.mark.parametrize("fmt", ["int16", "fp16"])
+def test_the_readout_is_that_of_the_chip_that_requantizes(fmt):
+    narrow = hwsim.accelerator("int8", {"requantize.readout_bits": 4})
+    out = narrow.requantize(CHIP.matmul([100], [1]), 1, format=fmt)
+    assert (out.dequantize(), out.overflows) == (7, 1)
+    assert CHIP.requantize(narrow.matmul([100], [1]), 1, format=fmt).dequantize() == 100
+
+
+@pytest.mark.parametrize("fmt", ["int8", "fp16"])
+def test_a_waiting_bias_is_not_read_in_other_units(fmt):
     late = hwsim.accelerator("int8", {"bias.position": "output"})
     result = late.matmul(hwsim.QTensor([10, 20], "int8", zero_point=5), [8, 8])
     assert late.requantize(result, 1, format="int16").values == result.dequantize() == 160
     with pytest.raises(hwsim.HwsimError, match="another readout_shift"):
-        hwsim.accelerator(late, {"requantize.readout_shift": 4}).requantize(result, 1)
+        hwsim.accelerator(late, {"requantize.readout_shift": 4}).requantize(result, 1, format=fmt)
 
 
 def test_stochastic_rounding_is_fair_seeded_and_blind_to_batching():
