@@ -27,7 +27,7 @@ PADDING = -1
 
 @dataclass(frozen=True)
 class Window:
-    """By (height, width). Padding is (before, after) on each axis."""
+    """A sliding window. Each field is (height, width), and padding is (before, after) on each axis."""
 
     size: Sides
     stride: Sides = (1, 1)
@@ -36,7 +36,7 @@ class Window:
 
     @classmethod
     def of(cls, size: object, stride: object = 1, padding: object = 0, dilation: object = 1) -> "Window":
-        """From torch's forms: one number or two for each, and also "same" or "valid" for the padding."""
+        """Take torch's forms: one number or two for each, and also "same" or "valid" for the padding."""
         sizes, strides = sides(size, "kernel size", 1), sides(stride, "stride", 1)
         dilations = sides(dilation, "dilation", 1)
         if isinstance(padding, str) and padding in ("same", "valid"):
@@ -80,7 +80,7 @@ def sides(given: object, what: str, least: int) -> Sides:
 
 
 class Taps(NamedTuple):
-    """For each k of a convolution: its channel, kernel row and column, and its slot in the array's sequence."""
+    """The channel, kernel row and kernel column of each k of a convolution, and its slot in the array's sequence."""
 
     channel: Array
     row: Array
@@ -145,7 +145,7 @@ class Gather(ABC):
     """A product of operands of two given shapes, as G products of (M, K) by (K, N)."""
 
     shape: Dims
-    """Of the result."""
+    """The result's shape."""
     gemm: Gemm
     vectors: Dims
     """The axes along which the left operand's vectors, the GEMM's rows, are numbered."""
@@ -220,7 +220,7 @@ class MatrixGather(Gather):
         return Taps(k, 0 * k, 0 * k, k)
 
     def _stacked(self, x: Array, is_whole: bool = False) -> Array:
-        """As (G, M, ·). Unless `is_whole`, axes along which x repeats stay short."""
+        """Reshape x to (G, M, ·). Unless `is_whole`, axes along which x repeats stay short."""
         x, leading = with_axes(x, len(self._full)), self._leading
         tail = x.shape[len(leading) :]
         if is_whole or math.prod(x.shape[: len(leading)]) != 1:
@@ -286,7 +286,7 @@ class PatchGather(Gather):
 
     @cached_property
     def _offsets(self) -> tuple[Array, Array, Array]:
-        """Of each group, each window's corner and each tap, in padded NHWC images."""
+        """The offsets of each group, each window's corner and each tap, in padded NHWC images."""
         window, taps, channels = self._window, self.taps, self._a_shape[1]
         height, width = window.padded_size(*self._a_shape[2:])
         sample, y, x = np.ix_(*map(np.arange, self.vectors))

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 NOTHING = np.zeros((), np.int64)
-"""In place of c or a bias."""
+"""This stands for a c or a bias that was not given."""
 
 
 class _AnyValue:
@@ -36,7 +36,7 @@ class _AnyValue:
 
 
 ANY = _AnyValue()
-"""For a key that takes a number, a name or a flag. A key with modes lists them, so that a new mode is not claimed."""
+"""Any value of a number, a name or a flag. A key with modes lists them instead, so that a new mode is not claimed."""
 ROUNDINGS = ("nearest_even", "nearest_away", "nearest_up", "toward_zero", "floor", "ceil", "odd")
 _DEFAULTS = Spec().flat()
 # No kernel sees these: they choose scales, order the products, count cycles or act after the accumulator.
@@ -70,7 +70,7 @@ class Call:
 
 
 PlainMatmul = Callable[[object, object, object], tuple[Sums, tuple[Array, Array, Array | None]] | None]
-"""From a user's a, b and c to their sums, with copies of the three; or None, to leave them to a `Plan`."""
+"""A function of a user's a, b and c. It returns their sums and copies of the three, or None if they need a `Plan`."""
 
 
 class Kernel(ABC):
@@ -80,7 +80,7 @@ class Kernel(ABC):
     """The spec's keys, with the values that it takes beside their defaults. Any other key must have its default."""
 
     def __init__(self, plan: "Plan", gather: Gather, isa: str) -> None:
-        """For one layout of the plan's right operand. A kernel packs it only once it has accepted a call."""
+        """A kernel serves one layout of the plan's right operand, and packs it only once it has accepted a call."""
         self.spec, self.isa = plan.datapath.spec, isa
 
     @classmethod
@@ -167,11 +167,11 @@ class Plan:
         return Call(gather, left, start, bias, noise)
 
     def scales(self, call: Call) -> tuple[Array, Array]:
-        """Of the result's rows and of its columns."""
+        """The scales of the result's rows and of its columns."""
         return call.gather.of_rows(call.a.scale), call.gather.of_columns(self.b.scale)
 
     def run(self, call: Call) -> Sums:
-        """On the first kernel that accepts the call, or else on the reference."""
+        """Run the call on the first kernel that accepts it, or else on the reference."""
         gather, isa = call.gather, self.isa
         if (kernels := self._kept.get(gather.layout)) is None:
             kernels = [] if isa is None else [kind(self, gather, isa) for kind in self.datapath.kernels]

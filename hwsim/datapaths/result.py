@@ -24,7 +24,7 @@ class AdcCounts(NamedTuple):
     clipped: int
     unmeasured: int
     codes: Array | None
-    """By conversion, and then as the registers."""
+    """The ADC codes. The first axis counts an output's conversions, and the others are the registers'."""
 
 
 class Sums(NamedTuple):
@@ -63,7 +63,7 @@ class Conversions:
     unmeasured: int
     """Sums outside those that the spec's figures were measured on."""
     codes: Callable[[], Array] = field(repr=False)
-    """The result's axes, then the group of active rows, the pass and the weight slice. It runs the product again."""
+    """This reruns the product for its ADC codes, by the result's axes, group of active rows, pass and weight slice."""
     sums: Callable[[], Array] = field(repr=False)
     """What an ideal column has in each of those places."""
     _powers: Callable[[], tuple[float, float]] = field(repr=False)
@@ -87,7 +87,7 @@ def _gone() -> Array:
 
 
 def decibels(signal: float, noise: float) -> float | None:
-    """None without either."""
+    """The ratio of two powers in dB, or None if either is 0."""
     return 10 * math.log10(signal / noise) if signal and noise else None
 
 
@@ -121,13 +121,13 @@ class Result:
     datapath: "Datapath"
     sums: Sums
     scales: tuple[Array, Array]
-    """Of its rows and of its columns. Both broadcast against the registers."""
+    """The scales of the rows and of the columns. Both broadcast against the registers."""
     gemm: Gemm
     is_convolution: bool
     _prove: Callable[[], int | None]
     _run_with_map: Callable[[], Sums]
     conversions: Conversions | None = None
-    """Of an analog array."""
+    """The ADC conversions, on an analog array."""
     savings: Savings = NO_SAVINGS
     count_inexact: Callable[[], int] | None = None
 
@@ -217,7 +217,7 @@ class Result:
 
     @property
     def macs(self) -> int:
-        """With those that a sparse array skips."""
+        """The number of multiply-accumulates, including those that a sparse array skips."""
         return self.gemm.macs
 
     @property

@@ -39,7 +39,7 @@ class Requantized(QTensor):
     """What `Accelerator.requantize` gives: a tensor, with what happened on the way to it."""
 
     overflows: Overflows
-    """Of the readout."""
+    """The readout's overflows."""
     clipped: int
 
 
@@ -129,7 +129,7 @@ class Accelerator:
         *,
         first_sample: int = 0,
     ) -> Result:
-        """As torch's conv2d, of NCHW images and OIHW filters. A c with one axis has a start for each filter."""
+        """Convolve NCHW images with OIHW filters, as torch does. A c with one axis has a start for each filter."""
         datapath, images, filters = self._operands(a, b, (1, 2, 3), (1, 2, 3))
         if filters.ndim != 4 or 0 in filters.shape:
             raise OperandError(f"filters have the shape (O, C / groups, h, w), all above 0, not {filters.shape}")

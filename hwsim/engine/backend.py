@@ -58,7 +58,7 @@ class KernelBackend:
         return _nearest_steps(x, 1 / grid.unit, grid)
 
     def quantize_dynamically(self, x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:
-        """By the range over `axes`, which count from the end, or over the whole tensor."""
+        """Quantize by the range over `axes`, which count from the end, or over the whole tensor."""
         return dynamic.quantized(x, rule, axes)
 
     def add(self, unit: Elementwise, method: Sum, terms: Sequence[ScaledCodes], grid: QuantParams) -> tuple[Array, int]:
@@ -72,7 +72,7 @@ class KernelBackend:
         return rescaled(self.isa, scaled, np.array(0), shift, unit.rounding, clamp_of(grid), grid.dtype)
 
     def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: QuantParams) -> tuple[Array, int]:
-        """In float32, from sums of distances to a zero point. The counts broadcast against them."""
+        """Average in float32, from sums of distances to a zero point. The counts broadcast against the sums."""
         own, target, sizes = runtimes.single(unit), runtimes.single(grid.unit), counts.astype(np.float32)
         ratios = own / (target * sizes) if method is Average.FLOAT32 else own / target / sizes
         if method is not Average.FUSED:
@@ -82,7 +82,7 @@ class KernelBackend:
         return _nearest_codes(runtimes.multiply_add(np.full(sums.shape, _zero_point(grid)), 1.0, products), grid)
 
     def function(self, name: str, x: Array) -> Array:
-        """This and the rest take and give float32. The rest work along the last axis."""
+        """Apply a named function. It and the methods below take and give float32, and those work on the last axis."""
         number, source, out = floats.FUNCTIONS.index(name), flat(x), np.empty(x.size, np.float32)
         over_rows(lambda first, end: floats.elementwise(number, source[first:end], out[first:end]), x.size, 4)
         return out.reshape(x.shape)
@@ -102,7 +102,7 @@ def _nearest_steps(x: Array, scale: Array | np.float32 | float, grid: QuantParam
 
 
 def _nearest_codes(x: Array, grid: QuantParams) -> tuple[Array, int]:
-    """Of floats that already include the zero point."""
+    """Round floats that already include the zero point, and clamp them."""
     return requantized_in_float32(
         x, np.ones((), np.float32), Rounding.NEAREST_EVEN, NO_INTEGERS, grid, clamp_of(grid)._replace(zero_point=0)
     )

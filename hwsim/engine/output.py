@@ -38,7 +38,7 @@ Counted = tuple[Array, int]
 
 
 class OutputStep(ABC):
-    """Its arrays broadcast against its input."""
+    """One step of the output stage. Its arrays broadcast against its input."""
 
     is_readout: ClassVar[bool] = False
     """Whether what it saturates counts as an overflow of the readout, or else as a clipped output."""
@@ -48,7 +48,7 @@ class OutputStep(ABC):
 
     @abstractmethod
     def reference(self, x: Array) -> Counted:
-        """The same from `hwsim.reference`, one number at a time."""
+        """Compute what `run` does with `hwsim.reference`, one number at a time."""
 
     @property
     def registers(self) -> dict[str, Array]:
@@ -99,7 +99,7 @@ class Requantizer(OutputStep):
     scale: Array
     target: QuantParams
     draws: Array
-    """For stochastic rounding."""
+    """The random numbers of stochastic rounding."""
 
     def run(self, x: Array, isa: str) -> Counted:
         stage, target = self.stage, self.target
@@ -202,7 +202,7 @@ class AddInFloat32(OutputStep):
 
 @dataclass
 class Quantize(OutputStep):
-    """From float32 to an integer format, by `elementwise.quantize`."""
+    """The quantizer from float32 to an integer format, by `elementwise.quantize`."""
 
     target: QuantParams
     method: QuantizeMethod
@@ -223,7 +223,7 @@ class Quantize(OutputStep):
 
 @dataclass
 class Encode(OutputStep):
-    """From float32 to any format, by that format's own rounding, which its conformance check holds to fractions."""
+    """The encoder from float32 to any format. It rounds as the format does, which the conformance kit checks."""
 
     format: Format
     zero_point: int

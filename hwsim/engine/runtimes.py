@@ -49,7 +49,7 @@ def divided(division: Division, x: Array, scale: Array | float) -> Array:
 
 
 def product_scale(division: Division, left: float, right: Array) -> Array:
-    """Of an accumulator, from those of its operands."""
+    """An accumulator's scale, from those of its operands."""
     if division is Division.FLOAT64:
         return np.asarray(left * right)
     return np.asarray(np.float32(left) * right.astype(np.float32), np.float64)
@@ -74,7 +74,7 @@ def dequantized_sum(terms: Sequence[ScaledCodes]) -> Array:
 
 
 def fused_sum(terms: Sequence[ScaledCodes], grid: QuantParams) -> Array:
-    """With the output's zero point. The last term comes first."""
+    """Sum the terms and the output's zero point by fused multiply-adds, the last term first."""
     ratios = [single(term.unit) / single(grid.unit) for term in terms]
     pairs, zeros = list(zip(terms, ratios, strict=True))[::-1], np.zeros(1, np.float32)
     for term, ratio in pairs:

@@ -19,7 +19,7 @@ _EXACT_IN_FLOAT32 = 1 << 24
 
 
 class SlotOrder(NamedTuple):
-    """Between weights as (outputs, k) or OIHW, and each output's slots in the array's order."""
+    """The map between weights, as (outputs, k) or OIHW, and each output's slots in the array's order."""
 
     at: tuple[Array | slice, ...]
     slots: Array | slice
@@ -33,7 +33,7 @@ class SlotOrder(NamedTuple):
         return cls((slice(None), *taps[:3]), taps.slot, convolution_slots(order, *shape[1:]))
 
     def in_groups(self, weights: Array, group: int, idle: float) -> Array:
-        """As (outputs, groups, group). `idle` fills the slots that have no weight, and a short last group."""
+        """Lay weights out as (outputs, groups, group). `idle` fills the slots without one, and a short last group."""
         filled = np.full((len(weights), -(-self.depth // group) * group), idle, weights.dtype)
         filled[:, : self.depth][:, self.slots] = weights[self.at]
         return filled.reshape(len(weights), filled.shape[1] // group, group)
@@ -45,7 +45,7 @@ class SlotOrder(NamedTuple):
 
 
 def kept_slots(is_nonzero: Array, kept: int) -> Array:
-    """Of groups along the last axis. One with fewer than `kept` weights makes up the number with its first zeros."""
+    """Mark the slots that each group on the last axis keeps. A group with too few weights keeps its first zeros too."""
     spare = kept - is_nonzero.sum(-1, keepdims=True)
     return np.asarray(is_nonzero | (np.cumsum(~is_nonzero, -1, np.int32) <= spare))
 
@@ -88,7 +88,7 @@ class SparseWeights:
         return self._saved(gemm, self._depths(gemm, a))
 
     def savings_by_sample(self, gemm: Gemm, share: Gemm, a: QTensor) -> Sequence[Savings]:
-        """As if each `share` of a batch ran alone."""
+        """The savings of each `share` of a batch, as if it ran alone."""
         depths = np.broadcast_to(self._depths(gemm, a), gemm[:3])
         axis = 0 if share.count != gemm.count else 1
         return [self._saved(share, part) for part in np.split(depths, gemm[axis] // max(share[axis], 1) or 1, axis)]

@@ -103,7 +103,7 @@ class AnalogDatapath(IntegerDatapath):
 
     @classmethod
     def of(cls, spec: Spec, refusal: str) -> "AnalogDatapath":
-        """For what makes sense only on an analog array."""
+        """Return the spec's datapath if it is analog, and else raise the refusal."""
         if not isinstance(datapath := datapath_of(spec), cls):
             raise SpecError(refusal)
         return datapath
@@ -139,7 +139,7 @@ class AnalogDatapath(IntegerDatapath):
     def calibrated(
         self, isa: str | None, a: QTensor | None, b: QTensor, window: Window | None, groups: int, is_fixed: bool
     ) -> Datapath:
-        """With fixed ADC ranges. A convolution's `a` holds single windows."""
+        """Return the datapath with its ADCs' ranges fixed. A convolution's `a` holds single windows."""
         if not self.needs_calibration:
             return self
         if a is None:

@@ -34,7 +34,7 @@ def _polynomial(coefficients: tuple[float, ...], x: Array) -> Array:
 
 
 class Linear(Device):
-    """Its switches are the amounts themselves: σ as a share of the range, and the exponent of a uniform drift."""
+    """A cell whose settings are the amounts themselves: σ as a share of the range, and a uniform drift's exponent."""
 
     def programming_error(self, cells: Cells, target: Array, normal: Normal) -> Array:
         return (cells.g_max - cells.g_min) * normal("error")
@@ -90,7 +90,7 @@ class Rram(Device):
 
 
 class MeasuredTable(Device):
-    """It interpolates the change since programming between measured levels and log times, and is flat beyond them."""
+    """A cell whose drift is interpolated between measured levels and log times, and is flat beyond them."""
 
     def drift(self, cells: Cells, target: Array, programmed: Array, normal: Normal) -> Array | float:
         if not cells.time:

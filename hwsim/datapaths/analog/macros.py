@@ -119,7 +119,7 @@ def check_digits(cut: Digits, x: Array, side: str) -> None:
 
 
 Reader = Callable[[Rows, Array, Array, Array, Array, bool], MacroSums]
-"""It takes the left operand, each row's key, the first and last addend, room for ADC codes, and `map_overflows`."""
+"""A reader takes the left operand, each row's key, the first and last addend, room for codes, and `map_overflows`."""
 
 
 def read_macros(plan: Plan, call: Call, reader_of: Callable[[Macros], Reader]) -> Sums:

@@ -46,7 +46,7 @@ def some_of(probe: QTensor, first_axis: slice) -> QTensor:
 
 
 def ranged(spec: Spec, sums_of: Callable[[slice], Array], rows: int) -> Spec:
-    """With fixed ranges. `sums_of` gives the ideal sums of some of the rows, by pass and slice on its last axes."""
+    """Fix the ADCs' ranges. `sums_of` gives the ideal sums of some rows, by pass and slice on its last axes."""
     one = sums_of(slice(1))
     step, stride = max(_CODES_AT_ONCE // max(one.size, 1), 1), max(rows * one.size // _SUMS_KEPT, 1) | 1
     pieces = (sums_of(slice(first, first + step)).reshape(-1, *one.shape[-2:]) for first in range(0, rows, step))

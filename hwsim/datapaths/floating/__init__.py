@@ -72,7 +72,7 @@ class FloatDatapath(Datapath):
         return exact_start(self.spec, c)
 
     def adapted(self, x: QTensor, side: Side, k_axes: tuple[int, ...]) -> Datapath:
-        """It takes scales by group as they come."""
+        """A float datapath takes an operand's group scales as they come, so the spec follows the operand."""
         if x.scale.size * x.zero_point.size <= 1 or x.ndim <= max(*k_axes, 0) or getattr(self.spec, side).block_size:
             return self
         if (size := group_size(x, tuple(max(axis, -x.ndim) for axis in k_axes))) is None:
@@ -90,7 +90,7 @@ class FloatDatapath(Datapath):
         return self.spec.bias.position is BiasPosition.FIRST
 
     def quantized_bias(self, steps: Array) -> Array:
-        """It is rounded to the accumulator only as that is loaded."""
+        """The bias stays in float64, and is rounded to the accumulator only as that is loaded."""
         return steps
 
     def loaded_bias(self, plan: Plan, call: Call) -> Array | None:
@@ -108,7 +108,7 @@ class FloatDatapath(Datapath):
     def layer_proven_bits(
         self, b: QTensor | None, window: Window | None, depth: int, zero_points: Sequence[int | None], bias: Array
     ) -> int | None:
-        """From the formats alone, for a fixed-point accumulator."""
+        """Only a fixed-point accumulator has a proven width, which follows from the formats alone."""
         spec = self.spec
         if spec.registers.accumulator.format is not None:
             return None

@@ -120,7 +120,7 @@ class FloatKernel(Kernel):
 
 
 class _Arguments(NamedTuple):
-    """Those of the kernel that all jobs share."""
+    """The kernel's arguments that all jobs share."""
 
     a: Rows
     panels: Array

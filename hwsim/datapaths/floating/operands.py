@@ -66,7 +66,7 @@ class FloatOperand:
         return np.broadcast_to(x.spread(x.scale), x.shape)
 
     def codes(self) -> Array:
-        """In the port's format, for a multiplier's table."""
+        """The codes in the port's format, which index a multiplier's table."""
         if self.tensor.zero_point.any():
             raise OperandError("this datapath subtracts zero points, but a multiplier's table reads codes")
         return self.port.number_format.from_storage(self.tensor.stored)

@@ -86,7 +86,7 @@ class FloatResult(Result):
 
 
 def accumulator_codes(spec: Spec, values: Array) -> Array:
-    """Of an accumulator that has a format."""
+    """The bit patterns of these values, in an accumulator that has a format."""
     fmt = spec.registers.accumulator.format
     assert fmt is not None
     codes = exact_codes(fmt, values, "values")

@@ -48,7 +48,7 @@ class _FlatOperand:
 
 
 class FloatReference:
-    """For one plan."""
+    """The reference, with one plan's right operand."""
 
     def __init__(self, plan: Plan) -> None:
         self.spec = spec = plan.datapath.spec
@@ -112,7 +112,7 @@ class FloatReference:
             yield at, terms, real(starts.item(at)), int(keys[at])
 
     def keys(self, call: Call) -> Array:
-        """Of each output's draws."""
+        """The key of each output's random draws."""
         if not self.spec.sums_at_random:
             return np.zeros((), np.int64)
         return (call.noise or Noise(stream_key(self.spec.seed), 0)).keys(call.gather.shape)

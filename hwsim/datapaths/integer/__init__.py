@@ -28,7 +28,7 @@ from hwsim.spec.sections import BiasPosition, ZeroPoints
 from hwsim.spec.stages import product_table
 
 Watch = Callable[[str, int, int], None]
-"""Hears of each write to a register: its stage, the number, and what the register made of it."""
+"""A callback for each write to a register. It gets the stage, the number, and what the register made of it."""
 
 
 class IntegerDatapath(Datapath):
@@ -102,7 +102,7 @@ class IntegerDatapath(Datapath):
         return self.spec.fraction_bits.bias
 
     def quantized_bias(self, steps: Array) -> Array:
-        """To the nearest unit of the bias register, ties to even. The register's own limit applies as it is loaded."""
+        """Round to the bias register's unit, ties to even. The register's own limit applies as it is loaded."""
         units = np.rint(np.ldexp(steps, self.spec.fraction_bits.bias))
         return np.asarray(np.clip(units, -(2.0**63), np.nextafter(2.0**63, 0)), np.int64)
 

@@ -13,7 +13,7 @@ from hwsim.spec.sections import BiasPosition, ZeroPoints
 
 
 class ColumnSums(NamedTuple):
-    """For each column of the right operand as the multipliers see it: its summed magnitudes by sign."""
+    """The sums of each weight column's positive and negative magnitudes, as the multipliers see them."""
 
     positive: Array
     negative: Array
@@ -30,7 +30,7 @@ class ColumnSums(NamedTuple):
 
     @classmethod
     def worst(cls, spec: Spec, zero_points: Array, depth: int) -> "ColumnSums":
-        """For an operand that changes with the input: columns filled with either end of its format."""
+        """The worst case for an operand that changes with the input: columns filled with either end of its format."""
         fmt = span_of(spec.weights.number_format)
         one = cls.of(spec, np.array([fmt.low, fmt.high]).reshape(2, 1, 1), zero_points.reshape(1, 1, -1), 1)
         return cls(one.positive * depth, one.negative * depth, one.zero_point, depth)

@@ -386,7 +386,7 @@ class StagedKernel(Kernel):
 
     implements: ClassVar = _WITH_STAGES | dict.fromkeys(("product.multiplier", "product.drop_bits"), ANY)
     _COST = 8
-    """Of one product, against the paired kernel's."""
+    """One product costs this many of the paired kernel's."""
 
     def run(self, plan: Plan, call: Call) -> Sums:
         work = LaidOutCall.of(plan, call)

@@ -39,7 +39,7 @@ def integers(spec: Spec, x: QTensor, side: Side) -> Array:
 
 
 def sum_ends(spec: Spec, slots: Array) -> Array:
-    """Marks the last product of each adder tree and partial sum. Without partial sums, each tree ends one."""
+    """Mark the last product of each adder tree and partial sum. Without partial sums, each tree ends one."""
     if spec.partial.bits is None:
         partial = tree = slots // spec.tree.size
     elif spec.partial_terms is None:
@@ -141,7 +141,7 @@ class LaidOutCall:
         return self.gather.outputs(self.weights.turned(x))
 
     def sums(self, totals: Totals) -> Sums:
-        """In the result's own shape, with the bias register's overflows."""
+        """Give the totals the result's shape, and add the bias register's overflows."""
         clipped = self.bias_overflows
         overflows = {"bias": int(np.broadcast_to(clipped, self.shape).sum()) if clipped.any() else 0}
         counts = None if totals.overflow_map is None else totals.overflow_map + clipped

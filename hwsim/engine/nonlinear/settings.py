@@ -1,4 +1,4 @@
-"""From real scales to the integers that the unit is programmed with."""
+"""Turning real scales into the integers that the unit is programmed with."""
 
 import math
 from collections.abc import Callable
@@ -70,7 +70,7 @@ def _excess(largest: int, bits: int) -> int:
 
 
 def exponential(unit: Nonlinear, scale: float, function: Function) -> Exponential:
-    """Its result for 0 has at most `value_bits`. That result's own scale cancels wherever it is used."""
+    """Program an exponential whose result for 0 has at most `value_bits`. Its scale cancels wherever it is used."""
     if unit.method is Approximation.TABLE:
         inputs = np.arange(1 - (1 << INPUT_BITS), 1)
         exact = function("exp", (inputs * scale).astype(np.float32)).astype(np.float64) * ((1 << unit.value_bits) - 1)

@@ -29,7 +29,7 @@ from hwsim.reference.nonlinear import (
 )
 
 Run = Callable[[Array], tuple[Array, int]]
-"""From stored integers to those on the target's grid, and how many were clipped. Rows lie along the last axis."""
+"""A function from stored integers to the target's, and how many were clipped. Rows lie along the last axis."""
 
 
 def _shifted(x: Array, left: Array | int) -> Array:
