@@ -217,7 +217,7 @@ def _check_latency(module: _Module, latency: int) -> None:
         raise module.refusal(_IGNORES_OPERANDS)
     if "b" in arrivals and min(arrivals["b"]) != min(arrivals.get("a", arrivals["b"])):
         raise module.refusal(
-            f"a reaches the output in {min(arrivals['a'])} cycles and b in {min(arrivals['b'])}, but each cycle "
+            f"a and b take {min(arrivals['a'])} and {min(arrivals['b'])} cycles to reach the output, but each cycle "
             "brings a new pair; delay the quicker one in a wrapper"
         )
     firsts = [min((x for delays in delays_to([bit]).values() for x in delays), default=0) for bit in out]

@@ -49,7 +49,7 @@ class Netlist(str):
         except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError, zlib.error):
             is_sound = False
         if not is_sound:
-            raise SpecError("pe.netlist is damaged; leave it out, and it is synthesized from pe.verilog")
+            raise SpecError("a stored netlist is damaged; leave `netlists` out, and it is synthesized from pe.verilog")
         return netlist
 
     @staticmethod

@@ -23,9 +23,11 @@ _SIZE_REMEDY = "tie its modes in pe.ties, or take fewer products at a time"
 _FILE_READ = re.compile(rb'(?:`include|\$readmem[hb]\s*\(?)\s*(?:"([^"\\\n\0]+)")?')
 """The group is empty where a macro or an expression puts the file's name together."""
 _SIMULATION_ONLY = re.compile(rb"SYNTHESIS|translate_off|synthesis_off")
-_DIAGNOSTIC = re.compile(r"^(?:(.+?):(\d+)(?::\d+)?: )?(?:ERROR|error): (.*?)(?: \[-W\S*\])?$", re.MULTILINE)
+_DIAGNOSTIC = re.compile(r"^(?:(.+?):(\d+)(?::\d+)?: )?(?:ERROR|error): (.*?)(?: \[-\S*\])?$", re.MULTILINE)
 _REMEDIES = {
-    "cannot be matched to any signal": "; the first `if` must test the asynchronous reset alone, and `else if` the rest",
+    "cannot be matched to any signal": "; the first `if` must test the asynchronous reset alone; use `else if`",
+    "unsupported system task": "; put code for simulation under `ifndef SYNTHESIS",
+    "limit of": "; the design is too large, or a loop has no constant bound",
     "unknown module": "; list its file in pe.verilog",
     "No such file or directory": "; list its folder in pe.include_dirs",
 }
@@ -43,12 +45,13 @@ def synthesize(recipe: dict[str, Any]) -> Netlist:
         version = metadata.version("pyosys")  # Its absence is an ImportError too.
     _check_paths(recipe)
     sources = _sources(recipe)
-    key = _cache_key(recipe, sources, version)
-    cached = platformdirs.user_cache_path("hwsim") / "netlists" / key if key else None
+    hashes = {path: hashlib.sha256(text).hexdigest() for path, text in (sources | {"": _JOB.read_bytes()}).items()}
+    digest = hashlib.sha256(json.dumps([recipe, hashes, version], sort_keys=True).encode()).hexdigest()
+    cached = platformdirs.user_cache_path("hwsim") / "netlists" / digest if _names_its_files(recipe, sources) else None
     with suppress(OSError, ValueError):
         if cached:
             return netlist_of(cached.read_text("ascii"))
-    text = Netlist.text_of(_netlist_fields(recipe, sources) | {"recipe": recipe})
+    text = Netlist.text_of(_netlist_fields(recipe, sources) | {"recipe": recipe, "digest": digest})
     with suppress(OSError, HwsimError):  # Without a cache, only the next run is slower.
         if cached and _sources(recipe) == sources:  # The user may have saved a file meanwhile.
             cached.parent.mkdir(parents=True, exist_ok=True)
@@ -88,12 +91,9 @@ def _sources(recipe: dict[str, Any]) -> dict[str, bytes]:
     return found
 
 
-def _cache_key(recipe: dict[str, Any], sources: dict[str, bytes], version: str) -> str | None:
-    """Return None if only elaboration can tell which files the design reads."""
-    if _FILE_READ.search(json.dumps(recipe).encode()) or not all(all(_FILE_READ.findall(x)) for x in sources.values()):
-        return None
-    hashes = {path: hashlib.sha256(text).hexdigest() for path, text in (sources | {"": _JOB.read_bytes()}).items()}
-    return hashlib.sha256(json.dumps([recipe, hashes, version], sort_keys=True).encode()).hexdigest()
+def _names_its_files(recipe: dict[str, Any], sources: dict[str, bytes]) -> bool:
+    """Otherwise only elaboration can tell which files the design reads, and a cached netlist could be stale."""
+    return all(all(_FILE_READ.findall(text)) for text in (json.dumps(recipe).encode(), *sources.values()))
 
 
 def _netlist_fields(recipe: dict[str, Any], sources: dict[str, bytes]) -> dict[str, Any]:
@@ -141,6 +141,8 @@ def _failure(done: subprocess.CompletedProcess[bytes], job: dict[str, Any]) -> S
     log = done.stdout.decode(errors="replace")
     if -done.returncode == getattr(signal, "SIGXCPU", None) or re.search("bad_alloc|MemoryError", log):
         return _too_large(job)
+    if done.returncode < 0:
+        return SpecError(f"Yosys crashed on {job['top']} (signal {-done.returncode}); perhaps a loop has no bound")
     if not (found := _DIAGNOSTIC.search(log)):
         last = first_line(Exception(log.strip().rpartition("\n")[2]))
         return _UnreadableSourceError(f"Yosys ended with status {done.returncode} on {job['top']}: {printable(last)}")

@@ -19,12 +19,17 @@ Bit = int | str
 """A net's number, or "0", "1" or "x"."""
 
 _SLANG = (
-    "read_slang --single-unit --compat vcs --diag-abs-paths --ignore-timing --ignore-assertions --unroll-limit 100000 "
+    "read_slang --single-unit --compat vcs --diag-abs-paths --ignore-timing --ignore-assertions --unroll-limit 20000 "
     "--no-implicit-memories"  # Yosys's memories wrap an index that is out of range, where Verilog gives x.
 )
 _AS_A_SIMULATOR = "--no-synthesis-define --no-default-translate-off-format"
-_SIMPLIFY = "opt -keepdc -nosdff; wreduce -keepdc; opt_clean"
-"""With -keepdc, x stays x, and a register's power-up value is not chosen to suit the optimizer."""
+_SIMPLIFY = "opt -keepdc -nodffe -nosdff; dffunmap; opt_dff -nodffe -nosdff t:$dff; wreduce -keepdc; opt_clean"
+"""With -keepdc, x stays x. A register that takes a constant in every cycle, such as a tied mode, is removed."""
+_MAP_TO_GATES = (
+    "abc -g AND,OR,XOR,MUX,ANDNOT,ORNOT,NAND,NOR,XNOR "
+    "-script +strash;&get,-n;&fraig,-x,-C,100;&put;dc2;&get,-n;&dch,-C,100;&nf;&put"
+)
+"""This is ABC's usual script with -C, which limits its searches. On a multiplier they take long, and gain nothing."""
 _QUADRATIC_CELLS = ("$mul", "$div", "$mod", "$pow")
 _CELLS_THAT_MAKE_X = ("$div", "$mod", "$shiftx", "$pmux")
 _READING_SECONDS, _PROOF_SECONDS = 15, 60
@@ -51,6 +56,7 @@ class Module:
 
     def __init__(self, fields: Json) -> None:
         self.fields, self.cells = fields, list(fields["cells"].values())
+        self.wires: dict[str, Json] = fields["netnames"]
         self.ports: dict[str, list[Bit]] = {name: port["bits"] for name, port in fields["ports"].items()}
         self.inputs = {name: self.ports[name] for name, x in fields["ports"].items() if x["direction"] == "input"}
         self.drivers = {bit: cell for cell in self.cells for bit in bits_of(cell, "output")}
@@ -58,12 +64,15 @@ class Module:
     def rebuilt(self, cells: list[Json], inputs: dict[str, list[Bit]], outputs: dict[str, list[Bit]]) -> "Module":
         ports = {name: {"direction": "input", "bits": bits} for name, bits in inputs.items()}
         ports |= {name: {"direction": "output", "bits": bits} for name, bits in outputs.items()}
-        return Module(self.fields | {"ports": ports, "cells": {f"$cell{i}": cell for i, cell in enumerate(cells)}})
+        # Yosys numbers its own names afresh in each design, so the old ones must go.
+        wires = {f"$net{i}" if x["hide_name"] else name: x for i, (name, x) in enumerate(self.wires.items())}
+        numbered = {f"$cell{i}": cell for i, cell in enumerate(cells)}
+        return Module({"attributes": {}, "ports": ports, "cells": numbered, "netnames": wires})
 
     def wire_of(self, bits: list[Bit]) -> tuple[str, str]:
         """Return the place and the name of a wire of the user's that has one of these bits."""
         wanted = set(bits)
-        wires = [(x, name) for name, x in self.fields["netnames"].items() if wanted.intersection(x["bits"])]
+        wires = [(x, name) for name, x in self.wires.items() if wanted.intersection(x["bits"])]
         named = ((place(wire), name) for wire, name in wires if not wire["hide_name"] and place(wire))
         return next(named, ("", "a net"))
 
@@ -95,6 +104,16 @@ class Yosys:
         self.design = self.library.Design()
         self.call("read_json", self.folder / "design.json")
 
+    def cell_count(self) -> int:
+        return sum(module.cells_size() for module in self.design.selected_modules())
+
+    def simplify(self) -> None:
+        """Each round takes the constants through one more stage of registers."""
+        counts: list[int] = []
+        while len(counts) < 2 or counts[-1] < counts[-2]:
+            self.library.run_pass(_SIMPLIFY, self.design)
+            counts.append(self.cell_count())
+
     def after(self, script: str) -> Module:
         self.library.run_pass(script, self.design)
         self.call("write_json", self.folder / "design.json")
@@ -110,7 +129,8 @@ def read_sources(yosys: Yosys, job: Json) -> Module:
     yosys.call(*command, "--top", job["top"], *(word for name, x in parameters for word in ("-G", f"{name}={x}")))
     if not (modules := list(yosys.design.selected_modules())):
         raise DesignError(f"{job['top']} is a black box")
-    check_size(sum(module.cells_size() for module in modules), 2, job)
+    widths = (wire.width for module in modules for wire in module.selected_wires())
+    check_size(max(yosys.cell_count(), *widths, 0), 4, job)
     source = yosys.after("delete t:$print t:$check t:$scopeinfo; memory_memx; memory_collect")
     if parameters:  # -G passes over a name that is no parameter, and an instance does not.
         settings, probe = ", ".join(f".{name}({x})" for name, x in parameters), yosys.folder / "pe.parameters"
@@ -129,7 +149,7 @@ def check_size(gates: int, slack: int, job: Json) -> None:
 
 
 def check_ports(source: Module, job: Json) -> None:
-    roles, ties, top, wires = job["ports"], job["ties"], job["top"], source.fields["netnames"]
+    roles, ties, top, wires = job["ports"], job["ties"], job["top"], source.wires
     for key, name in [*(("pe.ports", name) for name in roles.values()), *(("pe.ties", name) for name in ties)]:
         if name not in source.ports:
             known = ", ".join(source.ports) or "no ports"
@@ -158,7 +178,7 @@ def check_drivers(source: Module) -> None:
 
 
 def with_roles(source: Module, job: Json) -> Module:
-    """Make the ties, and name the ports by their roles. No name of the user's has a colon, and so none can meet them."""
+    """Make the ties, and name the ports by their roles. The colon keeps those apart from the user's names."""
     constants: dict[Bit, Bit] = {"z": "x"}
     for name, value in job["ties"].items():
         constants |= {bit: str(value >> i & 1) for i, bit in enumerate(source.ports[name])}
@@ -166,10 +186,10 @@ def with_roles(source: Module, job: Json) -> Module:
     def tied(bits: list[Bit]) -> list[Bit]:
         return [constants.get(bit, bit) for bit in bits]
 
-    for thing in (*source.cells, *source.fields["netnames"].values()):
+    for thing in (*source.cells, *source.wires.values()):
         # Other attributes steer Yosys, and mean nothing to a simulator.
         thing["attributes"] = {key: x for key, x in thing["attributes"].items() if key in ("src", "init")}
-    for wire in source.fields["netnames"].values():
+    for wire in source.wires.values():
         wire["bits"] = tied(wire["bits"])
     for cell in source.cells:
         cell["type"] = {"$eqx": "$eq", "$nex": "$ne"}.get(cell["type"], cell["type"])  # No gate can tell an x.
@@ -181,7 +201,6 @@ def with_roles(source: Module, job: Json) -> Module:
     cells = [x for x in source.cells if x["type"] != "$buf" or set(x["connections"]["A"]) != {"x"}]
     ports = {f"role:{role}": tied(source.ports[name]) for role, name in job["ports"].items()}
     out = {"role:out": ports.pop("role:out")}
-    source.fields["attributes"] = {}
     return source.rebuilt(cells, ports, out)
 
 
@@ -226,7 +245,7 @@ def gates_in_order(module: Module, job: Json) -> tuple[list[int], list[Bit]]:
             waiting = next((x for x in bits_of(cell, "input") if x not in done), None) if cell else None
             if waiting in path:
                 where, name = module.wire_of(list(path)[list(path).index(waiting) :])
-                raise DesignError(f"{where}a combinational loop runs through {name}")
+                raise DesignError(f"{place(cell or {}) or where}a combinational loop runs through {name}")
             if waiting is not None:
                 path[waiting] = None
                 continue
@@ -277,11 +296,11 @@ def origin_of_x(module: Module, values: dict[Bit, str], bits: list[Bit]) -> tupl
         seen.add(bit)
         if (cell := module.drivers.get(bit)) is None:
             declared, name = module.wire_of([bit])
-            return declared or where, f"{name}, which nothing drives"
+            return declared or where, f"a bit of {name} that nothing drives"
         where, bits = place(cell) or module.wire_of([bit])[0] or where, list(_selected(cell, bit, values))
     if cell and cell["type"] in ("$div", "$mod"):
         return where, "a division by zero, which gives x"
-    return where, "an x or z: a constant, an unassigned bit, or an index or a case out of range"
+    return where, "an x or z from a constant, an unassigned bit, an index out of range or a violated unique case"
 
 
 def _selected(cell: Json, bit: Bit, values: dict[Bit, str]) -> Iterator[Bit]:
@@ -322,17 +341,18 @@ def synthesized(job: Json, yosys: Yosys) -> Json:
     source = read_sources(yosys, job)
     check_ports(source, job)
     check_drivers(source)
-    job["places"] = {role: place(source.fields["netnames"].get(name, {})) for role, name in job["ports"].items()}
+    job["places"] = {role: place(source.wires.get(name, {})) for role, name in job["ports"].items()}
     limit("CPU", job["max_seconds"])
     yosys.load(with_roles(source, job))
-    check_size(yosys.after(_SIMPLIFY).estimated_gates(), 2, job)
-    check_registers(yosys.after("memory_map -keepdc; opt_dff -keepdc -nosdff; opt_clean"), job)
+    yosys.simplify()
+    check_size(yosys.after("opt_clean").estimated_gates(), 2, job)
+    check_registers(yosys.after("memory_map; opt_clean"), job)
     words = without_flip_flops(yosys.after("async2sync; dffunmap; simplemap t:$dff; opt_merge t:$_DFF_*; opt_clean"))
     yosys.load(words)
     gates = yosys.after("synth -noabc -nofsm -top pe -run :check")
     check_size(len(gates.cells), 2, job)
     flops, _ = gates_in_order(gates, job)  # ABC would hide a loop.
-    mapped = yosys.after("setundef -undriven -zero; abc -g AND,OR,XOR,MUX,ANDNOT,ORNOT,NAND,NOR,XNOR; opt_clean")
+    mapped = yosys.after(f"setundef -undriven -zero; {_MAP_TO_GATES}; opt_clean")
     check_defined(yosys, words, flops, job)
     return netlist_fields(mapped, job)
 
