@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from hwsim.pe.python import register_pe
     from hwsim.spec import Spec
     from hwsim.spec.analog import Device, register_device
+    from hwsim.verify.equivalence import check_pe
     from hwsim.verify.identification import identify
 
 __version__ = "0.1.0"
@@ -57,6 +58,7 @@ __all__ = [
     "Simulation",
     "Spec",
     "accelerator",
+    "check_pe",
     "codes_of",
     "compile",
     "get_format",
@@ -84,6 +86,7 @@ _HOMES = {
     "Simulation": "frontend.simulation",
     "Spec": "spec",
     "accelerator": "engine.accelerator",
+    "check_pe": "verify.equivalence",
     "compile": "compiler",
     "get_threads": "arith.threads",
     "identify": "verify.identification",

@@ -18,6 +18,7 @@ from hwsim.cli.formats import formats
 from hwsim.cli.guard import GuardedCommand, noting_opened_files
 from hwsim.cli.identify import identify
 from hwsim.cli.options import Plugins
+from hwsim.cli.pe import pe
 from hwsim.cli.process import outliving_its_reader, stopping_on_signals
 from hwsim.cli.run import run
 from hwsim.cli.size import size
@@ -30,6 +31,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 for command in (run, sweep, size, export, trace, compare, identify, fit, presets, demo):
     app.command(cls=GuardedCommand)(command)
 app.add_typer(formats, name="formats")
+app.add_typer(pe, name="pe")
 
 
 @app.callback(invoke_without_command=True)

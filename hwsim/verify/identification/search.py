@@ -45,6 +45,11 @@ def changes(start: Spec, spec: Spec) -> Settings:
     return {key: after[key] for key in datapath_keys() if after[key] != before[key] and key not in derived}
 
 
+def built_in_twin(spec: Spec) -> Spec:
+    """The same spec without a user's own PE."""
+    return spec.updated({"pe.model": None, "pe.verilog": None})
+
+
 def _moved(spec: Spec, move: Settings) -> Spec | None:
     """Apply a move. Return None if that gives no valid spec, or another kind of datapath."""
     try:
@@ -249,6 +254,12 @@ def explain(
 ) -> Identification:
     """The spec that explains the evidence with the fewest changes from `start` that the search comes upon."""
     require_digital(start)
+    if start.pe.name:
+        notes = [
+            *notes,
+            f"the search took the built-in PE in place of {start.pe.name}; hwsim pe check compares the two",
+        ]
+        start = built_in_twin(start)
     evidence = [one for one in evidence if one.count]
     if not evidence:
         raise DataError("no measured output is known, so there is nothing to explain")
@@ -284,7 +295,7 @@ def explain(
 
 
 def require_digital(spec: Spec) -> None:
-    if not is_searchable(spec):
+    if not (spec.pe.name or is_searchable(spec)):
         raise SpecError("identify matches bits, which an analog array does not repeat; use hwsim fit")
 
 
