@@ -11,7 +11,7 @@ from PIL import Image
 
 from hwsim.errors import DataError
 from hwsim.io.arrays import StoredArray, archive_keys
-from hwsim.models.classes import ClassLookup
+from hwsim.models.classes import ClassLookup, label_text
 from hwsim.models.dataset import Dataset, Labels
 from hwsim.models.preprocess import Preprocess, Preprocessor
 
@@ -83,18 +83,12 @@ def _labels(stored: StoredArray, count: int, class_names: Sequence[str] | None) 
     if stored.dtype.kind not in "biufSU":
         raise DataError(f"{stored.name} holds {stored.dtype}, not class indices or names")
     values, first_samples, inverse = np.unique(stored.whole().ravel(), return_index=True, return_inverse=True)
-    texts = [_label_text(value) for value in values.tolist()]
+    texts = [label_text(value) for value in values.tolist()]
     lookup = ClassLookup(class_names, texts if stored.dtype.kind in "SU" else ())
     indices = [
         lookup.index(text, f"{stored.name}, sample {sample}") for text, sample in zip(texts, first_samples, strict=True)
     ]
     return np.array(indices, dtype=np.int64)[inverse]
-
-
-def _label_text(value: bytes | str | float) -> str:
-    if isinstance(value, bytes):
-        return value.decode(errors="replace").strip()
-    return str(int(value) if isinstance(value, bool) else value).strip()
 
 
 def _dataset(

@@ -12,6 +12,12 @@ _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(?:[.,]0{1,2}|\.0{4,})?")
 _SCIENTIFIC = re.compile(r"([0-9])(?:[.,]([0-9]+))?[eE]\+?0?([0-9])")
 
 
+def label_text(value: object) -> str:
+    """Spell a label from an array or from JSON as a table would."""
+    value = value.decode(errors="replace") if isinstance(value, bytes) else value
+    return "" if value is None else str(int(value) if isinstance(value, bool) else value).strip()
+
+
 def whole_number(text: str) -> int | None:
     text = unicodedata.normalize("NFKC", text)
     if match := _SCIENTIFIC.fullmatch(text):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from hwsim.errors import DataError
 from hwsim.io.tables import MAX_TITLE_ROWS, WORKBOOK_SUFFIX, Row, Sheet
-from hwsim.models.classes import ClassLookup, whole_number
+from hwsim.models.classes import ClassLookup, label_text, whole_number
 from hwsim.models.images import IMAGE_SUFFIXES
 from hwsim.models.labels_csv import INDEX_HEADINGS, LABEL_HEADINGS, PATH_HEADINGS, headings, read_sheet
 
@@ -126,12 +126,8 @@ def _json_rows(path: Path, text: str) -> Iterator[TextRow]:
         texts = [values[column] for column in columns.texts]
         if not all(isinstance(one, str) and not _SURROGATE.search(one) for one in texts):
             raise DataError(f"{where}: the text is not a string of whole characters")
-        label = None if columns.label is None else _label_text(values[columns.label])
+        label = None if columns.label is None else label_text(values[columns.label])
         yield TextRow(number, tuple(one.strip() for one in texts), label, columns.holds_indices)
-
-
-def _label_text(value: Any) -> str:
-    return "" if value is None else str(int(value) if isinstance(value, bool) else value).strip()
 
 
 def _table_rows(sheet: Sheet, class_names: Sequence[str] | None, with_labels: bool) -> Iterator[TextRow]:
