@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 from types import SimpleNamespace
 
+import platformdirs
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -71,6 +72,13 @@ def one_export_of_each_built_in_model():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(capture, "_network", network_of)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_netlist_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(platformdirs, "user_cache_path", lambda name: tmp_path_factory.getbasetemp() / "cache" / name)
         yield
 
 
