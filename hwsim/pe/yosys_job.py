@@ -43,7 +43,7 @@ def place(thing: Json) -> str:
     """Return text such as 'mac.sv, line 12: ', if Yosys knows where a cell or a wire comes from."""
     sources = [x for x in thing.get("attributes", {}).get("src", "").split("|") if "techmap.v" not in x]
     found = re.fullmatch(r"(.*):([1-9]\d*)[\d.-]*", sources[0]) if sources else None
-    return f"{Path(found[1]).name}, line {found[2]}: " if found else ""
+    return f"{Path(found[1]).name}, line {found[2]}: " if found and Path(found[1]).name.isprintable() else ""
 
 
 def bits_of(cell: Json, direction: str) -> list[Bit]:
@@ -72,9 +72,12 @@ class Module:
     def wire_of(self, bits: list[Bit]) -> tuple[str, str]:
         """Return the place and the name of a wire of the user's that has one of these bits."""
         wanted = set(bits)
-        wires = [(x, name) for name, x in self.wires.items() if wanted.intersection(x["bits"])]
-        named = ((place(wire), name) for wire, name in wires if not wire["hide_name"] and place(wire))
-        return next(named, ("", "a net"))
+        wires = [
+            (place(wire), name)
+            for name, wire in self.wires.items()
+            if wanted.intersection(wire["bits"]) and not wire["hide_name"] and not name.startswith(("role:", "flops:"))
+        ]
+        return max(wires, key=lambda wire: bool(wire[0]), default=("", "a net"))
 
     def estimated_gates(self) -> int:
         total = 0
@@ -94,15 +97,16 @@ class Yosys:
         from pyosys import libyosys
 
         self.library, self.design, self.folder = libyosys, libyosys.Design(), folder
+        self.exchange = folder / "design.json"
 
     def call(self, *words: str | Path) -> None:
         """Run one command. Each word stays one argument, whatever it holds."""
         self.library.Pass.call(self.design, list(map(str, words)))
 
     def load(self, module: Module) -> None:
-        (self.folder / "design.json").write_text(json.dumps({"modules": {"pe": module.fields}}), "utf-8")
+        self.exchange.write_text(json.dumps({"modules": {"pe": module.fields}}, ensure_ascii=False), "utf-8")
         self.design = self.library.Design()
-        self.call("read_json", self.folder / "design.json")
+        self.call("read_json", self.exchange)
 
     def cell_count(self) -> int:
         return sum(module.cells_size() for module in self.design.selected_modules())
@@ -116,9 +120,11 @@ class Yosys:
 
     def after(self, script: str) -> Module:
         self.library.run_pass(script, self.design)
-        self.call("write_json", self.folder / "design.json")
-        modules = json.loads((self.folder / "design.json").read_text("utf-8", "replace"))["modules"]
-        return Module(next(module for module in modules.values() if "blackbox" not in module["attributes"]))
+        self.call("write_json", self.exchange)
+        # Yosys writes each byte past ASCII as a negative number, and reads only the byte itself.
+        text = re.sub(rb"\\uFFFFFF(..)", lambda found: bytes([int(found[1], 16)]), self.exchange.read_bytes())
+        modules = json.loads(text.decode("utf-8", "replace"))["modules"]
+        return Module(max(modules.values(), key=lambda module: "top" in module["attributes"]))
 
 
 def read_sources(yosys: Yosys, job: Json) -> Module:
@@ -131,12 +137,14 @@ def read_sources(yosys: Yosys, job: Json) -> Module:
         raise DesignError(f"{job['top']} is a black box")
     widths = (wire.width for module in modules for wire in module.selected_wires())
     check_size(max(yosys.cell_count(), *widths, 0), 4, job)
-    source = yosys.after("delete t:$print t:$check t:$scopeinfo; memory_memx; memory_collect")
+    source = yosys.after("flatten; delete t:$print t:$check t:$scopeinfo; memory_memx; memory_collect")
     if parameters:  # -G passes over a name that is no parameter, and an instance does not.
         settings, probe = ", ".join(f".{name}({x})" for name, x in parameters), yosys.folder / "pe.parameters"
         probe.write_text(f"module hwsim$probe; {job['top']} #({settings}) pe(); endmodule\n", "utf-8")
         yosys.design = yosys.library.Design()
-        yosys.call(*command, probe, "--top", "hwsim$probe", "--ast-compilation-only")
+        yosys.call(
+            *command, probe, "--top", "hwsim$probe", "--ast-compilation-only", "-Werror=undefined-param-override"
+        )
     return source
 
 

@@ -13,7 +13,8 @@ from tests.support.verilog import KINDS, icarus_results, random_pe
 
 pytest.importorskip("pyosys")
 
-SEEDS = [0, 1, 2, 3, 4, 5, 6, 7]
+SEEDS = [128, 129, 106, 51, 4, 181, 46, 15]
+"""One of each kind, with tables, shifts and products among them, and none slow to synthesize."""
 FPNEW_WRAPPER = """
 module fma (input [15:0] a, b, acc, input [2:0] rounding, output [15:0] out);
   fpnew_fma #(.FpFormat(fpnew_pkg::FP16)) unit (

@@ -45,7 +45,8 @@ class RandomLogic:
     def expression(self, signals, depth):
         if depth == 0:
             return self.leaf(signals)
-        rng, (x, y) = self.rng, (self.expression(signals, rng.randrange(depth)) for _ in range(2))
+        rng = self.rng
+        x, y = (self.expression(signals, rng.randrange(depth)) for _ in range(2))
         name, width = rng.choice(signals)
         guard = "" if self.may_be_x and rng.random() < 0.4 else " | 2'sd1"
         choices = [
