@@ -1,10 +1,12 @@
 """A PE written in Python: a function of codes, or a class with a state of its own."""
 
 import inspect
+import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
-from hwsim.errors import SpecError, suggest
+from hwsim.errors import SpecError, first_line, suggest
+from hwsim.pe.snapshot import Snapshot
 
 T = TypeVar("T")
 _FORMS = "(acc, a, b), or (acc, a, b, a_scale, b_scale) to get block scales"
@@ -26,23 +28,44 @@ class PythonPe(str):
     """A name that stays bound to its function or class, whatever is registered later."""
 
     source: Any
-    methods: Methods
+    own_methods: Methods
+    """As the user wrote them."""
+    namespaces: tuple[object, ...]
+    """The class and the instance that the methods may read constants and helpers from."""
     takes_scales: bool
+    _snapshot: Snapshot | None = None
 
     def __new__(cls, name: str, source: Any) -> Self:
         pe = super().__new__(cls, name)
         pe.source = source
-        if inspect.isfunction(source):
-            pe.methods = Methods(unchanged, source, unchanged)
-        elif inspect.isclass(source) and callable(getattr(source, "step", None)):
-            pe.methods = Methods(*(_method(source, method) for method in Methods._fields))
+        if inspect.isclass(source) and hasattr(source, "step"):
+            pe.namespaces = source, _instance(source)
+            methods = [_method(*pe.namespaces, method) for method in Methods._fields]
         else:
+            pe.namespaces, methods = (), [unchanged, source, unchanged]
+        pe.own_methods = Methods(*(getattr(method, "py_func", method) for method in methods))  # Less numba's own jit.
+        if not all(inspect.isfunction(getattr(method, "__func__", method)) for method in pe.own_methods):
             raise SpecError(f"a PE is a function of {_FORMS}, or a class with a method step; {name} is neither")
-        parameters = inspect.signature(pe.methods.step).parameters.values()
+        parameters = inspect.signature(pe.own_methods.step).parameters.values()
         if (count := sum(x.default is x.empty for x in parameters)) not in (3, 5):
-            raise SpecError(f"the PE {name} takes {count} arguments; a step takes {_FORMS}")
+            raise SpecError(f"{pe.place()}: the PE {name} takes {count} arguments; a step takes {_FORMS}")
         pe.takes_scales = count == 5
         return pe
+
+    @property
+    def methods(self) -> Methods:
+        """As the reference runs them, with Python's integers in their tables."""
+        if (snapshot := self._snapshot) is None or not snapshot.is_current:
+            snapshot = self._snapshot = Snapshot(*self.namespaces)
+        methods: Methods = snapshot.copy(self.own_methods)
+        return methods
+
+    def place(self, error: BaseException | None = None) -> str:
+        """The file and line of the step, or the last line in that file before an error."""
+        code = self.own_methods.step.__code__
+        frames = traceback.extract_tb(error and error.__traceback__)
+        lines = [code.co_firstlineno, *(frame.lineno for frame in frames if frame.filename == code.co_filename)]
+        return f"{code.co_filename}, line {lines[-1]}"
 
     @property
     def has_state(self) -> bool:
@@ -60,14 +83,18 @@ class PythonPe(str):
     __hash__ = str.__hash__
 
 
-def _method(source: type, name: str) -> Any:
-    method = getattr(source, name, unchanged)
-    if list(inspect.signature(method).parameters)[:1] != ["self"]:
-        return method
+def _instance(source: type) -> object:
     try:
-        return getattr(source(), name)
-    except TypeError as error:
-        raise SpecError(f"the PE {source.__name__} must need no arguments; make them class attributes") from error
+        return source()
+    except Exception as error:
+        raise SpecError(f"{source.__name__}() failed: {first_line(error)}; a PE's class takes no arguments") from error
+
+
+def _method(source: object, instance: object, name: str) -> Any:
+    """A method may leave out `self`, even if it is not marked as static."""
+    method = getattr(source, name, unchanged)
+    takes_self = inspect.isfunction(method) and list(inspect.signature(method).parameters)[:1] == ["self"]
+    return getattr(instance, name) if takes_self else method
 
 
 _registered: dict[str, PythonPe] = {}

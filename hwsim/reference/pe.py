@@ -47,15 +47,16 @@ def pe_dot(spec: Spec, steps: Sequence[PeStep], start: int, trace: list[int] | N
 
 class _Function:
     def __init__(self, spec: Spec, pe: PythonPe) -> None:
-        self.pe, self.start, self.modulus = pe, pe.methods.start, 1 << spec.accumulator.bits
+        self.pe, self.methods, self.modulus = pe, pe.methods, 1 << spec.accumulator.bits
+        self.start = self.methods.start
 
     def step(self, state: Any, x: PeStep) -> Any:
         codes = (x.a[0], x.b[0]) if len(x.a) == 1 else (tuple(x.a), tuple(x.b))
-        state = self.pe.methods.step(state, *codes, *(x[2:] if self.pe.takes_scales else ()))
+        state = self.methods.step(state, *codes, *(x[2:] if self.pe.takes_scales else ()))
         return state if self.pe.has_state else operator.index(state) % self.modulus
 
     def finish(self, state: Any) -> int:
-        return operator.index(self.pe.methods.finish(state))
+        return operator.index(self.methods.finish(state))
 
 
 def run_cycle(netlist: Netlist, flip_flops: Sequence[int], **ports: int) -> tuple[int, list[int]]:

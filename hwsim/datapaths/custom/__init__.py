@@ -1,17 +1,19 @@
 """The datapath of a user's own PE. Operands, zero points and the bias are as on its formats' built-in datapath."""
 
-import math
+from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
 
-from hwsim.arith.arrays import Array
+from hwsim.arith.arrays import Array, bit_patterns
+from hwsim.arith.buffers import largest_magnitude
 from hwsim.arith.modes import Overflow
 from hwsim.arith.random import Keyed
-from hwsim.datapaths.custom.steps import CodeDatapath, reference_steps
+from hwsim.datapaths.custom.steps import CodeDatapath, output_code, reference_steps
 from hwsim.datapaths.floating import FloatDatapath, FloatPlan, preloaded
 from hwsim.datapaths.floating.operands import FloatOperand
 from hwsim.datapaths.floating.result import FloatResult, accumulator_codes, nearest_start
@@ -19,17 +21,26 @@ from hwsim.datapaths.gather import PADDING, Window
 from hwsim.datapaths.integer import IntegerDatapath
 from hwsim.datapaths.integer.operands import LaidOutCall, integers
 from hwsim.datapaths.interface import Mac, Walk, datapath_of
-from hwsim.datapaths.operands import SIDES
+from hwsim.datapaths.operands import Side
 from hwsim.datapaths.plan import NOTHING, Call, Plan
 from hwsim.datapaths.result import Result, Sums
-from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings, Sizes, Tiling
 from hwsim.errors import OperandError
 from hwsim.formats import QTensor
-from hwsim.reference.dot import dot
+from hwsim.reference.dot import Pair, dot
+from hwsim.reference.pe import PeStep
 from hwsim.reference.reals import real
 from hwsim.reference.rounding import fit
 from hwsim.spec import analog
-from hwsim.spec.sections import BiasPosition, Timing
+from hwsim.spec.sections import BiasPosition
+from hwsim.spec.stages import MAX_DEPTH_BITS
+
+_ONE_TREE = {"tree.size": 1 << MAX_DEPTH_BITS}
+
+
+def _sign_extended(codes: Array, bits: int) -> Array:
+    extended = np.asarray(codes << 64 - bits)
+    extended >>= 64 - bits
+    return extended
 
 
 class PeResult(Result):
@@ -45,10 +56,14 @@ class PeResult(Result):
 
 class FloatPeResult(PeResult, FloatResult):
     @property
+    def underflows(self) -> None:  # type: ignore[override]
+        return None
+
+    @property
     def codes(self) -> Array:
         """The PE's own, with any NaN's sign and payload."""
         assert self.sums.codes is not None
-        return self.sums.codes.astype(super().codes.dtype)
+        return np.array(self.sums.codes, order="C")
 
 
 class PePlan(Plan):
@@ -57,11 +72,18 @@ class PePlan(Plan):
         result.count_inexact = partial(self._count_inexact, result.held, a, start, bias)
         return result
 
-    def _count_inexact(self, held: Array, *given: Any) -> int:
-        datapath, where = self.datapath, (self.weights, self.isa, self.layer, self.window, self.groups)
-        assert isinstance(datapath, PeDatapath)
-        exact = datapath.exact_sums(self.kept("exact", lambda: datapath_of(datapath.exact_twin).plan(*where)), *given)
-        return int(np.count_nonzero((exact != held) & ((exact == exact) | (held == held))))
+    def _count_inexact(self, held: Array, a: QTensor, start: Array, bias: Array) -> int:
+        assert isinstance(self.datapath, PeDatapath)
+        return int(np.count_nonzero(self.datapath.differences(self, held, a, start, bias)))
+
+    def twin(self, changes: dict[str, Any]) -> Plan:
+        """The same weights on the built-in datapath, with these changes to the spec."""
+
+        def made() -> Plan:
+            spec = self.datapath.spec.updated({"pe.model": None, "pe.verilog": None} | changes)
+            return datapath_of(spec).plan(self.weights, self.isa, self.layer, self.window, self.groups)
+
+        return self.kept(tuple(changes.items()), made)
 
 
 class FloatPePlan(PePlan, FloatPlan):
@@ -77,18 +99,21 @@ class PeDatapath(CodeDatapath):
     widths: ClassVar[tuple[str, ...]] = ()
     most_traced_products = 100_000
 
-    @cached_property
-    def exact_twin(self) -> Any:
-        """The spec of the same operands without the PE, and with an accumulator that loses nothing."""
-        raise NotImplementedError
+    @abstractmethod
+    def differences(self, plan: PePlan, held: Array, a: QTensor, start: Array, bias: Array) -> Array:
+        """Where the accumulators differ from exact arithmetic, rounded once."""
 
-    def exact_sums(self, twin: Plan, a: QTensor, start: Array, bias: Array) -> Array:
-        """What the accumulators would hold under exact arithmetic."""
-        return twin(a, start, bias).held
-
-    def shown(self, code: int) -> Any:
+    @abstractmethod
+    def register_of(self, code: int) -> Any:
         """An accumulator's code, as a trace shows it."""
-        raise NotImplementedError
+
+    @abstractmethod
+    def operand_numbers(self, x: QTensor, side: Side) -> Array:
+        """An operand, as a trace shows it."""
+
+    def loaded(self, call: Call) -> Call:
+        """The call as kernels get it."""
+        return call
 
     def proven_bits(self, plan: Plan, call: Call) -> None:
         """Nothing is known of the PE's sums."""
@@ -103,45 +128,17 @@ class PeDatapath(CodeDatapath):
         plan = self.plan(b, None)
         start, bias = (x if x is NOTHING else x.reshape(-1, 1, 1) for x in (start, bias))
         call = self.loaded(plan.call(a, start, bias))
-        firsts, ends = self.starts(plan, call)[0], self.reference(plan, call).registers
-        left, right = (
-            self.operand_numbers(x, side).reshape(len(ends), -1) for x, side in zip((a, b), SIDES, strict=True)
-        )
-        for (at, steps, slots), first in zip(
-            reference_steps(plan, call), np.broadcast_to(firsts, ends.shape).flat, strict=True
-        ):
+        ends = self.reference(plan, call).registers
+        firsts = np.broadcast_to(self.starts(plan, call)[0], ends.shape)
+        left, right = self.operand_numbers(a, "inputs")[:, 0], self.operand_numbers(b, "weights")[..., 0]
+        for at, steps, last_slots in reference_steps(plan, call):
+            pairs = zip(left[at[0]].tolist(), right[at[0]].tolist(), strict=True)
+            macs = [Mac(k, *pair, None) for k, pair in enumerate(pairs)]
             codes: list[int] = []
-            self.output(steps, int(first) % (1 << self.spec.accumulator.bits), codes)
-            macs = [
-                Mac(k, *pair, None)
-                for k, pair in enumerate(zip(left[at[0]].tolist(), right[at[0]].tolist(), strict=True))
-            ]
-            for last, code in zip(slots, codes, strict=True):
-                macs[last].accumulator = self.shown(code)
-            yield Walk(self.shown(int(first)), macs, ends[at].item())
-
-    def loaded(self, call: Call) -> Call:
-        """The call as kernels get it."""
-        return call
-
-    def operand_numbers(self, x: QTensor, side: Any) -> Array:
-        raise NotImplementedError
-
-    def tiling(self, sizes: Sizes) -> Tiling:
-        """A trace has cycle numbers only at one product a cycle."""
-        if self.spec.pe.products_per_cycle == 1:
-            return Tiling(self.spec.array, sizes)
-        return Tiling(self.spec.array.model_copy(update={"timing": Timing.UNMODELLED}), sizes)
-
-    def cycles(self, gemm: Gemm, saved: Savings = NO_SAVINGS) -> int | None:
-        """A PE that takes several products a cycle shortens k, and a slower one takes several cycles for each."""
-        rate = self.spec.pe.products_per_cycle
-        cycles = Tiling(self.spec.array, Sizes(gemm.count, gemm.m, math.ceil(gemm.slots / max(rate, 1)), gemm.n)).cycles
-        return cycles and math.ceil(cycles / min(rate, 1))
-
-    @property
-    def steps_per_mac(self) -> float:
-        return 1 / self.spec.pe.products_per_cycle
+            output_code(self.spec, steps, firsts.item(at), codes)
+            for slot, code in zip(last_slots, codes, strict=True):
+                macs[slot].accumulator = self.register_of(code)
+            yield Walk(self.register_of(firsts.item(at)), macs, ends.item(at))
 
     @property
     def summary(self) -> list[str]:
@@ -154,19 +151,20 @@ class IntegerPeDatapath(PeDatapath, IntegerDatapath):
     result_type = PeResult
     plan_type = PePlan
 
-    @cached_property
-    def exact_twin(self) -> Any:
-        point = self.spec.fraction_bits
-        changes = {"accumulator.bits": 64, "accumulator.fraction_bits": point.accumulator}
-        # One tree over all of k, so that a coarser accumulator rounds only once.
-        size = 1 if point.accumulator >= point.exact_product else 1 << 24
-        return self.spec.updated({"pe.model": None, "pe.verilog": None, "tree.size": size, **changes})
+    def differences(self, plan: PePlan, held: Array, a: QTensor, start: Array, bias: Array) -> Array:
+        """With one tree over all of k, a coarser accumulator rounds only once, and only a final sum can overflow."""
+        point = self.spec.fraction_bits.accumulator
+        twin = plan.twin(_ONE_TREE | {"accumulator.bits": 64, "accumulator.fraction_bits": point, "bias.bits": 64})
+        exact = twin(a, start, bias)
+        return np.asarray((exact.held != held) | (exact.overflow_map() > 0 if exact.overflows else False))
 
     def _written(self, x: Array) -> tuple[Array, Array]:
         """x in the accumulator, by `accumulator.overflow`, and where it did not fit."""
-        spare, half = 64 - self.spec.accumulator.bits, 1 << self.spec.accumulator.bits - 1
-        held = (x + half) % (2 * half) - half if x.dtype == object else x << spare >> spare
-        held = held if self.spec.accumulator.overflow is Overflow.WRAP else np.clip(x, -half, half - 1)
+        bits, half = self.spec.accumulator.bits, 1 << self.spec.accumulator.bits - 1
+        if self.spec.accumulator.overflow is not Overflow.WRAP:
+            held = np.clip(x, -half, half - 1)
+        else:
+            held = (x + half) % (2 * half) - half if x.dtype == object else _sign_extended(x, bits)
         return np.asarray(held).astype(np.int64), np.asarray(held != x)
 
     def starts(self, plan: Plan, call: Call) -> tuple[Array, Any]:
@@ -176,44 +174,47 @@ class IntegerPeDatapath(PeDatapath, IntegerDatapath):
 
     def sums_of(self, codes: Array, loading: Any) -> Sums:
         work, is_lost = loading
-        spare = 64 - self.spec.accumulator.bits
-        registers, events = codes << spare >> spare, is_lost + work.outputs(work.bias_overflows)
-        if work.last.any():
-            registers, is_lost = self._written(
-                registers.astype(object if spare < 2 else np.int64) + work.outputs(work.last)
-            )
+        bits, last = self.spec.accumulator.bits, work.outputs(work.last)
+        registers, events = _sign_extended(codes, bits), is_lost + work.outputs(work.bias_overflows)
+        if last.any():
+            fits = max(1 << bits - 1, largest_magnitude(last)) < 1 << 62
+            registers, is_lost = self._written(np.asarray(np.add(registers, last, dtype=np.int64 if fits else object)))
             events = events + is_lost
         count = int(np.broadcast_to(events, codes.shape).sum()) if events.any() else 0
         return Sums(registers, work.outputs(work.output_bias), {"bias": count}, None, None)
 
     def reference(self, plan: Plan, call: Call) -> Sums:
-        spec, gather, meetings, rows = self.spec, call.gather, call.gather.meetings(), []
-        a, b = (
-            integers(spec, x.tensor, side).ravel().tolist() for x, side in zip((call.a, plan.b), SIDES, strict=True)
-        )
+        spec, gather, meetings, outputs = self.spec, call.gather, call.gather.meetings(), []
+        a = integers(spec, call.a.tensor, "inputs").ravel().tolist()
+        b = integers(spec, plan.b.tensor, "weights").ravel().tolist()
         given = gather.of_rows(call.a.zero), gather.of_columns(plan.b.zero), call.start, call.bias
-        by_output, bits = [np.broadcast_to(x, gather.shape) for x in given], spec.accumulator.bits
+        by_output = [np.broadcast_to(x, gather.shape) for x in given]
         for at, steps, _ in reference_steps(plan, call):
             a_zero, b_zero, start, bias = (int(x[at]) for x in by_output)
             pairs = [x and (a_zero if x.a == PADDING else a[x.a], b[x.b]) for x in meetings(at)]
-            # With products of zero, the built-in reference does just what happens before the PE.
-            writes: list[tuple[str, int, int]] = []
-            empty = dot(spec, pairs, (a_zero, b_zero), start, bias, lambda a, b: 0, lambda *x: writes.append(x))  # noqa: B023
-            loads = [write for write in writes if write[0] == "bias"] + [
-                next(x for x in writes if x[0] == "accumulator")
-            ]
-            total = fit(self.output(steps, loads[-1][2] % 2**bits), bits, Overflow.WRAP)
-            total += loads[0][2] if spec.bias.position is BiasPosition.LAST else 0
-            register = fit(total, bits, spec.accumulator.overflow)
-            rows.append((register, empty.output_bias, sum(x != held for _, x, held in loads) + (register != total)))
-        registers, output_bias, events = (x.reshape(gather.shape) for x in np.array(rows, np.int64).reshape(-1, 3).T)
+            outputs.append(self._output(steps, pairs, (a_zero, b_zero), start, bias))
+        registers, output_bias, events = (x.reshape(gather.shape) for x in np.array(outputs, np.int64).reshape(-1, 3).T)
         return Sums(registers, output_bias, {"bias": int(events.sum())}, None, None)
 
-    def shown(self, code: int) -> int:
-        half = 1 << self.spec.accumulator.bits - 1
-        return (code + half) % (2 * half) - half
+    def _output(
+        self, steps: list[PeStep], pairs: Sequence[Pair], zero_points: tuple[int, int], start: int, bias: int
+    ) -> tuple[int, int, int]:
+        """One register, its bias for the output stage, and the overflows outside the PE."""
+        spec, bits = self.spec, self.spec.accumulator.bits
+        writes: dict[str, list[tuple[int, int]]] = defaultdict(list)
+        # With products of zero, the built-in reference does just what happens around the PE.
+        around = dot(spec, pairs, zero_points, start, bias, lambda a, b: 0, lambda stage, *x: writes[stage].append(x))
+        (_, held_bias), (_, first) = writes["bias"][0], writes["accumulator"][0]
+        total = fit(output_code(spec, steps, first), bits, Overflow.WRAP)
+        total += held_bias if spec.bias.position is BiasPosition.LAST else 0
+        register = fit(total, bits, spec.accumulator.overflow)
+        outside = [*writes["bias"], writes["accumulator"][0], (total, register)]
+        return register, around.output_bias, sum(wanted != held for wanted, held in outside)
 
-    def operand_numbers(self, x: QTensor, side: Any) -> Array:
+    def register_of(self, code: int) -> int:
+        return fit(code, self.spec.accumulator.bits, Overflow.WRAP)
+
+    def operand_numbers(self, x: QTensor, side: Side) -> Array:
         return integers(self.spec, x, side)
 
 
@@ -222,16 +223,24 @@ class FloatPeDatapath(PeDatapath, FloatDatapath):
     result_type = FloatPeResult
     plan_type = FloatPePlan
 
-    @cached_property
-    def exact_twin(self) -> Any:
-        return self.spec.updated({"pe.model": None, "pe.verilog": None, "tree.size": 1, "accumulator.format": "exact"})
+    def differences(self, plan: PePlan, held: Array, a: QTensor, start: Array, bias: Array) -> Array:
+        """All NaNs are equal, and so are both zeros."""
+        call = self.loaded(plan.call(a, start, bias))
+        sums = plan.twin({"tree.size": 1, "accumulator.format": "exact"}).run(call)
+        exact = FloatResult(self, sums, plan.scales(call), call.gather.gemm, False, lambda: None, lambda: sums)
+        is_number = ~np.isnan(exact.held)
+        rounded, is_outside = self._rounded(np.where(is_number, exact.rounded_to_odd, 0))
+        if not is_number.all():  # An exact register has no infinity, so a float one tells those from NaNs.
+            floats = plan.twin(_ONE_TREE | {"accumulator.format": "fp32"}).run(call).registers
+            rounded = np.where(is_number, rounded, floats)
+        return np.asarray(is_outside | ((rounded != held) & ~(np.isnan(rounded) & np.isnan(held))))
 
-    def exact_sums(self, twin: Plan, a: QTensor, start: Array, bias: Array) -> Array:
-        """The exact sum, rounded once to the accumulator."""
-        result = twin(a, start, bias if bias is NOTHING else nearest_start(self.spec, bias)[0])
-        assert isinstance(result, FloatResult)
-        exact = result.rounded_to_odd
-        return np.where(np.isfinite(exact), nearest_start(self.spec, np.where(np.isfinite(exact), exact, 0))[0], exact)
+    def _rounded(self, x: Array) -> tuple[Array, Array]:
+        """The accumulator's nearest values, and where x is past a range that does not end in infinity."""
+        fmt = self.spec.registers.accumulator.format
+        if fmt is None or None in fmt.infinity_codes:
+            return nearest_start(self.spec, x)
+        return fmt.decode(fmt.encode(x, saturate=False)), np.zeros((), bool)
 
     def loaded(self, call: Call) -> Call:
         return replace(call, start=preloaded(self.spec, call)[0], bias=NOTHING)
@@ -243,29 +252,25 @@ class FloatPeDatapath(PeDatapath, FloatDatapath):
         return np.asarray(np.ldexp(call.start, register.fraction_bits)).astype(np.int64), None
 
     def sums_of(self, codes: Array, loading: Any) -> Sums:
-        register, spare = self.spec.registers.accumulator, 64 - self.spec.accumulator.bits
-        patterns, remainders = (codes << spare).view(np.uint64) >> np.uint64(spare), None
+        register, remainders = self.spec.registers.accumulator, None
+        patterns = bit_patterns(codes, self.spec.accumulator.bits)
         if register.format is not None:
-            values = register.format.decode(patterns.astype(np.int64))
-        else:  # A float64 holds each half, and their sum's error.
-            steps = codes << spare >> spare
-            high, low = (
-                np.ldexp(steps >> 32, 32 - register.fraction_bits),
-                np.ldexp(steps & 0xFFFFFFFF, -register.fraction_bits),
-            )
+            values = register.format.decode(patterns)
+        else:  # A float64 holds each half of the register, and their sum's error.
+            steps, point = _sign_extended(codes, self.spec.accumulator.bits), register.fraction_bits
+            high, low = np.ldexp(steps >> 32, 32 - point), np.ldexp(steps & 0xFFFFFFFF, -point)
             values = high + low
             remainders = np.asarray(low - (values - high))
-        none = np.zeros((1,) * codes.ndim)
-        return Sums(np.asarray(values, np.float64), none, {"bias": 0}, None, None, 0, remainders, codes=patterns)
+        no_bias = np.zeros((1,) * codes.ndim)
+        return Sums(np.asarray(values, np.float64), no_bias, {"bias": 0}, None, None, 0, remainders, codes=patterns)
 
     def reference(self, plan: Plan, call: Call) -> Sums:
-        shape, modulus = call.gather.shape, 1 << self.spec.accumulator.bits
-        firsts = np.broadcast_to(self.starts(plan, call)[0], shape)
-        codes = [self.output(steps, int(firsts[at]) % modulus) for at, steps, _ in reference_steps(plan, call)]
-        return self.sums_of(np.array(codes, np.uint64).view(np.int64).reshape(shape), None)
+        firsts = np.broadcast_to(self.starts(plan, call)[0], call.gather.shape)
+        codes = [output_code(self.spec, steps, firsts.item(at)) for at, steps, _ in reference_steps(plan, call)]
+        return self.sums_of(np.array(codes, np.uint64).view(np.int64).reshape(firsts.shape), None)
 
-    def shown(self, code: int) -> Any:
-        return real(self.sums_of(np.array([code % (1 << 64)], np.uint64).view(np.int64), None).registers.item())
+    def register_of(self, code: int) -> Any:
+        return real(self.sums_of(np.array([fit(code, 64, Overflow.WRAP)]), None).registers.item())
 
-    def operand_numbers(self, x: QTensor, side: Any) -> Array:
+    def operand_numbers(self, x: QTensor, side: Side) -> Array:
         return FloatOperand(x, getattr(self.spec, side), None).numbers()

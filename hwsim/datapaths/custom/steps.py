@@ -7,26 +7,28 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hwsim.arith.arrays import Array
+from hwsim.arith.arrays import Array, pattern_dtype
 from hwsim.arith.buffers import flat
-from hwsim.datapaths.gather import PADDING, Dims, Gather
+from hwsim.datapaths.gather import PADDING, Dims, Gather, Meeting
 from hwsim.datapaths.interface import Datapath
 from hwsim.datapaths.layout import Rows
-from hwsim.datapaths.operands import SIDES, Operand, Side
+from hwsim.datapaths.operands import Operand, Side
 from hwsim.datapaths.plan import ANY, ROUNDINGS, Call, Kernel, Plan
 from hwsim.datapaths.result import Sums
-from hwsim.errors import HwsimError, OperandError, SpecError
-from hwsim.formats import IntegerFormat
+from hwsim.errors import OperandError, SpecError
+from hwsim.formats import Format, IntegerFormat
 from hwsim.formats.qtensor import exact_codes
 from hwsim.formats.spans import element_of
 from hwsim.reference.pe import PeStep, pe_dot
 from hwsim.spec import Spec
 from hwsim.spec.pe import scale_format
+from hwsim.spec.sections import Operands
 from hwsim.usercode import described_failure
 
 IDLE = -1
 SCALE_SHIFT = 32
-"""A word has an operand's code in its low half, and its scale's code in its high half."""
+"""A word has an operand's code in its low bits, and any scale's code from this bit up."""
+CODE_MASK = (1 << SCALE_SHIFT) - 1
 
 
 class CodeDatapath(Datapath):
@@ -38,20 +40,22 @@ class CodeDatapath(Datapath):
 
     @abstractmethod
     def sums_of(self, codes: Array, loading: Any) -> Sums:
-        """From int64 with the accumulators' last codes in its low bits."""
+        """`codes` is int64 with the accumulators' last codes in its low bits."""
 
-    def output(self, steps: Sequence[PeStep], start: int, trace: list[int] | None = None) -> int:
-        """One accumulator's last code, by the reference."""
-        check_start(self.spec, start)
-        try:
-            return pe_dot(self.spec, steps, start, trace)
-        except HwsimError:
+
+def output_code(spec: Spec, steps: Sequence[PeStep], start: int, trace: list[int] | None = None) -> int:
+    """One accumulator's last code, by the reference. The low bits of `start` are its first."""
+    _check_start(spec, start)
+    try:
+        return pe_dot(spec, steps, start % (1 << spec.accumulator.bits), trace)
+    except Exception as error:
+        if spec.pe.model is None:
             raise
-        except Exception as error:
-            raise SpecError(f"the PE {self.spec.pe.name} failed: {described_failure(error)}") from error
+        failure = described_failure(error, spec.pe.model.place(error))
+        raise SpecError(f"the PE {spec.pe.name} failed: {failure}") from error
 
 
-def check_start(spec: Spec, start: Array | int) -> None:
+def _check_start(spec: Spec, start: Array | int) -> None:
     if not spec.pe.takes_start and np.any(start):
         raise OperandError(
             f"the PE {spec.pe.name} starts from its reset, and has no port for c, a bias or folded zero points; "
@@ -59,9 +63,15 @@ def check_start(spec: Spec, start: Array | int) -> None:
         )
 
 
-def words(spec: Spec, x: Operand, side: Side) -> Array:
+def word_dtype(port: Operands) -> np.dtype[Any]:
+    return pattern_dtype(port.number_format.bits) if scale_format(port) is None else np.dtype(np.int64)
+
+
+def _words(spec: Spec, x: Operand, side: Side) -> Array:
     """Each element's code in the port's format, with its scale's."""
     port, tensor = getattr(spec, side), x.tensor
+    if not tensor.stored.size:
+        return np.zeros(tensor.shape, word_dtype(port))
     if tensor.zero_point.any() and not x.zero.any():
         raise OperandError(
             f"the PE {spec.pe.name} takes codes, so here it cannot take a zero point; set {side}.symmetric"
@@ -73,51 +83,68 @@ def words(spec: Spec, x: Operand, side: Side) -> Array:
     return np.asarray(codes | scales << SCALE_SHIFT)
 
 
-def zero_words(spec: Spec, x: Operand, side: Side, is_needed: bool) -> tuple[Array, int]:
-    """The word of a convolution's padding, for each sample or for all, and the code of an idle multiplier."""
-    port = getattr(spec, side)
-    fmt, scales = element_of(port.number_format), scale_format(port)
-    idle = int(fmt.encode(0.0))
-    if is_needed and fmt.decode(idle) != 0 and not x.zero.any():
-        raise OperandError(f"the PE {spec.pe.name} needs a zero for padding or an idle multiplier, and {fmt} has none")
-    padding = fmt.from_storage(x.zero) if isinstance(fmt, IntegerFormat) and x.zero.any() else np.array(idle)
-    return padding.astype(np.int64) | (0 if scales is None else int(scales.encode(1.0)) << SCALE_SHIFT), idle
+class _Zeros(NamedTuple):
+    """The codes that an idle multiplier takes, and the word of a convolution's padding, for each sample or for all."""
+
+    a: int
+    b: int
+    padding: Array
+
+    @classmethod
+    def of(cls, plan: Plan, call: Call) -> "_Zeros":
+        spec, gemm, zero_point = plan.datapath.spec, call.gather.gemm, call.a.zero
+        a_format, b_format = element_of(spec.inputs.number_format), element_of(spec.weights.number_format)
+        a, b, a_is_zero, b_is_zero = plan.kept(cls, lambda: _nearest_to_zero(a_format, b_format))
+        has_idle_slots = gemm.k % spec.tree.size > 0 or gemm.k != gemm.slots
+        if has_idle_slots and not a_is_zero and not b_is_zero:
+            raise OperandError(
+                f"the PE {spec.pe.name} needs a zero for its idle multipliers, and neither {a_format} nor {b_format} "
+                f"has one; make the {gemm.k} terms of each sum fill whole steps"
+            )
+        if isinstance(a_format, IntegerFormat) and zero_point.any():
+            return cls(a, b, a_format.from_storage(zero_point))
+        if plan.window is not None and np.any(plan.window.padding) and not a_is_zero:
+            raise OperandError(f"the PE {spec.pe.name} needs a zero for padding, and {a_format} has none")
+        scales = scale_format(spec.inputs)
+        return cls(a, b, np.array(a if scales is None else a | int(scales.encode(1.0)) << SCALE_SHIFT))
 
 
-def _needs_zeros(plan: Plan, gather: Gather) -> bool:
-    is_padded = plan.window is not None and bool(np.any(plan.window.padding))
-    return is_padded or gather.gemm.k % plan.datapath.spec.tree.size > 0 or gather.gemm.k != gather.gemm.slots
+def _nearest_to_zero(a_format: Format, b_format: Format) -> tuple[int, int, bool, bool]:
+    a, b = int(a_format.encode(0.0)), int(b_format.encode(0.0))
+    return a, b, bool(a_format.decode(a) == 0), bool(b_format.decode(b) == 0)
+
+
+Slot = tuple[int, Meeting | None]
+
+
+def _in_steps(meetings: list[Meeting | None], size: int, blocks: list[int]) -> Iterator[list[Slot]]:
+    """A step never spans two blocks of scales. Blocks also leave out the idle slots of `convolution.channel_block`."""
+
+    def block_of(slot: Slot) -> object:
+        return (slot[1].tap, [slot[1].channel // block for block in blocks]) if blocks and slot[1] else None
+
+    for _, members in groupby(((k, x) for k, x in enumerate(meetings) if x or not blocks), block_of):
+        slots = list(members)
+        yield from (slots[first : first + size] for first in range(0, len(slots), size))
 
 
 def reference_steps(plan: Plan, call: Call) -> Iterator[tuple[Dims, list[PeStep], list[int]]]:
-    """Each output's index, its steps, and the last slot of each. A step never spans two blocks of scales."""
-    spec, gather, size, operands = plan.datapath.spec, call.gather, plan.datapath.spec.tree.size, (call.a, plan.b)
-    a, b = (words(spec, x, side).ravel().tolist() for x, side in zip(operands, SIDES, strict=True))
-    (padding, a_idle), (_, b_idle) = (
-        zero_words(spec, x, side, _needs_zeros(plan, gather) and (side == "inputs" or size > 1))
-        for x, side in zip(operands, SIDES, strict=True)
-    )
-    paddings, meetings = (
-        np.broadcast_to(gather.of_rows(padding) if padding.ndim else padding, gather.shape),
-        gather.meetings(),
-    )
-    blocks, low = [x.block for x in operands if x.block], (1 << SCALE_SHIFT) - 1
+    """Each output's index, its steps, and the last slot of each step."""
+    spec, gather, zeros = plan.datapath.spec, call.gather, _Zeros.of(plan, call)
+    a, b = _words(spec, call.a, "inputs").ravel().tolist(), _words(spec, plan.b, "weights").ravel().tolist()
+    paddings = np.broadcast_to(gather.of_rows(zeros.padding) if zeros.padding.ndim else zeros.padding, gather.shape)
+    size, blocks, meetings = spec.tree.size, [x.block for x in (call.a, plan.b) if x.block], gather.meetings()
+
+    def step_of(slots: list[Slot], padding: int) -> PeStep:
+        filled = [x for _, x in slots] + [None] * (size - len(slots))
+        left = [zeros.a if x is None else padding if x.a == PADDING else a[x.a] for x in filled]
+        right = [zeros.b if x is None else b[x.b] for x in filled]
+        a_scale, b_scale = (words[0] >> SCALE_SHIFT & CODE_MASK for words in (left, right))
+        return PeStep([x & CODE_MASK for x in left], [x & CODE_MASK for x in right], a_scale, b_scale)
+
     for at in np.ndindex(gather.shape):
-        slots = [(k, x) for k, x in enumerate(meetings(at)) if x is not None or not blocks]
-        steps, ends = [], []
-        for _, members in groupby(
-            slots, lambda slot: blocks and slot[1] and (slot[1].tap, [slot[1].channel // n for n in blocks])
-        ):
-            in_block = list(members)
-            for first in range(0, len(in_block), size):
-                taken = in_block[first : first + size]
-                left = [a_idle if x is None else int(paddings[at]) if x.a == PADDING else a[x.a] for _, x in taken]
-                right = [b_idle if x is None else b[x.b] for _, x in taken]
-                left, right = left + [a_idle] * (size - len(taken)), right + [b_idle] * (size - len(taken))
-                codes = ([word & low for word in side] for side in (left, right))
-                steps.append(PeStep(*codes, *(side[0] >> SCALE_SHIFT & low for side in (left, right))))  # type: ignore[arg-type]
-                ends.append(taken[-1][0])
-        yield at, steps, ends
+        steps = list(_in_steps(meetings(at), size, blocks))
+        yield at, [step_of(slots, int(paddings[at])) for slots in steps], [slots[-1][0] for slots in steps]
 
 
 def _slots(gather: Gather, size: int, blocks: list[int]) -> Array:
@@ -169,17 +196,17 @@ class PeKernel(Kernel):
         assert isinstance(datapath, CodeDatapath)
         blocks = [x.block for x in (call.a, plan.b) if x.block]
         slots = plan.kept((_slots, *blocks), lambda: _slots(gather, spec.tree.size, blocks))
-        padding, idle = zero_words(spec, call.a, "inputs", _needs_zeros(plan, gather))
-        rows = gather.rows(words(spec, call.a, "inputs"), padding, np.int64)
-        a = Vectors(rows._replace(ks=flat(np.where(slots == IDLE, IDLE, np.append(rows.ks, 0)[slots]))), idle)
-        b = plan.kept((self, *blocks), lambda: self._weights(plan, gather, slots))
+        zeros = _Zeros.of(plan, call)
+        rows = gather.rows(_words(spec, call.a, "inputs"), zeros.padding, word_dtype(spec.inputs))
+        ks = np.append(rows.ks, IDLE)[slots]  # As an index, IDLE finds the one that is appended.
+        a = Vectors(rows._replace(ks=flat(ks)), zeros.a)
+        b = plan.kept((self, *blocks), lambda: Vectors(self._weights(plan, gather, slots), zeros.b))
         start, loading = datapath.starts(plan, call)
-        check_start(spec, start)
+        _check_start(spec, start)
         return datapath.sums_of(gather.outputs(self.codes(plan, a, b, gather.terms(start))), loading)
 
-    def _weights(self, plan: Plan, gather: Gather, slots: Array) -> Vectors:
-        by_column = gather.matrices(words(self.spec, plan.b, "weights")).swapaxes(1, 2)
+    def _weights(self, plan: Plan, gather: Gather, slots: Array) -> Rows:
+        by_column = gather.matrices(_words(self.spec, plan.b, "weights")).swapaxes(1, 2)
         count, cols, depth = by_column.shape
         offsets = flat(np.arange(count) * cols * depth), flat(np.arange(cols) * depth), flat(slots)
-        idle = zero_words(self.spec, plan.b, "weights", _needs_zeros(plan, gather) and self.spec.tree.size > 1)[1]
-        return Vectors(Rows(flat(by_column, np.int64), *offsets), idle)
+        return Rows(flat(by_column, word_dtype(self.spec.weights)), *offsets)

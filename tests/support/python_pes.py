@@ -1,0 +1,204 @@
+"""Python PEs for tests: imitations of built-in datapaths, and models of recorded RTL."""
+
+
+def signed(code, bits):
+    return code - (code >> (bits - 1) << bits)
+
+
+def clamped(x, bits):
+    return max(-(1 << (bits - 1)), min(x, (1 << (bits - 1)) - 1))
+
+
+def shifted_to_even(x, shift):
+    """x / 2^shift, to the nearest integer."""
+    if shift <= 0:
+        return x << -shift
+    return (x + (1 << (shift - 1)) - 1 + (x >> shift & 1)) >> shift
+
+
+def imitation(spec):
+    """The PE of a plain integer datapath, with its adder tree, its accumulator's point and its overflow mode."""
+    a_bits, b_bits = (port.number_format.bits for port in (spec.inputs, spec.weights))
+    a_signed, b_signed = (port.number_format.min_value < 0 for port in (spec.inputs, spec.weights))
+    bits, saturates = spec.accumulator.bits, spec.accumulator.overflow == "saturate"
+    shift = spec.fraction_bits.exact_product - spec.fraction_bits.accumulator
+
+    def product(a, b):
+        return (signed(a, a_bits) if a_signed else a) * (signed(b, b_bits) if b_signed else b)
+
+    def added(acc, addend):
+        total = signed(acc, bits) + shifted_to_even(addend, shift)
+        return clamped(total, bits) if saturates else total
+
+    def one(acc, a, b):
+        return added(acc, product(a, b))
+
+    def tree(acc, a, b):
+        total = 0
+        for k in range(len(a)):
+            total += product(a[k], b[k])
+        return added(acc, total)
+
+    return one if spec.tree.size == 1 else tree
+
+
+def fp16_steps(code):
+    """A finite fp16 number, in steps of 2^-24."""
+    exponent, fraction = code >> 10 & 31, code & 1023
+    magnitude = (fraction + 1024) << (exponent - 1) if exponent else fraction
+    return -magnitude if code >> 15 else magnitude
+
+
+def fp16_fma(acc, a, b):
+    """IEEE 754's fused multiply-add, on integers of up to 81 bits. A NaN in acc or a keeps its payload."""
+    sign, least, most = (a ^ b) & 0x8000, min(a & 0x7FFF, b & 0x7FFF), max(a & 0x7FFF, b & 0x7FFF)
+    if acc & 0x7FFF > 0x7C00:
+        return acc
+    if most > 0x7C00:
+        return a if a & 0x7FFF > 0x7C00 else 0x7E00
+    if most == 0x7C00:
+        return 0x7E00 if least == 0 or acc == sign ^ 0xFC00 else sign | 0x7C00
+    if acc & 0x7FFF == 0x7C00:
+        return acc
+    total = (fp16_steps(acc) << 24) + fp16_steps(a) * fp16_steps(b)
+    if total == 0:
+        return acc & sign
+    exponent = max(total.bit_length() - 35, 0)
+    return (total < 0) << 15 | min((exponent << 10) + shifted_to_even(abs(total), 24 + exponent), 0x7C00)
+
+
+def e4m3_steps(code):
+    """In steps of 2^-9."""
+    exponent, fraction = code >> 3 & 15, code & 7
+    magnitude = (fraction + 8) << (exponent - 1) if exponent else fraction
+    return -magnitude if code >> 7 else magnitude
+
+
+class MxDot:
+    """Sums mxfp8 products exactly in a state with 50 fraction bits, and rounds once to 48 bits with 4."""
+
+    SPARE_BITS = 46
+
+    def start(self, code):
+        return signed(code, 48) << self.SPARE_BITS
+
+    def step(self, state, a, b, a_scale, b_scale):
+        return state + (self.dot(a, b) << (32 + a_scale + b_scale - 254))
+
+    def dot(self, a, b):
+        total = 0
+        for x, y in zip(a, b):  # noqa: B905
+            total += e4m3_steps(x) * e4m3_steps(y)
+        return total
+
+    def finish(self, state):
+        return clamped(shifted_to_even(state, self.SPARE_BITS), 48)
+
+
+def by_group(acc, a, b, a_scale, b_scale):
+    """int8 by int4, whose groups have float32 scales that are powers of two. acc has 8 fraction bits."""
+    total = signed(a[0], 8) * signed(b[0], 4) + signed(a[1], 8) * signed(b[1], 4)
+    return acc + (total << (8 + (b_scale >> 23) - 127)) + a_scale
+
+
+def tiny_tpu(acc, a, b):
+    product = clamped((signed(a, 16) * signed(b, 16) + 128) >> 8, 16)
+    return clamped(signed(acc, 16) + product, 16)
+
+
+def mul16s_hdg(acc, a, b):
+    return acc + signed(a & ~1, 16) * signed(b & ~1, 16)
+
+
+def full_adders(x, y, z, bits):
+    return x ^ y ^ z, ((x & y | x & z | y & z) << 1) % (1 << bits)
+
+
+def nearest_away(x, shift):
+    magnitude = (abs(x) + (1 << (shift - 1))) >> shift
+    return -magnitude if x < 0 else magnitude
+
+
+def normalized(x, bits):
+    """x shifted up until it fills so many bits of two's complement, and by how much."""
+    places = bits - 1 - max(x, ~x).bit_length()
+    return x << places, places
+
+
+class NvdlaFp16:
+    """NVDLA's fp16 mode, 64 products a step. The state is the 48-bit accumulator: (exponent, significand).
+
+    A NaN has the exponent 255, and in the significand's place the fp32 code that it ends as.
+    """
+
+    BOOTH_DIGITS = (0, 1, 1, 2, -2, -1, -1, 0)
+    ROW_BIASES = 0x55550000
+
+    def start(self, code):
+        return 0, 0
+
+    def step(self, state, a, b):
+        if state[0] == 255:
+            return state
+        for codes in (b, a):
+            for code in codes:
+                if code & 0x7FFF > 0x7C00:
+                    return 255, (code >> 15) << 31 | 0x7F800000 | code & 1023
+        top, total = self.cell(a, b)
+        significand, places = normalized(signed(total % (1 << 36), 36), 40)
+        return self.added(state, (4 * top + 51 - places if total % (1 << 38) else 0, significand))
+
+    def finish(self, state):
+        exponent, significand = state
+        if exponent == 255 or significand == 0:
+            return significand
+        return (significand < 0) << 31 | ((exponent + 63) << 23) + nearest_away(abs(significand), 15)
+
+    def cell(self, a, b):
+        """The largest sum of radix-16 exponents, and the sum of the products, aligned to it."""
+        top = total = 0
+        for k in range(len(a)):
+            if a[k] & 0x7FFF and b[k] & 0x7FFF:
+                top = max(top, (a[k] >> 12 & 7) + (b[k] >> 12 & 7))
+        for k in range(len(a)):
+            shift = 4 * (top - (a[k] >> 12 & 7) - (b[k] >> 12 & 7))
+            if a[k] & 0x7FFF and b[k] & 0x7FFF and shift < 32:
+                sums, carries = self.product(a[k], b[k])
+                total += (sums >> shift) + (carries >> shift) - (self.ROW_BIASES >> shift)
+        return top, total
+
+    def product(self, a, b):
+        """As two carry-save words. A negative product has its Booth digits inverted."""
+        data, weight = self.significand(a), self.significand(b) << 1
+        weight = ~weight if (a ^ b) >> 15 else weight
+        low, high = self.half_product(data, weight), self.half_product(data, weight >> 8)
+        sums, carries = full_adders(low[0], low[1], high[0] << 8, 32)
+        return full_adders(sums, carries, high[1] << 8, 32)
+
+    def significand(self, code):
+        field, fraction = code >> 10 & 31, code & 1023
+        return (1024 + fraction if field else fraction << 1) << (field & 3)
+
+    def half_product(self, data, weight):
+        """Four Booth rows. A negative row is a ones' complement, whose missing 1 rides in the next row."""
+        sums = carries = missing = 0
+        for place in (0, 2, 4, 6):
+            digit = self.BOOTH_DIGITS[weight >> place & 7]
+            row = (digit * data - (digit < 0) + (1 << 16)) << place | missing
+            missing = (digit < 0) << place
+            sums, carries = full_adders(sums, carries, row, 24) if place > 2 else (carries, row)
+        return full_adders(sums, carries, missing, 24)
+
+    def added(self, x, y):
+        """With two guard bits and a sticky one, and ties away from zero."""
+        top, total = max(x[0], y[0]), 0
+        for exponent, significand in (x, y):
+            shift = top - exponent
+            kept = significand << 2 >> shift
+            lost = (significand >> max(shift - 40, 0)) % (1 << min(max(shift - 2, 0), 38))
+            total += kept << 1 | (lost != 0)
+        if total == 0:
+            return 0, 0
+        total, places = normalized(total, 44)
+        significand, more = normalized(nearest_away(total, 4), 41)
+        return top + 2 - places - more, significand >> 1
