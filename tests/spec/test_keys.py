@@ -16,9 +16,10 @@ from hwsim.frontend.capture import Capture
 from hwsim.frontend.pipeline import simulation
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.checks import check_keys_act, check_sweep
-from hwsim.spec import load_spec, preset_names, preset_text
+from hwsim.spec import analog, load_spec, preset_names, preset_text
 from hwsim.spec.conditions import CONDITIONS
 from hwsim.spec.keys import datapath_keys
+from hwsim.spec.pe_keys import RECIPE_KEYS
 from tests.frontend.test_language import IDS, capture_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::hwsim.HwsimWarning")
@@ -61,6 +62,10 @@ def outcome(spec, model):
     return np.asarray(getattr(y, "logits", y)).tobytes(), repr(report["layers"])
 
 
+def mixes_bits(acc, a, b):
+    return (acc ^ a ^ b) & 0x3FFF
+
+
 FLOATS = {"inputs.format": "fp8_e4m3", "weights.format": "fp8_e4m3", "accumulator.format": "fp32"}
 ROUNDED = {"product.format": "fp8_e4m3", "tree.format": "fp8_e4m3", "tree.size": 4}
 NARROW = {"product.drop_bits": 2, "product.bits": 12, "partial.bits": 10, "partial.fraction_bits": -4}
@@ -88,6 +93,8 @@ CHIPS = [
     ("fp16", DRAWN | {"partial.rounding": "stochastic", "accumulator.rounding": "stochastic"}, "steps"),
     ("h100-fp8", {}, "steps"),
     ("mxfp8", {}, "steps"),
+    ("int8", {"pe.model": mixes_bits, "accumulator.fraction_bits": -1}, "mlp"),
+    ("fp16", {"pe.model": mixes_bits, "product.format": None}, "mlp"),
     ("int8", ANALOG, "mlp"),
     ("pcm", SMALL | {"cells.time": 100, "reads.noise": 50, "inputs.format": "int8", "macro.dac_bits": 4}, "mlp"),
     ("int8", ANALOG | {"cells.mismatch": 0.1, "adc.low": -60_000, "adc.high": 60_000}, "mlp"),
@@ -133,7 +140,8 @@ VALUES = {
     "skip": ["both"],
     "mapping": ["offset"],
     "signed_inputs": ["twos_complement"],
-    "model": ["rram"],
+    "model": ["rram", None],
+    "products_per_cycle": [0.5],
     "g_min g_max time wire_resistance": [10],
     "programming_error mismatch stuck_low stuck_high drift flicker_noise gain gain_spread cell_noise": [0.3],
     "offset bow bend offset_spread inl_spread noise adc_noise high": [5000],
@@ -153,7 +161,8 @@ VALUES = {
 
 @cache
 def bases():
-    return [(load_spec(preset).updated(changes), model) for preset, changes, model in CHIPS]
+    quick = {f"{tensors}.calibration": "minmax" for tensors in ("inputs", "weights", "outputs")}  # mse searches.
+    return [(load_spec(preset).updated(quick).updated(changes), model) for preset, changes, model in CHIPS]
 
 
 @cache
@@ -174,7 +183,9 @@ def refusal(base, changes, model):
 def trials(key):
     """Each base, the spec with this key changed, and the model."""
     [values] = [values for names, values in VALUES.items() if key.rpartition(".")[2] in names.split()]
-    for base, model in bases():
+    # Analog keys do nothing on every digital chip for one reason, so one of those is enough.
+    is_analog = key.partition(".")[0] in analog.SECTIONS
+    for base, model in [x for x in bases() if not is_analog or x[0].is_analog or x is bases()[0]]:
         for value in values if model != "language" or key.startswith("cache.") else ():
             with suppress(hwsim.HwsimError):
                 if (changed := base.updated({key: value})).flat()[key] != base.flat()[key]:
@@ -194,7 +205,11 @@ def test_two_keys_act_but_not_on_a_networks_numbers():
     assert "computes in float" in refusal("int8", {"nonlinear.allow_float": False}, None)
 
 
-@pytest.mark.parametrize("key", [x for x in datapath_keys() if x not in ("accumulator.nan", "nonlinear.allow_float")])
+# test_pe_keys.py has those of a PE in Verilog.
+ELSEWHERE = ("accumulator.nan", "nonlinear.allow_float", "pe.latency", *RECIPE_KEYS)
+
+
+@pytest.mark.parametrize("key", [key for key in datapath_keys() if key not in ELSEWHERE])
 def test_a_key_acts_somewhere_and_changes_nothing_where_it_is_refused(key):
     has_acted, reasons = False, set()
     for base, value, changed, model in trials(key):

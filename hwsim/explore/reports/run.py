@@ -109,7 +109,7 @@ def _bars(layers: Sequence[Document], key: str, quantity: str, figure: Figure) -
 
 
 def _inexact(layers: Sequence[Document], figure: Figure) -> None:
-    _bars(layers, "inexact_share", "inexact sums", figure)
+    _bars([layer for layer in layers if layer["overflows"] is None], "inexact_share", "inexact sums", figure)
     figure.axes[0].set_xlim(left=0)
     drawing.percentages(figure.axes[0].xaxis)
 
