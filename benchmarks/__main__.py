@@ -15,6 +15,7 @@ RUNS: dict[str, list[list[str]]] = {
     "scaling": [["PHOTOS", "TEXT"]],
     "formats": [[]],
     "datapaths": [[]],
+    "pe": [[]],
     "dumps": [[]],
     "identify": [["TENSOR_CORES"]],
     "rtl": [["PHOTOS"]],

@@ -71,6 +71,7 @@ def on_every_path(chip, call):
             with pytest.MonkeyPatch.context() as patch:
                 patch.setattr(sliced.SlicedKernel, "_layout", lambda *x, r=role: layout_of(*x)._replace(sliced=r))
                 patch.setattr(sliced, "_LEAST_GATES_A_TASK", 1)
+                patch.setattr(sliced, "_GATES_TO_CUT_A_CODE", 0)
                 hwsim.set_threads(threads)
                 yield call(chip.using(kernels)).codes
     finally:

@@ -222,7 +222,7 @@ class MachineCode:
         self.lanes, text = VECTOR_BITS[isa], _Emitter(circuit, layout, isa).text()
         with global_compiler_lock:
             target = llvm.Target.from_triple(llvm.get_process_triple())
-            # No CPU is named: scheduling for one takes LLVM minutes on a large circuit, and gains nothing.
+            # No CPU is named, so that `avx2` has only the instructions and the registers of AVX2 on any host.
             machine = target.create_target_machine("", _FEATURES[isa], opt=2, jit=True)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text), machine)
             self._engine.finalize_object()

@@ -19,6 +19,8 @@ SIGNATURE = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 5)
 """A compiled circuit takes the addresses of the planes, the shared words, the starts and the sums; and the steps."""
 _LOW_HALVES = tuple(sum(1 << bit for bit in range(64) if not bit >> stage & 1) for stage in range(6))
 """For each stage of a transposition, the lower half of every run of 2, 4, ... 64 bits."""
+_ROWS_AT_ONCE = 32
+"""Rows that lie a power of two apart share a few sets of the cache, so more of them would push each other out."""
 
 
 class Strided(NamedTuple):
@@ -83,6 +85,18 @@ def _locate(block: int, vectors: int, lanes: int) -> tuple[int, int, int]:
     return batch, index * lanes, min(vectors - index * lanes, lanes)
 
 
+@inlined
+def _pack(data: Array, rows: Array, ks: Array, idle: int, fields: Array, words: Array) -> None:
+    """Put these fields side by side in the word of each row."""
+    words[:], shift = 0, 0
+    for field in range(len(fields)):
+        k, first_bit, mask = ks[fields[field, 0]], fields[field, 1], (1 << fields[field, 2]) - 1
+        for lane in range(len(rows)):  # An unsigned index spares numba's test for a negative one.
+            word = idle if k < 0 else data[np.uint64(rows[lane] + k)]
+            words[lane] |= (word >> first_bit & mask) << shift
+        shift += fields[field, 2]
+
+
 @kernel
 def cut(x: Rows, idle: int, fields: Array, first_block: int, planes: Array, spare: Array) -> None:
     """Fill each row of `planes`, which has room for 64 planes more, with one block's.
@@ -92,17 +106,15 @@ def cut(x: Rows, idle: int, fields: Array, first_block: int, planes: Array, spar
     lanes = len(spare)
     for block in range(len(planes)):
         batch, first, count = _locate(first_block + block, len(x.rows), lanes)
-        data, rows, plane, field = x.data[x.batches[batch] :], x.rows[first : first + count], 0, 0
-        while field < len(fields):
+        data, rows, plane, end = x.data[x.batches[batch] :], x.rows[first : first + count], 0, 0
+        while end < len(fields):
             # As many fields as fit in 64 bits go through one transposition.
-            words, bits = planes[block, plane * lanes // 64 :][:lanes], 0
-            words[:] = 0
-            while field < len(fields) and bits + fields[field, 2] <= 64:
-                k, first_bit, mask = x.ks[fields[field, 0]], fields[field, 1], (1 << fields[field, 2]) - 1
-                for lane in range(count):  # An unsigned index spares numba's test for a negative one.
-                    word = idle if k < 0 else data[np.uint64(rows[lane] + k)]
-                    words[lane] |= (word >> first_bit & mask) << bits
-                bits, field = bits + fields[field, 2], field + 1
+            words, bits, field = planes[block, plane * lanes // 64 :][:lanes], 0, end
+            while end < len(fields) and bits + fields[end, 2] <= 64:
+                bits, end = bits + fields[end, 2], end + 1
+            for lane in range(0, count, _ROWS_AT_ONCE):
+                some = slice(lane, lane + _ROWS_AT_ONCE)
+                _pack(data, rows[some], x.ks, idle, fields[field:end], words[some])
             _to_planes(words, spare)
             plane += bits
 

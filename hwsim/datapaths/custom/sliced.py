@@ -19,6 +19,7 @@ _GATES_TO_CUT_A_CODE = 8
 _LEAST_GATES_A_TASK, _MOST_GATES_A_TASK = 1 << 22, 1 << 28
 """A smaller task is not worth a thread, and a larger one would keep Ctrl-C waiting."""
 _CACHED_WORDS = 1 << 15
+"""The planes of a task's blocks should stay in the second-level cache."""
 
 
 class _SlicedOperand:
@@ -39,8 +40,9 @@ class _SlicedOperand:
     def tasks(self, shared_vectors: int, gates_a_vector: int) -> list[planes.Task]:
         """Small blocks are taken several at a time, and large ones meet the shared vectors in parts."""
         gates_a_block = shared_vectors * gates_a_vector
-        even_share = self.blocks * gates_a_block // (8 * get_threads() - 7)
-        gates_a_task = min(max(even_share, _LEAST_GATES_A_TASK), _MOST_GATES_A_TASK)
+        share = self.blocks * gates_a_block // (1 if get_threads() == 1 else 4 * get_threads())
+        cutting = len(self.fields) * self.lanes * _GATES_TO_CUT_A_CODE  # Each part may cut its block again.
+        gates_a_task = min(max(share, 4 * cutting, _LEAST_GATES_A_TASK), _MOST_GATES_A_TASK)
         together = max(min(gates_a_task // gates_a_block, _CACHED_WORDS // self.words_a_block), 1)
         return [
             planes.Task(first, min(first + together, self.blocks), *span)
