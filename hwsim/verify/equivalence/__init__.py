@@ -1,11 +1,12 @@
 """Checking that a PE is the datapath that it is meant to be."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from hwsim.datapaths.operands import SIDES
 from hwsim.engine.accelerator import Accelerator, accelerator
-from hwsim.errors import OperandError
+from hwsim.errors import OperandError, SlowPathWarning
 from hwsim.formats.base import whole
 from hwsim.io import StrPath
 from hwsim.io.spelling import plain_key
@@ -21,7 +22,7 @@ __all__ = ["PeCheck", "check_pe"]
 
 _Source = Accelerator | Spec | StrPath | Mapping[str, Any]
 _USUAL_SUMS, _SUMS_ON_THE_REFERENCE = 1 << 24, 1 << 12
-_MOST_SUMS = 1 << 32
+_MOST_SUMS, _TRIAL_DEPTH = 1 << 32, 9
 
 
 def check_pe(
@@ -51,14 +52,27 @@ def check_pe(
 
     if depth is None:  # Without a load port, only a long sum reaches the accumulator's limits.
         depth = USUAL_DEPTH if miter.takes_start else min(max(depth_to_overflow(miter), USUAL_DEPTH), MOST_DEPTH)
+    notes = list(_notes(miter, depth := whole(depth, "depth", 1, MOST_DEPTH)))
     if sums is None:
-        is_fast = all(one.kernels != "reference" and one.datapath.kernels for one in miter.chips)
-        sums = _USUAL_SUMS if is_fast else _SUMS_ON_THE_REFERENCE
-    depth, sums = whole(depth, "depth", 1, MOST_DEPTH), whole(sums, "sums", 1, _MOST_SUMS)
+        sums = _USUAL_SUMS if _runs_on_kernels(miter) else _SUMS_ON_THE_REFERENCE
+        notes += ["A side runs on the slow reference, so the groups are small."] * (sums < _USUAL_SUMS)
+    sums = whole(sums, "sums", 1, _MOST_SUMS)
     stimuli = Stimuli(miter, sums, _MOST_SUMS if exhaustive else sums, depth, whole(seed, "seed", 0, 1 << 64))
     if exhaustive and not stimuli.can_list(1):
         raise OperandError(f"these operands have 2^{miter.a.bits + miter.b.bits} pairs, too many to try them all")
-    return PeCheck(stimuli, MiterRun.of(miter, stimuli.groups(), progress), tuple(_notes(miter, depth)))
+    return PeCheck(stimuli, MiterRun.of(miter, stimuli.groups(), progress), tuple(notes))
+
+
+def _runs_on_kernels(miter: Miter) -> bool:
+    """A kernel may leave some operands to the reference, which only a trial shows."""
+    if any(chip.kernels == "reference" or not chip.datapath.kernels for chip in miter.chips):
+        return False
+    with warnings.catch_warnings(action="error", category=SlowPathWarning):
+        try:
+            miter.results(Stimuli(miter, 1, 1, _TRIAL_DEPTH, 0).random(_TRIAL_DEPTH, 256))
+        except SlowPathWarning:
+            return False
+    return True
 
 
 def _notes(miter: Miter, depth: int) -> Iterator[str]:
@@ -71,6 +85,8 @@ def _notes(miter: Miter, depth: int) -> Iterator[str]:
         )
     elif miter.starts.zero_bits:
         yield f"The low {miter.starts.zero_bits} bits of every start were zero."
+    if miter.least_depth > 1:
+        yield f"An operand has no zero, so sums were filled up to multiples of {miter.least_depth} products."
     formats = (getattr(spec, side).number_format for side in SIDES)
     if not miter.has_nan and any(fmt.nan_codes or fmt.infinity_codes[0] for fmt in formats):
         yield "The accumulator has no NaN, so no operand was an infinity or a NaN."

@@ -47,6 +47,7 @@ class Counterexample:
 
     @classmethod
     def of(cls, miter: Miter, single: Stimulus) -> "Counterexample":
+        single = miter.in_whole_steps(single)
         tensors = miter.workload(single).tensors
         a_scales, b_scales = (
             Coded.each_of(np.repeat(x.word.patterns(x.stored), block)[: single.depth], x.word) if x and block else []

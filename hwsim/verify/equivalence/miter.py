@@ -1,5 +1,7 @@
 """Two datapaths that are fed the same codes, and the codes that they can be fed."""
 
+import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,6 +19,7 @@ from hwsim.formats import Format
 from hwsim.formats.qtensor import codes_with_specials
 from hwsim.formats.spans import element_of
 from hwsim.spec import Spec
+from hwsim.spec.keys import Settings
 from hwsim.spec.pe import scale_format
 from hwsim.verify.identification.search import changes
 from hwsim.verify.vectors.recipes import Dice, Palette, saturating
@@ -25,6 +28,7 @@ from hwsim.verify.vectors.workload import Workload
 from hwsim.verify.words import Word
 
 _CHUNK = 1 << 18
+_ARITHMETIC = re.compile(r"^(product|tree|fused|partial|accumulator|pe)\.(?!products_per_cycle)|flush_subnormals")
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +136,14 @@ class Stimulus(NamedTuple):
         )
 
 
+def arithmetic_changes(first: Spec, second: Spec) -> Settings:
+    """The second's settings that differ from the first's, among those that can change a sum."""
+    found = {key: x for key, x in changes(first, second).items() if _ARITHMETIC.search(key)}
+    if first.partial_terms != second.partial_terms:  # It may follow from the array.
+        found["partial.terms"] = second.partial_terms
+    return found
+
+
 def require_comparable(first: Spec, second: Spec) -> None:
     for spec in (first, second):
         if spec.is_analog or spec.sums_at_random:
@@ -142,7 +154,8 @@ def require_comparable(first: Spec, second: Spec) -> None:
             raise SpecError(f"{spec.name} has a {spec.accumulator.bits}-bit accumulator; the check takes up to 64 bits")
     for side in SIDES:
         ports = [getattr(spec, side) for spec in (first, second)]
-        if len({(element_of(port.number_format), scale_format(port), port.block_size) for port in ports}) > 1:
+        codings = [(element_of(port.number_format), scale_format(port), port.block_size) for port in ports]
+        if codings[0] != codings[1]:
             one, other = (f"{x.format}{f' in blocks of {x.block_size}' * bool(x.block_size)}" for x in ports)
             raise SpecError(f"the {side} are {one} on one side and {other} on the other; give both one {side}.format")
     one_word, other_word = accumulator_word(first), accumulator_word(second)
@@ -155,7 +168,7 @@ def require_comparable(first: Spec, second: Spec) -> None:
             f"the accumulator is {one_word} on one side and {other_word} on the other, so their codes cannot be "
             f"compared; give the second accumulator.{remedy}"
         )
-    if not changes(first, second):
+    if not arithmetic_changes(first, second):
         hint = "name another to check it against" if first.pe.name else "set pe.model or pe.verilog, or name another"
         raise SpecError(f"both sides are the same datapath, so there is nothing to check; {hint}")
 
@@ -170,7 +183,9 @@ class Miter:
         self.blocks = spec.inputs.block_size, spec.weights.block_size
         self.takes_start = all(one.pe.takes_start for one in self.specs)
         self.has_nan = word.format is not None and word.format.nan_codes is not None
-        formats = (element_of(port.number_format) for port in (spec.inputs, spec.weights))
+        formats = [element_of(port.number_format) for port in (spec.inputs, spec.weights)]
+        has_zeros = all(fmt.has_zero for fmt in formats)
+        self.least_depth = 1 if has_zeros else math.lcm(*(one.tree.size for one in self.specs if one.pe.name))
         self.a, self.b = (CodeSet(Word.of(fmt), fmt, None if self.has_nan else is_finite) for fmt in formats)
         self.scales = [
             fmt and CodeSet(Word.of(fmt), fmt, lambda _, values: np.isfinite(values) & (values > 0))
@@ -185,7 +200,24 @@ class Miter:
         is_own_code = accumulator_codes(self.specs[1], values) == codes
         return np.asarray(is_own_code & (self.has_nan | np.isfinite(values)))
 
+    def in_whole_steps(self, stimulus: Stimulus) -> Stimulus:
+        """Fill up the last step, where a PE has no zero for its idle multipliers."""
+        if not (missing := -stimulus.depth % self.least_depth):
+            return stimulus
+        along_a, along_b = ((0, 0), (0, 0), (0, missing)), ((0, 0), (0, missing), (0, 0))
+        a_scales, b_scales = stimulus.scales
+        return Stimulus(
+            np.pad(stimulus.a, along_a, constant_values=self.a.zero[0]),
+            np.pad(stimulus.b, along_b, constant_values=self.b.zero[0]),
+            stimulus.start,
+            (
+                None if a_scales is None else np.pad(a_scales, along_a, "edge"),
+                None if b_scales is None else np.pad(b_scales, along_b, "edge"),
+            ),
+        )
+
     def workload(self, stimulus: Stimulus) -> Workload:
+        stimulus = self.in_whole_steps(stimulus)
         tensors = {"inputs": self.a.signal(stimulus.a), "weights": self.b.signal(stimulus.b)}
         tensors["start"] = self.starts.signal(stimulus.start)
         a_block, b_block = (block and min(block, max(stimulus.depth, 2)) for block in self.blocks)

@@ -1,24 +1,23 @@
 """What a check found, as an object, as text and as JSON."""
 
 import math
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import groupby
 from typing import Any
 
+from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import DataError
 from hwsim.spec.keys import Settings, as_typed
 from hwsim.verify.equivalence.comparing import Coverage, MiterRun, size_of
 from hwsim.verify.equivalence.counterexample import Coded, Counterexample, shrunk
 from hwsim.verify.equivalence.error_statistics import ErrorStatistics, error_statistics
+from hwsim.verify.equivalence.miter import arithmetic_changes
 from hwsim.verify.equivalence.nearest import NearestDatapath, nearest_datapath
 from hwsim.verify.equivalence.stimuli import Stimuli
-from hwsim.verify.identification.search import changes
 
 _MOST_LINES = 16
-_ARITHMETIC = re.compile(r"^(product|tree|fused|partial|accumulator)\.|flush_subnormals|^pe\.(parameters|defines|ties)")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -81,14 +80,15 @@ class PeCheck:
     @property
     def _other_settings(self) -> Settings:
         """The second side's arithmetic, where it differs from the first's."""
-        differing = changes(*self._run.miter.specs)
-        return {key: x for key, x in differing.items() if _ARITHMETIC.search(key) and (x or key[:3] != "pe.")}
+        differing = arithmetic_changes(*self._run.miter.specs)
+        are_modules = all(spec.pe.verilog for spec in self._run.miter.specs)
+        return {key: x for key, x in differing.items() if are_modules or not key.startswith("pe.")}
 
     def to_dict(self) -> dict[str, Any]:
         miter, example, nearest = self._run.miter, self.counterexample, self.nearest
         return {
-            "checked": miter.chips[0].summary,
-            "against": miter.chips[1].summary,
+            "checked": _described(miter.chips[0]),
+            "against": _described(miter.chips[1]),
             **{name: getattr(self, name) for name in ("is_equal", "is_proof", "sums", "differing")},
             "seed": self._stimuli.seed,
             "coverage": list(map(asdict, self.coverage)),
@@ -108,7 +108,7 @@ class PeCheck:
 
     def lines(self) -> Iterator[str]:
         first, second = self._run.miter.chips
-        yield from (f"Checked  {first.summary}", f"against  {second.summary}")
+        yield from (f"Checked  {_described(first)}", f"against  {_described(second)}")
         if keys := [f"{key}: {as_typed(x)}" for key, x in self._other_settings.items()]:
             yield f"   with  {', '.join(keys)}"
         yield from ("", self._verdict(), "")
@@ -129,9 +129,9 @@ class PeCheck:
 
     def _on_nans(self) -> Iterator[str]:
         if self._run.miter.has_nan and self._run.miter.exact_nans:
-            yield "All codes were compared bit for bit, also those of NaNs. A start that is a NaN had one code."
+            yield "All codes were compared bit for bit, also those of NaNs. NaN starts had one code."
         elif self._run.miter.has_nan:
-            yield "+0 and -0 differ, and any NaN equals any other. A start that is a NaN had one code."
+            yield "+0 and -0 differ, and any NaN equals any other. NaN starts had one code."
             if self._run.other_nans:
                 yield f"{self._run.other_nans:,} sums gave NaNs of different codes; --exact-nans counts those too."
 
@@ -180,8 +180,16 @@ class PeCheck:
             yield f"No built-in datapath that was searched is exact for {name}."
             yield f"The nearest differs on {nearest.differing:,} of {nearest.sums:,} sums. It is {which}"
         yield from (f"  {key}: {as_typed(value)}" for key, value in nearest.changes.items())
+        point = nearest.accelerator.spec.fraction_bits.accumulator
+        if point != self._run.miter.starts.word.fraction_bits and self._run.miter.starts.format is None:
+            yield f"That compares codes. For the same values, give the PE's spec accumulator.fraction_bits: {point}."
         if "accumulator.bits" in nearest.changes:
             yield f"Those sums had starts that fit in {nearest.changes['accumulator.bits']} bits."
+
+
+def _described(chip: Accelerator) -> str:
+    pe = chip.spec.pe
+    return chip.summary + (" in Verilog" if pe.verilog else " in Python" if pe.model else "")
 
 
 def _columns(rows: Sequence[Sequence[str]], left: int) -> Iterator[str]:

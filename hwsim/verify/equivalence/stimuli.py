@@ -63,7 +63,8 @@ class Stimuli:
         self.dice, self.step = Dice("pe check", self.seed), min(self.miter.step, self.depth)
 
     def groups(self) -> Iterator[StimulusGroup]:
-        if self.can_list(self.miter.step, self.miter.starts.bits) and self.step == self.miter.step:
+        miter = self.miter
+        if miter.takes_start and self.step == miter.step and self.can_list(miter.step, miter.starts.bits):
             yield self._every_step()
         else:
             yield from self._single_products()
@@ -77,9 +78,6 @@ class Stimuli:
         bits = [codes.bits * products for codes in (self.miter.a, self.miter.b)]
         return max(bits) <= _MOST_LISTED_BITS and 1 << sum(bits) + start_bits <= self.exhaustive_sums
 
-    def _from(self, starts: str) -> str:
-        return f"from {starts if self.miter.takes_start else 'zero'}"
-
     # Exhaustive groups
 
     def _every_step(self) -> StimulusGroup:
@@ -91,7 +89,7 @@ class Stimuli:
             for stimulus in combinations(all_vectors(miter.a, length), all_vectors(miter.b, length), starts)
         )
         products = "one product" if miter.step == 1 else f"up to {miter.step} products"
-        return StimulusGroup(EVERY_STEP, f"all operands of {products}, {self._from('every start')}", stimuli)
+        return StimulusGroup(EVERY_STEP, f"all operands of {products}, from every start", stimuli)
 
     def _single_products(self) -> Iterator[StimulusGroup]:
         miter = self.miter
@@ -186,9 +184,10 @@ class Stimuli:
 
     def _random_steps(self) -> StimulusGroup:
         stimuli = self._random_batches(self.step, self.sums // 4 // math.isqrt(self.step))
-        return StimulusGroup("random steps", f"one step, {self._from('random and aimed starts')}", stimuli)
+        starts = "random and aimed starts" if self.miter.takes_start else "zero"
+        return StimulusGroup("random steps", f"one step, from {starts}", stimuli)
 
-    def lengths(self) -> list[int]:
+    def _lengths(self) -> list[int]:
         """Sums that end just before, with and just after each tree, partial sum and block."""
         specs = self.miter.specs
         groups = {*self.miter.blocks, *(x for spec in specs for x in (spec.tree.size, spec.partial_terms))}
@@ -196,7 +195,7 @@ class Stimuli:
         return sorted({min(n, self.depth) for n in lengths | {2, 3, 5, 9, 17, 67, 259} if n > 1})
 
     def _random_sums(self) -> StimulusGroup:
-        lengths = self.lengths()
+        lengths = self._lengths()
         stimuli = chain.from_iterable(self._random_batches(k, self.sums // (4 * len(lengths) * k)) for k in lengths)
         return StimulusGroup("random sums", f"2 to {lengths[-1]:,} products", stimuli)
 

@@ -92,6 +92,8 @@ def _drops(spec: Spec, clues: Clues) -> range:
 def _product_rounding(spec: Spec, clues: Clues) -> Iterator[Settings]:
     for move in ({"product.drop_bits": 0}, *each(product__drop_bits=_drops(spec, clues), product__rounding=ROUNDINGS)):
         yield move
+        if not clues.in_values and spec.accumulator.fraction_bits is not None:  # The point may follow the product's.
+            yield move | {"accumulator.fraction_bits": None}
         # Widths that were found so far were counted from the old last place.
         if clues.in_values and (fewer := move["product.drop_bits"] - spec.product.drop_bits):
             widths = {"product.bits": spec.product.bits, "partial.bits": spec.partial.bits}
