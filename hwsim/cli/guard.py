@@ -135,7 +135,9 @@ class Guard:
             if kind.is_folder:
                 if any(_is_same(path, one) for one in self.inputs):
                     raise FileError(f"{flag} {path} would replace an input; name another")
-            elif path.is_dir() or not (path.parent.is_dir() or path.parent.resolve() in folders):
+            elif (path.exists() and not path.is_file()) or not (
+                path.parent.is_dir() or path.parent.resolve() in folders
+            ):
                 raise FileError(f"cannot write {path}: {flag} takes a file in a folder that exists")
             else:
                 self._check(flag, path)

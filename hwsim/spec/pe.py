@@ -103,7 +103,7 @@ class Pe(Section):
     ties: Annotated[str | None, _map_of(_constant), _AS_TEXT] = None
     latency: Annotated[Whole, between(0, MAX_LATENCY)] | None = None
     products_per_cycle: Annotated[float, BeforeValidator(_ratio), between(1 / _MAX_RATE, _MAX_RATE)] = 1.0
-    netlist: NetlistText | None = Field(None, exclude=True)
+    netlist: NetlistText | None = Field(default=None, exclude=True)
     """This is no key. It is synthesized from the keys, unless the spec has one that was made from just those."""
 
     @model_validator(mode="after")
@@ -233,7 +233,10 @@ def _of_a_module(spec: "Spec") -> Iterator[str]:
     if depth is not None and (pe.cycles_to_output < depth or (pe.latency and not netlist.next_state)):
         yield f"{netlist.places.get('out', '')}{ports['out']} takes {depth} cycles to settle; set pe.latency to {depth}"
     if depth is None and "acc" in widths and "load" not in widths:
-        yield f"{netlist.places.get('out', '')}{pe.top} keeps its own sum, so with the role acc it needs the role load"
+        yield (
+            f"{netlist.places.get('out', '')}{pe.top}'s output depends on earlier cycles; if it keeps its own sum, "
+            "give it the role load beside acc, and if it is a pipeline, let each register take new data in every cycle"
+        )
     if depth is None and pe.latency == 0:
         yield f"{pe.top} keeps its own sum, so pe.latency is at least 1"
     circuit(spec)  # It raises if the sums would depend on each other.

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import pickle
 import re
 import shutil
@@ -27,7 +28,7 @@ from hwsim.models.dataset import Dataset
 from hwsim.spec import load_spec
 from hwsim.spec.sections import PeArray
 from hwsim.verify.exports import open_export, write_export
-from hwsim.verify.vectors import Workload
+from hwsim.verify.vectors import Workload, directed
 from tests.frontend import test_language
 
 pytest.importorskip("pyosys")
@@ -186,6 +187,20 @@ def test_a_python_pe_is_not_saved_and_says_so_before_the_work(on, hwsim_cli):
 def test_no_command_replaces_a_source(rtl, hwsim_cli):
     result = hwsim_cli(f"run digits-resnet --save {rtl / 'zero.svh'} --force")
     assert "would replace a Verilog source" in result.err
+
+
+def test_a_device_is_refused_as_an_output_before_the_work(hwsim_cli):
+    assert "takes a file" in hwsim_cli(f"sweep missing.py:net --csv {os.devnull}").err
+
+
+def test_directed_vectors_leave_out_the_starts_that_a_pe_cannot_load():
+    Path("own.sv").write_text(
+        "module own (input k, r, input [3:0] x, w, output logic [15:0] y);\n"
+        "  always_ff @(posedge k) y <= r ? 0 : y ^ {x, w};\nendmodule\n"
+    )
+    own = {"pe.verilog": "own.sv", "pe.top": "own", "pe.ports": "a=x,b=w,out=y,clock=k,reset=r"}
+    names = {case.name for case in directed(load_spec("int8", INT4 | own | {"bias.position": "last"}))}
+    assert names == {case.name for case in directed(load_spec("int8", INT4))} - {"limits"}
 
 
 def test_an_entry_that_every_layer_overrides_is_refused(on, verilog):

@@ -132,6 +132,8 @@ class FloatCases(Recipes):
     def _started(
         self, name: str, purpose: str, a: Array, b: Array, c: Array | float, spread: int = 0
     ) -> Workload | None:
+        if not self.spec.pe.takes_start:
+            return self.case(name, purpose, a, b, None, spread)
         start = in_accumulator(self.spec, nearest_start(self.spec, np.atleast_1d(np.asarray(c, np.float64)))[0])
         return self.case(name, purpose, a, b, None, spread, start=start)
 

@@ -192,7 +192,11 @@ class IntegerCases(Recipes):
         a = np.ldexp([[0.0], [1.0], [-2.0]], self.a.exponents[0])
         b = np.full((1, len(scales)), 2.0 ** self.b.exponents[0])
         settings = {"bias": self._bias_of([0])} | loaded | self._output_stage(grid, scales)
-        return self.case(name, purpose, a, b, grid, 0, **settings)
+        return self.case(name, purpose, a, b, grid, 0, **settings) if self._can_load(loaded) else None
+
+    def _can_load(self, loaded: dict[str, Signal]) -> bool:
+        """A user's PE may always start from its reset."""
+        return "start" not in loaded or self.spec.pe.takes_start
 
     def _output_stage(self, grid: QuantParams, scales: Iterable[float]) -> dict[str, Signal]:
         return output_stage_tensors(OutputStage(self.spec, (np.array([self._usable(x) for x in scales]),), grid))
@@ -215,7 +219,7 @@ class IntegerCases(Recipes):
     def _summed(self, name: str, purpose: str, a: Array, b: Array, **loaded: Signal) -> Workload | None:
         """Make a case whose scales keep most outputs inside their format, so that wrong sums show there too."""
         spec, loaded, grids = self.spec, {"bias": self._bias_of([0])} | loaded, self._grids()
-        bare = self.case(name, purpose, a, b, None, 0, **loaded)
+        bare = self.case(name, purpose, a, b, None, 0, **loaded) if self._can_load(loaded) else None
         if bare is None or not grids:
             return bare
         result, grid = bare.sums(), grids[-1]

@@ -108,13 +108,8 @@ class Recipes:
         spread: int = 0,
         **by_column: Signal,
     ) -> Workload | None:
-        """Block scales lie within 2**±spread. Return None if the hardware cannot run the case.
-
-        A PE that always starts from its reset runs float cases from there. Integer cases with a start are about it.
-        """
+        """Block scales lie within 2**±spread. Return None if every output would raise an overflow error."""
         spec, shape = self.spec, (1, len(a), b.shape[1])
-        if not spec.pe.takes_start and by_column.pop("start", None) and spec.is_integer:
-            return None
         tensors = {"inputs": self.a.signal(a), "weights": self.b.signal(b)}
         tensors |= {key: x.holding(x.stored.reshape(1, 1, -1)) for key, x in by_column.items()}
         blocks = [port.block_size and min(port.block_size, max(len(b), 2)) for port in (spec.inputs, spec.weights)]
