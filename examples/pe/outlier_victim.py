@@ -3,8 +3,12 @@
 A weight is an int4 from -7 to 7, or an outlier: a 4-bit float from 12 to 96. An outlier's neighbour along k is its
 victim. The victim counts as zero, and its four bits hold the marker that tells the PE how to read the other four.
 
+A percentile chooses how many weights are outliers. The inputs are symmetric, since a zero point would be folded with
+the victims still in it.
+
 hwsim run digits-resnet --plugin examples/pe/outlier_victim.py --set pe.model=outlier_victim --set tree.size=2 \
-    --set weights.format=olive4
+    --set weights.format=olive4 --set weights.calibration=percentile --set weights.percentile=99 \
+    --set inputs.symmetric=true
 """
 
 import numpy as np
@@ -38,8 +42,8 @@ class Olive4(hwsim.Format):
         return np.array(normals + outliers, float)[codes]
 
     def scale_for(self, amax):
-        """Only a channel's largest weights become outliers, since each costs a victim."""
-        return amax / 12
+        """The calibrated range goes to the int4 values, so the weights far past it become outliers."""
+        return amax / 7
 
 
 def packed(first, second):

@@ -63,7 +63,7 @@ class PythonPe(str):
     def place(self, error: BaseException | None = None) -> str:
         """The file and line of the step, or the last line in that file before an error."""
         code = self.own_methods.step.__code__
-        frames = traceback.extract_tb(error and error.__traceback__)
+        frames = traceback.extract_tb(error.__traceback__ if error else None)
         lines = [code.co_firstlineno, *(frame.lineno for frame in frames if frame.filename == code.co_filename)]
         return f"{code.co_filename}, line {lines[-1]}"
 

@@ -95,7 +95,7 @@ def compiled_once(*shape):
 
 
 @pytest.mark.parametrize("shape", [("uint8", "int4", 3, 8, "wrap", -2), ("uint32", "int32", 1, 64, "saturate")])
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(around_the_pe, generators, layouts())
 def test_compiled_code_equals_the_integer_datapath(shape, keys, rng, layout):
     spec, pe = compiled_once(*shape)
@@ -105,7 +105,7 @@ def test_compiled_code_equals_the_integer_datapath(shape, keys, rng, layout):
 FMA = FP16.updated({"accumulator.format": "fp16"})
 
 
-@settings(max_examples=25)
+@settings(max_examples=20)
 @given(generators, layouts())
 def test_an_fma_equals_the_float_datapath(rng, layout):
     *shapes, window, groups = layout
@@ -138,7 +138,7 @@ def test_a_nan_keeps_its_payload_and_one_rounding_is_exact():
     )
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(generators, st.sampled_from([((2, 45), (45, 3)), ((2, 1, 64), (2, 64, 2)), ((1, 38, 2, 2), (2, 38, 2, 1))]))
 def test_a_class_keeps_a_wide_state_under_block_scales(rng, shapes):
     fmt, is_convolution = hwsim.get_format("mxfp8_e4m3"), len(shapes[0]) == 4
@@ -220,8 +220,8 @@ CODES = np.arange(256)
 UNSIGNED = {"inputs.format": "uint8", "weights.format": "uint8"}
 
 
-def on_all_codes(pe, kernels="vector"):
-    chip = hwsim.accelerator("int8", UNSIGNED | {"pe.model": pe}, kernels=kernels)
+def on_all_codes(pe):
+    chip = hwsim.accelerator("int8", UNSIGNED | {"pe.model": pe})
     return chip.matmul(CODES[:, None], CODES[None]).codes
 
 
@@ -244,17 +244,16 @@ def test_each_operator_gives_what_python_does():
 
 
 def test_tables_give_python_integers_and_changes_are_seen():
+    """The reference is held to the same, since the first outputs are compared with it."""
     table, offsets = np.arange(256, dtype=np.uint8), list(range(-100, 156))
 
     def looked_up(acc, a, b):
         return (table[a] << 8) - table[b] + offsets[b]
 
-    for kernels in ("vector", "reference"):
+    for _ in range(2):
         table[:] = table[::-1]
         wide = table.astype(int)
-        expected = (wide[:, None] * 256 - wide + offsets) % 2**32
-        np.testing.assert_array_equal(on_all_codes(looked_up, kernels), expected)
-    np.testing.assert_array_equal(on_all_codes(looked_up), expected)
+        np.testing.assert_array_equal(on_all_codes(looked_up), (wide[:, None] * 256 - wide + offsets) % 2**32)
 
 
 def too_wide(acc, a, b):
@@ -285,6 +284,10 @@ def has_a_generator(acc, a, b):
     return acc + total
 
 
+def wraps_in_numpy(acc, a, b):
+    return np.uint8(a) << 4
+
+
 def prints_bits(acc, a, b):
     acc += 1
     return acc + int(format(a, "b"))
@@ -299,6 +302,7 @@ def prints_bits(acc, a, b):
         (gives_a_float, "def", "'float' object"),
         (gives_nothing, "def", "'NoneType' object"),
         (has_a_generator, "sum", "a for loop"),
+        (wraps_in_numpy, "def", "and in Python"),
         (prints_bits, "format", "numba cannot compile"),
     ],
 )

@@ -125,80 +125,84 @@ def normalized(x, bits):
     return x << places, places
 
 
+BOOTH_DIGITS = (0, 1, 1, 2, -2, -1, -1, 0)
+ROW_BIASES = 0x55550000
+
+
+def booth_half(data, weight):
+    """Four Booth rows as two words. A negative row is a ones' complement, whose missing 1 rides in the next row."""
+    sums = carries = missing = 0
+    for place in range(0, 8, 2):
+        digit = BOOTH_DIGITS[weight >> place & 7]
+        row = (digit * data - (digit < 0) + (1 << 16)) << place | missing
+        missing = (digit < 0) << place
+        sums, carries = full_adders(sums, carries, row, 24) if place > 2 else (carries, row)
+    return full_adders(sums, carries, missing, 24)
+
+
+def radix_16_significand(code):
+    field, fraction = code >> 10 & 31, code & 1023
+    return (1024 + fraction if field else fraction << 1) << (field & 3)
+
+
+def aligned_product(a, b, shift):
+    """Each of its two carry-save words is floored. A negative product has its Booth digits inverted."""
+    data, weight = radix_16_significand(a), radix_16_significand(b) << 1
+    weight = ~weight if (a ^ b) >> 15 else weight
+    low, high = booth_half(data, weight), booth_half(data, weight >> 8)
+    sums, carries = full_adders(low[0], low[1], high[0] << 8, 32)
+    sums, carries = full_adders(sums, carries, high[1] << 8, 32)
+    return (sums >> shift) + (carries >> shift) - (ROW_BIASES >> shift)
+
+
+def float48_sum(x, y):
+    """Of two (exponent, significand) pairs, with two guard bits and a sticky one, and ties away from zero."""
+    top, total = max(x[0], y[0]), 0
+    for exponent, significand in (x, y):
+        shift = top - exponent
+        lost = (significand >> max(shift - 40, 0)) % (1 << min(max(shift - 2, 0), 38))
+        total += (significand << 2 >> shift) << 1 | (lost != 0)
+    if total == 0:
+        return 0, 0
+    total, places = normalized(total, 44)
+    significand, more = normalized(nearest_away(total, 4), 41)
+    return top + 2 - places - more, significand >> 1
+
+
 class NvdlaFp16:
     """NVDLA's fp16 mode, 64 products a step. The state is the 48-bit accumulator: (exponent, significand).
 
     A NaN has the exponent 255, and in the significand's place the fp32 code that it ends as.
     """
 
-    BOOTH_DIGITS = (0, 1, 1, 2, -2, -1, -1, 0)
-    ROW_BIASES = 0x55550000
-
-    def start(self, code):
+    @staticmethod
+    def start(code):
         return 0, 0
 
-    def step(self, state, a, b):
+    @staticmethod
+    def step(state, a, b):
         if state[0] == 255:
             return state
-        for codes in (b, a):
-            for code in codes:
-                if code & 0x7FFF > 0x7C00:
-                    return 255, (code >> 15) << 31 | 0x7F800000 | code & 1023
-        top, total = self.cell(a, b)
+        top = total = a_nan = b_nan = 0
+        for k in range(len(a)):
+            x, w = a[k], b[k]
+            a_nan = a_nan or (x if x & 0x7FFF > 0x7C00 else 0)
+            b_nan = b_nan or (w if w & 0x7FFF > 0x7C00 else 0)
+            if x & 0x7FFF and w & 0x7FFF:
+                top = max(top, (x >> 12 & 7) + (w >> 12 & 7))
+        if nan := b_nan or a_nan:
+            return 255, (nan >> 15) << 31 | 0x7F800000 | nan & 1023
+        for k in range(len(a)):
+            x, w = a[k], b[k]
+            shift = 4 * (top - (x >> 12 & 7) - (w >> 12 & 7))
+            if x & 0x7FFF and w & 0x7FFF and shift < 32:
+                total += aligned_product(x, w, shift)
         significand, places = normalized(signed(total % (1 << 36), 36), 40)
-        return self.added(state, (4 * top + 51 - places if total % (1 << 38) else 0, significand))
+        return float48_sum(state, (4 * top + 51 - places if total % (1 << 38) else 0, significand))
 
-    def finish(self, state):
+    @staticmethod
+    def finish(state):
         exponent, significand = state
         if exponent == 255 or significand == 0:
             return significand
         return (significand < 0) << 31 | ((exponent + 63) << 23) + nearest_away(abs(significand), 15)
-
-    def cell(self, a, b):
-        """The largest sum of radix-16 exponents, and the sum of the products, aligned to it."""
-        top = total = 0
-        for k in range(len(a)):
-            if a[k] & 0x7FFF and b[k] & 0x7FFF:
-                top = max(top, (a[k] >> 12 & 7) + (b[k] >> 12 & 7))
-        for k in range(len(a)):
-            shift = 4 * (top - (a[k] >> 12 & 7) - (b[k] >> 12 & 7))
-            if a[k] & 0x7FFF and b[k] & 0x7FFF and shift < 32:
-                sums, carries = self.product(a[k], b[k])
-                total += (sums >> shift) + (carries >> shift) - (self.ROW_BIASES >> shift)
-        return top, total
-
-    def product(self, a, b):
-        """As two carry-save words. A negative product has its Booth digits inverted."""
-        data, weight = self.significand(a), self.significand(b) << 1
-        weight = ~weight if (a ^ b) >> 15 else weight
-        low, high = self.half_product(data, weight), self.half_product(data, weight >> 8)
-        sums, carries = full_adders(low[0], low[1], high[0] << 8, 32)
-        return full_adders(sums, carries, high[1] << 8, 32)
-
-    def significand(self, code):
-        field, fraction = code >> 10 & 31, code & 1023
-        return (1024 + fraction if field else fraction << 1) << (field & 3)
-
-    def half_product(self, data, weight):
-        """Four Booth rows. A negative row is a ones' complement, whose missing 1 rides in the next row."""
-        sums = carries = missing = 0
-        for place in (0, 2, 4, 6):
-            digit = self.BOOTH_DIGITS[weight >> place & 7]
-            row = (digit * data - (digit < 0) + (1 << 16)) << place | missing
-            missing = (digit < 0) << place
-            sums, carries = full_adders(sums, carries, row, 24) if place > 2 else (carries, row)
-        return full_adders(sums, carries, missing, 24)
-
-    def added(self, x, y):
-        """With two guard bits and a sticky one, and ties away from zero."""
-        top, total = max(x[0], y[0]), 0
-        for exponent, significand in (x, y):
-            shift = top - exponent
-            kept = significand << 2 >> shift
-            lost = (significand >> max(shift - 40, 0)) % (1 << min(max(shift - 2, 0), 38))
-            total += kept << 1 | (lost != 0)
-        if total == 0:
-            return 0, 0
-        total, places = normalized(total, 44)
-        significand, more = normalized(nearest_away(total, 4), 41)
-        return top + 2 - places - more, significand >> 1

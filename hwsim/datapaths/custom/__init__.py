@@ -67,13 +67,14 @@ class FloatPeResult(PeResult, FloatResult):
 
 
 class PePlan(Plan):
+    datapath: "PeDatapath"
+
     def __call__(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Result:
         result = super().__call__(a, start, bias, noise)
         result.count_inexact = partial(self._count_inexact, result.held, a, start, bias)
         return result
 
     def _count_inexact(self, held: Array, a: QTensor, start: Array, bias: Array) -> int:
-        assert isinstance(self.datapath, PeDatapath)
         return int(np.count_nonzero(self.datapath.differences(self, held, a, start, bias)))
 
     def twin(self, changes: dict[str, Any]) -> Plan:

@@ -71,7 +71,8 @@ class _CompiledSnapshot(Snapshot):
         if isinstance(x, list):
             return tuple(map(self.copy, x))
         if isinstance(x, np.ndarray):
-            return x.copy()
+            # Where a uint64 and an int64 can reach one variable, numba makes it a float.
+            return x.astype(np.int64) if x.dtype == np.uint64 and x.max(initial=0) < 1 << 63 else x.copy()
         is_class, kind = inspect.isclass(x), x if inspect.isclass(x) else type(x)
         if is_users(kind.__module__) and not issubclass(kind, tuple | BaseException) and (is_class or not callable(x)):
             return self.namespace(x)

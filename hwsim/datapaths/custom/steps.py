@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 
@@ -94,7 +94,7 @@ class _Zeros(NamedTuple):
     def of(cls, plan: Plan, call: Call) -> "_Zeros":
         spec, gemm, zero_point = plan.datapath.spec, call.gather.gemm, call.a.zero
         a_format, b_format = element_of(spec.inputs.number_format), element_of(spec.weights.number_format)
-        a, b, a_is_zero, b_is_zero = plan.kept(cls, lambda: _nearest_to_zero(a_format, b_format))
+        a, b, a_is_zero, b_is_zero = plan.kept(_nearest_to_zero, lambda: _nearest_to_zero(a_format, b_format))
         has_idle_slots = gemm.k % spec.tree.size > 0 or gemm.k != gemm.slots
         if has_idle_slots and not a_is_zero and not b_is_zero:
             raise OperandError(
@@ -192,8 +192,7 @@ class PeKernel(Kernel):
         """The accumulators' last codes as (G, M, N) int64. `start` broadcasts against that."""
 
     def run(self, plan: Plan, call: Call) -> Sums:
-        spec, gather, datapath = self.spec, call.gather, plan.datapath
-        assert isinstance(datapath, CodeDatapath)
+        spec, gather, datapath = self.spec, call.gather, cast(CodeDatapath, plan.datapath)
         blocks = [x.block for x in (call.a, plan.b) if x.block]
         slots = plan.kept((_slots, *blocks), lambda: _slots(gather, spec.tree.size, blocks))
         zeros = _Zeros.of(plan, call)
