@@ -31,8 +31,12 @@ from hwsim.verify.vectors import directed
 from tests.support.manual import PAGES, ROOT, anchors, blocks, code_spans, links, text_of
 
 CLI = typer.main.get_command(app)
-SMALLER = {"microsoft/resnet-18": "digits-resnet", "accumulator.bits=12..22": "accumulator.bits=18..19"}
-ON_FEW_SAMPLES = ("run", "sweep", "size")
+SMALLER = {
+    "microsoft/resnet-18": "digits-resnet",
+    "accumulator.bits=12..22": "accumulator.bits=18..19",
+    "pe.parameters.LOW=4..8": "pe.parameters.LOW=4,8",
+}
+ON_FEW_SAMPLES = ("run", "sweep", "size", "pe")
 # A command that names one of these is parsed, and not run. They are large, or come from a user's bench or a download.
 NOT_AT_HAND = re.compile(r"SmolLM|distilbert|smol\.hwsim|\.onnx|rtl\.vcd|golden\.hex|V100|\.mat$|\.tsv\.gz|real\.yaml")
 
@@ -85,7 +89,9 @@ def parse(words):
 
 def run_hwsim(words, capsys):
     words = [SMALLER.get(word, word) for word in words]
-    if words[1] in ON_FEW_SAMPLES:
+    if words[1] == "pe":
+        words += ["--sums", "65536"]
+    elif words[1] in ON_FEW_SAMPLES:
         words += ["--limit", "8"] + ["--calibration-limit", "8"] * (not words[2].endswith(".hwsim"))
     provide_inputs(words)
     capsys.readouterr()
@@ -149,6 +155,8 @@ def test_a_reader_can_follow_the_page(page, tmp_path, monkeypatch, capsys):
             run_python(block.text)
         elif block.language == "py":  # It needs a cluster or a download.
             compile(block.text, page, "exec")
+        elif block.language == "systemverilog":  # It is an excerpt from an example.
+            assert any(block.text in text_of(path) for path in ROOT.glob("examples/**/*.sv"))
         elif block.language == "yaml" and page == "docs/preprocessing.md":
             Preprocess(**yaml.safe_load(block.text))
         elif block.language == "yaml":
