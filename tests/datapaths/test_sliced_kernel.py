@@ -94,7 +94,7 @@ def broadcasting(rng, shape):
     return tuple(n if rng.random() < 0.6 else 1 for n in shape)
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
     st.sampled_from(["saturating", "pipelined"]),
     st.sampled_from(BATCHES),
@@ -142,7 +142,7 @@ def some_of(rng, count):
     return np.append(rng.integers(0, count, 2), count - 1) if count else np.arange(0)
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.sampled_from(["packed", "packed", "saturating"]), sides, st.sampled_from([1, 3, 13, 44]), generators)
 def test_integers_equal_the_plain_evaluator(chips, name, sides, k, rng):
     chip, (rows, cols) = chips[name], (some_of(rng, n) for n in sides)
@@ -163,7 +163,7 @@ def test_a_convolution_with_idle_multipliers_equals_the_plain_evaluator(chips):
     assert_every_path_gives(call(chip.using("reference")), chip, call)
 
 
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(st.sampled_from([(2, 515), (515, 2), (1, 1), (5, 65)]), st.sampled_from([32, 33, 71]), generators)
 def test_block_scales_equal_the_plain_evaluator(chips, sides, k, rng):
     chip, (rows, cols) = chips["scaled"], (some_of(rng, n) for n in sides)

@@ -35,7 +35,7 @@ class Field(NamedTuple):
     bits: int
 
 
-class Layout(NamedTuple):
+class InputLayout(NamedTuple):
     """Where compiled code finds its inputs."""
 
     sliced: str
@@ -108,20 +108,20 @@ def _lookup_tables(logic: Logic, wanted: Bits) -> dict[int, frozenset[int]]:
     return {node: cuts[node][0] for node in inputs if node in used}
 
 
-class _Signal(NamedTuple):
+class _PolarVector(NamedTuple):
     """A vector, or its complement. The gates absorb complements, which then take no instruction."""
 
     vector: Any
     is_inverted: bool = False
 
-    def flipped(self, flips: int = 1) -> "_Signal":
-        return _Signal(self.vector, self.is_inverted != bool(flips))
+    def flipped(self, flips: int = 1) -> "_PolarVector":
+        return _PolarVector(self.vector, self.is_inverted != bool(flips))
 
 
 class _Emitter:
     """Writes the function that takes one vector of lanes through all of k."""
 
-    def __init__(self, circuit: Circuit, layout: Layout, isa: str) -> None:
+    def __init__(self, circuit: Circuit, layout: InputLayout, isa: str) -> None:
         self.circuit, self.logic, self.layout = circuit, circuit.logic, layout
         self.module, self.vector = ir.Module(), ir.VectorType(_WORD, VECTOR_BITS[isa] // 64)
         function = ir.Function(self.module, SIGNATURE, "pe")
@@ -177,11 +177,11 @@ class _Emitter:
 
     def vectors(self, wanted: Bits, read: Callable[[str, int], Any]) -> list[Any]:
         """The vectors of these bits. An input that `read` lacks is a register that has no say in the output."""
-        known: dict[int, _Signal] = {}
+        known: dict[int, _PolarVector] = {}
 
-        def signal(bit: int) -> _Signal:
+        def signal(bit: int) -> _PolarVector:
             if bit >> 1 not in known:
-                known[bit >> 1] = _Signal(read(*self.logic.nodes[bit >> 1][:2]) or self.vector(None))
+                known[bit >> 1] = _PolarVector(read(*self.logic.nodes[bit >> 1][:2]) or self.vector(None))
             return known[bit >> 1].flipped(bit & 1)
 
         if self.has_ternary_logic:
@@ -193,31 +193,31 @@ class _Emitter:
                     known[node] = self.gate(self.logic.nodes[node][0], *map(signal, literals))
         return [self.builder.not_(x.vector) if x.is_inverted else x.vector for x in map(signal, wanted)]
 
-    def ternary(self, node: int, leaves: dict[int, _Signal]) -> _Signal:
+    def ternary(self, node: int, leaves: dict[int, _PolarVector]) -> _PolarVector:
         """AVX-512 has any function of three inputs as one instruction, which takes its truth table."""
         columns = dict(zip(leaves, _TRUTH_COLUMNS, strict=False))
         _evaluate(self.logic, self.logic.cone([2 * node], leaves), columns)
         operands = [x.vector for x in leaves.values()]
         kind = ir.FunctionType(self.vector, [*[self.vector] * 3, ir.IntType(32)])
         function = self.module.declare_intrinsic("llvm.x86.avx512.pternlog.q.512", (), kind)
-        return _Signal(self.builder.call(function, [*(operands * 3)[:3], ir.IntType(32)(columns[node] & 0xFF)]))
+        return _PolarVector(self.builder.call(function, [*(operands * 3)[:3], ir.IntType(32)(columns[node] & 0xFF)]))
 
-    def gate(self, kind: str, x: _Signal, y: _Signal, *third: _Signal) -> _Signal:
+    def gate(self, kind: str, x: _PolarVector, y: _PolarVector, *third: _PolarVector) -> _PolarVector:
         b = self.builder
         if kind == "MUX":
             if_set, if_clear = self.gate("AND", x, y), self.gate("AND", x.flipped(), *third)
             return self.gate("XOR", if_set, if_clear)
         if kind == "XOR":
-            return _Signal(b.xor(x.vector, y.vector), x.is_inverted != y.is_inverted)
+            return _PolarVector(b.xor(x.vector, y.vector), x.is_inverted != y.is_inverted)
         if x.is_inverted and y.is_inverted:
-            return _Signal(b.or_(x.vector, y.vector), True)
-        return _Signal(b.and_(*(b.not_(z.vector) if z.is_inverted else z.vector for z in (x, y))))
+            return _PolarVector(b.or_(x.vector, y.vector), True)
+        return _PolarVector(b.and_(*(b.not_(z.vector) if z.is_inverted else z.vector for z in (x, y))))
 
 
 class MachineCode:
     """A compiled circuit. Its `address` holds a function of `planes.SIGNATURE` for as long as this object lives."""
 
-    def __init__(self, circuit: Circuit, layout: Layout, isa: str) -> None:
+    def __init__(self, circuit: Circuit, layout: InputLayout, isa: str) -> None:
         self.circuit, self.layout = circuit, layout
         self.lanes, text = VECTOR_BITS[isa], _Emitter(circuit, layout, isa).text()
         with global_compiler_lock:
@@ -263,7 +263,7 @@ def _integers(planes: Array) -> list[int]:
 
 
 @lru_cache(maxsize=32)
-def compiled(circuit: Circuit, layout: Layout, isa: str) -> MachineCode:
+def compiled(circuit: Circuit, layout: InputLayout, isa: str) -> MachineCode:
     """Checked code for this instruction set, or else the portable code.
 
     Other kernels are checked against their portable twins, once, and kept on disk. This one is compiled in each

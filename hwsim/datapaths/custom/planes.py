@@ -32,7 +32,7 @@ class Strided(NamedTuple):
     vector_stride: int
 
 
-class Task(NamedTuple):
+class SlicedTask(NamedTuple):
     """Some blocks of the sliced operand, and the vectors of the shared one that they meet."""
 
     first_block: int
@@ -123,7 +123,7 @@ def cut(x: Rows, idle: int, fields: Array, first_block: int, planes: Array, spar
 def accumulate(
     address: int,
     steps: int,
-    task: Task,
+    task: SlicedTask,
     planes: Array,
     sliced_vectors: int,
     shared: Rows,

@@ -9,7 +9,7 @@ from hwsim.arith.buffers import aligned, flat
 from hwsim.arith.threads import get_threads, run_all, spans
 from hwsim.arith.tile import VECTOR_BITS
 from hwsim.datapaths.custom import planes
-from hwsim.datapaths.custom.machine_code import Layout, compiled
+from hwsim.datapaths.custom.machine_code import InputLayout, compiled
 from hwsim.datapaths.custom.steps import PeKernel, Vectors
 from hwsim.datapaths.plan import ANY, Plan
 from hwsim.spec.pe import circuit, scale_format
@@ -25,7 +25,7 @@ _CACHED_WORDS = 1 << 15
 class _SlicedOperand:
     """The operand whose vectors lie across the lanes."""
 
-    def __init__(self, vectors: Vectors, layout: Layout, lanes: int) -> None:
+    def __init__(self, vectors: Vectors, layout: InputLayout, lanes: int) -> None:
         self.vectors, self.lanes = vectors, lanes
         self.blocks = len(vectors.rows.batches) * -(-len(vectors.rows.rows) // lanes)
         first_slots = np.arange(0, len(vectors.rows.ks), layout.size)[:, None, None]
@@ -37,7 +37,7 @@ class _SlicedOperand:
         planes.cut(*self.vectors, self.fields, first_block, made, aligned(self.lanes, np.int64))
         return made
 
-    def tasks(self, shared_vectors: int, gates_a_vector: int) -> list[planes.Task]:
+    def tasks(self, shared_vectors: int, gates_a_vector: int) -> list[planes.SlicedTask]:
         """Small blocks are taken several at a time, and large ones meet the shared vectors in parts."""
         gates_a_block = shared_vectors * gates_a_vector
         share = self.blocks * gates_a_block // (1 if get_threads() == 1 else 4 * get_threads())
@@ -45,7 +45,7 @@ class _SlicedOperand:
         gates_a_task = min(max(share, 4 * cutting, _LEAST_GATES_A_TASK), _MOST_GATES_A_TASK)
         together = max(min(gates_a_task // gates_a_block, _CACHED_WORDS // self.words_a_block), 1)
         return [
-            planes.Task(first, min(first + together, self.blocks), *span)
+            planes.SlicedTask(first, min(first + together, self.blocks), *span)
             for first in range(0, self.blocks, together)
             for span in spans(shared_vectors, -(-gates_a_block // gates_a_task))
         ]
@@ -68,7 +68,7 @@ class SlicedKernel(PeKernel):
         is_kept = vectors is b and 8 * len(b.rows.rows) >= code.lanes
         kept = plan.kept((planes, id(b), code.lanes), lambda: sliced.cut(0, sliced.blocks)) if is_kept else None
 
-        def work(task: planes.Task) -> None:
+        def work(task: planes.SlicedTask) -> None:
             first, end = task.first_block, task.end_block
             own = sliced.cut(first, end) if kept is None else kept[first:end]
             scratch = np.empty(len(shared.rows.ks), np.int64), aligned(3 * code.lanes, np.int64).reshape(3, -1)
@@ -82,7 +82,7 @@ class SlicedKernel(PeKernel):
         assert self.spec.pe.netlist is not None
         return len(self.spec.pe.netlist.gates) + 1
 
-    def _layout(self, rows: int, cols: int) -> Layout:
+    def _layout(self, rows: int, cols: int) -> InputLayout:
         """The lanes run across the columns, unless the rows fill them so much better that cutting them pays."""
         spec, lanes, ports = self.spec, VECTOR_BITS[self.isa], (self.spec.inputs, self.spec.weights)
         across_columns = -(-cols // lanes) * rows * self._gates
@@ -90,7 +90,7 @@ class SlicedKernel(PeKernel):
         code_bits = tuple(port.number_format.bits for port in ports)
         scale_bits = tuple(fmt.bits if (fmt := scale_format(port)) else 0 for port in ports)
         sliced = "b" if across_columns <= across_rows else "a"
-        return Layout(sliced, spec.tree.size, code_bits, scale_bits)
+        return InputLayout(sliced, spec.tree.size, code_bits, scale_bits)
 
 
 def _strided(x: Array, shape: tuple[int, ...], axes: tuple[int, ...]) -> planes.Strided:
