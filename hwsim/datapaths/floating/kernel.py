@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -34,6 +34,12 @@ _NONE = np.empty(0)
 _CHECK = SelfCheck("float datapaths", accumulate.accumulate)
 
 
+@lru_cache(maxsize=8)
+def _registers_of(datapath: Datapath) -> settings.KernelRegisters:
+    """A 16-bit posit register's table takes longer to make than most products take to run."""
+    return settings.KernelRegisters.of(datapath.spec)
+
+
 class FloatKernel(Kernel):
     implements: ClassVar = {
         "zero_points": ("subtract", "unsupported"),
@@ -56,7 +62,7 @@ class FloatKernel(Kernel):
 
     def __init__(self, plan: Plan, gather: Gather, isa: str) -> None:
         super().__init__(plan, gather, isa)
-        self._registers = settings.KernelRegisters.of(self.spec)
+        self._registers = _registers_of(plan.datapath)
 
     def run(self, plan: Plan, call: Call) -> Sums | None:
         return _CHECK(self.isa, partial(self._completed, plan, call))
