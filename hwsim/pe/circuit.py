@@ -103,7 +103,7 @@ class Adder(NamedTuple):
     wraps: bool
 
 
-class _Module:
+class _SymbolicModule:
     """A netlist that runs on literals."""
 
     def __init__(self, netlist: Netlist) -> None:
@@ -133,7 +133,9 @@ class _Module:
 
     def outputs_known(self, state: Bits, data: Mapping[str, Bits]) -> list[bool]:
         """Tell, for each cycle, whether the output is free of power-up values. The last answer holds from then on."""
-        known, seen, answers = self.logic.input("known", len(state)), [], []
+        known = self.logic.input("known", len(state))
+        seen: list[Bits] = []
+        answers: list[bool] = []
         for _ in range(4 * MAX_LATENCY):
             # Only constants and what is known are kept, so that the states soon repeat.
             state = [x if x < 2 else known[i] if self.is_known([x]) else self.power_up[i] for i, x in enumerate(state)]
@@ -151,7 +153,7 @@ class _Module:
 @lru_cache(maxsize=32)
 def pipeline_depth(netlist: Netlist) -> int | None:
     """Return the cycles after which held inputs alone decide the output, or None if the module keeps its own sum."""
-    module = _Module(netlist)
+    module = _SymbolicModule(netlist)
     acc = module.logic.input("acc", netlist.widths.get("acc", 0))
     known = module.outputs_known(module.power_up, module.operands | {"acc": acc})
     return max((cycle + 1 for cycle, x in enumerate(known) if not x), default=0) if known[-1] else None
@@ -160,7 +162,7 @@ def pipeline_depth(netlist: Netlist) -> int | None:
 @lru_cache(maxsize=32)
 def circuit_of(netlist: Netlist, latency: int, adder: Adder) -> Circuit:
     """Drive the module as `reference/pe.py` does."""
-    module, depth = _Module(netlist), pipeline_depth(netlist)
+    module, depth = _SymbolicModule(netlist), pipeline_depth(netlist)
     logic, acc = module.logic, module.logic.input("acc", adder.bits)
     if depth is None:
         return _with_own_accumulator(module, acc, latency)
@@ -172,7 +174,7 @@ def circuit_of(netlist: Netlist, latency: int, adder: Adder) -> Circuit:
     return Circuit(logic, acc, out if "acc" in netlist.widths else _added(logic, state, out, adder), state)
 
 
-def _with_own_accumulator(module: _Module, acc: Bits, latency: int) -> Circuit:
+def _with_own_accumulator(module: _SymbolicModule, acc: Bits, latency: int) -> Circuit:
     logic, start, flops = module.logic, module.power_up, len(module.power_up)
     if module.widths.keys() & {"reset", "reset_n"}:
         start = module.after(latency + 1, start, {"acc": acc}, reset=1)
@@ -197,7 +199,7 @@ def _with_own_accumulator(module: _Module, acc: Bits, latency: int) -> Circuit:
     return Circuit(logic, start + acc, step + held, finished(registers, held))
 
 
-def _check_latency(module: _Module, latency: int) -> None:
+def _check_latency(module: _SymbolicModule, latency: int) -> None:
     """A PE with its own accumulator takes new operands in each cycle, so they must arrive together, and in time."""
     logic, state = module.logic, module.logic.input("state", len(module.power_up))
     out, following = module.cycle(state, module.operands)

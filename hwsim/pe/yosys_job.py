@@ -357,7 +357,7 @@ def synthesized(job: Json, yosys: Yosys) -> Json:
     check_registers(yosys.after("memory_map; opt_clean"), job)
     words = without_flip_flops(yosys.after("async2sync; dffunmap; simplemap t:$dff; opt_merge t:$_DFF_*; opt_clean"))
     yosys.load(words)
-    gates = yosys.after("synth -noabc -nofsm -top pe -run :check")
+    gates = yosys.after("synth -booth -noabc -nofsm -top pe -run :check")  # Booth multipliers have far fewer gates.
     check_size(len(gates.cells), 2, job)
     flops, _ = gates_in_order(gates, job)  # ABC would hide a loop.
     mapped = yosys.after(f"setundef -undriven -zero; {_MAP_TO_GATES}; opt_clean")
