@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.datapaths import datapath_of
 from hwsim.datapaths.floating.result import accumulator_codes
 from hwsim.formats import IntegerFormat
 from hwsim.progress import Progress, silently
@@ -101,7 +102,8 @@ class MiterRun:
 def _only_multiplies(spec: Spec) -> bool:
     """Whether hwsim's own adder takes each product unchanged, so that a step from zero shows all of it."""
     point, formats = spec.fraction_bits, (spec.inputs.number_format, spec.weights.number_format)
-    if spec.tree.size > 1 or not spec.is_integer or not all(isinstance(fmt, IntegerFormat) for fmt in formats):
+    has_integers = datapath_of(spec).dtype.kind == "i" and all(isinstance(fmt, IntegerFormat) for fmt in formats)
+    if spec.tree.size > 1 or not has_integers:
         return False
     if spec.pe.netlist is not None:
         return "acc" not in spec.pe.netlist.widths and len(spec.pe.netlist.out) < spec.accumulator.bits

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from hwsim.arith.arrays import Array
+from hwsim.datapaths import datapath_of
 from hwsim.datapaths.floating.result import accumulator_codes
 from hwsim.datapaths.operands import SIDES
 from hwsim.engine.accelerator import Accelerator
@@ -146,7 +147,7 @@ def arithmetic_changes(first: Spec, second: Spec) -> Settings:
 
 def require_comparable(first: Spec, second: Spec) -> None:
     for spec in (first, second):
-        if spec.is_analog or spec.sums_at_random:
+        if datapath_of(spec).holds_weights_in_cells or spec.sums_at_random:
             raise SpecError(f"{spec.name} is analog or rounds at random, so it has no one result to compare")
         if saturating(spec) is not spec:
             raise SpecError(f"the check makes sums overflow, so set each overflow of {spec.name} to other than error")
@@ -188,11 +189,11 @@ class Miter:
         self.least_depth = 1 if has_zeros else math.lcm(*(one.tree.size for one in self.specs if one.pe.name))
         self.a, self.b = (CodeSet(Word.of(fmt), fmt, None if self.has_nan else is_finite) for fmt in formats)
         self.scales = [
-            fmt and CodeSet(Word.of(fmt), fmt, lambda _, values: np.isfinite(values) & (values > 0))
+            None if fmt is None else CodeSet(Word.of(fmt), fmt, lambda _, values: np.isfinite(values) & (values > 0))
             for fmt in map(scale_format, (spec.inputs, spec.weights))
         ]
         # A float datapath is handed its start as a float64.
-        unloadable = 0 if all(one.is_integer for one in self.specs) else max(word.bits - 53, 0)
+        unloadable = 0 if all(chip.datapath.dtype.kind == "i" for chip in self.chips) else max(word.bits - 53, 0)
         self.starts = CodeSet(word, word.format, self._is_loadable, unloadable if self.takes_start else word.bits)
 
     def _is_loadable(self, codes: Array, values: Array) -> Array:
@@ -222,9 +223,11 @@ class Miter:
         tensors["start"] = self.starts.signal(stimulus.start)
         a_block, b_block = (block and min(block, max(stimulus.depth, 2)) for block in self.blocks)
         places = ("input_scales", np.s_[:, :, ::a_block]), ("weight_scales", np.s_[:, ::b_block])
-        for (name, firsts), codes, given, operand in zip(places, self.scales, stimulus.scales, stimulus, strict=False):
+        for (name, firsts), codes, given, operand in zip(
+            places, self.scales, stimulus.scales, stimulus[:2], strict=True
+        ):
             if codes is not None:
-                spread = np.broadcast_to(codes.nearest(1.0), np.shape(operand)) if given is None else given
+                spread = np.broadcast_to(codes.nearest(1.0), operand.shape) if given is None else given
                 tensors[name] = codes.signal(spread[firsts])
         return Workload("stimulus", self.specs[1], tensors, blocks=(a_block, b_block))
 

@@ -153,7 +153,9 @@ class PeCheck:
     def _on_errors(self) -> Iterator[str]:
         is_fixed = self._run.miter.starts.format is None
         yield "Errors of one step (checked - against), with operands uniform over their finite codes:"
-        rows = [("start", "sums", "error rate", "mean", "mean absolute", "worst case", "mean relative")]
+        rows: list[Sequence[str]] = [
+            ("start", "sums", "error rate", "mean", "mean absolute", "worst case", "mean relative")
+        ]
         for x in self.errors:
             start = x.start if x.start == "zero" else "uniform, middle half" if is_fixed else "uniform, finite codes"
             sums = f"all {x.sums:,}" if x.is_exhaustive else f"{x.sums:,} random"

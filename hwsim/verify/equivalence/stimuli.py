@@ -103,9 +103,14 @@ class Stimuli:
         else:
             yield from self._every_operand()
         if self.step > 1:
-            lanes = (combinations(*self._in_lane(a, b, lane), miter.starts.zero) for lane in range(1, self.step))
-            which = "every pair" if len(a) > len(miter.a.corners) else "each pair of corners"
-            yield StimulusGroup("lanes", f"{which}, alone in each further lane, from zero", chain.from_iterable(lanes))
+            yield self._lanes("every pair" if len(a) > len(miter.a.corners) else "each pair of corners", a, b)
+
+    def _lanes(self, operands: str, a: Array, b: Array) -> StimulusGroup:
+        """The work grows with the square of the lanes, so a very long tree has only its first ones tried."""
+        lanes = min(self.step, max(math.isqrt(32 * self.sums // (len(a) * len(b))), 2))
+        stimuli = (combinations(*self._in_lane(a, b, lane), self.miter.starts.zero) for lane in range(1, lanes))
+        description = f"{operands}, alone at each k from 1 to {lanes - 1}, from zero"
+        return StimulusGroup("lanes", description, chain.from_iterable(stimuli))
 
     def _from_corners(self, name: str, operands: str, a: Array, b: Array) -> StimulusGroup:
         starts = self.miter.starts.corners[: max(self.sums // (len(a) * len(b)), 1)]
@@ -183,7 +188,7 @@ class Stimuli:
     # Random groups
 
     def _random_steps(self) -> StimulusGroup:
-        stimuli = self._random_batches(self.step, self.sums // 4 // math.isqrt(self.step))
+        stimuli = self._random_batches(self.step, self.sums // 4 // max(math.isqrt(self.step), self.step // 4))
         starts = "random and aimed starts" if self.miter.takes_start else "zero"
         return StimulusGroup("random steps", f"one step, from {starts}", stimuli)
 
@@ -206,7 +211,7 @@ class Stimuli:
     def random(self, depth: int, edge: int) -> Stimulus:
         miter = self.miter
         a, b = self._operands(miter.a, edge, depth), self._operands(miter.b, edge, depth).T
-        a_scales, b_scales = (codes and self._scales(codes, edge, depth) for codes in miter.scales)
+        a_scales, b_scales = (None if codes is None else self._scales(codes, edge, depth) for codes in miter.scales)
         scales = None if a_scales is None else a_scales[None], None if b_scales is None else b_scales.T[None]
         return Stimulus(a[None], b[None], self._starts(a, b)[None], scales)
 
