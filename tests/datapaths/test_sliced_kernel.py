@@ -197,7 +197,7 @@ def test_the_lanes_run_across_the_rows_where_columns_are_few(chips, rows, cols, 
 @pytest.fixture
 def miscompile(monkeypatch):
     """Makes these instruction sets store the sum's bits in one another's places."""
-    emit = machine_code._Emitter.vectors
+    emit = machine_code._CircuitWriter.vectors
 
     def on(*isas):
         def vectors(self, wanted, read):
@@ -206,7 +206,7 @@ def miscompile(monkeypatch):
             )
             return emit(self, wanted[::-1] if is_wrong else wanted, read)
 
-        monkeypatch.setattr(machine_code._Emitter, "vectors", vectors)
+        monkeypatch.setattr(machine_code._CircuitWriter, "vectors", vectors)
 
     machine_code.compiled.cache_clear()
     yield on

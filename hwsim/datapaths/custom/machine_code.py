@@ -118,7 +118,7 @@ class _PolarVector(NamedTuple):
         return _PolarVector(self.vector, self.is_inverted != bool(flips))
 
 
-class _Emitter:
+class _CircuitWriter:
     """Writes the function that takes one vector of lanes through all of k."""
 
     def __init__(self, circuit: Circuit, layout: InputLayout, isa: str) -> None:
@@ -219,7 +219,7 @@ class MachineCode:
 
     def __init__(self, circuit: Circuit, layout: InputLayout, isa: str) -> None:
         self.circuit, self.layout = circuit, layout
-        self.lanes, text = VECTOR_BITS[isa], _Emitter(circuit, layout, isa).text()
+        self.lanes, text = VECTOR_BITS[isa], _CircuitWriter(circuit, layout, isa).text()
         with global_compiler_lock:
             target = llvm.Target.from_triple(llvm.get_process_triple())
             # No CPU is named, so that `avx2` has only the instructions and the registers of AVX2 on any host.
