@@ -324,4 +324,5 @@ def _validated(settings: Settings, scope: Scope) -> Spec:
         if problem["type"] != "value_error":
             expected = reason.replace("Input should", "must").partition(",")[0]
             reason = f"{expected}, not {'empty' if problem['input'] is None else repr(problem['input'])}"
-        raise SpecError(f"{key}: {reason}" if key else reason) from None
+        is_named = not key or (key == "pe" and reason.startswith("pe."))
+        raise SpecError(reason if is_named else f"{key}: {reason}") from None
