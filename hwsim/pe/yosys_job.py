@@ -138,14 +138,39 @@ def read_sources(yosys: Yosys, job: Json) -> Module:
     widths = (wire.width for module in modules for wire in module.selected_wires())
     check_size(max(yosys.cell_count(), *widths, 0), 4, job)
     source = yosys.after("flatten; delete t:$print t:$check t:$scopeinfo; memory_memx; memory_collect")
-    if parameters:  # -G passes over a name that is no parameter, and an instance does not.
-        settings, probe = ", ".join(f".{name}({x})" for name, x in parameters), yosys.folder / "pe.parameters"
-        probe.write_text(f"module hwsim$probe; {job['top']} #({settings}) pe(); endmodule\n", "utf-8")
-        yosys.design = yosys.library.Design()
-        yosys.call(
-            *command, probe, "--top", "hwsim$probe", "--ast-compilation-only", "-Werror=undefined-param-override"
-        )
+    for name, type_name in port_types(yosys, command, list(source.ports), job).items():
+        ranges = re.findall(r"\[(-?\d+):(-?\d+)\]", "".join(re.findall(r"\$([][\d:-]+)$", type_name)))
+        source.ports[name] = lowest_index_first(source.ports[name], [(int(x), int(y)) for x, y in ranges])
     return source
+
+
+def port_types(yosys: Yosys, command: list[str], ports: list[str], job: Json) -> dict[str, str]:
+    """Return the types of the ports in use, such as 'logic[7:0]$[0:3]', which the netlist does not keep.
+
+    They are read from an instance of the top module. Unlike -G, that also refuses a name that is no parameter.
+    """
+    names = [name for name in ports if name in (*job["ports"].values(), *job["ties"])]
+    settings = ", ".join(f".{name}({x})" for name, x in job["parameters"].items())
+    outputs = ", ".join(f"output wire [1023:0] type{i}" for i in range(len(names)))
+    body = "typedef bit [1023:0] hwsim$text; "
+    body += "".join(f"assign type{i} = hwsim$text'($typename(pe.{name})); " for i, name in enumerate(names))
+    probe = yosys.folder / "pe.parameters"
+    probe.write_text(f"module hwsim$probe({outputs}); {job['top']} #({settings}) pe(); {body}endmodule\n", "utf-8")
+    yosys.design = yosys.library.Design()
+    yosys.call(*command, probe, "--top", "hwsim$probe", "-Werror=undefined-param-override")
+    answers = yosys.after("opt_clean").ports
+    numbers = {name: int("".join(map(str, answers[f"type{i}"][::-1])), 2) for i, name in enumerate(names)}
+    return {name: x.to_bytes(128).decode("latin-1") for name, x in numbers.items()}
+
+
+def lowest_index_first(bits: list[Bit], ranges: list[tuple[int, int]]) -> list[Bit]:
+    """Element 0 of an unpacked `x[4]` takes the first product, but slang puts it in the highest bits."""
+    if not ranges:
+        return bits
+    (left, right), *inner = ranges
+    width = len(bits) // (abs(left - right) + 1)
+    elements = [lowest_index_first(bits[first : first + width], inner) for first in range(0, len(bits), width)]
+    return [bit for element in (elements[::-1] if left < right else elements) for bit in element]
 
 
 def check_size(gates: int, slack: int, job: Json) -> None:

@@ -83,3 +83,14 @@ def test_a_network_gives_the_same_bits_on_fpnew(nearest_even_fpnew, digits):
     model, images = load_builtin("digits-resnet"), digits.images[:4]
     found, expected = (hwsim.compile(model, chip, example=images)(images) for chip in (nearest_even_fpnew, "fp16"))
     assert found.numpy().tobytes() == expected.numpy().tobytes()
+
+
+def test_an_unpacked_array_has_the_first_product_at_its_lowest_index(tmp_path):
+    (tmp_path / "m.sv").write_text("""
+        typedef logic [7:0] pair [1:2];
+        typedef struct {int sum;} total;
+        module m (input pair a [2], input [7:0] b [3:0], input total acc, output [31:0] out);
+          assign out = acc.sum + a[0][1] * b[0] + 10 * a[0][2] * b[1] + 100 * a[1][1] * b[2] + 1000 * a[1][2] * b[3];
+        endmodule""")
+    keys = {"pe.verilog": tmp_path / "m.sv", "pe.top": "m", "pe.ports": "a=a,b=b,acc=acc,out=out", "tree.size": 4}
+    assert hwsim.accelerator("int8", keys, kernels="reference").matmul([1, 2, 3, 4], [5, 1, 3, 2]).values == 8925
