@@ -217,8 +217,8 @@ def _of_a_module(spec: "Spec") -> Iterator[str]:
         is_plain = all(isinstance(fmt, IntegerFormat) for fmt in formats) and size == 1 and len(wanted) == 3
         if not is_plain or spec.accumulator.format or point.accumulator != point.exact_product:
             yield (
-                f"without the role acc, {pe.top} is a multiplier, which takes two integers and keeps the product's "
-                "last place; for anything else, let the module add to acc"
+                f"without the role acc, {pe.top} is a multiplier, which takes two integers (tree.size 1) and keeps "
+                "the product's last place; for anything else, let the module add to acc"
             )
         wanted["out"] = (
             max(wanted["a"][0] + wanted["b"][0], widths["out"]),
@@ -231,7 +231,7 @@ def _of_a_module(spec: "Spec") -> Iterator[str]:
     if depth is not None and "load" in widths:
         yield f"{pe.top} keeps no sum, so it has no use for the role load; tie that port in pe.ties"
     if depth is not None and (pe.cycles_to_output < depth or (pe.latency and not netlist.next_state)):
-        yield f"{netlist.places.get('out', '')}{ports['out']} takes {depth} cycles to settle; set pe.latency to {depth}"
+        yield f"{netlist.places.get('out', '')}{ports['out']} has a latency of {depth}; set pe.latency to {depth}"
     if depth is None and "acc" in widths and "load" not in widths:
         yield (
             f"{netlist.places.get('out', '')}{pe.top}'s output depends on earlier cycles; if it keeps its own sum, "

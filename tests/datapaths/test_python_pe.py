@@ -313,3 +313,12 @@ def test_a_fault_gets_one_line_with_its_place(pe, line, words):
     assert words in message
     assert line_of(pe, line) in message
     assert "\n" not in message
+
+
+def test_a_block_is_taken_in_reverse_and_summed_as_a_list():
+    def digits(acc, a, b):
+        for i in reversed(range(2)):
+            acc = 10 * acc + a[i]
+        return acc + sum([100 * w << i for i, w in enumerate(reversed(b))])
+
+    assert hwsim.accelerator("int8", {"pe.model": digits, "tree.size": 2}).matmul([1, 2], [3, 1]).values == 721

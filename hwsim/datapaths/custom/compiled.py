@@ -46,6 +46,10 @@ def _divmod(x: Any, y: Any) -> Any:
     return x // y, x % y
 
 
+def _reversed(items: Any) -> Any:
+    return [item for item in items][::-1]  # noqa: C416 - numba's list() takes no tuple.
+
+
 class _CompiledSnapshot(Snapshot):
     """Has the user's functions compiled, and their data in forms that numba takes."""
 
@@ -56,7 +60,7 @@ class _CompiledSnapshot(Snapshot):
     def function(self, x: Any) -> Any:
         made = super().function(x)
         self.bytecode += len(x.__code__.co_code)
-        for name, own in (("sum", _sum), ("divmod", _divmod)):  # numba's would not be checked.
+        for name, own in (("sum", _sum), ("divmod", _divmod), ("reversed", _reversed)):  # numba has none that check.
             made.__globals__.setdefault(name, checked(own, self.bits))
         return checked(made, self.bits)
 
@@ -246,7 +250,7 @@ def _compile_failure(pe: PythonPe, error: Exception) -> str:
     lines = (re.sub(r"^\w+Error: ", "", x.strip()) for x in text.splitlines())
     reason = next((x for x in lines if x and not x.startswith(_PREAMBLES)), type(error).__name__)
     if "yield" in text or "generator" in reason:
-        reason = "it has a generator, which a for loop can replace"
+        reason = "it has a generator, which a list, as in sum([x for ...]), or a for loop can replace"
     elif name := re.match(r"Untyped global name '(\w+)'.*<class '(.+)'>", reason):
         kinds = {"function": "a library's function, or one that calls itself", "builtin_function_or_method": "built in"}
         reason = f"it cannot use {name[1]}, which is {kinds.get(name[2], f'a {name[2]}')}"

@@ -80,7 +80,7 @@ def _notes(miter: Miter, depth: int) -> Iterator[str]:
     spec = miter.specs[1]
     if not miter.takes_start:
         is_short = depth < depth_to_overflow(miter)
-        yield "A PE has no load port, so every sum starts from zero" + (
+        yield "A PE has no acc port, so every sum starts from zero" + (
             f", and {depth:,} products do not reach both limits of the accumulator." if is_short else "."
         )
     elif miter.starts.zero_bits:
