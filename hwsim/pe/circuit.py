@@ -1,9 +1,10 @@
 """A netlist with its clock cycles unrolled: the combinational logic that starts a sum, adds to it and finishes it."""
 
+import random
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 from hwsim.errors import SpecError
@@ -192,11 +193,32 @@ def _with_own_accumulator(module: _SymbolicModule, acc: Bits, latency: int) -> C
             "the output keeps something of the last sum; give pe.ports a reset or a load that clears every register, "
             "and pe.latency the cycles from the operands to the output"
         )
+    if "acc" not in module.widths and _keeps_only_last_product(module, start, latency):
+        raise module.refusal(
+            "the output holds the last product and adds nothing up; for a multiplier, write its registers in every "
+            "cycle, or tie the signal that gates them"
+        )
     # The acc port keeps its value for the whole sum, so that value is a part of the state.
     state = logic.input("state", flops + len(acc))
     registers, held = state[:flops], state[flops:]
     step = module.after(1, registers, module.operands | {"acc": held})
     return Circuit(logic, start + acc, step + held, finished(registers, held))
+
+
+def _keeps_only_last_product(module: _SymbolicModule, start: Bits, latency: int) -> bool:
+    """A multiplier with gated registers has a memory too. There, repeating a step never matters, but order does."""
+
+    def output(*steps: Mapping[str, Bits]) -> Bits:
+        state = start
+        for operands in steps:
+            state = module.after(1, state, operands)
+        return module.cycle(module.after(latency - 1, state, {}), {})[0]
+
+    draw = random.Random(0).getrandbits
+    steps = [{role: [draw(1) for _ in port] for role, port in module.operands.items()} for _ in range(32)]
+    return all(output(x, x) == output(x) for x in steps) and any(
+        output(x, y) != output(y, x) for x, y in pairwise(steps)
+    )
 
 
 def _check_latency(module: _SymbolicModule, latency: int) -> None:

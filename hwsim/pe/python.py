@@ -3,10 +3,11 @@
 import inspect
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar, overload
 
 from hwsim.errors import SpecError, first_line, suggest
-from hwsim.pe.snapshot import Snapshot
+from hwsim.pe.snapshot import CodeSnapshot
 
 T = TypeVar("T")
 _FORMS = "(acc, a, b), or (acc, a, b, a_scale, b_scale) to get block scales"
@@ -33,7 +34,7 @@ class PythonPe(str):
     namespaces: tuple[object, ...]
     """The class and the instance that the methods may read constants and helpers from."""
     takes_scales: bool
-    _snapshot: Snapshot | None = None
+    _snapshot: CodeSnapshot | None = None
 
     def __new__(cls, name: str, source: Any) -> Self:
         pe = super().__new__(cls, name)
@@ -56,7 +57,7 @@ class PythonPe(str):
     def methods(self) -> Methods:
         """As the reference runs them, with Python's integers in their tables."""
         if (snapshot := self._snapshot) is None or not snapshot.is_current:
-            snapshot = self._snapshot = Snapshot(*self.namespaces)
+            snapshot = self._snapshot = CodeSnapshot(*self.namespaces)
         methods: Methods = snapshot.copy(self.own_methods)
         return methods
 
@@ -100,13 +101,19 @@ def _method(source: object, instance: object, name: str) -> Any:
 _registered: dict[str, PythonPe] = {}
 
 
-def register_pe(source: T, name: str | None = None) -> T:
+@overload
+def register_pe(source: T, name: str | None = None) -> T: ...
+@overload
+def register_pe(*, name: str) -> Callable[[T], T]: ...
+def register_pe(source: Any = None, name: str | None = None) -> Any:
     """Make a function or a class known to `pe.model`, by its own name unless another is given.
 
     A function takes the codes of the accumulator, the input and the weight, and gives the accumulator's next code.
     A class has `step(state, a, b)`, and may have `start(code)` and `finish(state)`.
     A later PE of the same name replaces it.
     """
+    if source is None:
+        return partial(register_pe, name=name)
     key = str(name or getattr(source, "__name__", "")).lower()
     if not key.isidentifier():
         raise SpecError(f"a PE needs a plain name, not {key!r}; give register_pe one")
@@ -124,6 +131,8 @@ def get_pe(given: object) -> PythonPe:
         return given
     if callable(given):
         return PythonPe(getattr(given, "__name__", "pe").strip("<>").lower(), given)
+    if not isinstance(given, str):
+        raise SpecError(f"a PE is a name, a function or a class, not an instance of {type(given).__name__}")
     if (found := _registered.get(str(given).strip().lower())) is None:
         hint = suggest(str(given), _registered) if _registered else "none is registered"
         raise SpecError(f"unknown PE '{given}'; {hint}; a file with @hwsim.register_pe is loaded with --plugin FILE.py")

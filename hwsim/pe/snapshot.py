@@ -18,7 +18,7 @@ _LIBRARIES = sys.stdlib_module_names | {"numpy", "numba"}
 _MISSING = object()
 
 
-class Snapshot:
+class CodeSnapshot:
     """The reference's copy. numpy's integers wrap at their own width, so tables give Python's integers in it."""
 
     def __init__(self, *namespaces: object) -> None:

@@ -322,3 +322,13 @@ def test_a_block_is_taken_in_reverse_and_summed_as_a_list():
         return acc + sum([100 * w << i for i, w in enumerate(reversed(b))])
 
     assert hwsim.accelerator("int8", {"pe.model": digits, "tree.size": 2}).matmul([1, 2], [3, 1]).values == 721
+
+
+def test_the_decorator_takes_a_name():
+    @hwsim.register_pe(name="largest")
+    def step(acc, a, b):
+        return max(acc, a * b)
+
+    assert hwsim.accelerator("int8", {"pe.model": "largest"}, kernels="reference").matmul([2, 5], [3, 1]).values == 6
+    with pytest.raises(SpecError, match="not an instance of object"):
+        hwsim.accelerator("int8", {"pe.model": object()})

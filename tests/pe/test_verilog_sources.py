@@ -81,6 +81,14 @@ REFUSED = {
         OWN_SUM,
         "line 1: the output keeps something of the last sum",
     ),
+    "multiplier that holds its product": (
+        "always @(posedge clk) if (rst) out <= 0; else if (a != 0) out <= a * b;",
+        {
+            "ports": "input [7:0] a, b, output logic [15:0] out, input clk, rst",
+            "pe.ports": "a=a,b=b,out=out,clock=clk,reset=rst",
+        },
+        "line 1: the output holds the last product",
+    ),
     "skewed operands": (
         "logic [7:0] r; always @(posedge clk) begin r <= b; out <= ld ? acc : out ^ a ^ r; end",
         OWN_SUM | {"pe.latency": 2},
@@ -216,3 +224,10 @@ def test_a_damaged_netlist_is_refused():
             hwsim.accelerator(stored | {"netlists": [damaged]})
     Path("pe.sv").unlink()
     assert result_of(hwsim.accelerator(stored)) == C + A.sum() + B.sum()
+
+
+def test_an_accumulator_that_ignores_repeats_is_not_taken_for_a_multiplier():
+    body = "always @(posedge clk) if (rst) out <= 0; else if (a + b > out) out <= a + b;"
+    ports = "input [7:0] a, b, output logic [15:0] out, input clk, rst"
+    chip = chip_of(body, ports, **{"pe.ports": "a=a,b=b,out=out,clock=clk,reset=rst"})
+    assert chip.matmul([1, 9, 3], [40, 50, 6]).values == 59

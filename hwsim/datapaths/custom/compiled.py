@@ -23,7 +23,7 @@ from hwsim.datapaths.layout import Rows
 from hwsim.datapaths.plan import ANY, Plan
 from hwsim.errors import SpecError, ignoring_warnings
 from hwsim.pe.python import PythonPe
-from hwsim.pe.snapshot import Snapshot, is_users
+from hwsim.pe.snapshot import CodeSnapshot, is_users
 from hwsim.reference.pe import PeStep
 from hwsim.spec import Spec
 
@@ -50,7 +50,7 @@ def _reversed(items: Any) -> Any:
     return [item for item in items][::-1]  # noqa: C416 - numba's list() takes no tuple.
 
 
-class _CompiledSnapshot(Snapshot):
+class _CompiledSnapshot(CodeSnapshot):
     """Has the user's functions compiled, and their data in forms that numba takes."""
 
     def __init__(self, pe: PythonPe, bits: int) -> None:
