@@ -1,4 +1,5 @@
 import copy
+import gc
 import importlib
 import os
 import zlib
@@ -21,6 +22,7 @@ from hwsim.pe import python as python_pes
 
 settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 settings.load_profile("seeded")
+gc.set_threshold(100_000, 20, 20)  # torch.export and numba make millions of objects, which the collector keeps walking.
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # Its idle threads spin, on cores that the other workers need.
 if os.environ.get("CI"):  # There, a missing package fails the tests that need it.

@@ -60,9 +60,10 @@ def default_dtype(dtype):
         torch.set_default_dtype(torch.float32)
 
 
-def test_the_modes_of_the_caller_change_no_result():
+@pytest.mark.parametrize("rounding", ["gptq", "qdrop:steps=2"])
+def test_the_modes_of_the_caller_change_no_result(rounding):
     def results(own):
-        methods = ["smoothquant", "gptq", "qdrop:steps=2"]
+        methods = ["smoothquant", rounding]
         learner = prepare(own, CHIP, [A], quantizer="lsq", methods=methods)
         return learner, plain(learner(A)), plain(hwsim.compile(learner)(A)), sim().sqnr(A)
 

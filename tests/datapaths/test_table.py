@@ -27,7 +27,7 @@ from tests.support.strategies import datapaths, unchecked_chip
 @pytest.mark.filterwarnings("ignore::hwsim.errors.SlowPathWarning")
 def test_a_new_datapath_runs_traces_and_exports_a_network(tmp_path):
     with pytest.warns(SlowPathWarning, match="has no kernel"):
-        chip = hwsim.accelerator("int8", {"name": "lower-or", "array.rows": 2, "array.cols": 2})
+        chip = hwsim.accelerator("int8", {"name": "toy", "array.rows": 2, "array.cols": 2})
     assert isinstance(chip.datapath, toy_datapath.LowerOr)
     assert chip.summary.endswith("lower-OR adders)")
     assert chip.matmul([3, 5, 16], [1, 1, 1]).values == 3 | 5 | 16

@@ -29,4 +29,4 @@ class LowerOr(IntegerDatapath):
         return [*super().summary, "lower-OR adders"]
 
 
-register_datapath(LowerOr, lambda spec: spec.name == "lower-or")
+register_datapath(LowerOr, lambda spec: spec.name == "toy")
