@@ -129,6 +129,10 @@ class _SymbolicModule:
             state = self.cycle(state, data, **controls)[1]
         return state
 
+    def drained(self, latency: int, state: Bits, data: Mapping[str, Bits]) -> Bits:
+        """Return the output once the last step has had `latency` cycles."""
+        return self.cycle(self.after(latency - 1, state, data), data)[0]
+
     def is_known(self, bits: Bits) -> bool:
         return _UNKNOWN not in self.logic.sources_of(bits)
 
@@ -183,12 +187,9 @@ def _with_own_accumulator(module: _SymbolicModule, acc: Bits, latency: int) -> C
     if "load" in module.widths:
         start = module.after(latency, start, {"acc": acc}, load=1)
 
-    def finished(state: Bits, held: Bits) -> Bits:
-        return module.cycle(module.after(latency - 1, state, {"acc": held}), {"acc": held})[0]
-
     _check_latency(module, latency)
     known = module.outputs_known(start, module.operands | {"acc": acc})
-    if not (module.is_known(finished(start, acc)) and all(known[latency:]) and known[-1]):
+    if not (module.is_known(module.drained(latency, start, {"acc": acc})) and all(known[latency:]) and known[-1]):
         raise module.refusal(
             "the output keeps something of the last sum; give pe.ports a reset or a load that clears every register, "
             "and pe.latency the cycles from the operands to the output"
@@ -202,7 +203,7 @@ def _with_own_accumulator(module: _SymbolicModule, acc: Bits, latency: int) -> C
     state = logic.input("state", flops + len(acc))
     registers, held = state[:flops], state[flops:]
     step = module.after(1, registers, module.operands | {"acc": held})
-    return Circuit(logic, start + acc, step + held, finished(registers, held))
+    return Circuit(logic, start + acc, step + held, module.drained(latency, registers, {"acc": held}))
 
 
 def _keeps_only_last_product(module: _SymbolicModule, start: Bits, latency: int) -> bool:
@@ -212,7 +213,7 @@ def _keeps_only_last_product(module: _SymbolicModule, start: Bits, latency: int)
         state = start
         for operands in steps:
             state = module.after(1, state, operands)
-        return module.cycle(module.after(latency - 1, state, {}), {})[0]
+        return module.drained(latency, state, {})
 
     draw = random.Random(0).getrandbits
     steps = [{role: [draw(1) for _ in port] for role, port in module.operands.items()} for _ in range(32)]
