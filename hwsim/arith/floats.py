@@ -7,6 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.buffers import flat
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.series import (
     ANGLE_LIMIT,
@@ -24,6 +25,7 @@ from hwsim.arith.series import (
     SQRT_HALF,
     TINY,
 )
+from hwsim.arith.threads import over_rows
 
 FUNCTIONS = ("exp", "log", "sigmoid", "tanh", "erf", "sin", "cos", "silu", "gelu", "gelu_tanh")
 _EXP, _LOG, _SIGMOID, _TANH, _ERF, _SIN, _COS, _SILU, _GELU, _GELU_TANH = range(len(FUNCTIONS))
@@ -180,3 +182,10 @@ def normalize(x: Array, scratch: Array, out: Array, epsilon: float) -> None:
         reciprocal = 1.0 / np.sqrt(_total(scratch) / len(row) + epsilon)
         for i in range(len(row)):
             result[i] = (row[i] - mean) * reciprocal
+
+
+def apply_function(name: str, x: Array) -> Array:
+    """Apply one of `FUNCTIONS` to a float32 array, on all threads."""
+    number, source, out = FUNCTIONS.index(name), flat(x), np.empty(x.size, np.float32)
+    over_rows(lambda first, end: elementwise(number, source[first:end], out[first:end]), x.size, 4)
+    return out.reshape(x.shape)

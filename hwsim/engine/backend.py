@@ -83,9 +83,7 @@ class KernelBackend:
 
     def function(self, name: str, x: Array) -> Array:
         """Apply a named function. It and the methods below take and give float32, and those work on the last axis."""
-        number, source, out = floats.FUNCTIONS.index(name), flat(x), np.empty(x.size, np.float32)
-        over_rows(lambda first, end: floats.elementwise(number, source[first:end], out[first:end]), x.size, 4)
-        return out.reshape(x.shape)
+        return floats.apply_function(name, x)
 
     def total(self, x: Array) -> Array:
         return _along_rows(floats.totals, x, 1)[..., 0]

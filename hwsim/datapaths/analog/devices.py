@@ -4,18 +4,13 @@ import numpy as np
 
 from hwsim.arith import floats
 from hwsim.arith.arrays import Array
-from hwsim.arith.buffers import flat
-from hwsim.arith.threads import over_rows
 from hwsim.errors import SpecError
 from hwsim.spec.analog import Cells, Device, Normal, registered_devices
 from hwsim.spec.arrays import array_of
 
 
 def _function(name: str, x: Array | float) -> Array:
-    number, source = floats.FUNCTIONS.index(name), flat(np.asarray(x), np.float32)
-    out = np.empty(source.size, np.float32)
-    over_rows(lambda first, end: floats.elementwise(number, source[first:end], out[first:end]), source.size, 4)
-    return out.reshape(np.shape(x))
+    return floats.apply_function(name, np.asarray(x, np.float32))
 
 
 def log(x: Array | float) -> Array:
