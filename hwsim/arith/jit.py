@@ -18,7 +18,7 @@ from hwsim.arith.tile import PORTABLE, ShapeType
 
 _LOG = logging.getLogger("hwsim.compiling")
 _PACKAGE = Path(__file__).parent.parent
-_IMPORTS = re.compile(r"^from hwsim\.((?:datapaths|engine|formats)[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
+_IMPORTS = re.compile(r"^from hwsim\.((?:arith|datapaths|engine|formats)[\w.]*) import (\([^)]*|.*)", re.MULTILINE)
 
 
 class KernelCache:
@@ -93,19 +93,22 @@ def _hashed(data: bytes) -> str:
 @cache
 def _digest(source: Path) -> str:
     """numba looks only at the kernel's own file, and would miss an edit to a helper."""
-    sources = _with_imports(source) | set((_PACKAGE / "arith").glob("*.py"))
+    sources, waiting = {Path(__file__)}, [source]
+    while waiting:
+        if (path := waiting.pop()) not in sources:
+            sources.add(path)
+            waiting += _imports(path)
     return _hashed(b"".join(path.read_bytes() for path in sorted(sources)))
 
 
-def _with_imports(source: Path) -> set[Path]:
-    """A file, and the modules whose code or constants it can inline."""
-    found = {source}
+@cache
+def _imports(source: Path) -> list[Path]:
+    """The modules whose code or constants a file can inline."""
+    found: list[Path] = []
     for module, names in _IMPORTS.findall(source.read_text(encoding="utf-8")):
         base = _PACKAGE.joinpath(*module.split("."))
-        for path in (base.with_suffix(".py"), *(base / f"{name}.py" for name in re.findall(r"\w+", names))):
-            if path.is_file():
-                found |= {path} if module.startswith("formats") else _with_imports(path)
-    return found
+        found += [base.with_suffix(".py"), *(base / f"{name}.py" for name in re.findall(r"\w+", names))]
+    return [path for path in found if path.is_file()]
 
 
 F = TypeVar("F", bound=Callable[..., Any])

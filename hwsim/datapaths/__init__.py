@@ -12,7 +12,9 @@ from hwsim.datapaths.custom.sliced import SlicedKernel
 from hwsim.datapaths.floating import FloatDatapath
 from hwsim.datapaths.floating.kernel import FloatKernel
 from hwsim.datapaths.integer import IntegerDatapath
-from hwsim.datapaths.integer.kernels import DirectKernel, PairedKernel, SmallMatmul, StagedKernel
+from hwsim.datapaths.integer.kernels.direct import DirectKernel, SmallMatmul
+from hwsim.datapaths.integer.kernels.paired import PairedKernel
+from hwsim.datapaths.integer.kernels.staged import StagedKernel
 from hwsim.datapaths.interface import Datapath, datapath_of, register_datapath
 
 __all__ = ["Datapath", "datapath_of", "register_datapath"]

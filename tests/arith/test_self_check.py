@@ -14,13 +14,13 @@ from hwsim.arith.tile import instruction_sets
 from hwsim.datapaths.analog import kernel as analog
 from hwsim.datapaths.analog import placement
 from hwsim.datapaths.floating import kernel as floating
-from hwsim.datapaths.integer import kernels as integer
+from hwsim.datapaths.integer.kernels import direct, paired, staged
 from hwsim.engine import rescaling
 from hwsim.errors import SlowPathWarning
 from hwsim.formats import kernels
 from tests.support import ROOT
 
-MODULES = integer, floating, rescaling, analog, placement, kernels
+MODULES = direct, paired, staged, floating, rescaling, analog, placement, kernels
 CHECKS = [x for module in MODULES for x in vars(module).values() if isinstance(x, SelfCheck)]
 needs_vector_kernels = pytest.mark.skipif(len(instruction_sets()) == 1, reason="this CPU runs only portable kernels")
 
@@ -55,13 +55,16 @@ def test_a_miscompiled_kernel_gives_way_and_is_not_kept(tmp_path):
     assert faulty.stdout.endswith("True\n")
     assert faulty.stderr.count("differs from the portable one") == 1
     sound, again = (run(["-c", SCOREBOARD], tmp_path) for _ in range(2))
-    assert "compiling hwsim.datapaths.integer.direct.accumulate" in sound.stdout
+    assert "compiling hwsim.datapaths.integer.loops.direct.accumulate" in sound.stdout
     assert (sound.stdout[-5:], sound.stderr) == ("True\n", "")
     assert again.stdout == "True\n"
 
     for damaged in tmp_path.rglob("*direct.pack*"):
         damaged.write_bytes(damaged.read_bytes()[:100])
-    assert run(["-c", SCOREBOARD], tmp_path).stdout == "compiling hwsim.datapaths.integer.direct.pack\n" * 2 + "True\n"
+    assert (
+        run(["-c", SCOREBOARD], tmp_path).stdout
+        == "compiling hwsim.datapaths.integer.loops.direct.pack\n" * 2 + "True\n"
+    )
 
 
 def test_a_command_says_once_that_it_compiles_and_the_next_compiles_nothing(tmp_path):
@@ -82,9 +85,9 @@ def products(preset, settings, rows):
 @pytest.mark.parametrize(
     ("check", "job"),
     [
-        (integer._DIRECT_CHECK, lambda: products("int8", {}, 2).values),
-        (integer._PAIRED_CHECK, lambda: products("int8", {"accumulator.bits": 14}, 200).values),
-        (integer._STAGED_CHECK, lambda: products("int8", {"product.drop_bits": 3}, 9).values),
+        (direct._DIRECT_CHECK, lambda: products("int8", {}, 2).values),
+        (paired._PAIRED_CHECK, lambda: products("int8", {"accumulator.bits": 14}, 200).values),
+        (staged._STAGED_CHECK, lambda: products("int8", {"product.drop_bits": 3}, 9).values),
         (rescaling._CHECK, lambda: hwsim.accelerator().requantize(products("int8", {}, 9), 0.003).codes),
         (floating._CHECK, lambda: products("h100-fp8", {}, 9).values),
         (analog._CHECK, lambda: products("pcm", {}, 9).values),

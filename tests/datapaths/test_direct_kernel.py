@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hwsim
-from hwsim.datapaths.integer.kernels import PairedKernel
+from hwsim.datapaths.integer.kernels.paired import PairedKernel
 from hwsim.datapaths.plan import NOTHING
 from hwsim.engine import dynamic
 from hwsim.engine.output import OutputStage

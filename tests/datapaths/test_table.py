@@ -12,7 +12,9 @@ from torch import nn
 
 import hwsim
 from hwsim.datapaths import interface
-from hwsim.datapaths.integer.kernels import DirectKernel, PairedKernel, SmallMatmul, StagedKernel
+from hwsim.datapaths.integer.kernels.direct import DirectKernel, SmallMatmul
+from hwsim.datapaths.integer.kernels.paired import PairedKernel
+from hwsim.datapaths.integer.kernels.staged import StagedKernel
 from hwsim.datapaths.plan import ANY
 from hwsim.errors import SlowPathWarning
 from hwsim.spec import Spec

@@ -11,7 +11,7 @@ from hwsim.arith.buffers import largest_magnitude
 from hwsim.arith.rounding import shift_to_even, signed_range
 from hwsim.arith.threads import over_rows
 from hwsim.datapaths.gather import Gather
-from hwsim.datapaths.integer.direct import row_sums
+from hwsim.datapaths.integer.loops.direct import row_sums
 from hwsim.datapaths.layout import CONTINUES, ENDS_PARTIAL, ENDS_TREE, Rows
 from hwsim.datapaths.operands import Side
 from hwsim.datapaths.plan import Call, Plan

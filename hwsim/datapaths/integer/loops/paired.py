@@ -39,7 +39,7 @@ from hwsim.arith.vector import (
     width,
 )
 from hwsim.arith.vector_dots import add_dots, pair_dot, terms
-from hwsim.datapaths.integer import narrow
+from hwsim.datapaths.integer.loops import narrow
 from hwsim.datapaths.layout import CONTINUES, Rows, Share, Terms, TileCorner, load_terms, store_terms
 
 BLOCK = 64
