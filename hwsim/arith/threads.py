@@ -5,6 +5,7 @@ both after a fork and when several Python threads call at once.
 """
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -20,6 +21,14 @@ _ELEMENTS_PER_TASK = 1 << 17
 _threads: int | None = None
 
 
+class _Share(threading.local):
+    threads: int | None = None
+    """Inside a task of `run_all`: the threads that fall to it."""
+
+
+_share = _Share()
+
+
 def set_threads(count: int) -> None:
     """How many threads the kernels use; at first, one for each core. Results never depend on it."""
     global _threads
@@ -29,6 +38,10 @@ def set_threads(count: int) -> None:
 
 
 def get_threads() -> int:
+    return _share.threads or _all_threads()
+
+
+def _all_threads() -> int:
     if _threads is not None:
         return _threads
     from numba import config  # Not at the top: listing formats or reading a spec does not need numba.
@@ -42,23 +55,29 @@ def _pool(process: int, helpers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(helpers, "hwsim")
 
 
-def run_all(work: Callable[[Task], Outcome], tasks: Sequence[Task]) -> list[Outcome]:
-    """The outcomes, in no particular order. Each thread takes the next task as it falls free."""
+def run_all(work: Callable[[Task], Outcome], tasks: Sequence[Task], most_at_once: int = MAX_THREADS) -> list[Outcome]:
+    """The outcomes, in order. Each thread takes the next task as it falls free, and spare threads serve the tasks."""
     if len(tasks) < 2 or (threads := get_threads()) == 1:
         return [work(task) for task in tasks]
-    waiting = iter(tasks)
+    at_once, waiting, outcomes = min(threads, len(tasks), most_at_once), enumerate(tasks), {}
 
-    def drain() -> list[Outcome]:
-        return [work(task) for task in waiting]
+    def drain() -> None:
+        outer, _share.threads = _share.threads, threads // at_once
+        try:
+            for index, task in waiting:
+                outcomes[index] = work(task)
+        finally:
+            _share.threads = outer
+            for _ in waiting:  # After an error or Ctrl-C, leave the others nothing more to start.
+                pass
 
-    pool = _pool(os.getpid(), threads - 1)
-    helpers = [pool.submit(drain) for _ in range(min(threads, len(tasks)) - 1)]
-    try:
-        outcomes = drain()
-    finally:
-        for _ in waiting:  # After an error or Ctrl-C, leave the helpers nothing more to start.
-            pass
-    return outcomes + [outcome for helper in helpers if not helper.cancel() for outcome in helper.result()]
+    pool = _pool(os.getpid(), _all_threads() - 1)
+    helpers = [pool.submit(drain) for _ in range(at_once - 1)]
+    drain()
+    for helper in helpers:
+        if not helper.cancel():
+            helper.result()
+    return [outcomes[index] for index in range(len(tasks))]
 
 
 def spans(count: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:

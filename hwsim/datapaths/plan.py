@@ -63,6 +63,8 @@ class Call:
     start: Array
     bias: Array
     noise: Keyed | None
+    known_bits: int = 0
+    """The caller has seen sums of this width, so a kernel may report it in place of any narrower one."""
     maps_overflows: bool = False
     records_adc_codes: bool = False
     laid_out: Any = field(default=None, init=False)
@@ -141,9 +143,12 @@ class Plan:
         made: T = self._kept[key]
         return made
 
-    def __call__(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Result:
+    def __call__(
+        self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None, known_bits: int = 0
+    ) -> Result:
         """`noise` keys stochastic sums, or an analog array's reads."""
         datapath, call = self.datapath, self.call(a, start, bias, noise)
+        call.known_bits = known_bits
         sums, prove = self.run(call), partial(datapath.proven_bits, self, call)
         result = datapath.result_type(
             datapath,

@@ -6,13 +6,15 @@ from typing import Any
 import numpy as np
 
 from hwsim.arith.arrays import Array, as_integers, as_numbers, locate
+from hwsim.datapaths import datapath_of
 from hwsim.errors import DataError, OperandError, UnknownNameError, suggest
 from hwsim.formats import IntegerFormat, QTensor
-from hwsim.graph.program import Axis, Input, Program
+from hwsim.graph.program import Axis, Input, Program, refs, spec_of
 
 Substitutes = Mapping[str, Any]
 """Outputs from elsewhere, such as a chip, by layer name. Each is an array or a mapping, indexed by sample."""
 _ANY_BATCH = Axis("batch", 0, None)
+_OUTPUTS_IN_A_PIECE = 1 << 21
 
 
 def describe_shape(spec: Input) -> str:
@@ -61,6 +63,23 @@ def _converted(array: Array, spec: Input) -> Array:
 def sample_count(specs: Sequence[Input], arrays: Sequence[Array]) -> int:
     """A model without a batch axis takes one sample a call."""
     return next((len(array) for spec, array in zip(specs, arrays, strict=True) if spec.is_batched), 1)
+
+
+def samples_in_a_piece(program: Program) -> int | None:
+    """How many samples to run at a time, so that their activations stay in the cache from layer to layer.
+
+    None if a sample has no fixed size, or if a count might depend on the pieces.
+    """
+    axes = [x.shape[0] for x in program.inputs if x.is_batched and not any(isinstance(n, Axis) for n in x.shape[1:])]
+    if len(axes) < len(program.inputs) or not all(isinstance(x, Axis) and x.least <= 1 for x in axes):
+        return None
+    if not program.layers or not all(any(refs(node.args)) for node in program.nodes):
+        return None
+    # An analog array's SNR is taken on the first batches.
+    if any(datapath_of(spec_of(program, node)).holds_weights_in_cells for node in program.layers):
+        return None
+    gemms = [node.args[2].gemm for node in program.layers]
+    return 1 << (_OUTPUTS_IN_A_PIECE // max(1, *(x.count * x.m * x.n for x in gemms)) // 2).bit_length()
 
 
 def split(specs: Sequence[Input], arrays: Sequence[Array], most: int | None) -> Iterator[tuple[int, list[Array]]]:

@@ -1,5 +1,6 @@
 """Running a program."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,18 +11,30 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat
 from hwsim.arith.floats import look_up
-from hwsim.arith.threads import over_rows
+from hwsim.arith.threads import over_rows, run_all
 from hwsim.engine.accelerator import checked_first_sample
 from hwsim.engine.backend import Backend, ReferenceBackend
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
 from hwsim.graph import cache, elementwise, nonlinear, plain, pooling
-from hwsim.graph.batches import Substitutes, checked_inputs, checked_substitutes, join, sample_count, split, substituted
+from hwsim.graph.batches import (
+    Substitutes,
+    checked_inputs,
+    checked_substitutes,
+    join,
+    sample_count,
+    samples_in_a_piece,
+    split,
+    substituted,
+)
 from hwsim.graph.checks import check_float_steps
 from hwsim.graph.layer import run_layer
 from hwsim.graph.plain import MOVES
 from hwsim.graph.program import Node, Program, Ref, refs, resolver, spec_of
 from hwsim.graph.step import Step
+
+_PIECES_AT_ONCE = 4
+"""Python's own steps run on one thread at a time. More threads than this are better spent inside the kernels."""
 
 
 def _move(move: Callable[..., Array], step: Step, x: QTensor | Array, *arguments: Any) -> QTensor | Array:
@@ -84,6 +97,17 @@ class Event(NamedTuple):
     """The step's counts for a batch that holds only the last real sample, if repeats of that fill this one."""
 
 
+class Counting(ABC):
+    """A watcher that only adds up. A batch may then run in pieces, on several threads and in any order."""
+
+    @abstractmethod
+    def __call__(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def known_bits(self, layer: str) -> int:
+        """The widest sum that it has seen in a layer."""
+
+
 class Executor:
     def __init__(self, program: Program, backend: Backend, substitutes: Substitutes | None = None) -> None:
         self.program, self.backend, self.substitutes = program, backend, checked_substitutes(program, substitutes)
@@ -101,6 +125,7 @@ class Executor:
         for index, position in last_use.items():
             if index not in kept:
                 self._dead_after[position].append(index)
+        self._piece = samples_in_a_piece(program)
         # A scale for a whole tensor, or a random draw, must not depend on which samples share a batch.
         # A substitute needs to know which part of a tensor is whose.
         self._one_at_a_time = bool(self.substitutes) or any(
@@ -114,16 +139,33 @@ class Executor:
     def run(self, inputs: Sequence[Array], first_sample: int, watch: Callable[[Event], None]) -> list[Any]:
         """Return the program's outputs. `watch` sees each node as it finishes."""
         specs, first_sample = self.program.inputs, checked_first_sample(first_sample)
-        counts: list[int] = []
-        parts = []
-        for count, batch in split(specs, checked_inputs(specs, inputs), 1 if self._one_at_a_time else None):
+        inputs = checked_inputs(specs, inputs)
+        if isinstance(watch, Counting) and self._piece and sample_count(specs, inputs) > self._piece:
+            try:
+                return self._run_pieces(inputs, first_sample, watch, self._piece, _PIECES_AT_ONCE)
+            except HwsimError:  # Its counts and indices are a piece's, so let the whole batch word it.
+                self._run_pieces(inputs, first_sample, lambda event: None, None, 1)
+                raise
+        return self._run_pieces(inputs, first_sample, watch, None, 1)
+
+    def _run_pieces(
+        self, inputs: list[Array], first_sample: int, watch: Callable[[Event], None], most: int | None, at_once: int
+    ) -> list[Any]:
+        specs = self.program.inputs
+        counts, batches = zip(*split(specs, inputs, 1 if self._one_at_a_time else most), strict=True)
+        pieces = range(len(counts))
+
+        def run(piece: int) -> list[Any]:
+            first, count, batch = first_sample + piece * counts[0], counts[piece], batches[piece]
             is_filled_up = count < sample_count(specs, batch)
-            watcher = self._with_repeats(batch, first_sample, count, watch) if is_filled_up else watch
-            parts.append(self.run_batch(batch, first_sample, count, watcher))
-            first_sample += count
-            counts.append(count)
-        by_output = zip(*parts, strict=True)
-        return [join(pieces, counts, axis) for pieces, axis in zip(by_output, self.program.output_axes, strict=True)]
+            return self.run_batch(
+                batch, first, count, self._with_repeats(batch, first, count, watch) if is_filled_up else watch
+            )
+
+        # The very first piece makes the plans, which several threads would all make at once.
+        alone = len(pieces) if at_once == 1 else int(not self._packed)
+        by_output = zip(*map(run, pieces[:alone]), *run_all(run, pieces[alone:], at_once), strict=True)
+        return [join(parts, counts, axis) for parts, axis in zip(by_output, self.program.output_axes, strict=True)]
 
     def _with_repeats(
         self, batch: list[Array], first_sample: int, samples: int, watch: Callable[[Event], None]
@@ -142,9 +184,12 @@ class Executor:
         """Run the program once, on checked inputs of a size that it takes."""
         values: list[Any] = list(inputs)
         size = sample_count(self.program.inputs, inputs)
+        known_bits = watch.known_bits if isinstance(watch, Counting) else None
         plan = zip(self.program.nodes, self._specs, self._arguments, self._dead_after, strict=True)
         for position, (node, spec, arguments, dead) in enumerate(plan):
             step = Step(node.name, spec, self.backend, first_sample, self._packed, size)
+            if node.op == "layer" and known_bits:
+                step.known_bits = known_bits(node.name)
             args = arguments(values)
             try:
                 if position in self._codes_behind:

@@ -79,7 +79,7 @@ def rounding_noise(spec: Spec, name: str, sample: int) -> Noise:
 def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Array:
     spec, plan = step.spec, _plan(step, b, layer)
     noise = plan.datapath.layer_noise(step.name, step.first_sample, step.size)
-    step.result = result = plan(a, bias=layer.array_bias, noise=noise)
+    step.result = result = plan(a, bias=layer.array_bias, noise=noise, known_bits=step.known_bits)
     stage = layer.output_stage(spec, result.scales)
     stage.bias = result.output_bias
     if layer.grid is not None:

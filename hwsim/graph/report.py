@@ -17,7 +17,7 @@ from hwsim.engine.output import can_requantize
 from hwsim.engine.sparse import SparseWeights
 from hwsim.formats import QTensor
 from hwsim.graph.checks import bias_warnings, float32_notes, sparsity_notes
-from hwsim.graph.executor import Event
+from hwsim.graph.executor import Counting, Event
 from hwsim.graph.layer import layer_proven_bits
 from hwsim.graph.program import Node, Place, Program, spec_of
 from hwsim.graph.tables import as_html, as_text, gemm_text, plain_table, share, short
@@ -243,7 +243,7 @@ class _Counts:
     """Totals for each size of sample."""
 
 
-class Tally:
+class Tally(Counting):
     """Watches runs and adds up what they did. It has no effect on their results."""
 
     def __init__(self, program: Program) -> None:
@@ -274,6 +274,9 @@ class Tally:
                 counts.gemm = gemm if counts.gemm is None or gemm.macs > counts.gemm.macs else counts.gemm
                 for one in saved:
                     counts.saved.setdefault(gemm, Counter()).update(samples=1, macs=one.macs, cycles=one.cycles)
+
+    def known_bits(self, layer: str) -> int:
+        return self._counts[layer].observed_bits or 0
 
     def _fixed_weights(self, node: Node) -> SparseWeights | None:
         counts, (_, b, layer) = self._counts[node.name], node.args

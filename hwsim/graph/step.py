@@ -23,6 +23,8 @@ class Step:
     """The plans and non-linear units that the executor keeps from call to call."""
     size: int = 1
     """The samples in the batch."""
+    known_bits: int = 0
+    """The widest sum that the watcher has seen in this layer. It has no use for the width of a narrower one."""
     clipped: int = 0
     result: Result | None = None
     unit: Unit | None = None
