@@ -46,7 +46,7 @@ def check_holds_no_code(spec: Spec) -> None:
     for settings in (spec.flat(), *(dict(rule.settings) for rule in spec.layers)):
         if (device := settings.get("cells.model", "linear")) not in BUILT_IN_DEVICES:
             raise FileError(f"the device '{device}' is code, which a program cannot hold; save it on a built-in one")
-        if pe := settings.get("pe.model"):
+        if (pe := settings.get("pe.model")) and not pe.is_built_in:
             raise FileError(
                 f"the PE {pe} is Python code, which a program cannot hold; save it on the built-in PE, and set "
                 "pe.model as it runs, or use a PE in Verilog"

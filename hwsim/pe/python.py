@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar, overload
 
 from hwsim.errors import SpecError, first_line, suggest
+from hwsim.pe.nvdla import NvdlaFp16
 from hwsim.pe.snapshot import CodeSnapshot
 
 T = TypeVar("T")
@@ -72,6 +73,16 @@ class PythonPe(str):
     def has_state(self) -> bool:
         return inspect.isclass(self.source)
 
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it ships with hwsim, so that its name is enough to find it in any process."""
+        return _BUILT_IN.get(self) == self
+
+    @property
+    def required_settings(self) -> dict[str, object]:
+        """The settings that a PE which ships with hwsim was written for."""
+        return _REQUIRED_SETTINGS[self] if self.is_built_in else {}
+
     def __reduce__(self) -> tuple[Any, ...]:
         return PythonPe, (str(self), self.source)
 
@@ -98,6 +109,10 @@ def _method(source: object, instance: object, name: str) -> Any:
     return getattr(instance, name) if takes_self else method
 
 
+_BUILT_IN = {"nvdla_fp16": PythonPe("nvdla_fp16", NvdlaFp16)}
+_REQUIRED_SETTINGS: dict[str, dict[str, object]] = {
+    "nvdla_fp16": {"inputs.format": "fp16", "weights.format": "fp16", "accumulator.format": "fp32", "tree.size": 64}
+}
 _registered: dict[str, PythonPe] = {}
 
 
@@ -117,6 +132,8 @@ def register_pe(source: Any = None, name: str | None = None) -> Any:
     key = str(name or getattr(source, "__name__", "")).lower()
     if not key.isidentifier():
         raise SpecError(f"a PE needs a plain name, not {key!r}; give register_pe one")
+    if key in _BUILT_IN:
+        raise SpecError(f"the name '{key}' already belongs to a PE that ships with hwsim; choose another")
     _registered[key] = PythonPe(key, source)
     return source
 
@@ -133,7 +150,7 @@ def get_pe(given: object) -> PythonPe:
         return PythonPe(getattr(given, "__name__", "pe").strip("<>").lower(), given)
     if not isinstance(given, str):
         raise SpecError(f"a PE is a name, a function or a class, not an instance of {type(given).__name__}")
-    if (found := _registered.get(str(given).strip().lower())) is None:
-        hint = suggest(str(given), _registered) if _registered else "none is registered"
+    if (found := (known := _BUILT_IN | _registered).get(str(given).strip().lower())) is None:
+        hint = suggest(str(given), known)
         raise SpecError(f"unknown PE '{given}'; {hint}; a file with @hwsim.register_pe is loaded with --plugin FILE.py")
     return found

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from fractions import Fraction
+from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
 from pydantic import (
@@ -173,9 +174,11 @@ def pe_refusals(spec: "Spec") -> Iterator[str]:
     """The first one counts; later checks rely on the earlier ones."""
     name, size = f"the PE {spec.pe.name}", spec.tree.size
     for key, off in _BUILT_IN_STAGES.items():
-        section, _, field = key.partition(".")
-        if getattr(getattr(spec, section), field) != off:
+        if attrgetter(key)(spec) != off:
             yield f"{name} is the whole datapath, so {key} must be {'null' if off is None else off}"
+    for key, wanted in (spec.pe.model.required_settings if spec.pe.model else {}).items():
+        if attrgetter(key)(spec) != wanted:
+            yield f"{name} is written for {key}: {wanted}; for anything else, set pe to null"
     if spec.accumulator.bits > 64 or spec.accumulator.format == "exact":
         yield f"{name} needs an accumulator of a stated width or format, of at most 64 bits"
     if spec.accumulator.overflow is Overflow.ERROR:

@@ -31,7 +31,26 @@ def test_fixed_point_units(real_data, file, pe, fmt, accumulator):
 
 def test_nvdla_in_fp16(real_data):
     recorded = np.load(real_data("rtl") / "nvdla/fp16.npz")
-    chip = chip_of("fp16", python_pes.NvdlaFp16, "fp16", {"tree.size": 64, "accumulator.format": "fp32"})
-    result = chip.matmul(*(hwsim.QTensor(recorded[name], "fp16") for name in "ab"))
+    result = hwsim.accelerator("nvdla-fp16").matmul(*(hwsim.QTensor(recorded[name], "fp16") for name in "ab"))
     np.testing.assert_array_equal(result.codes, recorded["d"])
     assert len(np.unique(result.codes[np.isnan(result.values)])) > 1
+
+
+def test_nvdla_in_fp16_adds_to_any_c():
+    chip = hwsim.accelerator("nvdla-fp16", kernels="reference")
+    c = np.float32([[1.5, -1, -3.25, 1e30, -3.4028235e38, np.inf, np.nan, 1e-30, -(2.0**-126), 1e-40, -1e-45, 0]])
+    for x in (0, 2):
+        np.testing.assert_array_equal(chip.matmul([[x]], np.ones_like(c), c).values, c + np.float32(x))
+
+
+def test_a_pe_that_ships_with_hwsim_can_be_saved_and_not_replaced(tmp_path):
+    import torch
+
+    x = torch.linspace(-1, 1, 12).reshape(3, 4)
+    sim = hwsim.compile(torch.nn.Linear(4, 2), hwsim.accelerator("nvdla-fp16", kernels="reference"), calibration=x)
+    sim.save(tmp_path / "net.hwsim")
+    assert hwsim.load(tmp_path / "net.hwsim").program.spec.pe.model.is_built_in
+    with pytest.raises(hwsim.HwsimError, match="ships with hwsim"):
+        hwsim.register_pe(python_pes.tiny_tpu, "nvdla_fp16")
+    with pytest.raises(hwsim.HwsimError, match=r"written for weights\.format: fp16"):
+        hwsim.accelerator("nvdla-fp16", {"weights.format": "bf16"})

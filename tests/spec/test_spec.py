@@ -19,11 +19,11 @@ def read(tmp_path, content):
 
 @pytest.mark.parametrize("name", preset_names())
 def test_presets_say_what_they_rest_on_and_survive_saving(name, tmp_path):
-    chip = hwsim.accelerator(name, {"layers.*.fc.weights.format": "int4"})
+    chip = hwsim.accelerator(name, {"layers.*.fc.array.cols": 40})
     assert chip.spec.name == name
     assert chip.spec.evidence == ""
     assert load_spec(name).evidence.startswith(
-        ("Measured silicon", "Matched runtime", "Documentation only", "Definition only")
+        ("Measured silicon", "Matched RTL", "Matched runtime", "Documentation only", "Definition only")
     )
     chip.save(tmp_path / "saved.yaml")
     assert hwsim.accelerator(str(tmp_path / "saved.yaml")) == chip
