@@ -48,7 +48,9 @@ class LayerReads(NamedTuple):
 
 
 class AnalogPlan(Plan):
-    def __call__(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Result:
+    def __call__(
+        self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None, known_bits: int = 0
+    ) -> Result:
         spec = self.datapath.spec
         given = a, start, bias, noise or read_noise(spec, self.layer, 0)
         result = super().__call__(*given)

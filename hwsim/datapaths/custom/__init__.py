@@ -69,8 +69,10 @@ class FloatPeResult(PeResult, FloatResult):
 class PePlan(Plan):
     datapath: "PeDatapath"
 
-    def __call__(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Result:
-        result = super().__call__(a, start, bias, noise)
+    def __call__(
+        self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None, known_bits: int = 0
+    ) -> Result:
+        result = super().__call__(a, start, bias, noise, known_bits)
         result.count_inexact = partial(self._count_inexact, result.held, a, start, bias)
         return result
 

@@ -34,8 +34,10 @@ def preloaded(spec: Spec, call: Call) -> tuple[Array, Array]:
 
 
 class FloatPlan(Plan):
-    def __call__(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Result:
-        result = super().__call__(a, start, bias, noise)
+    def __call__(
+        self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None, known_bits: int = 0
+    ) -> Result:
+        result = super().__call__(a, start, bias, noise, known_bits)
         if getattr(result.spec.registers.accumulator.format, "nan_codes", None) is None and result.nans:
             where = locate(np.isnan(result.held), result.held, "output").partition(" =")[0]
             raise OperandError(f"an infinity or a NaN reached {where}, and the accumulator has no NaN")
