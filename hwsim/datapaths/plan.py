@@ -44,7 +44,8 @@ _BESIDE_THE_SUMS = frozenset(
     (
         *DOCUMENT_KEYS,
         *("outputs", "requantize", "elementwise", "nonlinear", "cache", "sparsity", "convolution", "seed", "read_seed"),
-        *("array.rows", "array.cols", "array.dataflow", "array.timing", "bias.method", "inputs.dynamic"),
+        *("array.rows", "array.cols", "array.dataflow", "array.timing", "array.burst"),
+        *("bias.method", "bias.operand_bits", "inputs.dynamic"),
         *(
             f"{side}.{key}"
             for side in ("inputs", "weights")

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -111,34 +112,56 @@ class Tiling:
         return self.sizes._replace(**{axis: self.tiles_along(axis) * edge for axis, edge in self.edges.items()})
 
     @property
-    def _preload(self) -> int:
-        return 0 if self.array.dataflow is Dataflow.OUTPUT_STATIONARY else self.array.rows
+    def is_skewed(self) -> bool:
+        """Whether operands pass from PE to PE, so that each works a cycle after those above it and to its left."""
+        return self.array.timing in (Timing.SYSTOLIC, Timing.OVERLAPPED)
 
     @property
+    def _lead(self) -> int:
+        """The beats from a tile's start to its first product: the loading of what stays in the PEs."""
+        load = self.array.rows * (self.is_skewed and self.array.dataflow is not Dataflow.OUTPUT_STATIONARY)
+        return load + (self.array.timing is Timing.OVERLAPPED)
+
+    def _period(self, streamed: Array | int) -> Array:
+        """The beats from the start of a tile with so long a stream to the start of the next."""
+        array = self.array
+        if array.timing is Timing.OVERLAPPED:
+            return np.asarray(np.maximum(-(-streamed // array.burst) * array.burst, array.rows))
+        return np.asarray(streamed + self._lead + (array.rows + array.cols - 2) * self.is_skewed)
+
+    @property
+    def _latency(self) -> int:
+        """What overlapped tiles pay only once: a load or an unload, the skew, and a cycle at each end."""
+        return self._cycles_of(2 * self.array.rows + self.array.cols) * (self.array.timing is Timing.OVERLAPPED)
+
+    @cached_property
     def cycles_per_tile(self) -> int | None:
         """Without stalls. The systolic counts are SCALE-Sim's, which prints one less in all."""
-        array, (streamed,) = self.array, self.sizes.along(self.axes[2])
-        if array.timing is Timing.UNMODELLED:
+        if self.array.timing is Timing.UNMODELLED:
             return None
-        fill = self._preload + array.rows + array.cols - 2 if array.timing is Timing.SYSTOLIC else 0
-        return self._cycles_of(self._beat_of(self.axes[2], streamed - 1) + 1 + fill)
+        (streamed,) = self.sizes.along(self.axes[2])
+        return self._cycles_of(int(self._period(self._beat_of(self.axes[2], streamed - 1) + 1)))
 
     @property
     def cycles(self) -> int | None:
-        return None if self.cycles_per_tile is None else self.count * self.cycles_per_tile * all(self.sizes)
+        if self.cycles_per_tile is None:
+            return None
+        return (self.count * self.cycles_per_tile + self._latency) * all(self.sizes)
 
     def cycles_at(self, depths: Array) -> int | None:
         """If each (g, m, n) output takes only so many products. Those that share the array wait for the longest."""
         if self.cycles_per_tile is None:
             return None
-        overhead = self.cycles_per_tile - self.sizes.along(self.axes[2])[0]
         for axis in self.edges.keys() - {"k"}:
             starts = np.arange(0, self.sizes.along(axis)[0], self.edges[axis])
             depths = np.maximum.reduceat(depths, starts, "gmn".index(axis))
-        if "k" not in self.edges:
-            return int(depths.sum()) + overhead * int(np.count_nonzero(depths))
-        passes = -(-depths // self.edges["k"])
-        return int(passes.sum()) + overhead * int(passes.max("gmn".index(self.axes[2])).sum())
+        streams = depths
+        if "k" in self.edges:  # A vector streams through as many tiles along k as its products fill.
+            passes = np.moveaxis(-(-depths // self.edges["k"]), "gmn".index(self.axes[2]), -1)
+            lines, width = math.prod(passes.shape[:2]), int(passes.max()) + 1
+            bins = passes.reshape(lines, -1) + width * np.arange(lines)[:, None]
+            streams = np.bincount(bins.ravel(), minlength=lines * width).reshape(lines, width)[:, :0:-1].cumsum(1)
+        return int(self._period(streams[streams > 0]).sum()) + self._latency * bool(streams.any())
 
     def place(self, at: Sizes) -> PeCycle:
         """Of one product. Cycles count from 0."""
@@ -148,7 +171,7 @@ class Tiling:
         tile = (at.g * self.tiles_along(self.axes[1]) + tile_col) * self.tiles_along(self.axes[0]) + tile_row
         if self.cycles_per_tile is None:
             return PeCycle(tile, row, col, None)
-        delay = self._preload + row + col if self.array.timing is Timing.SYSTOLIC else 0
+        delay = self._lead + (row + col) * self.is_skewed
         return PeCycle(tile, row, col, tile * self.cycles_per_tile + self._cycles_of(delay + streamed))
 
     def last_place(self, g: int, m: int, n: int) -> PeCycle:

@@ -8,28 +8,30 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from hwsim.arith.arrays import Array
+from hwsim.arith.arrays import Array, as_numbers, locate
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise, stream_key
 from hwsim.datapaths import Datapath, datapath_of
 from hwsim.datapaths.analog import AnalogDatapath
 from hwsim.datapaths.analog.placement import Site
 from hwsim.datapaths.gather import Window, broadcastable, matmul_gemm
+from hwsim.datapaths.integer import in_register
 from hwsim.datapaths.operands import on_port
 from hwsim.datapaths.plan import NOTHING, PlainMatmul
 from hwsim.datapaths.result import Overflows, Result
 from hwsim.engine.backend import Backend, backend_named
-from hwsim.engine.output import Encode, OutputStage, after_readout, can_requantize
+from hwsim.engine.multipliers import bias_settings
+from hwsim.engine.output import Encode, OutputStage, after_readout, bias_operand_bits, can_requantize, has_readout
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.sparse import SparseWeights
-from hwsim.errors import OperandError, SlowPathWarning, SpecError, warn
+from hwsim.errors import FormatError, OperandError, SlowPathWarning, SpecError, warn
 from hwsim.formats import BlockFormat, Format, IntegerFormat, QTensor, get_format
 from hwsim.formats.multipliers import is_findable
-from hwsim.formats.qtensor import checked_scale, checked_zero_point
+from hwsim.formats.qtensor import checked_zero_point
 from hwsim.io import StrPath
 from hwsim.spec import Spec, load_spec
 from hwsim.spec.reading import save_spec
-from hwsim.spec.sections import ZeroPoints
+from hwsim.spec.sections import BiasMethod, ZeroPoints
 
 _NO_SCALES = np.ones((1, 1)), np.ones((1, 1))
 _NOT_ANALOG = "only an analog array has macros and conductances; set array.compute: analog"
@@ -47,6 +49,39 @@ def checked_first_sample(first_sample: object) -> int:
     if not isinstance(first_sample, int | np.integer) or not 0 <= first_sample < 1 << 40:
         raise OperandError(f"first_sample must be a whole number from 0 to 2**40, not {first_sample!r}")
     return int(first_sample)
+
+
+def _by_filter(x: Array, is_convolution: bool) -> Array:
+    return x.reshape(-1, 1, 1) if is_convolution and x.ndim == 1 else x
+
+
+def _channel_axis(is_convolution: bool) -> int:
+    return -3 if is_convolution else -1
+
+
+def _checked_bias(datapath: Datapath, bias: ArrayLike, is_convolution: bool) -> Array:
+    spec, point = datapath.spec, datapath.bias_fraction_bits
+    if point is None or spec.bias.method is not BiasMethod.INTEGER:
+        raise OperandError("only an integer datapath with bias.method: integer has a bias register; give the bias as c")
+    held = _by_filter(in_register(bias, "bias", spec.bias.bits, point, "bias register"), is_convolution)
+    if bits := bias_operand_bits(spec):
+        operands, shift = bias_settings(held, bits, _channel_axis(is_convolution))
+        if (operands << shift != held).any():
+            raise OperandError(
+                f"with bias.operand_bits: {bits}, biases this large must be multiples of "
+                f"{2.0 ** (int(shift.max()) - point):.17g}; round them, or give requantize one offset for all channels"
+            )
+    return held
+
+
+def _checked_offset(spec: Spec, offset: float, scales: Array) -> int:
+    if not has_readout(spec):
+        raise OperandError("only an integer datapath's output stage takes an offset")
+    point = spec.fraction_bits.accumulator - spec.requantize.readout_shift
+    held = in_register(offset, "offset", min(spec.requantize.readout_bits, 63), point, "offset register")
+    if held.size != 1 or (spec.requantize.shared_shift and np.unique(scales).size > 1):
+        raise OperandError("the converter has one offset and one scale for all channels; give matmul a bias instead")
+    return int(held.item())
 
 
 @dataclass(frozen=True, repr=False)
@@ -76,11 +111,22 @@ class Accelerator:
         """The same accelerator on the `vector`, `portable` or `reference` path. All give the same bits."""
         return replace(self, kernels=kernels)
 
-    def matmul(self, a: ArrayLike, b: ArrayLike, c: ArrayLike | None = None, *, first_sample: int = 0) -> Result:
-        """a @ b + c, broadcast as in numpy. c is where the accumulators start."""
+    def matmul(
+        self,
+        a: ArrayLike,
+        b: ArrayLike,
+        c: ArrayLike | None = None,
+        *,
+        bias: ArrayLike | None = None,
+        first_sample: int = 0,
+    ) -> Result:
+        """a @ b + c, broadcast as in numpy. c is where the accumulators start.
+
+        `bias`, in the same units as c, goes into the bias register and joins where `bias.position` says.
+        """
         checked_first_sample(first_sample)
-        if self._plain_matmul is None or (found := self._plain_matmul(a, b, c)) is None:
-            return self._product(*self._operands(a, b), c, first_sample)
+        if self._plain_matmul is None or bias is not None or (found := self._plain_matmul(a, b, c)) is None:
+            return self._product(*self._operands(a, b), c, bias, first_sample)
         sums, (left, right, start) = found
         return Result(
             self.datapath,
@@ -103,14 +149,16 @@ class Accelerator:
         a: QTensor,
         b: QTensor,
         c: ArrayLike | None,
+        bias: ArrayLike | None = None,
         first_sample: int = 0,
         window: Window | None = None,
         groups: int = 1,
     ) -> Result:
         spec, plan = datapath.spec, datapath.plan_for_one_call(b, self.backend.isa, window, groups)
-        start = NOTHING if c is None else datapath.start(c)
-        start = start.reshape(-1, 1, 1) if window is not None and start.ndim == 1 else start
-        result = plan(a, start, noise=datapath.noise(checked_first_sample(first_sample)))
+        is_convolution = window is not None
+        start = NOTHING if c is None else _by_filter(datapath.start(c), is_convolution)
+        loaded = NOTHING if bias is None else _checked_bias(datapath, bias, is_convolution)
+        result = plan(a, start, loaded, datapath.noise(checked_first_sample(first_sample)))
         if spec.sparsity.is_on:
             result.savings = SparseWeights(spec, b, window, groups).savings(result.gemm, a)
             if result.savings.misfit:
@@ -127,14 +175,15 @@ class Accelerator:
         dilation: int | tuple[int, int] = 1,
         groups: int = 1,
         *,
+        bias: ArrayLike | None = None,
         first_sample: int = 0,
     ) -> Result:
-        """Convolve NCHW images with OIHW filters, as torch does. A c with one axis has a start for each filter."""
+        """Convolve NCHW images with OIHW filters, as torch does. A c or bias with one axis is for each filter."""
         datapath, images, filters = self._operands(a, b, (1, 2, 3), (1, 2, 3))
         if filters.ndim != 4 or 0 in filters.shape:
             raise OperandError(f"filters have the shape (O, C / groups, h, w), all above 0, not {filters.shape}")
         window = Window.of(filters.shape[2:], stride, padding, dilation)
-        return self._product(datapath, images, filters, c, first_sample, window, groups)
+        return self._product(datapath, images, filters, c, bias, first_sample, window, groups)
 
     def requantize(
         self,
@@ -143,6 +192,8 @@ class Accelerator:
         zero_point: int = 0,
         format: str | Format | None = None,
         *,
+        relu: bool = False,
+        offset: float | None = None,
         first_sample: int = 0,
     ) -> Requantized:
         """Run the output stage: result.values · scale, rounded, plus the zero point, and saturated.
@@ -150,6 +201,8 @@ class Accelerator:
         The format is `inputs.format` unless given. `scale` broadcasts against the result; after a
         convolution, one with a single axis has a scale for each filter. The outcome's own scale makes it
         stand for the same real numbers as the result.
+
+        Ahead of the scale, `relu` clears negative numbers, and then one `offset` is subtracted from all of them.
         """
         if not isinstance(result, Result):
             raise OperandError("requantize takes the Result of matmul or conv2d")
@@ -159,10 +212,10 @@ class Accelerator:
         zero = checked_zero_point(zero_point, fmt)
         if zero.size != 1 or (zero.any() and self.spec.zero_points is ZeroPoints.UNSUPPORTED):
             raise OperandError("the output stage takes one zero point, and none with zero_points: unsupported")
-        scales = checked_scale(scale)
-        if scales.ndim == 1 and result.is_convolution:
-            scales = scales.reshape(-1, 1, 1)
-        scales = broadcastable(scales, result.shape, "scale")
+        scales = as_numbers(scale, "scale").astype(np.float64)
+        if (bad := ~np.isfinite(scales)).any():
+            raise FormatError(f"{locate(bad, scales, 'scale')}, but a scale must be finite")
+        scales = broadcastable(_by_filter(scales, result.is_convolution), result.shape, "scale")
         noise = Noise(stream_key(self.spec.seed, "requantize"), checked_first_sample(first_sample))
         spec, mode = result.spec, self.spec.requantize.rounding
         if spec.requantize != self.spec.requantize:  # The registers are the result's; the stage is this chip's.
@@ -177,8 +230,12 @@ class Accelerator:
             )
         else:
             stage = OutputStage(spec, (scales,), Encode(fmt, zero.item(), mode, noise), result.output_bias)
+        stage.channel_axis, stage.relu = _channel_axis(result.is_convolution), relu
+        if offset is not None:
+            stage.converter_offset = _checked_offset(spec, offset, scales)
         stage.check_scales()
-        out, own_scale = stage.run(result.for_output_stage, self.backend.isa), result.scale / scales
+        out = stage.run(result.for_output_stage, self.backend.isa)
+        own_scale = result.scale / np.where(scales == 0, 1, scales)  # A scale of 0 leaves only zeros.
         own_scale = own_scale.reshape(()) if own_scale.size == 1 else own_scale
         tensor = Requantized.from_storage(out.array, fmt, own_scale, zero.item())
         tensor.overflows, tensor.clipped = Overflows({"readout": out.readout_overflows}), out.clipped

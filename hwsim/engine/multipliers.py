@@ -1,21 +1,30 @@
-"""Turning real scales into the integer multipliers and shifts that hardware is programmed with."""
+"""Turning scales and biases into the integer operands and shifts that hardware is programmed with."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.rounding import NEAREST_AWAY, round_float
+from hwsim.arith.rounding import NEAREST_AWAY, round_float, signed_range
 from hwsim.errors import OperandError
 from hwsim.spec.sections import MAX_LEFT_SHIFT, Elementwise, Requantize, RequantizeMethod
 
 
+def _farthest(scale: Array) -> float:
+    return float(scale.flat[np.abs(scale).argmax()])
+
+
+def channel_maximum(x: Array, axis: int) -> Array:
+    """The maximum over the channels, which lie along this axis of the accumulators, counted from the end."""
+    return np.asarray(x.max(axis, keepdims=True)) if x.ndim >= -axis and x.size else x
+
+
 def _full_width_shift(scale: Array, bits: int, key: str) -> Array:
-    fraction, exponent = np.frexp(scale)
+    fraction, exponent = np.frexp(np.abs(scale))
     rounds_up_to_one = np.ldexp(fraction, bits - 1) >= (1 << (bits - 1)) - 0.5
     shift = np.asarray(bits - 1 - exponent - rounds_up_to_one, np.int64)
     if (shift < -MAX_LEFT_SHIFT).any() or not np.isfinite(scale).all():
-        raise OperandError(f"a scale of {scale.max():.6g} is too large for {key}: {bits}")
+        raise OperandError(f"a scale of {_farthest(scale):.6g} is too large for {key}: {bits}")
     return shift
 
 
@@ -23,24 +32,42 @@ def _multiplier(scale: Array | float, shift: Array) -> Array:
     return np.asarray(round_float(np.ldexp(scale, shift), NEAREST_AWAY, 0), np.int64)
 
 
-def requantizer_settings(stage: Requantize, scale: Array) -> tuple[Array, Array]:
+def requantizer_settings(stage: Requantize, scale: Array, channel_axis: int = -1) -> tuple[Array, Array]:
     """(M, s) with scale ≈ M / 2**s. With a float32 scale, M is that number and s is 0."""
     if stage.method is RequantizeMethod.FLOAT32:
-        if (scale > np.finfo(np.float32).max).any():
-            raise OperandError(f"a scale of {scale.max():.6g} is too large for float32")
+        if (np.abs(scale) > np.finfo(np.float32).max).any():
+            raise OperandError(f"a scale of {_farthest(scale):.6g} is too large for float32")
         return scale.astype(np.float32), np.zeros(scale.shape, np.int64)
     bits = stage.multiplier_bits
     if stage.shift is not None:
-        if (scale >= np.ldexp((1 << (bits - 1)) - 0.5, -stage.shift)).any():
-            raise OperandError(
-                f"a scale of {scale.max():.6g} does not fit requantize.multiplier_bits: {bits} "
-                f"at requantize.shift: {stage.shift}"
-            )
+        _check_fit(scale, bits, stage.shift, f"at requantize.shift: {stage.shift}")
         shift = np.full(scale.shape, stage.shift)
         return _multiplier(scale, shift), shift
-    wanted = _full_width_shift(scale, bits, "requantize.multiplier_bits")
+    if stage.shared_shift:
+        _check_fit(scale, bits, 0, "with requantize.shared_shift, which never shifts left")
+        shared = _full_width_shift(channel_maximum(np.abs(scale), channel_axis), bits, "requantize.multiplier_bits")
+        wanted = np.broadcast_to(np.maximum(shared, 0), scale.shape)
+    else:
+        wanted = _full_width_shift(scale, bits, "requantize.multiplier_bits")
     shift = np.asarray(np.minimum(wanted, stage.max_shift))
     return np.where(stage.flush_small_scales & (wanted > shift), 0, _multiplier(scale, shift)), shift
+
+
+def _check_fit(scale: Array, bits: int, shift: int, condition: str) -> None:
+    low, high = signed_range(bits)
+    if (bad := (scale <= np.ldexp(low - 0.5, -shift)) | (scale >= np.ldexp(high + 0.5, -shift))).any():
+        raise OperandError(
+            f"a scale of {_farthest(scale[bad]):.6g} does not fit requantize.multiplier_bits: {bits} {condition}"
+        )
+
+
+def bias_settings(bias: Array, bits: int, channel_axis: int) -> tuple[Array, Array]:
+    """(B, s) with bias ≈ B·2**s, where B has so many bits and the channels share s. Ties go to even."""
+    largest = channel_maximum(np.maximum(bias, ~bias), channel_axis)
+    shift = np.asarray(np.searchsorted(1 << np.arange(63), largest >> (bits - 1), "right"), np.int64)
+    floor = bias >> shift
+    rounds_up = 2 * (bias - (floor << shift)) + (floor & 1) > 1 << shift
+    return np.asarray(floor + (rounds_up & (floor < signed_range(bits)[1]))), shift
 
 
 def elementwise_settings(

@@ -7,7 +7,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import cached_property, reduce
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -23,14 +23,14 @@ from hwsim.datapaths.plan import NOTHING
 from hwsim.engine import runtimes
 from hwsim.engine.backend import Backend, KernelBackend, ReferenceBackend, clamped, each
 from hwsim.engine.kernels import output as kernels
-from hwsim.engine.multipliers import requantizer_settings
+from hwsim.engine.multipliers import bias_settings, channel_maximum, requantizer_settings
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import NO_INTEGERS, ScaledTerm, clamp_of, requantized_in_float32, rescaled
 from hwsim.errors import DataError, OperandError, warn
 from hwsim.formats import Format, IntegerFormat
 from hwsim.reference import output as reference
 from hwsim.spec import Spec
-from hwsim.spec.sections import BiasMethod, Division, QuantizeMethod, Requantize, RequantizeMethod
+from hwsim.spec.sections import BiasMethod, BiasPosition, Division, QuantizeMethod, Requantize, RequantizeMethod
 
 _ONE, _ZERO = np.array(1), np.array(0)
 Counted = tuple[Array, int]
@@ -67,7 +67,9 @@ class Readout(OutputStep):
         stage = self.stage
         if not stage.readout_shift and stage.readout_bits >= 8 * x.itemsize:
             return x, 0
-        shift, dtype = np.array(stage.readout_shift), np.dtype(np.int64) if stage.readout_shift < 0 else x.dtype
+        unseen = 0 if stage.readout_guard_bits is None else max(stage.readout_shift - stage.readout_guard_bits, 0)
+        x, shift = x >> min(unseen, 8 * x.itemsize - 1) if unseen else x, np.array(stage.readout_shift - unseen)
+        dtype = np.dtype(np.int64) if stage.readout_shift < 0 else x.dtype
         given = _ZERO, shift, stage.readout_rounding, _register(stage.readout_bits), dtype
         return _in_memory_order(lambda x: rescaled(isa, [ScaledTerm(x, 0, _ONE)], *given), x)
 
@@ -92,6 +94,44 @@ class AddBias(OutputStep):
 
 
 @dataclass
+class AddShiftedBias(OutputStep):
+    """The same, for a bias of `bias.operand_bits` in each channel and one left shift, as in NVDLA's X1 stage."""
+
+    bias: Array
+    bits: int
+    channel_axis: int
+    is_readout = True
+
+    @cached_property
+    def _adder(self) -> AddBias:
+        return AddBias(np.asarray(self.registers["bias"] << self.registers["bias_shifts"]))
+
+    def run(self, x: Array, isa: str) -> Counted:
+        return self._adder.run(x, isa) if self.bias.any() else (x, 0)
+
+    def reference(self, x: Array) -> Counted:
+        def add(number: int, bias: int, least: int, most: int) -> tuple[int, bool]:
+            return reference.add_bias(number, reference.shifted_bias(bias, self.bits, least, most))
+
+        least, most = ~channel_maximum(~self.bias, self.channel_axis), channel_maximum(self.bias, self.channel_axis)
+        return _saturating(add, x, self.bias, least, most)
+
+    @cached_property
+    def registers(self) -> dict[str, Array]:
+        return dict(zip(("bias", "bias_shifts"), bias_settings(self.bias, self.bits, self.channel_axis), strict=True))
+
+
+class Rectify(OutputStep):
+    """A ReLU ahead of the scale. Under a positive scale it equals the clamp that follows a layer."""
+
+    def run(self, x: Array, isa: str) -> Counted:
+        return np.where(x < 0, 0, x), 0
+
+    def reference(self, x: Array) -> Counted:
+        return np.array(each(reference.rectify, x), x.dtype).reshape(x.shape), 0
+
+
+@dataclass
 class Requantizer(OutputStep):
     """The requantizer: times a scale, by `requantize.method`, rounded and clamped."""
 
@@ -100,6 +140,7 @@ class Requantizer(OutputStep):
     target: QuantParams
     draws: Array
     """The random numbers of stochastic rounding."""
+    channel_axis: int = -1
 
     def run(self, x: Array, isa: str) -> Counted:
         stage, target = self.stage, self.target
@@ -116,15 +157,16 @@ class Requantizer(OutputStep):
                 isa, terms, _ZERO, shift, stage.rounding, clamp_of(target), target.dtype, first_shift, noise
             )
 
-        return _in_memory_order(run, x, *requantizer_settings(stage, self.scale), self.draws)
+        return _in_memory_order(run, x, *requantizer_settings(stage, self.scale, self.channel_axis), self.draws)
 
     def reference(self, x: Array) -> Counted:
-        results = each(lambda *numbers: reference.requantize(self.stage, *numbers), x, self.scale, self.draws)
+        largest = channel_maximum(np.abs(self.scale), self.channel_axis)
+        results = each(lambda *numbers: reference.requantize(self.stage, *numbers), x, self.scale, self.draws, largest)
         return clamped(results, x.shape, self.target)
 
     @property
     def registers(self) -> dict[str, Array]:
-        multipliers, shifts = requantizer_settings(self.stage, self.scale)
+        multipliers, shifts = requantizer_settings(self.stage, self.scale, self.channel_axis)
         is_float = self.stage.method is RequantizeMethod.FLOAT32
         return {"scales": multipliers} if is_float else {"multipliers": multipliers, "shifts": shifts}
 
@@ -270,6 +312,11 @@ class OutputStage:
     offsets: Array | None = None
     """A float bias."""
     draws: Array = field(default_factory=lambda: NOTHING)
+    channel_axis: int = -1
+    """The accumulators' axis of output channels, counted from the end. Settings that share a shift lie along it."""
+    relu: bool = False
+    converter_offset: int | None = None
+    """What a converter subtracts from a number of the readout's width, before it scales."""
 
     @classmethod
     def of_layer(
@@ -294,14 +341,20 @@ class OutputStage:
     def steps(self) -> list[OutputStep]:
         stage, target, reads_out = self.spec.requantize, self.target, has_readout(self.spec)
         steps: list[OutputStep] = [Readout(stage)] if reads_out else []
-        if self.bias is not NOTHING and self.bias.any():
+        if self.bias is not NOTHING and (bits := bias_operand_bits(self.spec)):
+            steps.append(AddShiftedBias(self.bias, bits, self.channel_axis))
+        elif self.bias is not NOTHING and self.bias.any():
             steps.append(AddBias(self.bias))
+        if self.relu:
+            steps.append(Rectify())
+        if self.converter_offset is not None:
+            steps += [Readout(Requantize(readout_bits=stage.readout_bits)), AddBias(np.array(-self.converter_offset))]
         offsets = [] if self.offsets is None else [AddInFloat32(self.offsets)]
         if reads_out and target is None:
             return [*steps, ScaleInFloat64(self.scales), *offsets]
         scale = np.asarray(reduce(np.multiply, self.scales))
         if reads_out and isinstance(target, QuantParams) and self.prescale is None:
-            return [*steps, *offsets, Requantizer(stage, scale, target, self.draws)]
+            return [*steps, *offsets, Requantizer(stage, scale, target, self.draws, self.channel_axis)]
         if reads_out and isinstance(target, Encode):
             steps.append(ScaleInFloat64((after_readout(self.spec, np.ones(())),)))
         if self.prescale is not None:
@@ -318,7 +371,7 @@ class OutputStage:
 
     def check_scales(self) -> None:
         if (step := self.requantizer) is not None:
-            largest = np.asarray(step.scale.max(initial=0.0))
+            largest = np.asarray(step.scale.flat[np.abs(step.scale).argmax()] if step.scale.size else 0.0)
             if requantizer_settings(step.stage, largest)[0] == 0 and largest:  # This also refuses what is too large.
                 warn("a scale is too small for requantize.shift or max_shift: its multiplier is 0")
 
@@ -334,6 +387,11 @@ class OutputStage:
 def has_readout(spec: Spec) -> bool:
     """Whether the stage begins with the registers' integers, or else with their values in float32."""
     return datapath_of(spec).dtype.kind == "i"
+
+
+def bias_operand_bits(spec: Spec) -> int | None:
+    """The bits that the output stage stores of each channel's bias, if it does not take the bias whole."""
+    return spec.bias.operand_bits if spec.bias.position is BiasPosition.OUTPUT and has_readout(spec) else None
 
 
 def requantizes(spec: Spec, target: QuantParams | None) -> bool:

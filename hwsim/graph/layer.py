@@ -54,7 +54,9 @@ class Layer:
         return self.bias if self.bias is not None and self.bias.dtype == np.float32 else None
 
     def output_stage(self, spec: Spec, scales: tuple[Array, Array]) -> OutputStage:
-        return OutputStage.of_layer(spec, scales, self.grid, self.float_bias if self.offsets is None else self.offsets)
+        stage = OutputStage.of_layer(spec, scales, self.grid, self.float_bias if self.offsets is None else self.offsets)
+        stage.channel_axis = -1 if self.window is None else -3
+        return stage
 
 
 def _plan(step: Step, b: QTensor, layer: Layer) -> Plan:

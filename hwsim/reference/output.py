@@ -6,13 +6,16 @@ from fractions import Fraction
 
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.reference.reals import Real, add, multiply, real
-from hwsim.reference.rounding import exponent, fit, power_of_two, round_to_float32, round_to_integer
+from hwsim.reference.rounding import bits_needed, exponent, fit, power_of_two, round_to_float32, round_to_integer
 from hwsim.spec.sections import Elementwise, Requantize, RequantizeMethod
 
 
 def read_out(stage: Requantize, register: int) -> tuple[int, bool]:
     """Return the number that leaves the accumulator, and whether it saturated."""
-    shifted = round_to_integer(register / power_of_two(stage.readout_shift), stage.readout_rounding)
+    exact = register / power_of_two(stage.readout_shift)
+    if stage.readout_guard_bits is not None:
+        exact -= exact % power_of_two(-stage.readout_guard_bits)
+    shifted = round_to_integer(exact, stage.readout_rounding)
     held = fit(shifted, stage.readout_bits, Overflow.SATURATE)
     return held, held != shifted
 
@@ -20,6 +23,16 @@ def read_out(stage: Requantize, register: int) -> tuple[int, bool]:
 def add_bias(x: int, bias: int) -> tuple[int, bool]:
     held = fit(x + bias, 64, Overflow.SATURATE)
     return held, held != x + bias
+
+
+def shifted_bias(bias: int, bits: int, least: int, most: int) -> int:
+    """Round a bias to an operand of so many bits, times a power of two that suits all channels' biases."""
+    unit = 2 ** max(bits_needed(least) - bits, bits_needed(most) - bits, 0)
+    return fit(round_to_integer(Fraction(bias, unit), Rounding.NEAREST_EVEN), bits, Overflow.SATURATE) * unit
+
+
+def rectify(x: float) -> float:
+    return 0 if x < 0 else x
 
 
 def _float32(x: Real) -> Real:
@@ -53,12 +66,19 @@ def _multiplier(scale: Fraction, shift: int) -> int:
     return round_to_integer(scale * power_of_two(shift), Rounding.NEAREST_AWAY)
 
 
-def requantize(stage: Requantize, x: int, scale: float, noise: int) -> int:
+def requantize(stage: Requantize, x: int, scale: float, noise: int, largest: float = 0.0) -> int:
+    """`largest` is the greatest magnitude among the channels' scales, which sets a shared shift."""
     if stage.method is RequantizeMethod.FLOAT32:
         scaled = round_to_float32(x) * round_to_float32(scale)
         return round_to_integer(round_to_float32(scaled), stage.rounding, noise)
-    exact = Fraction(scale)
-    shift = _full_width_shift(exact, stage.multiplier_bits) if stage.shift is None else stage.shift
+    if not (exact := Fraction(scale)):
+        return 0
+    if stage.shift is not None:
+        shift = stage.shift
+    elif stage.shared_shift:
+        shift = max(_full_width_shift(max(abs(exact), Fraction(largest)), stage.multiplier_bits), 0)
+    else:
+        shift = _full_width_shift(abs(exact), stage.multiplier_bits)
     if stage.shift is None and shift > stage.max_shift:
         if stage.flush_small_scales:
             return 0

@@ -18,7 +18,7 @@ from hwsim.spec.keys import DOCUMENT_KEYS, Settings, flatten, overlaid
 from hwsim.spec.model import Spec
 from hwsim.spec.pe_keys import by_entry, split_entry
 from hwsim.spec.rules import UserChoice, apply_layer_changes
-from hwsim.spec.sections import EXACT, RequantizeMethod, Tensors, ZeroPoints
+from hwsim.spec.sections import EXACT, BiasPosition, RequantizeMethod, Tensors, Timing, ZeroPoints
 
 
 class Reader(Enum):
@@ -156,6 +156,7 @@ _SEES_OVERFLOW = Need(lambda s: not s.pe.name or s.is_integer, _BUILT_IN_PE.reas
 _OWN_PE = _until(lambda s: s.pe.name, "pe.model", "pe.verilog")
 _VERILOG = _until(lambda s: s.pe.verilog, "pe.verilog")
 _DIGITAL = Need(lambda s: not s.is_analog, "until array.compute is digital")
+_OVERLAPPED = Need(lambda s: s.array.timing is Timing.OVERLAPPED, "until array.timing is overlapped")
 _PRODUCT = _until(lambda s: s.product.bits, "product.bits", "product.format")
 _SHORT_PRODUCT = _until(lambda s: s.product.drop_bits or s.product.format, "product.drop_bits", "product.format")
 _ROUNDED_TREE = _until(lambda s: s.tree.format, "tree.format")
@@ -167,6 +168,7 @@ _FUSED_ROUNDS = Need(
 _PARTIAL = _until(lambda s: s.partial.bits, "partial.bits", "partial.format")
 _HAS_NAN = _until(lambda s: s.accumulator.format not in (None, EXACT), "accumulator.format")
 
+_LATE_BIAS = Need(lambda s: s.bias.position is BiasPosition.OUTPUT, "until bias.position is output")
 _MULTIPLIER = Need(
     lambda s: s.requantize.method is RequantizeMethod.MULTIPLIER, "until requantize.method is multiplier"
 )
@@ -226,6 +228,7 @@ _RANDOM_READS = Need(
 CONDITIONS: dict[str, Acts] = (
     _keys("array", "rows cols timing compute", Reader.LAYER)
     | _keys("array", "dataflow", Reader.LAYER, _DIGITAL)
+    | _keys("array", "burst", Reader.LAYER, _DIGITAL, _OVERLAPPED)
     | _of_tensors("inputs", Reader.LAYER)
     | _keys("inputs", "dynamic", Reader.LAYER)
     | _keys("inputs", "flush_subnormals", Reader.LAYER, _BUILT_IN_PE)
@@ -249,13 +252,15 @@ CONDITIONS: dict[str, Acts] = (
     | _keys("accumulator", "nan", Reader.LAYER, _HAS_NAN, _BUILT_IN_PE)
     | _keys("bias", "position method", Reader.LAYER)
     | _keys("bias", "bits", Reader.LAYER, _INTEGER)
+    | _keys("bias", "operand_bits", Reader.LAYER, _INTEGER, _LATE_BIAS)
     | _keys("convolution", "order channel_block", Reader.CONVOLUTION)
     | _keys("requantize", "readout_shift readout_bits division", Reader.LAYER, _INTEGER)
-    | _keys("requantize", "readout_rounding", Reader.LAYER, _INTEGER, _DROPS_BITS)
+    | _keys("requantize", "readout_rounding readout_guard_bits", Reader.LAYER, _INTEGER, _DROPS_BITS)
     | _keys("requantize", "rounding", Reader.REQUANTIZER)
     | _keys("requantize", "method", Reader.REQUANTIZER, _INTEGER)
     | _keys("requantize", "multiplier_bits shift double_rounding", Reader.REQUANTIZER, _INTEGER, _MULTIPLIER)
     | _keys("requantize", "max_shift flush_small_scales", Reader.REQUANTIZER, _INTEGER, _MULTIPLIER, _FREE_SHIFT)
+    | _keys("requantize", "shared_shift", Reader.REQUANTIZER, _INTEGER, _MULTIPLIER, _FREE_SHIFT)
     | _keys("elementwise", "multiplier_bits rounding", Reader.ELEMENTWISE)
     | _keys("elementwise", "add", Reader.SUM)
     | _keys("elementwise", "rescale", Reader.RESCALE)

@@ -44,6 +44,7 @@ class Dataflow(Choice):
 
 class Timing(Choice):
     SYSTOLIC = "systolic"
+    OVERLAPPED = "overlapped"
     BROADCAST = "broadcast"
     UNMODELLED = "unmodelled"
 
@@ -64,6 +65,8 @@ class PeArray(Section):
     cols: Count = 16
     dataflow: Named[Dataflow] = Dataflow.WEIGHT_STATIONARY
     timing: Named[Timing] = Timing.SYSTOLIC
+    burst: Count = 1
+    """Under overlapped timing, a tile's stream is padded to a multiple of this length."""
     compute: Named[Compute] = Compute.DIGITAL
 
 
@@ -238,6 +241,8 @@ class Accumulator(Level):
 class Bias(Section):
     position: Named[BiasPosition] = BiasPosition.FIRST
     bits: Width = 64
+    operand_bits: Width | None = None
+    """The output stage stores so many bits of each channel's bias, and one left shift for all channels."""
     method: Named[BiasMethod] = BiasMethod.INTEGER
 
 
@@ -287,17 +292,22 @@ class Requantize(Section):
     rounding: Named[Rounding] = Rounding.NEAREST_EVEN
     multiplier_bits: Annotated[Whole, between(2, 32)] = 32
     shift: Shift | None = None
+    shared_shift: bool = False
     max_shift: Shift = 62
     flush_small_scales: bool = False
     double_rounding: bool = False
     readout_shift: Annotated[Whole, between(-MAX_LEFT_SHIFT, 62)] = 0
     readout_bits: Width = 64
     readout_rounding: FixedRounding = Rounding.NEAREST_AWAY
+    readout_guard_bits: Shift | None = None
+    """The bits below the point that the readout's rounding sees. None means all of them."""
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
         if self.method is RequantizeMethod.FLOAT32 and (self.double_rounding or self.shift is not None):
             raise ValueError("double_rounding and shift belong to method: multiplier, not float32")
+        if self.double_rounding and self.shared_shift and self.shift is None:
+            raise ValueError("double_rounding needs each multiplier at its full width; set shared_shift to false")
         return self
 
 

@@ -35,6 +35,7 @@ def requantizers(draw):
         "readout_shift": draw(st.sampled_from([0, 0, 1, 7, -16])),
         "readout_bits": draw(st.just(64) | st.integers(2, 64)),
         "readout_rounding": draw(fixed_roundings),
+        "readout_guard_bits": draw(st.sampled_from([None, 0, 1, 3])),
     }
     if draw(st.integers(0, 3)) == 0:
         stage["method"] = "float32"
@@ -46,6 +47,7 @@ def requantizers(draw):
             "flush_small_scales": draw(st.booleans()),
             "shift": draw(st.none() | st.none() | st.integers(0, 40)),
         }
+        stage["shared_shift"] = not stage["double_rounding"] and draw(st.booleans())
     return unchecked_chip("int8", {"requantize": stage}).spec.requantize
 
 
@@ -87,7 +89,10 @@ def test_requantize(stage, grid, bits, headroom, shape, rng):
     octave = min(grid.format.bits - bits + (headroom if rng.random() < 0.3 else headroom // 10), 12)
     if stage.shift is not None:
         octave = min(octave, stage.multiplier_bits - 2 - stage.shift)
+    if stage.shared_shift:
+        octave = min(octave, stage.multiplier_bits - 2)
     scale, noise = ratios(rng, octave, shape), np.asarray(full_range(rng, 0, 2**32 - 1, shape))
+    scale = np.asarray(scale * rng.choice([1, 1, 1, 2.0**-5, -1, 0], scale.shape))
     assert_step_is_exact(output.Requantizer(stage, scale, grid, noise), x)
 
 
@@ -109,6 +114,8 @@ def test_read_out(stage, bits, bias_bits, shape, rng):
     x, bias = integers(rng, bits, shape), integers(rng, bias_bits, shape[-1:]).astype(np.int64)
     assert_step_is_exact(output.Readout(stage), x)
     assert_step_is_exact(output.AddBias(bias), x)
+    assert_step_is_exact(output.AddShiftedBias(bias, int(rng.choice([2, 6, 16, 64])), -1), x)
+    assert_step_is_exact(output.Rectify(), x)
 
 
 @settings(max_examples=100)

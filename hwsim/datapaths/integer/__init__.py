@@ -31,6 +31,16 @@ Watch = Callable[[str, int, int], None]
 """A callback for each write to a register. It gets the stage, the number, and what the register made of it."""
 
 
+def in_register(x: ArrayLike, name: str, bits: int, fraction_bits: int, register: str) -> Array:
+    """A user's numbers as a fixed-point register holds them. It must hold them exactly."""
+    given = as_numbers(x, name)
+    held, bad = as_integers(given, *signed_range(bits), fraction_bits)
+    if bad is not None:
+        steps = f" in steps of {2.0**-fraction_bits:g}" if fraction_bits else ""
+        raise OperandError(f"{locate(bad, given, name)} is not a value of the {bits}-bit {register}{steps}")
+    return np.array(held, np.int64)
+
+
 class IntegerDatapath(Datapath):
     """A subclass with other arithmetic on the same operands and registers need only override `dot`."""
 
@@ -79,12 +89,7 @@ class IntegerDatapath(Datapath):
         return Operand(x, scale, zero)
 
     def start(self, c: ArrayLike) -> Array:
-        given, bits, point = as_numbers(c, "c"), self.spec.accumulator.bits, self.spec.fraction_bits.accumulator
-        registers, bad = as_integers(given, *signed_range(bits), point)
-        if bad is not None:
-            steps = f" in steps of {2.0**-point:g}" if point else ""
-            raise OperandError(f"{locate(bad, given, 'c')} is not a value of the {bits}-bit accumulator{steps}")
-        return np.array(registers, np.int64)
+        return in_register(c, "c", self.spec.accumulator.bits, self.spec.fraction_bits.accumulator, "accumulator")
 
     @property
     def folds_zero_points(self) -> bool:

@@ -13,7 +13,6 @@ from hwsim.arith.arrays import Array, locate
 from hwsim.errors import FileError, OperandError, warn
 from hwsim.formats.multipliers import knows_formats
 from hwsim.io import StrPath
-from hwsim.spec.sections import Timing
 from hwsim.verify.exports import manifest as entries
 from hwsim.verify.exports.filetypes import SUFFIXES, Memory, write_file
 from hwsim.verify.exports.layout import IMAGE_AXES, Arrangement, FileType, Layout, Tiles, reordered
@@ -292,7 +291,7 @@ def _conversions(workload: Workload, layout: Layout) -> Iterator[Arranged]:
 
 def _tiles(workload: Workload, layout: Layout) -> Iterator[Arranged]:
     tiling = workload.tiling
-    if layout.skew and tiling.array.timing is not Timing.SYSTOLIC:
+    if layout.skew and not tiling.is_skewed:
         raise OperandError(f"--skew is for a systolic array, and this one has array.timing: {tiling.array.timing}")
     if layout.skew and tiling.rate != 1:
         raise OperandError(f"--skew is for one product a cycle, and pe.products_per_cycle is {tiling.rate}")
