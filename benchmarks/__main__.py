@@ -1,71 +1,97 @@
-"""Run every benchmark, or the named ones, each in a process of its own, and print their tables as Markdown."""
+"""Run the benchmarks, each in a process of its own, and print their tables as Markdown."""
 
 import argparse
-import shlex
+import os
 import subprocess
 import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
-# The arguments of each run. One in capitals is a folder of real data.
-RUNS: dict[str, list[list[str]]] = {
-    "speed": [[]],
-    "fingerprints": [[]],
-    "startup": [[]],
-    "source_check": [[]],
-    "scaling": [["PHOTOS", "TEXT"]],
-    "formats": [[]],
-    "datapaths": [[]],
-    "pe": [[]],
-    "dumps": [[]],
-    "identify": [["TENSOR_CORES"]],
-    "rtl": [["PHOTOS"]],
-    "accuracy": [["PHOTOS"]],
-    "format_accuracy": [["PHOTOS"]],
-    "pt2e": [["PHOTOS"]],
-    "analog_speed": [[]],
-    "analog_ir_drop": [[]],
-    "analog_accuracy": [["PHOTOS", "adc"], ["PHOTOS", "drift"]],
-    "torch_ao": [["PHOTOS"]],
-    "onnx_models": [["PHOTOS"]],
-    "integer_only": [["DATA"]],
-    "reconstruction": [["PHOTOS"]],
-    "training": [[]],
-    "pruning": [[]],
-    "language": [["TEXT"]],
-    "language_speed": [[]],
-    "sweep": [["PHOTOS"]],
-    "size": [["PHOTOS"]],
+from benchmarks.tables import DOCS, write_tables
+
+# Each benchmark, with the folders of real data that it takes. Timings run one at a time, and need an idle machine.
+TIMINGS: dict[str, list[str]] = {
+    "machine": [],
+    "speed": [],
+    "language_speed": [],
+    "startup": [],
+    "datapaths": [],
+    "analog_speed": [],
+    "pe": [],
+    "formats": [],
+    "dumps": [],
+    "sweep": ["photos"],
+    "scaling": ["photos", "text"],
 }
-_INSIDE_DATA = {"PHOTOS": "photos", "TENSOR_CORES": "tensor-cores", "TEXT": "text"}
+# These measure no wall time, so they run side by side, on one thread each. The longest start first.
+RESULTS: dict[str, list[str]] = {
+    "accuracy": ["photos", "text"],
+    "language": ["text"],
+    "analog_accuracy": ["photos"],
+    "reconstruction": ["photos"],
+    "rtl": ["photos"],
+    "identify": ["tensor-cores"],
+    "training": [],
+    "pt2e": ["photos"],
+    "onnx_models": ["photos"],
+    "torch_ao": ["photos"],
+    "pruning": [],
+    "size": ["photos"],
+    "runtimes": [],
+    "source_check": [],
+    "analog_ir_drop": [],
+}
+RUNS = TIMINGS | RESULTS
+GROUPS = {"timings": TIMINGS, "results": RESULTS}
+_FOLDERS = "photos", "tensor-cores", "text"
+_ONE_THREAD = {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}
+
+
+def run(name: str, folders: dict[str, Path | None]) -> tuple[str, str | None]:
+    """What the benchmark printed, under a title with its time, and its failure if it had one."""
+    if missing := [key for key in RUNS[name] if not (folders[key] and folders[key].is_dir())]:
+        return "", f"{name} has no folder of {missing[0]}; see --data"
+    command = [sys.executable, "-m", f"benchmarks.{name}", *(folders[key] for key in RUNS[name])]
+    environment = os.environ | {"PYTHONUTF8": "1"} | (_ONE_THREAD if name in RESULTS else {})
+    began = time.perf_counter()
+    done = subprocess.run(command, stdout=subprocess.PIPE, encoding="utf-8", env=environment)
+    title = f"## {name}, {time.perf_counter() - began:.0f} seconds"
+    return f"{title}\n\n{done.stdout}", f"{name} failed" if done.returncode else None
+
+
+def run_all(names: set[str], folders: dict[str, Path | None], jobs: int) -> Iterator[tuple[str, str | None]]:
+    yield from (run(name, folders) for name in TIMINGS if name in names)
+    pool = ThreadPoolExecutor(jobs)
+    try:
+        for future in as_completed([pool.submit(run, name, folders) for name in RESULTS if name in names]):
+            yield future.result()
+    finally:
+        pool.shutdown(cancel_futures=True)  # Ctrl-C must not start the next ones.
 
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"some of {', '.join(RUNS)}")
+    parser.add_argument("names", nargs="*", help=f"timings, results, or some of {', '.join(RUNS)}; all unless given")
+    parser.add_argument("--write", action="store_true", help="also replace the manual's tables")
+    parser.add_argument("--jobs", type=int, default=2, help="how many of the results run at once")
     parser.add_argument("--data", type=Path, help="a folder that holds photos/, tensor-cores/ and text/")
-    for name in _INSIDE_DATA.values():
-        parser.add_argument(f"--{name}", type=Path, help="that folder, if it lies elsewhere")
+    for key in _FOLDERS:
+        parser.add_argument(f"--{key}", dest=key, type=Path, help="that folder, if it lies elsewhere")
     given = parser.parse_args(arguments)
-    if unknown := [name for name in given.names if name not in RUNS]:
-        parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(RUNS)}")
-    folders = {"DATA": given.data} | {
-        key: getattr(given, key.lower()) or (given.data and given.data / name) for key, name in _INSIDE_DATA.items()
-    }
-    unfinished = []
-    for name in given.names or RUNS:
-        for words in RUNS[name]:
-            print(f"## {shlex.join(['python', '-m', f'benchmarks.{name}', *words])}\n", flush=True)
-            if missing := [
-                word for word in words if word in folders and not (folders[word] and folders[word].is_dir())
-            ]:
-                unfinished.append(f"{name} (no folder for {missing[0]}; see --data)")
-            elif subprocess.run(
-                [sys.executable, "-m", f"benchmarks.{name}", *(str(folders.get(word, word)) for word in words)]
-            ).returncode:
-                unfinished.append(f"{name} (failed)")
-    if unfinished:
-        print("Not measured:", *dict.fromkeys(unfinished), sep="\n  ", file=sys.stderr)
-    return int(bool(unfinished))
+    names = {name for word in given.names or GROUPS for name in GROUPS.get(word, [word])}
+    if unknown := sorted(names - set(RUNS)):
+        parser.error(f"there is no benchmark {unknown[0]!r}; choose from {', '.join(GROUPS | RUNS)}")
+    folders = {key: getattr(given, key) or (given.data and given.data / key) for key in _FOLDERS}
+    failures = []
+    for printed, failure in run_all(names, folders, given.jobs):
+        print(printed, end="", flush=True)
+        homeless = write_tables(printed, DOCS) if given.write else []
+        failures += filter(None, [failure, *(f"the manual needs exactly one table headed {key}" for key in homeless)])
+    if failures:
+        print("Unfinished:", *failures, sep="\n  ", file=sys.stderr)
+    return int(bool(failures))
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from hwsim.arith.arrays import Array
 from hwsim.errors import OperandError
 from tests.support.analog_oracles import approximate_column, rms, solved_column
 
-LOADS = (0.1, 0.5, 1, 2, 3, 5)
+LOADS = (0.1, 1, 2, 3)
 SAMPLES, COLUMNS = 16, 32
 G_MAX = 25
 FULL_SCALE = 127
@@ -25,8 +25,6 @@ FULL_SCALE = 127
 Draw = Callable[[np.random.Generator, tuple[int, int]], Array]
 INPUTS: dict[str, Draw] = {
     "0/1": lambda rng, shape: rng.integers(0, 2, shape),
-    "0/1, 10% on": lambda rng, shape: rng.random(shape) < 0.1,
-    "0/1, near half only": lambda rng, shape: rng.integers(0, 2, shape) * (np.arange(shape[1]) < shape[1] // 2),
     "0/1, far half only": lambda rng, shape: rng.integers(0, 2, shape) * (np.arange(shape[1]) >= shape[1] // 2),
     "±1": lambda rng, shape: rng.choice([-1, 1], shape),
     "8 levels": lambda rng, shape: rng.integers(0, 8, shape) / 7,
@@ -61,22 +59,18 @@ class Case(NamedTuple):
     rows: int = 512
 
 
-CASES = [
-    Case("0/1", "positive"),
-    Case("0/1", "positive", rows=32),
-    Case("0/1", "normal"),
-    Case("0/1", "normal", rows=128),
-    Case("0/1", "normal", rows=32),
-    Case("0/1, 10% on", "normal"),
-    Case("±1", "±1", "gated, shared line"),
-    Case("±1", "±1"),
-    Case("0/1, near half only", "normal"),
-    Case("0/1, far half only", "normal"),
-    Case("0/1", "normal", "not gated"),
-    Case("8 levels", "normal", "pulse widths"),
-    Case("8 levels", "normal", "not gated"),
-    Case("ReLU", "normal", "not gated"),
-]
+CASES = {
+    "0/1": Case("0/1", "normal"),
+    "0/1, positive weights": Case("0/1", "positive"),
+    "0/1, 128 rows": Case("0/1", "normal", rows=128),
+    "0/1, 32 rows": Case("0/1", "normal", rows=32),
+    "±1 inputs and weights, a pair on one line": Case("±1", "±1", "gated, shared line"),
+    "±1 inputs and weights": Case("±1", "±1"),
+    "0/1, only in the far half": Case("0/1, far half only", "normal"),
+    "8 levels, as pulse widths": Case("8 levels", "normal", "pulse widths"),
+    "0/1, not gated": Case("0/1", "normal", "not gated"),
+    "ReLU outputs as voltages, not gated": Case("ReLU", "normal", "not gated"),
+}
 
 
 def simulated(a: Array, b: Array, ohms: float) -> Array:
@@ -111,9 +105,8 @@ def errors(case: Case) -> list[str]:
 
 
 def main() -> None:
-    print("RMS error, in % of the true drop / in % of the ideal output")
-    rows = [[*map(str, case), *errors(case)] for case in CASES]
-    print_table([*Case._fields, "Ω at a = 1", *(f"a = {load}" for load in LOADS)], rows)
+    rows = [[title, *errors(case)] for title, case in CASES.items()]
+    print_table(["Inputs and circuit", "Ω at a = 1", "a = 0.1", "a = 1", "a = 2", "a = 3"], rows)
 
 
 if __name__ == "__main__":

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from aihwkit.nn import AnalogLinear
+from aihwkit.simulator.configs import BoundManagementType, NoiseManagementType, TorchInferenceRPUConfig
 
 import hwsim
 from benchmarks.common import median_seconds
@@ -71,9 +73,6 @@ def signed_digits(x: torch.Tensor, bits: int) -> list[tuple[int, torch.Tensor]]:
 
 def on_aihwkit(scheme: Scheme, a: Array, b: Array) -> Callable[[], torch.Tensor]:
     """The call gives a @ b in units of a full-scale input digit."""
-    from aihwkit.nn import AnalogLinear
-    from aihwkit.simulator.configs import BoundManagementType, NoiseManagementType, TorchInferenceRPUConfig
-
     config = TorchInferenceRPUConfig()
     config.mapping.max_input_size, config.mapping.weight_scaling_omega = scheme.rows, 1.0
     io = config.forward
@@ -101,35 +100,24 @@ def on_aihwkit(scheme: Scheme, a: Array, b: Array) -> Callable[[], torch.Tensor]
     return call
 
 
-def has_aihwkit() -> bool:
-    try:
-        import aihwkit.nn  # noqa: F401
-    except ImportError as error:
-        print(f"AIHWKit is left out ({error}); it installs with: pip install --no-deps aihwkit==1.1.0")
-        return False
-    return True
-
-
 def speed() -> None:
     a, b = operands(M)
     integers = a.codes.view(np.int8), b.codes.view(np.int8)
-    floats = [torch.tensor(x).float() for x in integers]
-    with_peer, rows = has_aihwkit(), []
+    floats, rows = [torch.tensor(x).float() for x in integers], []
     for scheme in SCHEMES:
         macro(scheme).matmul(*operands(1))  # So that no first call includes compiling the kernels.
-        peers = [on_aihwkit(scheme, *integers)] if with_peer else []
+        peer = on_aihwkit(scheme, *integers)
         for threads in (1, 2):
             use_threads(threads)
             chip = macro(scheme, seed=threads)  # A chip whose cells are not programmed yet.
             began = time.perf_counter()
             chip.matmul(a, b)
             first = time.perf_counter() - began
-            calls = [partial(torch.matmul, *floats), lambda chip=chip: chip.matmul(a, b).values, *peers]
-            plain, *simulated = median_seconds(calls, scheme.rounds)
-            times = (f"{1e3 * seconds:.1f}" for seconds in (plain, first, simulated[0]))
-            rows.append([scheme.name, str(threads), *times, *(f"{plain / seconds:.3f}" for seconds in simulated)])
-    headings = [f"{M}×{K}×{N}", "threads", "torch ms", "hwsim ms, first call", "hwsim ms, later calls"]
-    print_table([*headings, "hwsim speed ratio", *["AIHWKit speed ratio"] * with_peer], rows)
+            calls = [partial(torch.matmul, *floats), lambda chip=chip: chip.matmul(a, b).values, peer]
+            plain, own, theirs = median_seconds(calls, scheme.rounds)
+            times = f"{1e3 * first:.0f}", f"{1e3 * own:.1f}"
+            rows.append([scheme.name, str(threads), *times, f"{plain / own:.2g}", f"{plain / theirs:.2g}"])
+    print_table(["Macro", "Threads", "First call, ms", "Later calls, ms", "Times torch's speed", "AIHWKit's"], rows)
 
 
 def peak_bytes(scheme: Scheme, batch: int) -> int:
@@ -150,9 +138,8 @@ def memory() -> None:
         low, high = (peak_bytes(scheme, batch) for batch in (small, large))
         conversions = (K // scheme.rows) * (BITS // scheme.dac_bits) * (BITS // scheme.cell_bits)
         growth = (high - low) / ((large - small) * N)
-        rows.append([scheme.name, str(conversions), f"{low / 1e6:.1f}", f"{high / 1e6:.1f}", f"{growth:.1f}"])
-    peaks = (f"peak MB, batch {batch}" for batch in (small, large))
-    print_table(["memory", "conversions an output", *peaks, "bytes for each further output"], rows)
+        rows.append([scheme.name, str(conversions), f"{high / 1e6:.1f}", f"{growth:.1f}"])
+    print_table(["Macro", "Conversions for each output", "Peak MB, batch of 8,192", "Bytes for each output"], rows)
 
 
 if __name__ == "__main__":

@@ -4,8 +4,10 @@ import argparse
 import statistics
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
+from hwsim.cli.preparation import use_threads
 from hwsim.models.data import Dataset, open_dataset
 from hwsim.models.sources import LoadedModel
 
@@ -31,3 +33,9 @@ def median_seconds(calls: list[Callable[[], object]], rounds: int) -> list[float
             call()
             own.append(time.perf_counter() - began)
     return [statistics.median(own[1:]) for own in times]
+
+
+def in_turns(peer: Callable[[], object], own: Callable[[], object], rounds: int) -> list[float]:
+    """The seconds of both on one thread, and then on two. All four take turns."""
+    calls = [call for threads in (1, 2) for job in (peer, own) for call in (partial(use_threads, threads), job)]
+    return median_seconds(calls, rounds)[1::2]

@@ -37,18 +37,19 @@ def on_apytypes(a: hwsim.QTensor, b: hwsim.QTensor) -> Callable[[], object]:
     return call
 
 
-PEERS: dict[str, Peer] = {"torch": on_torch, "mmaemu": on_mmaemu, "APyTypes": on_apytypes}
+PEERS: dict[str, Peer] = {"torch float32": on_torch, "mmaemu": on_mmaemu, "APyTypes": on_apytypes}
 POSITS = {"inputs.format": "posit8_2", "weights.format": "posit8_2", "accumulator.format": "exact"}
+LOGARITHMS = {"inputs.format": "log8_3", "weights.format": "log8_3"}
 RACES = [
-    ("h100-fp8", "h100-fp8", {}, "mmaemu", 512),
-    ("fp16", "fp16", {}, "APyTypes", 384),
-    ("fp16, products rounded too", "fp16", {"product.format": "fp16"}, "APyTypes", 384),
-    ("mxfp8", "mxfp8", {}, "torch", 1024),
-    ("nvfp4", "mxfp8", {"inputs.format": "nvfp4", "weights.format": "nvfp4"}, "torch", 1024),
-    ("int8, a table multiplier", "int8", {"product.multiplier": "mitchell"}, "torch", 1024),
-    ("log8_3, 32-bit fixed point", "int8", {"inputs.format": "log8_3", "weights.format": "log8_3"}, "torch", 1024),
-    ("a100-bf16", "a100-bf16", {}, "torch", 1024),
-    ("posit8_2, quire", "fp16", POSITS, "torch", 1024),
+    ("`h100-fp8`", "h100-fp8", {}, "mmaemu", 512),
+    ("`fp16`", "fp16", {}, "APyTypes", 384),
+    ("`fp16`, with products rounded too", "fp16", {"product.format": "fp16"}, "APyTypes", 384),
+    ("`mxfp8`", "mxfp8", {}, "torch float32", 1024),
+    ("`nvfp4`", "mxfp8", {"inputs.format": "nvfp4", "weights.format": "nvfp4"}, "torch float32", 1024),
+    ("`posit8_2` into a quire", "fp16", POSITS, "torch float32", 1024),
+    ("`log8_3` into 32 bits of fixed point", "int8", LOGARITHMS, "torch float32", 1024),
+    ("`a100-bf16`", "a100-bf16", {}, "torch float32", 1024),
+    ("`int8` with a table multiplier", "int8", {"product.multiplier": "mitchell"}, "torch float32", 1024),
 ]
 
 
@@ -58,13 +59,13 @@ def main() -> None:
         chip = hwsim.accelerator(preset, overrides)
         a, b = (hwsim.quantize(rng.normal(size=(size, size)), chip.spec.inputs.format, axis) for axis in (1, 0))
         calls = [PEERS[peer](a, b), lambda chip=chip, a=a, b=b: chip.matmul(a, b).values]
+        rows.append([name, f"{size}³", peer])
         for threads in (1, 2):
             use_threads(threads)
             apytypes.reset_thread_pool(threads)
-            theirs, ours = median_seconds(calls, 11 if peer == "torch" else 3)
-            rates = (f"{size**3 / seconds / 1e9:.3g}" for seconds in (theirs, ours))
-            rows.append([f"{name}, {size}³", str(threads), peer, *rates, f"{theirs / ours:.3g}"])
-    print_table(["chip.matmul", "threads", "peer", "peer GMAC/s", "hwsim GMAC/s", "speed ratio"], rows)
+            theirs, ours = median_seconds(calls, 7 if PEERS[peer] is on_torch else 3)
+            rows[-1].append(f"{theirs / ours:.0f}" if theirs > 10 * ours else f"{theirs / ours:#.2g}")
+    print_table(["Datapath", "Size", "Compared with", "Times its speed, 1 thread", "2 threads"], rows)
 
 
 if __name__ == "__main__":

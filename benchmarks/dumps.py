@@ -63,14 +63,11 @@ def main() -> None:
         make_dumps(folder, ROWS)
         for title, dump, (expected, *flags) in jobs(Path(folder)):
             commands = ["wc", "-w", str(dump)], [*HWSIM, "compare", expected, str(dump), *flags]
-            runs = [[timed(command) for command in commands] for _ in range(ROUNDS + 1)][1:]
+            runs = [[timed(command, LC_ALL="C.UTF-8") for command in commands] for _ in range(ROUNDS)]
             counting, comparing = (statistics.median(run[side].seconds for run in runs) for side in (0, 1))
             peak = max(run[1].peak_bytes for run in runs)
-            rows.append(
-                [title, f"{counting:.2f}", f"{comparing:.2f}", f"{comparing / counting:.1f}", f"{peak / 1e6:.0f}"]
-            )
-
-    print_table([f"{ROWS * COLS:,} lines", "wc -w, s", "compare, s", "ratio", "peak MB"], rows)
+            rows.append([title, f"{comparing:.1f}", f"{comparing / counting:.1f}", f"{peak / 1e9:.2f}"])
+    print_table(["`hwsim compare`", "Seconds", "Times `wc -w`'s time", "Peak GB"], rows)
 
 
 if __name__ == "__main__":

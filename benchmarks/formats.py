@@ -34,22 +34,21 @@ def gfloat_codes(x: np.ndarray) -> np.ndarray:
 def main() -> None:
     hwsim.load_plugin(EXAMPLE)
     x = np.random.default_rng(0).normal(size=(2048, 2048)).astype(np.float32)
-    encode = {name: partial(hwsim.get_format(name).encode, x) for name in ("fp8_e4m3", "fp8_e5m2", "my6")}
+    fp8, my6 = (partial(hwsim.get_format(name).encode, x) for name in ("fp8_e4m3", "my6"))
+    # ml_dtypes and gfloat have no second thread.
     races = [
-        ("encode fp8_e4m3", 1, "ml_dtypes", partial(x.astype, ml_dtypes.float8_e4m3fn), encode["fp8_e4m3"]),
-        ("encode fp8_e5m2", 1, "ml_dtypes", partial(x.astype, ml_dtypes.float8_e5m2), encode["fp8_e5m2"]),
-        ("encode the plug-in my6", 1, "gfloat, FP6", partial(gfloat_codes, x), encode["my6"]),
+        ("encode `fp8_e4m3`", 1, "ml_dtypes", partial(x.astype, ml_dtypes.float8_e4m3fn), fp8),
+        ("encode the plug-in `my6`", 1, "gfloat, on FP6", partial(gfloat_codes, x), my6),
     ]
     for name, dtype in (("mxfp8_e4m3", torch.float8_e4m3fn), ("mxfp4", torch.float4_e2m1fn_x2)):
         calls = partial(torchao_round_trip, x, dtype), partial(round_trip, x, name)
-        races += [(f"{name} and back to float32", threads, "torchao", *calls) for threads in (1, 2)]
+        races += [(f"`{name}` and back to float32", threads, "torchao", *calls) for threads in (1, 2)]
     rows = []
     for job, threads, peer, *calls in races:
         use_threads(threads)
         theirs, ours = median_seconds(calls, 15)
-        rates = (f"{x.size / seconds / 1e6:.0f}" for seconds in (theirs, ours))
-        rows.append([job, str(threads), peer, *rates, f"{theirs / ours:.1f}"])
-    print_table(["4M float32 values", "threads", "peer", "peer M/s", "hwsim M/s", "speed ratio"], rows)
+        rows.append([job, str(threads), f"{x.size / ours / 1e6:,.0f}M", peer, f"{theirs / ours:.1f}"])
+    print_table(["Job", "Threads", "Values a second", "Compared with", "Times its speed"], rows)
 
 
 if __name__ == "__main__":

@@ -3,14 +3,13 @@
 import argparse
 import json
 import statistics
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import numpy as np
 
 import hwsim
+from benchmarks.processes import HWSIM, timed
 from benchmarks.tables import print_table
 from tests.support.hidden_chips import mispredicted, random_chip, recover
 from tests.support.recordings import identify_flags
@@ -20,25 +19,20 @@ CHIPS = 50
 
 def recordings(folder: Path) -> None:
     rows = []
-    for path in sorted(folder.glob("*/*/d_*.txt")):
-        began = time.perf_counter()
-        done = subprocess.run(
-            [sys.executable, "-m", "hwsim", "identify", *identify_flags(path), "--json"], capture_output=True
-        )
-        seconds, found = time.perf_counter() - began, json.loads(done.stdout)
-        changes = " ".join(f"{key}={value}" for key, value in found["changes"].items())
-        rows.append(
-            [f"{' '.join(path.parts[-3:-1])} to {path.stem[-4:]}", str(found["matched"]), f"{seconds:.1f}", changes]
-        )
-    print_table(["recording", "matched", "seconds", "found"], rows)
+    for gpu in sorted(path for path in folder.iterdir() if any(path.glob("*/d_*.txt"))):
+        runs = [timed([*HWSIM, "identify", *identify_flags(path), "--json"]) for path in sorted(gpu.glob("*/d_*.txt"))]
+        matched = min(json.loads(run.output)["matched"] for run in runs)
+        seconds = statistics.median(run.seconds for run in runs)
+        rows.append([gpu.name, str(len(runs)), f"{matched:,}", f"{seconds:.1f}"])
+    print_table(["GPU", "Sets of 5,000 lines", "Fewest lines matched", "Median seconds"], rows)
 
 
 def integers() -> None:
     seconds, right, explained, outputs = [], 0, 0, 0
     for seed in range(CHIPS):
-        (start, chip), began = random_chip(seed), time.perf_counter()
+        (start, chip), began = random_chip(seed), time.process_time()
         found = recover(start, chip)
-        seconds.append(time.perf_counter() - began)
+        seconds.append(time.process_time() - began)
         wrong, total = mispredicted(found.accelerator, chip)
         right, outputs = right + (wrong == 0), outputs + total
         rng, ports = np.random.default_rng(seed), (chip.spec.inputs.number_format, chip.spec.weights.number_format)
@@ -46,17 +40,13 @@ def integers() -> None:
         explained += hwsim.identify(
             a[:, None], b[..., None], chip.matmul(a[:, None], b[..., None]).values, start=start
         ).fits
-    row = [
-        str(CHIPS),
-        str(right),
-        f"{outputs:,}",
-        f"{statistics.median(seconds):.1f}",
-        f"{max(seconds):.1f}",
-        str(explained),
+    rows = [
+        ["specs that predict every fresh directed output", str(right)],
+        ["fresh directed outputs", f"{outputs:,}"],
+        ["median CPU seconds of a search", f"{statistics.median(seconds):.1f}"],
+        ["datapaths that get a matching spec from 3,000 random dot products alone", str(explained)],
     ]
-    print_table(
-        ["chips", "predicted", "fresh outputs", "median s", "longest s", "explained from random operands"], [row]
-    )
+    print_table(["Over 50 random integer datapaths", "Measured"], rows)
 
 
 if __name__ == "__main__":

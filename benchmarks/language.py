@@ -1,18 +1,17 @@
 """SmolLM2-135M on WikiText-2: perplexity, KL divergence and next-token agreement on several accelerators."""
 
 import argparse
-import time
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import hwsim
 from benchmarks.names import SMOLLM
 from benchmarks.tables import print_table
-from hwsim.cli.terminal import progress, tell
+from hwsim.cli.terminal import progress
 from hwsim.compiler import compressed
 from hwsim.frontend.capture import Capture
-from hwsim.graph.tables import share
 from hwsim.models.corpus import WINDOW, open_corpus
 from hwsim.models.perplexity import perplexity
 from hwsim.models.sources import load_model
@@ -20,15 +19,28 @@ from hwsim.models.sources import load_model
 FOUR_BITS = {"layers.kind:linear.weights.format": "int4", "layers.kind:linear.weights.granularity": 64}
 # The preset, its changes and the methods.
 ROWS = {
-    "w8a8": ("int8-llm", {}, []),
-    "w8a8-smoothquant": ("int8-llm", {}, ["smoothquant"]),
-    "w4a8": ("int8-llm", FOUR_BITS, []),
-    "w4a8-gptq": ("int8-llm", FOUR_BITS, ["gptq"]),
-    "mxfp8": ("mxfp8", {}, []),
-    "mxfp4": ("mxfp8", {"inputs.format": "mxfp4", "weights.format": "mxfp4"}, []),
-    "h100-fp8": ("h100-fp8", {}, []),
+    "`int8-llm`": ("int8-llm", {}, []),
+    "with `smoothquant`": ("int8-llm", {}, ["smoothquant"]),
+    "`int8-llm`, int4 weights in groups of 64": ("int8-llm", FOUR_BITS, []),
+    "with `gptq`": ("int8-llm", FOUR_BITS, ["gptq"]),
+    "`h100-fp8`": ("h100-fp8", {}, []),
+    "`mxfp8`": ("mxfp8", {}, []),
+    "MXFP4 for both operands": ("mxfp8", {"inputs.format": "mxfp4", "weights.format": "mxfp4"}, []),
 }
 PROMPT_TOKENS = NEW_TOKENS = 16
+
+
+class Remembering(torch.nn.Module):
+    """A float model that runs each window only once."""
+
+    def __init__(self, model: torch.nn.Module) -> None:
+        super().__init__()
+        self.model, self.outputs = model, dict[bytes, Any]()
+
+    def forward(self, ids: torch.Tensor, **options: Any) -> Any:
+        if (key := ids.numpy().tobytes()) not in self.outputs:
+            self.outputs[key] = self.model(ids, **options)
+        return self.outputs[key]
 
 
 def decodes_alike(sim: hwsim.Simulation, prompt: torch.Tensor) -> bool:
@@ -49,7 +61,6 @@ def figure(x: float | None, style: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a folder that holds wikitext2-test.txt and wikitext2-valid.txt")
-    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--model", default=SMOLLM)
     parser.add_argument("--context", type=int, default=WINDOW, help="tokens in a window")
     parser.add_argument("--windows", type=int, default=16)
@@ -62,33 +73,28 @@ def main() -> None:
         for split, count in (("test", given.windows), ("valid", given.calibration_windows))
     )
     prompt = torch.from_numpy(next(data.batches(1))[0]["input_ids"][:, :PROMPT_TOKENS])
-    capture, rows = Capture(model.module, calibration.batches(1)), []
+    capture, in_float, rows = Capture(model.module, calibration.batches(1)), Remembering(model.module), []
     capture.keep_batches()
-    for name in given.rows:
-        (preset, changes, methods), began = ROWS[name], time.perf_counter()
+    for name, (preset, changes, methods) in ROWS.items():
         sim = compressed(capture.copy() if methods else capture, hwsim.accelerator(preset, changes), methods, progress)
-        compiling = time.perf_counter() - began
         with progress(name, len(data)) as advance:
-            scores = perplexity(sim, data, model.module, advance)
-        exact, found = scores.float_model, scores.simulated
-        if not rows:
-            rows.append(["float", f"{exact.perplexity:.2f}", "", "", "", "", "", f"{exact.seconds:.0f}"])
+            scores = perplexity(sim, data, in_float, advance)
+        exact, found = scores.float_model.perplexity, scores.simulated.perplexity
         rows.append(
             [
                 name,
-                figure(found.perplexity, ".2f"),
-                figure(found.perplexity and found.perplexity / exact.perplexity - 1, "+.1%"),
-                figure(scores.kl_divergence, ".4f"),
-                share(scores.agreement),
+                figure(found, ".2f"),
+                figure(found and found / exact - 1, "+,.1%"),
+                figure(scores.kl_divergence, ".3f"),
+                figure(scores.agreement, ".1%"),
                 "yes" if decodes_alike(sim, prompt) else "no",
-                f"{compiling:.0f}",
-                f"{found.seconds:.0f}",
             ]
         )
-        tell("  ".join(rows[-1]))
         del sim
-    headings = ["perplexity", "change", "KL", "agreement", "cache exact", "compile s", "run s"]
-    print_table([f"{scores.tokens:,} tokens", *headings], rows)
+    print_table(
+        ["Hardware", "Perplexity", "Change", "KL", "Agreement", "Cache gives the same logits"],
+        [["float32", f"{exact:.2f}", "", "", "", ""], *rows],
+    )
 
 
 if __name__ == "__main__":

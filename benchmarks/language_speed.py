@@ -18,7 +18,6 @@ from hwsim.cli.preparation import use_threads
 from hwsim.formats import QTensor
 
 PROMPT_TOKENS, NEW_TOKENS = 512, 8
-SPARE_BYTES = 10**9
 
 
 def load(name: str) -> Any:
@@ -60,8 +59,8 @@ def speed(model: Any, sim: Any) -> None:
         for threads in (1, 2):
             use_threads(threads)
             peer, own = (1000 * seconds / steps for seconds in median_seconds([in_float, simulated], rounds))
-            rows.append([job, str(threads), f"{peer:.0f}", f"{own:.0f}", f"{own / peer:.2f}"])
-    print_table(["one text", "threads", "torch ms", "hwsim ms", "time ratio"], rows)
+            rows.append([job, str(threads), f"{own:,.0f}", f"{peer:,.0f}", f"{own / peer:.2f}"])
+    print_table(["SmolLM2 on `int8-llm`", "Threads", "hwsim, ms", "torch, ms", "Times torch's time"], rows)
 
 
 def peak_bytes_of_compiling(name: str) -> int:
@@ -76,8 +75,8 @@ def peak_bytes_of_compiling(name: str) -> int:
 def memory(model: Any, sim: Any, peak: int) -> None:
     floats = sum(x.nbytes for x in model.parameters())
     codes = sum(b.stored.nbytes for node in sim.program.layers if isinstance(b := node.args[1], QTensor))
-    sizes = floats, codes, floats + codes + SPARE_BYTES, peak
-    print_table(["float model GB", "codes GB", "limit GB", "peak GB"], [[f"{size / 1e9:.2f}" for size in sizes]])
+    row = [f"{size / 1e9:.2f}" for size in (floats, codes, peak)]
+    print_table(["Float model, GB", "Its codes, GB", "Peak of compiling, GB"], [row])
 
 
 def main() -> None:

@@ -1,3 +1,4 @@
 """The real models that benchmarks run."""
 
-RESNET, VIT, SMOLLM = "microsoft/resnet-18", "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
+RESNET, RESNET_50, VIT = "microsoft/resnet-18", "microsoft/resnet-50", "google/vit-base-patch16-224"
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -20,7 +20,7 @@ FLOWS = {
     "QOperator, per channel": ("QOperator", {"per_channel": True}),
     "QDQ, per tensor": ("QDQ", {}),
     "QOperator, per tensor": ("QOperator", {}),
-    "QDQ, int8 activations": ("QDQ", {"per_channel": True, "activations": "QInt8"}),
+    "QDQ, per channel, int8 activations": ("QDQ", {"per_channel": True, "activations": "QInt8"}),
 }
 NETWORKS = {
     "8 bits, float bias": {"bits": 8},
@@ -40,8 +40,8 @@ def beside_onnx_runtime(folder: Path) -> None:
         graph = quantized(in_float, batches, form, **options)
         runtime, sim = session(graph), hwsim.compile(graph, "onnxruntime")
         differs = np.concatenate([sim(x).numpy() != runtime.run(None, {"pixels": x})[0] for x in photos])
-        rows.append([flow, f"{differs.size:,}", f"{differs.sum():,}", str(differs.any(axis=1).sum())])
-    print_table(["quantize_static", "output codes", "differing", "photos with a difference"], rows)
+        rows.append([flow, f"{differs.size:,}", f"{differs.sum():,}"])
+    print_table(["`quantize_static`", "Output codes", "Differing on `onnxruntime`"], rows)
 
 
 def beside_brevitas() -> None:
@@ -53,10 +53,9 @@ def beside_brevitas() -> None:
         sims = [hwsim.compile(model, preset, example=images[:2]) for preset in ("int8", "fake-quant")]
         changed = sum(sum(changed_weights(model, sim, images).values()) for sim in sims)
         plain, fine = (differences(model, sim, images) for sim in sims)
-        shares = (max((layer.differing / layer.outputs, layer.name) for layer in found) for found in (plain, fine))
-        worst = (f"{share:.4%} {name.partition('.')[0] if share else ''}" for share, name in shares)
+        worst = (f"{max(layer.differing / layer.outputs for layer in found):.4%}" for found in (plain, fine))
         rows.append([name, str(changed), str(max(layer.largest for layer in plain + fine)), *worst])
-    print_table(["Brevitas", "weight codes changed", "largest difference", "worst layer, int8", "fake-quant"], rows)
+    print_table(["Brevitas", "Weight codes changed", "Largest difference", "`int8`", "`fake-quant`"], rows)
 
 
 if __name__ == "__main__":

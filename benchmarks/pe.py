@@ -9,12 +9,14 @@ from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import hwsim
-from benchmarks.common import median_seconds
+from benchmarks.common import in_turns, median_seconds
 from benchmarks.names import RESNET
 from benchmarks.tables import print_table
 from hwsim.arith.tile import instruction_sets
+from hwsim.models.sources import load_model
 
 SIZE, BITS = 1024, 24
 MODULE = """
@@ -122,8 +124,9 @@ def verilog() -> None:
         chip = verilog_chip().using(isa)
         np.testing.assert_array_equal(chip.matmul(A[:rows], B, NEAR_THE_ENDS).codes, loop(rows, NEAR_THE_ENDS))
         table.append([f"`{isa}`", *beside(chip, partial(loop, rows, np.zeros(1, int)), rows * SIZE**2, 3)])
-    headings = "GMAC/s", "Verilator's", "Times its speed", "Gain from a second thread"
-    print_table([f"Verilog PE, {SIZE}³, on", *headings], table)
+    print_table(
+        ["Verilog PE, 1024³, on", "GMAC/s", "Verilator's", "Times its speed", "Gain from a second thread"], table
+    )
 
 
 def python() -> None:
@@ -135,8 +138,9 @@ def python() -> None:
             chip.matmul(A[0], B, NEAR_THE_ENDS).codes, peer((NEAR_THE_ENDS % 2**BITS).tolist())
         )
         table.append([f"`{function.__name__}`", *beside(chip, partial(peer, [0] * SIZE), SIZE**2, 5)])
-    headings = "GMAC/s", "The interpreter's", "Times its speed", "Gain from a second thread"
-    print_table([f"Python PE, {SIZE}³", *headings], table)
+    print_table(
+        ["Python PE, 1024³", "GMAC/s", "The interpreter's", "Times its speed", "Gain from a second thread"], table
+    )
 
 
 def narrow() -> None:
@@ -158,11 +162,6 @@ def narrow() -> None:
 
 
 def network() -> None:
-    import torch
-
-    from benchmarks.speed import in_turns
-    from hwsim.models.sources import load_model
-
     x, model = torch.randn(16, 3, 224, 224, generator=torch.Generator().manual_seed(0)), load_model(RESNET).module
     with torch.no_grad():
         sim, twin = (hwsim.compile(model, chip, [x[:2]]) for chip in (verilog_chip(), built_in_chip()))

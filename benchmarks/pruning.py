@@ -2,31 +2,21 @@
 
 import math
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from sklearn import datasets
 from torch import nn
 
 import hwsim
+from benchmarks.digits import training_digits
 from benchmarks.tables import print_table
 from hwsim.compress.pruning import GradualPruner, prune
 from hwsim.graph.report import Report
-from hwsim.models.zoo import digit_inputs, load_builtin, load_digits
-from scripts.train_builtin import BATCH_SIZE, SEED, TEST_SAMPLES, jitter
+from hwsim.models.zoo import load_builtin, load_digits
+from scripts.train_builtin import BATCH_SIZE, jitter
 
 MODELS, SEEDS, EPOCHS, LEARNING_RATE = ("digits-resnet", "digits-vit"), (0, 1, 2), 8, 2e-3
 CALIBRATION = [torch.from_numpy(load_digits("calibration")[0])]
 IMAGES, LABELS = map(torch.from_numpy, load_digits("test"))
-
-
-def training_digits() -> tuple[torch.Tensor, torch.Tensor]:
-    """Those that the built-in models were trained on."""
-    digits = datasets.load_digits()
-    test, training = np.split(np.random.default_rng(SEED).permutation(len(digits.images)), [TEST_SAMPLES])
-    images = torch.from_numpy(digit_inputs(digits.images.astype(np.uint8)))
-    assert torch.equal(images[test], IMAGES)
-    return images[training], torch.from_numpy(digits.target[training]).long()
 
 
 def fine_tuned(name: str, chip: hwsim.Accelerator, seed: int, is_gradual: bool) -> nn.Module:
@@ -69,7 +59,7 @@ def accuracy_row(name: str, pattern: str, dense: str, has_gradual: bool) -> list
         ", ".join(simulated(fine_tuned(name, chip, seed, is_gradual), chip)[0] for seed in SEEDS)
         for is_gradual in (False, True)[: 1 + has_gradual]
     ]
-    return [name, pattern, dense, alone, *[*tuned, "-"][:2], *saved(report)]
+    return [f"`{name}`", dense, pattern, alone, *[*tuned, ""][:2], *saved(report)]
 
 
 def skipping_rows() -> list[list[str]]:
@@ -77,18 +67,20 @@ def skipping_rows() -> list[list[str]]:
     prune(model, 0.5, "global")
     for skip in ("weights", "inputs", "both"):
         top1, report = simulated(model, hwsim.accelerator("int8", {"sparsity.skip": skip, "zero_points": "subtract"}))
-        rows.append([skip, top1, *saved(report)])
+        rows.append([f"`{skip}`", top1, *saved(report)])
     return rows
 
 
 def main() -> None:
     torch.set_num_threads(1)
-    print_table(["sparsity.skip", "top-1", "MACs saved", "cycles saved"], skipping_rows())
+    rows = []
     for name in MODELS:
         dense = simulated(load_builtin(name), hwsim.accelerator("int8"))[0]
-        rows = [accuracy_row(name, "2:4", dense, False), accuracy_row(name, "1:4", dense, True)]
-        headings = ["model", "pattern", "dense", "one-shot", "then fine-tuned", "gradual", "MACs saved", "cycles saved"]
-        print_table(headings, rows)
+        rows += [accuracy_row(name, "2:4", dense, False), accuracy_row(name, "1:4", "", True)]
+    print_table(
+        ["Model", "Dense", "Pattern", "One-shot", "Then fine-tuned", "Gradual", "MACs saved", "Cycles saved"], rows
+    )
+    print_table(["`sparsity.skip`", "Top-1", "MACs saved", "Cycles saved"], skipping_rows())
 
 
 if __name__ == "__main__":

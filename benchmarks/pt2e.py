@@ -10,7 +10,7 @@ from hwsim.models.sources import load_model
 from tests.support.pt2e import FINE_BIAS, differences, quantized
 
 FLOWS = {
-    "x86, per channel": ("x86", {}),
+    "x86, weights per channel": ("x86", {}),
     "XNNPACK, per channel": ("xnnpack", {"is_per_channel": True}),
     "XNNPACK, per tensor": ("xnnpack", {}),
 }
@@ -27,9 +27,9 @@ def main() -> None:
             differences(graph, hwsim.compile(graph, hwsim.accelerator("int8", changes), example=photos), photos)[0]
             for changes in (None, FINE_BIAS)
         )
-        worst = (f"{max(layer.differing / layer.outputs for layer in found):.4%}" for found in (plain, fine))
-        rows.append([flow, str(len(plain)), str(max(layer.largest for layer in plain + fine)), *worst])
-    print_table(["quantizer", "tensors", "largest difference", "worst layer", "with a finer bias"], rows)
+        worst = (f"{max(layer.differing / layer.outputs for layer in found):.3%}" for found in (plain, fine))
+        rows.append([flow, str(max(layer.largest for layer in plain + fine)), *worst])
+    print_table(["Quantizer", "Largest difference", "`int8`", "With a finer bias"], rows)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,6 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from benchmarks.dumps import COLS, make_dumps
 from benchmarks.names import RESNET, SMOLLM, VIT
 from benchmarks.processes import HWSIM, timed
@@ -15,7 +13,6 @@ from benchmarks.tables import print_table
 
 # The seconds of the work alone, or 0 if they are not reported; those of the whole command; and its peak bytes.
 Costs = tuple[float, float, int]
-_ROUNDS = 3
 
 
 def run(model: str, part: str, *flags: object) -> Costs:
@@ -32,8 +29,7 @@ def compare(lines: int) -> Costs:
 
 def row(title: str, count: int, job: Callable[[int], Costs]) -> list[str]:
     job(count)  # Compiles the kernels.
-    rounds = [(job(count), job(10 * count)) for _ in range(_ROUNDS)]
-    (work, whole, peak), (more_work, more_whole, higher_peak) = np.median(rounds, axis=0)
+    (work, whole, peak), (more_work, more_whole, higher_peak) = job(count), job(10 * count)
     ratios = f"{more_work / work:.1f}" if work else "", f"{more_whole / whole:.1f}"
     return [title.format(f"{count:,}"), *ratios, f"{peak / 1e9:.2f}", f"{higher_peak / 1e9:.2f}"]
 
@@ -43,15 +39,15 @@ def main() -> None:
     parser.add_argument("photos", type=Path, help="a folder that holds eval/ and calibration/")
     parser.add_argument("text", type=Path, help="a folder that holds wikitext2-test.txt and wikitext2-valid.txt")
     given = parser.parse_args()
-    photos = "--data", given.photos / "eval", "--calibration", given.photos / "calibration", "--calibration-limit", 32
+    photos = "--data", given.photos / "eval", "--calibration", given.photos / "calibration", "--calibration-limit", 8
     text, prompt = ("--data", given.text / "wikitext2-test.txt"), ("--prompt", "1, 2, 3,")
     with tempfile.TemporaryDirectory() as folder:
         saved, calibration = f"{folder}/smol.hwsim", given.text / "wikitext2-valid.txt"
         flags = "--hw", "int8-llm", "--calibration", calibration, "--calibration-limit", 1, "--save", saved
         run(SMOLLM, "simulated", *text, *flags, "--limit", 1)
         jobs = {
-            "{} photos, ResNet-18": (32, lambda n: run(RESNET, "simulated", *photos, "--limit", n)),
-            "{} photos, ViT-B": (32, lambda n: run(VIT, "simulated", *photos, "--limit", n)),
+            "{} photos, ResNet-18": (16, lambda n: run(RESNET, "simulated", *photos, "--limit", n)),
+            "{} photos, ViT-B": (16, lambda n: run(VIT, "simulated", *photos, "--limit", n)),
             "{} tokens scored": (1024, lambda n: run(saved, "simulated", *text, "--limit", n // 512)),
             "{} tokens generated": (
                 25,
@@ -60,7 +56,10 @@ def main() -> None:
             "{} dump lines, with a stuck bit": (1_000_000, compare),
         }
         rows = [row(title, *job) for title, job in jobs.items()]
-    print_table(["Ten times", "Times the simulation's time", "The command's", "Peak GB before", "After"], rows)
+    print_table(
+        ["Smaller workload", "Simulation time grows by", "Command time grows by", "Peak GB", "On ten times as much"],
+        rows,
+    )
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def main() -> None:
             times.append(_compile_seconds(model, batches))
         rest, check = (statistics.median(column) for column in zip(*times, strict=True))
         rows.append([str(samples), f"{rest:.2f}", f"{check:.2f}", f"{check / rest:.1%}"])
-    print_table(["Calibration images", "Seconds without the check", "The check", "Added"], rows)
+    print_table(["Calibration images", "CPU seconds without the check", "The check", "Added"], rows)
 
 
 def _compile_seconds(model: torch.nn.Module, batches: tuple[torch.Tensor, ...]) -> tuple[float, float]:

@@ -20,7 +20,7 @@ from hwsim.frontend.capture import CALIBRATION_BATCH
 from hwsim.models.evaluate import evaluate
 from hwsim.models.sources import load_model
 
-WIDTHS, TARGET = range(13, 25), 1.2
+WIDTHS = range(13, 25)
 
 
 def main(folder: Path, limit: int, calibration_limit: int | None) -> None:
@@ -39,25 +39,24 @@ def main(folder: Path, limit: int, calibration_limit: int | None) -> None:
         alone.append(evaluate(narrow, decoded))
     plain = sum(one.simulated.seconds for one in alone)
 
-    rows = [[f"{len(WIDTHS)} simulations alone", f"{plain:.2f}", "1.00"]]
+    rows = [["the simulations alone", f"{plain:.1f}", "1.00"]]
     with tempfile.TemporaryDirectory() as store:
 
         def timed(label: str):
             began = time.perf_counter()
             result = sweep(model.module, "int8", {"accumulator.bits": WIDTHS}, data, batches(), store=store)
             seconds = time.perf_counter() - began
-            rows.append([label, f"{seconds:.2f}", f"{seconds / plain:.2f}"])
+            rows.append([label, f"{seconds:.1f}", f"{seconds / plain:.2f}"])
             return result, seconds
 
-        result, whole = timed(f"the sweep (target: at most {TARGET})")
+        result, whole = timed("the sweep")
         inside, in_float = sum(x["simulated"]["seconds"] for x in result.points), result.float_model["seconds"]
-        parts = {"its simulations": inside, "the float model": in_float, "all the rest": whole - inside - in_float}
-        rows += [[f"  {name}", f"{seconds:.2f}", f"{seconds / plain:.2f}"] for name, seconds in parts.items()]
-        timed("again, from the store")
+        parts = {"simulations": inside, "the float model": in_float, "all the rest": whole - inside - in_float}
+        rows += [[f"of which {name}", f"{seconds:.1f}", f"{seconds / plain:.2f}"] for name, seconds in parts.items()]
+        timed("the sweep again, from its store")
     if [point["output_sha256"] for point in result.points] != [one.output_sha256 for one in alone]:
         raise SystemExit("the sweep's outputs differ from those of the simulations alone")
-    about = f"{len(data)} photos, {len(calibration)} to calibrate, threads: {hwsim.get_threads()}"
-    print_table([about, "seconds", "ratio"], rows)
+    print_table(["ResNet-18 at 12 widths", "Seconds", "Times the simulations' time"], rows)
 
 
 if __name__ == "__main__":

@@ -1,35 +1,40 @@
-"""Printing results as the manual carries them."""
+"""Printing a table as Markdown, and putting it in the manual in place of the one with the same headings."""
 
-import platform
 import re
-import sys
-from contextlib import suppress
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 
-_ALWAYS_NAMED = ("torch", "numpy", "numba")
-_PEERS = ("transformers", "torchao", "ml_dtypes", "gfloat", "apytypes", "mmaemu", "onnxruntime", "brevitas", "aihwkit")
+DOCS = Path(__file__).parent.parent / "docs"
+_TABLE = re.compile(r"^(\| .* \|)\n(?:\|---)+\|\n(?:\|.*\|\n)*", re.MULTILINE)
 
 
-@cache
-def _print_setting() -> None:
-    """The CPU, and the version of each peer that this benchmark has imported."""
-    from hwsim.arith.tile import instruction_sets
-
-    cpu = Path("/proc/cpuinfo")
-    facts = dict(re.findall(r"^(model name|cpu family|model)\s*: (.*)", cpu.read_text() if cpu.exists() else "", re.M))
-    name = facts.get("model name", platform.processor() or platform.machine())
-    if "cpu family" in facts:  # A virtual machine may hide the rest of the name.
-        name += f" (family {facts['cpu family']}, model {facts['model']})"
-    versions = []
-    for package in (*_ALWAYS_NAMED, *(peer for peer in _PEERS if peer in sys.modules)):
-        with suppress(metadata.PackageNotFoundError):
-            versions.append(f"{package} {metadata.version(package)}")
-    print(f"{name}, {instruction_sets()[0]}; {', '.join(versions)}\n")
+def row_text(cells: list[str]) -> str:
+    return "|" + "".join(f" {cell} |" if cell else " |" for cell in cells)
 
 
 def print_table(headings: list[str], rows: list[list[str]]) -> None:
-    _print_setting()
-    head, *body = (f"| {' | '.join(row)} |" for row in (headings, *rows))
-    print(head, "|---" * len(headings) + "|", *body, "", sep="\n", flush=True)
+    """Callers spell `headings` out, so that a test can find each table's place in the manual without running them."""
+    if ragged := [row for row in rows if len(row) != len(headings)]:
+        raise ValueError(f"the row {ragged[0]} does not fit the headings {headings}")
+    print(row_text(headings), "|---" * len(headings) + "|", *map(row_text, rows), "", sep="\n", flush=True)
+
+
+def tables_in(text: str) -> list[tuple[str, str]]:
+    """(the line of headings, the whole table)."""
+    return [(found[1], found[0]) for found in _TABLE.finditer(text)]
+
+
+def pages(docs: Path) -> list[Path]:
+    return [docs / "benchmarks.md", *sorted(docs.glob("benchmarks/*.md"))]
+
+
+def write_tables(printed: str, docs: Path) -> list[str]:
+    """Returns the headings of the tables that were left out, because the pages have no such table, or several."""
+    homeless = []
+    for headings, table in tables_in(printed):
+        texts = {page: page.read_text(encoding="utf-8") for page in pages(docs)}
+        match [(page, old) for page, text in texts.items() for key, old in tables_in(text) if key == headings]:
+            case [(page, old)]:
+                page.write_text(texts[page].replace(old, table), encoding="utf-8")
+            case _:
+                homeless.append(headings)
+    return homeless

@@ -26,7 +26,7 @@ from tests.support.torch_ao import (
 )
 
 PHOTOS, FOLLOWED_PHOTOS, TRAINING_STEPS = 100, 16, 20
-PRESETS = {"qnnpack": "qnnpack", "fbgemm": "fbgemm", "x86": "x86"}
+BACKENDS = "qnnpack", "fbgemm", "x86"
 PARTS = {"convolution": "conv", "normalization": "bn"}
 
 
@@ -45,31 +45,27 @@ def traceable(source: nn.Module) -> ResNet:
     return model.eval()
 
 
-def end_to_end(model: nn.Module, batches: list[torch.Tensor], photos: torch.Tensor, backend: str) -> list[list[str]]:
-    converted, rows = converted_by_fx(model, batches, backend), []
+def end_to_end(model: nn.Module, batches: list[torch.Tensor], photos: torch.Tensor, backend: str) -> list[str]:
+    converted = converted_by_fx(model, batches, backend)
     with engine(backend):
         theirs = torch.cat([converted(part) for part in photos.split(20)])
-    for preset in (PRESETS[backend], "int8"):
-        ours = hwsim.compile(converted, preset, example=photos[:2])(photos)
-        distance = ((ours - theirs) / converted.fc.scale).round().abs()
-        differing = f"{int(distance.count_nonzero())} of {distance.numel()}"
-        same_class = int((ours.argmax(1) == theirs.argmax(1)).sum())
-        rows.append([backend, preset, differing, str(int(distance.max())), f"{same_class} of {len(photos)}"])
-    return rows
+    own, plain = (hwsim.compile(converted, preset, example=photos[:2])(photos) for preset in (backend, "int8"))
+    distances = [((ours - theirs) / converted.fc.scale).round().abs() for ours in (own, plain)]
+    same_class = (plain.argmax(1) == theirs.argmax(1)).sum()
+    counts = *(distance.count_nonzero() for distance in distances), distances[1].max(), same_class
+    return [f"`{backend}`", *(f"{int(count):,}" for count in counts)]
 
 
-def layer_by_layer(label: str, model: nn.Module, x: torch.Tensor) -> list[list[str]]:
-    rows = []
+def layer_by_layer(label: str, model: nn.Module, x: torch.Tensor) -> list[str]:
+    changed, largest, shares = 0, 0, []
     for preset in ("int8", "fake-quant"):
         sim = hwsim.compile(model, preset, example=x[:2])
         found, weights = followed(model, sim, x)
         names = {layer.name for layer in sim.report().layers}
-        groups = ([each for each in found if (each.name in names) == is_layer] for is_layer in (True, False))
-        worst = (max(group, key=lambda each: each.differing / each.outputs) for group in groups)
-        shares = [f"{each.differing / each.outputs:.4%} ({each.name})" for each in worst]
-        changed, largest = len(changed_weights(sim, x, weights)), max(each.largest for each in found)
-        rows.append([label, preset, str(changed), str(largest), *shares])
-    return rows
+        shares.append(f"{max(each.differing / each.outputs for each in found if each.name in names):.4%}")
+        changed += len(changed_weights(sim, x, weights))
+        largest = max(largest, *(each.largest for each in found))
+    return [label, str(changed), str(largest), *shares]
 
 
 def main() -> None:
@@ -77,20 +73,20 @@ def main() -> None:
     calibration, data = open_photos(photos_folder(__doc__), source)
     batches = [torch.from_numpy(x) for x, _ in calibration.batches(20)]
     model, photos = traceable(source.module), torch.from_numpy(next(data.batches(PHOTOS))[0])
-    rows = [row for backend in PRESETS for row in end_to_end(model, batches, photos, backend)]
-    print_table(["engine", "preset", "output codes that differ", "largest difference", "same class"], rows)
+    print_table(
+        ["Engine", "Codes that differ on its preset", "On `int8`", "Largest difference", "Photos with the same class"],
+        [end_to_end(model, batches, photos, backend) for backend in BACKENDS],
+    )
 
     with engine("x86"):
         mapping = ao.get_default_qat_qconfig_mapping("x86")
         prepared = quantize_fx.prepare_qat_fx(copy.deepcopy(model).train(), mapping, (photos[:2],)).eval()
-    rows = layer_by_layer("ResNet-18, 8 bits", calibrated(prepared, batches), photos[:FOLLOWED_PHOTOS])
+    rows = [layer_by_layer("ResNet-18, 8 bits", calibrated(prepared, batches), photos[:FOLLOWED_PHOTOS])]
     images, labels = map(torch.from_numpy, load_digits("calibration"))
     for bits in (8, 4):
         trained = trained_by_fx(load_builtin("digits-resnet"), qat_config(bits), images, labels, TRAINING_STEPS)
-        rows += layer_by_layer(f"digits-resnet, {bits} bits", trained, torch.from_numpy(load_digits("test")[0]))
-    print_table(
-        ["model", "preset", "layers with other weights", "largest difference", "worst layer", "worst other"], rows
-    )
+        rows.append(layer_by_layer(f"`digits-resnet`, {bits} bits", trained, torch.from_numpy(load_digits("test")[0])))
+    print_table(["torch.ao", "Layers with changed weights", "Largest difference", "`int8`", "`fake-quant`"], rows)
 
 
 if __name__ == "__main__":

@@ -13,17 +13,28 @@ from benchmarks.digits import training_digits
 from benchmarks.tables import print_table
 from hwsim import compress
 from hwsim.arith.rounding import signed_range
-from hwsim.graph.tables import share
 from hwsim.models.zoo import load_builtin, load_digits
 
 SEEDS, STEPS, BATCH, CHIPS = range(3), 200, 32, 5
 NOISY = {"cells.programming_error": 5, "cells.time": 86400, "adc.bits": 6, "reads.adc_noise": 0.5}
+NARROW = {"weights.format": "int2", "inputs.format": "int3"}
+# The model, the preset, its changes, and the options of training.
 SETTINGS = {
-    "lsq": ("digits-resnet", "int8", {"weights.format": "int2", "inputs.format": "int3"}, {"quantizer": "lsq"}),
-    "pact": ("digits-resnet", "int8", {"weights.format": "int2", "inputs.format": "int3"}, {"quantizer": "pact"}),
-    "lsq-vit": ("digits-vit", "int8", {"weights.format": "int2", "inputs.format": "int4"}, {"quantizer": "lsq"}),
-    "analog": ("digits-resnet", "pcm", NOISY, {"vary_chip": True}),
-    "accumulator": ("digits-resnet", "int8", {"accumulator.bits": 16}, {"quantizer": "accumulator_aware"}),
+    ("ResNet, int2 weights, int3 inputs", "lsq"): ("digits-resnet", "int8", NARROW, {"quantizer": "lsq"}),
+    ("the same", "pact"): ("digits-resnet", "int8", NARROW, {"quantizer": "pact"}),
+    ("ViT, int2 weights, int4 inputs", "lsq"): (
+        "digits-vit",
+        "int8",
+        NARROW | {"inputs.format": "int4"},
+        {"quantizer": "lsq"},
+    ),
+    ("ResNet on a noisy `pcm`", "vary_chip"): ("digits-resnet", "pcm", NOISY, {"vary_chip": True}),
+    ("ResNet, int8, 16-bit accumulator", "accumulator_aware"): (
+        "digits-resnet",
+        "int8",
+        {"accumulator.bits": 16},
+        {"quantizer": "accumulator_aware"},
+    ),
 }
 
 
@@ -63,27 +74,39 @@ def worst_case_overflows(sim: hwsim.Simulation) -> int:
     return total
 
 
+def overflows(title: str, sims: list[hwsim.Simulation]) -> list[str]:
+    """The most of any of these, which have each run the test digits once."""
+    on_digits = max(sim.report().overflows for sim in sims)
+    return [title, f"{on_digits:,}", f"{max(map(worst_case_overflows, sims)):,}"]
+
+
+def percents(shares: list[float]) -> str:
+    return ", ".join(f"{100 * share:.1f}" for share in shares)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("settings", nargs="*", help=f"some of {', '.join(SETTINGS)}; all unless given")
     parser.add_argument("--steps", type=int, default=STEPS)
     given = parser.parse_args()
     warnings.simplefilter("ignore", hwsim.HwsimWarning)
-    for key in given.settings or SETTINGS:
-        name, preset, overrides, options = SETTINGS[key]
-        model, chip, rows = load_builtin(name), hwsim.accelerator(preset, overrides), []
-        calibration = [load_digits("calibration")[0]]
+    calibration, rows = [load_digits("calibration")[0]], []
+    for (title, method), (name, preset, overrides, options) in SETTINGS.items():
+        model, chip, trained = load_builtin(name), hwsim.accelerator(preset, overrides), []
         plain = hwsim.compile(model, chip, calibration)
         for seed in SEEDS:
             trainable = compress.prepare(model, chip, calibration, **options)
             train(trainable, seed, given.steps)
-            sims = plain.using("vector"), hwsim.compile(trainable)
-            exact, before, after = top1(model), *(score(sim, seed) for sim in sims)
-            rows.append([str(seed), *map(share, (exact, before, after, (after - before) / (exact - before)))])
-            if key == "accumulator":
-                rows[-1] += [f"{sim.report().overflows:,} and {worst_case_overflows(sim):,}" for sim in sims]
-        overflows = ["plain: overflows, and on worst inputs", "trained"] * (key == "accumulator")
-        print_table([f"{key}: {name}, seed", "float", "plain", "trained", "won back", *overflows], rows)
+            trained.append(hwsim.compile(trainable))
+        before = [score(plain, seed) for seed in (SEEDS if chip.spec.is_analog else SEEDS[:1])]
+        after = list(map(score, trained, SEEDS))
+        won_back = np.min(np.subtract(after, before) / np.subtract(top1(model), before))
+        rows.append([title, f"`{method}`", percents(before), percents(after), f"{won_back:.0%}"])
+        if method == "accumulator_aware":
+            counts = [overflows("before training", [plain]), overflows("after training, worst seed", trained)]
+    print_table(
+        ["Model and hardware", "Training", "Before training", "After training", "Loss won back, worst seed"], rows
+    )
+    print_table(["Overflows of the 16-bit accumulator", "On the test digits", "On worst-case inputs"], counts)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,5 @@
-"""Single quantized operations, run by torch's and ONNX Runtime's kernels and by the presets that follow them.
+"""Single quantized operations, run by torch's and ONNX Runtime's kernels and by the presets that follow them."""
 
-`python -m tests.support.runtimes ROUNDS` prints the counts of docs/benchmarks/agreement.md.
-"""
-
-import sys
 import warnings
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -218,23 +214,3 @@ def in_onnxruntime(case):
 
 def in_runtime(name, case):
     return in_onnxruntime(case) if name == "onnxruntime" else in_torch(name, case)
-
-
-def survey(rounds):
-    """Outputs that differ between each preset and its runtime."""
-    for preset in PRESETS:
-        for operation in OPERATIONS:
-            wrong = total = 0
-            for seed in range(rounds):
-                case = for_preset(preset, draw(operation, np.random.default_rng(seed), size=4))
-                if preset == "onnxruntime" and operation.startswith("linear") and seed % 2:
-                    case.constants["bias_codes"][:] = 0  # For QLinearMatMul.
-                codes = in_hwsim(preset, case)
-                total += codes.size
-                wrong += int(np.count_nonzero(codes != in_runtime(preset, case)))
-            print(f"{preset}, {operation}: {wrong:,} of {total:,} outputs", flush=True)
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    survey(int(sys.argv[1]))
