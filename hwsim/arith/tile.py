@@ -5,7 +5,7 @@ called with sets the instruction set, the size of the block and the width of a l
 """
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from llvmlite import binding, ir
@@ -37,6 +37,10 @@ def for_bytes(isa: str) -> str:
     return VNNI if isa == "avx512" and "+avx512vnni" in _features() else isa
 
 
+def without_bytes(isa: str) -> str:
+    return "avx512" if isa == VNNI else isa
+
+
 @dataclass(frozen=True)
 class Shape:
     """`rows` rows of `vectors` vectors of `bits`-bit lanes."""
@@ -60,7 +64,7 @@ class Shape:
         """How many products `add_dots` adds to each lane."""
         return 4 if self.isa == VNNI else 2
 
-    @property
+    @cached_property
     def cols(self) -> int:
         return self.lanes * self.vectors
 
@@ -68,7 +72,7 @@ class Shape:
     def vector_type(self) -> Any:
         return ir.VectorType(ir.IntType(self.bits), self.lanes)
 
-    @property
+    @cached_property
     def _numba_type_(self) -> "ShapeType":
         return _shape_type(self)
 

@@ -101,12 +101,14 @@ class Emitter:
         return self.converted(self.builder.load(slot, align=1), self.shape.vector_type, array[0].dtype)
 
     def window(self, array: Any, offset: Any, stride: Any, rows: Any, cols: Any, write: Any = None) -> Any:
-        """Load a tile, or store `write`. A tile that overhangs `rows` or `cols` goes through a buffer."""
+        """Load a tile, or store `write`. A tile that overhangs `rows` or `cols` is masked, or goes through a buffer."""
         b, shape = self.builder, self.shape
         start, stride = self.address(array, offset), self.index(stride)
         rows = self.choose("<")(self.index(rows), _I64(shape.rows))
         cols = self.choose("<")(self.index(cols), _I64(shape.cols))
         ragged = b.icmp_signed("!=", b.mul(rows, cols), _I64(shape.rows * shape.cols))
+        if shape.is_avx512 and shape.lanes > 1:
+            return self._masked_window(array, start, stride, rows, cols, ragged, write)
         size = array[0].dtype.bitwidth // 8
         buffer = cgutils.alloca_once(b, ir.IntType(8 * size), size=shape.rows * shape.cols)
 
@@ -129,6 +131,33 @@ class Emitter:
         with b.if_then(ragged, likely=False):
             copy_rows()
         return self.context.get_dummy_value()
+
+    def _masked_window(self, array: Any, start: Any, stride: Any, rows: Any, cols: Any, ragged: Any, write: Any) -> Any:
+        b, shape, dtype = self.builder, self.shape, array[0].dtype
+        row_starts = (b.gep(start, [b.mul(stride, _I64(row))]) for row in range(shape.rows))
+        slots = [slot for row_start in row_starts for slot in self.row_slots(array, row_start)]
+        vector, mask_type = slots[0].type.pointee, ir.VectorType(ir.IntType(1), shape.lanes)
+        suffix, counts = f"v{shape.lanes}i{dtype.bitwidth}.p0", self.broadcast(self.choose(">")(cols, _I64(0)))
+        held = [cgutils.alloca_once(b, vector) for _ in slots]
+        for place, value in zip(held, self.vectors(write) if write else (), strict=False):
+            b.store(self.converted(value, vector, dtype), place)
+        with b.if_else(ragged, likely=False) as (masked, whole):
+            with masked:
+                for i, (slot, place) in enumerate(zip(slots, held, strict=True)):
+                    row, first = i // shape.vectors, i % shape.vectors * shape.lanes
+                    inside = b.icmp_signed("<", counts.type(list(range(first, first + shape.lanes))), counts)
+                    mask = b.select(b.icmp_signed("<", _I64(row), rows), inside, mask_type(None))
+                    if write:
+                        self.call(f"llvm.masked.store.{suffix}", ir.VoidType(), b.load(place), slot, _I32(1), mask)
+                    else:
+                        b.store(
+                            self.call(f"llvm.masked.load.{suffix}", vector, slot, _I32(1), mask, vector(None)), place
+                        )
+            with whole:
+                for slot, place in zip(slots, held, strict=True):
+                    source, target = (place, slot) if write else (slot, place)
+                    b.store(b.load(source, align=1), target, align=1)
+        return self.context.get_dummy_value() if write else self.tile([self.read(array, place) for place in held])
 
     def across_lanes(self, operation: str, tile: Any) -> Any:
         """Reduce a whole tile to one lane's value, with `add` or `or`."""
@@ -252,6 +281,14 @@ def store(e: Emitter, tile: Any, array: Any, offset: Any, stride: Any, rows: Any
     return e.window(array, offset, stride, rows, cols, write=tile)
 
 
+@primitive(lambda shape: types.none)
+def prefetch(e: Emitter, like: Any, array: Any, offset: Any) -> Any:
+    """Start to fetch array[offset] into the cache. It may lie outside the array."""
+    place = e.builder.bitcast(e.address(array, offset), ir.IntType(8).as_pointer())
+    e.call("llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(3), _I32(1))
+    return e.context.get_dummy_value()
+
+
 @primitive()
 def minimum(e: Emitter, x: Any, y: Any) -> Any:
     return e.lanewise(e.choose("<"), x, y)
@@ -322,12 +359,25 @@ def merged(e: Emitter, x: Any) -> Any:
     return e.tile([_pairwise(e.builder.or_, e.vectors(x))])
 
 
+def _by_column(e: Emitter, comparison: str, x: Any) -> Any:
+    vectors, columns = e.vectors(x), e.shape.vectors
+    return e.tile([_pairwise(e.choose(comparison), vectors[column::columns]) for column in range(columns)])
+
+
 @primitive(_single_row)
-def column_peaks(e: Emitter, x: Any) -> Any:
-    """The largest magnitude in each column."""
-    larger, columns = e.choose(">"), e.shape.vectors
-    magnitudes = [larger(v, e.builder.neg(v)) for v in e.vectors(x)]
-    return e.tile([_pairwise(larger, magnitudes[column::columns]) for column in range(columns)])
+def column_least(e: Emitter, x: Any) -> Any:
+    return _by_column(e, "<", x)
+
+
+@primitive(_single_row)
+def column_most(e: Emitter, x: Any) -> Any:
+    return _by_column(e, ">", x)
+
+
+@primitive()
+def in_each_row(e: Emitter, like: Any, row: Any) -> Any:
+    """A tile of one row, repeated."""
+    return e.tile([e.builder.extract_value(row[1], v) for v in range(e.shape.vectors)] * e.shape.rows)
 
 
 @primitive(_single_row)
@@ -391,22 +441,3 @@ _define_operator("or_", operator.or_, operator.ior)
 _define_operator("xor", operator.xor)
 _define_operator("shl", operator.lshift)
 _define_operator("ashr", operator.rshift)
-
-
-def _copy(typing_context: Any, target: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
-    """target[at : at + count] = source[start : start + count], as one memcpy."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        ends = [
-            builder.gep(context.make_array(array)(context, builder, value).data, [offset])
-            for array, value, offset in ((target, *values[:2]), (source, *values[2:4]))
-        ]
-        cgutils.raw_memcpy(builder, *ends, values[4], target.dtype.bitwidth // 8)
-        return context.get_dummy_value()
-
-    if target.dtype != source.dtype:
-        return None
-    return types.none(target, types.int64, source, types.int64, types.int64), generate
-
-
-copy = intrinsic(_copy)

@@ -313,8 +313,12 @@ class PatchGather(Gather):
         return whole.reshape(-1, groups, cols).transpose(1, 0, 2)
 
     def outputs(self, x: Array) -> Array:
+        if x.size == 1:
+            return x.reshape(1, 1, 1, 1)
         groups, rows, cols = self.sizes
-        whole = np.broadcast_to(x, (groups, x.shape[1], cols)).transpose(1, 0, 2)
+        whole = (x if x.shape[::2] == (groups, cols) else np.broadcast_to(x, (groups, x.shape[1], cols))).transpose(
+            1, 0, 2
+        )
         return whole.reshape(*(self.vectors if x.shape[1] == rows else (1, 1, 1)), groups * cols).transpose(0, 3, 1, 2)
 
     def meetings(self) -> Callable[[Dims], list[Meeting | None]]:

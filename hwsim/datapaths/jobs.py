@@ -52,6 +52,8 @@ def jobs(shape: tuple[int, ...], cost_per_output: int, tile: Shape) -> list[Shar
     cost = count * rows * max(cols, tile.cols) * cost_per_output
     threads = get_threads()
     wanted = max(min(cost // _LEAST_JOB_MACS, 4 * threads if threads > 1 else 1), cost // _MOST_JOB_MACS, 1)
+    if wanted == 1:
+        return [Share(0, count, 0, rows, 0, cols)] if count * rows * cols else []
     batch_spans = spans(count, wanted)
     wanted = -(-wanted // max(len(batch_spans), 1))
     row_spans = spans(rows, min(wanted, rows // 32), tile.rows)

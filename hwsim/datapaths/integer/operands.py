@@ -1,8 +1,9 @@
 """Integer operands as the kernels take them: their layout, their zero points and the bias register."""
 
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from hwsim.datapaths.gather import Gather
 from hwsim.datapaths.integer.loops.direct import row_sums
 from hwsim.datapaths.layout import CONTINUES, ENDS_PARTIAL, ENDS_TREE, Rows
 from hwsim.datapaths.operands import Side
-from hwsim.datapaths.plan import Call, Plan
+from hwsim.datapaths.plan import NOTHING, Call, Plan
 from hwsim.datapaths.result import AdcCounts, Sums
 from hwsim.errors import HwsimError, OperandError
 from hwsim.formats import IntegerFormat, QTensor
@@ -22,6 +23,7 @@ from hwsim.formats.spans import Span, as_steps, least_normal, span_of
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasPosition, ZeroPoints
 
+T = TypeVar("T")
 STAGES = ("bias", "product", "partial", "accumulator")
 _NOTHING = np.zeros((1, 1, 1), np.int64)
 
@@ -73,6 +75,9 @@ class LaidOutWeights:
         self.b, self.zero = map(self.turned, (gather.matrices(b), gather.terms(gather.of_columns(zero))))
         self.slots = gather.taps.slot
         self.ends, self.most = sum_ends(spec, self.slots), largest_magnitude(self.b)
+        self.has_zeros = bool(self.zero.any())
+        self.last_loads: tuple[Hashable, tuple[Any, ...]] = None, ()
+        """What `LaidOutCall` made of the latest static bias and zero point."""
 
     def turned(self, x: Array) -> Array:
         return x.T if self.side_by_side else x
@@ -96,7 +101,7 @@ class Totals(NamedTuple):
     adc: AdcCounts | None = None
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(slots=True)
 class LaidOutCall:
     """A call as a GEMM, with its zero points folded into the bias, and that held in its register."""
 
@@ -110,6 +115,7 @@ class LaidOutCall:
     last: Array
     output_bias: Array
     bias_overflows: Array
+    _kept: dict[Hashable, Any]
 
     @classmethod
     def of(cls, plan: Plan, call: Call) -> "LaidOutCall":
@@ -120,18 +126,25 @@ class LaidOutCall:
         weights = plan.kept((LaidOutWeights, gather.layout), lambda: LaidOutWeights(plan, gather))
         a, a_zero, a_span = _at_the_multipliers(spec, call.a.tensor, call.a.zero, "inputs")
         rows = gather.rows(a, a_zero, np.int16 if a.itemsize <= 2 else np.int64, weights.side_by_side)
-        a_zero, start, bias = (weights.turned(gather.terms(x)) for x in (gather.of_rows(a_zero), call.start, call.bias))
-        if a_zero.any() or weights.zero.any():
-            bias = _with_zero_points(spec, bias, rows, a_zero, a_span, weights)
-        bias, clipped = _saturated(bias, spec.bias.bits)
-        placed = dict.fromkeys(BiasPosition, _NOTHING) | {spec.bias.position: bias}
-        first, last, waiting = (placed[x] for x in (BiasPosition.FIRST, BiasPosition.LAST, BiasPosition.OUTPUT))
-        if start.any():
-            exact = np.int64 if largest_magnitude(start) + largest_magnitude(first) < 1 << 63 else object
-            first, more = _saturated(start.astype(exact) + first.astype(exact), 64)
-            clipped = clipped + more
-        call.laid_out = work = cls(gather, weights, rows, a_span, bias, first, last, waiting.astype(np.int64), clipped)
+        # A layer with static scales loads its accumulators alike in every call.
+        is_static = call.start is NOTHING and call.a.zero.size == 1 and call.bias.dtype == np.int64
+        key = (
+            (call.a.zero.item(), call.bias.shape, call.bias.tobytes()) if is_static and not weights.has_zeros else None
+        )
+        last_key, loads = weights.last_loads
+        if key is None or key != last_key:
+            loads = *_loads(spec, call, rows, a_zero, a_span, weights), {}
+            if key is not None:
+                weights.last_loads = key, loads
+        call.laid_out = work = cls(gather, weights, rows, a_span, *loads)
         return work
+
+    def kept(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that depends neither on the numbers of a nor on its rows, so that later calls may share it."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        made: T = self._kept[key]
+        return made
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -143,17 +156,33 @@ class LaidOutCall:
     def sums(self, totals: Totals) -> Sums:
         """Give the totals the result's shape, and add the bias register's overflows."""
         clipped = self.bias_overflows
-        overflows = {"bias": int(np.broadcast_to(clipped, self.shape).sum()) if clipped.any() else 0}
         counts = None if totals.overflow_map is None else totals.overflow_map + clipped
+        lost = 0 if clipped is _NOTHING else int(np.broadcast_to(clipped, self.shape).sum())
         sums = Sums(
             totals.registers,
             self.output_bias,
-            overflows | totals.overflows,
+            {"bias": lost} | totals.overflows,
             totals.observed_bits,
             counts,
             adc=totals.adc,
         )
         return sums.rearranged(self.outputs)
+
+
+def _loads(spec: Spec, call: Call, a: Rows, a_zero: Array, a_span: Span, b: LaidOutWeights) -> tuple[Array, ...]:
+    """The bias register, what joins the sums first, last and in the output stage, and the bias register's overflows."""
+    gather = call.gather
+    a_zero, start, bias = (b.turned(gather.terms(x)) for x in (gather.of_rows(a_zero), call.start, call.bias))
+    if a_zero.any() or b.has_zeros:
+        bias = _with_zero_points(spec, bias, a, a_zero, a_span, b)
+    bias, clipped = _saturated(bias, spec.bias.bits)
+    placed = dict.fromkeys(BiasPosition, _NOTHING) | {spec.bias.position: bias}
+    first, last, waiting = (placed[x] for x in (BiasPosition.FIRST, BiasPosition.LAST, BiasPosition.OUTPUT))
+    if start.any():
+        exact = np.int64 if largest_magnitude(start) + largest_magnitude(first) < 1 << 63 else object
+        first, more = _saturated(start.astype(exact) + first.astype(exact), 64)
+        clipped = clipped + more
+    return bias, first, last, waiting.astype(np.int64), clipped
 
 
 def _with_zero_points(spec: Spec, bias: Array, a: Rows, a_zero: Array, a_span: Span, b: LaidOutWeights) -> Array:
@@ -165,7 +194,7 @@ def _with_zero_points(spec: Spec, bias: Array, a: Rows, a_zero: Array, a_span: S
     missing = -a_zero.astype(exact) * b.centred_column_sums.astype(exact)
     if not shift:  # Then the bias can join before the row sums spread it over every output.
         missing, bias = missing + bias.astype(exact), _NOTHING
-    if b.zero.any():
+    if b.has_zeros:
         sums = np.zeros((len(a.batches), len(a.rows), b.b.shape[2] if b.side_by_side else 1), np.int64)
         over_rows(lambda first, end: row_sums(first, end, a, sums), len(a.rows), len(a.ks) * sums[:, :1].size)
         missing = missing - b.zero.astype(exact) * sums.astype(exact)
