@@ -15,12 +15,15 @@ from hwsim.datapaths.integer import IntegerDatapath
 from hwsim.datapaths.integer.kernels.direct import DirectKernel, SmallMatmul
 from hwsim.datapaths.integer.kernels.paired import PairedKernel
 from hwsim.datapaths.integer.kernels.staged import StagedKernel
+from hwsim.datapaths.integer.kernels.tiled import TiledKernel
 from hwsim.datapaths.interface import Datapath, datapath_of, register_datapath
 
 __all__ = ["Datapath", "datapath_of", "register_datapath"]
 
 register_datapath(FloatDatapath, lambda spec: True, FloatKernel)
-register_datapath(IntegerDatapath, lambda spec: spec.is_integer, SmallMatmul, DirectKernel, PairedKernel, StagedKernel)
+register_datapath(
+    IntegerDatapath, lambda spec: spec.is_integer, SmallMatmul, DirectKernel, PairedKernel, TiledKernel, StagedKernel
+)
 register_datapath(AnalogDatapath, lambda spec: spec.is_analog, MacroKernel)
 register_datapath(FloatPeDatapath, lambda spec: bool(spec.pe.name), CompiledKernel, SlicedKernel)
 register_datapath(IntegerPeDatapath, lambda spec: bool(spec.pe.name) and spec.is_integer, CompiledKernel, SlicedKernel)

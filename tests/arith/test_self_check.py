@@ -14,13 +14,13 @@ from hwsim.arith.tile import instruction_sets
 from hwsim.datapaths.analog import kernel as analog
 from hwsim.datapaths.analog import placement
 from hwsim.datapaths.floating import kernel as floating
-from hwsim.datapaths.integer.kernels import direct, paired, staged
+from hwsim.datapaths.integer.kernels import direct, paired, staged, tiled
 from hwsim.engine import rescaling
 from hwsim.errors import SlowPathWarning
 from hwsim.formats import kernels
 from tests.support import ROOT
 
-MODULES = direct, paired, staged, floating, rescaling, analog, placement, kernels
+MODULES = direct, paired, tiled, staged, floating, rescaling, analog, placement, kernels
 CHECKS = [x for module in MODULES for x in vars(module).values() if isinstance(x, SelfCheck)]
 needs_vector_kernels = pytest.mark.skipif(len(instruction_sets()) == 1, reason="this CPU runs only portable kernels")
 
@@ -87,7 +87,8 @@ def products(preset, settings, rows):
     [
         (direct._DIRECT_CHECK, lambda: products("int8", {}, 2).values),
         (paired._PAIRED_CHECK, lambda: products("int8", {"accumulator.bits": 14}, 200).values),
-        (staged._STAGED_CHECK, lambda: products("int8", {"product.drop_bits": 3}, 9).values),
+        (tiled._TILED_CHECK, lambda: products("int8", {"product.drop_bits": 3}, 9).values),
+        (staged._STAGED_CHECK, lambda: products("int8", {"product.bits": 12}, 9).values),
         (rescaling._CHECK, lambda: hwsim.accelerator().requantize(products("int8", {}, 9), 0.003).codes),
         (floating._CHECK, lambda: products("h100-fp8", {}, 9).values),
         (analog._CHECK, lambda: products("pcm", {}, 9).values),

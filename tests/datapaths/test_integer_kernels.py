@@ -130,6 +130,18 @@ def test_conv2d(overrides, convolution, rng):
     assert_kernels_equal_reference(chip, lambda on: on.conv2d(x, w, c, **geometry))
 
 
+@settings(max_examples=100)
+@given(datapaths(max_bits=12), st.sampled_from([1, 1, 37]), generators)
+def test_the_stages_of_narrow_operands_on_several_tiles(overrides, groups, rng):
+    """With 37 groups the layer is depthwise. Products keep their full width, so that the tiled kernel takes them."""
+    chip = unchecked_chip("int8", overrides | {"product.bits": None})
+    channels = 3 if groups == 1 else 1
+    x = operand(rng, chip.spec.inputs.format, (1, groups * channels, 2, 6), [-1, -2, -3])
+    w = operand(rng, chip.spec.weights.format, (37, channels, 2, 2), [-1, -2, -3])
+    c = start_values(rng, chip.spec, (1, 37, 1, 5))
+    assert_kernels_equal_reference(chip, lambda on: on.conv2d(x, w, c, groups=groups))
+
+
 @settings(max_examples=60)
 @given(convolutions(), st.sampled_from(["subtract", "fold"]), st.permutations("hwc"), generators)
 def test_a_wide_convolution_equals_torchs(convolution, zero_points, order, rng):

@@ -15,6 +15,7 @@ from hwsim.datapaths import interface
 from hwsim.datapaths.integer.kernels.direct import DirectKernel, SmallMatmul
 from hwsim.datapaths.integer.kernels.paired import PairedKernel
 from hwsim.datapaths.integer.kernels.staged import StagedKernel
+from hwsim.datapaths.integer.kernels.tiled import TiledKernel
 from hwsim.datapaths.plan import ANY
 from hwsim.errors import SlowPathWarning
 from hwsim.spec import Spec
@@ -56,10 +57,10 @@ def test_a_new_datapath_runs_traces_and_exports_a_network(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "kernels"),
     [
-        ({}, [SmallMatmul, DirectKernel, PairedKernel, StagedKernel]),
-        ({"inputs.format": "int24"}, [DirectKernel, PairedKernel, StagedKernel]),
-        ({"tree.size": 4}, [PairedKernel, StagedKernel]),
-        ({"product.drop_bits": 1}, [StagedKernel]),
+        ({}, [SmallMatmul, DirectKernel, PairedKernel, TiledKernel, StagedKernel]),
+        ({"inputs.format": "int24"}, [DirectKernel, PairedKernel, TiledKernel, StagedKernel]),
+        ({"tree.size": 4}, [PairedKernel, TiledKernel, StagedKernel]),
+        ({"product.drop_bits": 1}, [TiledKernel, StagedKernel]),
     ],
 )
 def test_kernels_are_chosen_by_what_they_declare(changes, kernels):
@@ -67,7 +68,7 @@ def test_kernels_are_chosen_by_what_they_declare(changes, kernels):
 
 
 def test_a_mode_that_no_kernel_claims_runs_on_the_reference(monkeypatch):
-    for kernel in (SmallMatmul, DirectKernel, PairedKernel, StagedKernel):
+    for kernel in (SmallMatmul, DirectKernel, PairedKernel, TiledKernel, StagedKernel):
         monkeypatch.setattr(kernel, "implements", kernel.implements | {"accumulator.overflow": ()})
         monkeypatch.setattr(kernel, "run", None)
     with pytest.warns(SlowPathWarning, match="no kernel implements accumulator.overflow: wrap"):

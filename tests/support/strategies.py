@@ -34,9 +34,9 @@ def widths_near(bits):
 
 
 @st.composite
-def datapaths(draw, plain=False):
+def datapaths(draw, plain=False, max_bits=32):
     """Overrides of `int8`. A plain one has exact products and one register, which the paired kernel takes."""
-    a, b = draw(formats(10 if plain else 32)), draw(formats(10 if plain else 32))
+    a, b = draw(formats(10 if plain else max_bits)), draw(formats(10 if plain else max_bits))
     product_bits = a.bits + b.bits
     settings = {
         "inputs.format": a.name,
