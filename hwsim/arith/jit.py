@@ -14,6 +14,7 @@ import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.compiler_lock import global_compiler_lock
 
+from hwsim.arith.compiling import KernelCompiler
 from hwsim.arith.tile import PORTABLE, ShapeType
 
 _LOG = logging.getLogger("hwsim.compiling")
@@ -39,7 +40,8 @@ class KernelCache:
         return None if self._disk is None else str(self._disk.cache_path)
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        code = self._disk and self._disk.load_overload(signature, context)
+        # `load_overload` would first spend half a second on loading numba's compiler, which kept code does not need.
+        code = self._disk and self._disk._load_overload(signature, context)
         if code is None:
             _LOG.info("compiling %s", self.name, extra={"is_kept": self._disk is not None})
         return code
@@ -93,7 +95,7 @@ def _hashed(data: bytes) -> str:
 @cache
 def _digest(source: Path) -> str:
     """numba looks only at the kernel's own file, and would miss an edit to a helper."""
-    sources, waiting = {Path(__file__)}, [source]
+    sources, waiting = set[Path](), [source, Path(__file__)]
     while waiting:
         if (path := waiting.pop()) not in sources:
             sources.add(path)
@@ -115,7 +117,13 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # Kernels allocate nothing, so they need no reference counts. Fast-math stays off: it would let LLVM
 # reorder and fuse float operations differently on each CPU.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+_OPTIONS = {
+    "nogil": True,
+    "error_model": "numpy",
+    "_nrt": False,
+    "no_cfunc_wrapper": True,
+    "pipeline_class": KernelCompiler,
+}
 
 
 def kernel(function: F) -> F:
