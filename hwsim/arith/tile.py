@@ -76,6 +76,10 @@ class Shape:
     def _numba_type_(self) -> "ShapeType":
         return _shape_type(self)
 
+    def __reduce__(self) -> tuple[type["Shape"], tuple[str, int, int, int]]:
+        """A pickle leaves out the numba type. That refers back to the shape, and numba cannot load such a cycle."""
+        return Shape, (self.isa, self.bits, self.rows, self.vectors)
+
 
 class ShapeType(types.Dummy):  # type: ignore[misc]
     """Carries a `Shape` into a kernel, at compile time."""
