@@ -1,8 +1,11 @@
 """Arrays in the form that kernels take."""
 
+import ctypes
 import math
 import weakref
 from collections import defaultdict
+from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -10,7 +13,7 @@ from numpy.typing import DTypeLike
 from hwsim.arith.arrays import Array
 from hwsim.arith.threads import over_rows
 
-_CACHE_LINE, _LEAST_SHARED = 64, 1 << 20
+_CACHE_LINE, _LEAST_ALIGNED = 64, 1 << 13
 _LEAST_REUSED, _MOST_SPARE = 1 << 16, 1 << 26
 
 
@@ -44,9 +47,10 @@ _SPARE = _SpareBlocks()
 def flat(x: Array, dtype: DTypeLike | None = None) -> Array:
     """A read-only, contiguous vector. numba would compile a kernel again for a writable one."""
     x = np.asarray(x)
-    whole = converted(x, dtype) if dtype is not None and x.dtype != dtype else np.ascontiguousarray(x)
-    vector = whole.reshape(-1) if whole.flags.aligned else whole.flatten()
-    vector.flags.writeable = False
+    if not (x.flags.c_contiguous and x.flags.aligned and (dtype is None or x.dtype == dtype)):
+        x = converted(x, x.dtype if dtype is None else dtype)
+    vector = x.ravel()
+    vector.setflags(False)
     return vector
 
 
@@ -61,19 +65,22 @@ def spelled_out(x: Array, shape: tuple[int, ...], dtype: type) -> Array:
 
 def converted(x: Array, dtype: DTypeLike) -> Array:
     """A copy in another type and in C order. A large one is shared among the threads."""
-    if x.size < _LEAST_SHARED or not x.flags.c_contiguous:
+    if x.size < _LEAST_REUSED or np.dtype(dtype).hasobject:
         return x.astype(dtype, order="C")
-    source, out = x.reshape(-1), aligned(x.size, dtype)
-    over_rows(lambda first, end: np.copyto(out[first:end], source[first:end], "unsafe"), x.size, 1)
+    source = x.reshape(-1) if x.flags.c_contiguous else x
+    out = aligned(x.size, dtype).reshape(source.shape)
+    over_rows(lambda i, j: np.copyto(out[i:j], source[i:j], "unsafe"), len(out), x.size // len(out))
     return out.reshape(x.shape)
 
 
 def aligned(count: int, dtype: DTypeLike) -> Array:
-    """An uninitialized vector that begins a cache line, so that no vector load straddles two.
+    """An uninitialized vector that begins a cache line, so that no vector load straddles two. A short one may not.
 
     A large one reuses the memory of an earlier one: touching a fresh page takes as long as 100,000 multiplications.
     """
     size = count * np.dtype(dtype).itemsize
+    if size < _LEAST_ALIGNED:
+        return np.empty(count, dtype)
     if not _LEAST_REUSED <= size <= _MOST_SPARE // 2:
         return _fresh(size).view(dtype)
     block = _SPARE.take(size)
@@ -85,7 +92,7 @@ def aligned(count: int, dtype: DTypeLike) -> Array:
 
 def _fresh(size: int) -> Array:
     raw = np.empty(size + _CACHE_LINE, np.uint8)
-    skip = -raw.ctypes.data % _CACHE_LINE
+    skip = -ctypes.addressof(ctypes.c_char.from_buffer(raw.data)) % _CACHE_LINE
     return raw[skip : skip + size]
 
 
@@ -93,28 +100,34 @@ def largest_magnitude(x: Array) -> int:
     return max(-int(x.min()), int(x.max())) if x.size else 0
 
 
-def memory_order(x: Array) -> tuple[list[int], list[int]]:
+def memory_order(x: Array) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The transposition that puts x's axes in the order in which they lie in memory, and its inverse."""
-    order = sorted(range(x.ndim), key=lambda axis: -abs(x.strides[axis]))
-    return order, [order.index(axis) for axis in range(x.ndim)]
+    return _order_of(x.strides)
+
+
+@lru_cache(maxsize=256)
+def _order_of(strides: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    order = sorted(range(len(strides)), key=lambda axis: -abs(strides[axis]))
+    return tuple(order), tuple(map(order.index, range(len(order))))
+
+
+def padded(x: Array, pairs: Sequence[tuple[int, int]], fill: Array, dtype: np.dtype | None = None) -> Array:
+    """x with (before, after) numbers added on each axis. `fill` is one number, or broadcasts along the padded axes."""
+    dtype = x.dtype if dtype is None else dtype
+    if not any(map(any, pairs)) and dtype == x.dtype:
+        return x
+    shape = [before + n + after for n, (before, after) in zip(x.shape, pairs, strict=True)]
+    out = aligned(math.prod(shape), dtype).reshape(shape)
+    inside = [slice(before, before + n) for n, (before, _) in zip(x.shape, pairs, strict=True)]
+    for axis, (before, after) in enumerate(pairs):
+        if before or after:
+            across = (slice(None),) * axis
+            out[(*across, slice(before))] = out[(*across, slice(inside[axis].stop, None))] = fill
+    middle = out[tuple(inside)]
+    over_rows(lambda i, j: np.copyto(middle[i:j], x[i:j], "unsafe"), len(x), x.size // max(4 * len(x), 1))
+    return out
 
 
 def padded_channels_last(x: Array, padding: tuple[tuple[int, int], ...], fill: Array, dtype: DTypeLike) -> Array:
-    """NCHW as a contiguous, padded NHWC array. `fill` is one number, or one for each sample."""
-    images = x.transpose(0, 2, 3, 1)
-    (top, bottom), (left, right) = padding
-    if not (top or bottom or left or right):
-        return np.ascontiguousarray(images, dtype)
-    count, height, width, channels = images.shape
-    shape = count, top + height + bottom, left + width + right, channels
-    out = aligned(math.prod(shape), dtype).reshape(shape)
-    fills = np.broadcast_to(np.reshape(fill, (-1, 1, 1, 1)).astype(dtype), (count, 1, 1, 1))
-
-    def place(first: int, end: int) -> None:
-        part, value = out[first:end], fills[first:end]
-        part[:, :top] = part[:, top + height :] = value
-        part[:, :, :left] = part[:, :, left + width :] = value
-        part[:, top : top + height, left : left + width] = images[first:end]
-
-    over_rows(place, count, height * width * channels // 4)
-    return out
+    """NCHW as a padded NHWC array. `fill` is one number, or one for each sample."""
+    return padded(x.transpose(0, 2, 3, 1), [(0, 0), *padding, (0, 0)], fill.reshape(-1, 1, 1, 1), np.dtype(dtype))

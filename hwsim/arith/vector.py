@@ -209,7 +209,20 @@ def half_height(e: Emitter, like: Any) -> Any:
     return e.context.get_dummy_value()
 
 
-@primitive(lambda shape: ShapeType(replace(shape, bits=shape.bits // 2, vectors=shape.vectors // 2)))
+def _half_lanes(shape: Shape) -> Shape:
+    return replace(shape, bits=shape.bits // 2, vectors=shape.vectors // 2)
+
+
+@primitive(lambda shape: TileType(_half_lanes(shape)))
+def narrowed(e: Emitter, x: Any) -> Any:
+    """The low half of each lane, in the shape that `half_lanes` gives."""
+    b, half = e.builder, _half_lanes(e.shape).vector_type
+    vectors, evens = [b.bitcast(v, half) for v in e.vectors(x)], list(range(0, 2 * half.count, 2))
+    pairs = zip(vectors[::2], vectors[1::2], strict=True)
+    return e.tile([b.shuffle_vector(*pair, ir.VectorType(_I32, half.count)(evens)) for pair in pairs])
+
+
+@primitive(lambda shape: ShapeType(_half_lanes(shape)))
 def half_lanes(e: Emitter, like: Any) -> Any:
     """A tile of as many rows and columns, in lanes of half the width."""
     return e.context.get_dummy_value()

@@ -43,3 +43,11 @@ def add_dots(e: Emitter, sums: Any, x: Any, y: Any) -> Any:
     if e.shape.isa == VNNI:
         return e.lanewise(lambda s, u, v: e.call("llvm.x86.avx512.vpdpbusd.512", s.type, s, u, v), sums, x, y)
     return e.lanewise(lambda s, u, v: e.builder.add(s, _pair_dot(e)(u, v)), sums, x, y)
+
+
+@primitive()
+def term_magnitudes(e: Emitter, x: Any) -> Any:
+    """The magnitude of each signed term in a lane."""
+    b, count = e.builder, e.shape.terms
+    parts = ir.VectorType(ir.IntType(32 // count), count * e.shape.lanes)
+    return e.lanewise(lambda v: b.bitcast(e.choose(">")(b.bitcast(v, parts), b.neg(b.bitcast(v, parts))), v.type), x)

@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import reduce
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +15,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from hwsim.arith.arrays import Array, with_axes
+from hwsim.arith.buffers import memory_order, padded
 from hwsim.errors import DataError, OperandError
 from hwsim.graph.step import Step
 from hwsim.reference import floats
@@ -57,8 +59,8 @@ def _divide(x: Array, y: Array, rounding: str | None = None) -> Array:
 
 # These first take their arrays and numbers to the result's type, as torch does.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "add": lambda x, y, alpha: x + (y if alpha == 1 else alpha * y),
-    "sub": lambda x, y, alpha: x - (y if alpha == 1 else alpha * y),
+    "add": lambda x, y, alpha: x + (y if alpha.item() == 1 else alpha * y),
+    "sub": lambda x, y, alpha: x - (y if alpha.item() == 1 else alpha * y),
     "mul": np.multiply,
     "div": _divide,
     "floor_divide": np.floor_divide,
@@ -118,7 +120,6 @@ OTHERS: dict[str, Callable[..., Any]] = {
 }
 
 
-@np.errstate(all="ignore")
 def plain(step: Step, function: str, dtype: str, *arguments: Any) -> Array:
     if function in ARITHMETIC:
         typed = [x if x is None or isinstance(x, str) else np.asarray(x).astype(dtype, copy=False) for x in arguments]
@@ -146,17 +147,15 @@ def function(step: Step, name: str, x: Array) -> Array:
 def power(step: Step, base: Array | float, exponent: Array | float, dtype: str) -> Array:
     """Compute small whole and half powers by multiplication, and others as exp(exponent·log(base))."""
     x = np.asarray(base, dtype)
-    with np.errstate(all="ignore"):
-        if isinstance(exponent, int | float) and abs(exponent) <= 16 and (2 * exponent) % 1 == 0:
-            out = np.sqrt(x) if exponent % 1 else np.ones_like(x)
-            for _ in range(int(abs(exponent))):
-                out = out * x
-            return np.asarray(1 / out if exponent < 0 else out, dtype)
-        y = np.asarray(exponent, dtype)
-        if x.dtype.kind != "f":
-            return np.asarray(x**y)
-        magnitude = np.where(y == 0, 1, function(step, "exp", np.asarray(y * function(step, "log", np.abs(x)))))
-        return np.asarray(magnitude * np.where(x < 0, np.where(y % 1, np.nan, 1 - 2 * (y % 2)), 1), dtype)
+    if isinstance(exponent, int | float) and abs(exponent) <= 16 and (2 * exponent) % 1 == 0:
+        factors = ([np.sqrt(x)] if exponent % 1 else []) + [x] * int(abs(exponent))
+        out = reduce(np.multiply, factors) if factors else np.ones_like(x)
+        return np.asarray(1 / out if exponent < 0 else out, dtype)
+    y = np.asarray(exponent, dtype)
+    if x.dtype.kind != "f":
+        return np.asarray(x**y)
+    magnitude = np.where(y == 0, 1, function(step, "exp", np.asarray(y * function(step, "log", np.abs(x)))))
+    return np.asarray(magnitude * np.where(x < 0, np.where(y % 1, np.nan, 1 - 2 * (y % 2)), 1), dtype)
 
 
 def softmax(step: Step, x: Array, axis: int) -> Array:
@@ -178,6 +177,10 @@ def layer_norm(step: Step, x: Array, axes: int, weight: Array | None, bias: Arra
 
 def _along(x: Array, axis: int, index: Any) -> Array:
     return np.asarray(x[(slice(None),) * (axis % x.ndim) + (index,)])
+
+
+def _unsqueeze(x: Array, axis: int) -> Array:
+    return x[(slice(None),) * (axis % (x.ndim + 1)) + (None,)]
 
 
 def _expand(x: Array, sizes: Sequence[int], implicit: bool) -> Array:
@@ -209,7 +212,9 @@ def pad(x: Array, amounts: Sequence[int], value: float) -> Array:
     """`amounts` begins with the last axis. Negative ones crop."""
     pairs = [(0, 0)] * (x.ndim - len(amounts) // 2) + list(zip(amounts[-2::-2], amounts[::-2], strict=True))
     kept = tuple(slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(x.shape, pairs, strict=True))
-    return np.pad(x[kept], np.maximum(pairs, 0), constant_values=value)
+    x, pairs = x[kept], [(max(before, 0), max(after, 0)) for before, after in pairs]
+    order, back = memory_order(x)
+    return padded(x.transpose(order), [pairs[axis] for axis in order], np.asarray(value, x.dtype)).transpose(back)
 
 
 # These only move elements, so they serve codes and floats alike. Their arguments are as in torch.
@@ -217,7 +222,7 @@ MOVES: dict[str, Callable[..., Array]] = {
     "reshape": lambda x, shape: x.reshape(shape),
     "permute": lambda x, axes: x.transpose(axes),
     "transpose": lambda x, first, second: x.swapaxes(first, second),
-    "unsqueeze": np.expand_dims,
+    "unsqueeze": _unsqueeze,
     "squeeze": _squeeze,
     "expand": _expand,
     "slice": lambda x, axis, start, end, stride: _along(x, axis, slice(start, end, stride)),

@@ -15,7 +15,7 @@ from hwsim.datapaths.gather import Gather
 from hwsim.datapaths.integer.loops.direct import row_sums
 from hwsim.datapaths.layout import CONTINUES, ENDS_PARTIAL, ENDS_TREE, Rows
 from hwsim.datapaths.operands import Side
-from hwsim.datapaths.plan import NOTHING, Call, Plan
+from hwsim.datapaths.plan import NOTHING, Call, Latest, Plan
 from hwsim.datapaths.result import AdcCounts, Sums
 from hwsim.errors import HwsimError, OperandError
 from hwsim.formats import IntegerFormat, QTensor
@@ -24,6 +24,7 @@ from hwsim.spec import Spec
 from hwsim.spec.sections import BiasPosition, ZeroPoints
 
 T = TypeVar("T")
+_WEIGHTS_AT_ONCE = 1 << 22
 STAGES = ("bias", "product", "partial", "accumulator")
 _NOTHING = np.zeros((1, 1, 1), np.int64)
 
@@ -76,7 +77,7 @@ class LaidOutWeights:
         self.slots = gather.taps.slot
         self.ends, self.most = sum_ends(spec, self.slots), largest_magnitude(self.b)
         self.has_zeros = bool(self.zero.any())
-        self.last_loads: tuple[Hashable, tuple[Any, ...]] = None, ()
+        self.loads: Latest[tuple[Any, ...]] = Latest()
         """What `LaidOutCall` made of the latest static bias and zero point."""
 
     def turned(self, x: Array) -> Array:
@@ -88,7 +89,8 @@ class LaidOutWeights:
 
     @cached_property
     def heaviest_column(self) -> int:
-        return int(np.abs(self.b, dtype=np.int64).sum(axis=1).max(initial=0))
+        parts = np.array_split(self.b, 1 + self.b.size // _WEIGHTS_AT_ONCE, axis=1)
+        return int(sum(np.abs(part, dtype=np.int64).sum(axis=1) for part in parts).max(initial=0))
 
 
 class Totals(NamedTuple):
@@ -128,14 +130,11 @@ class LaidOutCall:
         rows = gather.rows(a, a_zero, np.int16 if a.itemsize <= 2 else np.int64, weights.side_by_side)
         # A layer with static scales loads its accumulators alike in every call.
         is_static = call.start is NOTHING and call.a.zero.size == 1 and call.bias.dtype == np.int64
-        key = (
-            (call.a.zero.item(), call.bias.shape, call.bias.tobytes()) if is_static and not weights.has_zeros else None
-        )
-        last_key, loads = weights.last_loads
-        if key is None or key != last_key:
-            loads = *_loads(spec, call, rows, a_zero, a_span, weights), {}
-            if key is not None:
-                weights.last_loads = key, loads
+        given = spec, call, rows, a_zero, a_span, weights
+        if is_static and not weights.has_zeros:
+            loads = weights.loads.get((call.a.zero.item(), call.bias.shape, call.bias.tobytes()), _loads, *given)
+        else:
+            loads = _loads(*given)
         call.laid_out = work = cls(gather, weights, rows, a_span, *loads)
         return work
 
@@ -169,8 +168,8 @@ class LaidOutCall:
         return sums.rearranged(self.outputs)
 
 
-def _loads(spec: Spec, call: Call, a: Rows, a_zero: Array, a_span: Span, b: LaidOutWeights) -> tuple[Array, ...]:
-    """The bias register, what joins the sums first, last and in the output stage, and the bias register's overflows."""
+def _loads(spec: Spec, call: Call, a: Rows, a_zero: Array, a_span: Span, b: LaidOutWeights) -> tuple[Any, ...]:
+    """The fields of `LaidOutCall` from `bias` on."""
     gather = call.gather
     a_zero, start, bias = (b.turned(gather.terms(x)) for x in (gather.of_rows(a_zero), call.start, call.bias))
     if a_zero.any() or b.has_zeros:
@@ -182,7 +181,7 @@ def _loads(spec: Spec, call: Call, a: Rows, a_zero: Array, a_span: Span, b: Laid
         exact = np.int64 if largest_magnitude(start) + largest_magnitude(first) < 1 << 63 else object
         first, more = _saturated(start.astype(exact) + first.astype(exact), 64)
         clipped = clipped + more
-    return bias, first, last, waiting.astype(np.int64), clipped
+    return bias, first, last, waiting.astype(np.int64), clipped, {}
 
 
 def _with_zero_points(spec: Spec, bias: Array, a: Rows, a_zero: Array, a_span: Span, b: LaidOutWeights) -> Array:

@@ -106,8 +106,9 @@ class PairedPanels:
             count, depth, cols = self.b.shape
             panel_count = count * -(-cols // tile.cols)
             b = flat(self.b, np.int8 if tile.terms == 4 else np.int16)
-            lengths = (-(-depth // n) for n in (tile.terms, *[paired.BLOCK] * 3))
-            panels = paired.Panels(*(aligned(panel_count * tile.cols * length, np.int32) for length in lengths))
+            lanes, blocks = panel_count * tile.cols, -(-depth // paired.BLOCK)
+            by_block = (aligned(lanes * blocks, np.int16 if tile.terms == 4 else np.int32) for _ in range(3))
+            panels = paired.Panels(aligned(lanes * -(-depth // tile.terms), np.int32), *by_block)
             over_rows(lambda i, j: paired.pack(tile, b, depth, cols, i, j, panels), panel_count, depth * tile.cols)
             self._panels[tile] = panels
         return self._panels[tile]

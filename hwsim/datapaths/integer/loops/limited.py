@@ -51,7 +51,7 @@ def _step_trees(
 ) -> tuple[Tile, int]:
     events = fill(one_row(sums), 0)
     for k in range(first_k, end_k):
-        sums += product(sums, a, b, at, k >> 1, k & 1)[0]
+        sums += product(sums, a, b, at, k >> 1, k & 1)
         if ends[k]:
             sums, events = _written(sums, events, register)
     return sums, total(events)
@@ -64,8 +64,8 @@ def _step_products(
     """An odd depth ends with a product of zero, which changes nothing."""
     events = fill(one_row(sums), 0)
     for pair in range(first_k >> 1, (end_k + 1) >> 1):
-        sums, events = _written(sums + product(sums, a, b, at, pair, 0)[0], events, register)
-        sums, events = _written(sums + product(sums, a, b, at, pair, 1)[0], events, register)
+        sums, events = _written(sums + product(sums, a, b, at, pair, 0), events, register)
+        sums, events = _written(sums + product(sums, a, b, at, pair, 1), events, register)
     return sums, total(events)
 
 

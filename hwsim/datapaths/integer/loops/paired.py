@@ -2,7 +2,7 @@
 
 A tile of outputs is summed a block of k at a time. Inside a block, no running sum exceeds
 (before + after + Σ|a·b|) / 2. The weights and a's format bound Σ|a·b|. If that is too coarse, the norms of both do, by
-Cauchy-Schwarz. Only a block that might still hold a wider sum than any seen so far is walked product by product.
+Cauchy-Schwarz. Only a block that might still hold a wider sum than any seen so far is walked, a word at a time.
 A tile that might leave the accumulator's range is marked, and `limited` sums it again. Widths and counts are exact.
 
 With VNNI, a lane takes four products of bytes. It wants a's unsigned, so they carry an offset. That makes the sums
@@ -35,7 +35,8 @@ from hwsim.arith.vector import (
     total,
     width,
 )
-from hwsim.arith.vector_dots import add_dots, pair_dot, terms
+from hwsim.arith.vector_dots import add_dots, pair_dot, term_magnitudes, terms
+from hwsim.arith.vector_floats import square_root, to_float, to_integer, truncated
 from hwsim.datapaths.layout import Rows, Share, Terms, TileCorner, load_terms, store_terms
 
 BLOCK = 64
@@ -89,11 +90,6 @@ def tile_shape(isa: str) -> Shape:
     return Shape(isa, 32, rows=8 if VECTOR_BITS[isa] == 512 else 4, vectors=2)
 
 
-@inlined
-def _norm(sum_of_squares: int) -> int:
-    return int(math.sqrt(sum_of_squares)) + 1
-
-
 @kernel
 def pack(shape: Shape, b: Array, depth: int, cols: int, first: int, end: int, panels: Panels) -> None:
     """Lay (G, depth, cols) out in panels as wide as a tile, each contiguous along k."""
@@ -116,9 +112,8 @@ def pack(shape: Shape, b: Array, depth: int, cols: int, first: int, end: int, pa
             at = (panel * blocks + block) * wide
             store(totals, panels.totals, at, 0, 1, wide)
             store(magnitudes, panels.magnitudes, at, 0, 1, wide)
-            store(squares, panels.norms, at, 0, 1, wide)
-            for i in range(at, at + wide):
-                panels.norms[i] = _norm(panels.norms[i])
+            # The second step up covers float32's rounding.
+            store(to_integer(truncated(square_root(to_float(squares)))) + 2, panels.norms, at, 0, 1, wide)
 
 
 @inlined
@@ -152,12 +147,10 @@ def add_block(sums: Tile, a: Strip, b: Panels, at: Cursor, first_k: int, end_k: 
 
 
 @inlined
-def product(like: Tile, a: Strip, b: Panels, at: Cursor, word: int, term: int) -> tuple[Tile, Tile]:
-    """One product of a word, and the row of its drift."""
+def product(like: Tile, a: Strip, b: Panels, at: Cursor, word: int, term: int) -> Tile:
+    """One product of a word that has two."""
     left, right = _word(like, a, b, at, word)
-    bits, zero = 32 // terms(like), fill(like, 0)
-    weights = right & ((1 << bits) - 1 << bits * term)
-    return add_dots(zero, left, weights), column_most(add_dots(zero, a.offset * 0x01010101, weights))
+    return pair_dot(left, right & (0xFFFF << 16 * term))
 
 
 @inlined
@@ -178,45 +171,62 @@ def travel(like: Tile, a: Strip, b: Panels, at: Cursor, block: int) -> Tile:
                 numbers = load(line, a.numbers, row * a.stride * terms(like) + k, 0, 1, end_k - k) - a.offset
                 squares += pair_dot(numbers & 0xFFFF, numbers)
             largest = max(largest, total(squares))
-        a.norms[slot] = _norm(largest)
+        a.norms[slot] = int(math.sqrt(largest)) + 1
     return pair_dot(_of_block(like, b.norms, at, block), a.norms[slot])
 
 
 @inlined
-def _widest(sums: Tile, drift: Tile) -> Tile:
-    return magnitude(column_least(sums) - drift) | magnitude(column_most(sums) - drift)
+def _extremes(sums: Tile, drift: Tile) -> tuple[Tile, Tile]:
+    return column_least(sums) - drift, column_most(sums) - drift
 
 
 @inlined
-def _walk_back(sums: Tile, drift: Tile, a: Strip, b: Panels, at: Cursor, ends: Array, first_k: int, end_k: int) -> int:
-    """From the sums after a block, the bit length of the largest that the accumulator held within it."""
+def _both_ends(before: tuple[Tile, Tile], after: tuple[Tile, Tile]) -> Tile:
+    """For each column, a bound on |before + after|."""
+    return maximum(before[1] + after[1], 0 - before[0] - after[0])
+
+
+@inlined
+def _walk_back(sums: Tile, drift: Tile, a: Strip, b: Panels, at: Cursor, ends: Array, block: int, ceiling: int) -> int:
+    """From the sums after a block, the bit length of the largest within it, if twice that passes the ceiling."""
     keep_separate(sums)
-    seen = fill(drift, 0)
-    for k in range(end_k - 1, first_k - 1, -1):
-        if ends[k]:
-            seen |= _widest(sums, drift)
-        step, step_drift = product(sums, a, b, at, k // terms(sums), k % terms(sums))
-        sums, drift = sums - step, drift - step_drift
-    return int(bit_length(seen if first_k else seen | _widest(sums, drift)))
+    count, after = terms(sums), _extremes(sums, drift)
+    seen = zero = fill(drift, 0)
+    ones = 0x01010101 if count == 4 else 0x00010001
+    for word in range((min((block + 1) * BLOCK, at.depth) - 1) // count, block * BLOCK // count - 1, -1):
+        left, right = _word(sums, a, b, at, word)
+        weights = column_most(right)
+        sums, drift = sums - add_dots(fill(sums, 0), left, right), drift - add_dots(zero, ones * a.offset, weights)
+        before = _extremes(sums, drift)
+        magnitudes = add_dots(zero, term_magnitudes(weights), ones)
+        if any_negative(ceiling - _both_ends(before, after) - magnitudes * a.most):
+            for taken in range(min(word, 1), min(count, at.depth - word * count) + 1):
+                if not taken or ends[word * count + taken - 1]:
+                    some = weights & (1 << 32 // count * taken) - 1
+                    low, high = _extremes(
+                        add_dots(sums, left, in_each_row(sums, some)), add_dots(drift, ones * a.offset, some)
+                    )
+                    seen |= magnitude(low) | magnitude(high)
+        after = before
+    return int(bit_length(seen))
 
 
 @inlined
 def _sum_tile(sums: Tile, a: Strip, b: Panels, at: Cursor, ends: Array, bits: int, seen: int) -> tuple[Tile, int, bool]:
     """The sums; `seen`, raised to their largest bit length on the way; and whether they surely fit `bits`."""
-    low, high, fits = column_least(sums), column_most(sums), True
-    zero = drift = fill(low, 0)
+    drift, fits = fill(one_row(sums), 0), True
+    before = _extremes(sums, drift)
     for block in range((at.depth + BLOCK - 1) // BLOCK):
-        first_k, end_k = block * BLOCK, min((block + 1) * BLOCK, at.depth)
-        sums = add_block(sums, a, b, at, first_k, end_k)
+        sums = add_block(sums, a, b, at, block * BLOCK, min((block + 1) * BLOCK, at.depth))
         drift += pair_dot(_of_block(sums, b.totals, at, block), a.offset)
-        before_low, before_high, low, high = low, high, column_least(sums) - drift, column_most(sums) - drift
-        both_ends = maximum(before_high + high, zero - before_low - low)
+        after = _extremes(sums, drift)
+        both_ends, before = _both_ends(before, after), after
         # This is twice the largest sum that would tell nothing new.
         ceiling = (2 << min(seen, bits - 1 if fits else 30)) - 1
         if any_negative(ceiling - both_ends - _of_block(sums, b.magnitudes, at, block) * a.most):
             length = bit_length(both_ends + travel(sums, a, b, at, block)) - 1
             if length > seen:
-                length = _walk_back(sums, drift, a, b, at, ends, first_k, end_k)
+                length = _walk_back(sums, drift, a, b, at, ends, block, ceiling)
             seen, fits = max(seen, length), fits and length < bits
     return sums - in_each_row(sums, drift), seen, fits
 
