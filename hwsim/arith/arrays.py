@@ -55,7 +55,7 @@ def as_float64(x: Array) -> Array:
 
 def with_axes(x: Array, ndim: int) -> Array:
     """x with axes of length 1 in front, as broadcasting would add them."""
-    return x.reshape((1,) * (ndim - x.ndim) + x.shape)
+    return x if x.ndim >= ndim else x.reshape((1,) * (ndim - x.ndim) + x.shape)
 
 
 def locate(bad: Array, array: Array, what: str) -> str:

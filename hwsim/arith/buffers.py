@@ -14,7 +14,7 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.threads import over_rows
 
 _CACHE_LINE, _LEAST_ALIGNED = 64, 1 << 13
-_LEAST_REUSED, _MOST_SPARE = 1 << 16, 1 << 26
+_LEAST_REUSED, _MOST_SPARE = 1 << 16, 1 << 28
 
 
 class _SpareBlocks:
@@ -25,8 +25,7 @@ class _SpareBlocks:
         self._bytes = 0
 
     def take(self, least: int) -> memoryview:
-        step = 1 << least.bit_length() - 3
-        size = -(-least // step) * step
+        size = 1 << (least - 1).bit_length()  # Pages that nothing touches cost nothing.
         try:
             block = self._blocks[size].pop()
         except IndexError:
@@ -81,7 +80,7 @@ def aligned(count: int, dtype: DTypeLike) -> Array:
     size = count * np.dtype(dtype).itemsize
     if size < _LEAST_ALIGNED:
         return np.empty(count, dtype)
-    if not _LEAST_REUSED <= size <= _MOST_SPARE // 2:
+    if not _LEAST_REUSED <= size <= _MOST_SPARE // 4:
         return _fresh(size).view(dtype)
     block = _SPARE.take(size)
     vector = np.frombuffer(block, dtype, count)

@@ -7,7 +7,7 @@ from numba import types
 from numba.extending import intrinsic
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.buffers import flat
+from hwsim.arith.buffers import aligned, flat
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.series import (
     ANGLE_LIMIT,
@@ -157,35 +157,66 @@ def totals(x: Array, scratch: Array, out: Array) -> None:
         out[row, 0] = _total(x[row])
 
 
+@inlined
+def _ordered(pattern: Any) -> Any:
+    """Turn a float32's bits into an integer in the floats' order, or back. Unlike floats, their maximum vectorizes."""
+    return np.int32(pattern ^ np.int32(pattern >> 31) & 0x7FFFFFFF)
+
+
+@inlined
+def _largest(row: Array) -> Any:
+    """A NaN may count as the largest or not."""
+    most = _ordered(np.float32(-np.inf).view(np.int32))
+    for i in range(len(row)):
+        most = max(most, _ordered(np.float32(row[i]).view(np.int32)))
+    return np.float64(np.int32(_ordered(most)).view(np.float32))
+
+
+@inlined
+def _is_masked(row: Array) -> bool:
+    unmasked = 0
+    for i in range(len(row)):
+        unmasked += row[i] != -np.inf
+    return not unmasked
+
+
 @kernel
 def softmax(x: Array, scratch: Array, out: Array) -> None:
-    for index in range(len(x)):
-        row, result = x[index], out[index]
-        largest, unmasked = np.float32(-np.inf), 0
-        for i in range(len(row)):
-            largest = row[i] if row[i] > largest else largest
-            unmasked += row[i] != -np.inf
-        for i in range(len(row)):
-            scratch[i] = _exp(np.float64(row[i]) - np.float64(largest))
-        reciprocal = 1.0 / _total(scratch)
-        for i in range(len(row)):
-            result[i] = scratch[i] * reciprocal if unmasked else 0.0
+    """It takes as many rows at once as the scratch holds, so that short ones fill the vectors of `_exp` too."""
+    cols = x.shape[1]
+    at_once = len(scratch) // max(cols, 1)
+    for first in range(0, len(x), at_once):
+        count = min(at_once, len(x) - first)
+        for index in range(count):
+            row, powers = x[first + index], scratch[index * cols :]
+            largest = _largest(row)
+            for i in range(cols):
+                powers[i] = row[i] - largest
+        for i in range(count * cols):
+            scratch[i] = _exp(scratch[i])
+        for index in range(count):
+            powers, result = scratch[index * cols : (index + 1) * cols], out[first + index]
+            reciprocal = 1.0 / _total(powers)
+            is_masked = np.isnan(reciprocal) and _is_masked(x[first + index])
+            for i in range(cols):
+                result[i] = 0.0 if is_masked else powers[i] * reciprocal
 
 
 @kernel
 def normalize(x: Array, scratch: Array, out: Array, epsilon: float) -> None:
+    squares = scratch[: x.shape[1]]
     for index in range(len(x)):
         row, result = x[index], out[index]
         mean = _total(row) / len(row)
         for i in range(len(row)):
-            scratch[i] = (row[i] - mean) * (row[i] - mean)
-        reciprocal = 1.0 / np.sqrt(_total(scratch) / len(row) + epsilon)
+            squares[i] = (row[i] - mean) * (row[i] - mean)
+        reciprocal = 1.0 / np.sqrt(_total(squares) / len(row) + epsilon)
         for i in range(len(row)):
             result[i] = (row[i] - mean) * reciprocal
 
 
 def apply_function(name: str, x: Array) -> Array:
     """Apply one of `FUNCTIONS` to a float32 array, on all threads."""
-    number, source, out = FUNCTIONS.index(name), flat(x), np.empty(x.size, np.float32)
+    number, source, out = FUNCTIONS.index(name), flat(x), aligned(x.size, np.float32)
     over_rows(lambda first, end: elementwise(number, source[first:end], out[first:end]), x.size, 4)
     return out.reshape(x.shape)

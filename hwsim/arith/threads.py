@@ -88,6 +88,6 @@ def spans(count: int, parts: int, multiple: int = 1) -> list[tuple[int, int]]:
 
 def over_rows(work: Callable[[int, int], Outcome], rows: int, cols: int) -> list[Outcome]:
     """Call work(first, end) on pieces of range(rows) that are worth a thread's while."""
-    threads = get_threads()
-    parts = min(rows * cols // _ELEMENTS_PER_TASK, 4 * threads if threads > 1 else 1)
-    return run_all(lambda span: work(*span), spans(rows, parts))
+    if (parts := rows * cols // _ELEMENTS_PER_TASK) < 2 or (threads := get_threads()) == 1:
+        return [work(0, rows)] if rows else []
+    return run_all(lambda span: work(*span), spans(rows, min(parts, 4 * threads)))

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
@@ -28,6 +28,20 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 NOTHING = np.zeros((), np.int64)
 """This stands for a c or a bias that was not given."""
+
+
+class Latest(Generic[T]):
+    """Keeps what was last made, for as long as its key stays equal. Threads may share it."""
+
+    __slots__ = ("_kept",)
+
+    def __init__(self) -> None:
+        self._kept: tuple[object, T] | None = None
+
+    def get(self, key: object, make: Callable[..., T], *arguments: object) -> T:
+        if (kept := self._kept) is None or kept[0] != key:
+            self._kept = kept = key, make(*arguments)
+        return kept[1]
 
 
 class _AnyValue:

@@ -188,7 +188,7 @@ class Result:
         """The registers' integers, or float32 values on a datapath that has no integer readout."""
         return self.held
 
-    @cached_property
+    @property
     def nans(self) -> int:
         return 0
 

@@ -9,14 +9,14 @@ import numpy as np
 
 from hwsim.arith import floats
 from hwsim.arith.arrays import Array
-from hwsim.arith.buffers import flat
-from hwsim.arith.modes import Rounding
+from hwsim.arith.buffers import aligned, flat
 from hwsim.arith.threads import over_rows
 from hwsim.arith.tile import instruction_sets
 from hwsim.engine import dynamic, runtimes
+from hwsim.engine.kernels import ranges
 from hwsim.engine.multipliers import elementwise_settings
 from hwsim.engine.quant_params import QuantParams
-from hwsim.engine.rescaling import NO_INTEGERS, ScaledTerm, clamp_of, requantized_in_float32, rescaled
+from hwsim.engine.rescaling import Rescaler, ScaledTerm, clamp_of
 from hwsim.engine.runtimes import ScaledCodes
 from hwsim.errors import HwsimError, suggest
 from hwsim.formats import QTensor
@@ -26,7 +26,9 @@ from hwsim.reference import output as exact_output
 from hwsim.reference import runtimes as exact_runtimes
 from hwsim.spec.sections import Average, Elementwise, QuantizeMethod, Sum
 
+Combiner = Callable[..., tuple[Array, int]]
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SCRATCH_NUMBERS = 2048
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,13 @@ class KernelBackend:
 
     isa: str
 
-    def combine(
+    def combiner(
         self, unit: Elementwise, terms: Sequence[ScaledTerm], offset: Array | float, grid: QuantParams
-    ) -> tuple[Array, int]:
-        """The sum of one or two terms of the same shape, and an offset that is shaped like a ratio."""
+    ) -> Combiner:
+        """A function that sums one or two tensors, one for each term, and an offset that is shaped like a ratio."""
         multipliers, constant, shift = elementwise_settings(unit, [term.ratio for term in terms], offset)
-        scaled = [term._replace(ratio=m) for term, m in zip(terms, multipliers, strict=True)]
-        return rescaled(self.isa, scaled, constant, shift, unit.rounding, clamp_of(grid), grid.dtype)
+        zero_points = [term.zero_point for term in terms]
+        return Rescaler(self.isa, zero_points, multipliers, constant, shift, unit.rounding, clamp_of(grid), grid.dtype)
 
     def quantize(
         self, x: Array, grid: QuantParams, method: QuantizeMethod = QuantizeMethod.RECIPROCAL
@@ -68,15 +70,15 @@ class KernelBackend:
         if method is Sum.FUSED:
             return _nearest_codes(runtimes.fused_sum(terms, grid), grid)
         multipliers, shift = runtimes.ratio_multipliers(unit, terms, grid)
-        scaled = [ScaledTerm(term.x, term.zero_point, m) for term, m in zip(terms, multipliers, strict=True)]
-        return rescaled(self.isa, scaled, np.array(0), shift, unit.rounding, clamp_of(grid), grid.dtype)
+        given = [term.zero_point for term in terms], multipliers, np.array(0), shift, unit.rounding, clamp_of(grid)
+        return Rescaler(self.isa, *given, grid.dtype)(*(term.x for term in terms))
 
     def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: QuantParams) -> tuple[Array, int]:
         """Average in float32, from sums of distances to a zero point. The counts broadcast against the sums."""
         own, target, sizes = runtimes.single(unit), runtimes.single(grid.unit), counts.astype(np.float32)
         ratios = own / (target * sizes) if method is Average.FLOAT32 else own / target / sizes
         if method is not Average.FUSED:
-            return _nearest_steps(sums, ratios, grid)
+            return _nearest_steps(np.asarray(sums.astype(np.float32) * ratios), 1.0, grid)
         # The ratio may vary, so the exact product is the addend.
         products = np.asarray(sums.astype(np.float32).astype(np.float64) * ratios)
         return _nearest_codes(runtimes.multiply_add(np.full(sums.shape, _zero_point(grid)), 1.0, products), grid)
@@ -95,15 +97,16 @@ class KernelBackend:
         return _along_rows(floats.normalize, x, x.shape[-1], float(epsilon))
 
 
-def _nearest_steps(x: Array, scale: Array | np.float32 | float, grid: QuantParams) -> tuple[Array, int]:
-    return requantized_in_float32(x, np.asarray(scale, np.float32), Rounding.NEAREST_EVEN, NO_INTEGERS, grid)
+def _nearest_steps(x: Array, scale: np.float32 | float, grid: QuantParams, adds_zero: bool = True) -> tuple[Array, int]:
+    source, factor, out = flat(x, np.float32), float(scale), aligned(x.size, grid.dtype)
+    clamp = grid.zero_point * adds_zero, grid.low, grid.high, *map(int, grid.clips)
+    clipped = over_rows(lambda i, j: ranges.quantize(source[i:j], factor, clamp, out[i:j]), x.size, 1)
+    return out.reshape(x.shape), sum(clipped)
 
 
 def _nearest_codes(x: Array, grid: QuantParams) -> tuple[Array, int]:
     """Round floats that already include the zero point, and clamp them."""
-    return requantized_in_float32(
-        x, np.ones((), np.float32), Rounding.NEAREST_EVEN, NO_INTEGERS, grid, clamp_of(grid)._replace(zero_point=0)
-    )
+    return _nearest_steps(x, 1.0, grid, adds_zero=False)
 
 
 def _zero_point(grid: QuantParams) -> np.float32:
@@ -112,8 +115,12 @@ def _zero_point(grid: QuantParams) -> np.float32:
 
 def _along_rows(kernel: Callable[..., None], x: Array, out_cols: int, *settings: float) -> Array:
     count, cols = math.prod(x.shape[:-1]), x.shape[-1]
-    source, out = flat(x).reshape(count, cols), np.empty((count, out_cols), np.float32)
-    over_rows(lambda first, end: kernel(source[first:end], np.empty(cols), out[first:end], *settings), count, 4 * cols)
+    source, out = (
+        flat(x, np.float32).reshape(count, cols),
+        aligned(count * out_cols, np.float32).reshape(count, out_cols),
+    )
+    room = max(cols, _SCRATCH_NUMBERS)
+    over_rows(lambda i, j: kernel(source[i:j], np.empty(room), out[i:j], *settings), count, 4 * cols)
     return out.reshape(*x.shape[:-1], out_cols)
 
 
@@ -122,15 +129,18 @@ class ReferenceBackend:
 
     isa = None
 
-    def combine(
+    def combiner(
         self, unit: Elementwise, terms: Sequence[ScaledTerm], offset: Array | float, grid: QuantParams
-    ) -> tuple[Array, int]:
+    ) -> Combiner:
         def one(constant: float, *numbers: Any) -> int:
             centred = [(numbers[2 * i] - term.zero_point, numbers[2 * i + 1]) for i, term in enumerate(terms)]
             return exact_output.combine(unit, centred, constant)
 
-        results = each(one, offset, *(part for term in terms for part in (term.x, term.ratio)))
-        return clamped(results, terms[0].x.shape, grid)
+        def combine(*tensors: Array) -> tuple[Array, int]:
+            parts = [offset, *(part for x, term in zip(tensors, terms, strict=True) for part in (x, term.ratio))]
+            return clamped(each(one, *parts), np.broadcast_shapes(*map(np.shape, parts)), grid)
+
+        return combine
 
     def quantize(
         self, x: Array, grid: QuantParams, method: QuantizeMethod = QuantizeMethod.RECIPROCAL

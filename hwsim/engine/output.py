@@ -13,7 +13,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array, locate, with_axes
-from hwsim.arith.buffers import flat, largest_magnitude, memory_order, spelled_out
+from hwsim.arith.buffers import aligned, flat, largest_magnitude, memory_order, spelled_out
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise
 from hwsim.arith.rounding import signed_range
@@ -25,7 +25,7 @@ from hwsim.engine.backend import Backend, KernelBackend, ReferenceBackend, clamp
 from hwsim.engine.kernels import output as kernels
 from hwsim.engine.multipliers import bias_settings, channel_maximum, requantizer_settings
 from hwsim.engine.quant_params import QuantParams
-from hwsim.engine.rescaling import NO_INTEGERS, ScaledTerm, clamp_of, requantized_in_float32, rescaled
+from hwsim.engine.rescaling import NO_INTEGERS, Rescaler, clamp_of, requantized_in_float32
 from hwsim.errors import DataError, OperandError, warn
 from hwsim.formats import Format, IntegerFormat
 from hwsim.reference import output as reference
@@ -70,8 +70,7 @@ class Readout(OutputStep):
         unseen = 0 if stage.readout_guard_bits is None else max(stage.readout_shift - stage.readout_guard_bits, 0)
         x, shift = x >> min(unseen, 8 * x.itemsize - 1) if unseen else x, np.array(stage.readout_shift - unseen)
         dtype = np.dtype(np.int64) if stage.readout_shift < 0 else x.dtype
-        given = _ZERO, shift, stage.readout_rounding, _register(stage.readout_bits), dtype
-        return _in_memory_order(lambda x: rescaled(isa, [ScaledTerm(x, 0, _ONE)], *given), x)
+        return Rescaler(isa, [0], [_ONE], _ZERO, shift, stage.readout_rounding, _register(stage.readout_bits), dtype)(x)
 
     def reference(self, x: Array) -> Counted:
         return _saturating(lambda register: reference.read_out(self.stage, register), x)
@@ -86,8 +85,7 @@ class AddBias(OutputStep):
 
     def run(self, x: Array, isa: str) -> Counted:
         dtype = x.dtype if largest_magnitude(x) + largest_magnitude(self.bias) < 1 << 31 else np.dtype(np.int64)
-        given = _ZERO, Rounding.FLOOR, _register(64), dtype
-        return _in_memory_order(lambda x, bias: rescaled(isa, [ScaledTerm(x, 0, _ONE)], bias, *given), x, self.bias)
+        return Rescaler(isa, [0], [_ONE], self.bias, _ZERO, Rounding.FLOOR, _register(64), dtype)(x)
 
     def reference(self, x: Array) -> Counted:
         return _saturating(reference.add_bias, x, self.bias)
@@ -141,23 +139,26 @@ class Requantizer(OutputStep):
     draws: Array
     """The random numbers of stochastic rounding."""
     channel_axis: int = -1
+    _rescalers: dict[str, Rescaler] = field(default_factory=dict, init=False)
 
     def run(self, x: Array, isa: str) -> Counted:
-        stage, target = self.stage, self.target
+        stage, target, is_random = self.stage, self.target, self.stage.rounding is Rounding.STOCHASTIC
+        if stage.method is RequantizeMethod.FLOAT32:
 
-        def run(x: Array, multiplier: Array, shift: Array, draws: Array) -> Counted:
-            noise = flat(np.broadcast_to(draws, x.shape)) if stage.rounding is Rounding.STOCHASTIC else NO_INTEGERS
-            if stage.method is RequantizeMethod.FLOAT32:
-                return requantized_in_float32(x, multiplier, stage.rounding, noise, target)
-            terms, first_shift = (
-                [ScaledTerm(x, 0, multiplier)],
-                stage.multiplier_bits - 1 if stage.double_rounding else 0,
-            )
-            return rescaled(
-                isa, terms, _ZERO, shift, stage.rounding, clamp_of(target), target.dtype, first_shift, noise
-            )
+            def run(x: Array, scale: Array, draws: Array) -> Counted:
+                noise = flat(np.broadcast_to(draws, x.shape)) if is_random else NO_INTEGERS
+                return requantized_in_float32(x, scale, stage.rounding, noise, target)
 
-        return _in_memory_order(run, x, *requantizer_settings(stage, self.scale, self.channel_axis), self.draws)
+            return _in_memory_order(run, x, self._settings[0], self.draws)
+        if isa not in self._rescalers:
+            (multiplier, shift), first_shift = self._settings, stage.multiplier_bits - 1 if stage.double_rounding else 0
+            given = stage.rounding, clamp_of(target), target.dtype, first_shift
+            self._rescalers[isa] = Rescaler(isa, [0], [multiplier], _ZERO, shift, *given)
+        return self._rescalers[isa](x, draws=self.draws if is_random else None)
+
+    @cached_property
+    def _settings(self) -> tuple[Array, Array]:
+        return requantizer_settings(self.stage, self.scale, self.channel_axis)
 
     def reference(self, x: Array) -> Counted:
         largest = channel_maximum(np.abs(self.scale), self.channel_axis)
@@ -166,7 +167,7 @@ class Requantizer(OutputStep):
 
     @property
     def registers(self) -> dict[str, Array]:
-        multipliers, shifts = requantizer_settings(self.stage, self.scale, self.channel_axis)
+        multipliers, shifts = self._settings
         is_float = self.stage.method is RequantizeMethod.FLOAT32
         return {"scales": multipliers} if is_float else {"multipliers": multipliers, "shifts": shifts}
 
@@ -184,11 +185,11 @@ class ScaleInFloat64(OutputStep):
             return np.asarray(x * self.registers["float64_scales"], np.float32), 0
         *batch, rows, cols = x.shape
         if by_column.size == by_column.shape[-1]:
-            rows, b_scales = x.size // cols, spelled_out(by_column.reshape(-1), (cols,), np.float64)
+            rows, b_scales = x.size // cols, spelled_out(by_column, (*by_column.shape[:-1], cols), np.float64)
         else:
             b_scales = spelled_out(by_column, (*batch, 1, cols), np.float64)
         source, a_scales = flat(x), spelled_out(by_row, (*x.shape[:-1], 1), np.float64)
-        out = np.empty(x.size, np.float32)
+        out = aligned(x.size, np.float32)
         over_rows(lambda i, j: kernels.to_floats(i, j, rows, source, a_scales, b_scales, out), len(a_scales), cols)
         return out.reshape(x.shape), 0
 
@@ -337,8 +338,9 @@ class OutputStage:
             spec, (after_readout(spec, runtimes.divided(division, product, target.unit)),), target, offsets=offsets
         )
 
-    @property
+    @cached_property
     def steps(self) -> list[OutputStep]:
+        """A step keeps what it has prepared, so the fields must not change after this."""
         stage, target, reads_out = self.spec.requantize, self.target, has_readout(self.spec)
         steps: list[OutputStep] = [Readout(stage)] if reads_out else []
         if self.bias is not NOTHING and (bits := bias_operand_bits(self.spec)):

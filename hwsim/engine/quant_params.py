@@ -1,6 +1,7 @@
 """The format, scale, zero point and clamp of a tensor with one static scale."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -22,17 +23,17 @@ class QuantParams:
     def whole(cls, fmt: IntegerFormat, scale: float, zero_point: int = 0) -> "QuantParams":
         return cls(fmt, float(scale), int(zero_point), fmt.low, fmt.high)
 
-    @property
+    @cached_property
     def unit(self) -> float:
         """The real distance between neighbouring codes."""
         return self.scale * self.format.step
 
-    @property
+    @cached_property
     def dtype(self) -> np.dtype[np.signedinteger]:
         # The array's kernels read int16, so nothing narrower is worth converting to and from.
         return integer_dtype(self.format.low, self.format.high, least_bytes=2)
 
-    @property
+    @cached_property
     def clips(self) -> tuple[bool, bool]:
         """Whether passing `low`, and `high`, counts as clipping: what a ReLU cuts off is no loss."""
         return self.low == self.format.low != self.zero_point, self.high == self.format.high

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from hwsim.arith.arrays import Array
-from hwsim.engine.quant_params import QuantParams
+from hwsim.arith.arrays import Array, integer_dtype
 from hwsim.formats import BlockFormat, IntegerFormat
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import is_cast
@@ -171,7 +170,7 @@ class _CachedProduct(LayerLowering):
         fmt, by_scale = port.number_format, list(self.shape)
         by_scale[self.head_axis] = self._scales(port)
         example: Array = fmt.to_storage(np.zeros(1, np.uint8))
-        parts = [(QuantParams.whole(fmt, 1).dtype if isinstance(fmt, IntegerFormat) else example.dtype, self.shape)]
+        parts = [(integer_dtype(fmt.low, fmt.high) if isinstance(fmt, IntegerFormat) else example.dtype, self.shape)]
         if self._scales(port):
             parts += [(np.dtype(np.float64), by_scale)] + [(np.dtype(np.int64), by_scale)] * _has_zero_points(port)
         return self.cache.extended(new, self.cache_name, self.token_axis, parts, True)

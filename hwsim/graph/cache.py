@@ -46,7 +46,8 @@ def extend_cache(step: Step, new: QTensor | Array, past: Sequence[Array], axis: 
     def joined(before: Array, after: Array) -> Array:
         shape = list(before.shape)
         shape[axis] = new.shape[axis]
-        return np.concatenate([before, np.broadcast_to(after, shape)], axis, dtype=after.dtype, casting="unsafe")
+        after = after if after.shape == tuple(shape) else np.broadcast_to(after, shape)
+        return np.concatenate([before, after], axis, dtype=before.dtype, casting="unsafe")
 
     if not isinstance(new, QTensor):
         return joined(past[0], new)

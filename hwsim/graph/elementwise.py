@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from hwsim.arith.arrays import Array, locate, with_axes
-from hwsim.arith.buffers import memory_order
+from hwsim.arith.buffers import aligned, flat, memory_order
 from hwsim.arith.threads import over_rows
+from hwsim.engine.backend import Combiner
+from hwsim.engine.kernels import ranges
 from hwsim.engine.output import Quantize
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import ScaledTerm
@@ -24,21 +26,19 @@ from hwsim.spec.sections import Rescale, Sum
 def unit_of(x: QTensor) -> float:
     """The real distance between neighbouring codes of a tensor with one scale."""
     assert isinstance(x.format, IntegerFormat)
-    return float(x.scale.item() * x.format.step)
+    return float(x.scale.item()) * x.format.step
 
 
-def combine(step: Step, terms: Sequence[ScaledTerm], offset: Array | float, grid: QuantParams) -> QTensor:
-    """Broadcast the terms, and give them to the elementwise unit in the order in which they lie in memory."""
-    shape = np.broadcast_shapes(np.shape(offset), *(np.shape(part) for term in terms for part in term))
-    order, back = memory_order(with_axes(max((term.x for term in terms), key=np.size), len(shape)))
+def combine(
+    step: Step, tensors: Sequence[Array], terms: Sequence[ScaledTerm], offset: Array | float, grid: QuantParams
+) -> QTensor:
+    """Sum integers on the elementwise unit."""
+    return _codes(step, step.backend.combiner(step.spec.elementwise, terms, offset, grid)(*tensors), grid)
 
-    def turned(x: Array | float) -> Array:
-        return with_axes(np.asarray(x), len(shape)).transpose(order)
 
-    laid_out = [ScaledTerm(turned(np.broadcast_to(t.x, shape)), t.zero_point, turned(t.ratio)) for t in terms]
-    stored, clipped = step.backend.combine(step.spec.elementwise, laid_out, turned(offset), grid)
-    step.clipped += clipped
-    return grid.tensor(stored.transpose(back))
+def _codes(step: Step, outcome: tuple[Array, int], grid: QuantParams) -> QTensor:
+    step.clipped += outcome[1]
+    return grid.tensor(outcome[0])
 
 
 def weighted_sum(
@@ -46,18 +46,24 @@ def weighted_sum(
 ) -> QTensor:
     """Compute Σ factor·tensor + offset in real terms: a residual add, a change of scale, or an unfolded BatchNorm."""
     unit = step.spec.elementwise
-    if all(np.ndim(x) == 0 and x == 1 for x in factors) and np.ndim(offset) == 0 and offset == 0:
-        if len(tensors) == 2 and unit.add is not Sum.MULTIPLIER:
-            return _added(step, unit.add, tensors, grid)
-        if len(tensors) == 1 and unit.rescale is Rescale.DEQUANTIZED:
-            return _added(step, Sum.DEQUANTIZED, tensors, grid)
-        if len(tensors) == 1 and unit.rescale is Rescale.QUANTIZER:
-            return quantize(step, dequantize(step, tensors[0]), grid)
-    terms = [
-        ScaledTerm(x.stored, x.zero_point.item(), np.float64(1) * factor * unit_of(x) / grid.unit)
-        for x, factor in zip(tensors, factors, strict=True)
-    ]
-    return combine(step, terms, np.float64(1) * offset / grid.unit, grid)
+    is_plain = all(np.ndim(x) == 0 and x == 1 for x in factors) and np.ndim(offset) == 0 and offset == 0
+    if is_plain and len(tensors) == 2 and unit.add is not Sum.MULTIPLIER:
+        return _added(step, unit.add, tensors, grid)
+    if is_plain and len(tensors) == 1 and unit.rescale is Rescale.DEQUANTIZED:
+        return _added(step, Sum.DEQUANTIZED, tensors, grid)
+    if is_plain and len(tensors) == 1 and unit.rescale is Rescale.QUANTIZER:
+        return quantize(step, dequantize(step, tensors[0]), grid)
+    units = [(x.zero_point.item(), unit_of(x)) for x in tensors]
+
+    def prepare() -> Combiner:
+        terms = [
+            ScaledTerm(zero, np.float64(1) * factor * own / grid.unit)
+            for (zero, own), factor in zip(units, factors, strict=True)
+        ]
+        return step.backend.combiner(unit, terms, np.float64(1) * offset / grid.unit, grid)
+
+    combiner = step.kept(units, prepare) if is_plain else prepare()
+    return _codes(step, combiner(*(x.stored for x in tensors)), grid)
 
 
 def _added(step: Step, method: Sum, tensors: Sequence[QTensor], grid: QuantParams) -> QTensor:
@@ -108,15 +114,10 @@ def quantize_dynamically(
 def dequantize(step: Step, x: QTensor) -> Array:
     """Compute f32(code − zero point)·f32(scale) in float32."""
     order, back = memory_order(x.stored)
-    source, zero, unit = x.stored.transpose(order).reshape(-1), x.zero_point.item(), np.float32(unit_of(x))
-    out = np.empty(source.shape, np.float32)
-
-    def convert(first: int, end: int) -> None:
-        part = source[first:end] - np.int64(zero) if zero else source[first:end]
-        np.multiply(part, unit, out=out[first:end], dtype=np.float32, casting="unsafe")
-
-    over_rows(convert, len(source), 1)
-    return out.reshape([x.shape[axis] for axis in order]).transpose(back)
+    in_order, zero, unit = x.stored.transpose(order), float(x.zero_point.item()), unit_of(x)
+    source, out = flat(in_order), aligned(in_order.size, np.float32)
+    over_rows(lambda first, end: ranges.dequantize(source[first:end], zero, unit, out[first:end]), len(out), 1)
+    return out.reshape(in_order.shape).transpose(back)
 
 
 def encode(step: Step, x: Array, fmt: Format, scale: float) -> QTensor:

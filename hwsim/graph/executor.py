@@ -1,7 +1,6 @@
 """Running a program."""
 
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.buffers import flat
+from hwsim.arith.buffers import aligned, flat, memory_order
 from hwsim.arith.floats import look_up
 from hwsim.arith.threads import over_rows, run_all
 from hwsim.engine.accelerator import checked_first_sample
@@ -32,6 +31,7 @@ from hwsim.graph.layer import run_layer
 from hwsim.graph.plain import MOVES
 from hwsim.graph.program import Node, Program, Ref, refs, resolver, spec_of
 from hwsim.graph.step import Step
+from hwsim.spec import Spec
 
 _PIECES_AT_ONCE = 4
 """Python's own steps run on one thread at a time. More threads than this are better spent inside the kernels."""
@@ -93,12 +93,15 @@ class Event(NamedTuple):
     output: Any
     samples: int
     size: int
-    repeated: Counter[str] | None = None
+    repeated: dict[str, int] | None = None
     """The step's counts for a batch that holds only the last real sample, if repeats of that fill this one."""
 
 
 class Counting(ABC):
-    """A watcher that only adds up. A batch may then run in pieces, on several threads and in any order."""
+    """A watcher that only adds up. It sees the nodes that counted something, and the last.
+
+    A batch may then run in pieces, on several threads and in any order.
+    """
 
     @abstractmethod
     def __call__(self, event: Event) -> None: ...
@@ -108,23 +111,26 @@ class Counting(ABC):
         """The widest sum that it has seen in a layer."""
 
 
+class _Task(NamedTuple):
+    """A node, with all that can be looked up before it runs."""
+
+    node: Node
+    spec: Spec
+    index: int  # type: ignore[assignment]
+    """Of its value."""
+    operation: Callable[..., Any]
+    arguments: Callable[[list[Any]], tuple[Any, ...]]
+    dead: list[int]
+    """The values that no later node reads."""
+
+
 class Executor:
     def __init__(self, program: Program, backend: Backend, substitutes: Substitutes | None = None) -> None:
         self.program, self.backend, self.substitutes = program, backend, checked_substitutes(program, substitutes)
         check_float_steps(program)
-        self._specs = [spec_of(program, node) for node in program.nodes]
-        self._arguments = [resolver(node.args) for node in program.nodes]
         self._packed: dict[Any, Any] = {}
-        last_use = {ref.index: i for i, node in enumerate(program.nodes) for ref in refs(node.args)}
         takes_no_short_cut = bool(self.substitutes) or isinstance(backend, ReferenceBackend)
-        self._codes_behind = {} if takes_no_short_cut else functions_of_codes(program)
-        for position, index in self._codes_behind.items():
-            last_use[index] = max(last_use[index], position)
-        kept = {ref.index for ref in refs(program.outputs)}
-        self._dead_after: list[list[int]] = [[] for _ in program.nodes]
-        for index, position in last_use.items():
-            if index not in kept:
-                self._dead_after[position].append(index)
+        self._tasks, self._blank = _schedule(program, {} if takes_no_short_cut else _short_cuts(program))
         self._piece = samples_in_a_piece(program)
         # A scale for a whole tensor, or a random draw, must not depend on which samples share a batch.
         # A substitute needs to know which part of a tensor is whose.
@@ -133,7 +139,7 @@ class Executor:
             or (node.op == "encode_blocks" and node.args[4] is None)
             or (node.op == "layer" and spec.rounds_at_random)
             or (node.op == "layer" and spec.draws_on_each_read and not node.args[2].is_sample_major)
-            for node, spec in zip(program.nodes, self._specs, strict=True)
+            for node, spec, *_ in self._tasks
         )
 
     def run(self, inputs: Sequence[Array], first_sample: int, watch: Callable[[Event], None]) -> list[Any]:
@@ -173,63 +179,93 @@ class Executor:
         """Return a watcher whose events have `repeated`, so that a report can leave the repeats out."""
         if samples == 1:
             return lambda event: watch(event._replace(repeated=event.step.counts()))
-        pairs, counts = zip(self.program.inputs, batch, strict=True), dict[Node, Counter[str]]()
+        pairs, counts = zip(self.program.inputs, batch, strict=True), dict[Node, dict[str, int]]()
         repeats = [x[-1:].repeat(len(x), 0) if spec.is_batched else x for spec, x in pairs]
         self.run_batch(repeats, first_sample + samples - 1, 1, lambda x: counts.update({x.node: x.step.counts()}))
         return lambda event: watch(event._replace(repeated=counts[event.node]))
 
+    @np.errstate(all="ignore")  # Infinities and NaNs are results, as they are in torch.
     def run_batch(
         self, inputs: list[Array], first_sample: int, samples: int, watch: Callable[[Event], None]
     ) -> list[Any]:
         """Run the program once, on checked inputs of a size that it takes."""
-        values: list[Any] = list(inputs)
-        size = sample_count(self.program.inputs, inputs)
-        known_bits = watch.known_bits if isinstance(watch, Counting) else None
-        plan = zip(self.program.nodes, self._specs, self._arguments, self._dead_after, strict=True)
-        for position, (node, spec, arguments, dead) in enumerate(plan):
-            step = Step(node.name, spec, self.backend, first_sample, self._packed, size)
-            if node.op == "layer" and known_bits:
+        values, size = [*inputs, *self._blank], sample_count(self.program.inputs, inputs)
+        backend, packed, substitutes = self.backend, self._packed, self.substitutes
+        known_bits, last = watch.known_bits if isinstance(watch, Counting) else None, self.program.nodes[-1:]
+        for node, spec, index, operation, arguments, dead in self._tasks:
+            step, args = Step(node.name, spec, backend, first_sample, packed, size), arguments(values)
+            if known_bits and operation is run_layer:
                 step.known_bits = known_bits(node.name)
-            args = arguments(values)
             try:
-                if position in self._codes_behind:
-                    values.append(tabulated(step, args[0], args[1], values[self._codes_behind[position]]))
-                else:
-                    values.append(OPS[node.op](step, *args))
-                if node.name in self.substitutes:
-                    numbers = range(first_sample, first_sample + samples)
-                    values[-1] = substituted(values[-1], self.substitutes[node.name], numbers, size)
+                output = operation(step, *args)
+                if substitutes and node.name in substitutes:
+                    output = substituted(
+                        output, substitutes[node.name], range(first_sample, first_sample + samples), size
+                    )
             except HwsimError as error:
                 raise type(error)(f"{node.name}: {error}") from error
             except (ValueError, IndexError) as error:
                 raise OperandError(f"{node.name} cannot take these inputs: {first_line(error)}") from error
-            watch(Event(node, step, args, values[-1], samples, size))
-            for index in dead:
-                values[index] = None
+            values[index] = output
+            if step.result or step.clipped or not known_bits or node in last:
+                watch(Event(node, step, args[: len(node.args)], output, samples, size))
+            for unread in dead:
+                values[unread] = None
         return [values[x.index] if isinstance(x, Ref) else x for x in self.program.outputs]
 
 
-def functions_of_codes(program: Program) -> dict[int, int]:
-    """Map the position of each float function of dequantized codes to the index of the value that holds the codes."""
-    sources = {
-        index: node.args[0].index
-        for index, node in enumerate(program.nodes, len(program.inputs))
-        if node.op == "dequantize" and isinstance(node.args[0], Ref)
-    }
-    return {
-        position: sources[node.args[1].index]
-        for position, node in enumerate(program.nodes)
-        if node.op == "function" and isinstance(node.args[1], Ref) and node.args[1].index in sources
-    }
+_ShortCuts = dict[Node, tuple[Callable[..., Any], Ref]]
+"""Quicker ways to the same bits. Each operation takes its node's arguments, and then an earlier value."""
 
 
-def tabulated(step: Step, name: str, x: Array, codes: QTensor) -> Array:
-    """Apply a float function to x, the dequantized codes, by working it out once for each code. The bits are equal."""
-    size = codes.stored.itemsize
-    if x.size < 4 << 8 * size:
+def _schedule(program: Program, short_cuts: _ShortCuts) -> tuple[list[_Task], list[Any]]:
+    """The tasks, and the list that follows a call's inputs: room for each node's value, and then the constants."""
+    tasks, constants, last_reader = [], list[Any](), dict[int, _Task]()
+    for index, node in enumerate(program.nodes, len(program.inputs)):
+        operation, *earlier = short_cuts.get(node, [OPS[node.op]])
+        args = (*node.args, *earlier)
+        tasks.append(task := _Task(node, spec_of(program, node), index, operation, resolver(args, constants), []))
+        last_reader |= {ref.index: task for ref in refs(args)}
+    for index in last_reader.keys() - {ref.index for ref in refs(program.outputs)}:
+        last_reader[index].dead.append(index)
+    return tasks, [None] * len(tasks) + constants[::-1]
+
+
+def _short_cuts(program: Program) -> _ShortCuts:
+    found: _ShortCuts = {}
+    readers: dict[Ref, tuple[Node, Ref]] = {}
+    codes_behind: dict[Ref, Ref] = {}
+    for index, node in enumerate(program.nodes, len(program.inputs)):
+        match node.op, node.args:
+            case "dequantize", [Ref() as codes]:
+                codes_behind[Ref(index)] = codes
+            case "function", [_, Ref() as x] if x in codes_behind:
+                found[node] = _tabulated, codes_behind[x]
+            case "quantize_dynamically", [Ref() as x, *_]:
+                first, value = readers.setdefault(x, (node, Ref(index)))
+                if first is not node and first.args == node.args:
+                    found[node] = _repeated, value
+    return found
+
+
+def _repeated(step: Step, *arguments: Any) -> Any:
+    """Layers that read the same tensor each have a node that quantizes it."""
+    return arguments[-1]
+
+
+def _tabulated(step: Step, name: str, x: Array, codes: QTensor) -> Array:
+    """Apply a float function to x, the dequantized codes, by working it out once for each code."""
+    dtype = codes.stored.dtype
+    if dtype.itemsize > 2:
         return plain.function(step, name, x)
-    every_code = codes.rearranged(lambda stored: np.arange(1 << 8 * size, dtype=f"u{size}").view(stored.dtype))
-    table = plain.function(step, name, elementwise.dequantize(step, every_code))
-    places, out = flat(codes.stored).view(f"u{size}"), np.empty(x.size, np.float32)
-    over_rows(lambda first, end: look_up(table, places[first:end], out[first:end]), x.size, 1)
-    return out.reshape(x.shape)
+
+    def table() -> Array:
+        every_code = np.arange(1 << 8 * dtype.itemsize, dtype=f"u{dtype.itemsize}").view(dtype)
+        return plain.function(step, name, elementwise.dequantize(step, codes.rearranged(lambda _: every_code)))
+
+    results = step.kept((dtype, elementwise.unit_of(codes), codes.zero_point.item()), table)
+    order, back = memory_order(codes.stored)
+    in_order = codes.stored.transpose(order)
+    places, out = flat(in_order).view(f"u{dtype.itemsize}"), aligned(x.size, np.float32)
+    over_rows(lambda first, end: look_up(results, places[first:end], out[first:end]), x.size, 1)
+    return out.reshape(in_order.shape).transpose(back)

@@ -9,8 +9,8 @@ from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise, stream_key
 from hwsim.datapaths import Datapath, datapath_of
 from hwsim.datapaths.gather import Window
-from hwsim.datapaths.plan import NOTHING, Plan
-from hwsim.datapaths.result import Overflows
+from hwsim.datapaths.plan import NOTHING, Latest, Plan
+from hwsim.datapaths.result import Result
 from hwsim.datapaths.timing import Gemm
 from hwsim.engine.output import OutputStage
 from hwsim.engine.quant_params import QuantParams
@@ -59,18 +59,15 @@ class Layer:
         return stage
 
 
-def _plan(step: Step, b: QTensor, layer: Layer) -> Plan:
-    """Fixed weights are loaded once, for all the layers that run them on the same hardware."""
-    kept, isa, name = step.packed, step.backend.isa, layer.weights_of or step.name
-    if (found := kept.get(step.name)) is None:
-        is_fixed, shared = layer.kind != "matmul", (name, step.spec, layer.window)
-        if (found := kept.get(shared)) is None:
-            typical = b if layer.right_probe is None else layer.right_probe
-            found = datapath_of(step.spec).calibrated(isa, layer.probe, typical, layer.window, layer.groups, is_fixed)
-            found = found.plan(b, isa, name, layer.window, layer.groups) if is_fixed else found
-        kept[step.name] = kept[shared] = found
-    plan: Plan = found.plan(b, isa, name) if isinstance(found, Datapath) else found
-    return plan
+def _loaded(step: Step, b: QTensor, layer: Layer) -> Plan | Datapath:
+    """The plan of fixed weights, which all the layers that run them on the same hardware share; or else a datapath."""
+    isa, name, is_fixed = step.backend.isa, layer.weights_of or step.name, layer.kind != "matmul"
+    if (shared := (name, step.spec, layer.window)) not in step.packed:
+        typical = b if layer.right_probe is None else layer.right_probe
+        datapath = datapath_of(step.spec).calibrated(isa, layer.probe, typical, layer.window, layer.groups, is_fixed)
+        step.packed[shared] = datapath.plan(b, isa, name, layer.window, layer.groups) if is_fixed else datapath
+    found: Plan | Datapath = step.packed[shared]
+    return found
 
 
 def rounding_noise(spec: Spec, name: str, sample: int) -> Noise:
@@ -78,19 +75,40 @@ def rounding_noise(spec: Spec, name: str, sample: int) -> Noise:
     return Noise(stream_key(spec.seed, name, sample), 0)
 
 
+class _PreparedLayer:
+    """What a layer works out once: its plan, and under static scales its output stage."""
+
+    def __init__(self, step: Step, b: QTensor, layer: Layer) -> None:
+        self._layer, self._bias, self._loaded = layer, layer.array_bias, _loaded(step, b, layer)
+        self._has_draws = layer.grid is not None and step.spec.requantize.rounding is Rounding.STOCHASTIC
+        self._stage: Latest[OutputStage] = Latest()
+
+    def run(self, step: Step, a: QTensor, b: QTensor) -> QTensor | Array:
+        plan, grid, isa = self._loaded, self._layer.grid, step.backend.isa
+        if not isinstance(plan, Plan):
+            plan = plan.plan(b, isa, self._layer.weights_of or step.name)
+        noise = plan.datapath.layer_noise(step.name, step.first_sample, step.size)
+        step.result = result = plan(a, NOTHING, self._bias, noise, step.known_bits)
+        if grid is None or self._has_draws:
+            stage = self._output_stage(step, result)
+        else:
+            key = [(x.shape, x.tobytes()) for x in (*result.scales, result.output_bias)]
+            stage = self._stage.get(key, self._output_stage, step, result)
+        out, step.readout_overflows, step.clipped = stage.run(result.for_output_stage, isa)
+        return out if grid is None else grid.tensor(out)
+
+    def _output_stage(self, step: Step, result: Result) -> OutputStage:
+        stage = self._layer.output_stage(step.spec, result.scales)
+        stage.bias = result.output_bias
+        if self._has_draws:
+            stage.draws = rounding_noise(step.spec, step.name, step.first_sample).of_shape(result.shape)
+        if self._layer.grid is not None:
+            stage.check_scales()
+        return stage
+
+
 def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Array:
-    spec, plan = step.spec, _plan(step, b, layer)
-    noise = plan.datapath.layer_noise(step.name, step.first_sample, step.size)
-    step.result = result = plan(a, bias=layer.array_bias, noise=noise, known_bits=step.known_bits)
-    stage = layer.output_stage(spec, result.scales)
-    stage.bias = result.output_bias
-    if layer.grid is not None:
-        stage.check_scales()
-        if spec.requantize.rounding is Rounding.STOCHASTIC:
-            stage.draws = rounding_noise(spec, step.name, step.first_sample).of_shape(result.shape)
-    out, readout_overflows, step.clipped = stage.run(result.for_output_stage, step.backend.isa)
-    step.overflows = Overflows(result.sums.overflows | {"readout": readout_overflows})
-    return out if layer.grid is None else layer.grid.tensor(out)
+    return step.kept(layer, _PreparedLayer, step, b, layer).run(step, a, b)
 
 
 def layer_proven_bits(spec: Spec, b: object, layer: Layer, depth: int) -> int | None:

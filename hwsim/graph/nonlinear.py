@@ -96,7 +96,7 @@ def multiply(step: Step, x: QTensor, y: QTensor, grid: QuantParams) -> QTensor:
     bits = sum(t.format.bits + bool(t.zero_point.any() or t.format.min_value == 0) for t in (x, y))
     dtype = np.int32 if bits <= 32 else np.int64
     product = np.asarray(_centred(x, dtype) * _centred(y, dtype))
-    return combine(step, [ScaledTerm(product, 0, unit_of(x) * unit_of(y) / grid.unit)], 0.0, grid)
+    return combine(step, [product], [ScaledTerm(0, unit_of(x) * unit_of(y) / grid.unit)], 0.0, grid)
 
 
 def add_to_scores(step: Step, x: QTensor, addend: QTensor | Array, has_mask: bool, grid: QuantParams) -> QTensor:
@@ -107,11 +107,11 @@ def add_to_scores(step: Step, x: QTensor, addend: QTensor | Array, has_mask: boo
             raise DataError("the mask holds NaN")
         is_kept, wide = np.asarray(addend > MASK_LEVEL), QuantParams.whole(IntegerFormat(32), grid.scale)
         addend = wide.tensor(step.backend.quantize(np.where(is_kept, addend, 0).astype(np.float32), wide)[0])
-    terms = [ScaledTerm(one.stored, one.zero_point.item(), unit_of(one) / grid.unit) for one in (x, addend)]
+    terms = [ScaledTerm(one.zero_point.item(), unit_of(one) / grid.unit) for one in (x, addend)]
     if has_mask:
         is_kept = is_kept & (x.stored != settings.MASKED)
         terms[0] = terms[0]._replace(x=np.where(is_kept, x.stored, 0))
-    return _masked(combine(step, terms, 0.0, grid).stored, is_kept, grid)
+    return _masked(combine(step, [x.stored, addend.stored], terms, 0.0, grid).stored, is_kept, grid)
 
 
 def mask_scores(step: Step, x: QTensor, test: Array, kept_if: bool, has_mask: bool, grid: QuantParams) -> QTensor:

@@ -8,9 +8,9 @@ import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
 from functools import reduce
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -76,7 +76,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "trunc": np.trunc,
     "round": np.rint,
     "round_to_float16": lambda x: x.astype(np.float16),
-    "round_to_bfloat16": lambda x: x.astype(ml_dtypes.bfloat16),
+    "round_to_bfloat16": lambda x: x.astype(import_module("ml_dtypes").bfloat16),  # It is slow to import.
     "minimum": np.minimum,
     "maximum": np.maximum,
     "clamp": np.clip,

@@ -1,5 +1,6 @@
 """Pooling and means over the last axes, of codes or of floats."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import product
@@ -70,7 +71,7 @@ def _divided(
         if method is not Average.MULTIPLIER:
             stored, step.clipped = step.backend.average(method, np.asarray(sums), np.asarray(counts), unit_of(x), grid)
             return grid.tensor(stored)
-        return combine(step, [ScaledTerm(np.asarray(sums), 0, unit_of(x) / grid.unit / counts)], 0.0, grid)
+        return combine(step, [np.asarray(sums)], [ScaledTerm(0, unit_of(x) / grid.unit / counts)], 0.0, grid)
     return np.asarray(sums / counts, np.float32)
 
 
@@ -96,9 +97,10 @@ def _summed(step: Step, addends: Array, axes: Sequence[int]) -> Array:
     """Sum over `axes`, which stay with length 1."""
     if addends.dtype.kind != "f":
         return np.asarray(addends.sum(tuple(axes), keepdims=True))
-    moved = np.moveaxis(addends, axes, range(-len(axes), 0))
-    rows = moved.reshape(*moved.shape[: moved.ndim - len(axes)], np.prod([addends.shape[a] for a in axes], dtype=int))
-    return np.expand_dims(step.backend.total(rows.astype(np.float32)), tuple(axes))
+    summed = [axis % addends.ndim for axis in axes]
+    shape = [1 if axis in summed else n for axis, n in enumerate(addends.shape)]
+    moved = addends.transpose([axis for axis in range(addends.ndim) if axis not in summed] + summed)
+    return step.backend.total(moved.reshape(*shape, math.prod(addends.shape[axis] for axis in summed)))
 
 
 def adaptive_average_pool(step: Step, x: Tensor, size: Sequence[int], grid: QuantParams | None) -> Tensor:
@@ -115,7 +117,8 @@ def reduce_sum(
     step: Step, x: Tensor, axes: Sequence[int], keepdims: bool, mean: bool, grid: QuantParams | None
 ) -> Tensor:
     is_counting = not isinstance(x, QTensor) and x.dtype.kind != "f" and not mean
-    sums = _summed(step, np.asarray(x) if is_counting else _addends(x), axes)
+    addends = _addends(x) if isinstance(x, QTensor) else np.asarray(x, None if is_counting else np.float32)
+    sums = _summed(step, addends, axes)
     sums = sums if keepdims else sums.squeeze(tuple(axes))
-    count = int(np.prod([x.shape[axis] for axis in axes])) if mean else 1
+    count = math.prod(x.shape[axis] for axis in axes) if mean else 1
     return sums if is_counting else _divided(step, step.spec.elementwise.average, x, sums, count, grid)

@@ -119,21 +119,24 @@ def refs(tree: Any) -> Iterator[Ref]:
     return (leaf for leaf in leaves(tree) if isinstance(leaf, Ref))
 
 
-def resolver(tree: Any) -> Callable[[list[Any]], Any]:
-    """A function from a program's values to the tree with a value for each `Ref`. It visits only those."""
-    if isinstance(tree, Ref):
-        return itemgetter(tree.index)
-    if not any(refs(tree)):
-        return lambda _: tree
-    items = tree.items() if isinstance(tree, dict) else enumerate(tree)
-    parts = [(key, resolver(item)) for key, item in items if any(refs(item))]
-    is_tuple = isinstance(tree, tuple)
-    template = list(tree) if is_tuple else tree
+def resolver(tree: Any, constants: list[Any]) -> Callable[[list[Any]], Any]:
+    """A function that gives nested lists and tuples with a value for each `Ref`.
 
-    def resolve(values: list[Any]) -> Any:
-        resolved = template.copy()
-        for key, part in parts:
-            resolved[key] = part(values)
-        return tuple(resolved) if is_tuple else resolved
+    The other parts join `constants`. The function takes a list of the program's values and then those, in reverse.
+    """
 
-    return resolve
+    def is_one_value(item: Any) -> bool:
+        return isinstance(item, Ref) or not any(refs(item))
+
+    def index(item: Any) -> int:
+        if isinstance(item, Ref):
+            return item.index
+        constants.append(item)
+        return -len(constants)
+
+    if is_one_value(tree):
+        return itemgetter(index(tree))
+    if isinstance(tree, tuple) and len(tree) > 1 and all(map(is_one_value, tree)):
+        return itemgetter(*map(index, tree))
+    kind, parts = type(tree), [resolver(item, constants) for item in tree]
+    return lambda values: kind([part(values) for part in parts])

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 from rich.console import Group, RenderableType
@@ -27,6 +28,7 @@ UNSEEN_OVERFLOWS = (
     "Overflows inside your PE cannot be seen. Inexact is the share of its sums that differ from exact arithmetic."
 )
 _PLACES = {"float": "In float", "integer": "In integers, beside the array", "conversion": "Conversions"}
+_per_sample = lru_cache(maxsize=256)(Gemm.per_sample)
 
 
 @dataclass(frozen=True)
@@ -253,25 +255,26 @@ class Tally(Counting):
         self._lock = threading.Lock()
 
     def __call__(self, event: Event) -> None:
-        step, counts = event.step, self._counts[event.node.name]
-        adc = step.result and step.result.conversions
+        node, step, result = event.node, event.step, event.step.result
+        counts, found = self._counts[node.name], step.counts()
+        if event.repeated:
+            repeats = event.size - event.samples
+            found = {key: count - event.repeated[key] * repeats // event.size for key, count in found.items()}
+        adc = result and result.conversions
         # SNR takes a digital run beside the analog one.
         signal, noise = adc.powers if adc and self.samples < SNR_SAMPLES else (0, 0)
-        is_sparse = step.result is not None and step.spec.sparsity.is_on
-        saved = self._savings_by_sample(event) if is_sparse else ()
-        found = step.counts() if step.result is not None or step.clipped else None
-        if found and event.repeated:
-            repeats = event.size - event.samples
-            found.subtract({key: count * repeats // event.size for key, count in event.repeated.items()})
+        saved = self._savings_by_sample(event) if result and step.spec.sparsity.is_on else ()
         with self._lock:
-            self.samples += event.samples * (event.node is self.program.nodes[-1])
-            if found:
+            if node is self.program.nodes[-1]:
+                self.samples += event.samples
+            if any(found.values()):
                 counts.totals.update(found)
-            if step.result is not None:
+            if result:
                 counts.signal, counts.noise = counts.signal + signal, counts.noise + noise
-                counts.observed_bits = max(counts.observed_bits or 0, step.result.observed_bits or 0) or None
-                gemm = step.result.gemm.per_sample(event.size, event.node.kind == "conv")
-                counts.gemm = gemm if counts.gemm is None or gemm.macs > counts.gemm.macs else counts.gemm
+                counts.observed_bits = max(counts.observed_bits or 0, result.observed_bits or 0) or None
+                gemm = _per_sample(result.gemm, event.size, result.is_convolution)
+                if gemm != counts.gemm and (counts.gemm is None or gemm.macs > counts.gemm.macs):
+                    counts.gemm = gemm
                 for one in saved:
                     counts.saved.setdefault(gemm, Counter()).update(samples=1, macs=one.macs, cycles=one.cycles)
 

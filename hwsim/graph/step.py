@@ -1,15 +1,16 @@
 """What an operation is given when it runs, and what it leaves behind."""
 
-from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+from hwsim.datapaths.plan import Latest
 from hwsim.datapaths.result import Overflows, Result
 from hwsim.engine.backend import Backend
 from hwsim.engine.nonlinear.units import Unit
 from hwsim.spec import Spec
 
-_NO_OVERFLOWS = Overflows({})
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -20,7 +21,7 @@ class Step:
     backend: Backend
     first_sample: int
     packed: dict[Any, Any]
-    """The plans and non-linear units that the executor keeps from call to call."""
+    """What the nodes have prepared, which the executor keeps from call to call."""
     size: int = 1
     """The samples in the batch."""
     known_bits: int = 0
@@ -28,15 +29,30 @@ class Step:
     clipped: int = 0
     result: Result | None = None
     unit: Unit | None = None
-    overflows: Overflows = _NO_OVERFLOWS
+    readout_overflows: int = 0
 
-    def counts(self) -> Counter[str]:
+    def kept(self, key: object, make: Callable[..., T], *arguments: object) -> T:
+        """make(*arguments), which this node keeps from call to call while the key stays equal."""
+        latest: Latest[T] = self.packed.get(self.name) or self.packed.setdefault(self.name, Latest())
+        return latest.get(key, make, *arguments)
+
+    @property
+    def overflows(self) -> Overflows:
+        return Overflows(self.result.sums.overflows | {"readout": self.readout_overflows} if self.result else {})
+
+    def counts(self) -> dict[str, int]:
         """What happened in the whole batch. Overflows are under the names of their stages."""
-        found = Counter({"clipped": self.clipped, **self.overflows.by_stage})
-        if (result := self.result) is not None:
-            found.update(underflows=result.underflows or 0, nans=result.nans)
-            if result.inexact is not None:
-                found.update(inexact=result.inexact, outputs=result.held.size)
-            if (adc := result.conversions) is not None:
-                found.update(conversions=adc.count, adc_clipped=adc.clipped, unmeasured=adc.unmeasured)
+        if (result := self.result) is None:
+            return {"clipped": self.clipped}
+        found = {
+            "clipped": self.clipped,
+            "readout": self.readout_overflows,
+            "underflows": result.underflows or 0,
+            "nans": result.nans,
+            **result.sums.overflows,
+        }
+        if result.count_inexact:
+            found.update(inexact=result.inexact or 0, outputs=result.held.size)
+        if (adc := result.conversions) is not None:
+            found.update(conversions=adc.count, adc_clipped=adc.clipped, unmeasured=adc.unmeasured)
         return found

@@ -59,11 +59,11 @@ def test_a_miscompiled_kernel_gives_way_and_is_not_kept(tmp_path):
     assert (sound.stdout[-5:], sound.stderr) == ("True\n", "")
     assert again.stdout == "True\n"
 
-    for damaged in tmp_path.rglob("*direct.pack*"):
+    for damaged in tmp_path.rglob("*direct.accumulate*"):
         damaged.write_bytes(damaged.read_bytes()[:100])
     assert (
         run(["-c", SCOREBOARD], tmp_path).stdout
-        == "compiling hwsim.datapaths.integer.loops.direct.pack\n" * 2 + "True\n"
+        == "compiling hwsim.datapaths.integer.loops.direct.accumulate\n" * 2 + "True\n"
     )
 
 

@@ -147,16 +147,16 @@ def test_steps_in_float(bits, shape, rng):
 )
 def test_combine(multiplier_bits, rounding, term_formats, grid, shape, rng):
     unit = hwsim.accelerator("int8", {"elementwise": {"multiplier_bits": multiplier_bits, "rounding": rounding}})
+    tensors = [fmt.clipped(full_range(rng, fmt.low, fmt.high, shape)) for fmt in term_formats]
     terms = [
         ScaledTerm(
-            fmt.clipped(full_range(rng, fmt.low, fmt.high, shape)),
             int(full_range(rng, fmt.low, fmt.high, ())),
             ratios(rng, min(grid.format.bits - fmt.bits, 12) - int(rng.integers(3)), shape) * rng.choice([1, -1, 0]),
         )
         for fmt in term_formats
     ]
     offset = ratios(rng, grid.format.bits - 2, shape) * rng.choice([0, 1, -1])
-    assert_same(lambda backend: backend.combine(unit.spec.elementwise, terms, offset, grid))
+    assert_same(lambda backend: backend.combiner(unit.spec.elementwise, terms, offset, grid)(*tensors))
 
 
 @settings(max_examples=150)

@@ -8,9 +8,21 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.registers import shift_right
 from hwsim.arith.rounding import NEAREST_EVEN, NEAREST_UP, round_float
-from hwsim.arith.tile import Shape, Tile
-from hwsim.arith.vector import differs, fill, less, load, maximum, minimum, store, total, where, width
-from hwsim.arith.vector_floats import constant, exact_multiply_add, minus, multiply_add, plus, times, to_float
+from hwsim.arith.tile import Shape
+from hwsim.arith.vector import (
+    count_changes,
+    differs,
+    fill,
+    half_lanes,
+    load,
+    maximum,
+    minimum,
+    narrowed,
+    store,
+    total,
+    width,
+)
+from hwsim.arith.vector_floats import constant, exact_multiply_add, multiply_add, plus, to_float
 
 _round_float = inlined(round_float)
 _FAR = float(1 << 40)
@@ -81,33 +93,13 @@ def rescale(
     return int(total(clipped))
 
 
-@inlined
-def _distances(shape: Shape, x: Array, at: int, count: int, zero: int) -> Tile:
-    return minus(to_float(load(shape, x, at, 0, 1, count)), constant(shape, zero))
+class FloatFactors(NamedTuple):
+    """y = x·of_x + other·of_other + offset, with arrays by column. A lone product has no offset."""
 
-
-@inlined
-def _rounded_sum(shape: Shape, x: Array, other: Array, at: int, factors: Factors, factor_at: int, count: int) -> Tile:
-    """The scaled sum of the terms, with `_ROUNDER` added."""
-    y, of_x = _distances(shape, x, at, count, factors.x_zero), load(shape, factors.of_x, factor_at, 0, 1, count)
-    if not (len(other) or len(factors.offset)):
-        return multiply_add(y, of_x, constant(shape, _ROUNDER))
-    y = times(y, of_x)
-    if len(other):
-        of_other = load(shape, factors.of_other, factor_at, 0, 1, count)
-        y = exact_multiply_add(_distances(shape, other, at, count, factors.other_zero), of_other, y)
-    if len(factors.offset):
-        y = plus(y, load(shape, factors.offset, factor_at, 0, 1, count))
-    return plus(y, constant(shape, _ROUNDER))
-
-
-@inlined
-def _clamped(raised: Tile, clamp: Clamp, out: Array, at: int, count: int) -> Tile:
-    """Stores the whole numbers to which `_ROUNDER` was added. Returns −1 for each that counts as clipped."""
-    y = raised - (constant(raised, _ROUNDER) - clamp.zero_point)
-    is_low, is_high = less(y, clamp.low), less(fill(y, clamp.high), y)
-    store(where(is_low, clamp.low, where(is_high, clamp.high, y)), out, at, 0, 1, count)
-    return is_low & -clamp.counts_low | is_high & -clamp.counts_high
+    of_x: Array
+    of_other: Array
+    offset: Array
+    row_stride: int
 
 
 @kernel
@@ -118,24 +110,32 @@ def rescale_to_even(
     cols: int,
     x: Array,
     other: Array,
-    factors: Factors,
+    factors: FloatFactors,
     clamp: Clamp,
     out: Array,
 ) -> int:
-    """`rescale` with ties to even, in float64 lanes. The factors are floats, already divided by 2**shift.
-
-    The caller has proved that only the last step rounds.
-    """
-    clipped, wide = fill(shape, 0), width(shape)
+    """`rescale` with ties to even, in float64 lanes. The caller has proved that only the last step rounds."""
+    clipped, rounder = fill(half_lanes(shape), 0), constant(shape, _ROUNDER)
+    low, high = clamp.low - clamp.zero_point, clamp.high - clamp.zero_point
+    # A first clamp, a step wider at each end that counts, leaves numbers that fit lanes of half the width.
+    least, most = rounder + (low - clamp.counts_low), rounder + (high + clamp.counts_high)
     for row in range(first_row, end_row):
-        at, factor_at, length = row * cols, row * factors.row_stride, min(cols, len(x) - row * cols)
-        whole = length - length % wide
-        for col in range(0, whole, wide):  # With a constant count, loads need no test for the row's end.
-            y = _rounded_sum(shape, x, other, at + col, factors, factor_at + col, wide)
-            clipped -= _clamped(y, clamp, out, at + col, wide)
-        if whole < length:
-            y = _rounded_sum(shape, x, other, at + whole, factors, factor_at + whole, length - whole)
-            clipped -= _clamped(y, clamp, out, at + whole, length - whole)
+        length = min(cols, len(x) - row * cols)
+        for col in range(0, length, width(shape)):
+            at, factor_at, left = row * cols + col, row * factors.row_stride + col, length - col
+            y, of_x = to_float(load(shape, x, at, 0, 1, left)), load(shape, factors.of_x, factor_at, 0, 1, left)
+            if len(factors.offset):
+                y = exact_multiply_add(y, of_x, load(shape, factors.offset, factor_at, 0, 1, left))
+                if len(other):
+                    of_other = load(shape, factors.of_other, factor_at, 0, 1, left)
+                    y = exact_multiply_add(to_float(load(shape, other, at, 0, 1, left)), of_other, y)
+                y = plus(y, rounder)
+            else:
+                y = multiply_add(y, of_x, rounder)
+            near = narrowed(minimum(maximum(y, least), most))
+            held = minimum(maximum(near, low), high)
+            clipped = count_changes(held, near, clipped)
+            store(held + clamp.zero_point, out, at, 0, 1, left)
     return int(total(clipped))
 
 

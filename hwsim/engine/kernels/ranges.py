@@ -1,4 +1,4 @@
-"""Finding a tensor's range: for dynamic scales, in the float64 steps of `ScaleRule`, and for calibration."""
+"""From floats to codes and back, and the ranges that set their scales. Dynamic ones take the steps of `ScaleRule`."""
 
 import math
 from typing import Any, NamedTuple
@@ -104,6 +104,26 @@ def quantize_columns(
             for n in range(cols):
                 codes[n] = _code(numbers[n], own_scales[n], np.float64(own_zeros[n]), rule)
     return True
+
+
+@kernel
+def quantize(x: Array, factor: float, clamp: tuple[int, int, int, int, int], out: Array) -> int:
+    """Round f32(x·f32(factor)) to even, and apply an output stage's `Clamp`. Returns how many were clipped."""
+    zero_point, low, high, counts_low, counts_high = clamp
+    least, most = np.float64(low - zero_point), np.float64(high - zero_point)
+    floor, ceiling, clipped = least if counts_low else -np.inf, most if counts_high else np.inf, 0
+    for i in range(len(x)):
+        steps = np.float64(np.rint(x[i] * np.float32(factor)))
+        clipped += (steps < floor) | (steps > ceiling)
+        steps = steps if steps > least else least
+        out[i] = (steps if steps < most else most) + zero_point
+    return clipped
+
+
+@kernel
+def dequantize(codes: Array, zero_point: float, unit: float, out: Array) -> None:
+    for i in range(len(codes)):
+        out[i] = np.float32(codes[i] - zero_point) * np.float32(unit)
 
 
 DROPPED_BITS = 16

@@ -79,8 +79,8 @@ class Operation:
         x, y = (x.astype(np.int64) - grid.zero_point for x, grid in zip(self.operands, self.sources, strict=True))
         # The widest multiplier holds M / 2**s exactly, whatever width M was rounded to.
         unit = Elementwise(multiplier_bits=32, rounding=self.settings.rounding)
-        term = ScaledTerm(x * y, 0, math.ldexp(self.settings.multiplier, -self.settings.shift))
-        return backend_named("vector").combine(unit, [term], 0.0, self.target)
+        term = ScaledTerm(0, math.ldexp(self.settings.multiplier, -self.settings.shift))
+        return backend_named("vector").combiner(unit, [term], 0.0, self.target)(x * y)
 
     def part(self, rows: slice) -> "Operation":
         span = run_of(self.name, len(self.operands[0]), "rows", rows)

@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property, partial
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -19,9 +19,9 @@ from hwsim.datapaths.integer.kernels.paired import PairedPanels
 from hwsim.datapaths.integer.loops import direct
 from hwsim.datapaths.integer.operands import STAGES
 from hwsim.datapaths.interface import Datapath
-from hwsim.datapaths.jobs import as_rows
+from hwsim.datapaths.jobs import as_panels, as_rows
 from hwsim.datapaths.layout import ENDS_PARTIAL, Terms
-from hwsim.datapaths.plan import NOTHING, Call, Kernel, PlainMatmul, Plan
+from hwsim.datapaths.plan import NOTHING, Call, Kernel, Latest, PlainMatmul, Plan
 from hwsim.datapaths.result import Sums
 from hwsim.formats import Format, IntegerFormat
 from hwsim.formats.spans import Span, span_of
@@ -30,7 +30,7 @@ from hwsim.spec.sections import ZeroPoints
 
 _NO_OVERFLOWS = dict.fromkeys(STAGES, 0)
 _NO_TERMS = Terms(flat(np.empty(0, np.int32)), 0, 0)
-_DIRECT_CHECK = SelfCheck("products with few rows", direct.pack, direct.starts, direct.accumulate)
+_DIRECT_CHECK = SelfCheck("products with few rows", direct.column_sums, direct.starts, direct.accumulate)
 
 
 def _moves_the_point(spec: Spec) -> str | None:
@@ -105,6 +105,16 @@ def _is_integer_matrix(x: object) -> TypeGuard[Array]:
     return type(x) is np.ndarray and x.ndim == 2 and (x.dtype.kind == "i" or (x.dtype.kind == "u" and x.itemsize < 8))
 
 
+class _Left(NamedTuple):
+    """A call's left operand, with so many rows in each matrix, and its bias."""
+
+    data: Array
+    rows: int
+    zeros: Array
+    has_zeros: bool
+    bias: Array
+
+
 class DirectKernel(Kernel):
     """Matrices of small integers, with bounds from their formats alone and zero points folded by a kernel.
 
@@ -126,82 +136,95 @@ class DirectKernel(Kernel):
     def __init__(self, plan: Plan, gather: Gather, isa: str) -> None:
         super().__init__(plan, gather, isa)
         b, self._zero = plan.weights, plan.b.zero
-        # Products of one column are better off side by side, in the staged kernel.
-        is_wide = plan.window is None and b.ndim > 1 and b.shape[-1] > 1 and b.stored.size
-        self._suits = bool(is_wide) and _is_narrow(b.format, self._MOST_OPERAND_BITS)
         self.b, self._has_zeros = b.stored, bool(np.count_nonzero(self._zero))
-        self._most = span_of(b.format).most if self._suits else 0
-        self._packed: dict[tuple[str, bool], tuple[Shape, direct.PackedRight]] = {}
+        # Products of one column are better off side by side, in the staged kernel.
+        is_wide = plan.window is None and self.b.ndim > 1 and self.b.shape[-1] > 1 and self.b.size
+        self._most = span_of(b.format).most if is_wide and _is_narrow(b.format, self._MOST_OPERAND_BITS) else 0
+        self._biases: Latest[Array | None] = Latest()
+        self._layouts: dict[tuple[str, bool, bool], tuple[Shape, direct.RightOperand]] = {}
 
     def run(self, plan: Plan, call: Call) -> Sums | None:
-        x, bias, spec = call.a.tensor, call.bias, self.spec
-        if not (self._suits and call.start is NOTHING and x.ndim > 1 and x.stored.size) or call.maps_overflows:
+        if not self._most or call.start is not NOTHING or call.maps_overflows:
             return None
-        a, zero, (*batch, depth, cols) = x.stored, call.a.zero, self.b.shape
-        if not _is_narrow(x.format, self._MOST_OPERAND_BITS) or (batch and tuple(batch) != a.shape[:-2]):
+        a, fmt, zero, bias, b = call.a.tensor.stored, call.a.tensor.format, call.a.zero, call.bias, self.b
+        if a.ndim < 2 or not a.size or (b.ndim > 2 and b.shape[:-2] != a.shape[:-2]):
+            return None
+        a_has_zeros = bool(np.count_nonzero(zero))
+        key = fmt, a_has_zeros, bias.shape, bias.dtype, bias.tobytes()
+        if (biases := self._biases.get(key, self._admitted, fmt, a_has_zeros, bias)) is None:
+            return None
+        cols, rows = b.shape[-1], a.shape[-2] if b.ndim > 2 else a.size // a.shape[-1]
+        zeros = flat(zero) if zero.size == 1 else spelled_out(zero, (*a.shape[:-1], 1), np.int64)
+        left = _Left(flat(a, np.int16), rows, zeros, a_has_zeros, biases)
+        overflows, observed_bits = _NO_OVERFLOWS, None
+        if rows <= self._FEW_ROWS or a.size * cols <= self._FEW_MACS:
+            registers, observed_bits = _DIRECT_CHECK(self.isa, partial(self._row_by_row, left))
+        if observed_bits is None or observed_bits > self.spec.accumulator.bits:
+            registers, counts, observed_bits = self._in_tiles(left, span_of(fmt), call.known_bits)
+            overflows = overflows | counts
+        return Sums(registers.reshape(call.gather.shape), NOTHING, overflows, observed_bits, None)
+
+    def _admitted(self, fmt: Format, a_has_zeros: bool, bias: Array) -> Array | None:
+        """The bias as the loops take it, or None if such a left operand and bias are beyond them."""
+        if not _is_narrow(fmt, self._MOST_OPERAND_BITS):
             return None
         if bias.dtype != np.int64 or (bias.ndim and bias.size != bias.shape[-1]):
             return None
-        has_zeros = self._has_zeros or bool(np.count_nonzero(zero))
-        bias_most = largest_magnitude(bias) if bias.ndim else abs(int(bias))
-        whole = depth * span_of(x.format).most * self._most
-        start_most = bias_most + whole * (3 if self._has_zeros else has_zeros)
+        spec, bias_most = self.spec, largest_magnitude(bias) if bias.ndim else abs(int(bias))
+        whole = self.b.shape[-2] * span_of(fmt).most * self._most
+        start_most = bias_most + whole * (3 if self._has_zeros else a_has_zeros)
         if (
-            (has_zeros and spec.zero_points is not ZeroPoints.FOLD)
+            ((a_has_zeros or self._has_zeros) and spec.zero_points is not ZeroPoints.FOLD)
             or start_most >> (spec.bias.bits - 1)
             or (start_most + whole) >> self._MOST_SUM_BITS
         ):
             return None
-        rows = a.shape[-2] if self.b.ndim > 2 else a.size // depth
-        zeros = spelled_out(zero, (*a.shape[:-1], 1), np.int64)
-        biases = spelled_out(bias.reshape(-1), (cols,), np.int32) if bias_most else _NO_TERMS.data
-        source, overflows, observed_bits = flat(a, np.int16), dict(_NO_OVERFLOWS), None
-        if rows <= self._FEW_ROWS or a.size * cols <= self._FEW_MACS:
-            registers, observed_bits = _DIRECT_CHECK(self.isa, partial(self._row_by_row, rows, source, zeros, biases))
-        if observed_bits is None or observed_bits > spec.accumulator.bits:
-            start = (
-                _DIRECT_CHECK(self.isa, partial(self._starts, rows, source, zeros, biases)) if start_most else _NO_TERMS
-            )
-            registers, counts, observed_bits = self._in_tiles(rows, source, span_of(x.format), start)
-            overflows |= counts
-        output_bias = np.zeros((1,) * a.ndim, np.int64)
-        return Sums(registers.reshape(*a.shape[:-1], cols), output_bias, overflows, observed_bits, None)
+        return spelled_out(bias.reshape(-1), self.b.shape[-1:], np.int32) if bias_most else _NO_TERMS.data
 
-    def _right(self, isa: str, has_panels: bool) -> tuple[Shape, direct.PackedRight]:
-        if (isa, has_panels) not in self._packed:
-            tile, b, (depth, cols) = direct.tile_shape(isa), self.b, self.b.shape[-2:]
-            dtype = np.int8 if b.dtype == np.int8 else np.int16
-            panels = aligned(has_panels * b.size // cols * -(-cols // tile.cols) * tile.cols, dtype)
-            zeros = spelled_out(self._zero, (*b.shape[:-2], 1, cols), np.int32)
-            right = direct.PackedRight(panels, np.empty(len(zeros), np.int32), zeros, depth, cols)
-            direct.pack(tile, flat(b, dtype), right, has_panels)
-            self._packed[isa, has_panels] = tile, right
-        return self._packed[isa, has_panels]
+    def _right(self, isa: str, in_panels: bool, with_sums: bool) -> tuple[Shape, direct.RightOperand]:
+        if (found := self._layouts.get((isa, in_panels, with_sums))) is None:
+            tile, b = direct.tile_shape(isa), self.b
+            (depth, cols), dtype = b.shape[-2:], np.int8 if b.dtype == np.int8 else np.int16
+            if in_panels:
+                layout = as_panels(b[None], direct.PANEL, dtype), direct.PANEL, depth * direct.PANEL
+            else:
+                layout = flat(b, dtype), cols, direct.PANEL
+            zeros = spelled_out(self._zero, (*b.shape[:-2], 1, cols), np.int32) if self._has_zeros else _NO_TERMS.data
+            right = direct.RightOperand(*layout, depth, cols, zeros, np.empty(with_sums * b.size // depth, np.int32))
+            if with_sums:
+                direct.column_sums(tile, right, b.size // (depth * cols), right.sums)
+            self._layouts[isa, in_panels, with_sums] = found = tile, right
+        return found
 
-    def _row_by_row(self, rows: int, a: Array, zeros: Array, bias: Array, isa: str) -> tuple[Array, int]:
+    def _row_by_row(self, a: _Left, isa: str) -> tuple[Array, int]:
         """The sums, and the bits that they need, as if the accumulator had no limit."""
-        tile, b = self._right(isa, True)
-        out, panel_size = np.empty(len(zeros) * b.cols, np.int32), b.depth * tile.cols
+        # Weights stream from memory fastest in panels. A stack of matrices is used once, and read where it lies.
+        tile, b = self._right(isa, self.b.ndim == 2, a.has_zeros)
+        all_rows = len(a.data) // b.depth
+        out = aligned(all_rows * b.cols, np.int32)
         lengths = over_rows(
-            lambda first, end: direct.accumulate(tile, first, end, rows, a, zeros, b, bias, out),
-            len(b.panels) // panel_size,
-            rows * panel_size // self._MACS_PER_ELEMENT,
+            lambda first, end: direct.accumulate(tile, first, end, a.rows, a.data, a.zeros, b, a.bias, out),
+            all_rows // a.rows * -(-b.cols // direct.PANEL),
+            a.rows * b.depth * direct.PANEL // self._MACS_PER_ELEMENT,
         )
         return out, 1 + max(lengths)
 
-    def _starts(self, rows: int, a: Array, zeros: Array, bias: Array, isa: str) -> Terms:
+    def _starts(self, a: _Left, isa: str) -> Terms:
         """Where the accumulators start. Under static scales, one row serves all."""
-        tile, b = self._right(isa, False)
-        are_alike = self.b.ndim == 2 and not self._has_zeros and zeros.min() == zeros.max()
-        count, stride = (1, 0) if are_alike else (len(zeros), b.cols)
-        starts = aligned(count * b.cols, np.int32)
-        over_rows(lambda first, end: direct.starts(tile, first, end, rows, a, zeros, b, bias, starts), count, b.cols)
-        return Terms(flat(starts), rows * stride, stride)
+        tile, b = self._right(isa, False, a.has_zeros)
+        are_alike = self.b.ndim == 2 and not self._has_zeros and (len(a.zeros) == 1 or not a.has_zeros)
+        count, stride = (1, 0) if are_alike else (len(a.data) // b.depth, b.cols)
+        out = aligned(count * b.cols, np.int32)
+        over_rows(lambda i, j: direct.starts(tile, i, j, a.rows, a.data, a.zeros, b, a.bias, out), count, b.cols)
+        return Terms(flat(out), a.rows * stride, stride)
 
-    def _in_tiles(self, rows: int, a: Array, a_span: Span, start: Terms) -> tuple[Array, dict[str, int], int]:
+    def _in_tiles(self, a: _Left, a_span: Span, known_bits: int) -> tuple[Array, dict[str, int], int]:
         panels, ends = self._paired
         count, depth, cols = panels.b.shape
-        totals = panels.run(as_rows(a, (count, rows, depth)), a_span, ends, start, _NO_TERMS, (count, rows, cols))
+        is_folded = a.has_zeros or self._has_zeros
+        start = _DIRECT_CHECK(self.isa, partial(self._starts, a)) if is_folded else Terms(a.bias, 0, 0)
+        left = as_rows(a.data, (count, a.rows, depth))
+        totals = panels.run(left, a_span, ends, start, _NO_TERMS, (count, a.rows, cols), known_bits)
         return totals.registers, totals.overflows, totals.observed_bits
 
     @cached_property

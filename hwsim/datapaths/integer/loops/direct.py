@@ -1,6 +1,6 @@
 """Kernels for small products, which sum one product at a time and need no packing of the left operand.
 
-Operands are flat (G, M, K) and (G, K, N). Zero points have one entry for each row of a or column of b.
+Operands are flat (G, M, K) and (G, K, N). a has one zero point, or one for each row.
 """
 
 from typing import NamedTuple
@@ -10,98 +10,104 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.tile import Shape, Tile
-from hwsim.arith.vector import across, bit_length, fill, load, maximum, minimum, store, width
+from hwsim.arith.vector import bit_length, fill, load, maximum, minimum, prefetch, store, width
 from hwsim.arith.vector_dots import pair_dot
 from hwsim.datapaths.layout import Rows
 
+PANEL = 64
+_PREFETCH_DISTANCE = 8192
 
-class PackedRight(NamedTuple):
-    """b in panels as wide as a tile, in its own type. Then, for each column, Σ(b − zero point) and the zero point."""
 
-    panels: Array
-    sums: Array
-    zeros: Array
+class RightOperand(NamedTuple):
+    """b[g, k, n] is data[g·depth·cols + k·k_stride + n // PANEL·panel_stride + n % PANEL]."""
+
+    data: Array
+    k_stride: int
+    panel_stride: int
     depth: int
     cols: int
+    zeros: Array
+    """Each column's zero point, or nothing if all are 0."""
+    sums: Array
+    """Each column's Σ(b − zero point), or nothing if a has no zero point."""
 
 
 def tile_shape(isa: str) -> Shape:
     return Shape(isa, 32, rows=1, vectors=4)
 
 
+@inlined
+def _top(b: RightOperand, batch: int, col: int) -> int:
+    return batch * b.depth * b.cols + col // PANEL * b.panel_stride + col % PANEL
+
+
 @kernel
-def pack(shape: Shape, b: Array, right: PackedRight, has_panels: bool) -> None:
-    """Fills in the sums, and the panels if there is room for them."""
-    depth, cols, wide, at = right.depth, right.cols, width(shape), 0
-    for batch in range(len(right.sums) // cols):
-        for col in range(0, cols, wide):
-            sums = fill(shape, 0) - load(shape, right.zeros, batch * cols + col, 0, 1, cols - col) * depth
-            for k in range(depth):
-                line = load(shape, b, (batch * depth + k) * cols + col, 0, 1, cols - col)
-                sums += line
-                if has_panels:
-                    store(line, right.panels, at, 0, 1, wide)
-                    at += wide
-            store(sums, right.sums, batch * cols + col, 0, 1, cols - col)
+def column_sums(shape: Shape, b: RightOperand, count: int, out: Array) -> None:
+    for batch in range(count):
+        for col in range(0, b.cols, width(shape)):
+            top, at, left = _top(b, batch, col), batch * b.cols + col, b.cols - col
+            sums = load(shape, b.zeros, at, 0, 1, left) * -b.depth if len(b.zeros) else fill(shape, 0)
+            for k in range(b.depth):
+                sums += load(shape, b.data, top + k * b.k_stride, 0, 1, left)
+            store(sums, out, at, 0, 1, left)
 
 
 @inlined
-def _row_sum(a: Array, row: int, depth: int) -> int:
-    numbers, whole = a[row * depth : (row + 1) * depth], np.int32(0)
-    for k in range(len(numbers)):
+def _row_sum(a: Array, row: int, b: RightOperand) -> int:
+    """Σa, if b's zero points need it."""
+    numbers, whole = a[row * b.depth : (row + 1) * b.depth], np.int32(0)
+    for k in range(len(numbers) if len(b.zeros) else 0):
         whole = np.int32(whole + numbers[k])
     return int(whole)
 
 
 @inlined
-def _start(shape: Shape, b: PackedRight, bias: Array, batch: int, col: int, a_zero: int, a_sum: int) -> Tile:
+def _start(shape: Shape, b: RightOperand, bias: Array, batch: int, col: int, a_zero: int, a_sum: int) -> Tile:
     """Σ(a − za)(b − zb) = Σab − za·Σ(b − zb) − zb·Σa."""
     at, left = batch * b.cols + col, b.cols - col
     start = load(shape, bias, col, 0, 1, left) if len(bias) else fill(shape, 0)
-    return start - load(shape, b.sums, at, 0, 1, left) * a_zero - load(shape, b.zeros, at, 0, 1, left) * a_sum
+    if a_zero:
+        start -= load(shape, b.sums, at, 0, 1, left) * a_zero
+    if a_sum:
+        start -= load(shape, b.zeros, at, 0, 1, left) * a_sum
+    return start
 
 
 @kernel
 def starts(
-    shape: Shape,
-    first_row: int,
-    end_row: int,
-    rows: int,
-    a: Array,
-    a_zeros: Array,
-    b: PackedRight,
-    bias: Array,
-    out: Array,
+    shape: Shape, first: int, end: int, rows: int, a: Array, a_zeros: Array, b: RightOperand, bias: Array, out: Array
 ) -> None:
-    """What each accumulator begins with, for another kernel. Rows are counted through all G matrices."""
-    for row in range(first_row, end_row):
-        a_sum = _row_sum(a, row, b.depth)
+    """What some rows' accumulators begin with, for another kernel. Rows are counted through all G matrices."""
+    for row in range(first, end):
+        a_zero, a_sum = a_zeros[min(row, len(a_zeros) - 1)], _row_sum(a, row, b)
         for col in range(0, b.cols, width(shape)):
-            start = _start(shape, b, bias, row // rows, col, a_zeros[row], a_sum)
+            start = _start(shape, b, bias, row // rows, col, a_zero, a_sum)
             store(start, out, row * b.cols + col, 0, 1, b.cols - col)
 
 
 @kernel
 def accumulate(
-    shape: Shape, first: int, end: int, rows: int, a: Array, a_zeros: Array, b: PackedRight, bias: Array, out: Array
+    shape: Shape, first: int, end: int, rows: int, a: Array, a_zeros: Array, b: RightOperand, bias: Array, out: Array
 ) -> int:
     """Sum some panels without a limit, a row at a time. Returns the bit length of the largest running sum.
 
     With few rows the time goes into reading b, so looking at every running sum costs less than bounding them.
     """
-    depth, cols, wide = b.depth, b.cols, width(shape)
-    per_batch = -(-cols // wide)
+    depth, cols, per_batch = b.depth, b.cols, -(-b.cols // PANEL)
     least = most = fill(shape, 0)
     for panel in range(first, end):
-        batch, col = panel // per_batch, panel % per_batch * wide
+        batch, first_col = panel // per_batch, panel % per_batch * PANEL
         for row in range(batch * rows, (batch + 1) * rows):
-            sums = _start(shape, b, bias, batch, col, a_zeros[row], _row_sum(a, row, depth))
-            least, most = minimum(least, sums), maximum(most, sums)
             numbers = a[row * depth : (row + 1) * depth]
-            for k in range(len(numbers)):
-                sums += pair_dot(across(shape, b.panels, (panel * depth + k) * wide), numbers[k] & 0xFFFF)
+            a_zero, a_sum = a_zeros[min(row, len(a_zeros) - 1)], _row_sum(a, row, b)
+            for col in range(first_col, min(first_col + PANEL, cols), width(shape)):
+                sums, at = _start(shape, b, bias, batch, col, a_zero, a_sum), _top(b, batch, col)
                 least, most = minimum(least, sums), maximum(most, sums)
-            store(sums, out, row * cols + col, 0, 1, cols - col)
+                for k in range(len(numbers)):
+                    prefetch(shape, b.data, at + _PREFETCH_DISTANCE)
+                    sums += pair_dot(load(shape, b.data, at, 0, 1, cols - col), numbers[k] & 0xFFFF)
+                    least, most, at = minimum(least, sums), maximum(most, sums), at + b.k_stride
+                store(sums, out, row * cols + col, 0, 1, cols - col)
     return int(bit_length(most | (least ^ -1) & (least >> 31)))
 
 
