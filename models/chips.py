@@ -3,8 +3,8 @@
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-import torch
 from scipy import stats
 
 from hwsim.datapaths import datapath_of
@@ -13,6 +13,9 @@ from hwsim.frontend.simulation import Simulation
 from hwsim.graph.program import spec_of
 from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import Evaluation, evaluate
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 CONFIDENCE = 0.95
 
@@ -88,7 +91,7 @@ def check_population(
     data: Dataset,
     count: int,
     min_top1: float | None = None,
-    float_model: torch.nn.Module | None = None,
+    float_model: "Module | None" = None,
 ) -> None:
     if count < 2:
         raise DataError(f"a spread needs at least 2 chips, not {count}")
@@ -110,7 +113,7 @@ def evaluate_chips(
     batch_size: int = 16,
     advance: Callable[[int], None] | None = None,
     first: Evaluation | None = None,
-    float_model: torch.nn.Module | None = None,
+    float_model: "Module | None" = None,
 ) -> Population:
     """The chips of the spec's `seed` and those after it. `first` is the first one's evaluation, if that has run."""
     check_population(sim, data, count, min_top1, float_model)

@@ -5,20 +5,15 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
 from rich import console
 from rich.text import Text
-from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, ModelError, OperandError, suggest
-from hwsim.frontend.calls import ModelCall, as_keywords, flatten_call, to_torch
-from hwsim.frontend.importers.ao import from_torch_ao
-from hwsim.frontend.importers.ao.fake import is_fake_quantizer
-from hwsim.frontend.isolation import alone
+from hwsim.frontend.calls import ModelCall, as_keywords, flatten_call, is_tensor, tensors_in, to_torch
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.program import Place, Program, Ref, refs
@@ -26,6 +21,9 @@ from hwsim.graph.report import Report, report_view
 from hwsim.graph.tables import as_html, plain_table, share
 from hwsim.models.dataset import Dataset, Group
 from hwsim.models.fidelity import Fidelity
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 SQNR_SAMPLES = 8
 MOST_OUTPUT_BYTES = 1 << 30
@@ -122,9 +120,9 @@ def with_metric(data: Dataset, metric: str | None, for_values: str) -> tuple[Dat
     return data if name == "top1" else replace(data, labels=None), name
 
 
-def _logits_in(output: Any, leaf: type) -> Any:
+def _logits_in(output: Any, is_leaf: Callable[[Any], bool]) -> Any:
     """The output called `logits`, or else the first."""
-    while not isinstance(output, leaf):
+    while not is_leaf(output):
         if hasattr(output, "logits"):
             output = output.logits
         elif isinstance(output, Mapping) and output:
@@ -136,18 +134,23 @@ def _logits_in(output: Any, leaf: type) -> Any:
     return output
 
 
-def _as_floats(x: torch.Tensor) -> Array:
-    return (x.dequantize() if x.is_quantized else x).detach().float().cpu().numpy()
+def _holds_floats(x: Any) -> bool:
+    return bool(x.dtype.kind == "f" if isinstance(x, np.ndarray) else x.is_floating_point() or x.is_quantized)
+
+
+def _as_floats(x: Any) -> Array:
+    if not isinstance(x, np.ndarray):
+        x = (x.dequantize() if x.is_quantized else x).detach().float().cpu().numpy()
+    return np.asarray(x, np.float32)
 
 
 def logits_of(output: Any) -> Array:
-    return _as_floats(_logits_in(output, torch.Tensor))
+    return _as_floats(_logits_in(output, is_tensor))
 
 
 def outputs_of(output: Any, count: int) -> BatchOutputs:
     logits = logits_of(output)
-    leaves = (x for x in pytree.tree_leaves(output) if isinstance(x, torch.Tensor))
-    floats = [_as_floats(x) for x in leaves if x.is_floating_point() or x.is_quantized]
+    floats = [_as_floats(x) for x in tensors_in(output) if _holds_floats(x)]
     return BatchOutputs(logits, [_by_sample(x, count) for x in floats or [logits]])
 
 
@@ -160,7 +163,7 @@ def _by_sample(x: Array, count: int) -> Array:
 
 def threshold_of(program: Program) -> float:
     """A lone output above this means class 1. It is 0 for a logit, and 0.5 where the model ends in a sigmoid."""
-    value = program.outputs[_logits_in(program.structure, int)]
+    value = program.outputs[_logits_in(program.structure, lambda x: isinstance(x, int))]
     while isinstance(value, Ref) and value.index >= len(program.inputs):
         node = program.nodes[value.index - len(program.inputs)]
         if node.place not in (Place.LAYOUT, Place.CONVERSION):
@@ -183,14 +186,20 @@ def classes_of(logits: Array, count: int, labels: Array | None, threshold: float
     return np.where(np.isnan(scores).any(axis=1), -1, scores[:, 0] > threshold if is_lone else scores.argmax(axis=1))
 
 
-def scorable(model: torch.nn.Module) -> torch.nn.Module:
+def scorable(model: "Module") -> "Module":
     """A fake-quantizer whose observer is still on would move its scale as the float model is scored."""
+    from hwsim.frontend.importers.ao import from_torch_ao
+    from hwsim.frontend.importers.ao.fake import is_fake_quantizer
+
     return from_torch_ao(model) if any(map(is_fake_quantizer, model.modules())) else model
 
 
-@alone()
-def _run_float(model: torch.nn.Module, sim: Simulation, group: Group) -> BatchOutputs:
+def _run_float(model: "Module", sim: Simulation, group: Group) -> BatchOutputs:
     """Run the float model in the batches that the program takes, since an exported one may take only one size."""
+    import torch
+
+    from hwsim.frontend.isolation import alone
+
     weights = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
     parts = []
     arrays = flatten_call(sim.program, ModelCall((), as_keywords(sim.program, group.inputs)))
@@ -198,7 +207,7 @@ def _run_float(model: torch.nn.Module, sim: Simulation, group: Group) -> BatchOu
     for count, batch in split(specs, checked_inputs(specs, arrays), None):
         tensors = [x.to(weights if x.is_floating_point() else weights.device) for x in map(to_torch, batch)]
         named = {spec.name: x for spec, x in zip(specs, tensors, strict=True)}
-        with torch.no_grad():
+        with alone(), torch.no_grad():
             output = model(**named) if isinstance(group.inputs, dict) else model(*tensors)
         if not specs[0].is_batched:
             return outputs_of(output, len(group.numbers))
@@ -310,7 +319,7 @@ def simulate(sim: Simulation, group: Group) -> tuple[BatchOutputs, float]:
 
 
 def float_results(
-    model: torch.nn.Module,
+    model: "Module",
     sim: Simulation,
     data: Dataset,
     batch_size: int = 16,
@@ -336,7 +345,7 @@ def float_results(
 def evaluate(
     sim: Simulation,
     data: Dataset,
-    float_model: torch.nn.Module | FloatResults | None = None,
+    float_model: "Module | FloatResults | None" = None,
     batch_size: int = 16,
     advance: Callable[[int], None] | None = None,
 ) -> Evaluation:

@@ -5,19 +5,20 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
-from torch import nn
 
 from hwsim.errors import ModelError, needing_extra, suggest
-from hwsim.frontend.isolation import muted
 from hwsim.io import StrPath
 from hwsim.io.text import read_text
 from hwsim.models.dataset import Dataset
 from hwsim.models.preprocess import ImageProcessor, Preprocess, Preprocessor
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.spec.yaml_text import Loader, parsing
+
+if TYPE_CHECKING:
+    from torch import nn
 
 RECIPES = ("imagenet", "unit", "raw")
 IMAGE_SIZE = 224
@@ -45,7 +46,7 @@ class InputType:
 class LoadedModel:
     """A model ready for inference. Only built-in models bring `data` and `calibration`."""
 
-    module: nn.Module = field(repr=False)
+    module: "nn.Module" = field(repr=False)
     preprocess: Preprocessor | None = None
     class_names: Sequence[str] | None = field(default=None, repr=False)
     data: Dataset | None = None
@@ -133,6 +134,8 @@ def import_transformers(needed_by: str) -> Any:
 
 def load_image_processor(name: str, channels: int = 3) -> Preprocessor:
     """Load a model's processor or a preprocessor_config.json, as a `Preprocess` if that gives the same pixels."""
+    from hwsim.frontend.isolation import muted
+
     with muted():
         transformers = import_transformers(name)
         try:

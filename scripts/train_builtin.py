@@ -17,7 +17,8 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from hwsim.io.writing import replacing
-from hwsim.models.zoo import ASSETS, BUILTIN, DIGITS_FILE, BinaryNetwork, digit_inputs, sign
+from hwsim.models.binary import BinaryNetwork, sign
+from hwsim.models.zoo import ASSETS, BUILTIN, DIGITS_FILE, digit_inputs
 
 SEED = 0
 TEST_SAMPLES = 500

@@ -1,5 +1,6 @@
 """The `hwsim` command. Commands import the simulator when they run, so that --help is quick."""
 
+import gc
 import io
 import logging
 import sys
@@ -65,6 +66,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors in ("strict", "surrogateescape"):
         sys.stdout.reconfigure(errors="replace")  # A Windows pipe has no minus sign, for one.
     if arguments is None:
+        # Imports make many objects that last, and each full collection would walk them all.
+        gc.set_threshold(*gc.get_threshold()[:2], 100)
         compiling = logging.getLogger("hwsim.compiling")
         compiling.addHandler(_CompilingNotice())
         compiling.setLevel(logging.INFO)

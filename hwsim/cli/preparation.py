@@ -1,4 +1,4 @@
-"""From the names on a command line to a simulation and its data."""
+"""From the names on a command line to a simulation and its data. A saved program needs no torch."""
 
 import contextlib
 import hashlib
@@ -7,20 +7,15 @@ from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from hwsim.arith.threads import set_threads
 from hwsim.cli.options import Request, sample_numbers
 from hwsim.cli.terminal import progress
-from hwsim.compiler import compile
-from hwsim.compress.registry import method_of
 from hwsim.engine.accelerator import accelerator
 from hwsim.errors import DataError, ModelError, OperandError, warn
-from hwsim.frontend.capture import CALIBRATION_BATCH
-from hwsim.frontend.causal import is_causal
 from hwsim.frontend.simulation import Simulation, load
 from hwsim.graph.storage import is_program
 from hwsim.graph.trace import UNIT_OPS
@@ -31,11 +26,13 @@ from hwsim.models.dataset import Dataset, Inputs
 from hwsim.models.evaluate import scorable
 from hwsim.models.loaded import InputType, chosen_preprocess
 from hwsim.models.preprocess import NEEDS_PREPROCESS, ImageProcessor, Preprocess, Preprocessor
-from hwsim.models.sources import load_model
 from hwsim.models.texts import TokenDataset
 from hwsim.models.tokenizer import Tokenizer
-from hwsim.models.zoo import BUILTIN
+from hwsim.models.zoo import BUILTIN, load_digits
 from hwsim.spec.rules import matching
+
+if TYPE_CHECKING:
+    from torch.nn import Module
 
 _SELF_CALIBRATION = 64
 _CALIBRATION_SAMPLES, _CALIBRATION_WINDOWS = 512, 16
@@ -43,18 +40,21 @@ _CALIBRATION_SAMPLES, _CALIBRATION_WINDOWS = 512, 16
 _EXAMPLE_TEXTS = ("This is the longer one of the two.", "Yes.")
 
 
-def use_threads(count: int | None) -> None:
+def use_threads(count: int | None, with_torch: bool = True) -> None:
     """Set the threads of both the simulator and the float model."""
     if count is not None:
         set_threads(count)
-        torch.set_num_threads(count)
+        if with_torch:
+            import torch
+
+            torch.set_num_threads(count)
 
 
 @dataclass(frozen=True)
 class FloatModel:
     """A float model with its data, before any accelerator is chosen."""
 
-    module: torch.nn.Module
+    module: "Module"
     all_data: Dataset
     calibration: Dataset
     calibration_batch: int
@@ -79,7 +79,7 @@ def is_saved(request: Request) -> bool:
     return request.model not in BUILTIN and is_program(request.model)
 
 
-def prepare(request: Request) -> tuple[Simulation, torch.nn.Module | None, Dataset]:
+def prepare(request: Request) -> tuple[Simulation, "Module | None", Dataset]:
     """The simulation, the float model unless it is a saved program, and the samples to score."""
     sim, model, data = _simulation(request)
     if request.data is not None:
@@ -94,7 +94,7 @@ def prepare_unscored(request: Request) -> tuple[Simulation, Dataset]:
     return sim, data
 
 
-def _simulation(request: Request) -> tuple[Simulation, torch.nn.Module | None, Dataset]:
+def _simulation(request: Request) -> tuple[Simulation, "Module | None", Dataset]:
     with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
         return _saved(request) if is_saved(request) else _compiled(request)
 
@@ -132,14 +132,21 @@ def _digests(data: Dataset) -> Iterator[str]:
         yield hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()[:16]
 
 
-def _compiled(request: Request) -> tuple[Simulation, torch.nn.Module, Dataset]:
+def _compiled(request: Request) -> tuple[Simulation, "Module", Dataset]:
+    from hwsim.compiler import compile, compressed
+    from hwsim.compress.registry import method_of
+    from hwsim.frontend.capture import Capture
+
     chip = accelerator(request.hw or "int8", request.overrides, kernels=request.kernels)
     request.check_can_save(chip.spec)
     methods = [method_of(name) for name in request.methods]  # A slip is reported before the model has loaded.
     source = open_source(request)
     try:
         with contextlib.closing(source.batches()) as unread:
-            sim = compile(source.module, chip, unread, example=source.example, methods=methods, progress=progress)
+            if request.model in BUILTIN:
+                sim = compressed(Capture(source.module, unread, builtin=request.model), chip, methods, progress)
+            else:
+                sim = compile(source.module, chip, unread, example=source.example, methods=methods, progress=progress)
     except DataError as error:
         name = request.calibration or request.data or request.model
         raise DataError(str(error) if name in str(error) else f"{name}: {error}") from error
@@ -160,6 +167,10 @@ def _compiled(request: Request) -> tuple[Simulation, torch.nn.Module, Dataset]:
 
 
 def open_source(request: Request) -> FloatModel:
+    from hwsim.frontend.capture import CALIBRATION_BATCH
+    from hwsim.frontend.causal import is_causal
+    from hwsim.models.sources import load_model
+
     model = load_model(request.model, request.preprocess, request.image_size)
     preprocess, tokenizer, is_language = model.preprocess, model.tokenizer, is_causal(model.module)
     reads_windows = _reads_windows(request, is_language, tokenizer)
@@ -224,7 +235,7 @@ def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
     preprocess = chosen_preprocess(request.preprocess, request.image_size, stated, takes)
     if request.preprocess is not None and isinstance(preprocess, Preprocess):
         metadata.update(preprocess=preprocess.to_dict(), image_processor=None)
-    own_data = load_model(metadata["builtin"]).data if metadata.get("builtin") in BUILTIN else None
+    own_data = Dataset.from_arrays(*load_digits("test")) if metadata.get("builtin") in BUILTIN else None
     tokenizer = Tokenizer.from_dict(metadata["tokenizer"]) if metadata.get("tokenizer") else None
     try:
         if _reads_windows(request, "eos" in metadata, tokenizer) and tokenizer is not None:

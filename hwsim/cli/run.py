@@ -73,15 +73,13 @@ def run(
     request.check_spec()
     prices = None if energy is None else read_energy(energy)
 
-    from hwsim.cli.preparation import prepare, save_program, scored_line, use_threads
+    from hwsim.cli.preparation import is_saved, prepare, save_program, scored_line, use_threads
     from hwsim.explore.costs import costs
-    from hwsim.explore.error_sources import error_sources
     from hwsim.graph.cache import is_language_model
     from hwsim.graph.report import report_view
     from hwsim.models.evaluate import evaluate
-    from hwsim.models.perplexity import perplexity
 
-    use_threads(threads)
+    use_threads(threads, with_torch=not is_saved(request))
     sim, float_model, samples = prepare(request)
     if save is not None:
         save_program(sim, save)
@@ -94,6 +92,8 @@ def run(
     if prices is not None:
         costs(sim, prices)
     if with_errors:
+        from hwsim.explore.error_sources import error_sources
+
         errors = error_sources(sim, samples, progress=progress)
         about["errors"] = [asdict(layer) for layer in errors]
         analyses.append(_errors_view(errors))
@@ -105,6 +105,8 @@ def run(
         if is_language_model(sim.program):
             generation, scores = None if prompt is None else _generate(sim, prompt, max_new_tokens), None
             if request.data:
+                from hwsim.models.perplexity import perplexity
+
                 with progress("Simulating windows", len(samples)) as advance:
                     scores = perplexity(sim, samples, float_model, advance)
             views = [*_language_views(scores, generation), report_view(scores.report if scores else sim.report())]

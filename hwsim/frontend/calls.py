@@ -1,18 +1,18 @@
-"""The arguments of a model call: finding them in a batch, and matching them to a program's inputs."""
+"""Matching the arguments of a call to a program's inputs. Only a call with tensors needs torch."""
 
-import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-import torch
-from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array, as_numbers
-from hwsim.errors import DataError, ModelError, OperandError, suggest
-from hwsim.graph.program import Program, Ref, map_leaves, refs
+from hwsim.errors import ModelError, OperandError, suggest
+from hwsim.graph.program import Program, Ref, refs
 
-_LABEL_KEYS = ("label", "labels")
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class ModelCall(NamedTuple):
@@ -22,69 +22,41 @@ class ModelCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
+def is_torch(x: object) -> bool:
+    """Nothing can be a torch tensor before torch has been imported."""
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def is_tensor(x: object) -> bool:
-    return isinstance(x, torch.Tensor | np.ndarray)
+    return isinstance(x, np.ndarray) or is_torch(x)
 
 
-def to_torch(array: Array) -> torch.Tensor:
+def copied(array: Array) -> Array:
     """A copy, in float32 if it holds floats."""
-    return torch.from_numpy(np.array(array, np.float32 if array.dtype.kind == "f" else None, order="C"))
+    return np.array(array, np.float32 if array.dtype.kind == "f" else None, order="C")
 
 
-def beside(inputs: Any, result: torch.Tensor) -> torch.Tensor:
+def to_torch(array: Array) -> "Tensor":
+    import torch
+
+    return torch.from_numpy(copied(array))
+
+
+def beside(inputs: Any, result: "Tensor") -> "Tensor":
     """Move the result to the device of the inputs, where a model's own would be."""
-    devices = (x.device for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor) and x.device.type != "cpu")
+    devices = (x.device for x in tensors_in(inputs) if is_torch(x) and x.device.type != "cpu")
     return result.to(next(devices, result.device))
 
 
-def _prepared(leaf: Any) -> Any:
-    if not is_tensor(leaf):
-        return leaf
-    tensor = to_torch(as_numbers(leaf, "the input"))
-    return tensor.bool() if leaf.dtype in (torch.bool, np.bool_) else tensor
-
-
-class Signature:
-    """The named parameters of a model's `forward`."""
-
-    def __init__(self, model: torch.nn.Module) -> None:
-        found = inspect.signature(model.forward).parameters.values()
-        self.parameters = {p.name: p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-        self.required = [name for name, p in self.parameters.items() if p.default is p.empty]
-
-    def is_default(self, name: str, value: Any) -> bool:
-        default = self.parameters[name].default if name in self.parameters else None
-        return type(default) is type(value) and bool(default == value)
-
-    def positional_names(self, count: int) -> tuple[str, ...]:
-        """The names of the positional parameters, made up where there are fewer than `count`."""
-        names = [name for name, p in self.parameters.items() if p.kind is not p.KEYWORD_ONLY]
-        return (*names, *(f"input_{i}" for i in range(len(names), count)))
-
-    def example_call(self, example: Any) -> ModelCall:
-        """The call for an example: a tensor, a tuple of positional inputs or a dict of keyword inputs."""
-        if isinstance(example, Mapping):
-            call = ModelCall((), {k: v for k, v in example.items() if k not in _LABEL_KEYS or k in self.required})
-        else:
-            call = ModelCall(tuple(example) if isinstance(example, tuple | list) else (example,), {})
-        if not any(map(is_tensor, pytree.tree_leaves(call))):
-            raise DataError(
-                f"a batch is a tensor, a dict of keyword inputs or an (input, label) pair, not {type(example).__name__}"
-            )
-        return ModelCall(*map_leaves(_prepared, tuple(call)))
-
-    def calibration_calls(self, batches: Any) -> Iterator[ModelCall]:
-        """As `example_call`, but a tuple ends in labels after the inputs that the model needs. One batch will do."""
-        if is_tensor(batches) or isinstance(batches, Mapping):
-            batches = [batches]
-        if isinstance(batches, str) or not (isinstance(batches, Iterable) or hasattr(batches, "__getitem__")):
-            raise DataError(f"calibration is an iterable of batches, not {type(batches).__name__}")
-        for batch in batches:
-            if isinstance(batch, tuple | list) and batch:
-                batch = batch[: max(len(self.required), 1)] if is_tensor(batch[0]) else batch[0]
-            call = self.example_call(batch)
-            if next(filter(is_tensor, pytree.tree_leaves(call))).numel():
-                yield call
+def tensors_in(tree: Any) -> list[Any]:
+    """The tensors and arrays in nested lists, tuples, mappings and dataclasses."""
+    if is_tensor(tree):
+        return [tree]
+    if isinstance(tree, Mapping):
+        tree = list(tree.values())
+    elif is_dataclass(tree):
+        tree = [getattr(tree, field.name) for field in fields(tree)]
+    return [x for item in tree for x in tensors_in(item)] if isinstance(tree, list | tuple) else []
 
 
 def by_name(positional: Sequence[str], call: ModelCall) -> dict[str, Any]:

@@ -16,7 +16,8 @@ from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, HwsimError, ModelError, first_line
 from hwsim.frontend import operators as ops
 from hwsim.frontend.calibration import Distribution, Ranges
-from hwsim.frontend.calls import ModelCall, Signature, by_name, flatten_call, is_tensor
+from hwsim.frontend.calls import ModelCall, by_name, flatten_call, is_tensor
+from hwsim.frontend.capture_cache import kept
 from hwsim.frontend.causal import Decoder, absorb_marks, as_decoder, facts_of, is_causal, windows
 from hwsim.frontend.export import export, in_exported_batch
 from hwsim.frontend.folding import simplify
@@ -28,6 +29,7 @@ from hwsim.frontend.modules import prepared, preserved
 from hwsim.frontend.network import Evaluator, Names, Network, evaluate, module_path
 from hwsim.frontend.operators import kind, shape_of
 from hwsim.frontend.self_check import SourceCheck, agree, is_close
+from hwsim.frontend.signature import Signature
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.probes import MOST_BATCHES
 from hwsim.graph.program import Axis, Input, Program, Ref, map_leaves, refs
@@ -40,7 +42,10 @@ _TRIAL_TOKENS = 3
 
 class Capture:
     @isolated()
-    def __init__(self, model: Any, calibration: Iterable[Any] | None = None, example: Any = None) -> None:
+    def __init__(
+        self, model: Any, calibration: Iterable[Any] | None = None, example: Any = None, builtin: str | None = None
+    ) -> None:
+        """`builtin` is the name of a built-in model, under which its capture is kept for later runs."""
         source, stated = as_module(model)
         signature = Signature(source)
         calls = iter(()) if calibration is None else signature.calibration_calls(calibration)
@@ -65,11 +70,9 @@ class Capture:
                 data = chain([window], data)
                 network, interface = _captured_decoder(*found, window)
             else:
-                network = _network(module, call)
                 original = source if imported is not source or is_onnx(source) else None
-                interface = _interface(module, signature, call, network, original)
-                if is_causal(module):
-                    interface = replace(interface, metadata=facts_of(module))
+                capture = partial(_captured, module, signature, call, original)
+                network, interface = capture() if builtin is None else kept(builtin, module, call, capture)
 
         self.network, self.interface, self.has_data = network, interface, first is not None
         arrays = (flatten_call(interface, each) for each in data)
@@ -120,6 +123,14 @@ def _network(module: torch.nn.Module, call: ModelCall) -> Network:
     add_implied_quantizers(network)
     _check_supported(network)
     return network
+
+
+def _captured(
+    module: torch.nn.Module, signature: Signature, call: ModelCall, original: torch.nn.Module | None
+) -> tuple[Network, Program]:
+    network = _network(module, call)
+    interface = _interface(module, signature, call, network, original)
+    return network, replace(interface, metadata=facts_of(module)) if is_causal(module) else interface
 
 
 def _captured_decoder(decoder: Decoder, facts: dict[str, Any], window: ModelCall) -> tuple[Network, Program]:

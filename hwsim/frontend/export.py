@@ -7,7 +7,6 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-import sympy
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
 from torch.fx import Graph
@@ -73,6 +72,8 @@ def _export(model: torch.nn.Module, call: ModelCall, free_axes: int) -> Exported
 
 def _lengths_left_out(program: ExportedProgram) -> set[int] | None:
     """Some lengths that the graph fails for and no range can leave out, such as even ones. None if it has none."""
+    import sympy  # It takes a third of a second, which a kept capture saves.
+
     ranges = program.range_constraints
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     free = [n.node for x in examples for n in getattr(x, "shape", ()) if isinstance(n, torch.SymInt)]

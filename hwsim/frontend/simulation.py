@@ -1,18 +1,16 @@
-"""A program as a torch module."""
+"""A program as something to call, and as a torch module."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch.utils import _pytree as pytree
 
 from hwsim.arith.arrays import Array
 from hwsim.datapaths import datapath_of
 from hwsim.engine.accelerator import Accelerator, accelerator, checked_first_sample
 from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError, warn
-from hwsim.frontend.calls import ModelCall, as_keywords, beside, flatten_call, to_torch
+from hwsim.frontend.calls import ModelCall, as_keywords, beside, copied, flatten_call, is_torch, tensors_in, to_torch
 from hwsim.frontend.generation import KVCache, Sampler, check_fits, checked_ids, without_padding_mask
 from hwsim.graph.batches import Substitutes
 from hwsim.graph.cache import has_cache, with_empty_cache
@@ -27,13 +25,18 @@ from hwsim.spec import load_spec
 from hwsim.spec.rules import matching
 
 if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.nn import Module
+
     from hwsim.frontend.capture import Capture
     from hwsim.frontend.pipeline import FloatTwin
+else:
+    from hwsim.frontend.lazy_module import LazyModule as Module
 
 _SAMPLES_A_POSITION = 1 << 20
 
 
-class Simulation(torch.nn.Module):
+class Simulation(Module):
     """Takes and returns what the model does. Calls add to the report, and nothing else lasts between them."""
 
     def __init__(
@@ -54,14 +57,17 @@ class Simulation(torch.nn.Module):
         outputs = self._executor.run(self._inputs(args, kwargs), first_sample, self.tally)
         if has_cache(self.program):
             outputs = outputs[:1]
-        leaves = [beside((args, kwargs), to_torch(x)) if isinstance(x, np.ndarray) else x for x in outputs]
+        if self.twin is None and not any(map(is_torch, tensors_in((args, kwargs)))):
+            leaves = [copied(x) if isinstance(x, np.ndarray) else x for x in outputs]
+        else:
+            leaves = [beside((args, kwargs), to_torch(x)) if isinstance(x, np.ndarray) else x for x in outputs]
         if self.twin is not None:
-            return pytree.tree_unflatten(leaves, self.twin.network.output_spec)
+            return self.twin.network.output_spec.unflatten(leaves)
         return map_leaves(leaves.__getitem__, self.program.structure)
 
     def step(
         self, ids: Any, cache: KVCache | None = None, *, logits_to_keep: int = 1, first_sample: int = 0
-    ) -> tuple[torch.Tensor, KVCache]:
+    ) -> tuple["Tensor", KVCache]:
         """Run a language model on the tokens after the cached ones: logits for the last few, and the longer cache."""
         if not has_cache(self.program):
             raise ModelError("the program has no KV cache; compile a causal language model with use_cache on")
@@ -93,7 +99,7 @@ class Simulation(torch.nn.Module):
         eos_token_id: int | Sequence[int] | None = None,
         until: Callable[[Array], object] | None = None,
         first_sample: int = 0,
-    ) -> torch.Tensor:
+    ) -> "Tensor":
         """The ids with their continuation, up to the model's end-of-text token. Greedy at temperature 0.
 
         The cache is used if the program has one. `until` sees the ids after each step, and stops all rows if true.
@@ -119,7 +125,7 @@ class Simulation(torch.nn.Module):
                 break
         return beside(ids, to_torch(tokens))
 
-    def logits(self, ids: Any, *, first_sample: int = 0) -> torch.Tensor:
+    def logits(self, ids: Any, *, first_sample: int = 0) -> "Tensor":
         """A language model's logits, of shape (samples, tokens, vocabulary), however it was compiled or loaded."""
         tokens, names = checked_ids(ids), [x.name for x in self.program.inputs]
         mask = {"attention_mask": np.ones_like(tokens)} if "attention_mask" in names else {}
@@ -236,5 +242,5 @@ class Simulation(torch.nn.Module):
 
 
 def load(path: StrPath, *, kernels: str = "vector") -> Simulation:
-    """A program that `Simulation.save` wrote. Structured outputs come back as dicts."""
+    """A program that `Simulation.save` wrote. It gives arrays unless it gets a tensor, and dicts for structures."""
     return Simulation(load_program(path), kernels)
