@@ -72,7 +72,7 @@ class Shape:
     def vector_type(self) -> Any:
         return ir.VectorType(ir.IntType(self.bits), self.lanes)
 
-    @property
+    @cached_property
     def _numba_type_(self) -> "ShapeType":
         return _shape_type(self)
 
