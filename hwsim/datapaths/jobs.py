@@ -7,10 +7,12 @@ from numpy.typing import DTypeLike
 
 from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.buffers import aligned, flat
+from hwsim.arith.clamping import Clamp
 from hwsim.arith.threads import get_threads, spans
 from hwsim.arith.tile import Shape
-from hwsim.datapaths.layout import Rows, Share, Terms
+from hwsim.datapaths.layout import Requantization, Rows, Share, Terms
 
+NO_REQUANTIZATION = Requantization(Terms(flat(np.empty(0)), 0, 0), Clamp(0, 0, 0, 0, 0))
 _LEAST_JOB_MACS, _MOST_JOB_MACS = 1 << 22, 1 << 31
 
 
@@ -44,6 +46,13 @@ def as_terms(x: Array, shape: tuple[int, ...], dtype: np.dtype) -> Terms:
 def new_outputs(shape: tuple[int, ...], dtype: np.dtype) -> Terms:
     count, rows, cols = shape
     return Terms(aligned(count * rows * cols, dtype), rows * cols, cols)
+
+
+def sums_or_codes(shape: tuple[int, ...], wants_codes: bool) -> tuple[Terms, Terms]:
+    """Room for int32 sums and for int16 codes. The one that is not wanted is empty."""
+    count, rows, cols = shape
+    sizes = (0, count * rows * cols) if wants_codes else (count * rows * cols, 0)
+    return Terms(aligned(sizes[0], np.int32), rows * cols, cols), Terms(aligned(sizes[1], np.int16), rows * cols, cols)
 
 
 def jobs(shape: tuple[int, ...], cost_per_output: int, tile: Shape) -> list[Share]:

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.clamping import ROUNDER, Clamp, clamped, double_row
 from hwsim.arith.jit import inlined
 from hwsim.arith.tile import Shape, Tile
-from hwsim.arith.vector import fill, load, store
+from hwsim.arith.vector import across, fill, height, load, store, width
+from hwsim.arith.vector_floats import constant, multiply_add, to_float
 
 # What `ends[k]` says of product k: nothing ends there, or an adder tree does, or a partial sum too.
 CONTINUES, ENDS_TREE, ENDS_PARTIAL = 0, 1, 2
@@ -26,6 +28,13 @@ class Terms(NamedTuple):
     data: Array
     batch_stride: int
     row_stride: int
+
+
+class Requantization(NamedTuple):
+    """An output stage that a loop can run on each tile: int16 codes of nearest_even(sum·scale), by column."""
+
+    scales: Terms
+    clamp: Clamp
 
 
 class Share(NamedTuple):
@@ -65,3 +74,16 @@ def load_terms(shape: Shape, terms: Terms, place: TileCorner) -> Tile:
 def store_terms(tile: Tile, terms: Terms, place: TileCorner) -> None:
     if len(terms.data):
         store(tile, terms.data, _offset(terms, place), terms.row_stride, place.rows, place.cols)
+
+
+@inlined
+def store_codes(sums: Tile, stage: Requantization, out: Terms, place: TileCorner, room: Array, clipped: Tile) -> Tile:
+    """Requantize a tile, which passes through `room`. Returns `clipped`, one row of counts, with this tile's added."""
+    doubles, wide = double_row(sums), width(sums)
+    store(sums, room, 0, wide, height(sums), wide)
+    scales, rounder = load_terms(doubles, stage.scales, place), constant(doubles, ROUNDER)
+    for row in range(min(height(sums), place.rows)):
+        raised = multiply_add(to_float(across(doubles, room, row * wide)), scales, rounder)
+        codes, clipped = clamped(raised, stage.clamp, clipped)
+        store(codes, out.data, _offset(out, place) + row * out.row_stride, 0, 1, place.cols)
+    return clipped

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Hashable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from hwsim.arith.arrays import Array, locate
 from hwsim.arith.modes import Overflow
 from hwsim.arith.random import Keyed
 from hwsim.datapaths.gather import Gather, Window, broadcastable, gather_for, k_axes
+from hwsim.datapaths.layout import Requantization
 from hwsim.datapaths.operands import Operand, Side
 from hwsim.datapaths.result import Result, Sums
 from hwsim.errors import OperandError, RegisterOverflowError
@@ -69,6 +70,18 @@ _BESIDE_THE_SUMS = frozenset(
 )
 
 
+class ShortCuts(NamedTuple):
+    """What a kernel may skip for a caller that wants only a layer's outputs and its totals. It need take none."""
+
+    known_bits: int = 0
+    """The caller has seen sums of this width, so a kernel may report it in place of any narrower one."""
+    requantization: Requantization | None = None
+    """A kernel may run this on each tile while that is in the cache, and keep no sums."""
+
+
+NO_SHORT_CUTS = ShortCuts()
+
+
 @dataclass(slots=True)
 class Call:
     """A left operand, and what else one run of a plan takes. `start` and `bias` broadcast against the result."""
@@ -78,8 +91,7 @@ class Call:
     start: Array
     bias: Array
     noise: Keyed | None
-    known_bits: int = 0
-    """The caller has seen sums of this width, so a kernel may report it in place of any narrower one."""
+    short_cuts: ShortCuts = NO_SHORT_CUTS
     maps_overflows: bool = False
     records_adc_codes: bool = False
     laid_out: Any = field(default=None, init=False)
@@ -159,11 +171,16 @@ class Plan:
         return made
 
     def __call__(
-        self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None, known_bits: int = 0
+        self,
+        a: QTensor,
+        start: Array = NOTHING,
+        bias: Array = NOTHING,
+        noise: Keyed | None = None,
+        short_cuts: ShortCuts = NO_SHORT_CUTS,
     ) -> Result:
         """`noise` keys stochastic sums, or an analog array's reads."""
         datapath, call = self.datapath, self.call(a, start, bias, noise)
-        call.known_bits = known_bits
+        call.short_cuts = short_cuts
         sums, prove = self.run(call), partial(datapath.proven_bits, self, call)
         result = datapath.result_type(
             datapath,
@@ -172,7 +189,7 @@ class Plan:
             call.gather.gemm,
             self.window is not None,
             prove,
-            lambda: self.run(replace(call, maps_overflows=True)),
+            lambda: self.run(replace(call, maps_overflows=True, short_cuts=NO_SHORT_CUTS)),
         )
         if any(sums.overflows.values()) and datapath.sees_overflows:
             _raise_fatal_overflows(result)

@@ -42,6 +42,8 @@ class Sums(NamedTuple):
     adc: AdcCounts | None = None
     codes: Array | None = None
     """The bit patterns, where `registers` has lost some of them, such as a NaN's payload."""
+    clipped: int | None = None
+    """If the kernel ran the call's requantization, how many codes it clipped. `registers` then holds the codes."""
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Sums":
         counts, rests, codes = (

@@ -14,6 +14,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array, locate, with_axes
 from hwsim.arith.buffers import aligned, flat, largest_magnitude, memory_order, spelled_out
+from hwsim.arith.clamping import Clamp
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise
 from hwsim.arith.rounding import signed_range
@@ -149,25 +150,26 @@ class Requantizer(OutputStep):
                 noise = flat(np.broadcast_to(draws, x.shape)) if is_random else NO_INTEGERS
                 return requantized_in_float32(x, scale, stage.rounding, noise, target)
 
-            return _in_memory_order(run, x, self._settings[0], self.draws)
+            return _in_memory_order(run, x, self.settings[0], self.draws)
         if isa not in self._rescalers:
-            (multiplier, shift), first_shift = self._settings, stage.multiplier_bits - 1 if stage.double_rounding else 0
+            (multiplier, shift), first_shift = self.settings, stage.multiplier_bits - 1 if stage.double_rounding else 0
             given = stage.rounding, clamp_of(target), target.dtype, first_shift
             self._rescalers[isa] = Rescaler(isa, [0], [multiplier], _ZERO, shift, *given)
         return self._rescalers[isa](x, draws=self.draws if is_random else None)
 
     @cached_property
-    def _settings(self) -> tuple[Array, Array]:
+    def settings(self) -> tuple[Array, Array]:
+        """The multipliers and the shifts."""
         return requantizer_settings(self.stage, self.scale, self.channel_axis)
 
     def reference(self, x: Array) -> Counted:
-        largest = channel_maximum(np.abs(self.scale), self.channel_axis)
-        results = each(lambda *numbers: reference.requantize(self.stage, *numbers), x, self.scale, self.draws, largest)
+        ends = -channel_maximum(-self.scale, self.channel_axis), channel_maximum(self.scale, self.channel_axis)
+        results = each(lambda *numbers: reference.requantize(self.stage, *numbers), x, self.scale, self.draws, *ends)
         return clamped(results, x.shape, self.target)
 
     @property
     def registers(self) -> dict[str, Array]:
-        multipliers, shifts = self._settings
+        multipliers, shifts = self.settings
         is_float = self.stage.method is RequantizeMethod.FLOAT32
         return {"scales": multipliers} if is_float else {"multipliers": multipliers, "shifts": shifts}
 
@@ -371,6 +373,22 @@ class OutputStage:
         """The last step, if codes are reached without a float in between."""
         return last if isinstance(last := self.steps[-1], Requantizer) else None
 
+    def as_one_product(self) -> tuple[Array, Clamp] | None:
+        """The scales and the clamp, if the stage takes any int32 sum x to the int16 code of nearest_even(x·scale)."""
+        stage, step = self.spec.requantize, self.requantizer
+        if step is None or len(self.steps) != 2 or stage.readout_shift or stage.readout_bits < 32:
+            return None
+        if (
+            stage.method is RequantizeMethod.FLOAT32
+            or stage.double_rounding
+            or stage.rounding is not Rounding.NEAREST_EVEN
+        ):
+            return None
+        multipliers, shifts = step.settings
+        scales = np.asarray(np.ldexp(multipliers, -shifts))
+        is_exact = largest_magnitude(multipliers) < 1 << 53 and bool((np.abs(scales) < 1 << 19).all())
+        return (scales, clamp_of(step.target)) if is_exact and step.target.dtype == np.int16 else None
+
     def check_scales(self) -> None:
         if (step := self.requantizer) is not None:
             largest = np.asarray(step.scale.flat[np.abs(step.scale).argmax()] if step.scale.size else 0.0)
@@ -412,8 +430,8 @@ def after_readout(spec: Spec, scale: Array) -> Array:
     return np.asarray(np.ldexp(scale, shift) if shift else scale)
 
 
-def _register(bits: int) -> kernels.Clamp:
-    return kernels.Clamp(0, *signed_range(bits), 1, 1)
+def _register(bits: int) -> Clamp:
+    return Clamp(0, *signed_range(bits), 1, 1)
 
 
 def _in_memory_order(run: Callable[..., Counted], x: Array, *settings: Array) -> Counted:

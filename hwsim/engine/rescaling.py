@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.buffers import aligned, flat, largest_magnitude, memory_order
+from hwsim.arith.clamping import Clamp
 from hwsim.arith.modes import Rounding
 from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import over_rows
@@ -60,8 +61,8 @@ class ScaledTerm(NamedTuple):
     ratio: Array | float
 
 
-def clamp_of(grid: QuantParams) -> output.Clamp:
-    return output.Clamp(grid.zero_point, grid.low, grid.high, *map(int, grid.clips))
+def clamp_of(grid: QuantParams) -> Clamp:
+    return Clamp(grid.zero_point, grid.low, grid.high, *map(int, grid.clips))
 
 
 class _Launch(NamedTuple):
@@ -89,7 +90,7 @@ class Rescaler:
     offset: Array
     shift: Array
     rounding: Rounding
-    clamp: output.Clamp
+    clamp: Clamp
     dtype: np.dtype
     first_shift: int = 0
     _launch: Latest[_Launch] = field(default_factory=Latest, init=False)

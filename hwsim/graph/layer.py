@@ -9,7 +9,9 @@ from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise, stream_key
 from hwsim.datapaths import Datapath, datapath_of
 from hwsim.datapaths.gather import Window
-from hwsim.datapaths.plan import NOTHING, Latest, Plan
+from hwsim.datapaths.jobs import as_terms
+from hwsim.datapaths.layout import Requantization
+from hwsim.datapaths.plan import NOTHING, Latest, Plan, ShortCuts
 from hwsim.datapaths.result import Result
 from hwsim.datapaths.timing import Gemm
 from hwsim.engine.output import OutputStage
@@ -17,6 +19,7 @@ from hwsim.engine.quant_params import QuantParams
 from hwsim.formats import QTensor
 from hwsim.graph.step import Step
 from hwsim.spec import Spec
+from hwsim.spec.sections import BiasPosition
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +85,17 @@ class _PreparedLayer:
         self._layer, self._bias, self._loaded = layer, layer.array_bias, _loaded(step, b, layer)
         self._has_draws = layer.grid is not None and step.spec.requantize.rounding is Rounding.STOCHASTIC
         self._stage: Latest[OutputStage] = Latest()
+        self._requantization: Latest[Requantization | None] = Latest()
 
     def run(self, step: Step, a: QTensor, b: QTensor) -> QTensor | Array:
         plan, grid, isa = self._loaded, self._layer.grid, step.backend.isa
         if not isinstance(plan, Plan):
             plan = plan.plan(b, isa, self._layer.weights_of or step.name)
         noise = plan.datapath.layer_noise(step.name, step.first_sample, step.size)
-        step.result = result = plan(a, NOTHING, self._bias, noise, step.known_bits)
+        step.result = result = plan(a, NOTHING, self._bias, noise, self._short_cuts(step, plan, a, b))
+        if grid is not None and result.sums.clipped is not None:
+            step.clipped = result.sums.clipped
+            return grid.tensor(result.held)
         if grid is None or self._has_draws:
             stage = self._output_stage(step, result)
         else:
@@ -96,6 +103,28 @@ class _PreparedLayer:
             stage = self._stage.get(key, self._output_stage, step, result)
         out, step.readout_overflows, step.clipped = stage.run(result.for_output_stage, isa)
         return out if grid is None else grid.tensor(out)
+
+    def _short_cuts(self, step: Step, plan: Plan, a: QTensor, b: QTensor) -> ShortCuts:
+        if step.known_bits is None or self._layer.grid is None:
+            return ShortCuts(step.known_bits or 0)
+        key = a.scale.tobytes(), b.shape, b.scale.tobytes()
+        return ShortCuts(step.known_bits, self._requantization.get(key, self._for_tiles, step.spec, plan, a))
+
+    def _for_tiles(self, spec: Spec, plan: Plan, a: QTensor) -> Requantization | None:
+        """The output stage, if it is simple enough for a kernel to run."""
+        if spec.bias.position is BiasPosition.OUTPUT:
+            return None
+        call = plan.call(a)
+        stage, (groups, _, cols) = self._layer.output_stage(spec, plan.scales(call)), call.gather.sizes
+        stage.check_scales()
+        if (exact := stage.as_one_product()) is None or (cols == 1 and not plan.window):
+            return None
+        scales = call.gather.terms(exact[0])
+        if plan.window:  # Depthwise groups lie side by side as columns, so each needs its own.
+            scales = np.broadcast_to(scales, (groups, 1, cols))
+        elif scales.shape[:2] != (1, 1):
+            return None
+        return Requantization(as_terms(scales, call.gather.sizes, scales.dtype), exact[1])
 
     def _output_stage(self, step: Step, result: Result) -> OutputStage:
         stage = self._layer.output_stage(step.spec, result.scales)

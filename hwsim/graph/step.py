@@ -24,8 +24,8 @@ class Step:
     """What the nodes have prepared, which the executor keeps from call to call."""
     size: int = 1
     """The samples in the batch."""
-    known_bits: int = 0
-    """The widest sum that the watcher has seen in this layer. It has no use for the width of a narrower one."""
+    known_bits: int | None = None
+    """The widest sum that a watcher that only counts has seen in this layer. None if the watcher looks at the sums."""
     clipped: int = 0
     result: Result | None = None
     unit: Unit | None = None

@@ -19,7 +19,7 @@ from hwsim.datapaths.gather import Window, k_axes
 from hwsim.datapaths.integer import IntegerDatapath
 from hwsim.datapaths.integer.operands import integers
 from hwsim.datapaths.interface import Datapath, Walk, datapath_of
-from hwsim.datapaths.plan import NOTHING, Call, Plan
+from hwsim.datapaths.plan import NO_SHORT_CUTS, NOTHING, Call, Plan, ShortCuts
 from hwsim.datapaths.result import Conversions, Result, Sums, summed_squares
 from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings, Sizes, Tiling
 from hwsim.errors import OperandError, SpecError, warn
@@ -49,7 +49,12 @@ class LayerReads(NamedTuple):
 
 class AnalogPlan(Plan):
     def __call__(
-        self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None, known_bits: int = 0
+        self,
+        a: QTensor,
+        start: Array = NOTHING,
+        bias: Array = NOTHING,
+        noise: Keyed | None = None,
+        short_cuts: ShortCuts = NO_SHORT_CUTS,
     ) -> Result:
         spec = self.datapath.spec
         given = a, start, bias, noise or read_noise(spec, self.layer, 0)

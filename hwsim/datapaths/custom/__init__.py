@@ -22,7 +22,7 @@ from hwsim.datapaths.integer import IntegerDatapath
 from hwsim.datapaths.integer.operands import LaidOutCall, integers
 from hwsim.datapaths.interface import Mac, Walk, datapath_of
 from hwsim.datapaths.operands import Side
-from hwsim.datapaths.plan import NOTHING, Call, Plan
+from hwsim.datapaths.plan import NO_SHORT_CUTS, NOTHING, Call, Plan, ShortCuts
 from hwsim.datapaths.result import Result, Sums
 from hwsim.errors import OperandError
 from hwsim.formats import QTensor
@@ -70,9 +70,14 @@ class PePlan(Plan):
     datapath: "PeDatapath"
 
     def __call__(
-        self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None, known_bits: int = 0
+        self,
+        a: QTensor,
+        start: Array = NOTHING,
+        bias: Array = NOTHING,
+        noise: Keyed | None = None,
+        short_cuts: ShortCuts = NO_SHORT_CUTS,
     ) -> Result:
-        result = super().__call__(a, start, bias, noise, known_bits)
+        result = super().__call__(a, start, bias, noise, short_cuts)
         result.count_inexact = partial(self._count_inexact, result.held, a, start, bias)
         return result
 

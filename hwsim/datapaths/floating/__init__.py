@@ -17,7 +17,7 @@ from hwsim.datapaths.floating.slow import STAGES, FloatReference
 from hwsim.datapaths.gather import Window
 from hwsim.datapaths.interface import Datapath, Walk, datapath_of
 from hwsim.datapaths.operands import Operand, Side, group_size
-from hwsim.datapaths.plan import NOTHING, Call, Plan
+from hwsim.datapaths.plan import NO_SHORT_CUTS, NOTHING, Call, Plan, ShortCuts
 from hwsim.datapaths.result import Result, Sums
 from hwsim.errors import OperandError, warn
 from hwsim.formats import QTensor
@@ -35,9 +35,14 @@ def preloaded(spec: Spec, call: Call) -> tuple[Array, Array]:
 
 class FloatPlan(Plan):
     def __call__(
-        self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None, known_bits: int = 0
+        self,
+        a: QTensor,
+        start: Array = NOTHING,
+        bias: Array = NOTHING,
+        noise: Keyed | None = None,
+        short_cuts: ShortCuts = NO_SHORT_CUTS,
     ) -> Result:
-        result = super().__call__(a, start, bias, noise, known_bits)
+        result = super().__call__(a, start, bias, noise, short_cuts)
         if getattr(result.spec.registers.accumulator.format, "nan_codes", None) is None and result.nans:
             where = locate(np.isnan(result.held), result.held, "output").partition(" =")[0]
             raise OperandError(f"an infinity or a NaN reached {where}, and the accumulator has no NaN")

@@ -101,6 +101,7 @@ class Totals(NamedTuple):
     observed_bits: int
     overflow_map: Array | None
     adc: AdcCounts | None = None
+    clipped: int | None = None
 
 
 @dataclass(slots=True)
@@ -164,6 +165,7 @@ class LaidOutCall:
             totals.observed_bits,
             counts,
             adc=totals.adc,
+            clipped=totals.clipped,
         )
         return sums.rearranged(self.outputs)
 

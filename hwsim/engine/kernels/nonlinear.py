@@ -3,8 +3,8 @@
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.clamping import Clamp
 from hwsim.arith.jit import inlined, kernel
-from hwsim.engine.kernels.output import Clamp
 
 
 @inlined

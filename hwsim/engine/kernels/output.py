@@ -5,19 +5,18 @@ from typing import NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.clamping import ROUNDER, Clamp, clamped
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.registers import shift_right
 from hwsim.arith.rounding import NEAREST_EVEN, NEAREST_UP, round_float
 from hwsim.arith.tile import Shape
 from hwsim.arith.vector import (
-    count_changes,
     differs,
     fill,
     half_lanes,
     load,
     maximum,
     minimum,
-    narrowed,
     store,
     total,
     width,
@@ -26,18 +25,6 @@ from hwsim.arith.vector_floats import constant, exact_multiply_add, multiply_add
 
 _round_float = inlined(round_float)
 _FAR = float(1 << 40)
-# Adding this rounds a float64 below 2**51 to a whole number, which its low bits then hold.
-_ROUNDER = 1.5 * 2.0**52
-
-
-class Clamp(NamedTuple):
-    """The zero point is added, and the sum kept within [low, high]. The flags say which end counts as clipping."""
-
-    zero_point: int
-    low: int
-    high: int
-    counts_low: int
-    counts_high: int
 
 
 class Factors(NamedTuple):
@@ -115,10 +102,7 @@ def rescale_to_even(
     out: Array,
 ) -> int:
     """`rescale` with ties to even, in float64 lanes. The caller has proved that only the last step rounds."""
-    clipped, rounder = fill(half_lanes(shape), 0), constant(shape, _ROUNDER)
-    low, high = clamp.low - clamp.zero_point, clamp.high - clamp.zero_point
-    # A first clamp, a step wider at each end that counts, leaves numbers that fit lanes of half the width.
-    least, most = rounder + (low - clamp.counts_low), rounder + (high + clamp.counts_high)
+    clipped, rounder = fill(half_lanes(shape), 0), constant(shape, ROUNDER)
     for row in range(first_row, end_row):
         length = min(cols, len(x) - row * cols)
         for col in range(0, length, width(shape)):
@@ -132,10 +116,8 @@ def rescale_to_even(
                 y = plus(y, rounder)
             else:
                 y = multiply_add(y, of_x, rounder)
-            near = narrowed(minimum(maximum(y, least), most))
-            held = minimum(maximum(near, low), high)
-            clipped = count_changes(held, near, clipped)
-            store(held + clamp.zero_point, out, at, 0, 1, left)
+            codes, clipped = clamped(y, clamp, clipped)
+            store(codes, out, at, 0, 1, left)
     return int(total(clipped))
 
 

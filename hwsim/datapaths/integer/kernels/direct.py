@@ -17,11 +17,11 @@ from hwsim.datapaths.gather import Gather
 from hwsim.datapaths.integer.kernels import ONE_REGISTER
 from hwsim.datapaths.integer.kernels.paired import PairedPanels
 from hwsim.datapaths.integer.loops import direct
-from hwsim.datapaths.integer.operands import STAGES
+from hwsim.datapaths.integer.operands import STAGES, Totals
 from hwsim.datapaths.interface import Datapath
 from hwsim.datapaths.jobs import as_panels, as_rows
 from hwsim.datapaths.layout import ENDS_PARTIAL, Terms
-from hwsim.datapaths.plan import NOTHING, Call, Kernel, Latest, PlainMatmul, Plan
+from hwsim.datapaths.plan import NOTHING, Call, Kernel, Latest, PlainMatmul, Plan, ShortCuts
 from hwsim.datapaths.result import Sums
 from hwsim.formats import Format, IntegerFormat
 from hwsim.formats.spans import Span, span_of
@@ -156,13 +156,13 @@ class DirectKernel(Kernel):
         cols, rows = b.shape[-1], a.shape[-2] if b.ndim > 2 else a.size // a.shape[-1]
         zeros = flat(zero) if zero.size == 1 else spelled_out(zero, (*a.shape[:-1], 1), np.int64)
         left = _Left(flat(a, np.int16), rows, zeros, a_has_zeros, biases)
-        overflows, observed_bits = _NO_OVERFLOWS, None
         if rows <= self._FEW_ROWS or a.size * cols <= self._FEW_MACS:
             registers, observed_bits = _DIRECT_CHECK(self.isa, partial(self._row_by_row, left))
-        if observed_bits is None or observed_bits > self.spec.accumulator.bits:
-            registers, counts, observed_bits = self._in_tiles(left, span_of(fmt), call.known_bits)
-            overflows = overflows | counts
-        return Sums(registers.reshape(call.gather.shape), NOTHING, overflows, observed_bits, None)
+            if observed_bits <= self.spec.accumulator.bits:
+                return Sums(registers.reshape(call.gather.shape), NOTHING, _NO_OVERFLOWS, observed_bits, None)
+        totals = self._in_tiles(left, span_of(fmt), call.short_cuts)
+        registers, overflows = totals.registers.reshape(call.gather.shape), _NO_OVERFLOWS | totals.overflows
+        return Sums(registers, NOTHING, overflows, totals.observed_bits, None, clipped=totals.clipped)
 
     def _admitted(self, fmt: Format, a_has_zeros: bool, bias: Array) -> Array | None:
         """The bias as the loops take it, or None if such a left operand and bias are beyond them."""
@@ -218,14 +218,13 @@ class DirectKernel(Kernel):
         over_rows(lambda i, j: direct.starts(tile, i, j, a.rows, a.data, a.zeros, b, a.bias, out), count, b.cols)
         return Terms(flat(out), a.rows * stride, stride)
 
-    def _in_tiles(self, a: _Left, a_span: Span, known_bits: int) -> tuple[Array, dict[str, int], int]:
+    def _in_tiles(self, a: _Left, a_span: Span, short_cuts: ShortCuts) -> Totals:
         panels, ends = self._paired
         count, depth, cols = panels.b.shape
         is_folded = a.has_zeros or self._has_zeros
         start = _DIRECT_CHECK(self.isa, partial(self._starts, a)) if is_folded else Terms(a.bias, 0, 0)
         left = as_rows(a.data, (count, a.rows, depth))
-        totals = panels.run(left, a_span, ends, start, _NO_TERMS, (count, a.rows, cols), known_bits)
-        return totals.registers, totals.overflows, totals.observed_bits
+        return panels.run(left, a_span, ends, start, _NO_TERMS, (count, a.rows, cols), short_cuts)
 
     @cached_property
     def _paired(self) -> tuple["PairedPanels", Array]:

@@ -14,9 +14,9 @@ from hwsim.arith.tile import Shape, for_bytes, without_bytes
 from hwsim.datapaths.integer.kernels import WITH_STAGES, bounded
 from hwsim.datapaths.integer.loops import limited, narrow, paired
 from hwsim.datapaths.integer.operands import LaidOutCall, Totals
-from hwsim.datapaths.jobs import as_panels, as_terms, jobs, new_outputs
+from hwsim.datapaths.jobs import NO_REQUANTIZATION, as_panels, as_terms, jobs, sums_or_codes
 from hwsim.datapaths.layout import Rows, Share, Terms
-from hwsim.datapaths.plan import Call, Kernel, Plan
+from hwsim.datapaths.plan import Call, Kernel, Plan, ShortCuts
 from hwsim.datapaths.result import Sums
 from hwsim.formats.spans import Span
 from hwsim.spec.sections import Accumulator
@@ -38,7 +38,7 @@ class PairedKernel(Kernel):
         if (settings := work.kept(self, partial(self._settings, work))) is None:
             return None
         panels = plan.kept(self, lambda: PairedPanels(self.isa, self.spec.accumulator, work.weights.b))
-        return work.sums(panels.run(work.a, work.a_span, *settings, work.shape, call.known_bits))
+        return work.sums(panels.run(work.a, work.a_span, *settings, work.shape, call.short_cuts))
 
     def _settings(self, work: LaidOutCall) -> tuple[Array, Terms, Terms] | None:
         """Where the sums end, and what joins them first and last. None if the sums do not suit the loop."""
@@ -62,34 +62,53 @@ class PairedPanels:
         self._narrow_panels: dict[int, Array] = {}
 
     def run(
-        self, a: Rows, span: Span, ends: Array, start: Terms, finish: Terms, shape: tuple[int, ...], known_bits: int = 0
+        self,
+        a: Rows,
+        span: Span,
+        ends: Array,
+        start: Terms,
+        finish: Terms,
+        shape: tuple[int, ...],
+        short_cuts: ShortCuts,
     ) -> Totals:
         """The caller has proved that the sums fit the kernel."""
         takes_bytes = max(span.high, 0) - min(span.low, 0) < 256 and self._holds_bytes
+        # The proofs keep every sum within 31 bits. A narrower register may need the sums again.
+        stage = short_cuts.requantization if self._register.bits > 30 else None
 
         def launch(isa: str) -> Totals:
             tile, pairs = paired.tile_shape(isa), paired.tile_shape(without_bytes(isa))
-            out, b = new_outputs(shape, _INT32), self._packed(tile)
+            (out, codes), b = sums_or_codes(shape, stage is not None), self._packed(tile)
             left, common = (a, _copies(a.ks.tobytes(), tile.cols)), (ends, start, finish, out)
-            seen = max(known_bits - 1, 0)
+            seen = max(short_cuts.known_bits - 1, 0)
 
-            def work(job: Share) -> tuple[int, int]:
+            def work(job: Share) -> tuple[int, int, int]:
                 nonlocal seen
                 strip = self._strip(tile, job, span)
-                widest, has_doubts = paired.accumulate(
-                    tile, job, *left, strip, b, *common, self._register.bits, min(seen, 30)
+                widest, has_doubts, clipped = paired.accumulate(
+                    tile,
+                    job,
+                    *left,
+                    strip,
+                    b,
+                    *common,
+                    stage or NO_REQUANTIZATION,
+                    codes,
+                    self._register.bits,
+                    min(seen, 30),
                 )
                 seen = max(seen, widest)  # Only a head start for later jobs, so a lost update costs nothing.
                 if not has_doubts:
-                    return 0, widest
+                    return 0, widest, clipped
                 is_narrow = self._register.bits <= 16 and span.most * self._b_most < 1 << 15 and ends.all()
                 narrow_b = self._packed_narrow(tile.cols) if is_narrow else _NO_PANELS
                 given = *left, self._strip(pairs, job, span), self._packed(pairs), *common, narrow_b, self._register
-                return limited.accumulate(pairs, job, *given), widest
+                return limited.accumulate(pairs, job, *given), widest, 0
 
-            counts, widths = zip((0, 0), *run_all(work, jobs(shape, len(ends), tile)), strict=True)
+            counts, widths, clipped = zip((0, 0, 0), *run_all(work, jobs(shape, len(ends), tile)), strict=True)
             overflows = {"product": 0, "partial": 0, "accumulator": sum(counts)}
-            return Totals(out.data.reshape(shape), overflows, 1 + max(widths), None)
+            held = (codes if stage else out).data.reshape(shape)
+            return Totals(held, overflows, 1 + max(widths), None, clipped=sum(clipped) if stage else None)
 
         return _PAIRED_CHECK(for_bytes(self.isa) if takes_bytes else self.isa, launch)
 
@@ -129,7 +148,9 @@ class PairedPanels:
         words = aligned(rows * stride, np.int32)
         norms = np.empty(2 * rows // tile.rows * -(-depth // paired.BLOCK), np.int32)  # `limited` has half tiles.
         numbers, offset = (words.view(np.uint8), max(-span.low, 0)) if tile.terms == 4 else (words.view(np.int16), 0)
-        return paired.Strip(rows, stride, numbers, words, norms, offset, span.most)
+        return paired.Strip(
+            rows, stride, numbers, words, norms, np.empty(tile.rows * tile.cols, np.int32), offset, span.most
+        )
 
 
 @lru_cache(maxsize=256)

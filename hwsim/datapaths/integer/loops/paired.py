@@ -31,13 +31,14 @@ from hwsim.arith.vector import (
     load,
     maximum,
     one_row,
+    prefetch,
     store,
     total,
     width,
 )
 from hwsim.arith.vector_dots import add_dots, pair_dot, term_magnitudes, terms
 from hwsim.arith.vector_floats import square_root, to_float, to_integer, truncated
-from hwsim.datapaths.layout import Rows, Share, Terms, TileCorner, load_terms, store_terms
+from hwsim.datapaths.layout import Requantization, Rows, Share, Terms, TileCorner, load_terms, store_codes, store_terms
 
 BLOCK = 64
 DOUBTFUL = -(1 << 31)
@@ -72,6 +73,8 @@ class Strip(NamedTuple):
     """The same memory."""
     norms: Array
     """For each tile and block, the largest norm of a row, or 0 until it is needed."""
+    tile: Array
+    """Room for one tile of sums."""
     offset: int
     most: int
     """A bound on |a|."""
@@ -122,8 +125,10 @@ def fill_strip(shape: Shape, strip: Strip, a: Rows, copies: Copies, batch: int, 
     line, wide, length = half_lanes(one_row(shape)), width(shape), strip.stride * terms(shape)
     for row in range(count):
         at = a.batches[batch] + a.rows[top + row]
+        ahead = a.batches[batch] + a.rows[min(top + row + strip.rows, len(a.rows) - 1)]
         for i in range(len(copies.ks)):
             source = at + copies.sources[i]
+            prefetch(line, a.data, ahead + copies.sources[i])
             numbers = load(line, a.data, source, 0, 1, len(a.data) - source) + strip.offset
             store(numbers, strip.numbers, row * length + copies.ks[i], 0, 1, wide)
     for at in range(count * length, -(-count // height(shape)) * height(shape) * length, wide):
@@ -243,15 +248,22 @@ def accumulate(
     start: Terms,
     finish: Terms,
     out: Terms,
+    stage: Requantization,
+    codes: Terms,
     bits: int,
     seen: int,
-) -> tuple[int, bool]:
-    """Returns `seen`, raised to the bit length of the largest running sum, and whether any tile is `DOUBTFUL`."""
-    cols, wide, has_doubts = out.row_stride, width(shape), False
+) -> tuple[int, bool, int]:
+    """Store the sums in `out`, or, if that is empty, their codes in `codes`.
+
+    Returns `seen`, raised to the bit length of the largest running sum; whether any tile is `DOUBTFUL`; and how many
+    codes were clipped.
+    """
+    cols, wide, has_doubts, clipped = out.row_stride, width(shape), False, 0
     for batch in range(job.first_batch, job.end_batch):
         for top in range(job.first_row, job.end_row, strip.rows):
             count = min(strip.rows, job.end_row - top)
             fill_strip(shape, strip, a, copies, batch, top, count)
+            counts = fill(one_row(shape), 0)
             for col in range(job.first_col, job.end_col, wide):
                 for row in range(0, count, height(shape)):
                     at = Cursor(row, batch * -(-cols // wide) + col // wide, len(ends))
@@ -261,7 +273,11 @@ def accumulate(
                         sums += load_terms(shape, finish, place)
                         length = bit_length(magnitude(sums))
                         seen, fits = max(seen, length), fits and length < bits
+                    if len(codes.data):
+                        counts = store_codes(sums, stage, codes, place, strip.tile, counts)
+                        continue
                     store_terms(sums, out, place)
                     if not fits:
                         out.data[batch * out.batch_stride + (top + row) * cols + col], has_doubts = DOUBTFUL, True
-    return seen, has_doubts
+            clipped += total(counts)
+    return seen, has_doubts, clipped
