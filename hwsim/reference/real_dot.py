@@ -1,5 +1,6 @@
 """One output of a datapath on real numbers: floats, fused units, block scales and wide fixed point."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from fractions import Fraction
@@ -7,11 +8,13 @@ from functools import reduce
 from itertools import groupby
 from typing import NamedTuple
 
+from hwsim.arith.modes import Rounding
 from hwsim.reference import reals
-from hwsim.reference.reals import Neighbours, Real, add, is_finite, multiply, real
+from hwsim.reference.reals import Neighbours, Real, add, is_finite, is_negative, multiply, real
 from hwsim.reference.rounding import bits_needed, exponent, power_of_two, round_to_integer
 from hwsim.spec import Spec
-from hwsim.spec.sections import EXACT, Addend
+from hwsim.spec.sections import EXACT, Addend, FlushC
+from hwsim.spec.stages import Register, least_scale, scales_in_fused_unit
 
 
 class Term(NamedTuple):
@@ -23,9 +26,13 @@ class Term(NamedTuple):
     """Its place in the array's sequence, in which idle multipliers count too."""
     block: object = None
     """The terms of one block have equal values here. It is None without block scales."""
-    scale: float = 1.0
+    scales: tuple[float, float] = (1.0, 1.0)
     looked_up: float | None = None
     """The product, where a table gives it."""
+
+    @property
+    def scale(self) -> Real:
+        return real(self.scales[0] * self.scales[1])
 
 
 class RealDot(NamedTuple):
@@ -35,20 +42,34 @@ class RealDot(NamedTuple):
     bits_needed: int
 
 
+def _power(x: Real, least_normal: float = 0.0) -> Fraction:
+    """Return 2**e for x's exponent e, or 0 for a zero. A subnormal has the exponent of the least normal number."""
+    return max(power_of_two(exponent(Fraction(x)) - 1), Fraction(least_normal)) if x else Fraction(0)
+
+
+def _cut(x: Real, power: Fraction, bits: int | None, mode: Rounding) -> Fraction:
+    """Keep so many bits of x below this power of two."""
+    assert bits is not None
+    step: Fraction = power / 2**bits
+    return step and round_to_integer(Fraction(x) / step, mode) * step
+
+
 class FloatDot:
     """A float datapath. `least_normals` has each operand format's least normal number, or 0 if it has none."""
 
     def __init__(self, spec: Spec, least_normals: tuple[float, float], neighbours: Neighbours) -> None:
         self.spec, self.registers, self.partial_terms = spec, spec.registers, spec.partial_terms
         self.least_normals, self.neighbours = least_normals, neighbours
+        self.scales_inside = scales_in_fused_unit(spec)
+        self.least_scales = least_scale(spec.inputs), least_scale(spec.weights)
 
     def dot(self, terms: Sequence[Term], start: Real, draw: Callable[[int], int]) -> RealDot:
         """Compute one output. `draw(n)` is the n-th random number of this output."""
         self.events: Counter[str] = Counter()
-        self.draw, held, has_partial = draw, start, self.registers.partial is not None
+        self.draw, held, has_partial = draw, self._flushed(start), self.registers.partial is not None
         self.unlimited = self.least = self.most = Fraction(start) if is_finite(start) else Fraction(0)
-        for number, trees in enumerate(self._partial_sums(terms)):
-            scale = real(trees[0][0].scale)
+        for number, trees in enumerate(self._partial_sums(self._in_order(terms))):
+            scale = trees[0][0].scale
             if not has_partial:
                 held = self._after_tree("accumulator", held, trees[0], scale, 2 * number)
                 continue
@@ -59,11 +80,25 @@ class FloatDot:
         point = power_of_two(self.registers.accumulator.fraction_bits)
         return RealDot(held, self.events, max(bits_needed(int(end * point)) for end in (self.least, self.most)))
 
+    def _flushed(self, c: Real) -> Real:
+        register, mode = self.registers.accumulator, self.spec.accumulator.flush_c
+        if not (register.flushes and mode is not FlushC.NEVER and abs(c) < register.least_normal):
+            return c
+        has_sign = mode is FlushC.SIGNED and getattr(register.format, "has_negative_zero", False)
+        return -0.0 if has_sign and is_negative(c) else 0.0
+
+    def _in_order(self, terms: Sequence[Term]) -> Sequence[Term]:
+        """Move each product to the slot that `tree.order` gives it."""
+        if len(order := self.spec.tree.sequence) == 1:
+            return terms
+        moved = (t._replace(slot=t.slot - t.slot % len(order) + order.index(t.slot % len(order))) for t in terms)
+        return sorted(moved, key=lambda term: term.slot)
+
     def _partial_sums(self, terms: Sequence[Term]) -> Iterator[list[list[Term]]]:
         """Yield the adder trees of each addend of the accumulator. Partial sums and trees restart with each block."""
         spec, has_partial = self.spec, self.registers.partial is not None
         is_exact_tree = spec.tree.format is None and spec.fused.alignment_bits is None
-        for block, members in groupby(terms, lambda term: term.block):
+        for block, members in groupby(terms, lambda term: None if self.scales_inside else term.block):
             in_block = list(members)
             first = 0 if block is None else in_block[0].slot
             if block is not None and is_exact_tree and not has_partial:
@@ -75,43 +110,83 @@ class FloatDot:
                 yield [list(tree) for _, tree in trees]
 
     def _after_tree(self, stage: str, held: Real, tree: list[Term], scale: Real, step: int) -> Real:
-        spec = self.spec
-        if spec.fused.alignment_bits is not None and spec.fused.addend is Addend.EARLY:
-            return self._written(stage, self._fused(tree, held, getattr(self.registers, stage).least_normal), step)
+        spec, register = self.spec, getattr(self.registers, stage)
+        if spec.fused.takes_register:
+            return self._written(stage, self._fused(tree, held, register), step)
         if spec.fused.alignment_bits is not None:
-            return self._added(stage, held, multiply(self._fused(tree, 0.0, 0.0), scale), step)
+            return self._added(stage, held, multiply(self._fused(tree, 0.0, register), scale), step)
         sums = [multiply(real(t.a), real(t.b)) if t.looked_up is None else real(t.looked_up) for t in tree]
         if self.registers.product is not None:
             sums = [self._written("product", product, 0) for product in sums]
         if self.registers.tree is None:
             is_lone = spec.tree.size == 1 and (tree[0].block is None or stage == "partial")
-            return self._added(stage, held, multiply(sums[0] if is_lone else reduce(add, [0.0, *sums]), scale), step)
+            total = reduce(lambda x, y: add(x, y, register.rounding), sums)
+            total = total if is_lone or spec.tree.signed_zero else total or 0.0
+            return self._added(stage, held, multiply(total, scale), step)
         while len(sums) > 1:  # Neighbours are added in pairs; one that is left over passes on as it is.
             pairs = [self._added("tree", x, y, 0) for x, y in zip(sums[::2], sums[1::2], strict=False)]
             sums = pairs + sums[2 * len(pairs) :]
         return self._added(stage, held, multiply(sums[0], scale), step)
 
-    def _fused(self, tree: list[Term], c: Real, c_least_normal: float) -> Real:
-        """Add the products and c, each first cut to the alignment bits below the largest exponent."""
-        addends = [multiply(real(term.a), real(term.b)) for term in tree] + [c]
-        if not all(map(is_finite, addends)):
-            return reduce(add, addends)
-        return sum(self._aligned(tree, addends, c_least_normal)[0]) or 0.0
+    def _fused(self, tree: list[Term], c: Real, register: Register) -> Real:
+        """Add the products, or their groups, and c. Each is first cut to some bits below the largest exponent."""
+        unit, products = self.spec.fused, {term: self._whole_product(term, register) for term in tree}
+        if not all(map(is_finite, [*products.values(), c])):
+            return reduce(add, products.values(), c)
+        groups = list(self._groups(products)) if unit.group_size else []
+        powers = [power for _, power in groups] or [self._power_of(term) for term in tree]
+        is_early = unit.addend is Addend.EARLY
+        top = max(*powers, _power(c, register.least_normal) * is_early)
+        if top and unit.exponent_floor is not None:
+            top = max(top, Fraction(register.least_normal) * power_of_two(unit.exponent_floor))
+        kept = [_cut(x, top, unit.alignment_bits, unit.sum_rounding) for x, _ in groups]
+        total = sum(kept or [self._aligned(term, x, top) for term, x in products.items()], Fraction(0))
+        if is_early:
+            total += self._aligned_register(c, top, unit.rounding)
+        elif unit.sum_bits is not None:
+            total = self._late_sum(total, top, c, register)
+        return total or 0.0
 
-    def _aligned(self, tree: list[Term], addends: list[Real], c_least_normal: float) -> tuple[list[Fraction], Fraction]:
-        """Return the products and c after alignment, and the value of their last place."""
-        unit = self.spec.fused
-        assert unit.alignment_bits is not None
+    def _whole_product(self, term: Term, register: Register) -> Real:
+        x = multiply(multiply(real(term.a), real(term.b)), term.scale if self.scales_inside else Fraction(1))
+        if self.spec.fused.product_overflow and is_finite(x) and abs(x) > register.largest:
+            self.events["product"] += 1
+            return -math.inf if is_negative(x) else math.inf
+        return x
 
-        def power(x: Real, least: float) -> Fraction:
-            return max(power_of_two(exponent(Fraction(x)) - 1), Fraction(least)) if x else Fraction(0)
-
-        if unit.normalize:
-            powers = [power(product, 0) for product in addends[:-1]]
+    def _power_of(self, term: Term) -> Fraction:
+        """Return 2**e for the exponent at which a product enters the unit, or 0 for a zero."""
+        unit, (a_least, b_least) = self.spec.fused, self.least_normals
+        if unit.group_size and unit.exact_groups:  # A fixed-point sum has no exponent but that of its scales.
+            power = Fraction(bool(term.a and term.b))
+        elif unit.normalize:
+            power = _power(Fraction(term.a) * Fraction(term.b))
         else:
-            powers = [power(term.a, self.least_normals[0]) * power(term.b, self.least_normals[1]) for term in tree]
-        step = max([*powers, power(addends[-1], c_least_normal)]) / 2**unit.alignment_bits
-        return [step and round_to_integer(Fraction(x) / step, unit.rounding) * step for x in addends], step
+            power = _power(term.a, a_least) * _power(term.b, b_least)
+        return power * math.prod(map(_power, term.scales, self.least_scales)) if self.scales_inside else power
+
+    def _groups(self, products: dict[Term, Real]) -> Iterator[tuple[Fraction, Fraction]]:
+        """Yield each group's sum and the power of two of its exponent. No group spans two blocks."""
+        unit = self.spec.fused
+        for _, members in groupby(products, lambda t: (t.slot // (unit.group_size or 1), t.block)):
+            group = list(members)
+            top = max(map(self._power_of, group))
+            kept = (Fraction(products[t]) if unit.exact_groups else self._aligned(t, products[t], top) for t in group)
+            yield sum(kept, Fraction(0)), top
+
+    def _late_sum(self, total: Fraction, top: Fraction, c: Real, register: Register) -> Fraction:
+        """A narrow adder joins the products' sum and c. It has one guard bit, which goes once the sum is normalized."""
+        unit, c_power = self.spec.fused, _power(c, register.least_normal)
+        top, mode = max(top, c_power, Fraction(register.least_normal)), unit.sum_rounding
+        is_dropped = unit.max_addend_shift is not None and c_power * 2**unit.max_addend_shift < top
+        total = _cut(total, top / 2, unit.sum_bits, mode) + self._aligned_register(0.0 if is_dropped else c, top, mode)
+        return _cut(total, _power(total, register.least_normal), unit.sum_bits, mode)
+
+    def _aligned(self, term: Term, product: Real, top: Fraction) -> Fraction:
+        return _cut(product, top, self.spec.fused.alignment_bits, self.spec.fused.rounding)
+
+    def _aligned_register(self, c: Real, top: Fraction, mode: Rounding) -> Fraction:
+        return _cut(c, top, self.spec.fused.alignment_bits, mode)
 
     def _added(self, stage: str, held: Real, x: Real, step: int) -> Real:
         register = getattr(self.registers, stage)

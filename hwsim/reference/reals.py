@@ -59,14 +59,15 @@ def to_float(register: Register, x: Real, noise: int) -> Written:
             real(sign * register.overflowed) if math.isinf(x) else x if register.has_negative_zero else x + 0.0
         )
     least = Fraction(register.least_normal)
-    step = max(power_of_two(exponent(x) - 1), least) / 2**register.mantissa_bits
+    step = max(power_of_two(exponent(x) - 1), least * (not register.rounds_unbounded)) / 2**register.mantissa_bits
     if mode is Rounding.STOCHASTIC:
         rounded = sign * math.floor(abs(x) / step + Fraction(noise, 2**NOISE_BITS)) * step
     else:
         rounded = round_to_integer(x / step, mode) * step
     if abs(rounded) > register.largest:
         stops = mode in (Rounding.TOWARD_ZERO, Rounding.ODD, Rounding.FLOOR if sign > 0 else Rounding.CEIL)
-        return Written(real(sign * (register.largest if stops else register.overflowed)), overflowed=True)
+        held = register.largest if stops and not register.always_overflows else register.overflowed
+        return Written(real(sign * held), overflowed=True)
     if register.flushes and abs(rounded) < least:
         rounded = Fraction(0)
     zero = -0.0 if sign < 0 and register.has_negative_zero else 0.0

@@ -14,11 +14,11 @@ from hwsim.formats.spans import is_cast
 from hwsim.io.spelling import plain_key
 from hwsim.spec.analog import BUILT_IN_DEVICES
 from hwsim.spec.arrays import array_of
-from hwsim.spec.keys import DOCUMENT_KEYS, Settings, flatten, overlaid
+from hwsim.spec.keys import DOCUMENT_KEYS, FULL_LISTING, Settings, flatten, overlaid
 from hwsim.spec.model import Spec
 from hwsim.spec.pe_keys import by_entry, split_entry
 from hwsim.spec.rules import UserChoice, apply_layer_changes
-from hwsim.spec.sections import EXACT, BiasPosition, RequantizeMethod, Tensors, Timing, ZeroPoints
+from hwsim.spec.sections import EXACT, Addend, BiasPosition, RequantizeMethod, Tensors, Timing, ZeroPoints
 
 
 class Reader(Enum):
@@ -116,6 +116,10 @@ def _of_a_sum(stage: str, before: str, *needs: Need) -> dict[str, Acts]:
     )
 
 
+def _flushes(section: str) -> Need:
+    return _until(lambda s: getattr(s, section).flush_subnormals, f"{section}.flush_subnormals")
+
+
 def _has_flicker(spec: Spec) -> bool:
     return bool(spec.cells.flicker_noise and _FLICKERS.holds(spec))
 
@@ -165,6 +169,14 @@ _FUSED_ROUNDS = Need(
     lambda s: (s.partial if s.partial.bits else s.accumulator).rounding is None,
     "until the register's own rounding (partial.rounding, or else accumulator.rounding) is null",
 )
+_EXACT_TREE = Need(
+    lambda s: not s.is_integer and s.tree.format is None and s.fused.alignment_bits is None,
+    "until the tree is an exact one on a float datapath",
+)
+_GROUPS = _until(lambda s: s.fused.group_size, "fused.group_size")
+_LATE = Need(lambda s: s.fused.addend is Addend.LATE, "until fused.addend is late")
+_NARROW_SUM = _until(lambda s: s.fused.sum_bits, "fused.sum_bits")
+_CUTS_SUMS = _until(lambda s: s.fused.group_size or s.fused.sum_bits, "fused.group_size", "fused.sum_bits")
 _PARTIAL = _until(lambda s: s.partial.bits, "partial.bits", "partial.format")
 _HAS_NAN = _until(lambda s: s.accumulator.format not in (None, EXACT), "accumulator.format")
 
@@ -232,9 +244,11 @@ CONDITIONS: dict[str, Acts] = (
     | _of_tensors("inputs", Reader.LAYER)
     | _keys("inputs", "dynamic", Reader.LAYER)
     | _keys("inputs", "flush_subnormals", Reader.LAYER, _BUILT_IN_PE)
+    | _keys("inputs", "flush_to_positive", Reader.LAYER, _flushes("inputs"), _BUILT_IN_PE)
     | _keys("inputs", "granularity", Reader.LAYER, _block_size_is_chosen("inputs"))
     | _of_tensors("weights", Reader.WEIGHTS)
     | _keys("weights", "flush_subnormals", Reader.WEIGHTS, _BUILT_IN_PE)
+    | _keys("weights", "flush_to_positive", Reader.WEIGHTS, _flushes("weights"), _BUILT_IN_PE)
     | _keys("weights", "granularity", Reader.WEIGHTS, _block_size_is_chosen("weights"))
     | _of_tensors("outputs", Reader.OUTPUTS)
     | _keys("", "zero_points", Reader.LAYER, _SUBTRACTS)
@@ -243,13 +257,22 @@ CONDITIONS: dict[str, Acts] = (
     | _keys("product", "overflow", Reader.LAYER, _PRODUCT)
     | _keys("tree", "size format", Reader.LAYER, _DIGITAL)
     | _keys("tree", "rounding overflow flush_subnormals", Reader.LAYER, _ROUNDED_TREE)
+    | _keys("tree", "order", Reader.LAYER)
+    | _keys("tree", "signed_zero", Reader.LAYER, _EXACT_TREE, _BUILT_IN_PE)
     | _keys("fused", "alignment_bits", Reader.LAYER)
     | _keys("fused", "rounding normalize addend result_bits", Reader.LAYER, _FUSED)
     | _keys("fused", "result_rounding", Reader.LAYER, _FUSED, _FUSED_ROUNDS)
+    | _keys("fused", "exponent_floor group_size", Reader.LAYER, _FUSED)
+    | _keys("fused", "product_overflow always_to_infinity negative_zero", Reader.LAYER, _FUSED)
+    | _keys("fused", "exact_groups", Reader.LAYER, _FUSED, _GROUPS)
+    | _keys("fused", "sum_bits", Reader.LAYER, _FUSED, _LATE)
+    | _keys("fused", "sum_rounding", Reader.LAYER, _FUSED, _CUTS_SUMS)
+    | _keys("fused", "max_addend_shift", Reader.LAYER, _FUSED, _LATE, _NARROW_SUM)
     | _of_a_sum("partial", "product", _PARTIAL)
-    | _keys("partial", "terms", Reader.LAYER, _PARTIAL)
+    | _keys("partial", "terms follows_accumulator", Reader.LAYER, _PARTIAL)
     | _of_a_sum("accumulator", "partial")
     | _keys("accumulator", "nan", Reader.LAYER, _HAS_NAN, _BUILT_IN_PE)
+    | _keys("accumulator", "flush_c tininess", Reader.LAYER, _flushes("accumulator"), _BUILT_IN_PE)
     | _keys("bias", "position method", Reader.LAYER)
     | _keys("bias", "bits", Reader.LAYER, _INTEGER)
     | _keys("bias", "operand_bits", Reader.LAYER, _INTEGER, _LATE_BIAS)
@@ -307,8 +330,6 @@ def conditions_of(key: str) -> Acts:
     return CONDITIONS[split_entry(key)[0]]
 
 
-# A saved spec has at least so many keys. It lists them all, whether or not they act, and so none is a choice.
-_FULL_LISTING = 50
 _OFF = (None, 0, "digital", "ideal")
 
 
@@ -334,7 +355,7 @@ def choices_in(base: Spec, spec: Spec, changes: Mapping[Any, Any]) -> list[UserC
     """List the choices that made `spec` from `base`. Of the base's own choices, only its rules' patterns are kept."""
     own, rules = apply_layer_changes((), changes)
     given = flatten({key: x for key, x in own.items() if plain_key(key) not in ("formats", "netlists")}, DOCUMENT_KEYS)
-    if len(given) >= _FULL_LISTING:
+    if len(given) >= FULL_LISTING:  # It lists keys whether or not they act, and so none is a choice.
         return []
     found = by_entry(spec.flat())
     choices = list(_choices(None, {x: found.get(x) for x in by_entry(given) if x not in DOCUMENT_KEYS}, base, spec))

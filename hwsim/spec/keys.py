@@ -1,6 +1,6 @@
 """Settings by dotted key: flattening them, nesting them again, and merging new ones into old."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cache
 from typing import Any
 
@@ -10,12 +10,25 @@ from hwsim.io.spelling import as_whole, plain_key
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.base import EXACT_NAMES, Section
 from hwsim.spec.pe_keys import MAP_KEYS, RECIPE_KEYS, split_entry, with_pe_changes
-from hwsim.spec.sections import EXACT, LayerSettings, RequantizeMethod
+from hwsim.spec.sections import EXACT, Fused, LayerSettings, RequantizeMethod
 
 DOCUMENT_KEYS = ("version", "name", "description", "evidence")
 REGISTERS = ("product", "partial", "accumulator")
 """The stages that have either `bits` or a `format`."""
+FLOAT_DETAILS = (
+    *(f"fused.{key}" for key in Fused.model_fields if key != "alignment_bits"),
+    *("inputs.flush_to_positive", "weights.flush_to_positive", "accumulator.flush_c", "accumulator.tininess"),
+    *("tree.signed_zero", "partial.follows_accumulator"),
+)
+"""A float preset may leave these set on another kind of datapath, where they do nothing."""
 Settings = dict[str, Any]
+FULL_LISTING = 50
+"""A saved spec has at least so many keys."""
+# For each key: what a saved spec that lacks it was computed with, and the keys without which that makes no difference.
+_UNLISTED = {
+    "tree.signed_zero": (False, ("partial.format", "accumulator.format")),
+    "accumulator.flush_c": ("never", ("accumulator.flush_subnormals",)),
+}
 
 
 @cache
@@ -101,6 +114,14 @@ def nest(flat: Mapping[str, Any]) -> Settings:
     return nested
 
 
+def as_saved(given: Settings, rules: Iterable[Settings]) -> Settings:
+    """Complete a saved spec, so that it keeps its bits where it lacks a key. Other settings pass unchanged."""
+    if len(given) < FULL_LISTING:
+        return given
+    used = {key for settings in (given, *rules) for key, value in settings.items() if value}
+    return {key: value for key, (value, needs) in _UNLISTED.items() if used.intersection(needs)} | given
+
+
 def overlaid(earlier: Settings, later: Settings) -> Settings:
     """Stack two layer rules. Later `bits` drop a register's earlier `format` and related keys, and vice versa."""
     dropped = {
@@ -118,6 +139,11 @@ def merged(before: Settings, given: Settings) -> Settings:
     settings, given = dict(before), with_pe_changes(before, given)
     if key_of(given.get("accumulator.bits")) == EXACT:
         given["accumulator.format"] = given.pop("accumulator.bits")
+    if given.keys() & {"partial.format", "partial.bits"}:
+        settings["partial.follows_accumulator"] = False
+    last = (settings | given)["accumulator.format"]
+    if key_of((settings | given)["partial.follows_accumulator"]) == "true" and _kind(last) == "float":
+        given["partial.format"] = last
     for stage in REGISTERS:
         bits, fmt, was = f"{stage}.bits", f"{stage}.format", _kind(before[f"{stage}.format"])
         new = _kind(given[fmt]) if fmt in given else "fixed" if bits in given else was

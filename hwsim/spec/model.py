@@ -22,6 +22,7 @@ from hwsim.spec.keys import (
     DOCUMENT_KEYS,
     REGISTERS,
     Settings,
+    as_saved,
     check_widths,
     datapath_keys,
     flatten,
@@ -167,7 +168,7 @@ class Spec(LayerSettings):
             except FormatError as error:
                 raise SpecError(str(error)) from error
         brought = own.pop("netlists", None)
-        given, before = flatten(own, DOCUMENT_KEYS), self.flat()
+        given, before = as_saved(flatten(own, DOCUMENT_KEYS), rules.values()), self.flat()
         if brought is not None:
             scope = scope._replace(netlists=_netlists_in(brought))
         elif not any(x.get("pe.verilog") for x in (given, *apply_layer_changes((), changes)[1].values())):
@@ -263,7 +264,7 @@ def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -
         is_grouped = isinstance(inputs["inputs.granularity"], int)
         changes |= {
             f"weights.{key}": inputs[f"inputs.{key}"]
-            for key in ("format", "flush_subnormals", "headroom", "power_of_two")
+            for key in ("format", "flush_subnormals", "flush_to_positive", "headroom", "power_of_two")
         }
         if is_grouped or isinstance(inputs["weights.granularity"], int):
             changes["weights.granularity"] = inputs["inputs.granularity"] if is_grouped else "channel"

@@ -37,7 +37,7 @@ _IDENTIFIER = re.compile(r"[A-Za-z_][\w$]*", re.ASCII)
 _LITERAL = re.compile(r"\d*'s?([bodh])(\w+)", re.IGNORECASE)
 _TRUTH = {"true": "1", "false": "0"}
 _BUILT_IN_STAGES = {
-    **dict.fromkeys(("product.multiplier", "product.format", "product.bits", "tree.format"), None),
+    **dict.fromkeys(("product.multiplier", "product.format", "product.bits", "tree.format", "tree.order"), None),
     **dict.fromkeys(
         ("partial.format", "partial.bits", "fused.alignment_bits", "sparsity.pattern", "sparsity.skip"), None
     ),

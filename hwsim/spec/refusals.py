@@ -14,7 +14,6 @@ from hwsim.spec.analog import IDEAL, MAX_ADC_BITS, AdcRange, Compute, WeightMapp
 from hwsim.spec.arrays import array_of
 from hwsim.spec.sections import (
     EXACT,
-    Addend,
     BiasMethod,
     BiasPosition,
     Dataflow,
@@ -55,6 +54,8 @@ def refusals(spec: LayerSettings) -> Iterator[str]:
     if spec.sparsity.is_on:
         yield from _of_sparsity(spec)
     yield from _of_the_fused_unit(spec)
+    if spec.tree.order and (stages.is_integer(spec) or stages.has_blocks(spec)):
+        yield "tree.order belongs to float datapaths without scales along k; here, set it to null"
     yield from _of_integers(spec) if stages.is_integer(spec) else _of_reals(spec)
     if spec.nonlinear.works_on_codes and not isinstance(spec.outputs.number_format, IntegerFormat):
         yield f"nonlinear.method: {spec.nonlinear.method} needs an integer outputs.format, not {spec.outputs.format}"
@@ -121,10 +122,16 @@ def _of_the_fused_unit(spec: LayerSettings) -> Iterator[str]:
         yield "a fused unit aligns exact products, so it takes no tree.format, product.format or product.multiplier"
     if getattr(stages.registers(spec), level).mantissa_bits is None:
         yield f"a fused unit rounds to a float, so it needs one as {level}.format; or set fused.alignment_bits to null"
-    if fused.alignment_bits + 2 + (spec.tree.size + 1).bit_length() > 53:
-        yield "fused.alignment_bits and the carries of tree.size products come to more than 53 bits"
-    if stages.has_blocks(spec) and level == "accumulator" and fused.addend is Addend.EARLY:
-        yield "a block's sum is scaled before it meets the accumulator; set partial.format, or fused.addend to late"
+    for key, bits in (("alignment_bits", fused.alignment_bits), ("sum_bits", (fused.sum_bits or -1) + 1)):
+        if bits + 2 + (spec.tree.size + 1).bit_length() > 53:
+            yield f"fused.{key} and the carries of tree.size products come to more than 53 bits"
+    if (fused.group_size or fused.product_overflow) and not fused.takes_register:
+        yield "fused.group_size and fused.product_overflow need fused.addend: early, or fused.sum_bits"
+    ports = spec.inputs, spec.weights
+    has_group_scales = any(port.block_size and not isinstance(port.number_format, BlockFormat) for port in ports)
+    if has_group_scales and stages.scales_in_fused_unit(spec):
+        remedy = "set partial.format, or fused.addend to late" + " and fused.sum_bits to null" * bool(fused.sum_bits)
+        yield f"a group's sum is scaled before it meets the accumulator; {remedy}"
 
 
 def _of_integers(spec: LayerSettings) -> Iterator[str]:

@@ -31,7 +31,7 @@ from hwsim.spec.base import (
 from hwsim.spec.pe import Pe
 from hwsim.spec.sparsity import Sparsity
 
-MAX_SUM_BITS, MAX_LEFT_SHIFT = 8192, 16
+MAX_SUM_BITS, MAX_LEFT_SHIFT, MAX_ORDER = 8192, 16, 256
 SumWidth = Annotated[Whole, between(2, MAX_SUM_BITS)]
 Seed = Annotated[Whole, between(0, (1 << 64) - 1)]
 
@@ -119,6 +119,7 @@ class Tensors(Section):
 class Operands(Tensors):
     granularity: Grouping = Granularity.TENSOR
     flush_subnormals: bool = False
+    flush_to_positive: bool = False
 
     @property
     def block_size(self) -> int | None:
@@ -163,6 +164,21 @@ class Addend(Choice):
     LATE = "late"
 
 
+class FlushC(Choice):
+    """What an accumulator that flushes subnormals makes of a subnormal c."""
+
+    SIGNED = "signed"
+    POSITIVE = "positive"
+    NEVER = "never"
+
+
+class Tininess(Choice):
+    """Which number is compared with the least normal one: the result, or the sum rounded with no least exponent."""
+
+    RESULT = "result"
+    AFTER_ROUNDING = "after_rounding"
+
+
 class NanCode(Choice):
     QUIET = "quiet"
     ALL_ONES = "all_ones"
@@ -191,12 +207,26 @@ class Product(Section):
     flush_subnormals: bool = False
 
 
+def _permutation(given: object) -> str:
+    words = str(given).replace(",", " ").split()
+    if not 2 <= len(words) <= MAX_ORDER or set(words) != set(map(str, range(len(words)))):
+        raise ValueError(f"must have each number from 0 to n − 1 once, as in '1 0', with n from 2 to {MAX_ORDER}")
+    return " ".join(words)
+
+
 class Tree(Section):
     size: Count = 1
+    order: Annotated[str, PlainValidator(_permutation)] | None = None
+    signed_zero: bool = True
     format: FormatName | None = None
     rounding: FixedRounding = Rounding.NEAREST_EVEN
     overflow: Named[Overflow] = Overflow.IEEE
     flush_subnormals: bool = False
+
+    @property
+    def sequence(self) -> list[int]:
+        """The order in which each run of so many products is taken."""
+        return [int(word) for word in (self.order or "0").split()]
 
 
 class Fused(Section):
@@ -208,6 +238,21 @@ class Fused(Section):
     addend: Named[Addend] = Addend.EARLY
     result_bits: Annotated[Whole, between(1, 31)] | None = None
     result_rounding: FixedRounding = Rounding.NEAREST_EVEN
+    exponent_floor: Annotated[Whole, between(-64, 0)] | None = None
+    """The least alignment exponent, counted from the register's minimum exponent."""
+    group_size: Annotated[Whole, between(2, 1 << 12)] | None = None
+    exact_groups: bool = False
+    sum_bits: Annotated[Whole, between(1, 47)] | None = None
+    sum_rounding: FixedRounding = Rounding.TOWARD_ZERO
+    max_addend_shift: Shift | None = None
+    product_overflow: bool = False
+    always_to_infinity: bool = False
+    negative_zero: bool = False
+
+    @property
+    def takes_register(self) -> bool:
+        """Whether the register's value is cut and added inside the unit, and not exactly after it."""
+        return self.alignment_bits is not None and (self.addend is Addend.EARLY or self.sum_bits is not None)
 
 
 class Level(Section):
@@ -224,6 +269,7 @@ class Level(Section):
 class Partial(Level):
     format: FormatName | None = None
     terms: Count | None = None
+    follows_accumulator: bool = False
 
     @model_validator(mode="after")
     def _check_present(self) -> Self:
@@ -236,6 +282,8 @@ class Accumulator(Level):
     bits: SumWidth = 32
     format: FormatOrExact | None = None
     nan: Named[NanCode] = NanCode.QUIET
+    flush_c: Named[FlushC] = FlushC.SIGNED
+    tininess: Named[Tininess] = Tininess.RESULT
 
 
 class Bias(Section):

@@ -19,6 +19,7 @@ from hwsim.spec.sections import (
     RequantizeMethod,
     Rescale,
     Sum,
+    Tininess,
 )
 
 MAX_DEPTH_BITS = 24
@@ -55,6 +56,10 @@ class Register(NamedTuple):
     random_bits: int = 0
     bits: int = 0
     fraction_bits: int = 0
+    rounds_unbounded: bool = False
+    """Whether it rounds as if the exponent had no lower limit, before it flushes."""
+    always_overflows: bool = False
+    """Whether overflow gives `overflowed` even in a mode that IEEE 754 stops at the largest value."""
 
 
 class Registers(NamedTuple):
@@ -108,6 +113,16 @@ def exact_width(spec: LayerSettings, terms: int = 1 << MAX_DEPTH_BITS) -> tuple[
 
 def has_blocks(spec: LayerSettings) -> bool:
     return spec.inputs.block_size is not None or spec.weights.block_size is not None
+
+
+def scales_in_fused_unit(spec: LayerSettings) -> bool:
+    """Whether block scales act before the alignment. They must, where the accumulator is aligned too."""
+    return has_blocks(spec) and spec.fused.takes_register and spec.partial.bits is None
+
+
+def least_scale(port: Operands) -> float:
+    """Return the least normal block scale, or 0 if the scales have no subnormals."""
+    return least_normal(port.number_format.scale) if isinstance(port.number_format, BlockFormat) else 0.0
 
 
 def has_integer_operands(spec: LayerSettings) -> bool:
@@ -224,9 +239,11 @@ def registers(spec: LayerSettings) -> Registers:
             least_normal(fmt),
             largest,
             largest if level.overflow is Overflow.SATURATE else special,
-            fmt.has_negative_zero and stage != fused,
+            fmt.has_negative_zero and (stage != fused or spec.fused.negative_zero),
             level.flush_subnormals,
             random_bits if rounding is Rounding.STOCHASTIC else 0,
+            rounds_unbounded=level.flush_subnormals and getattr(level, "tininess", None) is Tininess.AFTER_ROUNDING,
+            always_overflows=stage == fused and spec.fused.always_to_infinity,
         )
 
     accumulator = resolved("accumulator")

@@ -63,6 +63,8 @@ def test_convolution(spec, rng):
         ("mxfp8", {"inputs.format": "nvfp4", "weights.format": "mxfp8_e5m2"}),
         ("h100-fp8", {"partial.format": "fp32", "partial.terms": 128}),
         ("a100-bf16", {}),
+        ("cdna3-fp8", {}),
+        ("b200-nvfp4", {}),
     ],
 )
 def test_ordinary_numbers_need_no_reference_and_no_thread_count(preset, overrides, monkeypatch, use_threads):
@@ -82,6 +84,16 @@ def test_ordinary_numbers_need_no_reference_and_no_thread_count(preset, override
     assert (alone.codes[:1] == expected).all()
     exact = a.dequantize() @ b.dequantize()
     assert np.abs(alone.dequantize() - exact).max() < 0.01 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
+def test_sums_in_float32_lanes(size):
+    """Operands that are proven to stay in range take the processor's own float32 additions."""
+    rng, spec = np.random.default_rng(size), hwsim.accelerator("cdna2-bf16" if size > 1 else "x86-bf16").spec
+    spec = spec.updated({"tree.size": size, "inputs.flush_to_positive": False, "accumulator.flush_c": "signed"})
+    a, b = (hwsim.quantize(rng.normal(size=x) * 2.0 ** rng.integers(-6, 6, x), "bf16") for x in ((3, 23), (23, 3)))
+    assert_kernels_equal_the_reference(spec, lambda chip: chip.matmul(a, b, np.float32([0.1, -0.0, 7])))
+    assert_kernels_equal_the_reference(spec, lambda chip: chip.matmul([-0.0] * 5, np.abs(b.values[:5]), -0.0))
 
 
 MODES = {

@@ -15,7 +15,7 @@ def recordings(real_data):
 
 @pytest.mark.parametrize("kernels", sorted({KERNELS[0], KERNELS[-1]}))
 def test_every_recorded_output(recordings, kernels):
-    assert (len(recordings), sum(one.d.size for one in recordings)) == (97, 444_129)
+    assert (len(recordings), sum(one.d.size for one in recordings)) == (99, 454_129)
     assert {one.name: count for one in recordings if (count := one.mismatches(kernels=kernels))} == {}
 
 
@@ -35,6 +35,15 @@ def test_the_published_example_needs_no_data():
     fp16, fp32 = hwsim.get_format("fp16"), hwsim.get_format("fp32")
     a, b = fp16.decode([0xBD85, 0xBD37, 0xB0E6, 0xB5D0]), fp16.decode([0xB0D1, 0x3E6D, 0x4065, 0xB8E3])
     assert hwsim.accelerator("v100-fp16").matmul(a, b, fp32.decode(0x3F4C6B1F)).codes == 0xBF99EE40
+
+
+@pytest.mark.parametrize("kernels", ["reference", KERNELS[-1]])
+def test_the_exponent_floor_follows_the_result_format(kernels):
+    def code(preset, settings, a, b):
+        return hwsim.accelerator(preset, settings, kernels=kernels).matmul(a, b).codes
+
+    half, tie = {"accumulator.format": "fp16"}, ([2.0**-13, 2.0**-24], [2.0**-12, 2.0**-24])
+    assert [code("h100-fp16", half | changes, *tie) for changes in ({}, {"fused.exponent_floor": None})] == [0, 1]
 
 
 def changes_to(spec):
@@ -83,6 +92,7 @@ UNPINNED = {
     **dict.fromkeys(["ada-fp16", "h100-fp16"], ONLY_ADA_FP8_PINS),
     "v100-fp16": ONLY_ADA_FP8_PINS | {"subnormal operands"},
     **{preset: ONLY_ADA_FP8_PINS | {"fp16 rounding"} for preset in ("a100-fp16", "b200-fp16")},
+    "b200-fp8": ONLY_ADA_FP8_PINS,
     "h100-fp8": ONLY_ADA_FP8_PINS | {"fp16 rounding", "addend"},
     **{
         preset: ONLY_ADA_FP8_PINS
@@ -98,5 +108,5 @@ def test_which_parameters_the_recordings_pin(recordings):
     found = {preset: unpinned(preset, recordings) for preset in {one.preset for one in recordings}}
     assert found == UNPINNED
     assert set.intersection(*found.values()) == set()
-    unrecorded = {name for name in preset_names() if hwsim.accelerator(name).spec.fused.alignment_bits} - set(found)
-    assert unrecorded == set()
+    measured = {name for name in preset_names() if "Measured silicon" in hwsim.accelerator(name).spec.evidence}
+    assert measured == {*found, "x86-bf16"}

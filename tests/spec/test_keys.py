@@ -20,6 +20,7 @@ from hwsim.spec import analog, load_spec, preset_names, preset_text
 from hwsim.spec.conditions import CONDITIONS
 from hwsim.spec.keys import datapath_keys
 from hwsim.spec.pe_keys import RECIPE_KEYS
+from tests.datapaths.test_float_corners import CORNERS
 from tests.frontend.test_language import IDS, capture_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::hwsim.HwsimWarning")
@@ -208,8 +209,9 @@ def test_two_keys_act_but_not_on_a_networks_numbers():
     assert "computes in float" in refusal("int8", {"nonlinear.allow_float": False}, None)
 
 
-# test_pe_keys.py has those of a PE in Verilog.
-ELSEWHERE = ("accumulator.nan", "nonlinear.allow_float", "pe.latency", *RECIPE_KEYS)
+# test_pe_keys.py has those of a PE in Verilog, and test_float_corners.py those that a network seldom shows.
+ELSEWHERE = ("accumulator.nan", "nonlinear.allow_float", "pe.latency", *RECIPE_KEYS, *CORNERS)
+ELSEWHERE += ("partial.follows_accumulator",)
 
 
 @pytest.mark.parametrize("key", [key for key in datapath_keys() if key not in ELSEWHERE])

@@ -34,9 +34,28 @@ def register(draw, stage, only_floats=False):
     else:
         settings |= {"format": draw(one_of(FLOATS)), "overflow": draw(one_of("ieee ieee saturate"))}
         settings["flush_subnormals"] = draw(st.sampled_from([False, False, True]))
+        if stage == "accumulator" and settings["flush_subnormals"]:
+            settings |= {
+                "flush_c": draw(one_of("signed positive never")),
+                "tininess": draw(one_of("result after_rounding")),
+            }
         if is_sum and draw(st.booleans()):
             settings |= {"rounding": draw(st.sampled_from(ROUNDINGS[::-1])), "random_bits": draw(st.integers(1, 27))}
     return {f"{stage}.{key}": value for key, value in settings.items()}
+
+
+@st.composite
+def fused_stages(draw):
+    settings = {
+        key: draw(st.booleans()) for key in ("exact_groups", "product_overflow", "always_to_infinity", "negative_zero")
+    }
+    settings |= {
+        "group_size": draw(st.none() | st.integers(2, 5)),
+        "sum_bits": draw(st.integers(1, 12) | st.integers(1, 40)),
+        "sum_rounding": draw(fixed_roundings),
+        "max_addend_shift": draw(st.none() | st.integers(0, 12)),
+    }
+    return {f"fused.{key}": value for key, value in settings.items()}
 
 
 @st.composite
@@ -47,7 +66,10 @@ def real_datapaths(draw):
     names = names | one_of(BLOCKS) if draw(st.integers(0, 2)) == 0 else names
     settings = {"inputs.format": draw(names), "weights.format": draw(names), "inputs.symmetric": True}
     settings["tree.size"] = 1 if tree == "lone" else draw(st.sampled_from([2, 3, 4, 7, 16, 32]))
+    if not {settings["inputs.format"], settings["weights.format"]} & set(BLOCKS.split()):
+        settings["tree.order"] = draw(st.sampled_from([None, None, "1 0", "3 0 4 2 1"]))
     settings |= {
+        "tree.signed_zero": draw(st.sampled_from([True, True, False])),
         "convolution.order": draw(one_of("hwc whc")),
         "convolution.channel_block": draw(st.none() | st.integers(1, 5)),
     }
@@ -62,7 +84,9 @@ def real_datapaths(draw):
             "fused.normalize": draw(st.booleans()),
             "fused.addend": draw(one_of("early early late")),
             "fused.result_bits": draw(st.none() | st.integers(1, 23)),
+            "fused.exponent_floor": draw(st.none() | st.integers(-8, 0)),
         }
+        settings |= draw(st.just({}) | fused_stages())
     elif draw(st.integers(0, 3)) == 0:
         settings |= draw(register("product"))
     elif draw(st.integers(0, 7)) == 0:
@@ -72,6 +96,7 @@ def real_datapaths(draw):
     for port in ("inputs", "weights"):
         if "fp" in settings[f"{port}.format"][:4] and "bfp" not in settings[f"{port}.format"]:
             settings[f"{port}.flush_subnormals"] = draw(st.sampled_from([False, False, False, True]))
+            settings[f"{port}.flush_to_positive"] = draw(st.booleans())
     try:
         return unchecked_chip("fp16", settings).spec
     except hwsim.HwsimError:

@@ -39,8 +39,6 @@ def _floats(path, base):
 def read_all(folder):
     for path in sorted(folder.glob("*/*/d_*.txt")):
         chip, kind, result = path.parts[-3], path.parts[-2], path.stem[-4:]
-        if (chip, kind) == ("B200", "E4M3"):  # No preset takes its products in that unit's order.
-            continue
         a, b = (_floats(next(path.parent.glob(f"{name}_*")), 16) for name in "ab")
         c = next((_floats(found, 2)[..., None] for found in path.parent.glob("c_*")), None)
         fmt, preset = TYPES.get(kind, kind), f"{chip.lower()}-{'fp8' if kind in TYPES else kind}"

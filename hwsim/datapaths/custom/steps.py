@@ -21,6 +21,7 @@ from hwsim.formats.qtensor import exact_codes
 from hwsim.formats.spans import element_of
 from hwsim.reference.pe import PeStep, pe_dot
 from hwsim.spec import Spec
+from hwsim.spec.keys import FLOAT_DETAILS
 from hwsim.spec.pe import scale_format
 from hwsim.spec.sections import Operands
 from hwsim.usercode import described_failure
@@ -181,10 +182,10 @@ class PeKernel(Kernel):
         **{f"accumulator.{key}": ANY for key in ("bits", "format", "fraction_bits", "nan", "random_bits")},
         **{f"pe.{key}": ANY for key in ("top", "ports", "parameters", "defines", "include_dirs", "ties", "latency")},
         # A preset may have left these behind. They belong to the stages that the PE replaces.
-        **{f"{stage}.rounding": (*ROUNDINGS, None) for stage in ("product", "tree", "partial", "accumulator", "fused")},
+        **{f"{stage}.rounding": (*ROUNDINGS, None) for stage in ("product", "tree", "partial", "accumulator")},
         **{f"{stage}.overflow": ("saturate", "wrap", "error", "ieee") for stage in ("product", "tree", "partial")},
         **{f"{stage}.flush_subnormals": ANY for stage in ("inputs", "weights", "accumulator")},
-        **{f"fused.{key}": ANY for key in ("normalize", "addend", "result_bits", "result_rounding")},
+        **dict.fromkeys(FLOAT_DETAILS, ANY),
     }
 
     @abstractmethod

@@ -15,8 +15,8 @@ from hwsim.arith.vector import (
     store,
     width,
 )
-from hwsim.datapaths.floating import trees
-from hwsim.datapaths.floating.chains import ChainSettings, SumOrder, tile_outputs
+from hwsim.datapaths.floating.chains import ChainSettings, tile_outputs
+from hwsim.datapaths.floating.fused import power_of
 from hwsim.datapaths.floating.registers import (
     FIXED,
     LOST,
@@ -29,12 +29,12 @@ from hwsim.datapaths.floating.registers import (
     note_unlimited,
     remember,
 )
-from hwsim.datapaths.floating.trees import FUSED, TileOperands
+from hwsim.datapaths.floating.trees import FUSED, STAGED, SumOrder, TileOperands
 from hwsim.datapaths.layout import Rows, Share, Terms, TileCorner, load_terms, store_terms
 
 
 class Scales(NamedTuple):
-    """Block scales, or empty. `a` lies as the left operand does; `b` has panels with a row for each addend."""
+    """Block scales, or empty. `a` lies as the left operand does; `b` has a row for each of `SumOrder.scaled`."""
 
     a: Array
     b: Array
@@ -73,12 +73,12 @@ def _pack(
         source = a.data[at:]
         for k in range(depth):
             into[k] = source[np.uint64(a.ks[k])]
-        if plan.tree.method == FUSED:
+        if plan.tree.method in (FUSED, STAGED):
             for k in range(0, depth, width(shape)):
-                power = trees.power_of(load(one_row(shape), into, k, 0, 1, depth - k), plan.fused.a_least)
+                power = power_of(load(one_row(shape), into, k, 0, 1, depth - k), plan.fused.least_normals[0])
                 store(power, into, plan.fused.powers_at + k, 0, 1, depth - k)
-        for n in range(len(order.sums) - 1 if len(scales) else 0):
-            into[stride - 1 - n] = scales[at + a.ks[order.ends[order.sums[n]]]]
+        for n in range(len(order.scaled) if len(scales) else 0):
+            into[stride - 1 - n] = scales[at + a.ks[order.scaled[n]]]
 
 
 @inlined
@@ -128,7 +128,7 @@ def accumulate(
             _pack(shape, a, scales.a, batch, strip_row, rows, plan, order, strip, stride)
             for col in range(job.first_col, job.end_col, wide):
                 panel = batch * -(-cols // wide) * wide + col
-                b_scales = scales.b[panel * (len(order.sums) - 1) :]
+                b_scales = scales.b[panel * len(order.scaled) :]
                 for row in range(0, rows, height(shape)):
                     place = TileCorner(batch, strip_row + row, col, rows - row, cols - col)
                     first = load_terms(shape, start, place)

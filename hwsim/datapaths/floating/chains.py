@@ -7,19 +7,26 @@ from hwsim.arith.jit import inlined
 from hwsim.arith.rounding import NEAREST_EVEN
 from hwsim.arith.tile import Shape, Tile
 from hwsim.arith.vector import (
-    across,
     any_negative,
-    down,
     fill,
     keep_separate,
     maximum,
     merged,
     where,
-    width,
 )
-from hwsim.arith.vector_floats import absolute, constant, mantissa_bits, minus, multiply_add, plus, times
+from hwsim.arith.vector_floats import (
+    absolute,
+    constant,
+    exact_multiply_add,
+    mantissa_bits,
+    minus,
+    multiply_add,
+    plus,
+    times,
+)
 from hwsim.datapaths.floating import trees
 from hwsim.datapaths.floating.error_free import Pair, is_nonzero, pair_sum, two_product
+from hwsim.datapaths.floating.fused import FusedUnit, block_scales, fused_sum, staged_sum
 from hwsim.datapaths.floating.registers import (
     ABSENT,
     FIXED,
@@ -34,7 +41,17 @@ from hwsim.datapaths.floating.registers import (
     remember,
     rounded,
 )
-from hwsim.datapaths.floating.trees import CHECKED, FUSED, SHORT, SPLIT, FusedUnit, TileOperands, TreeSettings
+from hwsim.datapaths.floating.trees import (
+    CHECKED,
+    FUSED,
+    NATIVE,
+    SHORT,
+    SPLIT,
+    STAGED,
+    SumOrder,
+    TileOperands,
+    TreeSettings,
+)
 
 
 class ChainSettings(NamedTuple):
@@ -42,15 +59,6 @@ class ChainSettings(NamedTuple):
     fused: FusedUnit
     partial: LaneRegister
     accumulator: LaneRegister
-
-
-class SumOrder(NamedTuple):
-    """Tree t has the products from ends[t] to ends[t + 1], and addend n the trees from sums[n] to sums[n + 1]."""
-
-    ends: Array
-    sums: Array
-    steps: Array
-    """For each tree, the number of its draw for stochastic rounding."""
 
 
 @inlined
@@ -137,6 +145,24 @@ def _calm_fixed_chain(
 
 
 @inlined
+def _native_chain(shape: Shape, x: TileOperands, order: SumOrder, held: Tile) -> Tile:
+    """All of k, where the lanes round as the registers do. Products are exact, and a tree has at most four."""
+    keep_separate(shape)
+    if len(order.steps) == order.ends[len(order.steps)]:
+        for k in range(len(order.steps)):
+            a, b = trees.operands(shape, x, k)
+            held = exact_multiply_add(a, b, held)
+        return held
+    for t in range(len(order.steps)):
+        first, end = order.ends[t], order.ends[t + 1]
+        half = min(first + 2, end)
+        held = plus(
+            held, plus(trees.short_sum(shape, x, first, half, -0.0), trees.short_sum(shape, x, half, end, -0.0))
+        )
+    return held
+
+
+@inlined
 def _fused_chain(
     shape: Shape,
     x: TileOperands,
@@ -150,7 +176,7 @@ def _fused_chain(
 ) -> Tile:
     keep_separate(shape)
     for t in range(first, end):
-        total = trees.fused_sum(shape, x, order.ends[t], order.ends[t + 1], unit, held, register.least)
+        total = fused_sum(shape, x, order.ends[t], order.ends[t + 1], unit, held, register.least)
         held = rounded(total, fill(shape, 0), register, memory, order.steps[t])
     return held
 
@@ -164,9 +190,9 @@ def _tree_sum(
     if tree.method == SHORT and tree.product.kind == ABSENT:
         return trees.short_sum(shape, x, first, end, tree.empty), zero
     if tree.method == SPLIT:
-        return trees.split_sum(shape, x, first, end, tree.offset)
+        return trees.split_sum(shape, x, first, end, tree)
     if tree.method == FUSED:
-        return trees.fused_sum(shape, x, first, end, plan.fused, zero, 0.0), zero
+        return fused_sum(shape, x, first, end, plan.fused, zero, 0.0), zero
     return trees.checked_sum(shape, x, first, end, tree, table, memory)
 
 
@@ -181,6 +207,7 @@ def _through_trees(
     plan: ChainSettings,
     register: LaneRegister,
     table: Array,
+    b_scales: Array,
     memory: Scratch,
 ) -> Pair:
     """The register after these trees."""
@@ -190,8 +217,12 @@ def _through_trees(
     if plan.tree.method == FUSED and plan.fused.is_early:
         return _fused_chain(shape, x, order, first, end, high, plan.fused, register, memory), low
     for t in range(first, end):
-        total, total_low = _tree_sum(shape, x, order.ends[t], order.ends[t + 1], plan, table, memory)
-        high, low = accumulated(high, low, total, total_low, register, memory, order.steps[t])
+        if plan.tree.method == STAGED:
+            total = staged_sum(shape, x, order, t, plan.fused, b_scales, high, register, memory)
+            high = rounded(total, low, register, memory, order.steps[t])
+        else:
+            total, total_low = _tree_sum(shape, x, order.ends[t], order.ends[t + 1], plan, table, memory)
+            high, low = accumulated(high, low, total, total_low, register, memory, order.steps[t])
     return high, low
 
 
@@ -217,7 +248,9 @@ def tile_outputs(
 ) -> Pair:
     """`b_scales` begins at this tile's panel."""
     zero, has_partial = fill(shape, 0), plan.partial.kind != ABSENT
-    if not (has_partial or len(b_scales)):
+    if plan.tree.method == NATIVE:
+        return _native_chain(shape, x, order, start[0]), zero
+    if plan.fused.has_scales or not (has_partial or len(b_scales)):
         last, tree = plan.accumulator, plan.tree
         is_lone = tree.method == CHECKED and len(order.steps) == order.ends[len(order.steps)] and len(table) == 0
         has_exact_addends = tree.product.kind == ABSENT and (tree.method == SHORT or is_lone)
@@ -226,19 +259,19 @@ def tile_outputs(
             if is_done:
                 return held, zero
         return _through_trees(
-            shape, x, order, order.sums[0], len(order.steps), start, plan, plan.accumulator, table, memory
+            shape, x, order, order.sums[0], len(order.steps), start, plan, plan.accumulator, table, b_scales, memory
         )
     high, low = start
     for n in range(len(order.sums) - 1):
         first, end = order.sums[n], order.sums[n + 1]
         if has_partial:
             part, part_low = _through_trees(
-                shape, x, order, first, end, (zero, zero), plan, plan.partial, table, memory
+                shape, x, order, first, end, (zero, zero), plan, plan.partial, table, b_scales, memory
             )
         else:
             part, part_low = _tree_sum(shape, x, order.ends[first], order.ends[end], plan, table, memory)
         if len(b_scales):
-            a_scale = down(shape, x.strip, x.a_at + x.stride - 1 - n, x.stride)
-            part, part_low = _scaled(part, part_low, times(a_scale, across(shape, b_scales, n * width(shape))), memory)
+            a_scale, b_scale = block_scales(shape, x, b_scales, n)
+            part, part_low = _scaled(part, part_low, times(a_scale, b_scale), memory)
         high, low = accumulated(high, low, part, part_low, plan.accumulator, memory, 2 * n)
     return high, low

@@ -30,6 +30,11 @@ def split_scales(x: QTensor, port: Operands, name: str, k_axes: tuple[int, ...])
     return Operand(inner, with_axes(outer, x.ndim), no_zero, size or min(stated if stated > 1 else length, length))
 
 
+def flushed(x: Array, least: float, to_positive: bool) -> Array:
+    """x with zeros in place of the numbers below `least` in magnitude."""
+    return np.where(np.abs(x) < least, 0 if to_positive else np.copysign(0, x), x)
+
+
 @dataclass(frozen=True, eq=False)
 class FloatOperand:
     """The forms in which kernels and the reference read an operand. Each is worked out when asked for."""
@@ -58,7 +63,7 @@ class FloatOperand:
         values = plain.transposed(order).dequantize(dtype).transpose(back)
         if self.port.flush_subnormals:
             assert not scaled
-            values = np.where(np.abs(values) < least_normal(x.format), np.copysign(0, values), values)
+            values = flushed(values, least_normal(x.format), self.port.flush_to_positive)
         return values
 
     def scales(self) -> Array:

@@ -15,7 +15,7 @@ from hwsim.formats import BlockFormat
 from hwsim.formats.spans import Span, span_of
 from hwsim.spec import Spec
 from hwsim.spec.sections import Addend
-from hwsim.spec.stages import scale_span
+from hwsim.spec.stages import Register, scale_span, scales_in_fused_unit
 
 # Far enough inside float64's range that no product, nor what rounding takes from one, leaves it.
 MOST_EXPONENT = 850
@@ -112,10 +112,12 @@ def method_for(
     def for_spans(x: Span, y: Span) -> TreeMethod | None:
         if reach(x) + reach(y) > spare or start.exponent > MOST_EXPONENT:
             return None
+        if _is_staged(spec):
+            return TreeMethod(trees.STAGED)
         if spec.fused.alignment_bits is not None:
             is_single = not (a.block or b.block) and _takes_float32_lanes(spec, a.span, b.span, start)
             return TreeMethod(trees.FUSED, lanes=np.dtype(np.float32 if is_single else np.float64))
-        if not _has_plain_products(spec) or (spec.product.format and terms > 1):
+        if not _has_plain_products(spec) or (terms > 1 and (spec.product.format or rounds_down(spec))):
             return TreeMethod(trees.ROUNDED if spec.tree.format else trees.CHECKED)
         bits = (x.most * y.most * terms).bit_length()
         if is_scaled or bits <= 53 or (terms == 1 and x.precision + y.precision <= 53):
@@ -128,12 +130,40 @@ def method_for(
         return for_spans(
             spec.product.multiplier.table(spec.inputs.number_format, spec.weights.number_format)[1], Span(0, 1, 0, 1)
         )
+    if _is_float32_throughout(spec, a, b) and _stays_in_range(spec, extents[0](), extents[1](), start, depth):
+        return TreeMethod(trees.NATIVE, lanes=np.dtype(np.float32))
     method = for_spans(a.span, b.span)
     if method and method.number == trees.SHORT and depth >= _LEAST_DEPTH_TO_PROVE:
         return method._replace(is_in_range=_stays_in_range(spec, extents[0](), extents[1](), start, depth))
-    if is_scaled or (method and method.number in (trees.SHORT, trees.FUSED, trees.ROUNDED)):
+    if is_scaled or (method and method.number in (trees.SHORT, trees.FUSED, trees.STAGED, trees.ROUNDED)):
         return method
     return for_spans(extents[0]().narrowed(a.span), extents[1]().narrowed(b.span))
+
+
+def rounds_down(spec: Spec) -> bool:
+    """Whether products that cancel in an exact tree give −0."""
+    register = spec.registers.partial or spec.registers.accumulator
+    return spec.tree.signed_zero and register.rounding is Rounding.FLOOR and register.mantissa_bits is not None
+
+
+def _is_staged(spec: Spec) -> bool:
+    unit = spec.fused
+    has_stages = unit.group_size or unit.product_overflow or unit.addend is Addend.LATE or scales_in_fused_unit(spec)
+    return unit.takes_register and bool(has_stages)
+
+
+def _is_float32_throughout(spec: Spec, a: FloatOperand, b: FloatOperand) -> bool:
+    """Whether the processor's float32 operations give every sum, so long as none is subnormal or overflows."""
+
+    def is_float32(register: Register) -> bool:
+        has_range = register.least_normal == 2.0**-126 and register.largest < 2.0**128 and register.has_negative_zero
+        return has_range and register.mantissa_bits == 23 and register.rounding is Rounding.NEAREST_EVEN
+
+    if spec.fused.alignment_bits is not None or spec.partial.bits or a.block or b.block:
+        return False
+    has_exact_products = _fits_float32(a.span) and _fits_float32(b.span) and a.span.precision + b.span.precision <= 24
+    is_short = spec.tree.size <= (4 if spec.tree.format else 1)
+    return has_exact_products and is_short and all(map(is_float32, filter(None, spec.registers)))
 
 
 def _stays_in_range(spec: Spec, a: Extent, b: Extent, start: Extent, depth: int) -> bool:

@@ -59,6 +59,9 @@ class LaneRegister(NamedTuple):
     first_step: int
     probes: int
     """Where a table's steps begin in `Scratch`, and how many halvings find one."""
+    least_power: float
+    """The power of two below which a float's last place shrinks no further."""
+    always_overflows: int
 
 
 class Scratch(NamedTuple):
@@ -117,7 +120,8 @@ def _carefully(high: Tile, low: Tile, register: LaneRegister, memory: Scratch, s
     if register.kind == TABLE:
         return _looked_up(x, register, memory)
     least, largest, infinity = constant(x, register.least), constant(x, register.largest), constant(x, np.inf)
-    unit = times(maximum(x & infinity, least), constant(x, 1 / (1 << register.mantissa_bits)))
+    power = maximum(x & infinity, constant(x, register.least_power))
+    unit = times(power, constant(x, 1 / (1 << register.mantissa_bits)))
     draws = _draws(x, memory, step, register.random_bits) if register.random_bits else x
     held = absolute(times(whole(over(x, unit), mode, draws), unit))
     if register.flushes:
@@ -126,6 +130,7 @@ def _carefully(high: Tile, low: Tile, register: LaneRegister, memory: Scratch, s
     is_over = is_finite(x) & less(largest, held)
     count(is_over, memory, register.stage)
     stops = x if mode == CEIL else x ^ -1 if mode == FLOOR else fill(x, -1 if mode in (TOWARD_ZERO, ODD) else 0)
+    stops = stops & (register.always_overflows - 1)
     held = where(
         is_over | equal(absolute(x), infinity), where(stops & is_over, largest, constant(x, register.overflowed)), held
     )

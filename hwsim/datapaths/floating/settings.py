@@ -8,15 +8,16 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat
 from hwsim.arith.modes import Overflow
-from hwsim.datapaths.floating import registers, trees
-from hwsim.datapaths.floating.chains import ChainSettings, SumOrder
-from hwsim.datapaths.floating.proofs import MOST_EXPONENT, TreeMethod, reach
+from hwsim.datapaths.floating import fused, registers, trees
+from hwsim.datapaths.floating.chains import ChainSettings
+from hwsim.datapaths.floating.proofs import MOST_EXPONENT, TreeMethod, reach, rounds_down
 from hwsim.datapaths.floating.registers import ABSENT, FIXED, FLOAT, TABLE
+from hwsim.datapaths.floating.trees import SumOrder
 from hwsim.formats import lookup
 from hwsim.formats.spans import least_normal, span_of
 from hwsim.spec import Spec
 from hwsim.spec.sections import EXACT, Addend
-from hwsim.spec.stages import Register
+from hwsim.spec.stages import Register, least_scale, scale_span, scales_in_fused_unit
 
 _STAGES = ("product", "tree", "partial", "accumulator")
 
@@ -34,10 +35,27 @@ def slow_reason(spec: Spec) -> str | None:
             return f"{stage}.format, {fmt}, reaches the ends of float64's range"
         elif register.mantissa_bits is None and (fmt.bits > 16 or span_of(fmt).precision > 40):
             return f"{stage}.format, {fmt}, is no ordinary float and has too many codes or too long values for a table"
-    lengths = (span_of(port.number_format).precision for port in (spec.inputs, spec.weights))
-    if spec.fused.alignment_bits is not None and sum(lengths) > 53:
+    unit, ports = spec.fused, (spec.inputs, spec.weights)
+    if unit.alignment_bits is None:
+        return None
+    a, b = (span_of(port.number_format) for port in ports)
+    scale_bits = sum(scale_span(port).precision for port in ports) * scales_in_fused_unit(spec)
+    if a.precision + b.precision + scale_bits > 53:
         return "the fused unit's products have more than 53 bits"
+    if unit.group_size and unit.exact_groups:
+        bits = (4 * (a.high - a.low) * (b.high - b.low) * spec.tree.size).bit_length()
+        if max(bits + scale_bits, bits - a.fraction_bits - b.fraction_bits + unit.alignment_bits) > 53:
+            return "the sums of the fused unit's exact groups have more than 53 bits"
     return None
+
+
+def reordered(spec: Spec, slots: Array) -> tuple[Array | slice, Array]:
+    """The values of k in the order in which they are taken, and their slots."""
+    if spec.tree.order is None:
+        return slice(None), slots
+    places = np.argsort(spec.tree.sequence)
+    moved = slots - slots % len(places) + places[slots % len(places)]
+    return np.argsort(moved), np.sort(moved)
 
 
 def order_of(spec: Spec, slots: Array, blocks: Array | None) -> SumOrder:
@@ -47,6 +65,10 @@ def order_of(spec: Spec, slots: Array, blocks: Array | None) -> SumOrder:
     new_block = np.arange(depth) == 0
     if blocks is not None:
         new_block[1:] = (blocks[:, 1:] != blocks[:, :-1]).any(axis=0)
+    new_part = new_block | (np.diff(slots // (spec.fused.group_size or 1 << 62), prepend=0) != 0)
+    if is_inside := scales_in_fused_unit(spec):
+        blocks, new_block = None, np.arange(depth) == 0
+    if blocks is not None:
         slots_in_block = slots - slots[np.maximum.accumulate(np.where(new_block, np.arange(depth), 0))]
     else:
         slots_in_block = slots
@@ -59,7 +81,9 @@ def order_of(spec: Spec, slots: Array, blocks: Array | None) -> SumOrder:
     ends = np.append(np.flatnonzero(new_tree), depth)
     sums = np.append(np.flatnonzero(new_sum[new_tree]), len(ends) - 1)
     steps = 2 * slots[ends[1:] - 1] + 1 if has_partial else 2 * np.arange(len(ends) - 1)
-    return SumOrder(flat(ends, np.int64), flat(sums, np.int64), flat(steps, np.int64))
+    parts = np.append(np.flatnonzero(new_part | new_tree), depth)
+    scaled = parts[:-1] if is_inside else ends[sums[:-1]]
+    return SumOrder(*(flat(x, np.int64) for x in (ends, sums, steps, parts, np.searchsorted(parts, ends), scaled)))
 
 
 class KernelRegisters(NamedTuple):
@@ -83,7 +107,7 @@ class KernelRegisters(NamedTuple):
 
 
 def _described(stage: int, register: Register | None, is_exact: bool) -> registers.LaneRegister:
-    blank = registers.LaneRegister(ABSENT, stage, 0, 0, 0.0, 0.0, 0.0, 0, 0, 0, 0, 0, 0)
+    blank = registers.LaneRegister(ABSENT, stage, 0, 0, 0.0, 0.0, 0.0, 0, 0, 0, 0, 0, 0, 0.0, 0)
     if register is None:
         return blank
     blank = blank._replace(rounding=register.rounding.number)
@@ -102,6 +126,8 @@ def _described(stage: int, register: Register | None, is_exact: bool) -> registe
         has_negative_zero=int(register.has_negative_zero),
         flushes=int(register.flushes),
         random_bits=register.random_bits,
+        least_power=register.least_normal / (2 if register.rounds_unbounded else 1),
+        always_overflows=int(register.always_overflows),
     )
 
 
@@ -129,21 +155,38 @@ def settings_of(
     spec: Spec, kernel_registers: KernelRegisters, method: TreeMethod, has_blocks: bool, depth: int
 ) -> ChainSettings:
     product, adder, partial, accumulator = kernel_registers.stages
-    fused, is_lone = spec.fused, spec.tree.size == 1 and not (has_blocks and partial.kind == ABSENT)
-    unit = trees.FusedUnit(
-        math.ldexp(1, fused.alignment_bits or 0),
-        fused.rounding.number,
-        int(fused.normalize),
-        int(fused.addend is Addend.EARLY),
-        least_normal(spec.inputs.number_format),
-        least_normal(spec.weights.number_format),
-        depth,
+    has_sign = spec.tree.signed_zero or (spec.tree.size == 1 and not (has_blocks and partial.kind == ABSENT))
+    tree = trees.TreeSettings(
+        method.number,
+        -0.0 if has_sign else 0.0,
+        int(rounds_down(spec)),
+        method.offset,
+        int(method.is_in_range),
+        product,
+        adder,
     )
-    return ChainSettings(
-        trees.TreeSettings(
-            method.number, -0.0 if is_lone else 0.0, method.offset, int(method.is_in_range), product, adder
-        ),
-        unit,
-        partial,
-        accumulator,
+    return ChainSettings(tree, _fused_unit(spec, method, depth), partial, accumulator)
+
+
+def _fused_unit(spec: Spec, method: TreeMethod, depth: int) -> fused.FusedUnit:
+    unit, register = spec.fused, spec.registers.partial or spec.registers.accumulator
+    floor = 0.0 if unit.exponent_floor is None else math.ldexp(register.least_normal, unit.exponent_floor)
+    if method.lanes == np.float32 and floor < 2.0**-100:  # No term is that small there, and its reciprocal overflows.
+        floor = 0.0
+    grouping = fused.EXACT_GROUPS if unit.exact_groups else fused.ALIGNED_GROUPS
+    return fused.FusedUnit(
+        math.ldexp(1, unit.alignment_bits or 0),
+        unit.rounding.number,
+        int(unit.normalize),
+        int(unit.addend is Addend.EARLY),
+        (least_normal(spec.inputs.number_format), least_normal(spec.weights.number_format)),
+        depth,
+        floor,
+        grouping if unit.group_size else fused.UNGROUPED,
+        int(scales_in_fused_unit(spec)),
+        (least_scale(spec.inputs), least_scale(spec.weights)),
+        register.largest if unit.product_overflow else math.inf,
+        math.ldexp(1, unit.sum_bits or 0),
+        unit.sum_rounding.number,
+        math.inf if unit.max_addend_shift is None else math.ldexp(1, unit.max_addend_shift),
     )

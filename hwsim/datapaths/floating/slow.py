@@ -9,6 +9,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise, rounding_noise, stream_key
 from hwsim.datapaths.floating.operands import FloatOperand
 from hwsim.datapaths.gather import Dims, Meeting
@@ -18,8 +19,7 @@ from hwsim.datapaths.result import Sums
 from hwsim.formats.spans import least_normal
 from hwsim.reference.real_dot import FloatDot, Term
 from hwsim.reference.reals import Real, multiply, real
-from hwsim.reference.rounding import CodedValue
-from hwsim.spec.sections import Addend
+from hwsim.reference.rounding import CodedValue, exponent
 from hwsim.spec.stages import Register
 
 STAGES = ("bias", "product", "tree", "partial", "accumulator")
@@ -125,7 +125,7 @@ class FloatReference:
             right.numbers.item(at.b),
             slot,
             (at.tap, *blocks) if blocks else None,
-            left.scales.item(at.a) * right.scales.item(at.b),
+            (left.scales.item(at.a), right.scales.item(at.b)),
             None if self.table is None else self.table.item(left.codes[at.a], right.codes[at.b]),  # type: ignore[index]
         )
 
@@ -157,20 +157,19 @@ class _WatchedDot(FloatDot):
             for t in tree
         ]
         self.steps += own
-        own[-1].scale = None if tree[0].block is None else real(tree[0].scale)
-        self._unrounded = list(own)
+        for mac, term, following in zip(own, tree, [*(t.block for t in tree[1:]), None], strict=True):
+            mac.scale = None if term.block == following else term.scale
+        self._unrounded, self._by_slot = list(own), {mac.k: mac for mac in own}
         return super()._after_tree(stage, held, tree, scale, step)
 
-    def _aligned(self, tree: list[Term], addends: list[Real], c_least_normal: float) -> tuple[list[Fraction], Fraction]:
-        aligned, last_place = super()._aligned(tree, addends, c_least_normal)
-        for step, kept in zip(self.steps[-len(tree) :], aligned, strict=False):
-            step.aligned = kept
-            step.last_place = (
-                last_place.numerator.bit_length() - last_place.denominator.bit_length() if last_place else None
-            )
-        if self.spec.fused.addend is Addend.EARLY:
-            self.steps[-1].aligned_register = aligned[-1]
-        return aligned, last_place
+    def _aligned(self, term: Term, product: Real, top: Fraction) -> Fraction:
+        mac, kept = self._by_slot[term.slot], super()._aligned(term, product, top)
+        mac.aligned, mac.last_place = kept, exponent(top) - 1 - (self.spec.fused.alignment_bits or 0) if top else None
+        return kept
+
+    def _aligned_register(self, c: Real, top: Fraction, mode: Rounding) -> Fraction:
+        self.steps[-1].aligned_register = kept = super()._aligned_register(c, top, mode)
+        return kept
 
     def _written(self, stage: str, x: Real, step: int) -> Real:
         before, held = self.events[stage], super()._written(stage, x, step)

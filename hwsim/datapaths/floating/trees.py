@@ -1,26 +1,20 @@
-"""The sum of one adder tree's products in float lanes, by each kind of tree."""
+"""The sum of one adder tree's products in float lanes, by each kind of tree but a fused unit."""
 
 from typing import NamedTuple
 
-import numpy as np
-
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined
-from hwsim.arith.rounding import TOWARD_ZERO
 from hwsim.arith.tile import Shape, Tile
-from hwsim.arith.vector import across, any_negative, down, fill, gather, keep_separate, maximum, where, width
+from hwsim.arith.vector import across, down, fill, gather, keep_separate, where, width
 from hwsim.arith.vector_floats import (
     constant,
     exact_multiply_add,
     minus,
     multiply_add,
-    over,
     plus,
-    times,
     to_integer,
-    truncated,
 )
-from hwsim.datapaths.floating.error_free import Pair, is_finite, is_nonzero, normalized, pair_sum, two_product, whole
+from hwsim.datapaths.floating.error_free import Pair, is_nonzero, normalized, pair_sum, two_product
 from hwsim.datapaths.floating.registers import (
     ABSENT,
     LEAVES,
@@ -34,7 +28,7 @@ from hwsim.datapaths.floating.registers import (
     rounded,
 )
 
-SHORT, SPLIT, CHECKED, ROUNDED, FUSED = range(5)
+SHORT, SPLIT, CHECKED, ROUNDED, NATIVE, FUSED, STAGED = range(7)
 
 
 class TileOperands(NamedTuple):
@@ -50,7 +44,9 @@ class TileOperands(NamedTuple):
 class TreeSettings(NamedTuple):
     method: int
     empty: float
-    """What a sum starts from: −0 where a lone product keeps its sign, and otherwise +0."""
+    """What a sum starts from: −0 where a sum of zero has a sign, and otherwise +0."""
+    rounds_down: int
+    """For CHECKED: whether products that cancel give −0."""
     offset: float
     """For SPLIT: three times a power of two that no sum reaches."""
     is_in_range: int
@@ -59,16 +55,18 @@ class TreeSettings(NamedTuple):
     adder: LaneRegister
 
 
-class FusedUnit(NamedTuple):
-    steps: float
-    """2**alignment_bits."""
-    rounding: int
-    normalizes: int
-    is_early: int
-    a_least: float
-    b_least: float
-    powers_at: int
-    """How far on from each a the strip holds its power of two."""
+class SumOrder(NamedTuple):
+    """Tree t has the products from ends[t] to ends[t + 1], and addend n the trees from sums[n] to sums[n + 1]."""
+
+    ends: Array
+    sums: Array
+    steps: Array
+    """For each tree, the number of its draw for stochastic rounding."""
+    parts: Array
+    first_parts: Array
+    """For STAGED: where each group or block of a tree ends, as in `ends`; and each tree's first one."""
+    scaled: Array
+    """The first product of each addend or part that has block scales of its own."""
 
 
 @inlined
@@ -87,15 +85,17 @@ def short_sum(shape: Shape, x: TileOperands, first: int, end: int, start: float)
 
 
 @inlined
-def split_sum(shape: Shape, x: TileOperands, first: int, end: int, offset: float) -> Pair:
+def split_sum(shape: Shape, x: TileOperands, first: int, end: int, tree: TreeSettings) -> Pair:
     """A tree's sum in two floats. The offset fixes the first one's last place, so each step's error is known."""
     keep_separate(shape)
-    high, low = constant(shape, offset), fill(shape, 0)
+    high, low, zero = constant(shape, tree.offset), fill(shape, 0), constant(shape, tree.empty)
     for k in range(first, end):
         a, b = operands(shape, x, k)
         after = multiply_add(a, b, high)
         high, low = after, plus(low, multiply_add(a, b, minus(high, after)))
-    return normalized(minus(high, constant(shape, offset)), low)
+        zero = zero & (a ^ b)
+    high, low = normalized(minus(high, constant(shape, tree.offset)), low)
+    return where(is_nonzero(high), high, zero), low
 
 
 @inlined
@@ -114,9 +114,10 @@ def checked_sum(
 ) -> Pair:
     """A tree's sum with a check at each step. A tree that rounds adds neighbours in pairs, level by level."""
     keep_separate(shape)
-    high = low = fill(shape, 0)
+    high = low = signs = fill(shape, 0)
     for k in range(first, end):
         product, product_low = _product(shape, x, k, tree, table, memory)
+        signs = signs | product
         if tree.method == ROUNDED:
             count(is_nonzero(product_low), memory, LOST)
             remember(product, memory, LEAVES + k - first)
@@ -126,7 +127,7 @@ def checked_sum(
             high, low, lost = pair_sum(high, low, product, product_low)
             count(lost, memory, LOST)
     if tree.method != ROUNDED:
-        return high, low
+        return where(is_nonzero(high), high, signs & constant(shape, -0.0)) if tree.rounds_down else high, low
     reach = 1
     while reach < end - first:
         for cell in range(LEAVES, LEAVES + end - first - reach, 2 * reach):
@@ -137,37 +138,3 @@ def checked_sum(
             )
         reach *= 2
     return recall(high, memory, LEAVES), low
-
-
-@inlined
-def power_of(x: Tile, least: float) -> Tile:
-    """2**e, for x's exponent e in a format with this least normal number; 0 for a zero."""
-    return where(is_nonzero(x), maximum(x & constant(x, np.inf), constant(x, least)), 0)
-
-
-@inlined
-def fused_sum(shape: Shape, x: TileOperands, first: int, end: int, unit: FusedUnit, c: Tile, c_least: float) -> Tile:
-    """One pass finds the largest exponent, and one cuts each product to its place below that and adds."""
-    top = power_of(c, c_least)
-    if unit.normalizes:
-        for k in range(first, end):
-            a, b = operands(shape, x, k)
-            top = maximum(top, times(a, b) & constant(shape, np.inf))
-    else:
-        for k in range(first, end):
-            a_power = down(shape, x.strip, x.a_at + unit.powers_at + k, x.stride)
-            top = maximum(top, times(a_power, power_of(operands(shape, x, k)[1], unit.b_least)))
-    factor = over(constant(shape, unit.steps), where(is_nonzero(top), top, constant(shape, 1.0)))
-    total = plus(whole(times(c, factor), unit.rounding, c), fill(shape, 0))
-    if unit.rounding == TOWARD_ZERO:
-        for k in range(first, end):
-            a, b = operands(shape, x, k)
-            total = plus(total, truncated(times(times(a, b), factor)))
-    else:
-        for k in range(first, end):
-            a, b = operands(shape, x, k)
-            total = plus(total, whole(times(times(a, b), factor), unit.rounding, c))
-    total = over(total, factor)
-    if any_negative(is_finite(total) ^ -1):  # Only an infinity or a NaN does that, and a plain sum tells which.
-        return where(is_finite(total), total, plus(short_sum(shape, x, first, end, 0.0), c))
-    return total

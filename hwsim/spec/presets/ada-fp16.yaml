@@ -13,6 +13,7 @@ outputs: {format: fp32}
 tree: {size: 8}
 fused:
   alignment_bits: 24      # kept below the block's largest exponent, c's included
+  exponent_floor: -6      # that exponent is at least -132 for fp32, and -20 for fp16
   rounding: toward_zero
   normalize: false        # a product's significand lies in [0, 4)
   addend: early

@@ -13,6 +13,7 @@ outputs: {format: fp32}
 tree: {size: 8}
 fused:
   alignment_bits: 25      # kept below the block's largest exponent, c's included
+  exponent_floor: -7      # that exponent is at least -133 for fp32, and -21 for fp16
   rounding: toward_zero
   normalize: false        # a product's significand lies in [0, 4)
   addend: early

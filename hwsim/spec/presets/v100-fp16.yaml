@@ -13,6 +13,7 @@ outputs: {format: fp32}
 tree: {size: 4}
 fused:
   alignment_bits: 23      # kept below the block's largest exponent, c's included
+  exponent_floor: -5      # that exponent is at least -131 for fp32, and -19 for fp16
   rounding: toward_zero
   normalize: false        # a product's significand lies in [0, 4)
   addend: early

@@ -11,6 +11,7 @@ from hwsim.datapaths.integer.operands import LaidOutCall
 from hwsim.datapaths.layout import ENDS_PARTIAL
 from hwsim.datapaths.plan import ANY, ROUNDINGS
 from hwsim.spec import Spec
+from hwsim.spec.keys import FLOAT_DETAILS
 
 _OVERFLOWS = ("saturate", "wrap", "error")
 ONE_REGISTER: dict[str, Any] = {
@@ -23,8 +24,7 @@ ONE_REGISTER: dict[str, Any] = {
     **dict.fromkeys(("product.rounding", "partial.rounding", "accumulator.rounding"), (*ROUNDINGS, None)),
     # A float preset may have left these behind. They act only on float registers.
     **dict.fromkeys(("tree.rounding", "tree.overflow", "accumulator.nan", "accumulator.random_bits"), ANY),
-    **dict.fromkeys(("partial.random_bits", "fused.rounding", "fused.normalize", "fused.addend"), ANY),
-    **dict.fromkeys(("fused.result_bits", "fused.result_rounding"), ANY),
+    **dict.fromkeys(("partial.random_bits", *FLOAT_DETAILS), ANY),
 }
 """Exact products, added one at a time to an accumulator that starts with the bias."""
 WITH_STAGES: dict[str, Any] = ONE_REGISTER | {

@@ -1,0 +1,27 @@
+# Block-scaled tcgen05.mma on NVIDIA's Blackwell, kind::mxf4nvf4.
+version: 1
+name: b200-nvfp4
+description: Blackwell tensor core, NVFP4; 4 exact sums of 16 products, scaled and aligned to 35 bits
+evidence: "A model, not recordings: equals mmasim 2.1's tcgen05.mma, kind::mxf4nvf4"
+
+array: {timing: unmodelled}
+
+inputs: {format: nvfp4}
+weights: {format: nvfp4}
+outputs: {format: fp32}
+
+tree: {size: 64}
+fused:
+  group_size: 16
+  exact_groups: true
+  alignment_bits: 35      # kept below the largest exponent of the scales and c
+  exponent_floor: -13
+  rounding: toward_zero
+  sum_rounding: toward_zero
+  addend: early
+  result_bits: 23
+  result_rounding: toward_zero
+  always_to_infinity: true
+accumulator: {format: fp32, rounding: null, nan: all_ones}
+convolution: {channel_block: 16}   # a short block of channels is filled with zeros
+bias: {position: output}

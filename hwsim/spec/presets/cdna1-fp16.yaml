@@ -1,0 +1,15 @@
+# The matrix core of AMD's CDNA 1 (MI100), on fp16 operands.
+version: 1
+name: cdna1-fp16
+description: CDNA 1 matrix core, fp16; 4 products and c summed exactly, rounded once
+evidence: "A model, not recordings: equals mmasim 2.1's CDNA 1 MFMA"
+
+array: {timing: unmodelled}
+
+inputs: {format: fp16}
+weights: {format: fp16}
+outputs: {format: fp32}
+
+tree: {size: 4, signed_zero: false}
+accumulator: {format: fp32, rounding: nearest_even}
+bias: {position: output}

@@ -1,0 +1,17 @@
+# The matrix core of AMD's CDNA 2 (MI200), on bf16 operands.
+# These are the instructions that end in _1k. For the others, set tree.size to 2.
+version: 1
+name: cdna2-bf16
+description: CDNA 2 matrix core, bf16; a tree of 4 products in fp32, no subnormals
+evidence: "A model, not recordings: equals mmasim 2.1's CDNA 2 MFMA"
+
+array: {timing: unmodelled}
+
+inputs: {format: bf16, flush_subnormals: true, flush_to_positive: true}
+weights: {format: bf16, flush_subnormals: true, flush_to_positive: true}
+outputs: {format: fp32}
+
+product: {format: fp32, flush_subnormals: true}
+tree: {size: 4, format: fp32, flush_subnormals: true}
+accumulator: {format: fp32, rounding: nearest_even, flush_subnormals: true, flush_c: positive}
+bias: {position: output}

@@ -1,0 +1,23 @@
+# The matrix core of AMD's CDNA 3 (MI300), on tf32 operands, which AMD calls xf32.
+version: 1
+name: cdna3-tf32
+description: CDNA 3 matrix core, tf32; blocks of 4 products aligned to 24 bits, then c, rounding down
+evidence: "A model, not recordings: equals mmasim 2.1's CDNA 3 MFMA"
+
+array: {timing: unmodelled}
+
+inputs: {format: tf32}
+weights: {format: tf32}
+outputs: {format: fp32}
+
+tree: {size: 4}
+fused:
+  alignment_bits: 24      # kept below the block's largest exponent
+  rounding: toward_zero
+  addend: late
+  sum_bits: 31            # the width of the adder that takes c
+  sum_rounding: floor
+  product_overflow: true  # a product beyond fp32's range is infinite
+  negative_zero: true
+accumulator: {format: fp32, rounding: nearest_even, nan: all_ones}
+bias: {position: output}
