@@ -14,7 +14,7 @@ from hwsim.graph.program import Axis, Input, Program, refs, spec_of
 Substitutes = Mapping[str, Any]
 """Outputs from elsewhere, such as a chip, by layer name. Each is an array or a mapping, indexed by sample."""
 _ANY_BATCH = Axis("batch", 0, None)
-_OUTPUTS_IN_A_PIECE = 1 << 22
+_OUTPUTS_IN_A_PIECE = 1 << 23
 
 
 def describe_shape(spec: Input) -> str:
