@@ -15,6 +15,8 @@ module bench #(
     parameter            OUTPUT_BITS   = 8,
     parameter [8*12-1:0] ROUNDING      = "nearest_even",
     parameter            ROW_BITS      = 8,
+    parameter            OVERLAPPED    = 0,
+    parameter            BURST         = 1,
     parameter            DEPTH         = 65536            // numbers in the longest file
 );
   reg clk = 0, reset = 1, start = 0;
@@ -46,7 +48,7 @@ module bench #(
 
   accelerator #(
       ROWS, COLS, INPUT_BITS, INPUT_SIGNED, WEIGHT_BITS, WEIGHT_SIGNED, ACC_BITS, SATURATE, OUTPUT_BITS, ROUNDING,
-      ROW_BITS
+      ROW_BITS, OVERLAPPED, BURST
   ) dut (.bias_by_row(bias_by_row[0]), .*);
 
   integer cycles = 0;

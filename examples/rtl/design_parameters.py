@@ -9,7 +9,7 @@ DESIGN = Path(__file__).resolve().parent / "design"
 # Keys that are not here choose the operands, or belong to a stage that one of these rules out.
 IMPLEMENTED = {
     "array.dataflow": ["ws"],
-    "array.timing": ["systolic"],
+    "array.timing": ["systolic", "overlapped"],
     "inputs.granularity": ["tensor", "token"],
     "weights.granularity": ["tensor", "channel"],
     "zero_points": ["fold", "unsupported"],
@@ -71,4 +71,6 @@ def design_parameters(
         "OUTPUT_BITS": outputs[0],
         "ROUNDING": f'"{spec["requantize"]["rounding"]}"',
         "ROW_BITS": max(1, (rows - 1).bit_length()),
+        "OVERLAPPED": int(spec["array"]["timing"] == "overlapped"),
+        "BURST": spec["array"].get("burst", 1),
     }

@@ -97,9 +97,9 @@ BUGS = {
     "weight bit stuck at 0 in one PE": Bug(
         "random",
         [
-            ("pe.v", "SATURATE      = 1\n", "SATURATE      = 1,\n    parameter STUCK = 0\n"),
+            ("pe.v", "OVERLAPPED    = 0\n", "OVERLAPPED    = 0,\n    parameter STUCK = 0\n"),
             ("pe.v", "weight[WEIGHT_BITS-1], weight};", "weight[WEIGHT_BITS-1], weight} & ~STUCK;"),
-            ("pe_array.v", "SATURATE) pe (", "SATURATE, r == 2 && c == 4 ? 8 : 0) pe ("),
+            ("pe_array.v", "OVERLAPPED) pe (", "OVERLAPPED, r == 2 && c == 4 ? 8 : 0) pe ("),
         ],
         {"kind": "stuck_bit", "of": "weight", "bits": [3], "levels": [0], "row": 2, "col": 4},
     ),

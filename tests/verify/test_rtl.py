@@ -8,6 +8,7 @@ import subprocess
 import sys
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 
 import hwsim
@@ -15,8 +16,10 @@ from benchmarks.common import open_photos
 from benchmarks.names import RESNET, VIT
 from hwsim.errors import ModelError
 from hwsim.models.sources import load_model
-from hwsim.verify.exports import Layout, write_export
+from hwsim.verify.exports import Layout, open_export, write_export
 from hwsim.verify.vectors import Workload, directed
+from hwsim.verify.vectors.signals import Signal
+from hwsim.verify.words import Word
 from tests.support.rtl_bugs import BUGS, COLS, ROWS, SETTINGS, planted
 from tests.support.rtl_example import EXAMPLE, run_bench
 
@@ -149,13 +152,34 @@ def test_the_bench_fails_on_an_idle_cycle_and_on_x(edit, wrong_outputs, cycles, 
     assert (done.status, case.wrong_accumulators, case.wrong_outputs, case.cycles) == (1, 0, wrong_outputs, cycles)
 
 
-def test_a_trace_equals_the_registers_in_every_cycle(vectors, hwsim_cli, tmp_path):
-    assert run_bench(vectors / "extremes", tmp_path, "--trace").status == 0
+def overlapped(settings, groups, m, k, n):
+    chip = hwsim.accelerator("int8", SETTINGS | {"array.timing": "overlapped"} | settings)
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-128, 128, (groups, m, k)), rng.integers(-128, 128, (groups, k, n))
+    bias = Signal(rng.integers(-999, 999, (groups, 1, n)), Word(64))
+    return Workload.of_matrices(f"m{m}", *chip.operands(a, b)).with_tensors(bias=bias)
+
+
+@pytest.mark.parametrize("settings", [{}, {"array.burst": 3}, {"array.rows": 1, "array.cols": 1}])
+def test_overlapped_loading_passes_in_the_predicted_cycles(settings, tmp_path):
+    """With streams that are shorter than a load, as long, and longer."""
+    cases = [overlapped(settings, 2, m, 2 * ROWS + 1, COLS + 1) for m in (1, ROWS, ROWS + 1, 3 * ROWS)]
+    write_export(tmp_path / "export", cases, TILES)
+    done = run_bench(tmp_path / "export", tmp_path / "dumps")
+    assert (done.status, done.err) == (0, "")
+    assert [case.cycles for case in done.cases] == [case.cycles for case in cases]
+
+
+@pytest.mark.parametrize("timing", ["systolic", "overlapped"])
+def test_a_trace_equals_the_registers_in_every_cycle(timing, vectors, hwsim_cli, tmp_path):
+    case = open_export(vectors / "extremes").cases[0].workload()
+    write_export(tmp_path / "export", [case.on(case.spec.updated({"array.timing": timing}))], TILES)
+    assert run_bench(tmp_path / "export", tmp_path, "--trace").status == 0
     with open(tmp_path / "extremes/trace.csv", newline="") as file:
         seen = {(int(step["cycle"]), int(step["row"]), int(step["col"])): step for step in csv.DictReader(file)}
     overflows = 0
     for tile in (0, 7, 16):  # Of a first k tile, which takes the bias; and later ones, of two n tiles.
-        steps = json.loads(hwsim_cli(f"trace {vectors}/extremes --tile {tile} --json").out)["steps"]
+        steps = json.loads(hwsim_cli(f"trace {tmp_path}/export --tile {tile} --json").out)["steps"]
         assert len(steps) == ROWS * COLS * len({step["m"] for step in steps}) > 0
         for step in steps:
             registers = seen[step["cycle"], step["row"], step["col"]]

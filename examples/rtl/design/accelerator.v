@@ -14,7 +14,9 @@ module accelerator #(
     parameter            SATURATE      = 1,               // 0 wraps
     parameter            OUTPUT_BITS   = 8,
     parameter [8*12-1:0] ROUNDING      = "nearest_even",
-    parameter            ROW_BITS      = 8                // the accumulator memory holds 2^ROW_BITS rows
+    parameter            ROW_BITS      = 8,               // the accumulator memory holds 2^ROW_BITS rows
+    parameter            OVERLAPPED    = 0,               // 1 loads the next weights while the present ones work
+    parameter            BURST         = 1
 ) (
     input  wire clk,
     input  wire reset,
@@ -48,7 +50,7 @@ module accelerator #(
 );
   wire load, feed, first_k, last_k;
   wire [31:0] row, tile, result_address;
-  controller #(ROWS, COLS) controller (
+  controller #(ROWS, COLS, OVERLAPPED, BURST) controller (
       .clk(clk),
       .reset(reset),
       .start(start),
@@ -69,8 +71,9 @@ module accelerator #(
   );
 
   wire [COLS*ACC_BITS-1:0] sums_in, sums_out;
-  pe_array #(ROWS, COLS, INPUT_BITS, INPUT_SIGNED, WEIGHT_BITS, WEIGHT_SIGNED, ACC_BITS, SATURATE) array (
+  pe_array #(ROWS, COLS, INPUT_BITS, INPUT_SIGNED, WEIGHT_BITS, WEIGHT_SIGNED, ACC_BITS, SATURATE, OVERLAPPED) array (
       .clk(clk),
+      .reset(reset),
       .load(load),
       .weights(weights),
       .inputs(feed ? inputs : {ROWS * INPUT_BITS{1'b0}}),
@@ -100,11 +103,13 @@ module accelerator #(
       reg [ACC_BITS-1:0] memory[0:2**ROW_BITS-1];
       wire [ACC_BITS-1:0] sum = sums_out[c*ACC_BITS+:ACC_BITS];
       always @(posedge clk) if (out_valid) memory[out_row] <= sum;
+      // After an overlapped pass of just ROWS cycles, a sum is needed again before the memory has it.
+      wire [ACC_BITS-1:0] earlier = out_valid && out_row == in_row ? sum : memory[in_row];
 
       wire [ACC_BITS-1:0] bias;
       assign bias_addresses[c*32+:32] = !in_first ? 0 : bias_by_row ? in_address : in_tile;
       fit #(64, ACC_BITS, SATURATE) fit_bias (.wide(biases[c*64+:64]), .fitted(bias));
-      assign sums_in[c*ACC_BITS+:ACC_BITS] = !in_valid ? 0 : in_first ? bias : memory[in_row];
+      assign sums_in[c*ACC_BITS+:ACC_BITS] = !in_valid ? 0 : in_first ? bias : earlier;
 
       // Unfinished sums are kept from the requantizer, so that its wide multiplier rests.
       wire [ACC_BITS-1:0] total = out_last ? sum : 0;

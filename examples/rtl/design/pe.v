@@ -1,14 +1,17 @@
 // One processing element. Its weight stays; inputs pass to the right, and sums pass down.
+// With OVERLAPPED, the next weight waits in a second register.
 module pe #(
     parameter INPUT_BITS    = 8,
     parameter INPUT_SIGNED  = 1,
     parameter WEIGHT_BITS   = 8,
     parameter WEIGHT_SIGNED = 1,
     parameter ACC_BITS      = 32,
-    parameter SATURATE      = 1
+    parameter SATURATE      = 1,
+    parameter OVERLAPPED    = 0
 ) (
     input  wire                          clk,
-    input  wire                          load,       // weights move down a row
+    input  wire                          load,       // it takes weight_in
+    input  wire                          swap,       // the waiting weight comes into use
     input  wire        [WEIGHT_BITS-1:0] weight_in,
     output reg         [WEIGHT_BITS-1:0] weight,
     input  wire        [ INPUT_BITS-1:0] a_in,
@@ -32,8 +35,15 @@ module pe #(
   wire [ACC_BITS-1:0] next_sum;
   fit #(EXACT_BITS, ACC_BITS, SATURATE) fit_sum (.wide(exact), .fitted(next_sum));
 
+  reg [WEIGHT_BITS-1:0] next_weight;
+
   always @(posedge clk) begin
-    if (load) weight <= weight_in;
+    if (OVERLAPPED == 0) begin
+      if (load) weight <= weight_in;
+    end else begin
+      if (load) next_weight <= weight_in;
+      if (swap) weight <= next_weight;
+    end
     a_out <= a_in;
     sum   <= next_sum;
   end
