@@ -46,16 +46,22 @@ def requantizer_settings(stage: Requantize, scale: Array, channel_axis: int = -1
     if stage.shared_shift:
         _check_fit(scale, bits, 0, "with requantize.shared_shift, which never shifts left")
         shared = _full_width_shift(channel_maximum(np.abs(scale), channel_axis), bits, "requantize.multiplier_bits")
-        wanted = np.broadcast_to(np.maximum(shared, 0), scale.shape)
+        # One more bit may still fit, since two's complement reaches further below zero than above.
+        is_full = channel_maximum(_misfits(scale, bits, shared + 1), channel_axis)
+        wanted = np.broadcast_to(shared + ~is_full, scale.shape)
     else:
         wanted = _full_width_shift(scale, bits, "requantize.multiplier_bits")
     shift = np.asarray(np.minimum(wanted, stage.max_shift))
     return np.where(stage.flush_small_scales & (wanted > shift), 0, _multiplier(scale, shift)), shift
 
 
-def _check_fit(scale: Array, bits: int, shift: int, condition: str) -> None:
+def _misfits(scale: Array, bits: int, shift: Array | int) -> Array:
     low, high = signed_range(bits)
-    if (bad := (scale <= np.ldexp(low - 0.5, -shift)) | (scale >= np.ldexp(high + 0.5, -shift))).any():
+    return np.asarray((scale <= np.ldexp(low - 0.5, -shift)) | (scale >= np.ldexp(high + 0.5, -shift)))
+
+
+def _check_fit(scale: Array, bits: int, shift: int, condition: str) -> None:
+    if (bad := _misfits(scale, bits, shift)).any():
         raise OperandError(
             f"a scale of {_farthest(scale[bad]):.6g} does not fit requantize.multiplier_bits: {bits} {condition}"
         )

@@ -10,8 +10,9 @@ from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.modes import Rounding
 from hwsim.datapaths.floating.result import nearest_start
 from hwsim.datapaths.result import Overflows
-from hwsim.engine.multipliers import elementwise_settings, requantizer_settings
+from hwsim.engine.multipliers import bias_settings, elementwise_settings, requantizer_settings
 from hwsim.engine.nonlinear.units import Unit
+from hwsim.engine.output import bias_operand_bits
 from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import OperandError, UnknownNameError, suggest
 from hwsim.formats import QTensor
@@ -162,6 +163,8 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     registers = _joined(events, [result.stored for result in results])
     is_preloaded = layer.bias is not None and layer.bias.dtype == np.float64
     bias = nearest_start(spec, layer.array_bias)[0] if is_preloaded else layer.bias
+    if layer.array_bias is layer.bias and (bits := bias_operand_bits(spec)):
+        bias = np.left_shift(*bias_settings(layer.bias, bits, -layer.bias.ndim))
     bias = layer.offsets if bias is None else bias
     stages, is_seen = events[0].step.overflows.by_stage, results[0].datapath.sees_overflows
     overflows = Overflows({stage: sum(event.step.overflows[stage] for event in events) for stage in stages})

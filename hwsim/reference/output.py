@@ -66,8 +66,14 @@ def _multiplier(scale: Fraction, shift: int) -> int:
     return round_to_integer(scale * power_of_two(shift), Rounding.NEAREST_AWAY)
 
 
-def requantize(stage: Requantize, x: int, scale: float, noise: int, largest: float = 0.0) -> int:
-    """`largest` is the greatest magnitude among the channels' scales, which sets a shared shift."""
+def _shared_shift(scales: Sequence[Fraction], bits: int) -> int:
+    """Return the longest shift at which all multipliers fit."""
+    shift = _full_width_shift(max(map(abs, scales)), bits) + 1
+    return shift if all(bits_needed(_multiplier(scale, shift)) <= bits for scale in scales) else shift - 1
+
+
+def requantize(stage: Requantize, x: int, scale: float, noise: int, least: float = 0.0, most: float = 0.0) -> int:
+    """`least` and `most` are the ends of all channels' scales, which set a shared shift."""
     if stage.method is RequantizeMethod.FLOAT32:
         scaled = round_to_float32(x) * round_to_float32(scale)
         return round_to_integer(round_to_float32(scaled), stage.rounding, noise)
@@ -76,7 +82,7 @@ def requantize(stage: Requantize, x: int, scale: float, noise: int, largest: flo
     if stage.shift is not None:
         shift = stage.shift
     elif stage.shared_shift:
-        shift = max(_full_width_shift(max(abs(exact), Fraction(largest)), stage.multiplier_bits), 0)
+        shift = _shared_shift([exact, Fraction(least), Fraction(most)], stage.multiplier_bits)
     else:
         shift = _full_width_shift(abs(exact), stage.multiplier_bits)
     if stage.shift is None and shift > stage.max_shift:

@@ -121,7 +121,7 @@ def trace_output(workload: Workload, g: int, m: int, n: int) -> Activity:
     around: dict[str, Number] = {"start": walk.start, "accumulator": walk.end}
     starts_with_bias = one.datapath.bias_fraction_bits is None or one.spec.bias.position is BiasPosition.FIRST
     for name, signal in one.tensors.items():
-        is_used_up = name == "bias" and starts_with_bias
+        is_used_up = name.startswith("bias") and starts_with_bias
         if AXES[name] == "gmn" and name not in ("start", "keys", RESULTS[0]) and not is_used_up:
             is_float64 = name in ("float64_scales", "offsets") and not signal.word.format
             x = signal.as_float64_bits if is_float64 else signal.stored

@@ -9,9 +9,14 @@
 version: 1
 name: gemmini-os
 description: Gemmini, output-stationary; 20-bit PEs, wrapping 32-bit accumulator, float32 scale
-evidence: "Documentation only: read from the RTL, not run against it"
+evidence: "Matched RTL: sums and scaling equal simulations of its units; the tiles along k are read from gemmini.h"
 
-array: {rows: 16, cols: 16, dataflow: os}
+array:
+  rows: 16
+  cols: 16
+  dataflow: os
+  timing: overlapped      # the last tile's sums leave while the mesh computes
+  burst: 16               # a request to the mesh has 16 rows
 
 inputs: {format: int8, symmetric: true}
 weights:

@@ -3,9 +3,14 @@
 version: 1
 name: gemmini-ws
 description: Gemmini, weight-stationary; 20-bit PEs, wrapping 32-bit accumulator, float32 scale
-evidence: "Documentation only: read from the RTL, not run against it"
+evidence: "Matched RTL: sums, cycles and scaling equal simulations of the mesh, accumulator and scaling unit"
 
-array: {rows: 16, cols: 16, dataflow: ws}
+array:
+  rows: 16
+  cols: 16
+  dataflow: ws
+  timing: overlapped      # the next weights load while the mesh computes
+  burst: 16               # a request to the mesh has 16 rows
 
 inputs: {format: int8, symmetric: true}
 weights:

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.rounding import signed_range
 from hwsim.engine.multipliers import requantizer_settings
-from hwsim.engine.output import OutputStage
+from hwsim.engine.output import OutputStage, bias_operand_bits
 from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import OperandError
 from hwsim.formats import IntegerFormat
@@ -22,14 +23,28 @@ from hwsim.verify.words import Word
 
 MOST_DEPTH = 4096
 _NEARBY = (-1, 0, 1)
+_SHARED_SPREAD = 16
+"""How far apart the scales of a case's columns may lie, where they share a shift."""
 
 
 class IntegerCases(Recipes):
     def cases(self) -> Iterator[Workload | None]:
-        yield from (self._products(), self._pes(), self._extremes(), self._runs(), self._limits(), self._bias())
-        yield from (self._random(), *self._zero_points(), *self._readout())
+        yield from map(self._programmed, (self._products(), self._pes(), self._extremes(), self._runs()))
+        yield from (self._programmed(self._limits()), self._programmed(self._bias(), is_split=True))
+        yield from map(self._programmed, (self._random(), *self._zero_points()))
+        yield from (self._programmed(case, is_split=True) for case in self._readout())
         for number, grid in enumerate(self._grids()):
-            yield self._requantize("requantize" + "_wide" * number, grid)
+            yield self._programmed(self._requantize("requantize" + "_wide" * number, grid), is_split=True)
+
+    def _programmed(self, case: Workload | None, is_split: bool = False) -> Workload | None:
+        """Give the columns the shifts that they must share. With `is_split`, each becomes a product of its own."""
+        if case is None or case.grid is None or not (self.spec.requantize.shared_shift or bias_operand_bits(self.spec)):
+            return case
+        if is_split:
+            tensors = {name: x.holding(x.stored.T) for name, x in case.tensors.items()}
+            inputs = case.tensors["inputs"]
+            case = replace(case, tensors=tensors | {"inputs": inputs.holding(inputs.stored.repeat(case.sizes.n, 0))})
+        return case.programmed()
 
     def _products(self) -> Workload | None:
         def few_bits(palette: Palette) -> Array:
@@ -163,6 +178,7 @@ class IntegerCases(Recipes):
         spec, stage, dice = self.spec, self.spec.requantize, self.dice
         is_late = spec.bias.position is BiasPosition.OUTPUT
         room = spec.bias.bits if is_late else min(spec.accumulator.bits - stage.readout_shift, stage.readout_bits)
+        room = min(room, bias_operand_bits(spec) or room)
         longest, reach = max(min(room, 62) - 4, 1), max(min(grid.high - grid.zero_point, grid.zero_point - grid.low), 2)
         pairs: list[tuple[int, float]] = []
         for shift in sorted({1, min(2, longest), (longest + 1) // 2, longest}):
@@ -199,7 +215,8 @@ class IntegerCases(Recipes):
         return "start" not in loaded or self.spec.pe.takes_start
 
     def _output_stage(self, grid: QuantParams, scales: Iterable[float]) -> dict[str, Signal]:
-        return output_stage_tensors(OutputStage(self.spec, (np.array([self._usable(x) for x in scales]),), grid))
+        """Each scale gets a shift of its own, since it lies in a row of its own."""
+        return output_stage_tensors(OutputStage(self.spec, (np.array([[self._usable(x)] for x in scales]),), grid))
 
     def _usable(self, scale: float) -> float:
         """The nearest scale that the requantizer has a setting for."""
@@ -226,6 +243,8 @@ class IntegerCases(Recipes):
         read = np.ldexp(result.registers.astype(np.float64), -spec.requantize.readout_shift) + result.output_bias
         sizes = np.maximum(np.abs(read).max(axis=(0, 1)), 1)
         wanted = np.minimum((grid.high - grid.low) / 2 / sizes, 1) * (0.5 + self.dice.uniform(len(sizes)) / 2)
+        if spec.requantize.shared_shift:
+            wanted = np.minimum(wanted, _SHARED_SPREAD * wanted.min())
         settings = {key: bare.tensors[key] for key in loaded} | self._output_stage(grid, wanted)
         a, b = (bare.tensors[side].values[0] for side in ("inputs", "weights"))
         return self.case(name, purpose, a, b, grid, 0, **settings)

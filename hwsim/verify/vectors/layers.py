@@ -16,6 +16,7 @@ from hwsim.formats import BlockFormat, Format, QTensor
 from hwsim.graph.layer import rounding_noise
 from hwsim.graph.trace import LayerTrace
 from hwsim.spec import Spec
+from hwsim.spec.sections import BiasPosition
 from hwsim.verify.vectors.geometry import Geometry, Unrolling
 from hwsim.verify.vectors.signals import FLOAT32, PATTERN64, Signal, accumulator_word, compact
 from hwsim.verify.words import Word
@@ -34,6 +35,8 @@ def after_the_operands(spec: Spec, trace: LayerTrace, geometry: Geometry) -> dic
     plan = datapath.plan(trace.weights, None, trace.name, layer.window, layer.groups)
     call = plan.call(trace.inputs, bias=layer.array_bias)
     stage, bias = layer.output_stage(spec, plan.scales(call)), datapath.loaded_bias(plan, call)
+    if bias is not None and spec.bias.position is BiasPosition.OUTPUT:
+        stage.bias = bias
     settings = ({} if bias is None else {"bias": in_bias_register(spec, bias)}) | output_stage_tensors(stage)
     tensors = {name: x.holding(compact(geometry.as_matrices(x.stored))) for name, x in settings.items()}
 
@@ -77,6 +80,7 @@ def in_accumulator(spec: Spec, values: Array) -> Signal:
 def output_stage_tensors(stage: OutputStage) -> dict[str, Signal]:
     """Return the tensors that program the stage's steps."""
     words = {"multipliers": Word(stage.spec.requantize.multiplier_bits), "shifts": SHIFT}
+    words |= {"bias": Word(stage.spec.bias.operand_bits or stage.spec.bias.bits), "bias_shifts": SHIFT}
 
     def signal(name: str, x: Array) -> Signal:
         if name in words:

@@ -21,8 +21,8 @@ PACKED = ("weight_values", "weight_indices")
 AXES = {
     **dict.fromkeys(("inputs", "input_zero_points", "input_scales", "read_numbers"), "gmk"),
     **dict.fromkeys(("weights", "weight_zero_points", "weight_scales"), "gkn"),
-    **dict.fromkeys(("start", "bias", "keys", "multipliers", "shifts", "scales", "float64_scales"), "gmn"),
-    **dict.fromkeys(("prescales", "offsets", "draws", *RESULTS), "gmn"),
+    **dict.fromkeys(("start", "bias", "bias_shifts", "keys", "multipliers", "shifts", "scales"), "gmn"),
+    **dict.fromkeys(("float64_scales", "prescales", "offsets", "draws", *RESULTS), "gmn"),
 }
 """Every tensor that a workload can have. All but operands and results may have length 1 where they do not vary."""
 BY_BLOCK = ("read_numbers", "input_zero_points", "input_scales", "weight_zero_points", "weight_scales")

@@ -131,6 +131,8 @@ class Workload:
     def preloads(self) -> tuple[Array, Array]:
         """Return c and the bias, as the datapath takes them."""
         start, bias = (self.tensors.get(name) for name in ("start", "bias"))
+        if bias is not None and (shifts := self.tensors.get("bias_shifts")) is not None:
+            bias = Signal(bias.stored.astype(np.int64) << shifts.stored, Word(64))
         dtype = self.datapath.dtype
         return NOTHING if start is None else start.numbers(dtype), NOTHING if bias is None else bias.numbers(dtype)
 
@@ -169,11 +171,15 @@ class Workload:
         out = self._output_stage().run(x, backend_named(kernels).isa).array
         return Signal.of_floats(out) if self.grid is None else Signal.of(out, self.grid.format)
 
+    def programmed(self) -> "Workload":
+        """A copy with the nearest settings that its spec's output stage can take."""
+        return self.with_tensors(**layers.output_stage_tensors(self._output_stage()))
+
     def _output_stage(self) -> OutputStage:
         spec, tensors = self.spec, self.tensors
         stage = OutputStage(spec, (self._scales(),), self.grid)
         if spec.bias.position is BiasPosition.OUTPUT and "bias" in tensors:
-            stage.bias = np.clip(tensors["bias"].stored.astype(np.int64), *signed_range(spec.bias.bits))
+            stage.bias = np.clip(self.preloads()[1].astype(np.int64), *signed_range(spec.bias.bits))
         if "prescales" in tensors:
             stage.prescale = tensors["prescales"].values
         if "draws" in tensors:
