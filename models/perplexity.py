@@ -139,6 +139,8 @@ def perplexity(
     exact = None if float_model is None else _Side(lambda ids, _: _float_logits(float_model, ids))
     digest, tokens, agreed, divergence = hashlib.sha256(), 0, 0, 0.0
     for number, ids in enumerate(_ids(windows)):
+        if number == 0 and exact is not None and has_cache(sim.program):
+            sim.sqnr(ids[:, :SQNR_TOKENS])
         logits = simulated.run(ids, number)
         digest.update(logits.numpy().astype("<f4", copy=False).data)
         tokens += ids.shape[1] - 1
@@ -146,8 +148,8 @@ def perplexity(
             expected, found = exact.run(ids, number)[:-1], logits[:-1]
             divergence += _divergence(expected, found)
             agreed += int(((expected.argmax(-1) == found.argmax(-1)) & ~found.isnan().any(-1)).sum())
-            if number == 0 and has_cache(sim.program):
-                sim.sqnr(ids[:, :SQNR_TOKENS])
+            del expected, found
+        del logits  # They may take hundreds of megabytes.
         if advance is not None:
             advance(1)
     return Perplexity(

@@ -12,6 +12,7 @@ from torch.fx import Node as FxNode
 from torch.fx.node import map_aggregate
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.mapped import mapped_copy
 from hwsim.engine.backend import backend_named
 from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import DataError, ModelError
@@ -22,11 +23,13 @@ from hwsim.frontend import imported
 from hwsim.frontend import operators as ops
 from hwsim.frontend.calibration import Distribution, Ranges
 from hwsim.frontend.integers.plan import NonlinearPlan
-from hwsim.frontend.network import Names, Network, dtype_name, joined, layers_sharing_weights, weights_of
+from hwsim.frontend.network import Names, Network, joined, layers_sharing_weights, weights_of
 from hwsim.frontend.operators import arguments, clamp_bounds, consumers, is_float, kind, only_consumer
 from hwsim.graph.program import Node, Place, Ref
 from hwsim.spec import Spec
 from hwsim.spec.sections import Inputs, Tensors, ZeroPoints
+
+_LARGE_MODEL_BYTES = 1 << 31
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,8 @@ class Builder:
         self._converted: dict[tuple[FxNode, Any], Value] = {}
         self.uses = self._shared_weights()
         """For each layer whose stored weights are shared, all the layers that use them, in order."""
+        self.is_large = sum(getattr(x, "nbytes", 0) for x in network.constants.values()) >= _LARGE_MODEL_BYTES
+        """Whether the program keeps its weights and tables in temporary files."""
         self.stored_weights: dict[FxNode, QTensor] = {}
         """The quantized weights, by the layer that uses them first."""
         self._pools = joined(self._tensors_with_one_scale())
@@ -145,8 +150,8 @@ class Builder:
             value = self.network.constants[leaf]
             if not isinstance(value, torch.Tensor):
                 return value
-            # A copy: the model may train on.
-            return np.array((value.float() if value.is_floating_point() else value).numpy(), dtype_name(value.dtype))
+            array = (value.float() if value.is_floating_point() else value).numpy()
+            return mapped_copy(array) if self.is_large else np.array(array)  # A copy: the model may train on.
         if self.values[leaf].grid is None:
             return self.values[leaf].ref
         if (leaf, None) not in self._converted:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from torch.fx import Node
 
 from hwsim.arith.arrays import Array, locate
+from hwsim.arith.mapped import mapped_copy
 from hwsim.datapaths import datapath_of
 from hwsim.datapaths.gather import Window, convolution_gemm, matmul_gemm
 from hwsim.engine.quant_params import QuantParams
@@ -174,8 +176,9 @@ class LayerLowering:
 
     def _finite(self, node: Node, what: str) -> Array:
         values: Array = self.constants[node].float().numpy()
-        if (bad := ~np.isfinite(values)).any():
-            raise ModelError(f"layer {self.name}: {locate(bad, values, what)} (after folding any BatchNorm)")
+        if not np.isfinite([values.min(initial=0), values.max(initial=0)]).all():
+            where = locate(~np.isfinite(values), values, what)
+            raise ModelError(f"layer {self.name}: {where} (after folding any BatchNorm)")
         return values
 
     def _weights(
@@ -184,7 +187,9 @@ class LayerLowering:
         """The quantized weights, and the accumulators' scale if that is static."""
         self.builder.input_scales[self.node], stored = input_scale, self.builder.stored_weights
         if self.node is self.uses[0]:
-            stored[self.node] = self._quantized_weights(moves, k_axes, input_scale)
+            own = stored[self.node] = copy(self._quantized_weights(moves, k_axes, input_scale))
+            if self.builder.is_large:
+                own.stored = mapped_copy(own.stored)
         weights = stored[self.uses[0]]
         outer = weights.scale if weights.block is None else weights.tensor_scale
         return weights, None if input_scale is None else self._sum_scale(input_scale, outer.reshape(-1))

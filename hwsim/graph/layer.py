@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.arith.mapped import release
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise, stream_key
 from hwsim.datapaths import Datapath, datapath_of
@@ -137,10 +138,15 @@ class _PreparedLayer:
 
 
 def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Array:
-    return step.kept(layer, _PreparedLayer, step, b, layer).run(step, a, b)
+    out = step.kept(layer, _PreparedLayer, step, b, layer).run(step, a, b)
+    release(b.stored)
+    return out
 
 
 def layer_proven_bits(spec: Spec, b: object, layer: Layer, depth: int) -> int | None:
     """A width that no input can overflow. `b` is the weights, unless the layer multiplies two activations."""
     weights = b if isinstance(b, QTensor) else None
-    return datapath_of(spec).layer_proven_bits(weights, layer.window, depth, layer.zero_points, layer.array_bias)
+    bits = datapath_of(spec).layer_proven_bits(weights, layer.window, depth, layer.zero_points, layer.array_bias)
+    if weights is not None:
+        release(weights.stored)
+    return bits

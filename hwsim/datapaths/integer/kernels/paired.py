@@ -6,6 +6,7 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat, largest_magnitude
+from hwsim.arith.mapped import is_mapped
 from hwsim.arith.modes import Overflow
 from hwsim.arith.registers import FixedRegister
 from hwsim.arith.self_check import SelfCheck
@@ -22,7 +23,9 @@ from hwsim.formats.spans import Span
 from hwsim.spec.sections import Accumulator
 
 _INT32, _NO_PANELS = np.dtype(np.int32), flat(np.empty(0, np.int16))
-_STRIP_BYTES, _CACHED_BYTES = 256_000, 128_000
+_STRIP_BYTES, _STRIP_ROWS = 256_000, 64
+_ROWS_TO_PACK_FOR = 256
+"""Packing is a small part of a call with so many rows, so weights that are too large to keep are packed anew."""
 _PAIRED_CHECK = SelfCheck("exact integer products", paired.pack, paired.accumulate, limited.accumulate)
 
 
@@ -73,8 +76,8 @@ class PairedPanels:
     ) -> Totals:
         """The caller has proved that the sums fit the kernel."""
         takes_bytes = max(span.high, 0) - min(span.low, 0) < 256 and self._holds_bytes
-        # The proofs keep every sum within 31 bits. A narrower register may need the sums again.
-        stage = short_cuts.requantization if self._register.bits > 30 else None
+        # The proofs keep every sum within 31 bits. A narrower register, or a last term, needs the sums themselves.
+        stage = short_cuts.requantization if self._register.bits > 30 and not len(finish.data) else None
 
         def launch(isa: str) -> Totals:
             tile, pairs = paired.tile_shape(isa), paired.tile_shape(without_bytes(isa))
@@ -110,7 +113,10 @@ class PairedPanels:
             held = (codes if stage else out).data.reshape(shape)
             return Totals(held, overflows, 1 + max(widths), None, clipped=sum(clipped) if stage else None)
 
-        return _PAIRED_CHECK(for_bytes(self.isa) if takes_bytes else self.isa, launch)
+        totals = _PAIRED_CHECK(for_bytes(self.isa) if takes_bytes else self.isa, launch)
+        if shape[1] >= _ROWS_TO_PACK_FOR and is_mapped(self.b):
+            self._panels = {}
+        return totals
 
     @cached_property
     def _b_most(self) -> int:
@@ -127,7 +133,9 @@ class PairedPanels:
             b = flat(self.b, np.int8 if tile.terms == 4 else np.int16)
             lanes, blocks = panel_count * tile.cols, -(-depth // paired.BLOCK)
             by_block = (aligned(lanes * blocks, np.int16 if tile.terms == 4 else np.int32) for _ in range(3))
-            panels = paired.Panels(aligned(lanes * -(-depth // tile.terms), np.int32), *by_block)
+            panels = paired.Panels(
+                aligned(lanes * -(-depth // (tile.terms * paired.STEP)) * paired.STEP, np.int32), *by_block
+            )
             over_rows(lambda i, j: paired.pack(tile, b, depth, cols, i, j, panels), panel_count, depth * tile.cols)
             self._panels[tile] = panels
         return self._panels[tile]
@@ -138,19 +146,17 @@ class PairedPanels:
         return self._narrow_panels[width]
 
     def _strip(self, tile: Shape, job: Share, span: Span) -> paired.Strip:
-        _, depth, cols = self.b.shape
+        depth = self.b.shape[1]
         # An odd number of cache lines keeps a tile's rows from falling into one set of the cache.
         stride = 16 * (-(-(depth + tile.cols) // (16 * tile.terms)) | 1)
-        # A tall strip uses each panel of b many times. If all of b stays cached, a low one writes the outputs in order.
-        most_rows = tile.rows if 4 * depth * cols // tile.terms <= _CACHED_BYTES else 128
-        rows = min(max(_STRIP_BYTES // (4 * stride), 32), most_rows, job.end_row - job.first_row)
+        # A tall strip uses each panel of b many times.
+        rows = min(max(_STRIP_BYTES // (4 * stride), 32), _STRIP_ROWS, job.end_row - job.first_row)
         rows = -(-rows // tile.rows) * tile.rows
-        words = aligned(rows * stride, np.int32)
-        norms = np.empty(2 * rows // tile.rows * -(-depth // paired.BLOCK), np.int32)  # `limited` has half tiles.
+        norms = 2 * rows // tile.rows * -(-depth // paired.BLOCK)  # `limited` has tiles of half the height.
+        room, sums = aligned(rows * (stride + tile.cols) + norms, np.int32), rows * stride
+        words = room[:sums]
         numbers, offset = (words.view(np.uint8), max(-span.low, 0)) if tile.terms == 4 else (words.view(np.int16), 0)
-        return paired.Strip(
-            rows, stride, numbers, words, norms, np.empty(tile.rows * tile.cols, np.int32), offset, span.most
-        )
+        return paired.Strip(rows, stride, numbers, words, room[-norms:], room[sums:-norms], offset, span.most)
 
 
 @lru_cache(maxsize=256)
