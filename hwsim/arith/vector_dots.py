@@ -5,6 +5,7 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.extending import intrinsic
 
 from hwsim.arith.tile import PORTABLE, VNNI
 from hwsim.arith.vector import Emitter, primitive
@@ -51,3 +52,15 @@ def term_magnitudes(e: Emitter, x: Any) -> Any:
     b, count = e.builder, e.shape.terms
     parts = ir.VectorType(ir.IntType(32 // count), count * e.shape.lanes)
     return e.lanewise(lambda v: b.bitcast(e.choose(">")(b.bitcast(v, parts), b.neg(b.bitcast(v, parts))), v.type), x)
+
+
+@intrinsic
+def seldom(typing_context: Any, test: Any) -> Any:
+    """The test itself. LLVM then favours the path on which it is false."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        bit = ir.IntType(1)
+        expect = builder.module.declare_intrinsic("llvm.expect", [bit], ir.FunctionType(bit, [bit, bit]))
+        return builder.call(expect, [values[0], bit(0)])
+
+    return types.boolean(types.boolean), generate

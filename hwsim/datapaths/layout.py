@@ -77,13 +77,20 @@ def store_terms(tile: Tile, terms: Terms, place: TileCorner) -> None:
 
 
 @inlined
-def store_codes(sums: Tile, stage: Requantization, out: Terms, place: TileCorner, room: Array, clipped: Tile) -> Tile:
-    """Requantize a tile, which passes through `room`. Returns `clipped`, one row of counts, with this tile's added."""
-    doubles, wide = double_row(sums), width(sums)
-    store(sums, room, 0, wide, height(sums), wide)
+def requantize_rows(sums: Array, stage: Requantization, out: Terms, place: TileCorner, clipped: Tile) -> Tile:
+    """Store the codes of `place.rows` rows of sums. `clipped` is one such row of counts, and comes back raised."""
+    doubles = double_row(clipped)
     scales, rounder = load_terms(doubles, stage.scales, place), constant(doubles, ROUNDER)
-    for row in range(min(height(sums), place.rows)):
-        raised = multiply_add(to_float(across(doubles, room, row * wide)), scales, rounder)
+    for row in range(place.rows):
+        raised = multiply_add(to_float(across(doubles, sums, row * width(doubles))), scales, rounder)
         codes, clipped = clamped(raised, stage.clamp, clipped)
         store(codes, out.data, _offset(out, place) + row * out.row_stride, 0, 1, place.cols)
     return clipped
+
+
+@inlined
+def store_codes(sums: Tile, stage: Requantization, out: Terms, place: TileCorner, room: Array, clipped: Tile) -> Tile:
+    """The same for a tile, which passes through `room`."""
+    store(sums, room, 0, width(sums), height(sums), width(sums))
+    own = TileCorner(place.batch, place.row, place.col, min(height(sums), place.rows), place.cols)
+    return requantize_rows(room, stage, out, own, clipped)

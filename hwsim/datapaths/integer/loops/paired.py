@@ -36,11 +36,22 @@ from hwsim.arith.vector import (
     total,
     width,
 )
-from hwsim.arith.vector_dots import add_dots, pair_dot, term_magnitudes, terms
+from hwsim.arith.vector_dots import add_dots, pair_dot, seldom, term_magnitudes, terms
 from hwsim.arith.vector_floats import square_root, to_float, to_integer, truncated
-from hwsim.datapaths.layout import Requantization, Rows, Share, Terms, TileCorner, load_terms, store_codes, store_terms
+from hwsim.datapaths.layout import (
+    Requantization,
+    Rows,
+    Share,
+    Terms,
+    TileCorner,
+    load_terms,
+    requantize_rows,
+    store_terms,
+)
 
 BLOCK = 64
+STEP = 4
+"""The words of k that one turn of the inner loop takes. Zero weights fill up the last."""
 DOUBTFUL = -(1 << 31)
 """The first output of a tile that might overflow. No sum is that large."""
 
@@ -73,8 +84,8 @@ class Strip(NamedTuple):
     """The same memory."""
     norms: Array
     """For each tile and block, the largest norm of a row, or 0 until it is needed."""
-    tile: Array
-    """Room for one tile of sums."""
+    sums: Array
+    """Room for its sums in one panel."""
     offset: int
     most: int
     """A bound on |a|."""
@@ -93,11 +104,16 @@ def tile_shape(isa: str) -> Shape:
     return Shape(isa, 32, rows=8 if VECTOR_BITS[isa] == 512 else 4, vectors=2)
 
 
+@inlined
+def _words(like: Shape, depth: int) -> int:
+    return (depth + STEP * terms(like) - 1) // (STEP * terms(like)) * STEP
+
+
 @kernel
 def pack(shape: Shape, b: Array, depth: int, cols: int, first: int, end: int, panels: Panels) -> None:
     """Lay (G, depth, cols) out in panels as wide as a tile, each contiguous along k."""
     line, wide = one_row(shape), width(shape)
-    panels_per_batch, words, blocks = -(-cols // wide), -(-depth // terms(shape)), -(-depth // BLOCK)
+    panels_per_batch, words, blocks = -(-cols // wide), _words(shape, depth), -(-depth // BLOCK)
     bits, block_words = 32 // terms(shape), BLOCK // terms(shape)
     for block in range(blocks):
         for panel in range(first, end):
@@ -107,7 +123,7 @@ def pack(shape: Shape, b: Array, depth: int, cols: int, first: int, end: int, pa
                 packed = zero
                 for term in range(terms(shape)):
                     k = word * terms(shape) + term
-                    one = load(line, b, (batch * depth + k) * cols + col, 0, depth - k, cols - col)
+                    one = load(line, b, (batch * depth + k) * cols + col, 0, max(depth - k, 0), cols - col)
                     packed |= (one & (1 << bits) - 1) << bits * term
                     squares, totals = squares + pair_dot(one & 0xFFFF, one), totals + one
                     magnitudes += maximum(one, zero - one)
@@ -139,16 +155,20 @@ def fill_strip(shape: Shape, strip: Strip, a: Rows, copies: Copies, batch: int, 
 
 @inlined
 def _word(like: Tile, a: Strip, b: Panels, at: Cursor, word: int) -> tuple[Tile, Tile]:
-    b_at = at.panel * ((at.depth + terms(like) - 1) // terms(like)) + word
+    b_at = at.panel * _words(one_row(like), at.depth) + word
     return down(like, a.words, at.row * a.stride + word, a.stride), across(like, b.words, b_at * width(like))
 
 
 @inlined
 def add_block(sums: Tile, a: Strip, b: Panels, at: Cursor, first_k: int, end_k: int) -> Tile:
-    for word in range(first_k // terms(sums), (end_k + terms(sums) - 1) // terms(sums)):
-        left, right = _word(sums, a, b, at, word)
-        sums = add_dots(sums, left, right)
-    return sums
+    first = first_k // terms(sums)
+    while True:
+        for word in range(STEP):
+            left, right = _word(sums, a, b, at, first + word)
+            sums = add_dots(sums, left, right)
+        first += STEP
+        if first * terms(sums) >= end_k:
+            return sums
 
 
 @inlined
@@ -192,9 +212,20 @@ def _both_ends(before: tuple[Tile, Tile], after: tuple[Tile, Tile]) -> Tile:
 
 
 @inlined
-def _walk_back(sums: Tile, drift: Tile, a: Strip, b: Panels, at: Cursor, ends: Array, block: int, ceiling: int) -> int:
+def _park(sums: Tile, a: Strip, at: Cursor) -> None:
+    store(sums, a.sums, at.row * width(sums), width(sums), height(sums), width(sums))
+
+
+@inlined
+def _parked(like: Shape, a: Strip, at: Cursor) -> Tile:
+    return load(like, a.sums, at.row * width(like), width(like), height(like), width(like))
+
+
+@inlined
+def _walk_back(drift: Tile, like: Shape, a: Strip, b: Panels, at: Cursor, ends: Array, block: int, ceiling: int) -> int:
     """From the sums after a block, the bit length of the largest within it, if twice that passes the ceiling."""
-    keep_separate(sums)
+    keep_separate(like)
+    sums = _parked(like, a, at)
     count, after = terms(sums), _extremes(sums, drift)
     seen = zero = fill(drift, 0)
     ones = 0x01010101 if count == 4 else 0x00010001
@@ -217,23 +248,61 @@ def _walk_back(sums: Tile, drift: Tile, a: Strip, b: Panels, at: Cursor, ends: A
 
 
 @inlined
-def _sum_tile(sums: Tile, a: Strip, b: Panels, at: Cursor, ends: Array, bits: int, seen: int) -> tuple[Tile, int, bool]:
-    """The sums; `seen`, raised to their largest bit length on the way; and whether they surely fit `bits`."""
-    drift, fits = fill(one_row(sums), 0), True
-    before = _extremes(sums, drift)
-    for block in range((at.depth + BLOCK - 1) // BLOCK):
-        sums = add_block(sums, a, b, at, block * BLOCK, min((block + 1) * BLOCK, at.depth))
-        drift += pair_dot(_of_block(sums, b.totals, at, block), a.offset)
-        after = _extremes(sums, drift)
-        both_ends, before = _both_ends(before, after), after
-        # This is twice the largest sum that would tell nothing new.
-        ceiling = (2 << min(seen, bits - 1 if fits else 30)) - 1
-        if any_negative(ceiling - both_ends - _of_block(sums, b.magnitudes, at, block) * a.most):
-            length = bit_length(both_ends + travel(sums, a, b, at, block)) - 1
-            if length > seen:
-                length = _walk_back(sums, drift, a, b, at, ends, block, ceiling)
-            seen, fits = max(seen, length), fits and length < bits
-    return sums - in_each_row(sums, drift), seen, fits
+def _sum_panel(
+    shape: Shape, a: Strip, b: Panels, panel: int, ends: Array, start: Terms, place: TileCorner, bits: int, seen: int
+) -> tuple[int, int]:
+    """Leave a strip's sums for one panel in its room.
+
+    Returns `seen`, raised to their largest bit length on the way, and a bit for each tile that may not fit `bits`.
+    """
+    keep_separate(shape)
+    doubts, zero = 0, fill(one_row(shape), 0)
+    shared = load_terms(one_row(shape), start, place)
+    for row in range(0, place.rows, height(shape)):
+        at, drift, limit = Cursor(row, panel, len(ends)), zero, min(bits - 1, 30)
+        if start.row_stride:
+            sums = load_terms(
+                shape, start, TileCorner(place.batch, place.row + row, place.col, place.rows - row, place.cols)
+            )
+            before = _extremes(sums, drift)
+        else:
+            sums, before = in_each_row(shape, shared), (shared, shared)
+        for block in range((at.depth + BLOCK - 1) // BLOCK):
+            sums = add_block(sums, a, b, at, block * BLOCK, min((block + 1) * BLOCK, at.depth))
+            drift += pair_dot(_of_block(shape, b.totals, at, block), a.offset)
+            after = _extremes(sums, drift)
+            both_ends, before = _both_ends(before, after), after
+            ceiling = (2 << min(seen, limit)) - 1  # This is twice the largest sum that would tell nothing new.
+            if seldom(any_negative(ceiling - both_ends - _of_block(shape, b.magnitudes, at, block) * a.most)):
+                _park(sums, a, at)  # Left in registers, they would be saved and restored on the usual path too.
+                length = bit_length(both_ends + travel(shape, a, b, at, block)) - 1
+                if length > seen:
+                    length = _walk_back(drift, shape, a, b, at, ends, block, ceiling)
+                if length >= bits:
+                    doubts, limit = doubts | 1 << row // height(shape), 30
+                sums, seen = _parked(shape, a, at), max(seen, length)
+        _park(sums - in_each_row(sums, drift), a, at)
+    return seen, doubts
+
+
+@inlined
+def _store_sums(
+    shape: Shape, a: Strip, finish: Terms, out: Terms, place: TileCorner, bits: int, doubts: int
+) -> tuple[int, int]:
+    """Add the last terms, and mark the tiles in doubt. Returns the largest bit length of the sums, and the doubts."""
+    line, widest = one_row(shape), 0
+    for row in range(place.rows):
+        own = TileCorner(place.batch, place.row + row, place.col, 1, place.cols)
+        sums = across(line, a.sums, row * width(line))
+        if len(finish.data):
+            sums += load_terms(line, finish, own)
+            length = bit_length(magnitude(sums))
+            widest, doubts = max(widest, length), doubts | (length >= bits) << row // height(shape)
+        store_terms(sums, out, own)
+    for row in range(0, place.rows, height(shape)):
+        if doubts >> row // height(shape) & 1:
+            out.data[place.batch * out.batch_stride + (place.row + row) * out.row_stride + place.col] = DOUBTFUL
+    return widest, doubts
 
 
 @kernel
@@ -263,21 +332,12 @@ def accumulate(
         for top in range(job.first_row, job.end_row, strip.rows):
             count = min(strip.rows, job.end_row - top)
             fill_strip(shape, strip, a, copies, batch, top, count)
-            counts = fill(one_row(shape), 0)
             for col in range(job.first_col, job.end_col, wide):
-                for row in range(0, count, height(shape)):
-                    at = Cursor(row, batch * -(-cols // wide) + col // wide, len(ends))
-                    place = TileCorner(batch, top + row, col, count - row, cols - col)
-                    sums, seen, fits = _sum_tile(load_terms(shape, start, place), strip, b, at, ends, bits, seen)
-                    if len(finish.data):
-                        sums += load_terms(shape, finish, place)
-                        length = bit_length(magnitude(sums))
-                        seen, fits = max(seen, length), fits and length < bits
-                    if len(codes.data):
-                        counts = store_codes(sums, stage, codes, place, strip.tile, counts)
-                        continue
-                    store_terms(sums, out, place)
-                    if not fits:
-                        out.data[batch * out.batch_stride + (top + row) * cols + col], has_doubts = DOUBTFUL, True
-            clipped += total(counts)
+                panel, place = batch * -(-cols // wide) + col // wide, TileCorner(batch, top, col, count, cols - col)
+                seen, doubts = _sum_panel(shape, strip, b, panel, ends, start, place, bits, seen)
+                if len(codes.data):
+                    clipped += total(requantize_rows(strip.sums, stage, codes, place, fill(one_row(shape), 0)))
+                else:
+                    widest, doubts = _store_sums(shape, strip, finish, out, place, bits, doubts)
+                    seen, has_doubts = max(seen, widest), has_doubts or doubts != 0
     return seen, has_doubts, clipped
