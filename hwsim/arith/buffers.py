@@ -14,6 +14,7 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.threads import over_rows
 
 _CACHE_LINE, _LEAST_ALIGNED = 64, 1 << 13
+_FEW_CHANNELS = 4
 _LEAST_REUSED, _MOST_SPARE = 1 << 16, 1 << 28
 
 
@@ -46,7 +47,7 @@ _SPARE = _SpareBlocks()
 def flat(x: Array, dtype: DTypeLike | None = None) -> Array:
     """A read-only, contiguous vector. numba would compile a kernel again for a writable one."""
     x = np.asarray(x)
-    if not (x.flags.c_contiguous and x.flags.aligned and (dtype is None or x.dtype == dtype)):
+    if not ((flags := x.flags).c_contiguous and flags.aligned and (dtype is None or x.dtype == dtype)):
         x = converted(x, x.dtype if dtype is None else dtype)
     vector = x.ravel()
     vector.setflags(False)
@@ -68,8 +69,12 @@ def converted(x: Array, dtype: DTypeLike) -> Array:
         return x.astype(dtype, order="C")
     source = x.reshape(-1) if x.flags.c_contiguous else x
     out = aligned(x.size, dtype).reshape(source.shape)
-    over_rows(lambda i, j: np.copyto(out[i:j], source[i:j], "unsafe"), len(out), x.size // len(out))
+    _copy(out, source)
     return out.reshape(x.shape)
+
+
+def _copy(out: Array, x: Array) -> None:
+    over_rows(lambda i, j: np.copyto(out[i:j], x[i:j], "unsafe"), len(x), x.size // max(len(x), 1))
 
 
 def aligned(count: int, dtype: DTypeLike) -> Array:
@@ -117,13 +122,17 @@ def padded(x: Array, pairs: Sequence[tuple[int, int]], fill: Array, dtype: np.dt
         return x
     shape = [before + n + after for n, (before, after) in zip(x.shape, pairs, strict=True)]
     out = aligned(math.prod(shape), dtype).reshape(shape)
+    fill = fill.astype(dtype)
     inside = [slice(before, before + n) for n, (before, _) in zip(x.shape, pairs, strict=True)]
     for axis, (before, after) in enumerate(pairs):
         if before or after:
             across = (slice(None),) * axis
             out[(*across, slice(before))] = out[(*across, slice(inside[axis].stop, None))] = fill
     middle = out[tuple(inside)]
-    over_rows(lambda i, j: np.copyto(middle[i:j], x[i:j], "unsafe"), len(x), x.size // max(4 * len(x), 1))
+    # numpy's inner loop runs along the last axis, which is slow for a few numbers that lie far apart, such as RGB.
+    is_scattered = x.ndim > 1 and x.shape[-1] <= _FEW_CHANNELS and x.strides[-1] > x.itemsize
+    for part in [(..., channel) for channel in range(x.shape[-1])] if is_scattered else [(...,)]:
+        _copy(middle[part], x[part])
     return out
 
 

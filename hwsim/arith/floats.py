@@ -3,7 +3,9 @@
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from hwsim.arith.arrays import Array
@@ -49,7 +51,24 @@ def _unrolled_horner(typing_context: Any, coefficients: Any, x: Any) -> Any:
     return types.float64(coefficients, types.float64), generate
 
 
+def _add_quads(typing_context: Any, row: Any, quads: Any) -> Any:
+    """Four running sums in float64, over a contiguous row. LLVM would not put them in one vector by itself."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        data, doubles = context.make_array(row)(context, builder, values[0]).data, ir.VectorType(ir.DoubleType(), 4)
+        start = builder.bitcast(data, ir.VectorType(context.get_value_type(row.dtype), 4).as_pointer())
+        sums = cgutils.alloca_once_value(builder, doubles([0.0] * 4))
+        with cgutils.for_range(builder, values[1]) as loop:
+            quad = builder.load(builder.gep(start, [loop.index]), align=1)
+            builder.store(builder.fadd(builder.load(sums), builder.fpext(quad, doubles)), sums)
+        lanes = [builder.extract_element(builder.load(sums), ir.IntType(32)(lane)) for lane in range(4)]
+        return cgutils.pack_array(builder, lanes)
+
+    return (types.UniTuple(types.float64, 4)(row, types.int64), generate) if row.layout == "C" else None
+
+
 _bits = intrinsic(_reinterpret)
+_quad_sums = intrinsic(_add_quads)
 _horner = intrinsic(_unrolled_horner)
 
 
@@ -140,10 +159,8 @@ def look_up(table: Array, places: Array, out: Array) -> None:
 
 @inlined
 def _total(row: Array) -> Any:
-    s0 = s1 = s2 = s3 = 0.0
     count = len(row)
-    for quad in range(count // 4):
-        s0, s1, s2, s3 = (s0 + row[4 * quad], s1 + row[4 * quad + 1], s2 + row[4 * quad + 2], s3 + row[4 * quad + 3])
+    s0, s1, s2, s3 = _quad_sums(row, count // 4)
     left = count % 4
     s0 += row[count - left] if left > 0 else 0.0
     s1 += row[count - left + 1] if left > 1 else 0.0

@@ -1,5 +1,6 @@
 """Laying operands out for the array's kernels, and cutting their work into jobs."""
 
+from functools import lru_cache
 from itertools import product
 
 import numpy as np
@@ -19,7 +20,12 @@ _LEAST_JOB_MACS, _MOST_JOB_MACS = 1 << 22, 1 << 31
 def as_rows(data: Array, shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -> Rows:
     """A flat (G, M, K) left operand. Without strides, which count elements, it lies in that order."""
     steps = strides or (shape[1] * shape[2], shape[2], 1)
-    return Rows(data, *(flat(np.arange(n) * step) for n, step in zip(shape, steps, strict=True)))
+    return Rows(data, *map(_offsets, shape, steps))
+
+
+@lru_cache(maxsize=64)
+def _offsets(count: int, step: int) -> Array:
+    return flat(np.arange(count) * step)
 
 
 def as_panels(b: Array, width: int, dtype: DTypeLike) -> Array:

@@ -155,11 +155,13 @@ class Plan:
         # The limit keeps counts within a 32-bit lane, and any integer sum within a 128-bit one.
         if (depth := math.prod(b.shape[axis] for axis in self.b_axes)) > 1 << MAX_DEPTH_BITS:
             raise OperandError(f"a dot product of {depth:,} terms is past the limit of {1 << MAX_DEPTH_BITS:,}")
+        self._takes_zero_points, self._order = spec.zero_points is not ZeroPoints.UNSUPPORTED, spec.convolution
         self.b = self._operand(b, "weights", "the filters" if window else "b", self.b_axes)
         self._kept: dict[Hashable, Any] = {}
+        self._gather: Latest[Gather] = Latest()
 
     def _operand(self, x: QTensor, side: Side, name: str, axes: tuple[int, ...]) -> Operand:
-        if self.datapath.spec.zero_points is ZeroPoints.UNSUPPORTED and x.zero_point.any():
+        if not self._takes_zero_points and x.zero_point.any():
             raise OperandError(f"{name} has a zero point, and this accelerator has zero_points: unsupported")
         return self.datapath.operand(x, side, name, axes)
 
@@ -196,8 +198,8 @@ class Plan:
         return result
 
     def call(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Call:
-        spec = self.datapath.spec
-        gather = gather_for(a.shape, self.weights.shape, self.window, self.groups, spec.convolution)
+        shape = a.shape
+        gather = self._gather.get(shape, gather_for, shape, self.weights.shape, self.window, self.groups, self._order)
         left = self._operand(a, "inputs", "the images" if self.window else "a", self.a_axes)
         start = start if start is NOTHING else broadcastable(start, gather.shape, "c")
         bias = bias if bias is NOTHING else broadcastable(bias, gather.shape, "the bias")

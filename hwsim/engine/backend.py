@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from hwsim.arith import floats
-from hwsim.arith.arrays import Array
-from hwsim.arith.buffers import aligned, flat
+from hwsim.arith.arrays import Array, locate
+from hwsim.arith.buffers import aligned, flat, memory_order
 from hwsim.arith.threads import over_rows
 from hwsim.arith.tile import instruction_sets
 from hwsim.engine import dynamic, runtimes
@@ -18,7 +19,7 @@ from hwsim.engine.multipliers import elementwise_settings
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import Rescaler, ScaledTerm, clamp_of
 from hwsim.engine.runtimes import ScaledCodes
-from hwsim.errors import HwsimError, suggest
+from hwsim.errors import DataError, HwsimError, suggest
 from hwsim.formats import QTensor
 from hwsim.formats.scaling import ScaleRule
 from hwsim.reference import floats as exact_floats
@@ -48,7 +49,7 @@ class KernelBackend:
     def quantize(
         self, x: Array, grid: QuantParams, method: QuantizeMethod = QuantizeMethod.RECIPROCAL
     ) -> tuple[Array, int]:
-        """float32 numbers that are not NaN. By default, nearest_even(f32(x·f32(1 / unit)))."""
+        """float32 numbers, by default as nearest_even(f32(x·f32(1 / unit)))."""
         if method is QuantizeMethod.FUSED:
             return _nearest_codes(runtimes.multiply_add(x, runtimes.reciprocal(grid.unit), _zero_point(grid)), grid)
         if method is QuantizeMethod.UNFUSED:
@@ -98,10 +99,27 @@ class KernelBackend:
 
 
 def _nearest_steps(x: Array, scale: np.float32 | float, grid: QuantParams, adds_zero: bool = True) -> tuple[Array, int]:
-    source, factor, out = flat(x, np.float32), float(scale), aligned(x.size, grid.dtype)
-    clamp = grid.zero_point * adds_zero, grid.low, grid.high, *map(int, grid.clips)
-    clipped = over_rows(lambda i, j: ranges.quantize(source[i:j], factor, clamp, out[i:j]), x.size, 1)
-    return out.reshape(x.shape), sum(clipped)
+    (order, back), factor = memory_order(x), float(scale)
+    in_order, limits = x.transpose(order), _limits(grid.low, grid.high, grid.zero_point * adds_zero, grid.clips)
+    source, out = flat(in_order, np.float32), aligned(x.size, grid.dtype)
+    clipped = 0
+    for count, has_nan in over_rows(lambda i, j: ranges.quantize(source[i:j], factor, limits, out[i:j]), x.size, 1):
+        if has_nan:
+            _refuse_nans(x, grid)
+        clipped += count
+    return out.reshape(in_order.shape).transpose(back), clipped
+
+
+@lru_cache(maxsize=1024)
+def _limits(low: int, high: int, zero_point: int, clips: tuple[bool, bool]) -> Array:
+    least, most = low - zero_point, high - zero_point
+    limits = least, most, least if clips[0] else -math.inf, most if clips[1] else math.inf, zero_point
+    return np.array(limits, np.float32 if max(-low, high) + abs(zero_point) < 1 << 24 else np.float64)
+
+
+def _refuse_nans(x: Array, grid: QuantParams) -> None:
+    if (is_nan := np.isnan(x)).any():
+        raise DataError(f"{locate(is_nan, x, 'its input')}, which {grid.format} cannot hold")
 
 
 def _nearest_codes(x: Array, grid: QuantParams) -> tuple[Array, int]:
@@ -145,6 +163,7 @@ class ReferenceBackend:
     def quantize(
         self, x: Array, grid: QuantParams, method: QuantizeMethod = QuantizeMethod.RECIPROCAL
     ) -> tuple[Array, int]:
+        _refuse_nans(x, grid)
         finite = np.clip(x, -_FLOAT32_MAX, _FLOAT32_MAX)
         results = each(lambda v: exact_runtimes.quantize(method, v, grid.unit, grid.zero_point), finite)
         return clamped(results, x.shape, grid)

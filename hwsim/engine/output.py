@@ -27,7 +27,7 @@ from hwsim.engine.kernels import output as kernels
 from hwsim.engine.multipliers import bias_settings, channel_maximum, requantizer_settings
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import NO_INTEGERS, Rescaler, clamp_of, requantized_in_float32
-from hwsim.errors import DataError, OperandError, warn
+from hwsim.errors import OperandError, warn
 from hwsim.formats import Format, IntegerFormat
 from hwsim.reference import output as reference
 from hwsim.spec import Spec
@@ -253,11 +253,7 @@ class Quantize(OutputStep):
     method: QuantizeMethod
 
     def on(self, backend: Backend, x: Array) -> Counted:
-        if np.isnan(x.min(initial=0)):
-            raise DataError(f"{locate(np.isnan(x), x, 'its input')}, which {self.target.format} cannot hold")
-        return _in_memory_order(
-            lambda x: backend.quantize(x.astype(np.float32, copy=False), self.target, self.method), x
-        )
+        return backend.quantize(x.astype(np.float32, copy=False), self.target, self.method)
 
     def run(self, x: Array, isa: str) -> Counted:
         return self.on(KernelBackend(isa), x)

@@ -1,13 +1,13 @@
 """Elementwise operations on codes: sums, rescaling, selection, and the conversions between codes and floats."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
 from hwsim.arith.arrays import Array, locate, with_axes
 from hwsim.arith.buffers import aligned, flat, memory_order
 from hwsim.arith.threads import over_rows
-from hwsim.engine.backend import Combiner
 from hwsim.engine.kernels import ranges
 from hwsim.engine.output import Quantize
 from hwsim.engine.quant_params import QuantParams
@@ -45,28 +45,35 @@ def weighted_sum(
     step: Step, tensors: Sequence[QTensor], factors: Sequence[Array | float], offset: Array | float, grid: QuantParams
 ) -> QTensor:
     """Compute Σ factor·tensor + offset in real terms: a residual add, a change of scale, or an unfolded BatchNorm."""
-    unit = step.spec.elementwise
-    is_plain = all(np.ndim(x) == 0 and x == 1 for x in factors) and np.ndim(offset) == 0 and offset == 0
-    if is_plain and len(tensors) == 2 and unit.add is not Sum.MULTIPLIER:
-        return _added(step, unit.add, tensors, grid)
-    if is_plain and len(tensors) == 1 and unit.rescale is Rescale.DEQUANTIZED:
-        return _added(step, Sum.DEQUANTIZED, tensors, grid)
-    if is_plain and len(tensors) == 1 and unit.rescale is Rescale.QUANTIZER:
-        return quantize(step, dequantize(step, tensors[0]), grid)
     units = [(x.zero_point.item(), unit_of(x)) for x in tensors]
-
-    def prepare() -> Combiner:
-        terms = [
-            ScaledTerm(zero, np.float64(1) * factor * own / grid.unit)
-            for (zero, own), factor in zip(units, factors, strict=True)
-        ]
-        return step.backend.combiner(unit, terms, np.float64(1) * offset / grid.unit, grid)
-
-    combiner = step.kept(units, prepare) if is_plain else prepare()
-    return _codes(step, combiner(*(x.stored for x in tensors)), grid)
+    numbers = [(x.shape, x.tobytes()) if isinstance(x, np.ndarray) else x for x in (offset, *factors)]
+    return step.kept((units, numbers), _adder, step, units, factors, offset, grid)(step, tensors)
 
 
-def _added(step: Step, method: Sum, tensors: Sequence[QTensor], grid: QuantParams) -> QTensor:
+def _adder(
+    step: Step,
+    units: Sequence[tuple[int, float]],
+    factors: Sequence[Array | float],
+    offset: Array | float,
+    grid: QuantParams,
+) -> Callable[[Step, Sequence[QTensor]], QTensor]:
+    unit = step.spec.elementwise
+    if all(np.ndim(x) == 0 and x == 1 for x in factors) and np.ndim(offset) == 0 and offset == 0:
+        if len(units) == 2 and unit.add is not Sum.MULTIPLIER:
+            return partial(_added, unit.add, grid)
+        if len(units) == 1 and unit.rescale is Rescale.DEQUANTIZED:
+            return partial(_added, Sum.DEQUANTIZED, grid)
+        if len(units) == 1 and unit.rescale is Rescale.QUANTIZER:
+            return lambda step, tensors: quantize(step, dequantize(step, tensors[0]), grid)
+    terms = [
+        ScaledTerm(zero, np.float64(1) * factor * own / grid.unit)
+        for (zero, own), factor in zip(units, factors, strict=True)
+    ]
+    combiner = step.backend.combiner(unit, terms, np.float64(1) * offset / grid.unit, grid)
+    return lambda step, tensors: _codes(step, combiner(*[x.stored for x in tensors]), grid)
+
+
+def _added(method: Sum, grid: QuantParams, step: Step, tensors: Sequence[QTensor]) -> QTensor:
     shape = np.broadcast_shapes(*(x.shape for x in tensors))
     order, back = memory_order(with_axes(max((x.stored for x in tensors), key=np.size), len(shape)))
     terms = [

@@ -190,18 +190,17 @@ class Executor:
     ) -> list[Any]:
         """Run the program once, on checked inputs of a size that it takes."""
         values, size = [*inputs, *self._blank], sample_count(self.program.inputs, inputs)
-        backend, packed, substitutes = self.backend, self._packed, self.substitutes
         known_bits, last = watch.known_bits if isinstance(watch, Counting) else None, self.program.nodes[-1:]
+        new_step = partial(Step, "", self.program.spec, self.backend, first_sample, self._packed, size)
+        step, numbers = new_step(), range(first_sample, first_sample + samples)
         for node, spec, index, operation, arguments, dead in self._tasks:
-            step, args = Step(node.name, spec, backend, first_sample, packed, size), arguments(values)
+            step.name, step.spec, args = node.name, spec, arguments(values)
             if known_bits and operation is run_layer:
                 step.known_bits = known_bits(node.name)
             try:
                 output = operation(step, *args)
-                if substitutes and node.name in substitutes:
-                    output = substituted(
-                        output, substitutes[node.name], range(first_sample, first_sample + samples), size
-                    )
+                if self.substitutes and node.name in self.substitutes:
+                    output = substituted(output, self.substitutes[node.name], numbers, size)
             except HwsimError as error:
                 raise type(error)(f"{node.name}: {error}") from error
             except (ValueError, IndexError) as error:
@@ -209,6 +208,7 @@ class Executor:
             values[index] = output
             if step.result or step.clipped or not known_bits or node in last:
                 watch(Event(node, step, args[: len(node.args)], output, samples, size))
+                step = new_step()  # The watcher may keep the last one.
             for unread in dead:
                 values[unread] = None
         return [values[x.index] if isinstance(x, Ref) else x for x in self.program.outputs]

@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import reduce
+from functools import cache, reduce
 from importlib import import_module
 from typing import Any
 
@@ -120,11 +120,17 @@ OTHERS: dict[str, Callable[..., Any]] = {
 }
 
 
+_dtype_named = cache(np.dtype)
+
+
 def plain(step: Step, function: str, dtype: str, *arguments: Any) -> Array:
-    if function in ARITHMETIC:
-        typed = [x if x is None or isinstance(x, str) else np.asarray(x).astype(dtype, copy=False) for x in arguments]
-        return np.asarray(ARITHMETIC[function](*typed), dtype)
-    return np.asarray(OTHERS[function](*arguments), dtype)
+    wanted, given = _dtype_named(dtype), list(arguments)
+    if (compute := ARITHMETIC.get(function)) is None:
+        return np.asarray(OTHERS[function](*given), wanted)
+    for at, x in enumerate(arguments):
+        if not (x.dtype is wanted if type(x) is np.ndarray else x is None or isinstance(x, str)):
+            given[at] = np.asarray(x).astype(wanted)
+    return np.asarray(compute(*given), wanted)
 
 
 def scalar(step: Step, function: str, *arguments: Any) -> Any:

@@ -136,7 +136,16 @@ def resolver(tree: Any, constants: list[Any]) -> Callable[[list[Any]], Any]:
 
     if is_one_value(tree):
         return itemgetter(index(tree))
-    if isinstance(tree, tuple) and len(tree) > 1 and all(map(is_one_value, tree)):
-        return itemgetter(*map(index, tree))
-    kind, parts = type(tree), [resolver(item, constants) for item in tree]
-    return lambda values: kind([part(values) for part in parts])
+    nested = [(at, resolver(item, constants)) for at, item in enumerate(tree) if not is_one_value(item)]
+    indices = [index(item if is_one_value(item) else None) for item in tree]
+    is_tuple = isinstance(tree, tuple)
+    if is_tuple and len(tree) > 1 and not nested:
+        return itemgetter(*indices)
+
+    def resolve(values: list[Any]) -> Any:
+        items = [*map(values.__getitem__, indices)]
+        for at, part in nested:
+            items[at] = part(values)
+        return tuple(items) if is_tuple else items
+
+    return resolve

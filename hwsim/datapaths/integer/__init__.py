@@ -79,7 +79,7 @@ class IntegerDatapath(Datapath):
 
     def operand(self, x: QTensor, side: Side, name: str, k_axes: tuple[int, ...]) -> Operand:
         scale, zero = x.spread(x.scale), x.spread(x.zero_point)
-        if any(array.shape[axis] > 1 for array in (scale, zero) for axis in k_axes):
+        if scale.size * zero.size != 1 and any(scale.shape[axis] > 1 or zero.shape[axis] > 1 for axis in k_axes):
             raise OperandError(
                 f"the scales of {name} change along the axes that are summed, so they cannot leave an integer sum; "
                 f"quantize it per tensor, or per channel with axis={k_axes[0]}, or set its granularity in the spec"

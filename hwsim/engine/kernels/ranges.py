@@ -106,18 +106,27 @@ def quantize_columns(
     return True
 
 
+_RUN = 1 << 16
+
+
 @kernel
-def quantize(x: Array, factor: float, clamp: tuple[int, int, int, int, int], out: Array) -> int:
-    """Round f32(x·f32(factor)) to even, and apply an output stage's `Clamp`. Returns how many were clipped."""
-    zero_point, low, high, counts_low, counts_high = clamp
-    least, most = np.float64(low - zero_point), np.float64(high - zero_point)
-    floor, ceiling, clipped = least if counts_low else -np.inf, most if counts_high else np.inf, 0
-    for i in range(len(x)):
-        steps = np.float64(np.rint(x[i] * np.float32(factor)))
-        clipped += (steps < floor) | (steps > ceiling)
-        steps = steps if steps > least else least
-        out[i] = (steps if steps < most else most) + zero_point
-    return clipped
+def quantize(x: Array, factor: float, limits: Array, out: Array) -> tuple[int, bool]:
+    """Round f32(x·f32(factor)) to even, clamp it, and add a zero point. Returns the clipped, and if any was NaN.
+
+    `limits` has the clamp's ends, the ends past which a number counts as clipped, and the zero point. They are
+    float32 where that holds every code, which doubles the lanes.
+    """
+    least, most, floor, ceiling, zero_point = limits[0], limits[1], limits[2], limits[3], limits[4]
+    clipped, has_nan = 0, False
+    for first in range(0, len(x), _RUN):
+        numbers, codes, count = x[first : first + _RUN], out[first:], np.int32(0)
+        for i in range(len(numbers)):
+            steps = np.rint(numbers[i] * np.float32(factor))
+            count, has_nan = np.int32(count + ((steps < floor) | (steps > ceiling))), has_nan | (steps != steps)
+            held = steps if steps > least else least
+            codes[i] = (held if held < most else most) + zero_point
+        clipped += int(count)
+    return clipped, has_nan
 
 
 @kernel

@@ -29,7 +29,7 @@ from hwsim.spec import Spec
 from hwsim.spec.sections import ZeroPoints
 
 _NO_OVERFLOWS = dict.fromkeys(STAGES, 0)
-_NO_TERMS = Terms(flat(np.empty(0, np.int32)), 0, 0)
+_NO_TERMS, _NO_NUMBERS = Terms(flat(np.empty(0, np.int32)), 0, 0), flat(np.empty(0, np.int8))
 _DIRECT_CHECK = SelfCheck("products with few rows", direct.column_sums, direct.starts, direct.accumulate)
 
 
@@ -125,7 +125,7 @@ class DirectKernel(Kernel):
     implements = ONE_REGISTER
     # Within these, the `paired` kernel's proofs fit its lanes.
     _MOST_OPERAND_BITS, _MOST_SUM_BITS = 11, 29
-    _FEW_ROWS, _FEW_MACS = 4, 1 << 20
+    _FEW_ROWS, _FEW_MACS = 4, 1 << 18
     _MACS_PER_ELEMENT = 16
     """How many multiplications cost what one element does in an elementwise step."""
 
@@ -135,16 +135,23 @@ class DirectKernel(Kernel):
 
     def __init__(self, plan: Plan, gather: Gather, isa: str) -> None:
         super().__init__(plan, gather, isa)
-        b, self._zero = plan.weights, plan.b.zero
-        self.b, self._has_zeros = b.stored, bool(np.count_nonzero(self._zero))
+        fmt, self.b, self._zero = plan.weights.format, plan.weights.stored, plan.b.zero
         # Products of one column are better off side by side, in the staged kernel.
         is_wide = plan.window is None and self.b.ndim > 1 and self.b.shape[-1] > 1 and self.b.size
-        self._most = span_of(b.format).most if is_wide and _is_narrow(b.format, self._MOST_OPERAND_BITS) else 0
+        self._suits = is_wide and _is_narrow(fmt, self._MOST_OPERAND_BITS)
+        if not self._suits:
+            return
+        self._span, self._bits = span_of(fmt), self.spec.accumulator.bits
+        self._dtype = np.int8 if self._span.low >= -128 and self._span.high < 128 else np.int16
+        if self.b.ndim > 2:  # A stack of matrices is an activation. One copy serves every loop that reads it.
+            self.b = flat(self.b, self._dtype).reshape(self.b.shape)
+        self._has_zeros = bool(np.count_nonzero(self._zero))
         self._biases: Latest[Array | None] = Latest()
+        self._shared_start: Latest[Terms] = Latest()
         self._layouts: dict[tuple[str, bool, bool], tuple[Shape, direct.RightOperand]] = {}
 
     def run(self, plan: Plan, call: Call) -> Sums | None:
-        if not self._most or call.start is not NOTHING or call.maps_overflows:
+        if not self._suits or call.start is not NOTHING or call.maps_overflows:
             return None
         a, fmt, zero, bias, b = call.a.tensor.stored, call.a.tensor.format, call.a.zero, call.bias, self.b
         if a.ndim < 2 or not a.size or (b.ndim > 2 and b.shape[:-2] != a.shape[:-2]):
@@ -158,7 +165,7 @@ class DirectKernel(Kernel):
         left = _Left(flat(a, np.int16), rows, zeros, a_has_zeros, biases)
         if rows <= self._FEW_ROWS or a.size * cols <= self._FEW_MACS:
             registers, observed_bits = _DIRECT_CHECK(self.isa, partial(self._row_by_row, left))
-            if observed_bits <= self.spec.accumulator.bits:
+            if observed_bits <= self._bits:
                 return Sums(registers.reshape(call.gather.shape), NOTHING, _NO_OVERFLOWS, observed_bits, None)
         totals = self._in_tiles(left, span_of(fmt), call.short_cuts)
         registers, overflows = totals.registers.reshape(call.gather.shape), _NO_OVERFLOWS | totals.overflows
@@ -171,7 +178,7 @@ class DirectKernel(Kernel):
         if bias.dtype != np.int64 or (bias.ndim and bias.size != bias.shape[-1]):
             return None
         spec, bias_most = self.spec, largest_magnitude(bias) if bias.ndim else abs(int(bias))
-        whole = self.b.shape[-2] * span_of(fmt).most * self._most
+        whole = self.b.shape[-2] * span_of(fmt).most * self._span.most
         start_most = bias_most + whole * (3 if self._has_zeros else a_has_zeros)
         if (
             ((a_has_zeros or self._has_zeros) and spec.zero_points is not ZeroPoints.FOLD)
@@ -181,25 +188,24 @@ class DirectKernel(Kernel):
             return None
         return spelled_out(bias.reshape(-1), self.b.shape[-1:], np.int32) if bias_most else _NO_TERMS.data
 
-    def _right(self, isa: str, in_panels: bool, with_sums: bool) -> tuple[Shape, direct.RightOperand]:
-        if (found := self._layouts.get((isa, in_panels, with_sums))) is None:
-            tile, b = direct.tile_shape(isa), self.b
-            (depth, cols), dtype = b.shape[-2:], np.int8 if b.dtype == np.int8 else np.int16
-            if in_panels:
-                layout = as_panels(b[None], direct.PANEL, dtype), direct.PANEL, depth * direct.PANEL
+    def _right(self, isa: str, with_numbers: bool, with_sums: bool) -> tuple[Shape, direct.RightOperand]:
+        if (found := self._layouts.get((isa, with_numbers, with_sums))) is None:
+            tile, b, (depth, cols) = direct.tile_shape(isa), self.b, self.b.shape[-2:]
+            if with_numbers and b.ndim == 2:  # Weights stream from memory fastest in panels.
+                layout = as_panels(b[None], direct.PANEL, self._dtype), direct.PANEL, depth * direct.PANEL
             else:
-                layout = flat(b, dtype), cols, direct.PANEL
+                layout = flat(b, self._dtype), cols, direct.PANEL
             zeros = spelled_out(self._zero, (*b.shape[:-2], 1, cols), np.int32) if self._has_zeros else _NO_TERMS.data
             right = direct.RightOperand(*layout, depth, cols, zeros, np.empty(with_sums * b.size // depth, np.int32))
             if with_sums:
                 direct.column_sums(tile, right, b.size // (depth * cols), right.sums)
-            self._layouts[isa, in_panels, with_sums] = found = tile, right
+            found = tile, right if with_numbers else right._replace(data=_NO_NUMBERS)
+            self._layouts[isa, with_numbers, with_sums] = found
         return found
 
     def _row_by_row(self, a: _Left, isa: str) -> tuple[Array, int]:
         """The sums, and the bits that they need, as if the accumulator had no limit."""
-        # Weights stream from memory fastest in panels. A stack of matrices is used once, and read where it lies.
-        tile, b = self._right(isa, self.b.ndim == 2, a.has_zeros)
+        tile, b = self._right(isa, True, a.has_zeros)
         all_rows = len(a.data) // b.depth
         out = aligned(all_rows * b.cols, np.int32)
         lengths = over_rows(
@@ -209,20 +215,27 @@ class DirectKernel(Kernel):
         )
         return out, 1 + max(lengths)
 
-    def _starts(self, a: _Left, isa: str) -> Terms:
-        """Where the accumulators start. Under static scales, one row serves all."""
-        tile, b = self._right(isa, False, a.has_zeros)
-        are_alike = self.b.ndim == 2 and not self._has_zeros and (len(a.zeros) == 1 or not a.has_zeros)
-        count, stride = (1, 0) if are_alike else (len(a.data) // b.depth, b.cols)
-        out = aligned(count * b.cols, np.int32)
-        over_rows(lambda i, j: direct.starts(tile, i, j, a.rows, a.data, a.zeros, b, a.bias, out), count, b.cols)
-        return Terms(flat(out), a.rows * stride, stride)
+    def _starts(self, a: _Left, count: int) -> Terms:
+        """Where the accumulators of the first `count` rows start. A single row serves all."""
+
+        def fold(isa: str) -> Array:
+            tile, b = self._right(isa, False, a.has_zeros)
+            out = aligned(count * b.cols, np.int32)
+            over_rows(lambda i, j: direct.starts(tile, i, j, a.rows, a.data, a.zeros, b, a.bias, out), count, b.cols)
+            return out
+
+        stride = self.b.shape[-1] * (count > 1)
+        return Terms(flat(_DIRECT_CHECK(self.isa, fold)), a.rows * stride, stride)
 
     def _in_tiles(self, a: _Left, a_span: Span, short_cuts: ShortCuts) -> Totals:
         panels, ends = self._paired
         count, depth, cols = panels.b.shape
-        is_folded = a.has_zeros or self._has_zeros
-        start = _DIRECT_CHECK(self.isa, partial(self._starts, a)) if is_folded else Terms(a.bias, 0, 0)
+        if not (a.has_zeros or self._has_zeros):
+            start = Terms(a.bias, 0, 0)
+        elif count == len(a.zeros) == 1 and not self._has_zeros:
+            start = self._shared_start.get((a.zeros.item(), a.bias.tobytes()), self._starts, a, 1)
+        else:
+            start = self._starts(a, count * a.rows)
         left = as_rows(a.data, (count, a.rows, depth))
         return panels.run(left, a_span, ends, start, _NO_TERMS, (count, a.rows, cols), short_cuts)
 

@@ -3,6 +3,7 @@
 Operands are flat (G, M, K) and (G, K, N). a has one zero point, or one for each row.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,7 @@ class RightOperand(NamedTuple):
     """Each column's Σ(b − zero point), or nothing if a has no zero point."""
 
 
+@cache
 def tile_shape(isa: str) -> Shape:
     return Shape(isa, 32, rows=1, vectors=4)
 
