@@ -22,8 +22,8 @@ _threads: int | None = None
 
 
 class _Share(threading.local):
-    threads: int | None = None
-    """Inside a task of `run_all`: the threads that fall to it."""
+    threads: Callable[[], int] | None = None
+    """Inside a task of `run_all`: how many threads fall to it now."""
 
 
 _share = _Share()
@@ -38,7 +38,7 @@ def set_threads(count: int) -> None:
 
 
 def get_threads() -> int:
-    return _share.threads or _all_threads()
+    return _all_threads() if _share.threads is None else _share.threads()
 
 
 def _all_threads() -> int:
@@ -60,18 +60,21 @@ def run_all(work: Callable[[Task], Outcome], tasks: Sequence[Task], most_at_once
     if len(tasks) < 2 or (threads := get_threads()) == 1:
         return [work(task) for task in tasks]
     at_once, waiting, outcomes = min(threads, len(tasks), most_at_once), enumerate(tasks), {}
+    done: list[None] = []
 
     def drain() -> None:
-        outer, _share.threads = _share.threads, threads // at_once
+        # A thread that runs out of tasks joins those that are left, which evens out unequal cores.
+        outer, _share.threads = _share.threads, lambda: threads // (at_once - len(done))
         try:
             for index, task in waiting:
                 outcomes[index] = work(task)
         finally:
             _share.threads = outer
+            done.append(None)
             for _ in waiting:  # After an error or Ctrl-C, leave the others nothing more to start.
                 pass
 
-    pool = _pool(os.getpid(), _all_threads() - 1)
+    pool = _pool(os.getpid(), _all_threads())  # One stands in for the caller, while that only waits.
     helpers = [pool.submit(drain) for _ in range(at_once - 1)]
     drain()
     for helper in helpers:

@@ -8,7 +8,6 @@ from itertools import product
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.arith.buffers import padded_channels_last
 from hwsim.arith.threads import over_rows
 from hwsim.datapaths.gather import Window
 from hwsim.engine.quant_params import QuantParams
@@ -31,24 +30,35 @@ def _with_partial_windows(window: Window, size: Sequence[int]) -> Window:
     return replace(window, padding=(padding[0], padding[1]))
 
 
-def _taps(images: Array, window: Window, rows: int, cols: int) -> Iterator[Array]:
-    """For each position in the window, the pixels of padded NHWC images that it meets."""
-    for i, j in product(*map(range, window.size)):
-        top, left = i * window.dilation[0], j * window.dilation[1]
-        yield images[:, top :: window.stride[0], left :: window.stride[1]][:, :rows, :cols]
+def _taps(window: Window, axis: int, length: int, outputs: int) -> Iterator[tuple[slice, slice]]:
+    """For each position in the window along one axis, the outputs for which it lies in the image, and their pixels."""
+    stride = window.stride[axis]
+    for tap in range(0, window.span(axis), window.dilation[axis]):
+        shift = tap - window.padding[axis][0]
+        first, end = max(-(shift // stride), 0), min(-((shift - length) // stride), outputs)
+        if first < end:
+            yield slice(first, end), slice(first * stride + shift, (end - 1) * stride + shift + 1, stride)
 
 
 def _reduce_windows(x: Array, window: Window, operation: np.ufunc, fill: float) -> Array:
-    rows, cols = window.output_size(*x.shape[-2:])
-    images = padded_channels_last(x if x.ndim == 4 else x[None], window.padding, np.array(fill), x.dtype)
-    out = np.full((len(images), rows, cols, images.shape[3]), fill, x.dtype)
+    """`fill` is what the operation leaves a number unchanged with."""
+    (height, width), (rows, cols) = x.shape[-2:], window.output_size(*x.shape[-2:])
+    images = (x if x.ndim == 4 else x[None]).transpose(0, 2, 3, 1)
+    down, across, whole = [*_taps(window, 0, height, rows)], [*_taps(window, 1, width, cols)], [(slice(None),) * 2]
+    # The order does not matter for integers, so one axis can follow the other.
+    passes = [(down, across, cols)] if x.dtype.kind == "f" else [(down, whole, width), (whole, across, cols)]
+    out = np.empty((len(images), rows, cols, images.shape[3]), x.dtype)
 
     def reduce(first: int, end: int) -> None:
         for sample in range(first, end):  # One image at a time stays in the cache.
-            for tap in _taps(images[sample : sample + 1], window, rows, cols):
-                operation(out[sample], tap[0], out=out[sample])
+            image = images[sample]
+            for row_taps, col_taps, length in passes:
+                source, image = image, np.full_like(image, fill, shape=(rows, length, images.shape[3]))
+                for (own_rows, in_rows), (own_cols, in_cols) in product(row_taps, col_taps):
+                    operation(image[own_rows, own_cols], source[in_rows, in_cols], out=image[own_rows, own_cols])
+            out[sample] = image
 
-    over_rows(reduce, len(images), int(np.prod(images.shape[1:])))
+    over_rows(reduce, len(images), height * width * images.shape[3])
     return out.transpose(0, 3, 1, 2).reshape(*x.shape[:-2], rows, cols)
 
 
