@@ -1,6 +1,7 @@
-"""Vector primitives for tiles whose rows lie anywhere in an array, as the windows of a convolution do."""
+"""Vector primitives that load rows from anywhere in an array, as a convolution needs, and that count lanes."""
 
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 from llvmlite import ir
@@ -47,8 +48,23 @@ def count_where(e: Emitter, x: Any, counts: Any) -> Any:
     b, one = e.builder, _I64(1)
     if e.shape.is_avx512:  # LLVM makes one masked addition of this only if it cannot see the constant.
         one = b.asm(ir.FunctionType(_I64, [_I64]), "", "=r,0", [one], side_effect=False)
+        for attribute in ("readnone", "nounwind"):
+            one.attributes.add(attribute)
 
     def count(v: Any, before: Any) -> Any:
         return b.select(b.icmp_signed("==", v, v.type(None)), before, b.add(before, e.broadcast(one)))
 
     return e.lanewise(count, x, counts)
+
+
+@primitive(lambda shape: types.boolean)
+def has_masks(e: Emitter, like: Any) -> Any:
+    return ir.IntType(1)(int(e.shape.is_avx512))
+
+
+@primitive(lambda shape: types.int64)
+def differences(e: Emitter, x: Any, y: Any) -> Any:
+    """The number of lanes in which x ≠ y."""
+    b, pairs = e.builder, zip(e.vectors(x), e.vectors(y), strict=True)
+    masks = (b.bitcast(b.icmp_signed("!=", u, v), ir.IntType(e.shape.lanes)) for u, v in pairs)
+    return reduce(b.add, (b.ctpop(b.zext(mask, _I64)) for mask in masks))

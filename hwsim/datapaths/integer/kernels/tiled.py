@@ -1,5 +1,7 @@
 """The kernel for depthwise layers, and for products or partial sums that round or overflow."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -14,13 +16,14 @@ from hwsim.datapaths.integer.kernels import WITH_STAGES, bounded
 from hwsim.datapaths.integer.loops import tiled
 from hwsim.datapaths.integer.loops.staged import Stages
 from hwsim.datapaths.integer.operands import LaidOutCall, Totals
-from hwsim.datapaths.jobs import as_panels, as_terms, jobs, new_outputs
-from hwsim.datapaths.layout import ENDS_PARTIAL
+from hwsim.datapaths.jobs import NO_REQUANTIZATION, as_panels, as_terms, jobs, sums_or_codes
+from hwsim.datapaths.layout import ENDS_PARTIAL, Share, Terms
 from hwsim.datapaths.plan import ANY, Call, Kernel, Plan
 from hwsim.datapaths.result import Sums
 
-_TILED_CHECK = SelfCheck("narrow integer datapaths with stages", tiled.accumulate)
+_TILED_CHECK = SelfCheck("narrow integer datapaths with stages", tiled.accumulate, tiled.accumulate_plain_lanewise)
 _INT32 = np.dtype(np.int32)
+_Loop = Callable[..., tuple[int, ...]]
 
 
 class TiledKernel(Kernel):
@@ -34,30 +37,41 @@ class TiledKernel(Kernel):
 
     def run(self, plan: Plan, call: Call) -> Sums | None:
         work = LaidOutCall.of(plan, call)
-        b, shape = work.weights, work.shape
-        if call.maps_overflows or work.a.data.itemsize > 2 or max(work.a_span.most, b.most) >= 1 << 15:
+        b, shape, stage = work.weights, work.shape, call.short_cuts.requantization
+        if call.maps_overflows or (settings := work.kept(self, partial(self._settings, work))) is None:
+            return None
+        loop, *common = settings
+
+        def launch(isa: str) -> Totals:
+            tile, (sums, codes) = tiled.tile_shape(isa), sums_or_codes(shape, stage is not None)
+            a = work.a._replace(data=_with_spare(work.a.data, -shape[2] % tile.cols if b.side_by_side else 0))
+            panels = plan.kept((self, tile.cols), lambda: as_panels(b.b.astype(np.uint16), tile.cols, _INT32))
+
+            def run_job(job: Share) -> tuple[int, ...]:
+                out = tiled.Outputs(sums, codes, stage or NO_REQUANTIZATION, np.empty(tile.rows * tile.cols, _INT32))
+                return loop(tile, job, a, panels, *common, out)
+
+            outcomes = run_all(run_job, jobs(shape, self._COST * len(a.ks), tile))
+            in_partials, in_accumulators, clipped, widths = zip((0, 0, 0, 1), *outcomes, strict=True)
+            overflows = {"product": 0, "partial": sum(in_partials), "accumulator": sum(in_accumulators)}
+            held = (codes if stage else sums).data.reshape(shape)
+            return Totals(held, overflows, max(widths), None, clipped=sum(clipped) if stage else None)
+
+        return work.sums(_TILED_CHECK(self.isa, launch))
+
+    def _settings(self, work: LaidOutCall) -> tuple[_Loop, tiled.Pipeline, Terms, Terms] | None:
+        """The loop, the stages, and what joins the sums first and last. None if they do not suit a loop."""
+        if max(work.a_span.most, work.weights.most) >= 1 << 15:
             return None
         stages, reach, ends = bounded(self.spec, work)
-        kind = _kind(stages.product, b.side_by_side)
+        kind = _kind(stages.product, work.weights.side_by_side)
         # A sum and its offset are each within the reach.
         if kind is None or 2 * reach >= 1 << 31 or len(ends) > self._MOST_DEPTH:
             return None
-        line = _pipeline(kind, stages, ends)
-        first, last = (as_terms(x, shape, _INT32) for x in (work.first, work.last))
-
-        def launch(isa: str) -> Totals:
-            tile, out = tiled.tile_shape(isa), new_outputs(shape, _INT32)
-            a = work.a._replace(data=_with_spare(work.a.data, -shape[2] % tile.cols if b.side_by_side else 0))
-            panels = plan.kept((self, tile.cols), lambda: as_panels(b.b.astype(np.uint16), tile.cols, _INT32))
-            given = a, panels, line, first, last, out
-            outcomes = run_all(
-                lambda job: tiled.accumulate(tile, job, *given), jobs(shape, self._COST * len(ends), tile)
-            )
-            in_partials, in_accumulators, widths = zip((0, 0, 1), *outcomes, strict=True)
-            overflows = {"product": 0, "partial": sum(in_partials), "accumulator": sum(in_accumulators)}
-            return Totals(out.data.reshape(shape), overflows, max(widths), None)
-
-        return work.sums(_TILED_CHECK(self.isa, launch))
+        first, last = (as_terms(x, work.shape, _INT32) for x in (work.first, work.last))
+        is_plain = ends.all() and not len(last.data) and not any(stage.shift or stage.bits for stage in stages)
+        loop = tiled.accumulate_plain_lanewise if kind == tiled.LANEWISE and is_plain else tiled.accumulate
+        return loop, _pipeline(kind, stages, ends), first, last
 
 
 def _kind(product: FixedRegister, is_lanewise: bool) -> int | None:

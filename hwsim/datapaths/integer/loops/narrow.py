@@ -14,10 +14,10 @@ from hwsim.arith.vector import (
     fill,
     one_row,
     saturating_sum,
-    sign_extend,
     total,
     width,
 )
+from hwsim.arith.vector_rows import differences, has_masks
 
 # The events of so many steps can be counted in a lane, for every tile shape.
 _STEPS = 64
@@ -32,25 +32,28 @@ def skewed(b: Array) -> Array:
 
 
 @inlined
-def _step(sums: Tile, product: Tile, events: Tile, register: FixedRegister) -> tuple[Tile, Tile]:
-    # Past 16 bits these two differ, and otherwise both are the true sum.
+def _step(sums: Tile, product: Tile, register: FixedRegister) -> tuple[Tile, Tile]:
+    """The new sums, and numbers that differ from them exactly where they overflowed."""
     wrapped, saturated = sums + product, saturating_sum(sums, product)
-    if register.wraps:
-        sums = sign_extend(wrapped, register.bits)
-        return sums, count_changes(sums, saturated, events)
-    sums = saturated if register.bits == 16 else limited(saturated, register)
-    return sums, count_changes(sums, wrapped, events)
+    if register.bits == 16:
+        return (wrapped, saturated) if register.wraps else (saturated, wrapped)
+    wide = wrapped if register.wraps else saturated  # A sum past 16 bits lands outside 15 either way.
+    return limited(wide, register), wide
 
 
 @inlined
 def _steps(sums: Tile, a: Array, stride: int, b: Array, depth: int, register: FixedRegister) -> tuple[Tile, int]:
-    sums, events = _step(sums, down(sums, a, 0, stride) * across(sums, b, 0), fill(one_row(sums), 0), register)
-    overflows = total(events)
+    sums, other = _step(sums, down(sums, a, 0, stride) * across(sums, b, 0), register)
+    overflows = differences(sums, other)
     for first in range(0, depth, _STEPS):
         events = fill(one_row(sums), 0)
         for k in range(first, min(first + _STEPS, depth)):
             product = down_in_twos(sums, a, k, stride) * across(sums, b, (k + 1) * width(sums))
-            sums, events = _step(sums, product, events, register)
+            sums, other = _step(sums, product, register)
+            if has_masks(sums):  # The scalar units are idle, so they can count a mask's bits.
+                overflows += differences(sums, other)
+            else:
+                events = count_changes(sums, other, events)
         overflows += total(events)
     return sums, overflows
 
@@ -61,8 +64,12 @@ def add_products(sums: Tile, a: Array, stride: int, b: Array, depth: int, regist
 
     b is one panel of what `skewed` returns, and a can be read one past each row.
     """
-    if register.wraps:  # Constant arguments give each case a loop of its own, without the others' branches.
-        return _steps(sums, a, stride, b, depth, FixedRegister(0, 0, register.bits, 1))
+    # Constant arguments give each case a loop of its own, without the others' branches.
+    fewer = min(register.bits, 15)
+    if register.bits == 16 and register.wraps:
+        return _steps(sums, a, stride, b, depth, FixedRegister(0, 0, 16, 1))
     if register.bits == 16:
         return _steps(sums, a, stride, b, depth, FixedRegister(0, 0, 16, 0))
-    return _steps(sums, a, stride, b, depth, FixedRegister(0, 0, min(register.bits, 15), 0))
+    if register.wraps:
+        return _steps(sums, a, stride, b, depth, FixedRegister(0, 0, fewer, 1))
+    return _steps(sums, a, stride, b, depth, FixedRegister(0, 0, fewer, 0))

@@ -11,10 +11,23 @@ from typing import NamedTuple
 from hwsim.arith.arrays import Array
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.tile import VECTOR_BITS, Shape, Tile
-from hwsim.arith.vector import across, bit_length, equal, fill, height, maximum, merged, minimum, total, where, width
+from hwsim.arith.vector import (
+    across,
+    bit_length,
+    equal,
+    fill,
+    height,
+    maximum,
+    merged,
+    minimum,
+    one_row,
+    total,
+    where,
+    width,
+)
 from hwsim.arith.vector_dots import pair_dot
 from hwsim.arith.vector_rows import across_rows, count_where, down_rows, first_rows
-from hwsim.datapaths.layout import Rows, Share, Terms, TileCorner, load_terms, store_terms
+from hwsim.datapaths.layout import Requantization, Rows, Share, Terms, TileCorner, load_terms, store_codes, store_terms
 
 EXACT, FLOORED, ROUNDED, LANEWISE = range(4)
 """The kinds of product. Lanewise ones are floored too, and column n takes its own a, n elements further on."""
@@ -47,6 +60,16 @@ class Pipeline(NamedTuple):
     ends: Array
     first_ks: Array
     """Where each of the inner register's sums begins, and then the depth."""
+
+
+class Outputs(NamedTuple):
+    """Where the sums go, or, if `sums` is empty, their codes."""
+
+    sums: Terms
+    codes: Terms
+    stage: Requantization
+    room: Array
+    """One tile, for this job alone."""
 
 
 class _Operands(NamedTuple):
@@ -149,20 +172,28 @@ def _sum(first: Tile, at: _Operands, line: Pipeline, limit: int, half: int) -> t
     return sums, marks, inner_marks
 
 
+@inlined
+def _store(sums: Tile, out: Outputs, place: TileCorner, clipped: Tile) -> Tile:
+    if len(out.codes.data):
+        return store_codes(sums, out.stage, out.codes, place, out.room, clipped)
+    store_terms(sums, out.sums, place)
+    return clipped
+
+
 @kernel
 def accumulate(
-    shape: Shape, job: Share, a: Rows, panels: Array, line: Pipeline, start: Terms, finish: Terms, out: Terms
-) -> tuple[int, int, int]:
-    """Returns the overflows of partial sums and of accumulators, and the width that unlimited running sums need.
+    shape: Shape, job: Share, a: Rows, panels: Array, line: Pipeline, start: Terms, finish: Terms, out: Outputs
+) -> tuple[int, int, int, int]:
+    """Returns the overflows of partial sums and accumulators, the clipped codes, and the width that the sums need.
 
     A word of the panels has its weight in the low half and zero in the high one. A lanewise a can be read up to the
     end of the last tile.
     """
-    depth, cols, tall, wide = len(line.ends), out.row_stride, height(shape), width(shape)
+    depth, cols, tall, wide = len(line.ends), out.sums.row_stride, height(shape), width(shape)
     real, is_lanewise = line.accumulator, line.kind == LANEWISE
     # A panel serves a strip of rows while it is cached. Lanewise panels are short, so there a is read in order.
     strip = tall if is_lanewise else 64
-    seen = merged(fill(shape, 1))
+    seen, clipped = merged(fill(shape, 1)), fill(one_row(shape), 0)
     in_partials = in_accumulators = 0
     for batch in range(job.first_batch, job.end_batch):
         for top in range(job.first_row, job.end_row, strip):
@@ -183,7 +214,27 @@ def accumulate(
                         if real.limit == UNLIMITED or 1 << bit_length(marks) <= 2 * real.half:
                             break
                         limit, half = real.limit, real.half
-                    store_terms(sums - half, out, place)
+                    clipped = _store(sums - half, out, place, clipped)
                     if line.has_partials and line.inner.limit != UNLIMITED:
                         in_partials += total(first_rows(partial_marks, place.rows))
-    return in_partials, in_accumulators, bit_length(seen)
+    return in_partials, in_accumulators, total(clipped), bit_length(seen)
+
+
+@kernel
+def accumulate_plain_lanewise(
+    shape: Shape, job: Share, a: Rows, panels: Array, line: Pipeline, start: Terms, finish: Terms, out: Outputs
+) -> tuple[int, int, int, int]:
+    """`accumulate` for a depthwise layer that only adds exact products to `start`, with less work for each tile."""
+    depth, cols = len(line.ends), out.sums.row_stride
+    seen, clipped = merged(fill(shape, 1)), fill(one_row(shape), 0)
+    for row in range(job.first_row, job.end_row, height(shape)):
+        for col in range(job.first_col, job.end_col, width(shape)):
+            place = TileCorner(0, row, col, job.end_row - row, cols - col)
+            sums, marks = _written(load_terms(shape, start, place), fill(shape, 0), UNLIMITED, 0)
+            for k in range(depth):
+                x = across_rows(shape, a.data, a.ks[k] + col, a.rows, row)
+                product = pair_dot(x, across(shape, panels, col * depth + k * width(shape)))
+                sums, marks = _written(sums + product, marks, UNLIMITED, 0)
+            clipped = _store(sums, out, place, clipped)
+            seen |= merged(first_rows(marks, place.rows))
+    return 0, 0, total(clipped), bit_length(seen)
