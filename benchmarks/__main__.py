@@ -18,6 +18,7 @@ TIMINGS: dict[str, list[str]] = {
     "language_speed": [],
     "startup": [],
     "datapaths": [],
+    "vendors": [],
     "analog_speed": [],
     "pe": [],
     "formats": [],

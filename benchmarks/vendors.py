@@ -41,10 +41,18 @@ def main() -> None:
         ours, *theirs = (count / seconds / 1e9 for count, seconds in zip(macs, median_seconds(calls, 3), strict=True))
         figures = [ours, *(x for rate in theirs for x in (rate, ours / rate))]
         rows.append(
-            [preset, f"{wrong.sum():,} of {CASES:,}", *(f"{x:.3g}" if x < 100 else f"{x:,.0f}" for x in figures)]
+            [f"`{preset}`", f"{wrong.sum():,} of {CASES:,}", *(f"{x:.3g}" if x < 100 else f"{x:,.0f}" for x in figures)]
         )
     print_table(
-        ["preset", "differ from mmasim", "hwsim GMAC/s", "mmasim by instruction", "ratio", "by 128×128 tiles", "ratio"],
+        [
+            "Preset",
+            "Cases that differ",
+            "hwsim",
+            "mmasim, by instruction",
+            "Times that",
+            "mmasim, by 128×128 tile",
+            "Times that",
+        ],
         rows,
     )
 
