@@ -1,5 +1,6 @@
 """What a call hands to a program: its inputs, checked and cut into batches, and outputs to put in a layer's place."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,8 @@ from hwsim.graph.program import Axis, Input, Program, refs, spec_of
 Substitutes = Mapping[str, Any]
 """Outputs from elsewhere, such as a chip, by layer name. Each is an array or a mapping, indexed by sample."""
 _ANY_BATCH = Axis("batch", 0, None)
-_OUTPUTS_IN_A_PIECE = 1 << 23
+_LEAST_OUTPUTS, _MOST_OUTPUTS = 1 << 19, 1 << 25
+"""The outputs of a piece's largest layer."""
 
 
 def describe_shape(spec: Input) -> str:
@@ -65,8 +67,8 @@ def sample_count(specs: Sequence[Input], arrays: Sequence[Array]) -> int:
     return next((len(array) for spec, array in zip(specs, arrays, strict=True) if spec.is_batched), 1)
 
 
-def samples_in_a_piece(program: Program) -> int | None:
-    """How many samples to run at a time, so that their activations stay in the cache from layer to layer.
+def piece_sizes(program: Program) -> tuple[int, int] | None:
+    """The fewest samples that are worth a thread's while, and the most whose activations fit the reused buffers.
 
     None if a sample has no fixed size, or if a count might depend on the pieces.
     """
@@ -78,8 +80,8 @@ def samples_in_a_piece(program: Program) -> int | None:
     # An analog array's SNR is taken on the first batches.
     if any(datapath_of(spec_of(program, node)).holds_weights_in_cells for node in program.layers):
         return None
-    gemms = [node.args[2].gemm for node in program.layers]
-    return 1 << (_OUTPUTS_IN_A_PIECE // max(1, *(x.count * x.m * x.n for x in gemms)) // 2).bit_length()
+    outputs = max(1, *(math.prod(node.args[2].gemm[:3]) for node in program.layers))
+    return -(-_LEAST_OUTPUTS // outputs), 1 << (_MOST_OUTPUTS // outputs // 2).bit_length()
 
 
 def split(specs: Sequence[Input], arrays: Sequence[Array], most: int | None) -> Iterator[tuple[int, list[Array]]]:

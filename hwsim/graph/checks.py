@@ -181,13 +181,11 @@ def check_keys_act(program: Program) -> None:
             raise SpecError(reason)
 
 
-def check_sweep(
-    base: Spec, points: Iterable[tuple[Mapping[str, Any], Spec]], compiled: Callable[[Spec], Program]
-) -> None:
-    """Refuse a key that acts at no point. A point is its changes to `base`, and the spec that they give."""
+def check_sweep(points: Iterable[tuple[Spec, Mapping[str, Any], Spec]], compiled: Callable[[Spec], Program]) -> None:
+    """Refuse a key that acts at no point. A point is a spec, the changes to it, and the spec that they give."""
     passed: set[UserChoice] = set()
     reasons: dict[UserChoice, str] = {}
-    for changes, spec in points:
+    for base, changes, spec in points:
         idle = None
         for choice in choices_in(base, spec, changes):
             at_any_value = choice._replace(value=None)

@@ -10,7 +10,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import aligned, flat, memory_order
 from hwsim.arith.floats import look_up
-from hwsim.arith.threads import over_rows, run_all
+from hwsim.arith.threads import get_threads, over_rows, run_all
 from hwsim.engine.accelerator import checked_first_sample
 from hwsim.engine.backend import Backend, ReferenceBackend
 from hwsim.errors import HwsimError, OperandError, first_line
@@ -21,8 +21,8 @@ from hwsim.graph.batches import (
     checked_inputs,
     checked_substitutes,
     join,
+    piece_sizes,
     sample_count,
-    samples_in_a_piece,
     split,
     substituted,
 )
@@ -131,7 +131,7 @@ class Executor:
         self._packed: dict[Any, Any] = {}
         takes_no_short_cut = bool(self.substitutes) or isinstance(backend, ReferenceBackend)
         self._tasks, self._blank = _schedule(program, {} if takes_no_short_cut else _short_cuts(program))
-        self._piece = samples_in_a_piece(program)
+        self._piece_sizes = piece_sizes(program)
         # A scale for a whole tensor, or a random draw, must not depend on which samples share a batch.
         # A substitute needs to know which part of a tensor is whose.
         self._one_at_a_time = bool(self.substitutes) or any(
@@ -146,12 +146,18 @@ class Executor:
         """Return the program's outputs. `watch` sees each node as it finishes."""
         specs, first_sample = self.program.inputs, checked_first_sample(first_sample)
         inputs = checked_inputs(specs, inputs)
-        if isinstance(watch, Counting) and self._piece and sample_count(specs, inputs) > self._piece:
-            try:
-                return self._run_pieces(inputs, first_sample, watch, self._piece, _PIECES_AT_ONCE)
-            except HwsimError:  # Its counts and indices are a piece's, so let the whole batch word it.
-                self._run_pieces(inputs, first_sample, lambda event: None, None, 1)
-                raise
+        if isinstance(watch, Counting) and self._piece_sizes:
+            count, (least, most), at_once = (
+                sample_count(specs, inputs),
+                self._piece_sizes,
+                min(get_threads(), _PIECES_AT_ONCE),
+            )
+            if count > (size := min(max(-(-count // at_once), least), most)):
+                try:
+                    return self._run_pieces(inputs, first_sample, watch, size, at_once)
+                except HwsimError:  # Its counts and indices are a piece's, so let the whole batch word it.
+                    self._run_pieces(inputs, first_sample, lambda event: None, None, 1)
+                    raise
         return self._run_pieces(inputs, first_sample, watch, None, 1)
 
     def _run_pieces(
@@ -220,7 +226,7 @@ _ShortCuts = dict[Node, tuple[Callable[..., Any], Ref]]
 
 def _schedule(program: Program, short_cuts: _ShortCuts) -> tuple[list[_Task], list[Any]]:
     """The tasks, and the list that follows a call's inputs: room for each node's value, and then the constants."""
-    tasks, constants, last_reader = [], list[Any](), dict[int, _Task]()
+    tasks, constants, last_reader = [], dict[Any, tuple[int, Any]](), dict[int, _Task]()
     for index, node in enumerate(program.nodes, len(program.inputs)):
         operation, *earlier = short_cuts.get(node, [OPS[node.op]])
         args = (*node.args, *earlier)
@@ -228,7 +234,7 @@ def _schedule(program: Program, short_cuts: _ShortCuts) -> tuple[list[_Task], li
         last_reader |= {ref.index: task for ref in refs(args)}
     for index in last_reader.keys() - {ref.index for ref in refs(program.outputs)}:
         last_reader[index].dead.append(index)
-    return tasks, [None] * len(tasks) + constants[::-1]
+    return tasks, [None] * len(tasks) + [item for _, item in reversed(constants.values())]
 
 
 def _short_cuts(program: Program) -> _ShortCuts:

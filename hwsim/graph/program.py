@@ -119,10 +119,10 @@ def refs(tree: Any) -> Iterator[Ref]:
     return (leaf for leaf in leaves(tree) if isinstance(leaf, Ref))
 
 
-def resolver(tree: Any, constants: list[Any]) -> Callable[[list[Any]], Any]:
+def resolver(tree: Any, constants: dict[Any, tuple[int, Any]]) -> Callable[[list[Any]], Any]:
     """A function that gives nested lists and tuples with a value for each `Ref`.
 
-    The other parts join `constants`. The function takes a list of the program's values and then those, in reverse.
+    The other parts join `constants`, each with its index, counted from the end, in the list that the function takes.
     """
 
     def is_one_value(item: Any) -> bool:
@@ -131,8 +131,8 @@ def resolver(tree: Any, constants: list[Any]) -> Callable[[list[Any]], Any]:
     def index(item: Any) -> int:
         if isinstance(item, Ref):
             return item.index
-        constants.append(item)
-        return -len(constants)
+        key = (type(item), item) if isinstance(item, str | int) else id(item)
+        return constants.setdefault(key, (-1 - len(constants), item))[0]
 
     if is_one_value(tree):
         return itemgetter(index(tree))

@@ -23,6 +23,7 @@ from hwsim.formats.spans import Span
 from hwsim.spec.sections import Accumulator
 
 _INT32, _NO_PANELS = np.dtype(np.int32), flat(np.empty(0, np.int16))
+_BLOCK, _SHORT_BLOCK, _FEW_COLS = 64, 16, 32
 _STRIP_BYTES, _STRIP_ROWS = 256_000, 64
 _ROWS_TO_PACK_FOR = 256
 """Packing is a small part of a call with so many rows, so weights that are too large to keep are packed anew."""
@@ -49,7 +50,7 @@ class PairedKernel(Kernel):
         if any(stage.shift for stage in stages) or stages.product.bits or stages.partial.bits or not len(ends):
             return None
         # Its proofs hold a block's norm in 16 bits, and twice any sum plus a product of norms in 32.
-        norms = [int(paired.BLOCK**0.5 * most) + 2 for most in (work.a_span.most, work.weights.most)]
+        norms = [int(_BLOCK**0.5 * most) + 2 for most in (work.a_span.most, work.weights.most)]
         if max(norms) >= 1 << 15 or 2 * reach + norms[0] * norms[1] >= 1 << 31:
             return None
         return ends, as_terms(work.first, work.shape, _INT32), as_terms(work.last, work.shape, _INT32)
@@ -61,6 +62,8 @@ class PairedPanels:
     def __init__(self, isa: str, accumulator: Accumulator, b: Array) -> None:
         self.isa, self.b = isa, b
         self._register = FixedRegister(0, 0, min(accumulator.bits, 32), int(accumulator.overflow is Overflow.WRAP))
+        # In a narrow layer, few columns share the cost of a's norms. Short blocks seldom need them.
+        self._block = _SHORT_BLOCK if b.shape[2] <= _FEW_COLS else _BLOCK
         self._panels: dict[Shape, paired.Panels] = {}
         self._narrow_panels: dict[int, Array] = {}
 
@@ -131,11 +134,12 @@ class PairedPanels:
             count, depth, cols = self.b.shape
             panel_count = count * -(-cols // tile.cols)
             b = flat(self.b, np.int8 if tile.terms == 4 else np.int16)
-            lanes, blocks = panel_count * tile.cols, -(-depth // paired.BLOCK)
-            by_block = (aligned(lanes * blocks, np.int16 if tile.terms == 4 else np.int32) for _ in range(3))
-            panels = paired.Panels(
-                aligned(lanes * -(-depth // (tile.terms * paired.STEP)) * paired.STEP, np.int32), *by_block
+            lanes, blocks = panel_count * tile.cols, -(-depth // self._block)
+            totals, magnitudes, norms = (
+                aligned(lanes * blocks, np.int16 if tile.terms == 4 else np.int32) for _ in range(3)
             )
+            words = aligned(lanes * -(-depth // (tile.terms * paired.STEP)) * paired.STEP, np.int32)
+            panels = paired.Panels(words, totals, magnitudes, norms, self._block, blocks)
             over_rows(lambda i, j: paired.pack(tile, b, depth, cols, i, j, panels), panel_count, depth * tile.cols)
             self._panels[tile] = panels
         return self._panels[tile]
@@ -152,7 +156,7 @@ class PairedPanels:
         # A tall strip uses each panel of b many times.
         rows = min(max(_STRIP_BYTES // (4 * stride), 32), _STRIP_ROWS, job.end_row - job.first_row)
         rows = -(-rows // tile.rows) * tile.rows
-        norms = 2 * rows // tile.rows * -(-depth // paired.BLOCK)  # `limited` has tiles of half the height.
+        norms = 2 * rows // tile.rows * -(-depth // self._block)  # `limited` has tiles of half the height.
         room, sums = aligned(rows * (stride + tile.cols) + norms, np.int32), rows * stride
         words = room[:sums]
         numbers, offset = (words.view(np.uint8), max(-span.low, 0)) if tile.terms == 4 else (words.view(np.int16), 0)

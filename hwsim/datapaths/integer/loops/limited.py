@@ -25,7 +25,6 @@ from hwsim.arith.vector import (
 )
 from hwsim.datapaths.integer.loops import narrow
 from hwsim.datapaths.integer.loops.paired import (
-    BLOCK,
     DOUBTFUL,
     Copies,
     Cursor,
@@ -77,8 +76,8 @@ def _sum_limited(
     keep_separate(start)
     sums = limited(start, register)
     overflows = total(differs(sums, start))
-    for block in range(-(-at.depth // BLOCK)):
-        first_k, end_k = block * BLOCK, min((block + 1) * BLOCK, len(ends))
+    for block in range(b.blocks):
+        first_k, end_k = block * b.block, min((block + 1) * b.block, len(ends))
         peaks = maximum(column_most(sums), 0 - column_least(sums))
         if bit_length(peaks + travel(sums, a, b, at, block)) < register.bits:
             sums, events = add_block(sums, a, b, at, first_k, end_k), 0

@@ -49,9 +49,9 @@ from hwsim.datapaths.layout import (
     store_terms,
 )
 
-BLOCK = 64
 STEP = 4
 """The words of k that one turn of the inner loop takes. Zero weights fill up the last."""
+_UNKNOWN = (1 << 15) - 1
 DOUBTFUL = -(1 << 31)
 """The first output of a tile that might overflow. No sum is that large."""
 
@@ -63,6 +63,9 @@ class Panels(NamedTuple):
     totals: Array
     magnitudes: Array
     norms: Array
+    block: int
+    """The k in a block, a multiple of those in a `STEP`."""
+    blocks: int
 
 
 class Copies(NamedTuple):
@@ -83,7 +86,7 @@ class Strip(NamedTuple):
     words: Array
     """The same memory."""
     norms: Array
-    """For each tile and block, the largest norm of a row, or 0 until it is needed."""
+    """For each tile and block, the largest norm of a row, or `_UNKNOWN` until it is needed."""
     sums: Array
     """Room for its sums in one panel."""
     offset: int
@@ -113,8 +116,8 @@ def _words(like: Shape, depth: int) -> int:
 def pack(shape: Shape, b: Array, depth: int, cols: int, first: int, end: int, panels: Panels) -> None:
     """Lay (G, depth, cols) out in panels as wide as a tile, each contiguous along k."""
     line, wide = one_row(shape), width(shape)
-    panels_per_batch, words, blocks = -(-cols // wide), _words(shape, depth), -(-depth // BLOCK)
-    bits, block_words = 32 // terms(shape), BLOCK // terms(shape)
+    panels_per_batch, words, blocks = -(-cols // wide), _words(shape, depth), panels.blocks
+    bits, block_words = 32 // terms(shape), panels.block // terms(shape)
     for block in range(blocks):
         for panel in range(first, end):
             batch, col = panel // panels_per_batch, panel % panels_per_batch * wide
@@ -150,7 +153,7 @@ def fill_strip(shape: Shape, strip: Strip, a: Rows, copies: Copies, batch: int, 
     for at in range(count * length, -(-count // height(shape)) * height(shape) * length, wide):
         store(fill(line, strip.offset), strip.numbers, at, 0, 1, wide)
     for i in range(len(strip.norms)):
-        strip.norms[i] = 0
+        strip.norms[i] = _UNKNOWN
 
 
 @inlined
@@ -179,25 +182,30 @@ def product(like: Tile, a: Strip, b: Panels, at: Cursor, word: int, term: int) -
 
 
 @inlined
-def _of_block(like: Tile, sums: Array, at: Cursor, block: int) -> Tile:
-    return across(one_row(like), sums, (at.panel * ((at.depth + BLOCK - 1) // BLOCK) + block) * width(like))
+def _of_block(like: Tile, sums: Array, b: Panels, at: Cursor, block: int) -> Tile:
+    return across(one_row(like), sums, (at.panel * b.blocks + block) * width(like))
+
+
+@inlined
+def _norm_slot(like: Tile, b: Panels, at: Cursor, block: int) -> int:
+    return at.row // height(like) * b.blocks + block
 
 
 @inlined
 def travel(like: Tile, a: Strip, b: Panels, at: Cursor, block: int) -> Tile:
     """For each column, a bound on Σ|a·b| in a block, from the norms."""
-    line, slot = one_row(like), block * (a.rows // height(like)) + at.row // height(like)
-    if not a.norms[slot]:
-        largest, end_k = 0, min((block + 1) * BLOCK, at.depth)
+    line, slot = one_row(like), _norm_slot(like, b, at, block)
+    if a.norms[slot] == _UNKNOWN:
+        largest, first_k, end_k = 0, block * b.block, min((block + 1) * b.block, at.depth)
         for row in range(at.row, at.row + height(like)):
             squares = fill(line, 0)
-            for k in range(block * BLOCK, end_k, width(line)):
-                # Past the depth this reads 0 − offset, which only loosens the bound.
-                numbers = load(line, a.numbers, row * a.stride * terms(like) + k, 0, 1, end_k - k) - a.offset
-                squares += pair_dot(numbers & 0xFFFF, numbers)
-            largest = max(largest, total(squares))
+            for k in range(first_k, end_k, width(line)):
+                # (x − offset)² = x·(x − 2·offset) + offset², in which lanes past the end add nothing.
+                x = load(line, a.numbers, row * a.stride * terms(like) + k, 0, 1, end_k - k)
+                squares += pair_dot(x & 0xFFFF, x - 2 * a.offset)
+            largest = max(largest, total(squares) + (end_k - first_k) * a.offset**2)
         a.norms[slot] = int(math.sqrt(largest)) + 1
-    return pair_dot(_of_block(like, b.norms, at, block), a.norms[slot])
+    return pair_dot(_of_block(like, b.norms, b, at, block), a.norms[slot])
 
 
 @inlined
@@ -229,7 +237,7 @@ def _walk_back(drift: Tile, like: Shape, a: Strip, b: Panels, at: Cursor, ends: 
     count, after = terms(sums), _extremes(sums, drift)
     seen = zero = fill(drift, 0)
     ones = 0x01010101 if count == 4 else 0x00010001
-    for word in range((min((block + 1) * BLOCK, at.depth) - 1) // count, block * BLOCK // count - 1, -1):
+    for word in range((min((block + 1) * b.block, at.depth) - 1) // count, block * b.block // count - 1, -1):
         left, right = _word(sums, a, b, at, word)
         weights = column_most(right)
         sums, drift = sums - add_dots(fill(sums, 0), left, right), drift - add_dots(zero, ones * a.offset, weights)
@@ -267,13 +275,19 @@ def _sum_panel(
             before = _extremes(sums, drift)
         else:
             sums, before = in_each_row(shape, shared), (shared, shared)
-        for block in range((at.depth + BLOCK - 1) // BLOCK):
-            sums = add_block(sums, a, b, at, block * BLOCK, min((block + 1) * BLOCK, at.depth))
-            drift += pair_dot(_of_block(shape, b.totals, at, block), a.offset)
+        for block in range(b.blocks):
+            sums = add_block(sums, a, b, at, block * b.block, min((block + 1) * b.block, at.depth))
+            drift += pair_dot(_of_block(shape, b.totals, b, at, block), a.offset)
             after = _extremes(sums, drift)
             both_ends, before = _both_ends(before, after), after
             ceiling = (2 << min(seen, limit)) - 1  # This is twice the largest sum that would tell nothing new.
-            if seldom(any_negative(ceiling - both_ends - _of_block(shape, b.magnitudes, at, block) * a.most)):
+            if not any_negative(ceiling - both_ends - _of_block(shape, b.magnitudes, b, at, block) * a.most):
+                continue
+            a_norm = a.norms[_norm_slot(shape, b, at, block)]
+            if seldom(
+                a_norm == _UNKNOWN
+                or any_negative(ceiling - both_ends - pair_dot(_of_block(shape, b.norms, b, at, block), a_norm))
+            ):
                 _park(sums, a, at)  # Left in registers, they would be saved and restored on the usual path too.
                 length = bit_length(both_ends + travel(shape, a, b, at, block)) - 1
                 if length > seen:
