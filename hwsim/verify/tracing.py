@@ -141,7 +141,8 @@ def trace_tile(workload: Workload, tile: int, streamed: slice = slice(None)) -> 
     if not all(shares.values()):
         raise OperandError(f"{len(whole):,} vectors stream through this tile, and --stream takes none of them")
     # A sum must not seem to end with the tile, and a fused unit looks at all of its products.
-    depth = min(shares["k"].stop + max(spec.tree.size, *(block or 1 for block in workload.blocks)), workload.sizes.k)
+    reach = max(spec.tree.size, len(spec.tree.sequence), *(block or 1 for block in workload.blocks))
+    depth = min(shares["k"].stop + reach, workload.sizes.k)
     outputs, events = [(g, m, n) for m in shares["m"] for n in shares["n"]], []
     for (_, m, n), walk in zip(outputs, _walks(workload, outputs, depth), strict=True):
         for step in walk.steps[shares["k"].start : shares["k"].stop]:
