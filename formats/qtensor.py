@@ -142,7 +142,8 @@ class QTensor:
 
     def spread(self, per_block: Array) -> Array:
         """Scales or zero points, repeated within their blocks so that they broadcast against the codes."""
-        return spread(per_block, self.shape, self.block) if self.block else with_axes(per_block, self.stored.ndim)
+        is_whole = self.block is None and per_block.ndim == self.stored.ndim
+        return per_block if is_whole else spread(per_block, self.stored.shape, self.block)
 
     def rearranged(self, move: Callable[[Array], Array]) -> "QTensor":
         """Apply a function that only moves elements. The tensor must have a single scale."""

@@ -220,7 +220,8 @@ def softmax(x: Array, scratch: Array, out: Array) -> None:
 
 
 @kernel
-def normalize(x: Array, scratch: Array, out: Array, epsilon: float) -> None:
+def normalize(x: Array, scratch: Array, out: Array, epsilon: float, weight: Array, bias: Array) -> None:
+    """Then it multiplies by the weight and adds the bias in float32, unless they are empty."""
     squares = scratch[: x.shape[1]]
     for index in range(len(x)):
         row, result = x[index], out[index]
@@ -229,7 +230,9 @@ def normalize(x: Array, scratch: Array, out: Array, epsilon: float) -> None:
             squares[i] = (row[i] - mean) * (row[i] - mean)
         reciprocal = 1.0 / np.sqrt(_total(squares) / len(row) + epsilon)
         for i in range(len(row)):
-            result[i] = (row[i] - mean) * reciprocal
+            y = np.float32((row[i] - mean) * reciprocal)
+            y = y * weight[i] if len(weight) else y
+            result[i] = y + bias[i] if len(bias) else y
 
 
 def apply_function(name: str, x: Array) -> Array:

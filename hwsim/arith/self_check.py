@@ -22,6 +22,7 @@ class SelfCheck:
     def __init__(self, job: str, *kernels: Any) -> None:
         self.job, self.has_failed = job, False
         self._caches: list[KernelCache] = [kernel._cache for kernel in kernels]
+        self._unchecked = [cache.unchecked for cache in self._caches]
         self._compiled = self._numbers_owed = 0
         self._waiting: list[Callable[[], None]] = []
         """The saving of code that has agreed, but only on zeros so far."""
@@ -30,9 +31,9 @@ class SelfCheck:
         """work(isa), unless that differs from work("portable") or once did. It may run twice, so it changes nothing."""
         if isa == PORTABLE or self.has_failed:
             return work(PORTABLE)
-        before = [len(cache.unchecked) for cache in self._caches]
+        before = [*map(len, self._unchecked)]
         own = work(isa)
-        after = [len(cache.unchecked) for cache in self._caches]
+        after = [*map(len, self._unchecked)]
         if (compiled := sum(after)) > self._compiled:
             self._numbers_owed, self._compiled = _ENOUGH_NUMBERS, compiled
         if self._numbers_owed <= 0 and before == after:

@@ -77,6 +77,8 @@ class ShortCuts(NamedTuple):
     """The caller has seen sums of this width, so a kernel may report it in place of any narrower one."""
     requantization: Requantization | None = None
     """A kernel may run this on each tile while that is in the cache, and keep no sums."""
+    wants_floats: bool = False
+    """The same, for an output stage that is only f32(sum·(row's scale·column's scale)), in float64."""
 
 
 NO_SHORT_CUTS = ShortCuts()
@@ -153,7 +155,7 @@ class Plan:
         self.layer, self.window, self.groups = layer, window, int(groups)
         self.a_axes, self.b_axes = k_axes(window, b.ndim)
         # The limit keeps counts within a 32-bit lane, and any integer sum within a 128-bit one.
-        if (depth := math.prod(b.shape[axis] for axis in self.b_axes)) > 1 << MAX_DEPTH_BITS:
+        if (depth := math.prod(map(b.shape.__getitem__, self.b_axes))) > 1 << MAX_DEPTH_BITS:
             raise OperandError(f"a dot product of {depth:,} terms is past the limit of {1 << MAX_DEPTH_BITS:,}")
         self._takes_zero_points, self._order = spec.zero_points is not ZeroPoints.UNSUPPORTED, spec.convolution
         self.b = self._operand(b, "weights", "the filters" if window else "b", self.b_axes)
@@ -198,8 +200,8 @@ class Plan:
         return result
 
     def call(self, a: QTensor, start: Array = NOTHING, bias: Array = NOTHING, noise: Keyed | None = None) -> Call:
-        shape = a.shape
-        gather = self._gather.get(shape, gather_for, shape, self.weights.shape, self.window, self.groups, self._order)
+        shape, b_shape = a.stored.shape, self.weights.stored.shape
+        gather = self._gather.get(shape, gather_for, shape, b_shape, self.window, self.groups, self._order)
         left = self._operand(a, "inputs", "the images" if self.window else "a", self.a_axes)
         start = start if start is NOTHING else broadcastable(start, gather.shape, "c")
         bias = bias if bias is NOTHING else broadcastable(bias, gather.shape, "the bias")
@@ -211,12 +213,11 @@ class Plan:
 
     def run(self, call: Call) -> Sums:
         """Run the call on the first kernel that accepts it, or else on the reference."""
-        gather, isa = call.gather, self.isa
-        if (kernels := self._kept.get(gather.layout)) is None:
-            kernels = [] if isa is None else [kind(self, gather, isa) for kind in self.datapath.kernels]
-            self._kept[gather.layout] = kernels
+        gather, isa, kept = call.gather, self.isa, self._kept
         try:
-            for kernel in kernels:
+            for kind in self.datapath.kernels if isa else ():
+                if (kernel := kept.get((kind, gather.layout))) is None:
+                    kernel = kept[kind, gather.layout] = kind(self, gather, str(isa))
                 sums: Sums | None = kernel.run(self, call)
                 if sums is not None:
                     return sums

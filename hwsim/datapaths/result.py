@@ -43,7 +43,7 @@ class Sums(NamedTuple):
     codes: Array | None = None
     """The bit patterns, where `registers` has lost some of them, such as a NaN's payload."""
     clipped: int | None = None
-    """If the kernel ran the call's requantization, how many codes it clipped. `registers` then holds the codes."""
+    """If the kernel ran the output stage as a short cut, how many outputs it clipped. `registers` then holds them."""
 
     def rearranged(self, move: Callable[[Array], Array]) -> "Sums":
         counts, rests, codes = (

@@ -29,7 +29,7 @@ from hwsim.spec.sections import Average, Elementwise, QuantizeMethod, Sum
 
 Combiner = Callable[..., tuple[Array, int]]
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
-_SCRATCH_NUMBERS = 2048
+_SCRATCH_NUMBERS, _NO_FLOATS = 2048, flat(np.empty(0, np.float32))
 
 
 @dataclass(frozen=True)
@@ -94,8 +94,9 @@ class KernelBackend:
     def softmax(self, x: Array) -> Array:
         return _along_rows(floats.softmax, x, x.shape[-1])
 
-    def normalize(self, x: Array, epsilon: float) -> Array:
-        return _along_rows(floats.normalize, x, x.shape[-1], float(epsilon))
+    def normalize(self, x: Array, epsilon: float, weight: Array | None = None, bias: Array | None = None) -> Array:
+        affine = [_NO_FLOATS if one is None else flat(one, np.float32) for one in (weight, bias)]
+        return _along_rows(floats.normalize, x, x.shape[-1], float(epsilon), *affine)
 
 
 def _nearest_steps(x: Array, scale: np.float32 | float, grid: QuantParams, adds_zero: bool = True) -> tuple[Array, int]:
@@ -131,7 +132,7 @@ def _zero_point(grid: QuantParams) -> np.float32:
     return np.float32(grid.zero_point)
 
 
-def _along_rows(kernel: Callable[..., None], x: Array, out_cols: int, *settings: float) -> Array:
+def _along_rows(kernel: Callable[..., None], x: Array, out_cols: int, *settings: Array | float) -> Array:
     count, cols = math.prod(x.shape[:-1]), x.shape[-1]
     source, out = (
         flat(x, np.float32).reshape(count, cols),
@@ -193,8 +194,11 @@ class ReferenceBackend:
     def softmax(self, x: Array) -> Array:
         return _by_row(exact_floats.softmax, x, x.shape[-1])
 
-    def normalize(self, x: Array, epsilon: float) -> Array:
-        return _by_row(lambda row: exact_floats.normalize(row, epsilon), x, x.shape[-1])
+    def normalize(self, x: Array, epsilon: float, weight: Array | None = None, bias: Array | None = None) -> Array:
+        out = _by_row(lambda row: exact_floats.normalize(row, epsilon), x, x.shape[-1])
+        with np.errstate(all="ignore"):
+            out = out if weight is None else out * flat(weight, np.float32)
+            return out if bias is None else out + flat(bias, np.float32)
 
 
 def each(function: Callable[..., Any], *arrays: Array | float) -> list[Any]:

@@ -385,6 +385,13 @@ class OutputStage:
         is_exact = largest_magnitude(multipliers) < 1 << 53 and bool((np.abs(scales) < 1 << 19).all())
         return (scales, clamp_of(step.target)) if is_exact and step.target.dtype == np.int16 else None
 
+    @property
+    def only_scales_to_floats(self) -> bool:
+        """Whether the stage takes any int32 sum x to f32(x·scale), with the scale of the sums themselves."""
+        stage, kinds = self.spec.requantize, [type(step) for step in self.steps]
+        keeps_sums = stage.readout_bits >= 32 and stage.readout_shift == self.spec.fraction_bits.accumulator == 0
+        return kinds == [Readout, ScaleInFloat64] and keeps_sums and self.spec.bias.position is not BiasPosition.OUTPUT
+
     def check_scales(self) -> None:
         if (step := self.requantizer) is not None:
             largest = np.asarray(step.scale.flat[np.abs(step.scale).argmax()] if step.scale.size else 0.0)

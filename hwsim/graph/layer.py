@@ -12,7 +12,7 @@ from hwsim.datapaths import Datapath, datapath_of
 from hwsim.datapaths.gather import Window
 from hwsim.datapaths.jobs import as_terms
 from hwsim.datapaths.layout import Requantization
-from hwsim.datapaths.plan import NOTHING, Latest, Plan, ShortCuts
+from hwsim.datapaths.plan import NO_SHORT_CUTS, NOTHING, Latest, Plan, ShortCuts
 from hwsim.datapaths.result import Result
 from hwsim.datapaths.timing import Gemm
 from hwsim.engine.output import OutputStage
@@ -21,6 +21,8 @@ from hwsim.formats import QTensor
 from hwsim.graph.step import Step
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasPosition
+
+_ONE = np.ones(())
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +87,7 @@ class _PreparedLayer:
     def __init__(self, step: Step, b: QTensor, layer: Layer) -> None:
         self._layer, self._bias, self._loaded = layer, layer.array_bias, _loaded(step, b, layer)
         self._has_draws = layer.grid is not None and step.spec.requantize.rounding is Rounding.STOCHASTIC
+        self._wants_floats = layer.grid is None and layer.output_stage(step.spec, (_ONE, _ONE)).only_scales_to_floats
         self._stage: Latest[OutputStage] = Latest()
         self._requantization: Latest[Requantization | None] = Latest()
 
@@ -94,9 +97,9 @@ class _PreparedLayer:
             plan = plan.plan(b, isa, self._layer.weights_of or step.name)
         noise = plan.datapath.layer_noise(step.name, step.first_sample, step.size)
         step.result = result = plan(a, NOTHING, self._bias, noise, self._short_cuts(step, plan, a, b))
-        if grid is not None and result.sums.clipped is not None:
+        if result.sums.clipped is not None:
             step.clipped = result.sums.clipped
-            return grid.tensor(result.held)
+            return result.held if grid is None else grid.tensor(result.held)
         if grid is None or self._has_draws:
             stage = self._output_stage(step, result)
         else:
@@ -106,8 +109,10 @@ class _PreparedLayer:
         return out if grid is None else grid.tensor(out)
 
     def _short_cuts(self, step: Step, plan: Plan, a: QTensor, b: QTensor) -> ShortCuts:
-        if step.known_bits is None or self._layer.grid is None:
-            return ShortCuts(step.known_bits or 0)
+        if step.known_bits is None:
+            return NO_SHORT_CUTS
+        if self._layer.grid is None:
+            return ShortCuts(step.known_bits, None, self._wants_floats)
         key = a.scale.tobytes(), b.shape, b.scale.tobytes()
         return ShortCuts(step.known_bits, self._requantization.get(key, self._for_tiles, step.spec, plan, a))
 

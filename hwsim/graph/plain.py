@@ -173,12 +173,9 @@ def softmax(step: Step, x: Array, axis: int) -> Array:
 def layer_norm(step: Step, x: Array, axes: int, weight: Array | None, bias: Array | None, epsilon: float) -> Array:
     """Normalize over the last `axes` axes; then multiply and add in float32."""
     rows = x.reshape(*x.shape[:-axes], math.prod(x.shape[-axes:]))
-    out = step.backend.normalize(rows, epsilon).reshape(x.shape)
-    if weight is not None:
-        out *= weight
-    if bias is not None:
-        out += bias
-    return out
+    if any(one is not None and one.shape != x.shape[-axes:] for one in (weight, bias)):
+        raise OperandError(f"its weight or bias does not have the shape {x.shape[-axes:]} that it normalizes")
+    return step.backend.normalize(rows, epsilon, weight, bias).reshape(x.shape)
 
 
 def _along(x: Array, axis: int, index: Any) -> Array:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from itertools import product
 
 import numpy as np
@@ -107,10 +108,17 @@ def _summed(step: Step, addends: Array, axes: Sequence[int]) -> Array:
     """Sum over `axes`, which stay with length 1."""
     if addends.dtype.kind != "f":
         return np.asarray(addends.sum(tuple(axes), keepdims=True))
-    summed = [axis % addends.ndim for axis in axes]
-    shape = [1 if axis in summed else n for axis, n in enumerate(addends.shape)]
-    moved = addends.transpose([axis for axis in range(addends.ndim) if axis not in summed] + summed)
-    return step.backend.total(moved.reshape(*shape, math.prod(addends.shape[axis] for axis in summed)))
+    order, rows = _as_rows(addends.shape, tuple(axes))
+    return step.backend.total(addends.transpose(order).reshape(rows))
+
+
+@lru_cache(maxsize=64)
+def _as_rows(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[list[int], list[int]]:
+    """An order with these axes last, and the shape in which they have length 1 and a new last axis holds them."""
+    summed = [axis % len(shape) for axis in axes]
+    kept = [1 if axis in summed else n for axis, n in enumerate(shape)]
+    order = [axis for axis in range(len(shape)) if axis not in summed] + summed
+    return order, [*kept, math.prod(shape[axis] for axis in summed)]
 
 
 def adaptive_average_pool(step: Step, x: Tensor, size: Sequence[int], grid: QuantParams | None) -> Tensor:
@@ -130,5 +138,5 @@ def reduce_sum(
     addends = _addends(x) if isinstance(x, QTensor) else np.asarray(x, None if is_counting else np.float32)
     sums = _summed(step, addends, axes)
     sums = sums if keepdims else sums.squeeze(tuple(axes))
-    count = math.prod(x.shape[axis] for axis in axes) if mean else 1
+    count = math.prod(map(x.shape.__getitem__, axes)) if mean else 1
     return sums if is_counting else _divided(step, step.spec.elementwise.average, x, sums, count, grid)

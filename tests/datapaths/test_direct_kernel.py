@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import hwsim
 from hwsim.datapaths.integer.kernels.paired import PairedKernel
-from hwsim.datapaths.plan import NOTHING
+from hwsim.datapaths.plan import NOTHING, ShortCuts
 from hwsim.engine import dynamic
 from hwsim.engine.output import OutputStage
 from hwsim.errors import FormatError
@@ -98,6 +98,9 @@ def test_direct_products_equal_the_reference(pair, batches, sizes, data, rng):
     expected = chip.datapath.plan(b, None)(a, bias=bias)
     for isa in (chip.using(kernels).backend.isa for kernels in KERNELS):
         assert_same_product(chip.datapath.plan(b, isa)(a, bias=bias), expected, isa, None)
+        scaled = chip.datapath.plan(b, isa)(a, bias=bias, short_cuts=ShortCuts(wants_floats=True))
+        by_definition = (expected.registers * expected.scale).astype(np.float32)
+        np.testing.assert_array_equal(scaled.held, expected.held if scaled.sums.clipped is None else by_definition)
 
 
 @pytest.mark.parametrize(
@@ -114,6 +117,17 @@ def test_large_direct_products_equal_the_general_path(a_shape, b_shape, granular
     expected = chip.matmul(a, b, 0)  # The direct kernel takes no c.
     monkeypatch.setattr(PairedKernel, "run", None)
     assert_same_product(chip.matmul(a, b), expected, "portable", "portable")
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_plan_follows_changes_of_zero_point_and_bias(rows):
+    chip, rng = hwsim.accelerator("int8"), np.random.default_rng(0)
+    a, b, bias = (rng.integers(-128, 128, shape) for shape in ((rows, 64), (64, 70), 70))
+    plan = chip.datapath.plan(hwsim.QTensor(b % 256, "int8"), chip.backend.isa)
+    for zero, added in ((0, 0), (5, 0), (5, 1), (-3, 0), (0, 1)):
+        bias += added
+        found = plan(hwsim.QTensor(a % 256, "int8", 1.0, zero), bias=bias)
+        np.testing.assert_array_equal(found.registers, (a - zero) @ b + bias)
 
 
 @pytest.mark.parametrize("granularity", ["tensor", "channel", 32, 50, (16, 48)])

@@ -211,6 +211,7 @@ any_floats = arrays.arrays(
 def test_float_kernels_equal_the_reference_bit_for_bit(x):
     calls = [lambda on, name=name: on.function(name, x) for name in FUNCTIONS]
     calls += [lambda on: on.total(x), lambda on: on.softmax(x), lambda on: on.normalize(x, 1e-5)]
+    calls += [lambda on: on.normalize(x, 1e-5, x[0], x[-1]), lambda on: on.normalize(x, 0, None, x[0])]
     for call in calls:
         result, expected = call(backend_named("vector")), call(REFERENCE)
         np.testing.assert_array_equal(result, expected, strict=True)

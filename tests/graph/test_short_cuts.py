@@ -43,3 +43,14 @@ def test_layers_that_quantize_a_tensor_alike_share_the_work(monkeypatch):
     monkeypatch.setattr(dynamic, "quantized", lambda *given: calls.append(given[1].format.name) or quantized(*given))
     assert same_bits(sim(x), sim.using("reference")(x))
     assert calls == ["int8", "int4"]
+
+
+@pytest.mark.parametrize(
+    "overrides", [{}, {"requantize.readout_shift": 3}, {"requantize.readout_bits": 12}, {"accumulator.bits": 14}]
+)
+def test_a_kernel_scales_its_own_sums_only_if_the_output_stage_does_no_more(overrides):
+    x = torch.randn(3, 8)
+    sim = hwsim.compile(nn.Linear(8, 70, bias=False).eval(), hwsim.accelerator("int8-llm", overrides), [x])
+    slow = sim.using("reference")
+    assert same_bits(sim(x), slow(x))
+    assert sim.report() == slow.report()

@@ -30,6 +30,7 @@ from hwsim.spec.sections import ZeroPoints
 
 _NO_OVERFLOWS = dict.fromkeys(STAGES, 0)
 _NO_TERMS, _NO_NUMBERS = Terms(flat(np.empty(0, np.int32)), 0, 0), flat(np.empty(0, np.int8))
+_NO_SCALES = flat(np.empty(0))
 _DIRECT_CHECK = SelfCheck("products with few rows", direct.column_sums, direct.starts, direct.accumulate)
 
 
@@ -115,6 +116,11 @@ class _Left(NamedTuple):
     bias: Array
 
 
+def _by_row(x: Array, a: Array) -> Array:
+    """One scale or zero point, or one for each row of a."""
+    return flat(x) if x.size == 1 else spelled_out(x, (*a.shape[:-1], 1), x.dtype.type)
+
+
 class DirectKernel(Kernel):
     """Matrices of small integers, with bounds from their formats alone and zero points folded by a kernel.
 
@@ -135,7 +141,7 @@ class DirectKernel(Kernel):
 
     def __init__(self, plan: Plan, gather: Gather, isa: str) -> None:
         super().__init__(plan, gather, isa)
-        fmt, self.b, self._zero = plan.weights.format, plan.weights.stored, plan.b.zero
+        fmt, self.b, self._zero, self._scale = plan.weights.format, plan.weights.stored, plan.b.zero, plan.b.scale
         # Products of one column are better off side by side, in the staged kernel.
         is_wide = plan.window is None and self.b.ndim > 1 and self.b.shape[-1] > 1 and self.b.size
         self._suits = is_wide and _is_narrow(fmt, self._MOST_OPERAND_BITS)
@@ -156,17 +162,18 @@ class DirectKernel(Kernel):
         a, fmt, zero, bias, b = call.a.tensor.stored, call.a.tensor.format, call.a.zero, call.bias, self.b
         if a.ndim < 2 or not a.size or (b.ndim > 2 and b.shape[:-2] != a.shape[:-2]):
             return None
-        a_has_zeros = bool(np.count_nonzero(zero))
+        a_has_zeros = bool(zero.item() if zero.size == 1 else np.count_nonzero(zero))
         key = fmt, a_has_zeros, bias.shape, bias.dtype, bias.tobytes()
         if (biases := self._biases.get(key, self._admitted, fmt, a_has_zeros, bias)) is None:
             return None
         cols, rows = b.shape[-1], a.shape[-2] if b.ndim > 2 else a.size // a.shape[-1]
-        zeros = flat(zero) if zero.size == 1 else spelled_out(zero, (*a.shape[:-1], 1), np.int64)
-        left = _Left(flat(a, np.int16), rows, zeros, a_has_zeros, biases)
+        left = _Left(flat(a, np.int16), rows, _by_row(zero, a), a_has_zeros, biases)
         if rows <= self._FEW_ROWS or a.size * cols <= self._FEW_MACS:
-            registers, observed_bits = _DIRECT_CHECK(self.isa, partial(self._row_by_row, left))
-            if observed_bits <= self._bits:
-                return Sums(registers.reshape(call.gather.shape), NOTHING, _NO_OVERFLOWS, observed_bits, None)
+            scales = _by_row(call.a.scale, a) if call.short_cuts.wants_floats else _NO_SCALES
+            held, bits = _DIRECT_CHECK(self.isa, partial(self._row_by_row, left, scales))
+            if bits <= self._bits:
+                clipped = 0 if len(scales) else None
+                return Sums(held.reshape(call.gather.shape), NOTHING, _NO_OVERFLOWS, bits, None, clipped=clipped)
         totals = self._in_tiles(left, span_of(fmt), call.short_cuts)
         registers, overflows = totals.registers.reshape(call.gather.shape), _NO_OVERFLOWS | totals.overflows
         return Sums(registers, NOTHING, overflows, totals.observed_bits, None, clipped=totals.clipped)
@@ -195,25 +202,28 @@ class DirectKernel(Kernel):
                 layout = as_panels(b[None], direct.PANEL, self._dtype), direct.PANEL, depth * direct.PANEL
             else:
                 layout = flat(b, self._dtype), cols, direct.PANEL
-            zeros = spelled_out(self._zero, (*b.shape[:-2], 1, cols), np.int32) if self._has_zeros else _NO_TERMS.data
-            right = direct.RightOperand(*layout, depth, cols, zeros, np.empty(with_sums * b.size // depth, np.int32))
+            columns, sums = (*b.shape[:-2], 1, cols), np.empty(with_sums * b.size // depth, np.int32)
+            zeros = spelled_out(self._zero, columns, np.int32) if self._has_zeros else _NO_TERMS.data
+            scales = spelled_out(self._scale, columns, np.float64)
+            right = direct.RightOperand(*layout, depth, cols, zeros, sums, scales)
             if with_sums:
-                direct.column_sums(tile, right, b.size // (depth * cols), right.sums)
+                direct.column_sums(tile, right, b.size // (depth * cols), sums)
             found = tile, right if with_numbers else right._replace(data=_NO_NUMBERS)
             self._layouts[isa, with_numbers, with_sums] = found
         return found
 
-    def _row_by_row(self, a: _Left, isa: str) -> tuple[Array, int]:
-        """The sums, and the bits that they need, as if the accumulator had no limit."""
+    def _row_by_row(self, a: _Left, scales: Array, isa: str) -> tuple[Array, int]:
+        """The sums, as floats if there are scales, and the bits that they need in an accumulator with no limit."""
         tile, b = self._right(isa, True, a.has_zeros)
         all_rows = len(a.data) // b.depth
         out = aligned(all_rows * b.cols, np.int32)
+        floats = aligned(len(out) if len(scales) else 0, np.float32)
         lengths = over_rows(
-            lambda first, end: direct.accumulate(tile, first, end, a.rows, a.data, a.zeros, b, a.bias, out),
+            lambda i, j: direct.accumulate(tile, i, j, a.rows, a.data, a.zeros, scales, b, a.bias, out, floats),
             all_rows // a.rows * -(-b.cols // direct.PANEL),
             a.rows * b.depth * direct.PANEL // self._MACS_PER_ELEMENT,
         )
-        return out, 1 + max(lengths)
+        return floats if len(scales) else out, 1 + max(lengths)
 
     def _starts(self, a: _Left, count: int) -> Terms:
         """Where the accumulators of the first `count` rows start. A single row serves all."""

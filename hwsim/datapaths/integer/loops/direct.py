@@ -31,6 +31,7 @@ class RightOperand(NamedTuple):
     """Each column's zero point, or nothing if all are 0."""
     sums: Array
     """Each column's Σ(b − zero point), or nothing if a has no zero point."""
+    scales: Array
 
 
 @cache
@@ -89,11 +90,22 @@ def starts(
 
 @kernel
 def accumulate(
-    shape: Shape, first: int, end: int, rows: int, a: Array, a_zeros: Array, b: RightOperand, bias: Array, out: Array
+    shape: Shape,
+    first: int,
+    end: int,
+    rows: int,
+    a: Array,
+    a_zeros: Array,
+    a_scales: Array,
+    b: RightOperand,
+    bias: Array,
+    out: Array,
+    floats: Array,
 ) -> int:
     """Sum some panels without a limit, a row at a time. Returns the bit length of the largest running sum.
 
     With few rows the time goes into reading b, so looking at every running sum costs less than bounding them.
+    Unless `floats` is empty, it gets the sums times their scales.
     """
     depth, cols, per_batch = b.depth, b.cols, -(-b.cols // PANEL)
     least = most = fill(shape, 0)
@@ -110,6 +122,12 @@ def accumulate(
                     sums += pair_dot(load(shape, b.data, at, 0, 1, cols - col), numbers[k] & 0xFFFF)
                     least, most, at = minimum(least, sums), maximum(most, sums), at + b.k_stride
                 store(sums, out, row * cols + col, 0, 1, cols - col)
+            if len(floats):
+                at, count = row * cols + first_col, min(PANEL, cols - first_col)
+                held, scaled, b_scales = out[at:], floats[at:], b.scales[batch * cols + first_col :]
+                a_scale = a_scales[min(row, len(a_scales) - 1)]
+                for n in range(count):
+                    scaled[n] = np.float64(held[n]) * (a_scale * b_scales[n])
     return int(bit_length(most | (least ^ -1) & (least >> 31)))
 
 
