@@ -1,4 +1,4 @@
-"""`hwsim identify` on the tensor-core recordings, and on 50 random integer datapaths."""
+"""`hwsim identify` on recordings of GPUs, a CPU and open RTL, and on 50 random integer datapaths."""
 
 import argparse
 import json
@@ -11,8 +11,9 @@ import numpy as np
 import hwsim
 from benchmarks.processes import HWSIM, timed
 from benchmarks.tables import print_table
+from hwsim.spec.keys import as_typed
 from tests.support.hidden_chips import mispredicted, random_chip, recover
-from tests.support.recordings import identify_flags
+from tests.support.recordings import RECORDED_CHIPS, identify_flags
 
 CHIPS = 50
 
@@ -25,6 +26,23 @@ def recordings(folder: Path) -> None:
         seconds = statistics.median(run.seconds for run in runs)
         rows.append([gpu.name, str(len(runs)), f"{matched:,}", f"{seconds:.1f}"])
     print_table(["GPU", "Sets of 5,000 lines", "Fewest lines matched", "Median seconds"], rows)
+
+
+def other_chips(data: Path) -> None:
+    rows = []
+    for name, chip in RECORDED_CHIPS.items():
+        run = timed([*HWSIM, "identify", *chip.flags(data), "--json"])
+        found = json.loads(run.output)
+        if found["preset"] or found["multiplier"]:
+            what = (
+                f"the preset `{found['preset']}`"
+                if found["preset"]
+                else f"a multiplier that {found['multiplier']['rule']}"
+            )
+        else:
+            what = ", ".join(f"`{key}: {as_typed(x)}`" for key, x in found["changes"].items()) or "no change"
+        rows.append([name, f"{found['matched']:,} of {found['total']:,}", f"{run.seconds:.1f}", what])
+    print_table(["Recording", "Outputs matched", "Seconds", "Found"], rows)
 
 
 def integers() -> None:
@@ -51,7 +69,10 @@ def integers() -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("recordings", type=Path, nargs="?", help="the folder that holds V100/, A100/, Ada/ and H100/")
+    parser.add_argument(
+        "recordings", type=Path, nargs="?", help="the folder tensor-cores, with rtl/ and x86/ beside it"
+    )
     if folder := parser.parse_args().recordings:
         recordings(folder)
+        other_chips(folder.parent)
     integers()

@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -16,20 +17,22 @@ from hwsim.graph.tables import plain_table, share
 
 if TYPE_CHECKING:
     from hwsim.models.feedback import Feedback
-    from hwsim.verify.comparison import Comparison, Difference
+    from hwsim.verify.comparison import BenchFiles, Comparison, Difference
     from hwsim.verify.measurements import Reading
 
 _SHOWN_COLUMNS, _SHOWN_FINDINGS = 16, 5
+_FIRST_HELP = "What hwsim export wrote; a bench's own .npz with a, b, c and d; its left operands; or any file."
+_SECOND_HELP = "A folder laid out as the export is; the right operands; or a file."
 _MODEL_HELP = "Feed the measured layers back into this model, named as for export, and score it."
 
 
+@options.with_bench_flags
 @options.with_dump_flags
 @options.with_model_flags
 def compare(
-    expected: Annotated[str, typer.Argument(metavar="EXPORT|FILE", help="What hwsim export wrote, or any file.")],
-    measured: Annotated[
-        str, typer.Argument(metavar="DUMPS|FILE", help="A folder laid out as the export is, or a file.")
-    ],
+    expected: Annotated[str | None, typer.Argument(metavar="EXPORT|BENCH|A|FILE", help=_FIRST_HELP)] = None,
+    second: Annotated[str | None, typer.Argument(metavar="DUMPS|B|FILE", help=_SECOND_HELP)] = None,
+    third: Annotated[str | None, typer.Argument(metavar="MEASURED", help="The results for A and B.")] = None,
     layers: options.Layers = None,
     tensor: options.Tensor = None,
     tolerance: Annotated[
@@ -39,14 +42,12 @@ def compare(
         float | None, typer.Option(min=0, metavar="E", help="Allow each column this mean error.")
     ] = None,
     min_snr: Annotated[float | None, typer.Option(metavar="DB", help="Ask this SNR of each column.")] = None,
-    number_format: Annotated[
-        str | None, typer.Option("--format", metavar="NAME", help="Of a plain file's numbers, such as int24 or fp16.")
-    ] = None,
     shape: Annotated[
         str | None, typer.Option(metavar="M,N", help="Of a plain file; its last axis is the columns.")
     ] = None,
     explain: Annotated[bool, typer.Option(help="Look for the cause of a difference.")] = True,
     *,
+    bench: "BenchFiles",
     reading: "Reading",
     model: Annotated[str | None, typer.Option("--model", metavar="MODEL", help=_MODEL_HELP)] = None,
     request: options.Request,
@@ -57,22 +58,33 @@ def compare(
     force: options.Force = False,
 ) -> None:
     """Compare measured with simulated outputs: where they first differ, by how much, and why."""
+    from hwsim.spec import load_spec
     from hwsim.verify import comparison
+    from hwsim.verify.identification.bench import is_archive
     from hwsim.verify.words import Word
 
-    if model is None and (request.hw or request.overrides or request.needs_a_model):
+    files, limits = list(filter(None, (expected, second, third))), comparison.Tolerance(tolerance, max_bias, min_snr)
+    has_spec = model is None and bool(request.hw or request.overrides)
+    has_bench_flags = replace(bench, format=None) != comparison.BenchFiles()
+    if len(files) != 2 or has_bench_flags or (has_spec and is_archive(files[0])):
+        if model or request.needs_a_model or layers or shape:
+            raise OperandError("--model, --layer and --shape do not apply to a bench's own operands")
+        spec, bench = load_spec(request.hw or "int8", request.overrides), bench.with_arguments(files)
+        found = comparison.compare_bench(spec, bench, tensor=tensor, reading=reading, tolerance=limits, explain=explain)
+    elif has_spec or (model is None and request.needs_a_model):
         raise OperandError("--hw, --set, --method and the flags of data belong to --model; an export has its spec")
-    found = comparison.compare(
-        expected,
-        measured,
-        layers=layers or None,
-        tensor=tensor,
-        reading=reading,
-        tolerance=comparison.Tolerance(tolerance, max_bias, min_snr),
-        word=None if number_format is None else Word.named(number_format),
-        shape=None if shape is None else tuple(options.numbers(shape.lower().replace("x", ","), "--shape")),
-        explain=explain,
-    )
+    else:
+        found = comparison.compare(
+            files[0],
+            files[1],
+            layers=layers or None,
+            tensor=tensor,
+            reading=reading,
+            tolerance=limits,
+            word=None if bench.format is None else Word.named(bench.format),
+            shape=None if shape is None else tuple(options.numbers(shape.lower().replace("x", ","), "--shape")),
+            explain=explain,
+        )
     feedback = None
     if model is not None:
         from hwsim.cli.preparation import prepare_unscored
@@ -157,7 +169,11 @@ def _print_columns(one: "Difference") -> None:
 
 
 def _verdict(found: "Comparison") -> Iterator[str]:
+    from hwsim.engine.accelerator import Accelerator
+
     yield from found.omissions
+    if found.bench is not None:
+        yield f"The expected numbers are those of {Accelerator(found.bench.workload.spec).summary}."
     if (one := found.first) is None:
         is_exact = not any(one.largest_error for one in found.differences)
         total = sum(one.total for one in found.differences)
@@ -177,12 +193,15 @@ def _verdict(found: "Comparison") -> Iterator[str]:
         if first.position and first.pe:
             when = "" if first.cycle is None else f", cycle {first.cycle:,}"
             output = ",".join(map(str, first.position.values()))
-            yield f"  finished in tile {first.tile}, PE {first.pe}{when}; hwsim trace shows it with --output {output}"
+            trace = "" if found.bench else f"; hwsim trace shows it with --output {output}"
+            yield f"  finished in tile {first.tile}, PE {first.pe}{when}{trace}"
     for finding in found.findings[:_SHOWN_FINDINGS]:
         share = f" ({finding.explains:.0%} of the mismatches)" if finding.explains else ""
         yield f"{'Cause' if finding.explains >= 0.5 else 'Clue'}: {finding.text}{share}"
     if any(finding.kind == "datapath" for finding in found.findings):
         yield "hwsim identify says which other settings would fit as well."
+    if any(finding.kind == "multiplier" for finding in found.findings):
+        yield "hwsim identify recovers as much of its table as the data settles."
     if any(one.is_diagnosed for one in found.differences) and not any(x.explains >= 0.5 for x in found.findings):
         yield "No known pattern explains this." + _further_search(found)
 
@@ -192,6 +211,7 @@ def _further_search(found: "Comparison") -> str:
 
     names = _differing(found, on_array=True)
     specs = [dump.case.spec for dump in found.dumps if isinstance(dump.case, Case) and dump.case.name in names]
+    specs += [found.bench.workload.spec] if found.bench else []
     if pe := next((spec.pe.name for spec in specs if spec.pe.name), None):
         return f" Faults inside the PE {pe} were not looked for; hwsim pe check tests the PE alone."
-    return " hwsim identify searches further." * bool(names)
+    return " hwsim identify searches further." * bool(specs)

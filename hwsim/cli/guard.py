@@ -56,6 +56,7 @@ OUTPUTS = {
     "report": OutputKind(is_own=_is_report),
     "vcd": _FILE,
     "out": _FILE,
+    "table": _FILE,
     "vectors": _EXPORT,
     "export out": _EXPORT,
     "sweep out": _STORE,
@@ -63,7 +64,7 @@ OUTPUTS = {
 """What each flag writes, by its parameter's name, or by the command's and the parameter's."""
 _INPUTS = (
     *("model", "source", "hw", "plugins", "data", "calibration", "preprocess", "energy"),
-    *("expected", "measured", "files", "a", "b", "c", "log", "dumps"),
+    *("expected", "second", "third", "measured", "files", "a", "b", "c", "bias", "scale", "zero_point", "log", "dumps"),
 )
 _VERILOG_SUFFIXES = (".v", ".sv", ".vh", ".svh")
 _opened: list[set[str]] = []

@@ -203,6 +203,18 @@ _DUMP_FLAGS = (
     _flag("lane_order", str | None, "lsb|msb", "Where a word's first number lies."),
     _flag("byte_order", str | None, "little|big", "Of a raw dump."),
 )
+# One for each field of a BenchFiles, but its archive.
+_BENCH_FLAGS = (
+    _flag("a", str | None, "FILE", "A bench's own left operands."),
+    _flag("b", str | None, "FILE", "Its right operands."),
+    _flag("c", str | None, "FILE", "Where its accumulators start."),
+    _flag("measured", str | None, "FILE", "Its results."),
+    _flag("bias", str | None, "FILE", "What its bias registers hold."),
+    _flag("scale", str | None, "NUMBER|FILE", "Its results are requantized, with these scales."),
+    _flag("zero_point", str | None, "N|FILE", "Of requantized results."),
+    _flag("format", str | None, "NAME", "Of requantized results, or of two plain files, such as int24 or fp16."),
+    _flag("depth", int | None, "K", "The products in one sum, if lines do not say.", min=1),
+)
 
 
 def _with_flags(
@@ -241,6 +253,17 @@ def with_dump_flags(command: Command) -> Command:
         return Reading(**{flag.name: given[flag.name] for flag in _DUMP_FLAGS})
 
     return _with_flags(command, "reading", _DUMP_FLAGS, reading)
+
+
+def with_bench_flags(command: Command) -> Command:
+    """Fill the keyword `bench` from the flags that name a bench's own files."""
+
+    def bench(given: dict[str, Any]) -> Any:
+        from hwsim.verify.identification import BenchFiles
+
+        return BenchFiles(**{flag.name: given[flag.name] for flag in _BENCH_FLAGS})
+
+    return _with_flags(command, "bench", _BENCH_FLAGS, bench)
 
 
 def numbers(text: str, flag: str) -> list[int]:

@@ -1,5 +1,6 @@
 """What the bits in a test bench's memory mean, and how several numbers share one memory word."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -81,6 +82,13 @@ class Word:
         if self.format is not None:
             return self.format.decode(stored)
         return np.asarray(np.ldexp(stored.astype(np.float64), -self.fraction_bits))
+
+    def shown(self, stored: int) -> int | float | str:
+        """One number as a report has it: fixed point in last places, and a NaN or an infinity with its code."""
+        if self.format is None:
+            return int(stored)
+        value = float(self.format.decode(np.array([int(stored)]))[0])
+        return value if math.isfinite(value) else f"{value} (0x{int(stored):x})"
 
     def __str__(self) -> str:
         if self.format is not None:

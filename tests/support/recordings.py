@@ -67,3 +67,47 @@ def identify_flags(results):
     formats = {f"{side}.format": TYPES.get(kind, kind) for side in ("inputs", "weights")}
     settings = (f"--set={key}={name}" for key, name in (formats | {"accumulator.format": results.stem[-4:]}).items())
     return [*(f"--{file.name[0]}={file}" for file in files), f"--measured={results}", "--hw=fp16", *settings]
+
+
+class RecordedChip(NamedTuple):
+    """A recording for `hwsim identify`, with nothing but its formats."""
+
+    path: str
+    operands: str
+    result: str | None = None
+    changes: dict | None = None
+    """What identify must find, where the recording leaves only one way to spell it."""
+
+    def flags(self, data):
+        if self.path.endswith(".txt"):
+            return identify_flags(data / self.path)
+        start = ["--hw=fp16", f"--set=accumulator.format={self.result}"] if self.result else []
+        return [str(data / self.path), *start, *(f"--set={x}.format={self.operands}" for x in ("inputs", "weights"))]
+
+
+_WRAPS = {"accumulator.overflow": "wrap"}
+_ROUNDED_PRODUCTS = {"product.drop_bits": 8, "product.rounding": "nearest_up", "product.bits": 16}
+RECORDED_CHIPS = {
+    "NVDLA int8": RecordedChip("rtl/nvdla/int8.npz", "int8", None, {"tree.size": 64, "accumulator.bits": 34}),
+    "NVDLA int16": RecordedChip("rtl/nvdla/int16.npz", "int16", None, {"tree.size": 64, "accumulator.bits": 48}),
+    "NVDLA fp16": RecordedChip("rtl/nvdla/fp16.npz", "fp16", "fp32"),
+    "Gemmini, weight-stationary": RecordedChip("rtl/gemmini/ws.npz", "int8", None, _WRAPS),
+    "Gemmini, output-stationary": RecordedChip("rtl/gemmini/os.npz", "int8"),
+    "tiny-tpu": RecordedChip("rtl/tiny-tpu/q8_8.npz", "fixed16_8", None, _ROUNDED_PRODUCTS | {"accumulator.bits": 16}),
+    "CVFPU FMA": RecordedChip("rtl/cvfpu-fma/fp16.npz", "fp16", "fp16", {}),
+    **{
+        f"CVFPU dot product, {name}": RecordedChip(f"rtl/cvfpu-sdotp/{name}.npz", fmt, result, {"tree.size": 2})
+        for name, fmt, result in [
+            ("e5m2-fp16", "fp8_e5m2", "fp16"),
+            ("e5m2-fp16-chain", "fp8_e5m2", "fp16"),
+            ("e4m3-fp16", "e4m3_ieee", "fp16"),
+            ("fp16-fp32", "fp16", "fp32"),
+            ("bf16-fp32", "bf16", "fp32"),
+        ]
+    },
+    "B200 FP8 to fp32": RecordedChip("tensor-cores/B200/E4M3/d_B200_fp32.txt", "fp8_e4m3", "fp32"),
+    "B200 FP8 to fp16": RecordedChip("tensor-cores/B200/E4M3/d_B200_fp16.txt", "fp8_e4m3", "fp16"),
+    "x86 VDPBF16PS": RecordedChip("x86/vdpbf16ps.npz", "bf16", "fp32"),
+    "EvoApprox mul8s_1L2H": RecordedChip("rtl/evoapprox/mul8s_1L2H.npz", "int8"),
+    "EvoApprox mul8s_1KR3": RecordedChip("rtl/evoapprox/mul8s_1KR3.npz", "int8"),
+}

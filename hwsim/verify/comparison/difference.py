@@ -31,7 +31,7 @@ class PeMap:
 
 def _pe_map(pair: TensorPair, bad: Array) -> PeMap | None:
     """Return None for a tensor that the array did not make."""
-    if pair.case is None:
+    if (tiling := pair.tiling) is None:
         return None
     edges = pair.array_index("row"), pair.array_index("col")
     per_output = bad.sum(axis=tuple({0, 1, 2} - {edge[0] for edge in edges if edge}), keepdims=True)
@@ -39,8 +39,7 @@ def _pe_map(pair: TensorPair, bad: Array) -> PeMap | None:
     rows, cols = (outputs[edge[0]] % edge[1] if edge else 0 * outputs[0] for edge in edges)
     counts = np.zeros([edge[1] if edge else 1 for edge in edges], np.int64)
     np.add.at(counts, (rows, cols), per_output[outputs])
-    array = pair.case.tiling.array
-    return PeMap(pair.tensor, array.rows, array.cols, counts)
+    return PeMap(pair.tensor, tiling.array.rows, tiling.array.cols, counts)
 
 
 def summed_maps(maps: Iterable[PeMap]) -> list[PeMap]:
@@ -168,26 +167,24 @@ def _first(pair: TensorPair, bad: Array) -> Mismatch:
     expected, measured = (x.reshape(-1)[flat : flat + 1] for x in (pair.expected, pair.measured))
     is_known = pair.unknown is None or not pair.unknown.reshape(-1)[flat]
 
-    def shown(x: Array) -> int | float | str:
-        if word.format is None:
-            return int(x[0])
-        value = word.values(x).item()
-        return value if math.isfinite(value) else f"{value} (0x{int(x[0]):x})"
-
     error = distance(word, expected, measured).item() if is_known else math.nan
     lanes, row = pair.packing.lanes, pair.expected.shape[-1]
     in_file = flat // row * (row + -row % lanes) + flat % row if len(pair.source.stored) > pair.expected.size else flat
-    where, got = pair.source.where(in_file), shown(measured) if is_known else None
-    numbers = where, shown(expected), got, None if math.isnan(error) else error
+    where, got = pair.source.where(in_file), word.shown(measured[0]) if is_known else None
+    numbers = where, word.shown(expected[0]), got, None if math.isnan(error) else error
     if pair.unit is not None:
         origin = pair.unit.origin
         return Mismatch((m, n) if origin is None else origin.own_index(m, n), *numbers, {"m": m, "n": n})
-    if case is None:
-        return Mismatch(tuple(map(int, np.unravel_index(flat, pair.expected.shape))), *numbers)
-    m //= positions.shape[1] // case.tiling.sizes.m  # ADC codes have several rows for each of the outputs'.
-    place, geometry = case.tiling.last_place(g, m, n), case.geometry
-    index = (g, m, n) if geometry is None else geometry.index(g, m, n)
-    if case.entry.sparsity and case.entry.sparsity.cycles_saved:  # Places are known for the dense schedule only.
+    index = tuple(map(int, np.unravel_index(flat, pair.expected.shape)))
+    if (tiling := pair.tiling) is None or (pair.bench and len(index) == 1):  # Lines have no place on the array.
+        return Mismatch(index, *numbers)
+    m //= positions.shape[1] // tiling.sizes.m  # ADC codes have several rows for each of the outputs'.
+    place = tiling.last_place(g, m, n)
+    if case is not None:
+        index = (g, m, n) if case.geometry is None else case.geometry.index(g, m, n)
+    sparsity = case and case.entry.sparsity
+    saved = pair.bench.workload.savings.cycles if pair.bench else sparsity and sparsity.cycles_saved
+    if saved:  # Places are known for the dense schedule only.
         return Mismatch(index, *numbers, {"g": g, "m": m, "n": n})
     return Mismatch(index, *numbers, {"g": g, "m": m, "n": n}, place.tile, (place.row, place.col), place.cycle)
 

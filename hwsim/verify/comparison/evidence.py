@@ -10,9 +10,11 @@ from hwsim.errors import DataError, OperandError
 from hwsim.spec import Spec
 from hwsim.spec.keys import as_typed, datapath_keys
 from hwsim.verify.comparison.dumps import dumps_of
-from hwsim.verify.comparison.pair import Finding, TensorPair, spaced
+from hwsim.verify.comparison.pair import Finding, TensorPair
 from hwsim.verify.exports import Export
 from hwsim.verify.identification import Evidence, explain
+from hwsim.verify.identification.evidence import spaced
+from hwsim.verify.identification.multipliers import approximate_multiplier
 from hwsim.verify.identification.search import require_digital
 from hwsim.verify.identification.space import is_searchable
 from hwsim.verify.measurements import Reading
@@ -67,25 +69,30 @@ def read_dumps(
 
 def other_datapath(layers: Sequence[Sequence[TensorPair]]) -> Finding | None:
     """Search briefly, on a sample of each layer. The first layer's arithmetic is the one on trial."""
-    cases = [pairs[0].case for pairs in layers]
-    assert cases[0] is not None
-    start, evidence = cases[0].spec, []
-    if not is_searchable(start):
-        return None
-    for case, pairs in zip(cases, layers, strict=True):
-        if case is not None and _arithmetic_of(case.spec) == _arithmetic_of(start):
-            whole = _evidence_of(pairs, case.workload(with_results=False))
+    start, evidence = None, []
+    for pairs in layers:
+        workload = pairs[0].workload()
+        assert workload is not None
+        if not is_searchable(start := start or workload.spec):
+            return None
+        if _arithmetic_of(workload.spec) == _arithmetic_of(start):
+            whole = pairs[0].bench or _evidence_of(pairs, workload)
             wrong = np.any([pair.wrong for pair in pairs], axis=0)
             known = True if whole.known is None else whole.known
             most = max(min(_MOST_OUTPUTS, _MOST_PRODUCTS // whole.workload.sizes.k) // 2, 16)
             flat = np.concatenate([spaced(np.flatnonzero(mask & known), most) for mask in (wrong, ~wrong)])
             evidence += [whole.at(flat)] * bool(len(flat))
+    assert start is not None
     try:
         if (before := explain(start, evidence, 0)).fits:
             return None
         found = explain(start, evidence, _EFFORT)
     except DataError:  # These outputs cannot tell datapaths apart.
         return None
+    if not found.fits and (multiplier := approximate_multiplier(start, evidence)):
+        return Finding(
+            "multiplier", f"{multiplier.cause}, which matches all {found.total:,} outputs that were tried", 1.0
+        )
     share = 1 - (found.total - found.matched) / (before.total - before.matched)
     if share < _LIKELY:
         return None

@@ -12,7 +12,8 @@ from hwsim.datapaths.operands import SIDES, Side
 from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import span_of
 from hwsim.spec import Spec
-from hwsim.verify.comparison.pair import Finding, TensorPair, spaced
+from hwsim.verify.comparison.pair import Finding, TensorPair
+from hwsim.verify.identification.evidence import spaced
 from hwsim.verify.vectors import Signal, Workload
 from hwsim.verify.vectors.recipes import saturating
 from hwsim.verify.words import Word
@@ -93,8 +94,8 @@ def _finding(fault: Fault, where: str, place: dict[str, int], share: float) -> F
 
 def _placed(pair: TensorPair, fault: Fault, at: tuple[Array, ...], is_wrong: Array) -> Iterator[_Suspect]:
     """A fault may be everywhere, in one row or column of the array, or in one PE."""
-    assert pair.case is not None
-    rows, all_of_k = pair.case.spec.array.rows, slice(None)
+    assert pair.tiling is not None
+    rows, all_of_k = pair.tiling.array.rows, slice(None)
     yield _Suspect(fault, "", {}, True, all_of_k)
 
     def suspect(edge: str) -> tuple[int, Array]:

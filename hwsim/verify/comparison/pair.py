@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.datapaths.timing import Tiling
 from hwsim.formats.base import MAX_TABLE_BITS
 from hwsim.verify.exports import Case, UnitCase
+from hwsim.verify.identification import Evidence
 from hwsim.verify.measurements import Measurement
+from hwsim.verify.vectors import Workload
 from hwsim.verify.words import Packing, Word
 
 
@@ -41,6 +44,19 @@ class TensorPair:
     case: Case | None = None
     unit: UnitCase | None = None
     """It takes the place of `case` for an operation beside the array."""
+    bench: Evidence | None = None
+    """It takes the place of `case` for a bench's own operands."""
+
+    @property
+    def tiling(self) -> Tiling | None:
+        """None for a tensor that the array did not make."""
+        return self.case.tiling if self.case else self.bench.workload.tiling if self.bench else None
+
+    def workload(self) -> Workload | None:
+        """The operands that the array made this tensor from."""
+        if self.bench is not None:
+            return self.bench.on(self.bench.workload.spec)
+        return self.case and self.case.workload(with_results=False)
 
     def as_matrices(self, in_file: Array) -> Array:
         """Arrange a file's numbers as (g, m, n), without padding. A plain file's last axis is its columns."""
@@ -48,6 +64,8 @@ class TensorPair:
             return self.case.as_matrices(self.tensor, in_file)
         if self.unit is not None:
             return self.unit.as_rows(self.tensor, in_file)[None]
+        if self.bench is not None:
+            return in_file.reshape(self.bench.workload.sizes.along("gmn"))
         return in_file.reshape(1, -1, in_file.shape[-1] if in_file.ndim > 1 else 1)
 
     @cached_property
@@ -72,9 +90,8 @@ class TensorPair:
 
     def array_index(self, edge: str) -> tuple[int, int] | None:
         """Return the matrices' axis that runs along the array's `row` or `col`, and its PEs; None if k does."""
-        if self.case is None:
+        if (tiling := self.tiling) is None:
             return None
-        tiling = self.case.tiling
         axis = tiling.axes[edge == "col"]
         return None if axis == "k" else ("gmn".index(axis), tiling.edges[axis])
 
@@ -102,10 +119,3 @@ def _rank(word: Word, codes: Array) -> Array:
     by_order = {"sign_magnitude": sign - patterns, "twos_complement": patterns - 2 * sign}
     negative = by_order.get(fmt.code_order or "", patterns)
     return np.where(np.isnan(fmt.decode(codes)), np.nan, np.where(patterns >= sign, negative, patterns))
-
-
-def spaced(flat: Array, most: int) -> Array:
-    """Sample these from end to end. The stride is irregular, so that it keeps in step with no tile."""
-    if len(flat) <= most:
-        return flat
-    return np.asarray(flat[np.unique((np.arange(most) * 0.6180339887498949 % 1 * len(flat)).astype(np.int64))])

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.verify.comparison.pair import Finding, TensorPair, distance, spaced
+from hwsim.verify.comparison.pair import Finding, TensorPair, distance
+from hwsim.verify.identification.evidence import spaced
 from hwsim.verify.words import Packing, Word
 
 _SAMPLE, _PROBES, _LEAST_MISMATCHES = 4096, 12, 3
@@ -165,7 +166,7 @@ def _lines_of(pair: TensorPair) -> Iterator[tuple[str, str, int, int]]:
         if (found := pair.array_index(edge)) is not None:
             yield kind, f"array {kind}", *found
     for kind, axis in (("column", 2), ("row", 1)):
-        yield kind, kind if pair.case is None else f"output {kind}", axis, pair.wrong.shape[axis]
+        yield kind, kind if pair.tiling is None else f"output {kind}", axis, pair.wrong.shape[axis]
 
 
 def folded(x: Array, axis: int, period: int, combine: np.ufunc = np.add) -> Array:
@@ -254,6 +255,6 @@ def error_sizes(pair: TensorPair) -> Iterator[Finding]:
             text = f"the low {low} bits are right: every error is a multiple of 2^{low}"
             yield Finding("high_bits", text, 0, {"bits": low})
         case = pair.case or pair.unit
-        stage = case and pair.tensor == "outputs" and case.entry.output_stage
-        if stage and np.isin(expected, (stage.low, stage.high)).all():
+        stage = case.entry.output_stage if case else pair.bench and pair.bench.workload.grid
+        if stage and pair.tensor == "outputs" and np.isin(expected, (stage.low, stage.high)).all():
             yield Finding("clamp", f"only outputs that should be clamped to {stage.low} or {stage.high} are wrong")

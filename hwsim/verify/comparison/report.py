@@ -9,6 +9,7 @@ from typing import Any
 
 from hwsim.errors import OperandError
 from hwsim.io import StrPath
+from hwsim.spec import Spec
 from hwsim.verify.comparison.difference import Difference, Tolerance, measure, summed_maps
 from hwsim.verify.comparison.dumps import (
     Dump,
@@ -24,13 +25,16 @@ from hwsim.verify.comparison.pair import Finding, TensorPair
 from hwsim.verify.comparison.patterns import confinement, dead_lines, error_sizes, mishandling, stuck_bits
 from hwsim.verify.exports import Case, UnitCase, is_export, open_export
 from hwsim.verify.exports.reading import chosen
+from hwsim.verify.identification import BenchFiles, Evidence, read_bench
+from hwsim.verify.identification.other_formats import flags_for_other_formats
 from hwsim.verify.measurements import Reading
-from hwsim.verify.words import Word
+from hwsim.verify.words import Packing, Word
 
 _EXPLAINED_LAYERS, _KEPT_NUMBERS = 16, 1 << 22
 _SURE, _WORTH_TELLING = 0.99, 0.2
 _LIKE_A_SPEC = ("clamped", "wrapped", "offset", "bit_shift", "zero_sign", "nan_code")
 """The kinds of finding that a setting of a spec could cause too."""
+_Layers = list[list[TensorPair]]
 
 
 @dataclass
@@ -39,6 +43,8 @@ class Comparison(Dumps[Case | UnitCase]):
     """They lie in the order in which the tensors were computed."""
     findings: list[Finding] = field(default_factory=list)
     """What all tensors show together, the most telling first."""
+    bench: Evidence | None = field(default=None, repr=False)
+    """A bench's own operands and results, where those were compared in place of an export."""
 
     @property
     def passes(self) -> bool:
@@ -51,6 +57,7 @@ class Comparison(Dumps[Case | UnitCase]):
 
     def to_dict(self) -> dict[str, Any]:
         spec = next((dump.case.entry.spec for dump in self.dumps if isinstance(dump.case, Case)), None)
+        spec = self.bench.workload.spec.to_dict(without_code=True) if self.bench else spec
         return {
             "passes": self.passes,
             **{key: sum(getattr(one, key) for one in self.differences) for key in ("total", "mismatches", "unknown")},
@@ -111,13 +118,47 @@ def compare(
                 failing.append(pairs)
             elif len(passing) < _EXPLAINED_LAYERS and pairs[0].expected.size < _KEPT_NUMBERS // _EXPLAINED_LAYERS:
                 passing.append(pairs)
-    found.findings = _overall(found.differences)
-    failing, passing = ([pairs for pairs in some if pairs[0].case is not None] for some in (failing, passing))
-    is_settled = any(one.explains >= _SURE and one.kind not in _LIKE_A_SPEC for one in found.findings)
+    found.findings = _concluded(found.differences, failing, passing, tolerance)
+    return found
+
+
+def compare_bench(
+    spec: Spec,
+    files: BenchFiles,
+    *,
+    tensor: str | None = None,
+    reading: Reading | None = None,
+    tolerance: Tolerance | None = None,
+    explain: bool = True,
+) -> Comparison:
+    """Compare a bench's results with what the spec makes of the bench's own operands."""
+    (bench, source, notes), tolerance = read_bench(spec, files, reading or Reading(), tensor), tolerance or Tolerance()
+    [(tensor, expected)] = bench.predicted(spec).items()
+    unknown = None if source.unknown is None else source.unknown.reshape(bench.shape)
+    both = (x.reshape(bench.shape) for x in (expected.stored, source.stored))
+    packing = Packing((reading and reading.bits) or expected.word.bits, (reading and reading.lanes) or 1)
+    pair = TensorPair(tensor, expected.word, *both, unknown, source, packing, bench=bench)
+    difference = replace(measure(pair, Path(source.path).name, tolerance), notes=tuple(notes))
+    found = Comparison(differences=[difference], bench=bench)
+    if explain and _diagnose([pair], [difference]):
+        if flags := flags_for_other_formats(bench):
+            found.findings = [Finding("format", f"these numbers make sense in other formats; give {flags}", 1.0)]
+        else:
+            found.findings = _concluded([difference], [[pair]], [], tolerance)
+    return found
+
+
+def _concluded(
+    differences: list[Difference], failing: _Layers, passing: _Layers, tolerance: Tolerance
+) -> list[Finding]:
+    """Return what the tensors have in common, and another datapath that gives them if no fault does."""
+    findings = _overall(differences)
+    failing, passing = ([pairs for pairs in some if pairs[0].tiling is not None] for some in (failing, passing))
+    is_settled = any(one.explains >= _SURE and one.kind not in _LIKE_A_SPEC for one in findings)
     if failing and tolerance.is_exact and not is_settled:
         datapath = other_datapath([*failing, *passing])
-        found.findings = sorted([*filter(None, [datapath]), *found.findings], key=lambda one: -round(one.explains, 2))
-    return found
+        findings = sorted([*filter(None, [datapath]), *findings], key=lambda one: -round(one.explains, 2))
+    return findings
 
 
 def _diagnose(pairs: Sequence[TensorPair], differences: Sequence[Difference]) -> bool:
@@ -134,8 +175,8 @@ def _causes(pair: TensorPair) -> list[Finding]:
     found = [finding for look in (dead_lines, mishandling, stuck_bits) if (finding := look(pair))]
     # In few outputs, a fault inside the array can pass for one of these.
     is_sure = any(one.explains >= _SURE and one.kind not in ("stuck_bit", "dead_row", "constant") for one in found)
-    if not is_sure and pair.case is not None and pair.tensor == "accumulators":
-        found = [*filter(None, [array_fault(pair, pair.case.workload(with_results=False))]), *found]
+    if not is_sure and pair.tensor == "accumulators" and (workload := pair.workload()):
+        found = [*filter(None, [array_fault(pair, workload)]), *found]
     if not any(one.explains >= _SURE for one in found):
         found += [*confinement(pair), *error_sizes(pair)]
     return sorted(found, key=lambda one: -round(one.explains, 2))

@@ -10,7 +10,7 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.rounding import signed_width
 from hwsim.engine.output import after_readout
-from hwsim.errors import HwsimError, OperandError
+from hwsim.errors import HwsimError, OperandError, SlowPathWarning, ignoring_warnings
 from hwsim.spec import Spec
 from hwsim.verify.vectors.signals import AXES, RESULTS, Signal
 from hwsim.verify.vectors.workload import Workload
@@ -37,6 +37,7 @@ class Evidence:
     """Whether its numbers keep their values when a spec moves the binary point. Otherwise they keep their bits."""
     takes_sums: bool = False
     """Whether the output stage reads the measured accumulators, so that only it is on trial."""
+    ignores_nan_codes: bool = False
 
     @property
     def count(self) -> int:
@@ -47,12 +48,18 @@ class Evidence:
         """The flat positions of the known outputs."""
         return np.arange(self.count) if self.known is None else np.flatnonzero(self.known)
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The results' shape as people have it: one axis for lines, two for a matrix, three for a batch."""
+        g, m, n = self.workload.sizes.along("gmn")
+        return (g,) if m == n == 1 else (m, n) if g == 1 else (g, m, n)
+
     def of_the_array(self) -> "Evidence":
         """Keep the accumulators alone; or the outputs, where those are all that was measured."""
         tensors = self.workload.tensors
         if "accumulators" not in tensors:
             return self
-        by_output = ("start", "bias", "keys", "accumulators")
+        by_output = ("start", "bias", "bias_shifts", "keys", "accumulators")
         kept = {name: x for name, x in tensors.items() if "k" in AXES[name] or name in by_output}
         return replace(self, workload=replace(self.workload, tensors=kept, grid=None))
 
@@ -61,7 +68,7 @@ class Evidence:
 
     def predicted(self, spec: Spec) -> dict[str, Signal]:
         """Return the spec's results for the measured tensors. It raises an error if it cannot take these numbers."""
-        measured, workload = self.workload.tensors, self._on(spec)
+        measured, workload = self.workload.tensors, self.on(spec)
         if self.takes_sums:
             return {"outputs": workload.outputs_of(measured["accumulators"])}
         found = {"accumulators": (sums := Signal.of_result(workload.sums()))}
@@ -71,7 +78,7 @@ class Evidence:
             found["accumulators"] = _at_point(sums, measured["accumulators"].word.fraction_bits)
         return {name: signal for name, signal in found.items() if name in measured}
 
-    def _on(self, spec: Spec) -> Workload:
+    def on(self, spec: Spec) -> Workload:
         workload = self.workload.on(spec)
         if not (self.in_values and workload.datapath.dtype.kind == "i"):
             return workload
@@ -83,11 +90,12 @@ class Evidence:
         return workload.with_tensors(**changed)
 
     def outcome(self, spec: Spec) -> Agreement:
-        matches, likeness, predicted = np.asarray(True), np.asarray(0.0), self.predicted(spec)
+        with ignoring_warnings(SlowPathWarning):  # They would be about specs that the user never named.
+            matches, likeness, predicted = np.asarray(True), np.asarray(0.0), self.predicted(spec)
         for name, signal in predicted.items():
             measured = self.workload.tensors[name]
             is_same = np.asarray(signal.stored == measured.stored, bool)
-            if self.in_values and signal.word.format is not None:  # A value has no payload.
+            if (self.in_values or self.ignores_nan_codes) and signal.word.format is not None:  # A value has no payload.
                 is_same |= np.isnan(signal.values) & np.isnan(measured.values)
             matches, likeness = matches & is_same, likeness + _likeness(signal, measured) / len(predicted)
         return Agreement(matches if self.known is None else matches & self.known, likeness, signal.stored)
@@ -111,6 +119,17 @@ class Evidence:
     def at(self, flat: Array) -> "Evidence":
         dots = self.workload.dots(*np.unravel_index(flat, self.workload.sizes.along("gmn")))
         return replace(self, workload=dots, known=None)
+
+    def sample(self, most_outputs: int, most_products: int) -> "Evidence":
+        """Take known outputs from end to end, each as a product of its own."""
+        return self.at(spaced(self.positions, max(min(most_outputs, most_products // self.workload.sizes.k), 16)))
+
+
+def spaced(flat: Array, most: int) -> Array:
+    """Sample these from end to end. The stride is irregular, so that it keeps in step with no tile."""
+    if len(flat) <= most:
+        return flat
+    return np.asarray(flat[np.unique((np.arange(most) * 0.6180339887498949 % 1 * len(flat)).astype(np.int64))])
 
 
 def _at_point(signal: Signal, fraction_bits: int) -> Signal:

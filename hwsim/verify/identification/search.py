@@ -1,10 +1,11 @@
 """The search for a spec that explains the evidence, and what it found."""
 
 import heapq
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import count, groupby
+from itertools import combinations, count, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,10 +16,19 @@ from hwsim.datapaths import datapath_of
 from hwsim.engine.accelerator import Accelerator
 from hwsim.engine.output import has_readout
 from hwsim.errors import DataError, HwsimError, SpecError
-from hwsim.spec import Spec
+from hwsim.spec import Spec, load_spec
 from hwsim.spec.keys import Settings, datapath_keys
 from hwsim.verify.identification.evidence import Clues, Evidence, merged
-from hwsim.verify.identification.space import OUTPUT_STAGE, Moves, is_searchable, parts_of, single_settings
+from hwsim.verify.identification.misses import Misses, misses_of
+from hwsim.verify.identification.multipliers import ApproximateMultiplier
+from hwsim.verify.identification.space import (
+    OUTPUT_STAGE,
+    Moves,
+    is_searchable,
+    parts_of,
+    presets_like,
+    single_settings,
+)
 from hwsim.verify.vectors import Workload, directed
 from hwsim.verify.vectors.recipes import Dice, saturating
 from hwsim.verify.vectors.signals import RESULTS
@@ -26,8 +36,10 @@ from hwsim.verify.vectors.signals import RESULTS
 EFFORT = 6000
 _LEAST_BITS = 32
 """Results with less information may fit one of the thousands of specs that a search tries by chance."""
-_SAMPLE_OUTPUTS, _SAMPLE_PRODUCTS = 768, 200_000
+_SAMPLE_OUTPUTS, _INTEGER_PRODUCTS, _FLOAT_PRODUCTS = 768, 200_000, 40_000
 _FOLLOWED = 3
+_NEGLIGIBLE = 0.02
+"""A change that mends no larger a share of the misses says nothing about the chip."""
 _SWITCHES = ("fused.alignment_bits", "tree.format", "product.drop_bits")
 
 
@@ -43,6 +55,15 @@ def changes(start: Spec, spec: Spec) -> Settings:
     before, after = start.flat(), spec.flat()
     derived = {f"{stage}.bits" for stage in ("product", "partial", "accumulator") if after[f"{stage}.format"]}
     return {key: after[key] for key in datapath_keys() if after[key] != before[key] and key not in derived}
+
+
+def _without_implied(start: Spec, settings: Settings) -> Settings:
+    """Leave out what the other settings bring with them, such as the overflow mode of a register's new format."""
+    whole = _moved(start, settings)
+    for key in list(settings) if whole else ():
+        if _moved(start, rest := {other: x for other, x in settings.items() if other != key}) == whole:
+            settings = rest
+    return settings
 
 
 def built_in_twin(spec: Spec) -> Spec:
@@ -71,8 +92,9 @@ class Search:
 
     def _take_in(self, positions: Sequence[Array], share: int) -> None:
         offering = sum(len(flat) > 0 for flat in positions) or 1
+        products = _INTEGER_PRODUCTS if has_readout(self.start) else _FLOAT_PRODUCTS
         for i, (one, flat) in enumerate(zip(self.evidence, positions, strict=True)):
-            most = max(min(_SAMPLE_OUTPUTS, _SAMPLE_PRODUCTS // one.workload.sizes.k) // (share * offering), 8)
+            most = max(min(_SAMPLE_OUTPUTS, products // one.workload.sizes.k) // (share * offering), 8)
             self._chosen[i] = np.union1d(self._chosen[i], flat if len(flat) <= most else self._dice.choice(flat, most))
         self._sample = merged(one.at(flat) for one, flat in zip(self.evidence, self._chosen, strict=True) if len(flat))
 
@@ -109,7 +131,7 @@ class Search:
             if fewest is None or sum(map(len, missed)) < fewest:
                 best, fewest = found, sum(map(len, missed))
             if not fewest or is_stuck:
-                return self._simplified(best, fewest)
+                return self._simplified(best)
             self._take_in(missed, 2 if found is first else 4)
             found, is_perfect = self._best_first(found, parts)
             is_stuck = not is_perfect
@@ -139,21 +161,29 @@ class Search:
         for _, (score, alike) in zip(range(_FOLLOWED), groupby(scored, lambda pair: pair[0]), strict=False):
             yield score, min((child for _, child in alike), key=lambda child: len(changes(self.start, child)))
 
-    def _simplified(self, spec: Spec, missed: int) -> Spec:
-        """Take back each change, or whole section of changes, that the evidence does not call for."""
-        before = self.start.flat()
+    def _simplified(self, spec: Spec) -> Spec:
+        """Take back each change, pair of changes or whole section that the evidence does not call for."""
+        before, missed = self.start.flat(), self.missed(spec)
         while True:
             keys, now = list(changes(self.start, spec)), spec.flat()
-            sections = [list(group) for _, group in groupby(keys, lambda key: key.partition(".")[0])]
-            for undone in [*sections, *([key] for key in keys)]:
+            sections = [tuple(group) for _, group in groupby(keys, lambda key: key.partition(".")[0])]
+            for undone in dict.fromkeys([tuple(keys), *sections, *combinations(keys, 1), *combinations(keys, 2)]):
                 # A key that does nothing can only be set beside its switch.
                 switches = {key: now[key] for key in _SWITCHES}
                 simpler = _moved(spec, switches | {key: before[key] for key in undone})
-                if simpler and len(changes(self.start, simpler)) < len(keys) and self.misses(simpler) <= missed:
+                if simpler and len(changes(self.start, simpler)) < len(keys) and self._is_as_good(simpler, missed):
                     spec = simpler
                     break
             else:
                 return spec
+
+    def _is_as_good(self, spec: Spec, missed: Sequence[Array]) -> bool:
+        """Whether the spec misses no more than these outputs, give or take what chance does where nothing fits."""
+        if not (total := sum(map(len, missed))):
+            return self.explains(spec)
+        own = self.missed(spec)
+        won = sum(len(np.setdiff1d(theirs, ours, True)) for theirs, ours in zip(missed, own, strict=True))
+        return sum(map(len, own)) - total <= max(3 * math.sqrt(won), _NEGLIGIBLE * total)
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,15 +197,34 @@ class Identification:
     tried: int
     notes: tuple[str, ...] = ()
     _evidence: Sequence[Evidence] = field(default=(), repr=False)
+    preset: str | None = None
+    """The preset that matches, if it has a PE that no key describes."""
+    multiplier: ApproximateMultiplier | None = None
+    flags: str | None = None
+    """The flags for other formats, if the numbers make sense only in those."""
 
     @property
     def fits(self) -> bool:
         return self.matched == self.total
 
     @cached_property
+    def misses(self) -> Misses:
+        """The outputs that the accelerator gets wrong, and what they share."""
+        return misses_of(self.accelerator.spec, () if self.fits else self._evidence)
+
+    @cached_property
+    def matching_presets(self) -> tuple[str, ...]:
+        """The presets on the built-in PE that explain every output too. They may differ where the data is silent."""
+        if not (self.fits and self.changes) or self.preset or self.multiplier:
+            return ()
+        spec, search = self.accelerator.spec, Search(self.accelerator.spec, self._evidence, 0)
+        alike = (name for name, preset in presets_like(spec) if not preset.pe.name and search.explains(preset))
+        return tuple(name for name in alike if load_spec(name).inputs.format == spec.inputs.format)
+
+    @cached_property
     def ambiguous(self) -> dict[str, tuple[Any, ...]]:
         """Each key that can move on its own without losing a match, with all of its values that were seen to fit."""
-        if not self.fits:
+        if not self.fits or self.accelerator.spec.pe.name:
             return {}
         spec, search, found = self.accelerator.spec, Search(self.accelerator.spec, self._evidence, 0), {}
         own = spec.flat()
@@ -231,7 +280,10 @@ class Identification:
 
     def to_dict(self) -> dict[str, Any]:
         counts = {"fits": self.fits, "matched": self.matched, "total": self.total, "tried": self.tried}
-        rest = {"changes": self.changes, "ambiguous": self.ambiguous, "notes": self.notes}
+        rest: dict[str, Any] = {"changes": self.changes, "ambiguous": self.ambiguous, "notes": self.notes}
+        rest |= {"preset": self.preset, "flags": self.flags, "misses": self.misses.to_dict()}
+        rest["matching_presets"] = self.matching_presets
+        rest["multiplier"] = self.multiplier and self.multiplier.to_dict()
         return counts | rest | {"spec": self.accelerator.spec.to_dict()}
 
 
@@ -250,11 +302,20 @@ def _results(case: Workload, spec: Spec, names: Sequence[str]) -> object:
 
 
 def explain(
-    start: Spec, evidence: Sequence[Evidence], effort: int | None = None, notes: Sequence[str] = ()
+    start: Spec,
+    evidence: Sequence[Evidence],
+    effort: int | None = None,
+    notes: Sequence[str] = (),
+    first_move: Settings | None = None,
+    *,
+    as_given: bool = False,
 ) -> Identification:
-    """The spec that explains the evidence with the fewest changes from `start` that the search comes upon."""
+    """The spec that explains the evidence with the fewest changes from `start` that the search comes upon.
+
+    A PE of the user's own gives way to the built-in one, unless the start is to be checked `as_given`.
+    """
     require_digital(start)
-    if start.pe.name:
+    if start.pe.name and not as_given:
         notes = [
             *notes,
             f"the search took the built-in PE in place of {start.pe.name}; hwsim pe check compares the two",
@@ -269,7 +330,7 @@ def explain(
             what = f"every measured number of the {name} is the same" if x.size > 1 else "one output is known"
             raise DataError(f"{what}, and constant data identifies no datapath; check the reset, and vary the operands")
     spec = start = saturating(start.model_copy(update={"layers": ()}))  # A chip that gave an output did not raise.
-    spec, effort = spec.updated(_undrawn(spec, evidence)), EFFORT if effort is None else effort
+    spec, effort = spec.updated(_undrawn(spec, evidence) | (first_move or {})), EFFORT if effort is None else effort
     search = Search(start, [one.of_the_array() for one in evidence], effort)
     spec, tried = search.run(spec, parts_of(spec, search.clues)), search.tried
     if has_readout(spec) and (parts := [part for one in evidence if (part := one.of_the_output_stage())]):
@@ -277,7 +338,7 @@ def explain(
         spec, tried = search.run(spec, OUTPUT_STAGE), tried + search.tried
     total = sum(one.count for one in evidence)
     matched = total - Search(start, evidence, 0).misses(spec)
-    found = changes(start, spec)
+    found = _without_implied(start, changes(start, spec))
     if matched == total and all(one.ignores_inputs(spec) for one in evidence):
         # Vectors for the bias and the requantizer leave the multipliers idle on purpose.
         is_on_purpose = (found or "outputs" in results) and all(one.ignores_inputs(start) for one in evidence)

@@ -3,21 +3,26 @@
 A move is a group of settings that change together.
 """
 
+import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
-from itertools import product
+from functools import lru_cache
+from itertools import chain, product
 from typing import Any
 
 from hwsim.arith.modes import Rounding
 from hwsim.datapaths import datapath_of
 from hwsim.datapaths.floating import FloatDatapath
 from hwsim.datapaths.integer import IntegerDatapath
+from hwsim.datapaths.operands import SIDES
+from hwsim.errors import HwsimError
 from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import span_of
-from hwsim.spec import Spec
+from hwsim.spec import Spec, load_spec, preset_names
 from hwsim.spec.keys import Settings
-from hwsim.spec.sections import EXACT, ZeroPoints
-from hwsim.spec.stages import product_span
+from hwsim.spec.sections import EXACT, MAX_ORDER, FlushC, Tininess, ZeroPoints
+from hwsim.spec.stages import has_blocks, product_span
 from hwsim.verify.identification.evidence import Clues
 
 Moves = Callable[[Spec, Clues], Iterable[Settings]]
@@ -29,6 +34,9 @@ _FLAGS = (False, True)
 _USUAL_ROUNDINGS = ("nearest_even", "toward_zero")
 _FLOATS = ("fp32", "tf32", "fp16", "bf16")
 _MOST_ALIGNMENT = 42
+ALL_OF_K = 1 << 24
+"""A partial sum of this length never ends early."""
+_UNIT_KEY = re.compile(r"(product|tree|fused|partial|accumulator)\.(?!bits)|.*flush")
 _UNROUNDED = {"tree.format": None, "product.format": None, "tree.flush_subnormals": False}
 
 
@@ -102,6 +110,10 @@ def _product_rounding(spec: Spec, clues: Clues) -> Iterator[Settings]:
             yield move | narrower | {"accumulator.bits": spec.accumulator.bits - fewer}
 
 
+def _logarithmic(spec: Spec, clues: Clues) -> Iterator[Settings]:
+    return each(product__multiplier=["mitchell"])
+
+
 def _product_register(spec: Spec, clues: Clues) -> Iterator[Settings]:
     yield {"product.bits": None}
     yield from each(product__bits=range(2, _product_bits(spec))[-20:], product__overflow=_FIXED)
@@ -111,7 +123,7 @@ def _partial(spec: Spec, clues: Clues) -> Iterator[Settings]:
     yield _NO_PARTIAL
     if spec.partial.bits is not None:
         yield _NO_PARTIAL | {"tree.size": spec.partial_terms or clues.depth}
-    for terms in [*_usual_sizes(clues.depth)[1:-1], 1 << 24]:
+    for terms in [*_usual_sizes(clues.depth)[1:-1], ALL_OF_K]:
         widths = range(max(_sum_bits(spec, 1) - 4, 2), _sum_bits(spec, min(terms, clues.depth)) + 1)
         # Under a saturating accumulator, a partial sum passes for a tree of its length.
         trees = {spec.tree.size if spec.tree.size < terms else 1}
@@ -119,7 +131,7 @@ def _partial(spec: Spec, clues: Clues) -> Iterator[Settings]:
 
 
 def _partial_and_tree(spec: Spec, clues: Clues) -> Iterator[Settings]:
-    terms = spec.partial_terms or (spec.tree.size if spec.partial.bits is None else 1 << 24)
+    terms = spec.partial_terms or (spec.tree.size if spec.partial.bits is None else ALL_OF_K)
     widths, trees = range(2, _sum_bits(spec, min(terms, clues.depth)) + 1)[-18:], _usual_sizes(min(terms, clues.depth))
     return each(partial__terms=[terms], partial__bits=widths, partial__overflow=_FIXED, tree__size=trees)
 
@@ -264,12 +276,48 @@ def _promotion(spec: Spec, clues: Clues) -> Iterator[Settings]:
         yield from each(fused__result_bits=range(4, 24), partial__rounding=_USUAL_ROUNDINGS)
 
 
+def _orders(block: int) -> Iterator[str]:
+    """A block backwards, or in two halves: first the even runs of 1, 2, 4, ... products, and then the odd ones."""
+    runs = (1 << i for i in range((block // 4).bit_length()))
+    halves = (sorted(range(block), key=lambda k: k // run % 2) for run in runs)
+    return (" ".join(map(str, order)) for order in (range(block)[::-1], *halves))
+
+
+def _order(spec: Spec, clues: Clues) -> Iterator[Settings]:
+    blocks = [n * spec.tree.size for n in (2, 4, 8) if n * spec.tree.size <= min(clues.depth, MAX_ORDER)]
+    return each(tree__order=[None, *chain.from_iterable(map(_orders, blocks))])
+
+
+def _two_passes(spec: Spec, clues: Clues) -> Iterator[Settings]:
+    """A unit that takes each block in two passes, and adds c last, passes for one twice as wide."""
+    if spec.fused.alignment_bits is None or spec.partial.bits is not None:
+        return
+    for block in sorted({spec.tree.size, 2 * spec.tree.size} & {*range(4, min(clues.depth, MAX_ORDER) + 1, 2)}):
+        unit = {"tree.size": block // 2, "fused.addend": "early", "partial.format": spec.accumulator.format}
+        unit |= {"partial.terms": block, "accumulator.rounding": "nearest_even"}
+        yield from (unit | x for x in each(tree__order=[None, *_orders(block)], partial__rounding=_USUAL_ROUNDINGS))
+
+
 def _edges(spec: Spec, clues: Clues) -> Iterator[Settings]:
+    """Subnormal numbers, overflow, and the codes of zero and NaN."""
     yield from each(inputs__flush_subnormals=_FLAGS, weights__flush_subnormals=_FLAGS)
     for stage in ("product", "tree", "partial", "accumulator"):
         if getattr(spec, stage).format not in (None, EXACT):
             yield from each(**{f"{stage}__flush_subnormals": _FLAGS, f"{stage}__overflow": ("ieee", "saturate")})
-    yield from each(accumulator__nan=("quiet", "all_ones") if spec.accumulator.format and not clues.in_values else ())
+    for key, values in _edge_settings(spec, clues).items():
+        yield from each(**{key: values})
+
+
+def _edge_settings(spec: Spec, clues: Clues) -> _Options:
+    options: _Options = {f"{x}.flush_to_positive": _FLAGS for x in SIDES if getattr(spec, x).flush_subnormals}
+    if spec.accumulator.format in (None, EXACT):
+        return options
+    options |= {} if clues.in_values else {"accumulator.nan": ("quiet", "all_ones")}
+    if spec.accumulator.flush_subnormals:
+        options |= {"accumulator.flush_c": [*map(str, FlushC)], "accumulator.tininess": [*map(str, Tininess)]}
+    if spec.fused.alignment_bits is not None:
+        return options | {"fused.negative_zero": _FLAGS, "fused.exponent_floor": [*range(-8, 1), None]}
+    return options | ({"tree.signed_zero": _FLAGS} if spec.tree.size > 1 and not spec.tree.format else {})
 
 
 def _fixed_point(spec: Spec, clues: Clues) -> Iterator[Settings]:
@@ -287,12 +335,36 @@ def _float_settings(spec: Spec, clues: Clues) -> _Options:
             options[f"{stage}.rounding"] = ROUNDINGS
         if register is not None and register.mantissa_bits is not None:
             options |= {f"{stage}.flush_subnormals": _FLAGS, f"{stage}.overflow": ("ieee", "saturate")}
-    options |= {"accumulator.nan": ("quiet", "all_ones")} if spec.accumulator.format and not clues.in_values else {}
+    options |= _edge_settings(spec, clues)
     options["fused.alignment_bits"] = [*range(_MOST_ALIGNMENT + 1), None]
     if spec.fused.alignment_bits is not None:
         options |= {"fused.rounding": ROUNDINGS, "fused.normalize": _FLAGS, "fused.addend": ("early", "late")}
         options["fused.result_bits"] = range(1, getattr(spec.registers.accumulator.format, "mantissa_bits", 0) + 1)
     return options
+
+
+def presets_like(spec: Spec) -> list[tuple[str, Spec]]:
+    """The digital presets that can take this spec's formats, with those formats."""
+    return _presets_with(spec.inputs.format, spec.weights.format, spec.accumulator.format, has_blocks(spec))
+
+
+@lru_cache(maxsize=4)
+def _presets_with(inputs: str, weights: str, accumulator: str | None, blocks: bool) -> list[tuple[str, Spec]]:
+    found, formats = [], {"inputs.format": inputs, "weights.format": weights, "accumulator.format": accumulator}
+    for name in preset_names():
+        preset = load_spec(name)
+        is_alike = (preset.accumulator.format is None, has_blocks(preset)) == (accumulator is None, blocks)
+        if is_alike and (preset.pe.name or is_searchable(preset)):
+            with suppress(HwsimError):
+                found.append((name, preset.updated(formats)))
+    return found
+
+
+def _known_units(spec: Spec, clues: Clues) -> Iterator[Settings]:
+    """A chip may be a few keys away from a vendor's unit, and many from the start."""
+    presets = (preset.flat() for _, preset in presets_like(spec) if not preset.pe.name)
+    units = {tuple((key, x) for key, x in preset.items() if _UNIT_KEY.match(key)): None for preset in presets}
+    return map(dict, units)
 
 
 def is_searchable(spec: Spec) -> bool:
@@ -302,10 +374,10 @@ def is_searchable(spec: Spec) -> bool:
 def parts_of(spec: Spec, clues: Clues) -> tuple[Moves, ...]:
     """The parts to search, the likeliest first."""
     if not spec.is_integer:
-        usual = _result, _tree_and_result, _rounded_product, _alignment, _edges, _tree_and_alignment, _fused_details
-        return *usual, _fixed_point, _rounded_tree, _promotion, _any_tree
+        usual = _edges, _order, _result, _tree_and_result, _known_units, _rounded_product, _alignment, _fused_details
+        return *usual, _two_passes, _tree_and_alignment, _fixed_point, _rounded_tree, _promotion, _any_tree
     stage = OUTPUT_STAGE if clues.has_outputs else ()
-    usual = _accumulator, _signedness, _tree, _bias, _product_register, _product_rounding, _partial
+    usual = _accumulator, _signedness, _tree, _bias, _product_register, _product_rounding, _logarithmic, _partial
     return *stage[:1], *usual, *stage[1:], _partial_and_tree, _any_tree, _partial_length, _sum_rounding
 
 
