@@ -1,5 +1,6 @@
 """The public face of the engine."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -55,17 +56,18 @@ def _by_filter(x: Array, is_convolution: bool) -> Array:
     return x.reshape(-1, 1, 1) if is_convolution and x.ndim == 1 else x
 
 
-def _channel_axis(is_convolution: bool) -> int:
-    return -3 if is_convolution else -1
+def _channel_axis(is_convolution: bool, has_columns: bool) -> int:
+    """A product with a vector has no axis of channels, so it gets one that no array has."""
+    return -3 if is_convolution else -1 if has_columns else -sys.maxsize
 
 
-def _checked_bias(datapath: Datapath, bias: ArrayLike, is_convolution: bool) -> Array:
+def _checked_bias(datapath: Datapath, bias: ArrayLike, is_convolution: bool, has_columns: bool) -> Array:
     spec, point = datapath.spec, datapath.bias_fraction_bits
     if point is None or spec.bias.method is not BiasMethod.INTEGER:
         raise OperandError("only an integer datapath with bias.method: integer has a bias register; give the bias as c")
     held = _by_filter(in_register(bias, "bias", spec.bias.bits, point, "bias register"), is_convolution)
     if bits := bias_operand_bits(spec):
-        operands, shift = bias_settings(held, bits, _channel_axis(is_convolution))
+        operands, shift = bias_settings(held, bits, _channel_axis(is_convolution, has_columns))
         if (operands << shift != held).any():
             raise OperandError(
                 f"with bias.operand_bits: {bits}, biases this large must be multiples of "
@@ -157,7 +159,7 @@ class Accelerator:
         spec, plan = datapath.spec, datapath.plan_for_one_call(b, self.backend.isa, window, groups)
         is_convolution = window is not None
         start = NOTHING if c is None else _by_filter(datapath.start(c), is_convolution)
-        loaded = NOTHING if bias is None else _checked_bias(datapath, bias, is_convolution)
+        loaded = NOTHING if bias is None else _checked_bias(datapath, bias, is_convolution, b.ndim > 1)
         result = plan(a, start, loaded, datapath.noise(checked_first_sample(first_sample)))
         if spec.sparsity.is_on:
             result.savings = SparseWeights(spec, b, window, groups).savings(result.gemm, a)
@@ -230,10 +232,12 @@ class Accelerator:
             )
         else:
             stage = OutputStage(spec, (scales,), Encode(fmt, zero.item(), mode, noise), result.output_bias)
-        stage.channel_axis, stage.relu = _channel_axis(result.is_convolution), relu
+        stage.channel_axis, stage.relu = _channel_axis(result.is_convolution, result.gemm.n > 1), relu
         if offset is not None:
             stage.converter_offset = _checked_offset(spec, offset, scales)
         stage.check_scales()
+        if spec.requantize.shared_shift and (step := stage.requantizer) and step.scale[step.settings[0] == 0].any():
+            warn("a scale is too small beside the largest for requantize.shared_shift: its multiplier is 0")
         out = stage.run(result.for_output_stage, self.backend.isa)
         own_scale = result.scale / np.where(scales == 0, 1, scales)  # A scale of 0 leaves only zeros.
         own_scale = own_scale.reshape(()) if own_scale.size == 1 else own_scale

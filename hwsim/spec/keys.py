@@ -156,6 +156,8 @@ def merged(before: Settings, given: Settings) -> Settings:
             settings |= {key: value for name, value in fresh.items() if (key := f"{stage}.{name}") in settings}
         if fmt in given and given[fmt] is not None and given.get(bits) is None:
             given.pop(bits, None)
+    if all(given.get(key, settings[key]) is None for key in ("partial.bits", "partial.format")):
+        settings["partial.terms"] = None
     if key_of(given.get("requantize.method")) == RequantizeMethod.FLOAT32:
         settings |= {"requantize.double_rounding": False, "requantize.shift": None}
     return _with_one_adc(settings, given)

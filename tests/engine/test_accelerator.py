@@ -61,6 +61,8 @@ def test_requantize_counts_what_it_lost():
     chip = hwsim.accelerator("nvdla")
     out = chip.requantize(chip.matmul([[0], [0]], [1], [2**32, 200]), [2**-28, 1])
     assert (out.values.tolist(), out.overflows["readout"], out.clipped) == ([8, 127], 1, 1)
+    with pytest.warns(hwsim.HwsimWarning, match="shared_shift: its multiplier is 0"):
+        chip.requantize(chip.matmul([1], [[1, 1]]), [2**-28, 1])
     with pytest.warns(hwsim.HwsimWarning, match="multiplier is 0"):
         hwsim.accelerator("int8", {"requantize.shift": 4}).requantize(CHIP.matmul([1], [1]), 0.01)
 
@@ -138,7 +140,7 @@ def test_values_refuse_to_be_inexact():
             lambda: CHIP.conv2d(np.ones((1, 2, 2, 2)), np.ones((3, 1, 1, 1)), groups=2),
             "3 filters cannot form 2 groups",
         ),
-        (lambda: CHIP.requantize(CHIP.matmul([1], [1]), 0), "positive and finite"),
+        (lambda: CHIP.requantize(CHIP.matmul([1], [1]), np.inf), "must be finite"),
         (lambda: CHIP.requantize(CHIP.matmul([1], [1]), 1e30), "too large for requantize.multiplier_bits"),
         (lambda: CHIP.using("vectr"), "did you mean 'vector'"),
         (lambda: hwsim.set_threads(0), "threads must be from 1"),

@@ -45,6 +45,7 @@ def test_gemmini_os_empties_its_pes_every_1024_terms():
     a = np.full(2048, 20)
     result = hwsim.accelerator("gemmini-os").matmul(a, a)
     assert (result.values, result.overflows) == (2048 * 400, 0)
+    assert hwsim.accelerator("gemmini-os", {"partial.bits": None}).spec.partial_terms is None
 
 
 @pytest.mark.parametrize("kernels", ["vector", "reference"])
@@ -85,7 +86,6 @@ def test_a_bias_joins_where_the_spec_says(position, sum_):
         ("fp16", {"bias": 1}, {}, "give the bias as c"),
         ("nvdla", {}, {"scale": [1, 2, 3], "offset": 1}, "one offset and one scale"),
         ("nvdla", {}, {"scale": 40_000}, "never shifts left"),
-        ("int8", {}, {"scale": np.nan}, "must be finite"),
     ],
 )
 def test_what_the_output_stage_cannot_take_is_refused(preset, given, stage, message):
