@@ -7,6 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hwsim
+from hwsim.arith.buffers import flat
+from hwsim.arith.clamping import Clamp
+from hwsim.datapaths.gather import Window
+from hwsim.datapaths.layout import Requantization, Terms
+from hwsim.datapaths.plan import ShortCuts
 from tests.support.strategies import KERNELS, datapaths, full_range, generators, operand, start_values, unchecked_chip
 
 any_datapath = datapaths() | datapaths(plain=True)
@@ -130,12 +135,12 @@ def test_conv2d(overrides, convolution, rng):
     assert_kernels_equal_reference(chip, lambda on: on.conv2d(x, w, c, **geometry))
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(datapaths(max_bits=12), st.sampled_from([1, 1, 37]), generators)
 def test_the_stages_of_narrow_operands_on_several_tiles(overrides, groups, rng):
     """With 37 groups the layer is depthwise. Products keep their full width, so that the tiled kernel takes them."""
     chip = unchecked_chip("int8", overrides | {"product.bits": None})
-    channels = 3 if groups == 1 else 1
+    channels = 9 if groups == 1 else 1
     x = operand(rng, chip.spec.inputs.format, (1, groups * channels, 2, 6), [-1, -2, -3])
     w = operand(rng, chip.spec.weights.format, (37, channels, 2, 2), [-1, -2, -3])
     c = start_values(rng, chip.spec, (1, 37, 1, 5))
@@ -197,6 +202,37 @@ def test_skipped_blocks_hide_no_overflow(kernels, threads, shape, spare_bits, us
     result = hwsim.accelerator("int8", {"accumulator.bits": needed + spare_bits}, kernels=kernels).matmul(a, b)
     np.testing.assert_array_equal(result.values, held)
     assert (result.overflows, result.observed_bits) == (events, needed)
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        {"product.drop_bits": 4},
+        {"product.drop_bits": 4, "product.rounding": "nearest_even", "accumulator.bits": 14},
+        {"partial.bits": 18, "partial.overflow": "wrap", "partial.terms": 80},
+        {"partial.bits": 18, "partial.terms": 96, "tree.size": 3},
+    ],
+)
+def test_a_swing_within_one_block_of_the_tiled_kernel_is_seen(overrides):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(-20, 20, (9, 100)), rng.integers(-20, 20, (100, 2))
+    a[-1, 32:64], b[32:48, -1], b[48:64, -1] = -128, -128, 127
+    assert_kernels_equal_reference(hwsim.accelerator("int8", overrides), lambda on: on.matmul(a, b))
+
+
+@pytest.mark.parametrize("bits", [32, 15])
+def test_a_depthwise_layer_requantizes_its_own_tiles(bits):
+    rng, chip = np.random.default_rng(0), hwsim.accelerator("int8", {"accumulator.bits": bits})
+    x, w = (hwsim.quantize(rng.uniform(-1, 1, shape), "int8") for shape in ((1, 37, 3, 7), (37, 1, 3, 3)))
+    scales = rng.integers(1, 64, 37) / 4096
+    expected = chip.using("reference").conv2d(x, w, groups=37)
+    unclamped = np.rint(expected.registers * scales[:, None, None]) + 5
+    stage = Requantization(Terms(flat(scales), 1, 0), Clamp(5, -128, 127, 1, 1))
+    for isa in KERNELS:
+        result = chip.datapath.plan(w, isa, "", Window((3, 3)), 37)(x, short_cuts=ShortCuts(requantization=stage))
+        np.testing.assert_array_equal(result.held, np.clip(unclamped, -128, 127))
+        assert result.sums.clipped == np.count_nonzero(result.held != unclamped) > 0
+        assert (result.overflows, result.observed_bits) == (expected.overflows, expected.observed_bits)
 
 
 @settings(max_examples=40)

@@ -4,6 +4,7 @@ Its inner loop writes one register: the partial sum if that has limits or rounds
 Constant arguments give each kind of product and of register a copy of that loop, without the others' branches.
 
 A tile is first summed as if the accumulator were unlimited, and summed again only if it then leaves the real range.
+Each sum begins in a cheaper loop, which only notices when it leaves the range in which there is nothing to record.
 """
 
 from typing import NamedTuple
@@ -32,6 +33,7 @@ from hwsim.datapaths.layout import Requantization, Rows, Share, Terms, TileCorne
 EXACT, FLOORED, ROUNDED, LANEWISE = range(4)
 """The kinds of product. Lanewise ones are floored too, and column n takes its own a, n elements further on."""
 UNLIMITED, SATURATES, WRAPS = range(3)
+_BLOCK = 32
 
 
 class Stage(NamedTuple):
@@ -73,13 +75,15 @@ class Outputs(NamedTuple):
 
 
 class _Operands(NamedTuple):
-    """Where one tile's operands lie."""
+    """Where one tile's operands lie, and what is known before its sums."""
 
     a: Rows
     a_at: int
     row: int
     panels: Array
     b_at: int
+    known_half: int
+    """Half of a range that the accumulator has, and that earlier sums have already needed."""
 
 
 def tile_shape(isa: str) -> Shape:
@@ -113,6 +117,23 @@ def _product(like: Tile, at: _Operands, k: int, kind: int, stage: Stage) -> Tile
 
 
 @inlined
+def _add_quiet_blocks(
+    sums: Tile, at: _Operands, ks: tuple[int, int], product: Stage, kind: int, half: int
+) -> tuple[Tile, int]:
+    """Add blocks of products for as long as the sums stay from 0 to below 2·half. Returns the next k too."""
+    first_k = ks[0]
+    while first_k + _BLOCK <= ks[1]:
+        trial, bits = sums, merged(sums)
+        for k in range(first_k, first_k + _BLOCK):
+            trial += _product(sums, at, k, kind, product)
+            bits |= merged(trial)
+        if 1 << bit_length(bits) > 2 * half:
+            break
+        sums, first_k = trial, first_k + _BLOCK
+    return sums, first_k
+
+
+@inlined
 def _add_products(
     sums: Tile, marks: Tile, at: _Operands, ks: tuple[int, int], line: Pipeline, kind: int, limit: int
 ) -> tuple[Tile, Tile]:
@@ -125,8 +146,12 @@ def _add_products(
 def _add_kind(
     sums: Tile, marks: Tile, at: _Operands, ks: tuple[int, int], line: Pipeline, kind: int, limit: int
 ) -> tuple[Tile, Tile]:
+    k, inner = ks[0], line.inner
+    if kind != LANEWISE and not (inner.dropped or inner.appended):
+        offset, half = (at.known_half, at.known_half) if limit == UNLIMITED else (0, inner.half)
+        sums, k = _add_quiet_blocks(sums + offset, at, ks, line.product, kind, half)
+        sums, ks = sums - offset, (k, ks[1])
     if line.has_trees:
-        k, inner = ks[0], line.inner
         while k < ks[1]:
             tree, has_ended = fill(sums, 0), False
             while not has_ended:
@@ -200,7 +225,8 @@ def accumulate(
             for col in range(job.first_col, job.end_col, wide):
                 b_at = (batch * -(-cols // wide) * wide + col) * depth
                 for row in range(top, min(top + strip, job.end_row), tall):
-                    at = _Operands(a, a.batches[batch] + col * is_lanewise, row, panels, b_at)
+                    known_half = min(1 << bit_length(seen) - 1, real.half or 1 << 30)
+                    at = _Operands(a, a.batches[batch] + col * is_lanewise, row, panels, b_at, known_half)
                     place = TileCorner(batch, row, col, job.end_row - row, cols - col)
                     limit, half = UNLIMITED, 0
                     while True:
