@@ -1,11 +1,17 @@
 """The two commands that need no input: `hwsim presets` and `hwsim demo`."""
 
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Annotated
 
 import typer
 from rich.console import Group
 from rich.text import Text
 
+from hwsim.arith.threads import get_threads
 from hwsim.cli import options
 from hwsim.cli.terminal import progress, show, show_file, show_json, tell
 from hwsim.graph.tables import plain_table, share, short
@@ -41,17 +47,42 @@ def presets(
         show_file(preset_text(spec.name) if is_as_shipped else spec_to_yaml(spec))
 
 
+def compile_the_largest_kernels() -> None:
+    """Run a convolution with a wide accumulator, and with one that overflows."""
+    import numpy as np
+
+    from hwsim.engine.accelerator import accelerator
+
+    images, filters = np.random.default_rng(0).integers(-127, 128, (2, 32, 16, 3, 3))
+    for bits in (max(_WIDTHS), min(_WIDTHS)):
+        accelerator("int8", {"accumulator.bits": bits}).conv2d(images, filters, padding=1)
+
+
+@contextmanager
+def _compiling_ahead() -> Iterator[None]:
+    """A second core fills the kernels' cache while the block runs. If that fails, they compile when they are needed."""
+    code = f"import gc, {__name__} as steps; gc.disable(); steps.{compile_the_largest_kernels.__name__}()"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    with subprocess.Popen([sys.executable, "-P", "-c", code], env=environment, stderr=subprocess.DEVNULL) as child:
+        try:
+            yield
+            child.wait()
+        finally:
+            child.kill()
+
+
 def demo() -> None:
     """Narrow the accumulator under two built-in networks, and watch accuracy hold and then collapse."""
     tell("Running the built-in networks. The first run can take a minute.")
+    with _compiling_ahead() if get_threads() > 1 else nullcontext():
+        from hwsim.cli.preparation import prepare
+        from hwsim.models.evaluate import evaluate
+        from hwsim.models.zoo import BUILTIN
 
-    from hwsim.cli.preparation import prepare
-    from hwsim.models.evaluate import evaluate
-    from hwsim.models.zoo import BUILTIN
+        prepared = [prepare(options.Request(name)) for name in _MODELS]
+        at_full_width = [evaluate(sim, data, model, len(data)) for sim, model, data in prepared]
 
-    for name in _MODELS:
-        sim, model, data = prepare(options.Request(name))
-        wide = evaluate(sim, data, model, len(data))
+    for name, (sim, _, data), wide in zip(_MODELS, prepared, at_full_width, strict=True):
         table = plain_table("accumulator", "saturating\ntop-1", "\noverflows", "wrapping\ntop-1", "\noverflows")
         with progress(name, len(_WIDTHS)) as advance:
             for bits in _WIDTHS:
