@@ -106,7 +106,7 @@ def _pipeline(kind: int, stages: Stages, ends: Array) -> tiled.Pipeline:
     inner = stages.partial if has_partials else stages.accumulator
     first_ks = np.flatnonzero(np.append(True, ends == ENDS_PARTIAL)) if has_partials else np.array([0, len(ends)])
     has_trees = bool(inner.shift) or not ends.all()  # A product that the register rounds counts as a tree of one.
-    registers = map(_stage, (stages.product, inner, stages.accumulator))
+    registers = _stage(stages.product), _stage(inner), _stage(stages.accumulator)
     return tiled.Pipeline(kind, *registers, has_trees, has_partials, ends, flat(first_ks, np.int64))
 
 
