@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from hwsim.arith.jit import inlined
 from hwsim.arith.tile import ShapeType, Tile
-from hwsim.arith.vector import Emitter, count_changes, maximum, minimum, narrowed, primitive
+from hwsim.arith.vector import Emitter, fill, less, maximum, minimum, narrowed, primitive
 from hwsim.arith.vector_floats import constant
 
+NEAR = (1 << 31) - 1
 ROUNDER = 1.5 * 2.0**52
 """Adding this rounds a float64 below 2**51 to a whole number, which its low bits then hold."""
 
@@ -29,10 +30,16 @@ def double_row(e: Emitter, like: Any) -> Any:
 
 
 @inlined
-def clamped(raised: Tile, clamp: Clamp, clipped: Tile) -> tuple[Tile, Tile]:
-    """From floats to which `ROUNDER` was added, their codes in 32-bit lanes, and the counts of those clipped so far."""
-    rounder, low, high = constant(raised, ROUNDER), clamp.low - clamp.zero_point, clamp.high - clamp.zero_point
-    # A first clamp, a step wider at each end that counts, leaves numbers that fit the narrower lanes.
-    near = narrowed(minimum(maximum(raised, rounder + (low - clamp.counts_low)), rounder + (high + clamp.counts_high)))
-    held = minimum(maximum(near, low), high)
-    return held + clamp.zero_point, count_changes(held, near, clipped)
+def clamped(raised: Tile, may_be_far: bool, clamp: Clamp, clipped: Tile) -> tuple[Tile, Tile]:
+    """The codes of floats to which `ROUNDER` was added, and the counts of those clipped so far.
+
+    The rest works in 32-bit lanes, so floats that may be too far from zero for those are first brought near.
+    """
+    if may_be_far:
+        rounder = constant(raised, ROUNDER)
+        raised = minimum(maximum(raised, rounder - NEAR), rounder + NEAR)
+    whole, low, high = narrowed(raised), clamp.low - clamp.zero_point, clamp.high - clamp.zero_point
+    # With the least number that does not count moved to the bottom of the lane, one comparison tests both ends.
+    least, most = low if clamp.counts_low else ~NEAR, high if clamp.counts_high else NEAR
+    is_clipped = less(fill(whole, most - least + ~NEAR), whole + (~NEAR - least))
+    return minimum(maximum(whole, low), high) + clamp.zero_point, clipped - is_clipped

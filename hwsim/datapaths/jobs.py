@@ -13,7 +13,7 @@ from hwsim.arith.threads import get_threads, spans
 from hwsim.arith.tile import Shape
 from hwsim.datapaths.layout import Requantization, Rows, Share, Terms
 
-NO_REQUANTIZATION = Requantization(Terms(flat(np.empty(0)), 0, 0), Clamp(0, 0, 0, 0, 0))
+NO_REQUANTIZATION = Requantization(Terms(flat(np.empty(0)), 0, 0), Clamp(0, 0, 0, 0, 0), False)
 _LEAST_JOB_MACS, _MOST_JOB_MACS = 1 << 22, 1 << 31
 
 

@@ -35,6 +35,8 @@ class Requantization(NamedTuple):
 
     scales: Terms
     clamp: Clamp
+    has_large_scales: bool
+    """Whether any reaches 1, so that a product may pass 32 bits."""
 
 
 class Share(NamedTuple):
@@ -83,7 +85,7 @@ def requantize_rows(sums: Array, stage: Requantization, out: Terms, place: TileC
     scales, rounder = load_terms(doubles, stage.scales, place), constant(doubles, ROUNDER)
     for row in range(place.rows):
         raised = multiply_add(to_float(across(doubles, sums, row * width(doubles))), scales, rounder)
-        codes, clipped = clamped(raised, stage.clamp, clipped)
+        codes, clipped = clamped(raised, stage.has_large_scales, stage.clamp, clipped)
         store(codes, out.data, _offset(out, place) + row * out.row_stride, 0, 1, place.cols)
     return clipped
 

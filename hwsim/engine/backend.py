@@ -71,8 +71,9 @@ class KernelBackend:
         if method is Sum.FUSED:
             return _nearest_codes(runtimes.fused_sum(terms, grid), grid)
         multipliers, shift = runtimes.ratio_multipliers(unit, terms, grid)
-        given = [term.zero_point for term in terms], multipliers, np.array(0), shift, unit.rounding, clamp_of(grid)
-        return Rescaler(self.isa, *given, grid.dtype)(*(term.x for term in terms))
+        zeros, clamp = [term.zero_point for term in terms], clamp_of(grid)
+        rescaler = Rescaler(self.isa, zeros, list(multipliers), np.array(0), shift, unit.rounding, clamp, grid.dtype)
+        return rescaler(*(term.x for term in terms))
 
     def average(self, method: Average, sums: Array, counts: Array, unit: float, grid: QuantParams) -> tuple[Array, int]:
         """Average in float32, from sums of distances to a zero point. The counts broadcast against the sums."""

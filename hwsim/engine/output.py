@@ -370,7 +370,7 @@ class OutputStage:
         return last if isinstance(last := self.steps[-1], Requantizer) else None
 
     def as_one_product(self) -> tuple[Array, Clamp] | None:
-        """The scales and the clamp, if the stage takes any int32 sum x to the int16 code of nearest_even(x·scale)."""
+        """The scales and the clamp, if the stage takes an int32 sum x to the int16 code of nearest_even(x·scale)."""
         stage, step = self.spec.requantize, self.requantizer
         if step is None or len(self.steps) != 2 or stage.readout_shift or stage.readout_bits < 32:
             return None

@@ -11,7 +11,7 @@ from numpy.typing import DTypeLike
 
 from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.buffers import aligned, flat, largest_magnitude, memory_order
-from hwsim.arith.clamping import Clamp
+from hwsim.arith.clamping import NEAR, Clamp
 from hwsim.arith.modes import Rounding
 from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import over_rows
@@ -69,8 +69,8 @@ class _Launch(NamedTuple):
     """What a `Rescaler` works out for tensors of one layout."""
 
     shape: tuple[int, ...]
-    order: list[int]
-    back: list[int]
+    order: tuple[int, ...]
+    back: tuple[int, ...]
     rows: RowView
     source_dtype: np.dtype
     lane_bits: int
@@ -138,14 +138,15 @@ class Rescaler:
             self.rounding is Rounding.NEAREST_EVEN
             and not self.first_shift
             and (max(sizes[0]) if is_lone else whole) < 1 << 53
-            and whole >> int(shift.min(initial=64)) < 1 << 50
-            and max(abs(end - clamp.zero_point) for end in (clamp.low, clamp.high)) < (1 << 31) - 1
+            and (most := whole >> int(shift.min(initial=64))) < 1 << 50
+            and max(abs(end - clamp.zero_point) for end in (clamp.low, clamp.high)) < NEAR
             and max(self.dtype.itemsize, source_dtype.itemsize) <= 4
         ):
             offset = offset - sum(zero * x for zero, x in zip(self.zero_points, multipliers, strict=True))
+            are_uniform = all(x.size == 1 for x in (*multipliers, offset, shift))
             floats = [rows.spread(np.ldexp(x, -shift), np.float64) for x in (*multipliers, offset)]
             of_other, added = floats[1] if len(tensors) > 1 else _NO_FLOATS, _NO_FLOATS if is_lone else floats[-1]
-            return launch(64, output.FloatFactors(floats[0], of_other, added, rows.stride))
+            return launch(64, output.FloatFactors(floats[0], of_other, added, rows.stride, are_uniform, most >= NEAR))
         factors = output.Factors(
             rows.spread(multipliers[0]),
             rows.spread(multipliers[1]) if len(tensors) > 1 else NO_INTEGERS,

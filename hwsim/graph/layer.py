@@ -130,7 +130,9 @@ class _PreparedLayer:
             scales = np.broadcast_to(scales, (groups, 1, cols))
         elif scales.shape[:2] != (1, 1):
             return None
-        return Requantization(as_terms(scales, call.gather.sizes, scales.dtype), exact[1])
+        return Requantization(
+            as_terms(scales, call.gather.sizes, scales.dtype), exact[1], bool((np.abs(scales) >= 1).any())
+        )
 
     def _output_stage(self, step: Step, result: Result) -> OutputStage:
         stage = self._layer.output_stage(step.spec, result.scales)

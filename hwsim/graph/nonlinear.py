@@ -108,10 +108,11 @@ def add_to_scores(step: Step, x: QTensor, addend: QTensor | Array, has_mask: boo
         is_kept, wide = np.asarray(addend > MASK_LEVEL), QuantParams.whole(IntegerFormat(32), grid.scale)
         addend = wide.tensor(step.backend.quantize(np.where(is_kept, addend, 0).astype(np.float32), wide)[0])
     terms = [ScaledTerm(one.zero_point.item(), unit_of(one) / grid.unit) for one in (x, addend)]
+    scores = x.stored
     if has_mask:
-        is_kept = is_kept & (x.stored != settings.MASKED)
-        terms[0] = terms[0]._replace(x=np.where(is_kept, x.stored, 0))
-    return _masked(combine(step, [x.stored, addend.stored], terms, 0.0, grid).stored, is_kept, grid)
+        is_kept = is_kept & (scores != settings.MASKED)
+        scores = np.where(is_kept, scores, 0)
+    return _masked(combine(step, [scores, addend.stored], terms, 0.0, grid).stored, is_kept, grid)
 
 
 def mask_scores(step: Step, x: QTensor, test: Array, kept_if: bool, has_mask: bool, grid: QuantParams) -> QTensor:

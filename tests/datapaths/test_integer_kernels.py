@@ -227,7 +227,7 @@ def test_a_depthwise_layer_requantizes_its_own_tiles(bits):
     scales = rng.integers(1, 64, 37) / 4096
     expected = chip.using("reference").conv2d(x, w, groups=37)
     unclamped = np.rint(expected.registers * scales[:, None, None]) + 5
-    stage = Requantization(Terms(flat(scales), 1, 0), Clamp(5, -128, 127, 1, 1))
+    stage = Requantization(Terms(flat(scales), 1, 0), Clamp(5, -128, 127, 1, 1), False)
     for isa in KERNELS:
         result = chip.datapath.plan(w, isa, "", Window((3, 3)), 37)(x, short_cuts=ShortCuts(requantization=stage))
         np.testing.assert_array_equal(result.held, np.clip(unclamped, -128, 127))

@@ -14,6 +14,7 @@ from hwsim.engine import output
 from hwsim.engine.backend import backend_named
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import ScaledTerm
+from hwsim.spec.sections import QuantizeMethod
 from tests.support.strategies import (
     KERNELS,
     ROUNDINGS,
@@ -170,6 +171,15 @@ def test_combine(multiplier_bits, rounding, term_formats, grid, shape, rng):
 )
 def test_quantize(grid, x):
     assert_same(lambda backend: backend.quantize(x, grid))
+
+
+@pytest.mark.parametrize("kernels", ["vector", "reference"])
+@pytest.mark.parametrize("method", list(QuantizeMethod))
+def test_quantize_names_a_nan(kernels, method):
+    x, grid = np.ones((40, 3), np.float32).T, QuantParams.whole(hwsim.get_format("int8"), 0.1)
+    x[1, 33] = np.nan
+    with pytest.raises(hwsim.errors.DataError, match=r"its input\[1, 33\] = nan, which int8 cannot hold"):
+        backend_named(kernels).quantize(x, grid, method)
 
 
 def test_quantize_equals_torchs():

@@ -9,7 +9,7 @@ from hwsim.arith.clamping import ROUNDER, Clamp, clamped
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.registers import shift_right
 from hwsim.arith.rounding import NEAREST_EVEN, NEAREST_UP, round_float
-from hwsim.arith.tile import Shape
+from hwsim.arith.tile import Shape, Tile
 from hwsim.arith.vector import (
     differs,
     fill,
@@ -87,6 +87,33 @@ class FloatFactors(NamedTuple):
     of_other: Array
     offset: Array
     row_stride: int
+    are_uniform: bool
+    """Whether all columns and rows have the same."""
+    may_be_far: bool
+
+
+@inlined
+def _loaded(shape: Shape, factors: FloatFactors, at: int, count: int) -> tuple[Tile, Tile, Tile]:
+    return (
+        load(shape, factors.of_x, at, 0, 1, count),
+        load(shape, factors.of_other, at, 0, 1, count) if len(factors.of_other) else fill(shape, 0),
+        load(shape, factors.offset, at, 0, 1, count) if len(factors.offset) else fill(shape, 0),
+    )
+
+
+@inlined
+def _raised(
+    x: Array, other: Array, at: int, count: int, loaded: tuple[Tile, Tile, Tile], factors: FloatFactors
+) -> Tile:
+    """The scaled sum of the terms, with `ROUNDER` added."""
+    of_x, of_other, offset = loaded
+    y, rounder = to_float(load(of_x, x, at, 0, 1, count)), constant(of_x, ROUNDER)
+    if not len(factors.offset):
+        return multiply_add(y, of_x, rounder)
+    y = exact_multiply_add(y, of_x, offset)
+    if len(other):
+        y = exact_multiply_add(to_float(load(of_x, other, at, 0, 1, count)), of_other, y)
+    return plus(y, rounder)
 
 
 @kernel
@@ -102,22 +129,22 @@ def rescale_to_even(
     out: Array,
 ) -> int:
     """`rescale` with ties to even, in float64 lanes. The caller has proved that only the last step rounds."""
-    clipped, rounder = fill(half_lanes(shape), 0), constant(shape, ROUNDER)
+    clipped, wide, end = fill(half_lanes(shape), 0), width(shape), min(end_row * cols, len(x))
+    first = first_row * cols
+    if factors.are_uniform:  # The factors then stay in registers, and whole tiles need no test for the end.
+        uniform = _loaded(shape, factors, 0, wide)
+        for at in range(first, end - wide + 1, wide):
+            codes, clipped = clamped(_raised(x, other, at, wide, uniform, factors), factors.may_be_far, clamp, clipped)
+            store(codes, out, at, 0, 1, wide)
+        first_row, first = end_row - 1, end - (end - first) % wide
     for row in range(first_row, end_row):
-        length = min(cols, len(x) - row * cols)
-        for col in range(0, length, width(shape)):
-            at, factor_at, left = row * cols + col, row * factors.row_stride + col, length - col
-            y, of_x = to_float(load(shape, x, at, 0, 1, left)), load(shape, factors.of_x, factor_at, 0, 1, left)
-            if len(factors.offset):
-                y = exact_multiply_add(y, of_x, load(shape, factors.offset, factor_at, 0, 1, left))
-                if len(other):
-                    of_other = load(shape, factors.of_other, factor_at, 0, 1, left)
-                    y = exact_multiply_add(to_float(load(shape, other, at, 0, 1, left)), of_other, y)
-                y = plus(y, rounder)
-            else:
-                y = multiply_add(y, of_x, rounder)
-            codes, clipped = clamped(y, clamp, clipped)
-            store(codes, out, at, 0, 1, left)
+        row_end = min((row + 1) * cols, end)
+        for at in range(max(row * cols, first), row_end, wide):
+            own = _loaded(shape, factors, row * (factors.row_stride - cols) + at, row_end - at)
+            codes, clipped = clamped(
+                _raised(x, other, at, row_end - at, own, factors), factors.may_be_far, clamp, clipped
+            )
+            store(codes, out, at, 0, 1, row_end - at)
     return int(total(clipped))
 
 

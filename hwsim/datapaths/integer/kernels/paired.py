@@ -23,8 +23,8 @@ from hwsim.formats.spans import Span
 from hwsim.spec.sections import Accumulator
 
 _INT32, _NO_PANELS = np.dtype(np.int32), flat(np.empty(0, np.int16))
-_BLOCK, _SHORT_BLOCK, _FEW_COLS = 64, 16, 32
-_STRIP_BYTES, _STRIP_ROWS = 256_000, 64
+_BLOCK, _FEW_COLS, _DEEP = 64, 32, 768
+_STRIP_BYTES, _STRIP_ROWS = 256_000, 128
 _ROWS_TO_PACK_FOR = 256
 """Packing is a small part of a call with so many rows, so weights that are too large to keep are packed anew."""
 _PAIRED_CHECK = SelfCheck("exact integer products", paired.pack, paired.accumulate, limited.accumulate)
@@ -62,8 +62,6 @@ class PairedPanels:
     def __init__(self, isa: str, accumulator: Accumulator, b: Array) -> None:
         self.isa, self.b = isa, b
         self._register = FixedRegister(0, 0, min(accumulator.bits, 32), int(accumulator.overflow is Overflow.WRAP))
-        # In a narrow layer, few columns share the cost of a's norms. Short blocks seldom need them.
-        self._block = _SHORT_BLOCK if b.shape[2] <= _FEW_COLS else _BLOCK
         self._panels: dict[Shape, paired.Panels] = {}
         self._narrow_panels: dict[int, Array] = {}
 
@@ -129,17 +127,25 @@ class PairedPanels:
     def _holds_bytes(self) -> bool:
         return self.b.dtype == np.int8 or (self._b_most <= 128 and int(self.b.max(initial=0)) < 128)
 
+    def _block(self, tile: Shape) -> int:
+        """The k between two looks at the sums."""
+        _, depth, cols = self.b.shape
+        if cols <= _FEW_COLS:  # Few columns share the cost of a's norms, and short blocks seldom need them.
+            return _BLOCK // 4
+        # A deep sum is wide, so a block's share of it is small. Only bytes leave the proofs room for more.
+        return 2 * _BLOCK if depth >= _DEEP and tile.terms == 4 else _BLOCK
+
     def _packed(self, tile: Shape) -> paired.Panels:
         if tile not in self._panels:
             count, depth, cols = self.b.shape
             panel_count = count * -(-cols // tile.cols)
             b = flat(self.b, np.int8 if tile.terms == 4 else np.int16)
-            lanes, blocks = panel_count * tile.cols, -(-depth // self._block)
+            lanes, blocks = panel_count * tile.cols, -(-depth // self._block(tile))
             totals, magnitudes, norms = (
                 aligned(lanes * blocks, np.int16 if tile.terms == 4 else np.int32) for _ in range(3)
             )
             words = aligned(lanes * -(-depth // (tile.terms * paired.STEP)) * paired.STEP, np.int32)
-            panels = paired.Panels(words, totals, magnitudes, norms, self._block, blocks)
+            panels = paired.Panels(words, totals, magnitudes, norms, self._block(tile), blocks)
             over_rows(lambda i, j: paired.pack(tile, b, depth, cols, i, j, panels), panel_count, depth * tile.cols)
             self._panels[tile] = panels
         return self._panels[tile]
@@ -156,7 +162,7 @@ class PairedPanels:
         # A tall strip uses each panel of b many times.
         rows = min(max(_STRIP_BYTES // (4 * stride), 32), _STRIP_ROWS, job.end_row - job.first_row)
         rows = -(-rows // tile.rows) * tile.rows
-        norms = 2 * rows // tile.rows * -(-depth // self._block)  # `limited` has tiles of half the height.
+        norms = 2 * rows // tile.rows * -(-depth // self._block(tile))  # `limited` has tiles of half the height.
         room, sums = aligned(rows * (stride + tile.cols) + norms, np.int32), rows * stride
         words = room[:sums]
         numbers, offset = (words.view(np.uint8), max(-span.low, 0)) if tile.terms == 4 else (words.view(np.int16), 0)
@@ -170,4 +176,4 @@ def _copies(offsets: bytes, lanes: int) -> paired.Copies:
     ks = np.arange(len(sources))
     run_starts = np.maximum.accumulate(np.where(np.diff(sources, prepend=sources[:1]) != 1, ks, 0))
     firsts = ks[(ks - run_starts) % lanes == 0]
-    return paired.Copies(flat(sources[firsts]), flat(firsts))
+    return paired.Copies(flat(sources[firsts]), flat(firsts), int(sources[firsts].max()) + lanes)

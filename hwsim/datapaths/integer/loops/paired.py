@@ -38,6 +38,7 @@ from hwsim.arith.vector import (
 )
 from hwsim.arith.vector_dots import add_dots, pair_dot, seldom, term_magnitudes, terms
 from hwsim.arith.vector_floats import square_root, to_float, to_integer, truncated
+from hwsim.arith.vector_rows import across_rows
 from hwsim.datapaths.layout import (
     Requantization,
     Rows,
@@ -51,6 +52,7 @@ from hwsim.datapaths.layout import (
 
 STEP = 4
 """The words of k that one turn of the inner loop takes. Zero weights fill up the last."""
+_LINE_NUMBERS = 32
 _UNKNOWN = (1 << 15) - 1
 DOUBTFUL = -(1 << 31)
 """The first output of a tile that might overflow. No sum is that large."""
@@ -73,6 +75,8 @@ class Copies(NamedTuple):
 
     sources: Array
     ks: Array
+    reach: int
+    """How far past a row's start the copies read."""
 
 
 class Strip(NamedTuple):
@@ -141,16 +145,25 @@ def pack(shape: Shape, b: Array, depth: int, cols: int, first: int, end: int, pa
 @inlined
 def fill_strip(shape: Shape, strip: Strip, a: Rows, copies: Copies, batch: int, top: int, count: int) -> None:
     """A copy may run past its last k. A later one overwrites that, or it meets weights of zero."""
-    line, wide, length = half_lanes(one_row(shape)), width(shape), strip.stride * terms(shape)
-    for row in range(count):
-        at = a.batches[batch] + a.rows[top + row]
-        ahead = a.batches[batch] + a.rows[min(top + row + strip.rows, len(a.rows) - 1)]
-        for i in range(len(copies.ks)):
-            source = at + copies.sources[i]
-            prefetch(line, a.data, ahead + copies.sources[i])
-            numbers = load(line, a.data, source, 0, 1, len(a.data) - source) + strip.offset
-            store(numbers, strip.numbers, row * length + copies.ks[i], 0, 1, wide)
-    for at in range(count * length, -(-count // height(shape)) * height(shape) * length, wide):
+    tile, tall, wide, length = half_lanes(shape), height(shape), width(shape), strip.stride * terms(shape)
+    line, start, last = one_row(tile), a.batches[batch], len(a.rows) - 1
+    for first in range(0, count, tall):
+        ahead = start + a.rows[min(top + first + strip.rows, last)] + copies.reach
+        end = min(start + a.rows[min(top + first + strip.rows + tall, last)] + copies.reach, ahead + tall * length)
+        for at in range(ahead, end, _LINE_NUMBERS):  # What the next strip reads, and this one does not.
+            prefetch(line, a.data, at)
+        # Rows ascend in memory, so only the last few can read past the end.
+        if start + a.rows[min(top + first + tall - 1, last)] + copies.reach <= len(a.data):
+            for i in range(len(copies.ks)):
+                numbers = across_rows(tile, a.data, start + copies.sources[i], a.rows, top + first) + strip.offset
+                store(numbers, strip.numbers, first * length + copies.ks[i], length, tall, wide)
+            continue
+        for row in range(first, min(first + tall, count)):
+            for i in range(len(copies.ks)):
+                source = start + a.rows[top + row] + copies.sources[i]
+                row_numbers = load(line, a.data, source, 0, 1, len(a.data) - source) + strip.offset
+                store(row_numbers, strip.numbers, row * length + copies.ks[i], 0, 1, wide)
+    for at in range(count * length, -(-count // tall) * tall * length, wide):
         store(fill(line, strip.offset), strip.numbers, at, 0, 1, wide)
     for i in range(len(strip.norms)):
         strip.norms[i] = _UNKNOWN
@@ -192,19 +205,26 @@ def _norm_slot(like: Tile, b: Panels, at: Cursor, block: int) -> int:
 
 
 @inlined
+def _largest_norm(like: Tile, a: Strip, first_row: int, first_k: int, end_k: int) -> int:
+    """Among the rows of a tile, rounded up."""
+    keep_separate(like)
+    line, largest = one_row(like), 0
+    for row in range(first_row, first_row + height(like)):
+        squares = fill(line, 0)
+        for k in range(first_k, end_k, width(line)):
+            # (x − offset)² = x·(x − 2·offset) + offset², in which lanes past the end add nothing.
+            x = load(line, a.numbers, row * a.stride * terms(like) + k, 0, 1, end_k - k)
+            squares += pair_dot(x & 0xFFFF, x - 2 * a.offset)
+        largest = max(largest, total(squares) + (end_k - first_k) * a.offset**2)
+    return int(math.sqrt(largest)) + 1
+
+
+@inlined
 def travel(like: Tile, a: Strip, b: Panels, at: Cursor, block: int) -> Tile:
     """For each column, a bound on Σ|a·b| in a block, from the norms."""
-    line, slot = one_row(like), _norm_slot(like, b, at, block)
+    slot = _norm_slot(like, b, at, block)
     if a.norms[slot] == _UNKNOWN:
-        largest, first_k, end_k = 0, block * b.block, min((block + 1) * b.block, at.depth)
-        for row in range(at.row, at.row + height(like)):
-            squares = fill(line, 0)
-            for k in range(first_k, end_k, width(line)):
-                # (x − offset)² = x·(x − 2·offset) + offset², in which lanes past the end add nothing.
-                x = load(line, a.numbers, row * a.stride * terms(like) + k, 0, 1, end_k - k)
-                squares += pair_dot(x & 0xFFFF, x - 2 * a.offset)
-            largest = max(largest, total(squares) + (end_k - first_k) * a.offset**2)
-        a.norms[slot] = int(math.sqrt(largest)) + 1
+        a.norms[slot] = _largest_norm(like, a, at.row, block * b.block, min((block + 1) * b.block, at.depth))
     return pair_dot(_of_block(like, b.norms, b, at, block), a.norms[slot])
 
 
@@ -233,23 +253,22 @@ def _parked(like: Shape, a: Strip, at: Cursor) -> Tile:
 def _walk_back(drift: Tile, like: Shape, a: Strip, b: Panels, at: Cursor, ends: Array, block: int, ceiling: int) -> int:
     """From the sums after a block, the bit length of the largest within it, if twice that passes the ceiling."""
     keep_separate(like)
-    sums = _parked(like, a, at)
-    count, after = terms(sums), _extremes(sums, drift)
-    seen = zero = fill(drift, 0)
+    count, seen, zero = terms(like), fill(drift, 0), fill(drift, 0)
     ones = 0x01010101 if count == 4 else 0x00010001
+    # Adding products to the negated sums undoes them.
+    negated, negated_drift = 0 - _parked(like, a, at), 0 - drift
+    after = _extremes(negated, negated_drift)
     for word in range((min((block + 1) * b.block, at.depth) - 1) // count, block * b.block // count - 1, -1):
-        left, right = _word(sums, a, b, at, word)
-        weights = column_most(right)
-        sums, drift = sums - add_dots(fill(sums, 0), left, right), drift - add_dots(zero, ones * a.offset, weights)
-        before = _extremes(sums, drift)
-        magnitudes = add_dots(zero, term_magnitudes(weights), ones)
-        if any_negative(ceiling - _both_ends(before, after) - magnitudes * a.most):
+        left, right = _word(like, a, b, at, word)
+        negated, weights = add_dots(negated, left, right), column_most(right)
+        negated_drift = add_dots(negated_drift, ones * a.offset, weights)
+        before, magnitudes = _extremes(negated, negated_drift), add_dots(zero, term_magnitudes(weights), ones)
+        if seldom(any_negative(ceiling - _both_ends(before, after) - magnitudes * a.most)):
             for taken in range(min(word, 1), min(count, at.depth - word * count) + 1):
                 if not taken or ends[word * count + taken - 1]:
                     some = weights & (1 << 32 // count * taken) - 1
-                    low, high = _extremes(
-                        add_dots(sums, left, in_each_row(sums, some)), add_dots(drift, ones * a.offset, some)
-                    )
+                    sums = add_dots(0 - negated, left, in_each_row(like, some))
+                    low, high = _extremes(sums, add_dots(0 - negated_drift, ones * a.offset, some))
                     seen |= magnitude(low) | magnitude(high)
         after = before
     return int(bit_length(seen))
