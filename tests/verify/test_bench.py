@@ -95,6 +95,12 @@ def test_requantized_outputs_with_their_scales(hwsim_cli):
     assert (found["matched"], found["changes"]) == (144, {"requantize.rounding": "floor"})
 
 
+def test_a_recorded_output_stage_needs_no_operands(hwsim_cli, real_data):
+    recorded = np.load(real_data("rtl") / "gemmini/scale.npz")
+    np.savez("bench.npz", **{name: recorded[name][recorded["relu"] == 0] for name in ("c", "scale", "d")})
+    assert hwsim_cli("compare bench.npz --hw gemmini-ws").status == 0
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [

@@ -56,7 +56,7 @@ class TensorPair:
         """The operands that the array made this tensor from."""
         if self.bench is not None:
             return self.bench.on(self.bench.workload.spec)
-        return self.case and self.case.workload(with_results=False)
+        return None if self.case is None else self.case.workload(with_results=False)
 
     def as_matrices(self, in_file: Array) -> Array:
         """Arrange a file's numbers as (g, m, n), without padding. A plain file's last axis is its columns."""

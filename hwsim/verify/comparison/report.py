@@ -135,9 +135,9 @@ def compare_bench(
     (bench, source, notes), tolerance = read_bench(spec, files, reading or Reading(), tensor), tolerance or Tolerance()
     [(tensor, expected)] = bench.predicted(spec).items()
     unknown = None if source.unknown is None else source.unknown.reshape(bench.shape)
-    both = (x.reshape(bench.shape) for x in (expected.stored, source.stored))
+    wanted, measured = (x.reshape(bench.shape) for x in (expected.stored, source.stored))
     packing = Packing((reading and reading.bits) or expected.word.bits, (reading and reading.lanes) or 1)
-    pair = TensorPair(tensor, expected.word, *both, unknown, source, packing, bench=bench)
+    pair = TensorPair(tensor, expected.word, wanted, measured, unknown, source, packing, bench=bench)
     difference = replace(measure(pair, Path(source.path).name, tolerance), notes=tuple(notes))
     found = Comparison(differences=[difference], bench=bench)
     if explain and _diagnose([pair], [difference]):

@@ -85,7 +85,11 @@ def read_bench(spec: Spec, files: BenchFiles, reading: Reading = NO_FLAGS, tenso
         fmt, grid = output_grid(spec, files.format, _zero_point(files.zero_point))
     words = {"a": Word.of(spec.inputs.number_format), "b": Word.of(spec.weights.number_format)}
     words |= {"measured": register if grid is None else Word.of(fmt), "c": register, "bias": register}
-    read = {key: _read(key, path, word, reading) for key, word in words.items() if (path := getattr(files, key))}
+    read = {}
+    for key, word in words.items():
+        if path := getattr(files, key):
+            is_another_register = grid is not None and key != "measured"
+            read[key] = _read(key, path, word, replace(reading, bits=None) if is_another_register else reading)
     for note in dict.fromkeys(note for one in read.values() for note in one.notes):
         notes.append(f"{', '.join(key for key, one in read.items() if note in one.notes)}: {note}")
 
@@ -104,7 +108,7 @@ def read_bench(spec: Spec, files: BenchFiles, reading: Reading = NO_FLAGS, tenso
         held = _per_output("bias", bias.path, bias.stored.reshape(bias.shape), shape, notes)
         tensors["bias"] = Signal(held.astype(np.int64), Word(spec.bias.bits))
     if grid is not None:
-        scales = _per_output("scale", str(files.scale), _scales(files.scale, reading), shape, notes)
+        scales = _per_output("scale", str(files.scale), _scales(files.scale, reading, notes), shape, notes)
         tensors["float64_scales"] = Signal.of_float64_bits(scales / fmt.step)
     known = None if measured.unknown is None else ~measured.unknown.reshape(shape)
     evidence = Evidence(Workload("bench", spec, tensors, grid), known, in_values=grid is not None)
@@ -151,7 +155,7 @@ def _file_and_name(path: object) -> tuple[str, str | None]:
 def _read(key: str, path: StrPath, word: Word, reading: Reading) -> Measurement:
     """Where the spec's format does not fit a file, the error names formats that do."""
     try:
-        return _read_as(key, path, word, reading)
+        found = _read_as(key, path, word, reading)
     except DataError as error:
         is_register = key not in ("a", "b")
         if key not in _FORMAT_FLAGS or "--" in str(error).rpartition(": ")[2] or (is_register and not word.format):
@@ -162,6 +166,9 @@ def _read(key: str, path: StrPath, word: Word, reading: Reading) -> Measurement:
         start = "; floats also need --hw fp16" * (not word.format and any(one.format for one in narrowest))
         names = ", ".join(map(str, narrowest))
         raise DataError(f"{error}; give {_FORMAT_FLAGS[key]}=NAME (the file fits {names}){start}") from error
+    if key != "measured" and found.unknown is not None:
+        raise DataError(f"{found.where(int(found.unknown.argmax()))}: an operand is unknown")
+    return found
 
 
 def _fitting_formats(key: str, path: StrPath, reading: Reading) -> Iterator[Word]:
@@ -191,8 +198,6 @@ def _read_as(key: str, path: StrPath, word: Word, reading: Reading) -> Measureme
             errors.append(error)
     else:
         raise errors[-1]
-    if key != "measured" and found.unknown is not None:
-        raise DataError(f"{found.where(int(found.unknown.argmax()))}: an operand is unknown")
     low, high = (Word(64) if key == "bias" else word).limits
     if key not in ("c", "measured") and (bad := np.asarray((found.stored < low) | (found.stored > high), bool)).any():
         raise DataError(f"{found.where(int(bad.argmax()))}: {found.stored[bad][0]} is not a value of {word}")
@@ -209,7 +214,7 @@ def _zero_point(given: StrPath | int | None) -> int:
     return int(found[0])
 
 
-def _scales(given: object, reading: Reading) -> Array:
+def _scales(given: object, reading: Reading, notes: list[str]) -> Array:
     """Read a number, or a file of real numbers or of float32 bit patterns."""
     (file, name), scales = _file_and_name(given), None
     with suppress(ValueError):
@@ -218,11 +223,11 @@ def _scales(given: object, reading: Reading) -> Array:
         with suppress(DataError):
             scales = read_array(file, Reading(name=name))
         if scales is None or not (np.isfinite(scales).all() and (scales % 1).any()):
-            found = _read_as("scale", str(given), FLOAT32, replace(reading, radix=None))
+            found = _read("scale", str(given), FLOAT32, replace(reading, radix=None))
             scales = found.word.values(found.stored).reshape(found.shape)
-            if (bad := (scales != 0) & (np.abs(scales) < np.finfo(np.float32).tiny)).any():
-                where = found.where(int(bad.argmax()))
-                raise DataError(f"{where}: a scale is a real number or a float32 code; give multiplier / 2^shift")
+            notes += [f"scale: {note}" for note in found.notes]
+            if 0 < np.abs(scales).max() < np.finfo(np.float32).tiny:
+                raise DataError(f"{given}: a scale is a real number or a float32 code; give multiplier / 2^shift")
     return finite_scales(scales)
 
 

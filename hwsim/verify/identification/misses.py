@@ -79,7 +79,7 @@ def misses_of(spec: Spec, evidence: Sequence[Evidence]) -> Misses:
             known = np.broadcast_to(has, one.wrong.shape).flat[one.evidence.positions]
             traits.setdefault((kind, text), np.zeros_like(wrong))[first : first + len(known)] = known
         first += one.evidence.count
-    cases = (_miss(one, flat) for one in outcomes for flat in np.flatnonzero(one.wrong))
+    cases = (_miss(one, int(flat)) for one in outcomes for flat in np.flatnonzero(one.wrong))
     return Misses(int(wrong.sum()), tuple(islice(cases, MOST_LISTED)), tuple(_shared(traits, wrong)))
 
 

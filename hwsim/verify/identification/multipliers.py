@@ -84,7 +84,8 @@ class _Sums(NamedTuple):
         loaded = sum((tensors[name].stored.astype(np.int64) for name in names if name in tensors), np.zeros((), int))
         exact = a.stored.astype(np.int64) @ b.stored.astype(np.int64) + loaded
         errors = tensors["accumulators"].stored.astype(np.int64) - exact
-        return cls(*(x.word.patterns(x.stored).astype(np.int64) for x in (a, b)), errors, not loaded.any())
+        left, right = (x.word.patterns(x.stored).astype(np.int64) for x in (a, b))
+        return cls(left, right, errors, not loaded.any())
 
 
 def approximate_multiplier(spec: Spec, evidence: Sequence[Evidence]) -> ApproximateMultiplier | None:

@@ -361,10 +361,13 @@ def _presets_with(inputs: str, weights: str, accumulator: str | None, blocks: bo
 
 
 def _known_units(spec: Spec, clues: Clues) -> Iterator[Settings]:
-    """A chip may be a few keys away from a vendor's unit, and many from the start."""
-    presets = (preset.flat() for _, preset in presets_like(spec) if not preset.pe.name)
-    units = {tuple((key, x) for key, x in preset.items() if _UNIT_KEY.match(key)): None for preset in presets}
-    return map(dict, units)
+    """A chip may be a few keys away from a vendor's unit. Another alignment hides the rest, so that is kept too."""
+    key, found, moves = "fused.alignment_bits", spec.fused.alignment_bits, []
+    for _, preset in presets_like(spec):
+        unit = {name: x for name, x in preset.flat().items() if _UNIT_KEY.match(name)}
+        widths = () if found is None or unit[key] is None else (found - 1, found, found + 1)
+        moves += [] if preset.pe.name else [unit, *(unit | {key: bits} for bits in widths)]
+    return map(dict, dict.fromkeys(tuple(move.items()) for move in moves))
 
 
 def is_searchable(spec: Spec) -> bool:
