@@ -38,6 +38,7 @@ RESULTS: dict[str, list[str]] = {
     "pt2e": ["photos"],
     "onnx_models": ["photos"],
     "torch_ao": ["photos"],
+    "memory": [],
     "pruning": [],
     "size": ["photos"],
     "runtimes": [],
