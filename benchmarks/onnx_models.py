@@ -22,6 +22,7 @@ FLOWS = {
     "QOperator, per tensor": ("QOperator", {}),
     "QDQ, per channel, int8 activations": ("QDQ", {"per_channel": True, "activations": "QInt8"}),
 }
+SIGNED = {"inputs.format": "int8", "outputs.format": "int8"}
 NETWORKS = {
     "8 bits, float bias": {"bits": 8},
     "8 bits, integer bias": {"bits": 8, "integer_bias": True},
@@ -38,7 +39,8 @@ def beside_onnx_runtime(folder: Path) -> None:
     in_float = exported(model.module, {"pixels": torch.from_numpy(photos[0][:2])})
     for flow, (form, options) in FLOWS.items():
         graph = quantized(in_float, batches, form, **options)
-        runtime, sim = session(graph), hwsim.compile(graph, "onnxruntime")
+        chip = hwsim.accelerator("onnxruntime", SIGNED if "activations" in options else None)
+        runtime, sim = session(graph), hwsim.compile(graph, chip)
         differs = np.concatenate([sim(x).numpy() != runtime.run(None, {"pixels": x})[0] for x in photos])
         rows.append([flow, f"{differs.size:,}", f"{differs.sum():,}"])
     print_table(["`quantize_static`", "Output codes", "Differing on `onnxruntime`"], rows)
