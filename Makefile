@@ -10,12 +10,16 @@ QUICK_TESTS := tests/spec/test_spec.py tests/formats/test_formats.py tests/engin
 	$(addprefix tests/datapaths/test_,table.py integer_cases.py integer_kernels.py float_cases.py analog.py) \
 	tests/cli/test_commands.py tests/verify/test_export.py tests/test_public_surface.py
 
-.PHONY: demo test test-quick lint floors benchmarks
+.PHONY: demo test pytest test-quick lint floors benchmarks
 
 demo: .venv/.base
 	$(BIN)/hwsim demo
 
-test: lint
+# mypy uses one core, so the tests start beside it.
+test: .venv/.dev
+	$(MAKE) --jobs=2 --no-print-directory lint pytest
+
+pytest: .venv/.dev
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=4 --dist=loadfile $(PYTEST_ARGS)
 
 test-quick: .venv/.dev

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
+from torchao.quantization.pt2e import qat_utils
 
 import hwsim
 from hwsim.models.zoo import load_builtin
@@ -14,6 +16,17 @@ from tests.support.pt2e import FINE_BIAS, differences, prepared, quantized, with
 def resnet(digits, quantizer, **options):
     model = load_builtin("digits-resnet").train(bool(options.get("is_qat")))
     return quantized(model, digits.calibration.split(32), quantizer, **options)
+
+
+@pytest.fixture(autouse=True)
+def only_conv2d_patterns(monkeypatch):
+    """For QAT, torchao exports dozens of patterns for each of four kinds of convolution. These models have one kind."""
+
+    def for_conv2d(helper):
+        return lambda graph, conv, *rest, **named: helper(graph, conv, *rest, **named) if conv is F.conv2d else graph
+
+    for name in ("_fuse_conv_bn_qat_helper", "_fold_conv_bn_qat_helper"):
+        monkeypatch.setattr(qat_utils, name, for_conv2d(getattr(qat_utils, name)))
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import hwsim
 from hwsim.arith.random import rounding_noise, stream_key
 from hwsim.formats.catalogue import named_formats
 from hwsim.reference.rounding import rounds_up_at_random
-from hwsim.verify import assert_conforms, check_format, strategies
+from hwsim.verify import assert_conforms, check_format, conformance, strategies
 
 E4M3, E5M2 = hwsim.get_format("fp8_e4m3"), hwsim.get_format("fp8_e5m2")
 OTHERS = (
@@ -21,10 +21,19 @@ OTHERS = (
     "e3m2_finite_nozero bfp8_16 mxfp4_ceil nf4_block64_fp32 int4_block8_e5m2 binary_block4_e4m3 posit8_block8_e8m0 "
     "e5m6_fnuz"
 )
+CHECKED = {}
+
+
+def checked_once(name, *_):
+    """Block formats share their parts, and a float32 scale takes seconds to check."""
+    if (fmt := hwsim.get_format(name)).name not in CHECKED:
+        CHECKED[fmt.name] = check_format(fmt)
+    return CHECKED[fmt.name]
 
 
 @pytest.mark.parametrize("name", [*(name for name in named_formats() if name not in ("fp16", "bf16")), *OTHERS.split()])
-def test_built_in_formats_conform(name):
+def test_built_in_formats_conform(name, monkeypatch):
+    monkeypatch.setattr(conformance, "check_format", checked_once)
     assert_conforms(name)
 
 
