@@ -50,7 +50,7 @@ def flat(x: Array, dtype: DTypeLike | None = None) -> Array:
     if not ((flags := x.flags).c_contiguous and flags.aligned and (dtype is None or x.dtype == dtype)):
         x = converted(x, x.dtype if dtype is None else dtype)
     vector = x.ravel()
-    vector.setflags(False)
+    vector.setflags(write=False)
     return vector
 
 
