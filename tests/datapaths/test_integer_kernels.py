@@ -235,6 +235,37 @@ def test_a_depthwise_layer_requantizes_its_own_tiles(bits):
         assert (result.overflows, result.observed_bits) == (expected.overflows, expected.observed_bits)
 
 
+@settings(max_examples=60)
+@given(
+    st.sampled_from([(1, 3, 35), (2, 1, 5), (1, 90, 70)]),
+    st.sampled_from([-18, -9, 1, 17]),
+    st.sampled_from([(-128, 127, 1, 1), (3, 127, 0, 1), (-32768, 90, 1, 0), (-5, 5, 0, 0)]),
+    st.sampled_from([0, 12, 20, 40]),
+    generators,
+)
+def test_short_cuts_change_no_code_and_no_count(sizes, exponent, ends, known_bits, rng):
+    """Scales of few bits make ties. With 90 channels the sums are deep enough for long blocks."""
+    (groups, channels, filters), chip = sizes, hwsim.accelerator("int8")
+    x, w = (
+        full_range(rng, -128, 127, (2, groups * channels, 5, 4)),
+        full_range(rng, -128, 127, (groups * filters, channels, 3, 3)),
+    )
+    windows = np.lib.stride_tricks.sliding_window_view(x, (3, 3), (2, 3)).reshape(2, groups, 1, channels, 3, 2, 3, 3)
+    products = windows * w.reshape(groups, filters, channels, 1, 1, 3, 3)
+    running = products.transpose(0, 1, 2, 4, 5, 6, 7, 3).reshape(2, groups * filters, 3, 2, -1).cumsum(-1)
+    needed = 1 + int(max(~running.min(), running.max())).bit_length()
+    scales = np.ldexp(rng.integers(-4, 5, groups * filters), exponent)
+    unclamped = np.rint(running[..., -1] * scales[:, None, None]) + 3
+    clipped = ends[2] * np.count_nonzero(unclamped < ends[0]) + ends[3] * np.count_nonzero(unclamped > ends[1])
+    stage = Requantization(Terms(flat(scales), filters, 0), Clamp(3, *ends), exponent > 0)
+    a, b = (hwsim.QTensor.from_storage(one.astype(np.int8), hwsim.get_format("int8"), 1.0, 0) for one in (x, w))
+    for isa in KERNELS:
+        result = chip.datapath.plan(b, isa, "", Window((3, 3)), groups)(a, short_cuts=ShortCuts(known_bits, stage))
+        np.testing.assert_array_equal(result.held, np.clip(unclamped, *ends[:2]))
+        assert result.sums.clipped == clipped
+        assert needed <= result.observed_bits <= max(needed, known_bits)
+
+
 @settings(max_examples=40)
 @given(st.integers(1, 90), st.sampled_from(["int8", "uint8", "int4", "int16"]), generators)
 def test_the_proven_width_is_reached_by_the_worst_input(k, name, rng):
