@@ -27,7 +27,7 @@ def add_bias(x: int, bias: int) -> tuple[int, bool]:
 
 def shifted_bias(bias: int, bits: int, least: int, most: int) -> int:
     """Round a bias to an operand of so many bits, times a power of two that suits all channels' biases."""
-    unit = 2 ** max(bits_needed(least) - bits, bits_needed(most) - bits, 0)
+    unit = 1 << max(bits_needed(least) - bits, bits_needed(most) - bits, 0)
     return fit(round_to_integer(Fraction(bias, unit), Rounding.NEAREST_EVEN), bits, Overflow.SATURATE) * unit
 
 

@@ -8,7 +8,7 @@ import torch
 
 import hwsim
 from hwsim.datapaths.timing import Sizes
-from hwsim.verify.exports import open_export, write_export
+from hwsim.verify.exports import write_export
 from hwsim.verify.vectors import Workload, directed
 from tests.support import SAMPLES
 
@@ -108,9 +108,8 @@ def test_nvdla_exports_only_what_its_registers_take(nvdla_layer, tmp_path):
     assert len(np.unique(layer.tensors["shifts"].stored)) == 1
     assert layer.tensors["bias_shifts"].stored.item() > 0
     np.testing.assert_array_equal(layer.preloads()[1].ravel(), nvdla_layer.bias)
-    write_export(tmp_path, [layer, layer.part(cols=slice(1)), *directed(layer.spec)])
-    for case in open_export(tmp_path).cases:
-        tensors = case.workload().tensors
+    export = write_export(tmp_path, [layer, layer.part(cols=slice(1))])
+    for tensors in (case.tensors for case in (*(case.workload() for case in export.cases), *directed(layer.spec))):
         x, bias, left, multiplier, right, y = (
             tensors[name].stored.astype(np.int64)
             for name in ("accumulators", "bias", "bias_shifts", "multipliers", "shifts", "outputs")
