@@ -7,12 +7,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from hwsim.engine.backend import backend_named
 from hwsim.engine.nonlinear import settings as programmed
 from hwsim.engine.nonlinear.settings import tabulated
 from hwsim.engine.nonlinear.units import Unit
 from hwsim.engine.quant_params import QuantParams
 from hwsim.formats import IntegerFormat
+from hwsim.graph.nonlinear import add_to_scores
+from hwsim.graph.step import Step
 from hwsim.reference import nonlinear
+from hwsim.spec import Spec
 from hwsim.spec.sections import Nonlinear
 from tests.support.nonlinear_errors import FUNCTION, largest_error
 
@@ -129,3 +133,10 @@ def test_the_exponentials_keep_their_published_bounds():
         step, one = 0.01 if method == "ivit" else 2e-4, nonlinear.value(exp, 0)
         errors = [abs(nonlinear.value(exp, -q) / one - math.exp(-q * step)) for q in range(0, int(8 / step), 3)]
         assert bound / 4 < max(errors) < bound * (1.5 if method == "ibert" else 1)
+
+
+def test_masked_scores_stay_masked_when_more_is_added():
+    grid, step = QuantParams.whole(IntegerFormat(16), 1.0), Step("add", Spec(), backend_named("vector"), 0, {})
+    scores = grid.tensor(np.array([5, programmed.MASKED, 7], np.int16))
+    found = add_to_scores(step, scores, np.array([2, 3, -np.inf], np.float32), True, grid)
+    assert (found.stored.tolist(), step.clipped) == ([7, programmed.MASKED, programmed.MASKED], 0)
