@@ -7,7 +7,7 @@ both after a fork and when several Python threads call at once.
 import os
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import cache
 from typing import TypeVar
 
@@ -57,29 +57,38 @@ def _pool(process: int, helpers: int) -> ThreadPoolExecutor:
 
 def run_all(work: Callable[[Task], Outcome], tasks: Sequence[Task], most_at_once: int = MAX_THREADS) -> list[Outcome]:
     """The outcomes, in order. Each thread takes the next task as it falls free, and spare threads serve the tasks."""
-    if len(tasks) < 2 or (threads := get_threads()) == 1:
+    if len(tasks) < 2:
         return [work(task) for task in tasks]
-    at_once, waiting, outcomes = min(threads, len(tasks), most_at_once), enumerate(tasks), {}
-    done: list[None] = []
+    threads, waiting, outcomes = get_threads(), enumerate(tasks), {}
+    at_once, done, is_abandoned = min(threads, len(tasks), most_at_once), list[None](), False
+
+    def share() -> int:
+        if is_abandoned:  # After an error or Ctrl-C in the caller, a long task ends at its next kernel.
+            raise CancelledError
+        return threads // (at_once - len(done))  # A thread that runs out of tasks joins those that are left.
 
     def drain() -> None:
-        # A thread that runs out of tasks joins those that are left, which evens out unequal cores.
-        outer, _share.threads = _share.threads, lambda: threads // (at_once - len(done))
+        outer, _share.threads = _share.threads, share
         try:
             for index, task in waiting:
+                if outer is not None:
+                    outer()  # It raises if the task that made this call was abandoned.
                 outcomes[index] = work(task)
         finally:
             _share.threads = outer
             done.append(None)
-            for _ in waiting:  # After an error or Ctrl-C, leave the others nothing more to start.
+            for _ in waiting:  # After an error, leave the others nothing more to start.
                 pass
 
     pool = _pool(os.getpid(), _all_threads())  # One stands in for the caller, while that only waits.
     helpers = [pool.submit(drain) for _ in range(at_once - 1)]
-    drain()
-    for helper in helpers:
-        if not helper.cancel():
-            helper.result()
+    try:
+        drain()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    finally:
+        is_abandoned = True
     return [outcomes[index] for index in range(len(tasks))]
 
 

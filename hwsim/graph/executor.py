@@ -146,19 +146,17 @@ class Executor:
         """Return the program's outputs. `watch` sees each node as it finishes."""
         specs, first_sample = self.program.inputs, checked_first_sample(first_sample)
         inputs = checked_inputs(specs, inputs)
-        if isinstance(watch, Counting) and self._piece_sizes:
-            count, (least, most), at_once = (
-                sample_count(specs, inputs),
-                self._piece_sizes,
-                min(get_threads(), _PIECES_AT_ONCE),
-            )
-            if count > (size := min(max(-(-count // at_once), least), most)):
-                try:
-                    return self._run_pieces(inputs, first_sample, watch, size, at_once)
-                except HwsimError:  # Its counts and indices are a piece's, so let the whole batch word it.
-                    self._run_pieces(inputs, first_sample, lambda event: None, None, 1)
-                    raise
-        return self._run_pieces(inputs, first_sample, watch, None, 1)
+        if not (isinstance(watch, Counting) and self._piece_sizes):
+            return self._run_pieces(inputs, first_sample, watch, None, 1)
+        (least, most), count = self._piece_sizes, sample_count(specs, inputs)
+        at_once = min(get_threads(), _PIECES_AT_ONCE)
+        size = min(max(-(-count // at_once), least), most)
+        try:
+            return self._run_pieces(inputs, first_sample, watch, size, at_once if size < count else 1)
+        except HwsimError:
+            if size < count:  # Its counts and indices are a piece's, so let the whole batch word it.
+                self._run_pieces(inputs, first_sample, lambda event: None, None, 1)
+            raise
 
     def _run_pieces(
         self, inputs: list[Array], first_sample: int, watch: Callable[[Event], None], most: int | None, at_once: int

@@ -1,6 +1,7 @@
 """Buffers that are used again, and work that threads share."""
 
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -40,3 +41,21 @@ def test_tasks_share_the_threads_and_their_outcomes_keep_their_order(use_threads
 
     assert run_all(task, [1, 2]) == [(2, [10, 11, 12]), (2, [20, 21, 22])]
     assert get_threads() == 4
+
+
+def test_an_error_in_the_caller_ends_a_long_task_on_another_thread(use_threads):
+    use_threads(2)
+    caller, both, ended = threading.get_ident(), threading.Barrier(2, timeout=60), threading.Event()
+
+    def task(_):
+        both.wait()
+        if threading.get_ident() == caller:
+            raise KeyboardInterrupt
+        try:
+            run_all(time.sleep, [0.01] * 10_000)
+        finally:
+            ended.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        run_all(task, [1, 2])
+    assert ended.wait(30)

@@ -142,7 +142,7 @@ class DirectKernel(Kernel):
     def __init__(self, plan: Plan, gather: Gather, isa: str) -> None:
         super().__init__(plan, gather, isa)
         fmt, self.b, self._zero, self._scale = plan.weights.format, plan.weights.stored, plan.b.zero, plan.b.scale
-        # Products of one column are better off side by side, in the staged kernel.
+        # Products of one column are better off side by side, in the tiled kernel.
         is_wide = plan.window is None and self.b.ndim > 1 and self.b.shape[-1] > 1 and self.b.size
         self._suits = is_wide and _is_narrow(fmt, self._MOST_OPERAND_BITS)
         if not self._suits:
