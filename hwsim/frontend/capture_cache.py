@@ -67,7 +67,7 @@ def _sources() -> bytes:
 
 def _flattened(network: Network, interface: Program) -> bytes:
     """Nodes by number, operators by name, and each value's type and shape in the example."""
-    numbers = {node: Ref(number) for number, node in enumerate(network.graph.nodes)}
+    numbers: dict[Node, Any] = {node: Ref(number) for number, node in enumerate(network.graph.nodes)}
     rows = []
     for node in numbers:
         paths = {key: (path, None) for key, (path, _) in (node.meta.get("nn_module_stack") or {}).items()}
@@ -76,10 +76,12 @@ def _flattened(network: Network, interface: Program) -> bytes:
             meta["val"] = torch.zeros((), dtype=value.dtype).expand(shape_of(node))
         is_operator = isinstance(node.target, torch._ops.OpOverload)
         target = str(node.target) if is_operator else node.target
-        rows.append((node.op, is_operator, target, map_arg((node.args, node.kwargs), numbers.get), node.name, meta))
-    by_node = {name: {numbers[x]: y for x, y in getattr(network, name).items() if x in numbers} for name in _BY_NODE}
+        arguments = map_arg((node.args, node.kwargs), numbers.__getitem__)
+        rows.append((node.op, is_operator, target, arguments, node.name, meta))
     flat: dict[str, Any] = {"graph": rows, "inputs": [numbers[node] for node in network.inputs], "ranges": {}}
-    return pickle.dumps((replace(network, **flat, **by_node), interface))
+    for name in _BY_NODE:
+        flat[name] = {numbers[node]: x for node, x in getattr(network, name).items() if node in numbers}
+    return pickle.dumps((replace(network, **flat), interface))
 
 
 def _restored(data: bytes) -> Captured:

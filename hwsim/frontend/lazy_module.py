@@ -1,10 +1,10 @@
 """A torch module that does not import torch until it is used as one. Importing torch takes seconds."""
 
 import sys
-from functools import cache
 from typing import Any
 
 _OWN_CLASS = vars(object)["__class__"]
+_module_classes: dict[type, type] = {}
 
 
 class LazyModule:
@@ -31,11 +31,12 @@ class LazyModule:
         return _with_module(type(self)) if "torch" in sys.modules else type(self)
 
 
-@cache
 def _with_module(lazy: type) -> type:
     from torch.nn import Module
 
     if issubclass(lazy, Module):  # Another thread was first.
         return lazy
-    members = {"__call__": Module.__call__, "__getattr__": Module.__getattr__, "__class__": _OWN_CLASS}
-    return type(lazy.__name__, (lazy, Module), members | {"__module__": lazy.__module__})
+    if lazy not in _module_classes:
+        members = {"__call__": Module.__call__, "__getattr__": Module.__getattr__, "__class__": _OWN_CLASS}
+        _module_classes[lazy] = type(lazy.__name__, (lazy, Module), members | {"__module__": lazy.__module__})
+    return _module_classes[lazy]
