@@ -13,7 +13,8 @@ from hwsim.cli.terminal import FOUND_A_DIFFERENCE, progress, show, show_json, sh
 from hwsim.errors import HwsimError, HwsimWarning, OperandError
 
 _VARY_HELP = (
-    "A spec key and its values: weights.format=int4,int8, accumulator.bits=12..24 or seed=0..90:10. Repeatable."
+    "A spec key and its values: weights.format=int4,int8, accumulator.bits=12..24 or seed=0..90:10. "
+    "hw=int8,cdna*,mine.yaml varies the accelerator. Repeatable."
 )
 _MINIMIZE_HELP = (
     "A cost for the Pareto front: accumulator_bits, weight_bits, cycles, adc_bits, "
@@ -62,6 +63,8 @@ def sweep(
     # Slips are reported before torch has loaded.
     grid = Grid.parse(vary or [])
     check_costs(minimize or (), grid)
+    if grid.hardware_key and request.hw:
+        raise OperandError(f"--hw contradicts --vary {grid.hardware_key}; add {request.hw} to its values instead")
     load_spec(request.hw or "int8")
     if report is not None and not grid.keys and not report.lower().endswith((".html", ".htm")):
         raise OperandError("without --vary there is nothing to plot; give --report a .html file")
@@ -124,7 +127,7 @@ def _subject(request: options.Request) -> dict[str, Any]:
     if is_saved(request):
         sim, _, data = prepare(request)
         return {"model": sim, "chip": None, "data": data.take(request.limit)}
-    chip = accelerator(request.hw or "int8")
+    chip = accelerator(request.hw) if request.hw else None
     for name in request.methods:
         method_of(name)
     source = open_source(request)

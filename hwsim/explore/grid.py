@@ -1,6 +1,8 @@
-"""The points of a sweep: every combination of some spec keys' values."""
+"""The points of a sweep: every combination of some spec keys' values, on one accelerator or several."""
 
+import fnmatch
 import math
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice, product
@@ -9,25 +11,35 @@ from typing import Any
 import numpy as np
 
 from hwsim.errors import SpecError
+from hwsim.io.spelling import plain_key
+from hwsim.spec import Spec, load_spec, preset_names
 from hwsim.spec.keys import Settings, flatten
 from hwsim.spec.reading import parse_assignment
 from hwsim.spec.rules import apply_layer_changes
 
 MOST_POINTS = 10_000
+_HARDWARE_KEYS = ("hw", "preset")
 _WHOLE = r"[+-]?\d{1,20}"
 _RANGE = re.compile(rf"({_WHOLE})\s*\.\.\s*({_WHOLE})(?:\s*:\s*(\d{{1,20}}))?")
 _DECIMAL = re.compile(r"[+-]?(\d{1,20}\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.I)
 
 
 class Grid:
-    """Each key takes its values as Python objects, or as text such as `12..24`, `8..32:4` or `int4,int8`."""
+    """Each key takes its values as Python objects, or as text such as `12..24`, `8..32:4` or `int4,int8`.
+
+    The key `hw` takes presets and spec files, to which the other keys apply.
+    """
 
     def __init__(self, varied: Mapping[str, Iterable[Any] | str]) -> None:
-        self.values = {key: _listed(key, values) for key, values in varied.items()}
+        self.values = {key: (_named if is_hardware(key) else _listed)(key, x) for key, x in varied.items()}
+        self.hardware_key, *others = [key for key in varied if is_hardware(key)] or [""]
+        if others:
+            raise SpecError(f"{self.hardware_key} and {others[0]} mean the same; list all the values under one")
         if (size := math.prod(map(len, self.values.values()))) > MOST_POINTS:
             raise SpecError(f"the grid has {size:,} points, and the limit is {MOST_POINTS:,}; vary fewer values")
         # An unknown key is a slip in the whole sweep, where a bad value spoils only its own points.
-        flatten(apply_layer_changes((), {key: values[0] for key, values in self.values.items()})[0])
+        flatten(apply_layer_changes((), {key: x[0] for key, x in self.values.items() if not is_hardware(key)})[0])
+        self._bases = {name: load_spec(name) for name in self.values.get(self.hardware_key, ())}
 
     @classmethod
     def parse(cls, assignments: Sequence[str]) -> "Grid":
@@ -46,6 +58,28 @@ class Grid:
     def points(self) -> list[Settings]:
         """Every combination of values. The last key changes fastest."""
         return [dict(zip(self.values, values, strict=True)) for values in product(*self.values.values())]
+
+    def split(self, point: Settings, usual: Spec) -> tuple[Spec, Settings]:
+        """The spec that a point starts from, and its changes to that."""
+        base = self._bases[point[self.hardware_key]] if self.hardware_key else usual
+        return base, {key: value for key, value in point.items() if not is_hardware(key)}
+
+
+def is_hardware(key: str) -> bool:
+    return plain_key(key) in _HARDWARE_KEYS
+
+
+def _named(key: str, given: Iterable[Any] | str) -> list[Any]:
+    """Presets and files. A name with * stands for all the presets that match it."""
+    names: list[str] = []
+    for one in given.split(",") if isinstance(given, str) else given if isinstance(given, Iterable) else [given]:
+        if not isinstance(one, str | os.PathLike) or not (name := str(one).strip()):
+            raise SpecError(f"{key} takes the names of presets and spec files, not {one!r}")
+        is_pattern = "*" in name and not os.path.isfile(name)
+        if not (found := fnmatch.filter(preset_names(), name.lower()) if is_pattern else [name]):
+            raise SpecError(f"{key}: no preset matches '{name}'; `hwsim presets` lists them")
+        names += found
+    return _listed(key, names)
 
 
 def _listed(key: str, given: Iterable[Any] | str) -> list[Any]:

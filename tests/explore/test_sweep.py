@@ -31,6 +31,7 @@ from hwsim.frontend import capture
 from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import evaluate
 from hwsim.models.perplexity import perplexity
+from hwsim.spec import load_spec
 from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*biases do not fit")
@@ -280,8 +281,36 @@ def test_the_command(tmp_path, monkeypatch, hwsim_cli):
 
 
 def test_the_report(saved, hwsim_cli):
-    assert hwsim_cli(f"{saved} --vary accumulator.bits=16,32 --report page.html").status == 0
-    assert "accumulator.bits" in Path("page.html").read_text(encoding="utf-8")
+    assert hwsim_cli(f"{saved} --vary hw=int8 --vary accumulator.bits=16,32 --report page.html").status == 0
+    page = Path("page.html").read_text(encoding="utf-8")
+    assert "accumulator.bits" in page
+    assert load_spec("int8").description in page
+
+
+def test_presets_and_files_are_varied_with_the_other_keys(tmp_path):
+    (mine := tmp_path / "mine.yaml").write_text("base: int8\nweights.format: int4")
+    vary, options = {"hw": ["gemmini-*", mine], "accumulator.bits": "14,32"}, {"store": tmp_path / "store"}
+    options["overrides"] = {"partial.overflow": "error"}  # It acts only on the presets, which is enough.
+    result = swept(vary, None, **options)
+    assert [point["settings"]["hw"] for point in result.points[::2]] == ["gemmini-os", "gemmini-ws", str(mine)]
+    for point in result.points[1::3]:
+        alone = swept(
+            {},
+            hwsim.Accelerator(
+                load_spec(point["settings"]["hw"]).updated(
+                    options["overrides"] | {"accumulator.bits": point["settings"]["accumulator.bits"]}
+                )
+            ),
+        )
+        assert [point[key] for key in ("spec", "output_sha256")] == [
+            alone.points[0][key] for key in ("spec", "output_sha256")
+        ]
+    mine.write_text("base: int8\nweights.format: int5")
+    assert swept(vary, None, **options).reused == 4
+    with pytest.raises(SpecError, match=r"partial\.overflow does nothing"):
+        swept({"hw": ["int8", mine]}, None, **options)
+    with pytest.raises(HwsimError, match="chip must be None"):
+        swept(vary, "int8")
 
 
 def test_names_stay_text(tmp_path):
@@ -301,6 +330,10 @@ def test_names_stay_text(tmp_path):
         ("--vary acumulator.bits=12,16", "did you mean 'accumulator.bits'"),
         ("--vary layers.0.bogus=1", "with a known KEY"),
         ("--vary accumulator.bits=24..12", "is empty"),
+        ("--vary hw=int8,h100-fp61", "did you mean 'h100-fp16'"),
+        ("--vary hw=tpu*", "no preset matches"),
+        ("--vary hw=int8,lost.yaml", "lost.yaml"),
+        ("--vary hw=int8 --hw fp16", "--hw contradicts --vary hw"),
         ("--vary seed=1 --vary seed=2", "varied twice"),
         ("--vary weights.format=nonsense", "unknown format"),
         ("--vary weights.format=int4", "every point failed"),

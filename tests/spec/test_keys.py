@@ -105,7 +105,7 @@ CHIPS = [
     ("int8", ANALOG | {"adc": {"levels": 2, "table": np.eye(2), "table_sums": [-9, 9]}}, "mlp"),
     ("pcm", SMALL | {"macro.effects": False}, "mlp"),
     ("int8-llm", {"cache.format": "int4"}, "language"),
-    ("nvdla", {"array.timing": "overlapped", "requantize": {"readout_shift": 8, "multiplier_bits": 4}}, "mlp"),
+    ("nvdla", {"array.timing": "overlapped", "requantize": {"readout_shift": 6, "multiplier_bits": 4}}, "steps"),
 ]
 # For each key, values to try in turn. Those that a chip has already, or that contradict it, are passed over.
 VALUES = {
@@ -336,7 +336,7 @@ def swept(varied, overrides):
         programs.append(program_of(spec, "mlp"))
         return programs[-1]
 
-    check_sweep(base, [(point, base.updated(point)) for point in points], compile_point)
+    check_sweep([(base, point, base.updated(point)) for point in points], compile_point)
     return len(programs)
 
 

@@ -11,6 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from hwsim.explore import pareto
+from hwsim.explore.grid import is_hardware
 from hwsim.explore.pareto import SHARES, Point, heading, is_seed
 from hwsim.explore.reports import drawing
 from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes, words
@@ -52,7 +53,7 @@ def content_of(sweep: Document) -> Content:
     }
     seeds = {varied for varied in sweep["varied"] if is_seed(varied)}
     for number, varied in enumerate(sweep["varied"] if scored else (), 1):
-        caption = "A dot for each point." + " Lines join the means of the seeds." * bool(seeds and varied not in seeds)
+        caption = "A dot for each point." + " Lines join the means of the seeds." * (bool(seeds) and _has_lines(varied))
         draw = partial(_against, scored, varied, accuracy)
         content.plots.append(
             Plot(f"key-{number}", f"{accuracy.name[0].upper()}{accuracy.name[1:]} against {varied}", caption, draw)
@@ -81,7 +82,18 @@ def _tables(sweep: Document, done: Sequence[Point]) -> list[PageTable]:
     ]
     failures = [_settings(point) | {"error": point["error"]} for point in sweep["points"] if point["error"] is not None]
     front = {i for i, point in enumerate(done) if point["pareto"]}
-    return [PageTable("Points", rows, len(varied), best=front), PageTable("Failed points", failures, len(varied) + 1)]
+    chips = {
+        point["settings"][key]: {key: point["settings"][key]}
+        | {x: point["spec"][x] for x in ("description", "evidence")}
+        for key in filter(is_hardware, varied)
+        for point in done
+        if point["spec"]["description"] or point["spec"]["evidence"]
+    }
+    return [
+        PageTable("Points", rows, len(varied), best=front),
+        PageTable("Failed points", failures, len(varied) + 1),
+        PageTable("Accelerators", list(chips.values()), 3, caption="Those that some point runs unchanged."),
+    ]
 
 
 def _shown(name: str, value: Any) -> str:
@@ -99,7 +111,7 @@ def _positions(axes: Axes, values: Sequence[Any]) -> list[float]:
     distinct = list(dict.fromkeys(values))
     if not all(isinstance(value, int | float) and not isinstance(value, bool) for value in distinct):
         labels = [drawing.label(as_typed(value)) for value in distinct]
-        slant = 30 if sum(map(len, labels)) > 60 else 0
+        slant = 60 if len(labels) > _MOST_TICKS else 30 if sum(map(len, labels)) > 60 else 0
         axes.set_xticks(range(len(distinct)), labels, rotation=slant, ha="right" if slant else "center")
         return [distinct.index(value) for value in values]
     if min(distinct) > 0 and statistics.median(distinct) < max(distinct) / 3:
@@ -110,6 +122,11 @@ def _positions(axes: Axes, values: Sequence[Any]) -> list[float]:
     elif axes.get_xscale() == "linear" and all(isinstance(value, int) for value in distinct):
         drawing.whole_numbers(axes.xaxis)
     return list(values)
+
+
+def _has_lines(key: str) -> bool:
+    """Seeds and accelerators have no order for a line to follow."""
+    return not (is_seed(key) or is_hardware(key))
 
 
 def _against(points: Sequence[Point], key: str, accuracy: _Accuracy, figure: Figure) -> None:
@@ -127,7 +144,7 @@ def _against(points: Sequence[Point], key: str, accuracy: _Accuracy, figure: Fig
         shown = drawing.label(name) if is_named and name else None
         dots = [(x, y) for x in places for y in scores[x]]
         axes.plot(*zip(*dots, strict=True), "x" if is_second_round else "o", color=colour, label=shown)
-        if not is_seed(key):
+        if _has_lines(key):
             means = [statistics.fmean(scores[x]) for x in places]
             axes.plot(places, means, ":" if is_second_round else "-", color=colour)
     axes.set_xlabel(drawing.label(key))

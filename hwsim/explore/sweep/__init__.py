@@ -32,6 +32,9 @@ from hwsim.spec import Spec
 
 __all__ = ["Sweep", "sweep"]
 
+_Start = tuple[Spec, Mapping[str, Any]]
+"""The spec that a point starts from, and its changes to that."""
+
 
 def sweep(
     model: torch.nn.Module,
@@ -56,13 +59,16 @@ def sweep(
 ) -> Sweep:
     """Evaluate a float model, or a compiled one, on `chip` with every combination of the values in `vary`.
 
-    `chip` None is `int8`, or a compiled model's own. `overrides` apply together with each point's values.
+    `chip` None is `int8`, or a compiled model's own; it must be None if `vary` has `hw`, a list of presets and files.
+    `overrides` apply together with each point's values.
     The Pareto front weighs `metric` (top1, agreement or sqnr) against the costs in `minimize`. `scheduler` is a Dask
     address or client, on which each point is cut into `shards`. The contents of the files in `depends_on`, such as
     those that a plug-in reads as it runs, are part of each result's key.
     """
     grid = vary if isinstance(vary, Grid) else Grid(vary)
     check_costs(minimize or (), grid)
+    if grid.hardware_key and chip is not None:
+        raise OperandError(f"{grid.hardware_key} is varied, so chip must be None; add it to the values instead")
     check_shards(shards)
     if shards > 1 and scheduler is None:
         raise OperandError("shards run on a Dask scheduler, and none is named")
@@ -70,8 +76,9 @@ def sweep(
         raise DataError(f"a sweep takes a Dataset, as from Dataset.from_arrays, not a {type(data).__name__}")
     data, judged_by = with_metric(data, metric, "sqnr")
     base = (model.chip if isinstance(model, Simulation) else accelerator("int8")) if chip is None else accelerator(chip)
-    changes = [dict(overrides or {}) | settings for settings in grid.points()]
-    specs = _specs(base.spec, changes)
+    splits = (grid.split(settings, base.spec) for settings in grid.points())
+    starts = [(spec, dict(overrides or {}) | changes) for spec, changes in splits]
+    specs = _specs(starts)
     pes = [name for spec in specs if isinstance(spec, Spec) for name in spec.pe_names]
     if pes and "overflows" in (minimize or ()):
         raise OperandError(f"cannot minimize overflows, since those inside the PE {pes[0]} cannot be seen")
@@ -100,7 +107,7 @@ def sweep(
             raise OperandError(f"the metric {judged_by} needs the float model, which this sweep does not run")
 
         # It compiles, so a sweep whose points are all stored goes without it.
-        check_keys = cache(lambda: _check_keys(programs, base, zip(changes, specs, strict=True)))
+        check_keys = cache(lambda: _check_keys(programs, base.kernels, starts, specs))
 
         files = [Path(path).expanduser().read_bytes() for path in depends_on]
         versions = __version__, code_hash(), str(torch.__version__)
@@ -171,10 +178,10 @@ class _Results:
         return missing
 
 
-def _specs(base: Spec, changes: Sequence[Mapping[str, Any]]) -> list[Spec | HwsimError]:
+def _specs(starts: Sequence[_Start]) -> list[Spec | HwsimError]:
     """Each point's spec, or why it has none."""
     specs: list[Spec | HwsimError] = []
-    for settings in changes:
+    for base, settings in starts:
         try:
             specs.append(base.updated(settings) if settings else base)
         except HwsimError as error:
@@ -185,10 +192,10 @@ def _specs(base: Spec, changes: Sequence[Mapping[str, Any]]) -> list[Spec | Hwsi
 
 
 def _check_keys(
-    programs: Programs | SavedProgram, base: Accelerator, points: Iterable[tuple[Mapping[str, Any], Spec | HwsimError]]
+    programs: Programs | SavedProgram, kernels: str, starts: Sequence[_Start], specs: Sequence[Spec | HwsimError]
 ) -> None:
-    valid = [(changes, spec) for changes, spec in points if isinstance(spec, Spec)]
-    check_sweep(base.spec, valid, lambda spec: programs.on(Accelerator(spec, base.kernels)).program)
+    valid = [(*start, spec) for start, spec in zip(starts, specs, strict=True) if isinstance(spec, Spec)]
+    check_sweep(valid, lambda spec: programs.on(Accelerator(spec, kernels)).program)
 
 
 def _compiled(
