@@ -82,7 +82,7 @@ def test_a_kernel_names_the_modes_that_it_implements():
         for key in (key for key, values in kernel.implements.items() if values is ANY):
             section, _, name = key.partition(".")
             is_mode = isinstance(getattr(getattr(Spec(), section), name), Enum)
-            assert not is_mode or section in ("tree", "fused") or name == "nan", (kernel, key)
+            assert not is_mode or section in ("tree", "fused") or name in ("nan", "flush_c", "tininess"), (kernel, key)
 
 
 @pytest.mark.parametrize("preset", preset_names())

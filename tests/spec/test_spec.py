@@ -23,7 +23,7 @@ def test_presets_say_what_they_rest_on_and_survive_saving(name, tmp_path):
     assert chip.spec.name == name
     assert chip.spec.evidence == ""
     assert load_spec(name).evidence.startswith(
-        ("Measured silicon", "Matched RTL", "Matched runtime", "Documentation only", "Definition only")
+        ("Measured silicon", "Matched RTL", "Matched runtime", "Documentation only", "Definition only", "Model only")
     )
     chip.save(tmp_path / "saved.yaml")
     assert hwsim.accelerator(str(tmp_path / "saved.yaml")) == chip

@@ -3,7 +3,7 @@
 version: 1
 name: b200-mxfp8
 description: Blackwell tensor core, MXFP8; blocks of 32 scaled products aligned to 25 bits
-evidence: "A model, not recordings: equals mmasim 2.1's tcgen05.mma, kind::mxf8f6f4"
+evidence: "Model only: equals mmasim 2.1's tcgen05.mma, kind::mxf8f6f4; no recordings"
 
 array: {timing: unmodelled}
 

@@ -2,7 +2,7 @@
 version: 1
 name: b200-nvfp4
 description: Blackwell tensor core, NVFP4; 4 exact sums of 16 products, scaled and aligned to 35 bits
-evidence: "A model, not recordings: equals mmasim 2.1's tcgen05.mma, kind::mxf4nvf4"
+evidence: "Model only: equals mmasim 2.1's tcgen05.mma, kind::mxf4nvf4; no recordings"
 
 array: {timing: unmodelled}
 

@@ -2,7 +2,7 @@
 version: 1
 name: cdna1-bf16
 description: CDNA 1 matrix core, bf16; 2 products and c summed exactly, rounded once
-evidence: "A model, not recordings: equals mmasim 2.1's CDNA 1 MFMA"
+evidence: "Model only: equals mmasim 2.1's CDNA 1 MFMA; no recordings"
 
 array: {timing: unmodelled}
 

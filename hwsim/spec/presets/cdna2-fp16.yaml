@@ -2,7 +2,7 @@
 version: 1
 name: cdna2-fp16
 description: CDNA 2 matrix core, fp16; a tree of 4 products in fp32, no subnormals
-evidence: "A model, not recordings: equals mmasim 2.1's CDNA 2 MFMA"
+evidence: "Model only: equals mmasim 2.1's CDNA 2 MFMA; no recordings"
 
 array: {timing: unmodelled}
 

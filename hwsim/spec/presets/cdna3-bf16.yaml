@@ -2,7 +2,7 @@
 version: 1
 name: cdna3-bf16
 description: CDNA 3 matrix core, bf16; blocks of 8 products aligned to 24 bits, then c, rounding down
-evidence: "A model, not recordings: equals mmasim 2.1's CDNA 3 MFMA"
+evidence: "Model only: equals mmasim 2.1's CDNA 3 MFMA; no recordings"
 
 array: {timing: unmodelled}
 

@@ -2,7 +2,7 @@
 version: 1
 name: cdna3-fp8
 description: CDNA 3 matrix core, fp8; even and odd products aligned apart to 24 bits, then c, rounding down
-evidence: "A model, not recordings: equals mmasim 2.1's CDNA 3 MFMA"
+evidence: "Model only: equals mmasim 2.1's CDNA 3 MFMA; no recordings"
 
 array: {timing: unmodelled}
 
