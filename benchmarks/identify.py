@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import statistics
 import time
 from pathlib import Path
@@ -31,8 +32,9 @@ def recordings(folder: Path) -> None:
 def other_chips(data: Path) -> None:
     rows = []
     for name, chip in RECORDED_CHIPS.items():
-        run = timed([*HWSIM, "identify", *chip.flags(data), "--json"])
-        found = json.loads(run.output)
+        began = os.times()
+        found = json.loads(timed([*HWSIM, "identify", *chip.flags(data), "--json"]).output)
+        seconds = sum(os.times()[2:4]) - sum(began[2:4])  # The child's user and system time.
         if found["preset"] or found["multiplier"]:
             what = (
                 f"the preset `{found['preset']}`"
@@ -41,8 +43,8 @@ def other_chips(data: Path) -> None:
             )
         else:
             what = ", ".join(f"`{key}: {as_typed(x)}`" for key, x in found["changes"].items()) or "no change"
-        rows.append([name, f"{found['matched']:,} of {found['total']:,}", f"{run.seconds:.1f}", what])
-    print_table(["Recording", "Outputs matched", "Seconds", "Found"], rows)
+        rows.append([name, f"{found['matched']:,} of {found['total']:,}", f"{seconds:.1f}", what])
+    print_table(["Recording", "Outputs matched", "CPU seconds", "Found"], rows)
 
 
 def integers() -> None:

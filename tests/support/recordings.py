@@ -107,7 +107,9 @@ RECORDED_CHIPS = {
     },
     "B200 FP8 to fp32": RecordedChip("tensor-cores/B200/E4M3/d_B200_fp32.txt", "fp8_e4m3", "fp32"),
     "B200 FP8 to fp16": RecordedChip("tensor-cores/B200/E4M3/d_B200_fp16.txt", "fp8_e4m3", "fp16"),
-    "x86 VDPBF16PS": RecordedChip("x86/vdpbf16ps.npz", "bf16", "fp32"),
+    "x86 VDPBF16PS": RecordedChip(
+        "x86/vdpbf16ps.npz", "bf16", "fp32", {"tree.order": "1 0", "accumulator.flush_subnormals": True}
+    ),
     "EvoApprox mul8s_1L2H": RecordedChip("rtl/evoapprox/mul8s_1L2H.npz", "int8"),
     "EvoApprox mul8s_1KR3": RecordedChip("rtl/evoapprox/mul8s_1KR3.npz", "int8"),
 }

@@ -80,7 +80,8 @@ def test_each_kind_of_file_and_both_layouts(hwsim_cli):
     assert "accumulators[1, 2] (d.hex, line 8)" in hwsim_cli("compare a.hex b.hex d.hex --c c.csv").out
 
 
-def test_requantized_outputs_with_their_scales(hwsim_cli):
+def test_requantized_outputs_with_their_scales(hwsim_cli, monkeypatch):
+    monkeypatch.setattr("hwsim.verify.identification.search.EFFORT", 20)
     a, b, bias = draw(12, 9), draw(9, 12), draw(12, most=4000)
     scale = np.float32(np.linspace(-0.004, 0.004, 12) * (np.arange(12) != 3))
     chip = hwsim.accelerator("int8", {"bias.position": "output"})
@@ -200,7 +201,7 @@ def test_a_recorded_multiplier_is_recovered_and_saved(hwsim_cli, real_data):
     np.testing.assert_array_equal(table[is_settled], recorded.view(np.int16)[is_settled])
 
 
-@pytest.mark.parametrize("name", ["NVDLA int8", "Gemmini, weight-stationary", "tiny-tpu", "CVFPU FMA"])
+@pytest.mark.parametrize("name", ["Gemmini, weight-stationary", "tiny-tpu", "CVFPU FMA", "x86 VDPBF16PS"])
 def test_recorded_chips_from_their_formats_alone(hwsim_cli, real_data, monkeypatch, name):
     """benchmarks/identify.py has the slower ones."""
     monkeypatch.setattr("hwsim.verify.identification.search.EFFORT", 2000)

@@ -125,7 +125,7 @@ def test_if_nothing_fits_the_nearest_is_shown(hwsim_cli, tmp_path, monkeypatch):
         np.savetxt(tmp_path / f"{name}.csv", x, "%d", ",")
     done = hwsim_cli(f"identify {tmp_path}/a.csv {tmp_path}/b.csv {tmp_path}/d.csv")
     assert done.status == 1
-    assert "The nearest matches 57 of 60, with:\n  accumulator.bits: 15\nA fault" in done.out
+    assert "The nearest matches 57 of 60, with:\n  accumulator.bits: 15\nIt misses 3:" in done.out
     found = hwsim.identify(a, b, np.ma.masked_array(measured, np.arange(60) < 3))
     assert (found.matched, found.total) == (57, 57)
 

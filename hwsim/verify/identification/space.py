@@ -365,6 +365,9 @@ def _known_units(spec: Spec, clues: Clues) -> Iterator[Settings]:
     key, found, moves = "fused.alignment_bits", spec.fused.alignment_bits, []
     for _, preset in presets_like(spec):
         unit = {name: x for name, x in preset.flat().items() if _UNIT_KEY.match(name)}
+        if unit[rounding := f"{_fused_level(preset)}.rounding"] is None:  # The search names each mode.
+            unit[rounding] = getattr(preset.registers, _fused_level(preset)).rounding
+        unit["tree.size"] = min(preset.tree.size, clues.depth)
         widths = () if found is None or unit[key] is None else (found - 1, found, found + 1)
         moves += [] if preset.pe.name else [unit, *(unit | {key: bits} for bits in widths)]
     return map(dict, dict.fromkeys(tuple(move.items()) for move in moves))
@@ -377,8 +380,9 @@ def is_searchable(spec: Spec) -> bool:
 def parts_of(spec: Spec, clues: Clues) -> tuple[Moves, ...]:
     """The parts to search, the likeliest first."""
     if not spec.is_integer:
-        usual = _edges, _order, _result, _tree_and_result, _known_units, _rounded_product, _alignment, _fused_details
-        return *usual, _two_passes, _tree_and_alignment, _fixed_point, _rounded_tree, _promotion, _any_tree
+        plain = _edges, _order, _result, _tree_and_result, _rounded_product, _rounded_tree
+        fused = _known_units, _alignment, _fused_details, _two_passes, _tree_and_alignment
+        return *plain, *fused, _fixed_point, _promotion, _any_tree
     stage = OUTPUT_STAGE if clues.has_outputs else ()
     usual = _accumulator, _signedness, _tree, _bias, _product_register, _product_rounding, _logarithmic, _partial
     return *stage[:1], *usual, *stage[1:], _partial_and_tree, _any_tree, _partial_length, _sum_rounding
