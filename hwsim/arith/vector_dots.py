@@ -54,8 +54,7 @@ def term_magnitudes(e: Emitter, x: Any) -> Any:
     return e.lanewise(lambda v: b.bitcast(e.choose(">")(b.bitcast(v, parts), b.neg(b.bitcast(v, parts))), v.type), x)
 
 
-@intrinsic
-def seldom(typing_context: Any, test: Any) -> Any:
+def _seldom(typing_context: Any, test: Any) -> Any:
     """The test itself. LLVM then favours the path on which it is false."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
@@ -64,3 +63,6 @@ def seldom(typing_context: Any, test: Any) -> Any:
         return builder.call(expect, [values[0], bit(0)])
 
     return types.boolean(types.boolean), generate
+
+
+seldom = intrinsic(_seldom)

@@ -1,7 +1,7 @@
 """Running the output stage's kernels: multiply by integers, shift, round and clamp."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -105,8 +105,10 @@ class Rescaler:
 
         x = source(tensors[0], source_dtype)
         given: tuple[Any, ...] = x, source(tensors[1], source_dtype) if len(tensors) > 1 else x[:0], factors
-        loop, vectors = (output.rescale, 2) if isinstance(factors, output.Factors) else (output.rescale_to_even, 4)
-        if loop is output.rescale:
+        loop: Callable[..., int] = output.rescale_to_even
+        vectors = 4
+        if isinstance(factors, output.Factors):
+            loop, vectors = output.rescale, 2
             given += (NO_INTEGERS if draws is None else source(draws, draws.dtype),)
 
         def run(isa: str) -> tuple[Array, int]:

@@ -90,7 +90,7 @@ class LaidOutWeights:
     @cached_property
     def heaviest_column(self) -> int:
         parts = np.array_split(self.b, 1 + self.b.size // _WEIGHTS_AT_ONCE, axis=1)
-        return int(sum(np.abs(part, dtype=np.int64).sum(axis=1) for part in parts).max(initial=0))
+        return int(np.max(sum(np.abs(part, dtype=np.int64).sum(axis=1) for part in parts), initial=0))
 
 
 class Totals(NamedTuple):

@@ -49,9 +49,9 @@ class PairedKernel(Kernel):
         stages, reach, ends = bounded(self.spec, work)
         if any(stage.shift for stage in stages) or stages.product.bits or stages.partial.bits or not len(ends):
             return None
-        # Its proofs hold a block's norm in 16 bits, and twice any sum plus a product of norms in 32.
+        # Its proofs hold a block's norm in 16 bits, and twice any sum and product of norms in 32.
         norms = [int(_BLOCK**0.5 * most) + 2 for most in (work.a_span.most, work.weights.most)]
-        if max(norms) >= 1 << 15 or 2 * reach + norms[0] * norms[1] >= 1 << 31:
+        if max(norms) >= 1 << 15 or 2 * (reach + norms[0] * norms[1]) >= 1 << 31:
             return None
         return ends, as_terms(work.first, work.shape, _INT32), as_terms(work.last, work.shape, _INT32)
 
@@ -81,33 +81,27 @@ class PairedPanels:
         stage = short_cuts.requantization if self._register.bits > 30 and not len(finish.data) else None
 
         def launch(isa: str) -> Totals:
-            tile, pairs = paired.tile_shape(isa), paired.tile_shape(without_bytes(isa))
-            (out, codes), b = sums_or_codes(shape, stage is not None), self._packed(tile)
-            left, common = (a, _copies(a.ks.tobytes(), tile.cols)), (ends, start, finish, out)
-            seen = max(short_cuts.known_bits - 1, 0)
+            tile, (out, codes) = paired.tile_shape(isa), sums_or_codes(shape, stage is not None)
+            copies, b, bits = _copies(a.ks.tobytes(), tile.cols), self._packed(tile), self._register.bits
+            seen, fused = min(max(short_cuts.known_bits - 1, 0), 30), stage or NO_REQUANTIZATION
 
             def work(job: Share) -> tuple[int, int, int]:
                 nonlocal seen
                 strip = self._strip(tile, job, span)
                 widest, has_doubts, clipped = paired.accumulate(
-                    tile,
-                    job,
-                    *left,
-                    strip,
-                    b,
-                    *common,
-                    stage or NO_REQUANTIZATION,
-                    codes,
-                    self._register.bits,
-                    min(seen, 30),
+                    tile, job, a, copies, strip, b, ends, start, finish, out, fused, codes, bits, seen
                 )
                 seen = max(seen, widest)  # Only a head start for later jobs, so a lost update costs nothing.
-                if not has_doubts:
-                    return 0, widest, clipped
-                is_narrow = self._register.bits <= 16 and span.most * self._b_most < 1 << 15 and ends.all()
-                narrow_b = self._packed_narrow(tile.cols) if is_narrow else _NO_PANELS
-                given = *left, self._strip(pairs, job, span), self._packed(pairs), *common, narrow_b, self._register
-                return limited.accumulate(pairs, job, *given), widest, 0
+                return sum_again(job) if has_doubts else 0, widest, clipped
+
+            def sum_again(job: Share) -> int:
+                pairs = paired.tile_shape(without_bytes(isa))
+                is_narrow = bits <= 16 and span.most * self._b_most < 1 << 15 and ends.all()
+                strip, b = self._strip(pairs, job, span), self._packed(pairs)
+                narrow_b = self._packed_narrow(pairs.cols) if is_narrow else _NO_PANELS
+                return limited.accumulate(
+                    pairs, job, a, copies, strip, b, ends, start, finish, out, narrow_b, self._register
+                )
 
             counts, widths, clipped = zip((0, 0, 0), *run_all(work, jobs(shape, len(ends), tile)), strict=True)
             overflows = {"product": 0, "partial": 0, "accumulator": sum(counts)}

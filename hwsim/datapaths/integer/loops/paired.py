@@ -113,7 +113,7 @@ def tile_shape(isa: str) -> Shape:
 
 @inlined
 def _words(like: Shape, depth: int) -> int:
-    return (depth + STEP * terms(like) - 1) // (STEP * terms(like)) * STEP
+    return int((depth + STEP * terms(like) - 1) // (STEP * terms(like)) * STEP)
 
 
 @kernel
@@ -201,7 +201,7 @@ def _of_block(like: Tile, sums: Array, b: Panels, at: Cursor, block: int) -> Til
 
 @inlined
 def _norm_slot(like: Tile, b: Panels, at: Cursor, block: int) -> int:
-    return at.row // height(like) * b.blocks + block
+    return int(at.row // height(like) * b.blocks + block)
 
 
 @inlined
