@@ -92,7 +92,8 @@ UNPINNED = {
     **dict.fromkeys(["ada-fp16", "h100-fp16"], ONLY_ADA_FP8_PINS),
     "v100-fp16": ONLY_ADA_FP8_PINS | {"subnormal operands"},
     **{preset: ONLY_ADA_FP8_PINS | {"fp16 rounding"} for preset in ("a100-fp16", "b200-fp16")},
-    "b200-fp8": ONLY_ADA_FP8_PINS,
+    "b200-fp8": (ONLY_ADA_FP8_PINS - {"larger block"})
+    | {"alignment bits", "alignment rounding", "normalize", "addend", "result bits", "result rounding"},
     "h100-fp8": ONLY_ADA_FP8_PINS | {"fp16 rounding", "addend"},
     **{
         preset: ONLY_ADA_FP8_PINS
