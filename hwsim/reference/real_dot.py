@@ -82,7 +82,8 @@ class FloatDot:
 
     def _flushed(self, c: Real) -> Real:
         register, mode = self.registers.accumulator, self.spec.accumulator.flush_c
-        if not (register.flushes and mode is not FlushC.NEVER and abs(c) < register.least_normal):
+        least = register.least_normal
+        if not (register.flushes and mode is not FlushC.NEVER and -least < c < least):
             return c
         has_sign = mode is FlushC.SIGNED and getattr(register.format, "has_negative_zero", False)
         return -0.0 if has_sign and is_negative(c) else 0.0
@@ -149,7 +150,7 @@ class FloatDot:
 
     def _whole_product(self, term: Term, register: Register) -> Real:
         x = multiply(multiply(real(term.a), real(term.b)), term.scale if self.scales_inside else Fraction(1))
-        if self.spec.fused.product_overflow and is_finite(x) and abs(x) > register.largest:
+        if self.spec.fused.product_overflow and is_finite(x) and abs(Fraction(x)) > register.largest:
             self.events["product"] += 1
             return -math.inf if is_negative(x) else math.inf
         return x
