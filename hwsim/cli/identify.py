@@ -132,7 +132,9 @@ def _misses(found: "Identification") -> Iterator[str]:
     misses = found.misses
     yield from (f"{trait.text}." for trait in misses.shared)
     if misses.count:
-        more = f", of which --json lists the first {len(misses.cases)}" * (misses.count > _SHOWN_MISSES)
+        more = f"; here are the first {_SHOWN_MISSES}, and --json has {len(misses.cases)}" * (
+            misses.count > _SHOWN_MISSES
+        )
         yield f"It misses {misses.count:,}{more}:"
     for miss in misses.cases[:_SHOWN_MISSES]:
         place = f"{miss.name} {miss.tensor}{list(miss.index)}"

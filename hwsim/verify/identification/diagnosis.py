@@ -20,8 +20,6 @@ _BRIEF_EFFORT = 400
 
 def diagnose(start: Spec, evidence: Sequence[Evidence], notes: Sequence[str] = ()) -> Identification:
     """The spec that explains the evidence, or else the nearest one, with what is known of the rest."""
-    if start.pe.name and (given := explain(start, evidence, 0, notes, as_given=True)).fits:
-        return given
     multiplier = approximate_multiplier(start, evidence)
     flags = next(map(flags_for_other_formats, evidence), None)
     to_the_bit, (evidence, remarks) = evidence, _without_payloads(evidence)
