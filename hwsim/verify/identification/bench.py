@@ -65,7 +65,7 @@ class BenchFiles:
         return replace(self, **dict(zip(roles, paths, strict=True)))  # type: ignore[arg-type]
 
 
-class Bench(NamedTuple):
+class BenchData(NamedTuple):
     evidence: Evidence
     measured: Measurement
     notes: list[str]
@@ -75,7 +75,7 @@ def is_archive(path: StrPath) -> bool:
     return text.suffix_of(str(path)) in set(ARRAY_SUFFIXES) - {".npy"} and Path(path).is_file()
 
 
-def read_bench(spec: Spec, files: BenchFiles, reading: Reading = NO_FLAGS, tensor: str | None = None) -> Bench:
+def read_bench(spec: Spec, files: BenchFiles, reading: Reading = NO_FLAGS, tensor: str | None = None) -> BenchData:
     """The counts say whether a and b have a line for each dot product, or are (M, K) and (K, N) matrices."""
     if has_blocks(spec):
         raise OperandError("loose files hold no block scales; use an export, or hwsim.identify")
@@ -112,7 +112,7 @@ def read_bench(spec: Spec, files: BenchFiles, reading: Reading = NO_FLAGS, tenso
         tensors["float64_scales"] = Signal.of_float64_bits(scales / fmt.step)
     known = None if measured.unknown is None else ~measured.unknown.reshape(shape)
     evidence = Evidence(Workload("bench", spec, tensors, grid), known, in_values=grid is not None)
-    return Bench(evidence, measured, notes)
+    return BenchData(evidence, measured, notes)
 
 
 def _completed(files: BenchFiles, reading: Reading, tensor: str | None) -> tuple[BenchFiles, list[str]]:
