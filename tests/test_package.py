@@ -29,9 +29,21 @@ def test_help_and_specs_need_neither_torch_nor_numba():
     assert python("import hwsim.cli, hwsim.spec, sys; print({'torch', 'numba'} & set(sys.modules))").stdout == "set()\n"
 
 
-def test_a_model_runs_where_no_temporary_folder_can_be_written(monkeypatch):
+def declared():
+    """The distributions that hwsim needs, and those that its extras add."""
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    extras = " ".join(text for name, text in setup["options.extras_require"].items() if name != "dev")
+    return [set(re.findall(r"([\w-]+)>=", text.lower())) for text in (setup["options"]["install_requires"], extras)]
+
+
+def test_a_model_runs_with_no_extra_and_no_temporary_folder(monkeypatch, tmp_path):
     monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)
-    code = "import tempfile, torch, hwsim.cli; tempfile._candidate_tempdir_list = list; tempfile.tempdir = None\n"
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    extras = declared()[1] - {"jinja2", "markupsafe"}  # torch installs these.
+    missing = [name for name, owners in packages_distributions().items() if set(map(str.lower, owners)) <= extras]
+    code = f"import sys; sys.modules.update(dict.fromkeys({missing}))\n"
+    code += "import tempfile, torch, hwsim.cli; tempfile._candidate_tempdir_list = list; tempfile.tempdir = None\n"
     done = python(code + "hwsim.cli.main(['run', 'digits-resnet', '--limit', '4'])")
     assert (done.returncode, done.stdout[:13]) == (0, "digits-resnet"), done.stderr
 
@@ -61,14 +73,11 @@ def test_every_public_name_exists():
 
 
 def test_every_package_that_is_imported_is_declared_with_a_floor():
-    setup = configparser.ConfigParser()
-    setup.read(ROOT / "setup.cfg")
-    extras = [text for name, text in setup["options.extras_require"].items() if name != "dev"]
-    declared = set(re.findall(r"([\w-]+)>=", " ".join([setup["options"]["install_requires"], *extras]).lower()))
+    known = set.union(*declared())
     modules = grimp.build_graph("hwsim", include_external_packages=True, cache_dir=None).modules
     imported = {name.partition(".")[0] for name in modules} - sys.stdlib_module_names - {"hwsim"}
     owners = packages_distributions()
-    assert {name for name in imported if not declared & set(map(str.lower, owners.get(name, [name])))} == set()
+    assert {name for name in imported if not known & set(map(str.lower, owners.get(name, [name])))} == set()
 
 
 @pytest.fixture

@@ -7,7 +7,6 @@ import hashlib
 import pickle
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from operator import attrgetter
@@ -15,17 +14,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_aggregate, map_arg
 
-from hwsim.errors import HwsimError, ignoring_warnings
+from hwsim.errors import ignoring_warnings
 from hwsim.frontend.calls import ModelCall, tensors_in
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import shape_of
 from hwsim.graph.program import Program, Ref
-from hwsim.io.writing import replacing
+from hwsim.io.writing import read_cached, write_cached
 
 Captured = tuple[Network, Program]
 _BY_NODE = ("constants", "sources", "codes")
@@ -33,17 +31,11 @@ _BY_NODE = ("constants", "sources", "codes")
 
 def kept(name: str, model: torch.nn.Module, call: ModelCall, capture: Callable[[], Captured]) -> Captured:
     """A model has one file. It begins with a hash of its contents and of all that they depend on."""
-    path, key = platformdirs.user_cache_path("hwsim") / "captures" / name, _key(model, call)
-    with suppress(OSError):
-        digest, _, data = path.read_bytes().partition(b"\n")
-        if digest == _digest(key, data):
-            return _restored(data)
-    data = _flattened(*capture())
-    with suppress(OSError, HwsimError):  # Without a cache, only the next run is slower.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as scratch:
-            scratch.write_bytes(_digest(key, data) + b"\n" + data)
-    return _restored(data)  # So that the first run is like every other.
+    key, (digest, _, data) = _key(model, call), read_cached("captures", name).partition(b"\n")
+    if digest != _digest(key, data):
+        data = _flattened(*capture())
+        write_cached("captures", name, _digest(key, data) + b"\n" + data)
+    return _restored(data)  # The first run too, so that it is like every other.
 
 
 def _digest(*parts: bytes) -> bytes:

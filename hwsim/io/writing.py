@@ -1,4 +1,4 @@
-"""Writing files whole or not at all."""
+"""Writing files whole or not at all, and keeping some in the user's cache."""
 
 import os
 import secrets
@@ -8,7 +8,9 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from hwsim.errors import FileError
+import platformdirs
+
+from hwsim.errors import FileError, HwsimError
 from hwsim.io import StrPath
 
 REPORT_MARK = "an hwsim report"
@@ -52,3 +54,19 @@ def replacing(path: StrPath) -> Iterator[Path]:
             scratch.unlink(missing_ok=True)
     except OSError as error:
         raise FileError(f"cannot write {path}: {error.strerror or error}") from error
+
+
+def read_cached(folder: str, name: str) -> bytes:
+    """What `write_cached` kept, or nothing. Another user's file counts as missing, since it might hold their code."""
+    with suppress(OSError, RuntimeError), open(platformdirs.user_cache_path("hwsim") / folder / name, "rb") as file:
+        if not hasattr(os, "geteuid") or os.fstat(file.fileno()).st_uid == os.geteuid():
+            return file.read()
+    return b""
+
+
+def write_cached(folder: str, name: str, data: bytes) -> None:
+    """Without room, or without a home folder (a RuntimeError), only the next run is slower."""
+    with suppress(OSError, RuntimeError, HwsimError):
+        (place := platformdirs.user_cache_path("hwsim") / folder).mkdir(0o700, parents=True, exist_ok=True)
+        with replacing(place / name) as scratch:
+            scratch.write_bytes(data)

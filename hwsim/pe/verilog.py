@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from hwsim.errors import HwsimError, SpecError, first_line, needing_extra, printable
-from hwsim.io.writing import replacing
+from hwsim.io.writing import read_cached, write_cached
 from hwsim.pe.netlist import CONTROL_ROLES, GATE_INPUTS, MAX_GATES, Netlist, netlist_of
 
 MAX_SECONDS, MAX_SOURCE_BYTES, _MAX_MEMORY_BYTES = 180, 64 << 20, 4 << 30
@@ -40,23 +40,19 @@ class _UnreadableSourceError(SpecError):
 def synthesize(recipe: dict[str, Any]) -> Netlist:
     """`recipe` has the spec's keys pe.verilog, top, ports, parameters, defines, include_dirs and ties."""
     with needing_extra("verilog", "a PE in Verilog", SpecError):
-        import platformdirs
-
-        version = metadata.version("pyosys")  # Its absence is an ImportError too.
+        version = metadata.version("pyosys")  # Its absence is an ImportError.
     _check_paths(recipe)
     sources = _sources(recipe)
     hashes = {path: hashlib.sha256(text).hexdigest() for path, text in (sources | {"": _JOB.read_bytes()}).items()}
     digest = hashlib.sha256(json.dumps([recipe, hashes, version], sort_keys=True).encode()).hexdigest()
-    cached = platformdirs.user_cache_path("hwsim") / "netlists" / digest if _names_its_files(recipe, sources) else None
-    with suppress(OSError, ValueError):
-        if cached:
-            return netlist_of(cached.read_text("ascii"))
+    may_be_cached = _names_its_files(recipe, sources)
+    with suppress(ValueError):
+        if may_be_cached and (cached := read_cached("netlists", digest)):
+            return netlist_of(cached.decode("ascii"))
     text = Netlist.text_of(_netlist_fields(recipe, sources) | {"recipe": recipe, "digest": digest})
-    with suppress(OSError, HwsimError):  # Without a cache, only the next run is slower.
-        if cached and _sources(recipe) == sources:  # The user may have saved a file meanwhile.
-            cached.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(cached) as scratch:
-                scratch.write_text(text, "ascii")
+    with suppress(OSError, HwsimError):
+        if may_be_cached and _sources(recipe) == sources:  # The user may have saved a file meanwhile.
+            write_cached("netlists", digest, text.encode("ascii"))
     return netlist_of(text)
 
 

@@ -1,5 +1,8 @@
 """The kept captures of built-in models."""
 
+import os
+from unittest.mock import Mock
+
 import platformdirs
 import pytest
 
@@ -41,6 +44,12 @@ def test_a_kept_capture_is_used_only_while_nothing_has_changed(monkeypatch, tmp_
     ):
         change()
         assert [is_captured_anew(), is_captured_anew()] == [True, False]
+    assert is_captured_anew(X[:4])
+    assert path.parent.stat().st_mode & 0o077 == 0
+    with monkeypatch.context() as as_another_user:
+        as_another_user.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+        assert is_captured_anew(X[:4])
+    monkeypatch.setattr(platformdirs, "user_cache_path", Mock(side_effect=RuntimeError("no home folder")))
     assert is_captured_anew(X[:4])
     monkeypatch.setattr(platformdirs, "user_cache_path", lambda name: path)  # No folder can be made in a file.
     assert [is_captured_anew(), is_captured_anew()] == [True, True]
