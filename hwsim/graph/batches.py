@@ -10,7 +10,7 @@ from hwsim.arith.arrays import Array, as_integers, as_numbers, locate
 from hwsim.datapaths import datapath_of
 from hwsim.errors import DataError, OperandError, UnknownNameError, suggest
 from hwsim.formats import IntegerFormat, QTensor
-from hwsim.graph.program import Axis, Input, Program, refs, spec_of
+from hwsim.graph.program import Axis, Input, Place, Program, Ref, refs, spec_of
 
 Substitutes = Mapping[str, Any]
 """Outputs from elsewhere, such as a chip, by layer name. Each is an array or a mapping, indexed by sample."""
@@ -70,12 +70,14 @@ def sample_count(specs: Sequence[Input], arrays: Sequence[Array]) -> int:
 def piece_sizes(program: Program) -> tuple[int, int] | None:
     """The fewest samples that are worth a thread's while, and the most whose activations fit the reused buffers.
 
-    None if a sample has no fixed size, or if a count might depend on the pieces.
+    None if a sample has no fixed size, or if an output or a count might depend on the pieces.
     """
     axes = [x.shape[0] for x in program.inputs if x.is_batched and not any(isinstance(n, Axis) for n in x.shape[1:])]
     if len(axes) < len(program.inputs) or not all(isinstance(x, Axis) and x.least <= 1 for x in axes):
         return None
-    if not program.layers or not all(any(refs(node.args)) for node in program.nodes):
+    lengths = {Ref(i) for i, node in enumerate(program.nodes, len(program.inputs)) if node.op in ("size", "scalar")}
+    numbers = {ref for node in program.nodes if node.place is not Place.LAYOUT for ref in refs(node.args)}
+    if not program.layers or lengths & numbers:  # The model may compute with its batch size.
         return None
     # An analog array's SNR is taken on the first batches.
     if any(datapath_of(spec_of(program, node)).holds_weights_in_cells for node in program.layers):

@@ -1,7 +1,9 @@
 """Running a program."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -132,6 +134,7 @@ class Executor:
         takes_no_short_cut = bool(self.substitutes) or isinstance(backend, ReferenceBackend)
         self._tasks, self._blank = _schedule(program, {} if takes_no_short_cut else _short_cuts(program))
         self._piece_sizes = piece_sizes(program)
+        self._samples_stay_apart: bool | None = None
         # A scale for a whole tensor, or a random draw, must not depend on which samples share a batch.
         # A substitute needs to know which part of a tensor is whose.
         self._one_at_a_time = bool(self.substitutes) or any(
@@ -146,24 +149,40 @@ class Executor:
         """Return the program's outputs. `watch` sees each node as it finishes."""
         specs, first_sample = self.program.inputs, checked_first_sample(first_sample)
         inputs = checked_inputs(specs, inputs)
-        if not (isinstance(watch, Counting) and self._piece_sizes):
-            return self._run_pieces(inputs, first_sample, watch, None, 1)
-        (least, most), count = self._piece_sizes, sample_count(specs, inputs)
-        at_once = min(get_threads(), _PIECES_AT_ONCE)
-        size = min(max(-(-count // at_once), least), most)
-        try:
-            return self._run_pieces(inputs, first_sample, watch, size, at_once if size < count else 1)
-        except HwsimError:
-            if size < count:  # Its counts and indices are a piece's, so let the whole batch word it.
-                self._run_pieces(inputs, first_sample, lambda event: None, None, 1)
-            raise
+        if isinstance(watch, Counting) and self._piece_sizes:
+            (least, most), count = self._piece_sizes, sample_count(specs, inputs)
+            at_once = min(get_threads(), _PIECES_AT_ONCE)
+            size = min(max(-(-count // at_once), least), most)
+            if size < count and self._may_split(inputs, first_sample):
+                try:
+                    return self._run_pieces(inputs, first_sample, watch, size, at_once)
+                except HwsimError:  # Its counts and indices are a piece's, so let the whole batch word it.
+                    self._run_pieces(inputs, first_sample, lambda event: None, None, 1)
+                    raise
+        return self._run_pieces(inputs, first_sample, watch, None, 1)
+
+    def _may_split(self, inputs: list[Array], first_sample: int) -> bool:
+        """Whether each tensor is twice as large for two samples as for one. The trial also makes the layers' plans.
+
+        Compiling compares only numbers, and so misses a step such as where(x.max() > 1, x / 255, x).
+        """
+
+        def sizes(samples: int) -> list[int]:
+            shapes: list[Any] = []
+            batch = [array[:samples] for array in inputs]
+            self.run_batch(batch, first_sample, samples, lambda x: shapes.append(getattr(x.output, "shape", None)))
+            return [math.prod(shape) for shape in shapes if shape is not None]
+
+        if self._samples_stay_apart is None:
+            with suppress(HwsimError):  # The whole batch then words the error.
+                self._samples_stay_apart = [2 * size for size in sizes(1)] == sizes(2)
+        return bool(self._samples_stay_apart)
 
     def _run_pieces(
         self, inputs: list[Array], first_sample: int, watch: Callable[[Event], None], most: int | None, at_once: int
     ) -> list[Any]:
         specs = self.program.inputs
         counts, batches = zip(*split(specs, inputs, 1 if self._one_at_a_time else most), strict=True)
-        pieces = range(len(counts))
 
         def run(piece: int) -> list[Any]:
             first, count, batch = first_sample + piece * counts[0], counts[piece], batches[piece]
@@ -172,9 +191,7 @@ class Executor:
                 batch, first, count, self._with_repeats(batch, first, count, watch) if is_filled_up else watch
             )
 
-        # The very first piece makes the plans, which several threads would all make at once.
-        alone = len(pieces) if at_once == 1 else int(not self._packed)
-        by_output = zip(*map(run, pieces[:alone]), *run_all(run, pieces[alone:], at_once), strict=True)
+        by_output = zip(*run_all(run, range(len(counts)), at_once), strict=True)
         return [join(parts, counts, axis) for parts, axis in zip(by_output, self.program.output_axes, strict=True)]
 
     def _with_repeats(

@@ -43,17 +43,37 @@ def test_outputs_and_reports_equal_the_references_on_the_whole_batch(compiled, c
     np.testing.assert_array_equal(in_pieces(x), expected)
     assert in_pieces.report() == whole.report()
     assert sum(layer.clipped + layer.overflows for layer in whole.report().layers) > 0
-    assert sorted(sizes) == ([1] * 11 if in_pieces.uses_sample_numbers else [3, 4, 4])
+    assert sizes[:2] == [1, 2]  # The trial of whether samples stay apart.
+    assert sorted(sizes[2:]) == ([1] * 11 if in_pieces.uses_sample_numbers else [3, 4, 4])
 
 
 def test_an_error_counts_and_points_into_the_whole_batch(compiled, use_threads, request):
     sim, x = compiled
-    changes, messages = {"accumulator.bits": 15, "accumulator.overflow": "error"}, []
-    for threads in 1, 3:
+    changes, messages = {"accumulator.bits": 15, "accumulator.overflow": "error"}, set()
+    for threads, has_passed_the_trial in (1, None), (3, None), (3, True):
         use_threads(threads)
+        narrow = sim.on(changes)
+        narrow._executor._samples_stay_apart = has_passed_the_trial
         with pytest.raises(hwsim.HwsimError, match="overflowed") as caught:
-            sim.on(changes)(x)
-        messages.append(str(caught.value))
+            narrow(x)
+        messages.add(str(caught.value))
         sizes = request.getfixturevalue("batch_sizes")
-    assert messages[0] == messages[1]
+    assert len(messages) == 1
     assert 4 in sizes
+
+
+class Preprocessed(torch.nn.Module):
+    def __init__(self, first):
+        super().__init__()
+        self.first, self.head = first, torch.nn.Linear(4, 512)
+
+    def forward(self, x):
+        return self.head(self.first(x))
+
+
+@pytest.mark.parametrize("first", [lambda x: torch.where(x.max() > 50, x / 255, x), lambda x: x / (1 + x.size(0) // 8)])
+def test_a_batch_stays_whole_if_its_samples_meet_only_on_other_inputs(first, batch_sizes):
+    x = torch.rand(9, 4)
+    sim = hwsim.compile(Preprocessed(first), "int8", [x])
+    x[0] = 200
+    np.testing.assert_array_equal(sim(x), sim.trace(x)["head"].outputs.dequantize().astype(np.float32))
