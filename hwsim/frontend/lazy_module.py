@@ -1,14 +1,17 @@
 """A torch module that does not import torch until it is used as one. Importing torch takes seconds."""
 
 import sys
-from typing import Any
+from typing import Any, Self
 
 _OWN_CLASS = vars(object)["__class__"]
 _module_classes: dict[type, type] = {}
 
 
 class LazyModule:
-    """Calls `forward`. `isinstance` takes it for an nn.Module, and it becomes one when it lacks an attribute."""
+    """An nn.Module if torch has been imported. Otherwise it calls `forward`, and becomes one when it is used as one."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        return object.__new__(_with_module(cls) if sys.modules.get("torch") else cls)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.forward(*args, **kwargs)
@@ -28,15 +31,16 @@ class LazyModule:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """`isinstance` asks this when the type does not match. Nobody can name nn.Module before torch is imported."""
-        return _with_module(type(self)) if "torch" in sys.modules else type(self)
+        return _with_module(type(self)) if sys.modules.get("torch") else type(self)
 
 
 def _with_module(lazy: type) -> type:
     from torch.nn import Module
 
-    if issubclass(lazy, Module):  # Another thread was first.
+    if issubclass(lazy, Module):
         return lazy
     if lazy not in _module_classes:
-        members = {"__call__": Module.__call__, "__getattr__": Module.__getattr__, "__class__": _OWN_CLASS}
-        _module_classes[lazy] = type(lazy.__name__, (lazy, Module), members | {"__module__": lazy.__module__})
+        # Module's methods replace those of LazyModule, and a subclass's own replace both.
+        base = type(Module.__name__, (Module, LazyModule), {"__class__": _OWN_CLASS})
+        _module_classes[lazy] = type(lazy.__name__, (lazy, base), {"__module__": lazy.__module__})
     return _module_classes[lazy]

@@ -33,6 +33,9 @@ assert "torch" not in sys.modules
 
 import torch
 assert isinstance(sim, torch.nn.Module) and type(sim(x)) is np.ndarray
+seen = []
+sim.register_forward_hook(lambda module, inputs, output: seen.append(output))
+assert torch.nn.Sequential(sim).eval()(torch.from_numpy(x)) is seen[0] and not sim.state_dict()
 """
 
 
@@ -73,3 +76,21 @@ def test_a_loaded_program_is_a_torch_module(saved):
     for other in (sim, pickle.loads(pickle.dumps(sim)), copy.deepcopy(sim)):
         assert torch.equal(other(x), expected)
     assert len(seen) == 1
+
+
+def test_a_subclass_has_parameters_and_overrides_as_any_module_does(saved):
+    class Scaled(hwsim.Simulation):
+        def __init__(self, program):
+            super().__init__(program)
+            self.gain = torch.nn.Parameter(torch.tensor(2.0))
+
+        def __call__(self, x):
+            return self.gain * super().__call__(x)
+
+        def train(self, mode=True):
+            return super().train(False)
+
+    path, x, expected = saved
+    sim = Scaled(hwsim.load(path).program).train()
+    assert (list(sim.state_dict()), sim.training) == (["gain"], False)
+    assert torch.equal(sim(torch.from_numpy(x)), 2 * expected)
