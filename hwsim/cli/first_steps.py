@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from typing import Annotated
 
 import typer
@@ -63,7 +63,14 @@ def _compiling_ahead() -> Iterator[None]:
     """A second core fills the kernels' cache while the block runs. If that fails, they compile when they are needed."""
     code = f"import gc, {__name__} as steps; gc.disable(); steps.{compile_the_largest_kernels.__name__}()"
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen([sys.executable, "-P", "-c", code], env=environment, stderr=subprocess.DEVNULL) as child:
+    command, child = [sys.executable, "-P", "-c", code], None
+    if get_threads() > 1 and sys.executable and not getattr(sys, "frozen", False):
+        with suppress(OSError):
+            child = subprocess.Popen(command, env=environment, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    if child is None:
+        yield
+        return
+    with child:
         try:
             yield
             child.wait()
@@ -74,7 +81,7 @@ def _compiling_ahead() -> Iterator[None]:
 def demo() -> None:
     """Narrow the accumulator under two built-in networks, and watch accuracy hold and then collapse."""
     tell("Running the built-in networks. The first run can take a minute.")
-    with _compiling_ahead() if get_threads() > 1 else nullcontext():
+    with _compiling_ahead():
         from hwsim.cli.preparation import prepare
         from hwsim.models.evaluate import evaluate
         from hwsim.models.zoo import BUILTIN

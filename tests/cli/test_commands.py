@@ -12,6 +12,7 @@ import pytest
 import torch
 from PIL import Image
 
+from hwsim.cli import first_steps
 from hwsim.models.zoo import load_builtin
 
 MODELS = """
@@ -148,6 +149,14 @@ def test_the_demo_shows_accuracy_holding_and_collapsing(hwsim_cli):
     widest, narrowest = ([row for row in rows if row[0] == bits] for bits in (rows[0][0], rows[-1][0]))
     assert [(float(top1) > 97, overflows) for _, top1, overflows in widest] == [(True, "0")] * 2
     assert [float(top1) < 30 for _, top1, _ in narrowest] == [True] * 2
+
+
+@pytest.mark.parametrize("executable", [None, "no-such-python"])
+def test_the_demo_needs_no_second_interpreter(executable, monkeypatch, use_threads):
+    use_threads(2)
+    monkeypatch.setattr(sys, "executable", executable)
+    with pytest.raises(ZeroDivisionError), first_steps._compiling_ahead():
+        raise ZeroDivisionError  # The block runs, and its own errors pass through.
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "ascii"])
