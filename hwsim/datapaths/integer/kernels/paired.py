@@ -130,7 +130,7 @@ class PairedPanels:
         return 2 * _BLOCK if depth >= _DEEP and tile.terms == 4 else _BLOCK
 
     def _packed(self, tile: Shape) -> paired.Panels:
-        if tile not in self._panels:
+        if (panels := self._panels.get(tile)) is None:  # Another thread may drop them at any time.
             count, depth, cols = self.b.shape
             panel_count = count * -(-cols // tile.cols)
             b = flat(self.b, np.int8 if tile.terms == 4 else np.int16)
@@ -142,7 +142,7 @@ class PairedPanels:
             panels = paired.Panels(words, totals, magnitudes, norms, self._block(tile), blocks)
             over_rows(lambda i, j: paired.pack(tile, b, depth, cols, i, j, panels), panel_count, depth * tile.cols)
             self._panels[tile] = panels
-        return self._panels[tile]
+        return panels
 
     def _packed_narrow(self, width: int) -> Array:
         if width not in self._narrow_panels:
