@@ -208,7 +208,7 @@ def test_the_internals_page_follows_a_real_call():
     sim = hwsim.compile(torch.nn.Conv2d(2, 4, 3), "int8", calibration=[images])
     sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
     try:
-        sim(images)
+        sim.trace(images)
     finally:
         sys.setprofile(None)
     remaining = iter(calls)
