@@ -237,8 +237,10 @@ class Simulation(Module):
     def __reduce__(self) -> tuple[Any, ...]:
         return Simulation, (self.program, self.chip.kernels, None, self._executor.substitutes)
 
-    def __deepcopy__(self, memo: Any) -> "Simulation":
+    def __deepcopy__(self, memo: Any = None) -> "Simulation":
         return self.using(self.chip.kernels)
+
+    __copy__ = __deepcopy__
 
 
 def load(path: StrPath, *, kernels: str = "vector") -> Simulation:

@@ -45,7 +45,7 @@ def saved(tmp_path_factory):
     sim = hwsim.compile(load_builtin("digits-bnn"), calibration=[x[:8]])
     sim.save(path)
     np.savez(path.with_name("x.npz"), inputs=x[:4], labels=labels[:4])
-    return path, x[:4], sim(x[:4])
+    return path, x[:4], copy.copy(sim)(x[:4])  # A copy of a compiled simulation gives tensors too.
 
 
 def test_a_saved_program_runs_on_arrays_without_importing_torch(saved):
