@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 import hwsim
+from tests.support.python_pes import vdpbf16ps
 from tests.support.strategies import KERNELS
 
 MODES = ("toward_zero", "floor", "ceil", "nearest_away")
 
 
 def mismatches(chip, lines, d):
-    """A NaN equals any NaN, since hwsim carries no payload. The reference gets every 64th line."""
+    """On x86, any NaN equals a NaN: the preset carries no payload. The reference gets every 64th line."""
     spec, step = chip.spec, 64 if chip.kernels == "reference" else 1
     a, b = (spec.inputs.number_format.decode(lines[name][::step]) for name in "ab")
     fmt, d = spec.registers.accumulator.format, d[::step]
@@ -27,6 +28,16 @@ def test_x86_bf16(real_data):
 
     assert count({}) == count({}, "reference") == 0
     assert all(count(change) for change in ({"tree.order": None}, {"accumulator.flush_c": "never"}))
+
+
+def test_every_bit_of_x86_with_its_rule_for_nan(real_data):
+    lines = np.load(real_data("x86") / "vdpbf16ps.npz")
+    found = []
+    for acc, a, b in zip(*(lines[name].tolist() for name in "cab"), strict=True):
+        for k in range(0, len(a), 2):
+            acc = vdpbf16ps(acc, a[k : k + 2], b[k : k + 2])
+        found.append(acc)
+    np.testing.assert_array_equal(found, lines["d"])
 
 
 @pytest.mark.parametrize(

@@ -67,6 +67,35 @@ def fp16_fma(acc, a, b):
     return (total < 0) << 15 | min((exponent << 10) + shifted_to_even(abs(total), 24 + exponent), 0x7C00)
 
 
+def _fp32_steps(code):
+    """A finite fp32 number in steps of 2^-149, or 0 for a subnormal one."""
+    exponent = code >> 23 & 255
+    return (1 - 2 * (code >> 31)) * (code & 0x7FFFFF | 1 << 23) << (exponent - 1) if exponent else 0
+
+
+def x86_fma(acc, a, b):
+    """One step of VDPBF16PS, on fp32 codes. A NaN goes on quietened: an operand's before the accumulator's."""
+    infinity, sign = 0x7F800000, (a ^ b) & 1 << 31
+    for code in (a, b, acc):
+        if code & 0x7FFFFFFF > infinity:
+            return code | 1 << 22
+    if infinity in (a & infinity, b & infinity):
+        is_invalid = not (a & infinity and b & infinity) or acc == sign ^ 0xFF800000
+        return 0xFFC00000 if is_invalid else sign | infinity
+    if acc & infinity == infinity:
+        return acc
+    total = (_fp32_steps(acc) << 149) + _fp32_steps(a) * _fp32_steps(b)
+    if total == 0:
+        return acc & sign
+    shift = total.bit_length() - 24
+    code = ((shift - 149) << 23) + shifted_to_even(abs(total), shift)
+    return (total < 0) << 31 | (min(code, infinity) if code >> 23 > 0 else 0)
+
+
+def vdpbf16ps(acc, a, b):
+    return x86_fma(x86_fma(acc, a[1] << 16, b[1] << 16), a[0] << 16, b[0] << 16)
+
+
 def e4m3_steps(code):
     """In steps of 2^-9."""
     exponent, fraction = code >> 3 & 15, code & 7

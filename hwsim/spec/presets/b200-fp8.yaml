@@ -3,7 +3,7 @@
 version: 1
 name: b200-fp8
 description: B200 mma.sync, fp8; two blocks of 16 products aligned to 25 bits, then c to nearest even
-evidence: "Measured silicon: 5,000 recorded E4M3 dot products for each result type"
+evidence: "Measured silicon: 5,000 recorded E4M3 dot products for each result type; the alignment is b200-fp16's"
 
 array: {timing: unmodelled}
 

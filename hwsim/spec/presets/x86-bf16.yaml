@@ -2,7 +2,7 @@
 version: 1
 name: x86-bf16
 description: x86 VDPBF16PS; fp32 fused multiply-adds, the odd one of each pair first, no subnormals
-evidence: "Measured silicon: 8,192 dot products recorded on an AMD Zen 5"
+evidence: "Measured silicon: 8,192 dot products recorded on an AMD Zen 5, but for the sign and payload of NaN"
 
 array: {timing: unmodelled}
 
