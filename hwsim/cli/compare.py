@@ -60,13 +60,14 @@ def compare(
     """Compare measured with simulated outputs: where they first differ, by how much, and why."""
     from hwsim.spec import load_spec
     from hwsim.verify import comparison
-    from hwsim.verify.identification.bench import is_archive
+    from hwsim.verify.identification.bench import has_operands, is_archive
     from hwsim.verify.words import Word
 
     files, limits = list(filter(None, (expected, second, third))), comparison.Tolerance(tolerance, max_bias, min_snr)
     has_spec = model is None and bool(request.hw or request.overrides)
     has_bench_flags = replace(bench, format=None) != comparison.BenchFiles()
-    if len(files) != 2 or has_bench_flags or (has_spec and is_archive(files[0])):
+    is_bench = len(files) != 2 or has_bench_flags or (has_spec and is_archive(files[0]))
+    if is_bench or (reading.name is None and has_operands(files[0])):
         if model or request.needs_a_model or layers or shape:
             raise OperandError("--model, --layer and --shape do not apply to a bench's own operands")
         spec, bench = load_spec(request.hw or "int8", request.overrides), bench.with_arguments(files)

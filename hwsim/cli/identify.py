@@ -165,8 +165,8 @@ def _lines(
         yield f"  {key}: {_values((value,))}" + " (all of k)" * (key == "partial.terms" and value == ALL_OF_K)
     if found.matching_presets:
         yield f"Presets that match as well: {', '.join(found.matching_presets)}."
-    if found.multiplier:
-        yield f"Cause: {found.multiplier.text}."
+    if cause := found.multiplier.text if found.multiplier else found.linear_error:
+        yield f"Cause: {cause}."
     elif not (found.fits or found.flags):
         yield from _misses(found)
         yield "A fault that no spec describes, such as a stuck bit, is for hwsim compare to find."

@@ -67,6 +67,7 @@ def test_each_kind_of_file_and_both_layouts(hwsim_cli):
     for files, total in [
         ("bench.npz", 30),
         ("bench.npz --name plain", 30),
+        ("bench.npz d.hex", 30),
         ("bench.npz d.hex --hw int8", 30),
         ("bench.npz --measured d.hex", 30),
         ("a.hex b.hex d.hex --c c.csv", 30),
@@ -96,6 +97,31 @@ def test_requantized_outputs_with_their_scales(hwsim_cli, monkeypatch):
     assert (found["matched"], found["changes"]) == (144, {"requantize.rounding": "floor"})
 
 
+def test_a_sampled_output_keeps_the_shift_that_its_row_shares():
+    a, b, scale = draw(20, 9), draw(9, 12), np.r_[0.5, -0.7, np.linspace(0.001, 0.003, 10)]
+    chip = hwsim.accelerator("nvdla")
+    np.savez("bench.npz", a=a, b=b, scale=scale, d=chip.requantize(chip.matmul(a, b), scale).stored)
+    whole = read_bench(chip.spec, BenchFiles("bench.npz")).evidence
+    for sample in (whole, whole.at(whole.positions), whole.at(whole.positions).at(whole.positions[::-2])):
+        assert not sample.missed(chip.spec).size
+        assert sample.missed(chip.spec.updated({"requantize.shared_shift": False})).size
+
+
+@pytest.mark.parametrize(
+    ("fault", "formula", "kind"),
+    [
+        (lambda a, b: (a - 3) @ b, "Σab − 3·Σb", "linear_error"),
+        (lambda a, b: a @ b + 28, "Σab + 28", "offset"),
+        (lambda a, b: a @ b * 2, "2·Σab", "bit_shift"),
+    ],
+)
+def test_exact_products_are_not_taken_for_approximate_ones(hwsim_cli, fault, formula, kind):
+    a, b = draw(20, 14), draw(14, 18)
+    np.savez("bench.npz", a=a, b=b, d=fault(a, b))
+    assert [x.kind for x in compare_bench(INT8, BenchFiles("bench.npz")).findings if x.explains] == [kind]
+    assert f"Cause: the chip gives {formula} in place of Σab" in hwsim_cli("identify bench.npz").out
+
+
 def test_a_recorded_output_stage_needs_no_operands(hwsim_cli, real_data):
     recorded = np.load(real_data("rtl") / "gemmini/scale.npz")
     np.savez("bench.npz", **{name: recorded[name][recorded["relu"] == 0] for name in ("c", "scale", "d")})
@@ -111,6 +137,7 @@ def test_a_recorded_output_stage_needs_no_operands(hwsim_cli, real_data):
         ("compare bench.npz --name wide --zero-point 3", "requantized outputs need --scale"),
         ("compare bench.npz --name wide --scale nan", "a scale must be finite"),
         ("compare bench.npz --name wide --scale bench.npz:multipliers", "give multiplier / 2^shift"),
+        ("compare bench.npz --name wide --hw nvdla --bias bench.npz:a --set bias.operand_bits=4", "one left shift"),
         ("compare bench.npz --name wide --model digits-resnet", "do not apply to a bench's own operands"),
         ("identify bench.npz --name wide --table bench.npy --a bench.npy", "would replace an input"),
     ],
@@ -181,6 +208,11 @@ def test_only_the_entries_that_the_sums_settle_are_recovered():
 def test_errors_that_no_multiplier_makes_get_no_table(count, wrong):
     a, b = draw(count, 3, most=8), draw(count, 3, most=8, seed=1)
     assert multiplier_of(a, b, (a * b).sum(1) + draw(count) * (np.arange(count) < wrong), 4) is None
+
+
+def test_a_bias_for_each_column_gets_no_table():
+    a, b = draw(400, 30, most=8), draw(30, 4, most=8)
+    assert multiplier_of(a, b, a @ b + draw(4), 4) is None
 
 
 def test_a_rule_that_the_operands_do_not_test_gives_no_table():

@@ -118,6 +118,26 @@ def test_data_that_was_not_written_in_tiles(golden, workload, tmp_path, order, a
     assert (cause.kind, cause.details["axes"]) == ("transposed", axes)
 
 
+def causes(folder, expected, measured):
+    np.save(folder / "x.npy", expected.astype(np.int16))
+    np.save(folder / "y.npy", measured.astype(np.int16))
+    return [x.kind for x in compare(folder / "x.npy", folder / "y.npy").findings if x.explains]
+
+
+def test_a_cause_that_adds_nothing_to_a_better_one_is_left_out(tmp_path):
+    x = np.random.default_rng(0).integers(-110, 110, (40, 6))
+    x[:, 2] += 300
+    assert causes(tmp_path, x, x.clip(-100, 100)) == ["clamped"]  # Column 2 is at 100 throughout.
+
+
+def test_a_column_of_ties_is_not_dead(tmp_path):
+    x = np.random.default_rng(0).integers(-99, 99, (10, 6))
+    x[:, 2], errors = 7, np.zeros_like(x)
+    errors[:, 2], errors[1:5, 0], errors[5:9, 5] = -1, 1, 1
+    assert causes(tmp_path, x, x + errors) == []
+    assert causes(tmp_path, x, x + 7 * errors) == ["dead_column"]
+
+
 def test_noise_has_no_cause(golden, workload, tmp_path):
     dump(tmp_path, workload.tensors["accumulators"].stored + np.random.default_rng(0).integers(-40, 41, (1, 40, 18)))
     assert [finding for finding in compare(golden, tmp_path).findings if finding.explains] == []

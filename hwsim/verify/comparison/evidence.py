@@ -14,7 +14,7 @@ from hwsim.verify.comparison.pair import Finding, TensorPair
 from hwsim.verify.exports import Export
 from hwsim.verify.identification import Evidence, explain
 from hwsim.verify.identification.evidence import spaced
-from hwsim.verify.identification.multipliers import approximate_multiplier
+from hwsim.verify.identification.multipliers import approximate_multiplier, linear_error
 from hwsim.verify.identification.search import require_digital
 from hwsim.verify.identification.space import is_searchable
 from hwsim.verify.measurements import Reading
@@ -89,6 +89,8 @@ def other_datapath(layers: Sequence[Sequence[TensorPair]]) -> Finding | None:
         found = explain(start, evidence, _EFFORT)
     except DataError:  # These outputs cannot tell datapaths apart.
         return None
+    if not found.fits and (linear := linear_error(start, evidence)):
+        return Finding("linear_error", linear, 1.0)
     if not found.fits and (multiplier := approximate_multiplier(start, evidence)):
         return Finding(
             "multiplier", f"{multiplier.cause}, which matches all {found.total:,} outputs that were tried", 1.0

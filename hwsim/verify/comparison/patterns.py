@@ -89,7 +89,7 @@ def _other_numbers(pair: TensorPair, wrong: Array, everywhere: Array) -> Iterato
         yield Guess("wrapped", text, in_word(lambda x: x, width), {"bits": width})
     x, y = (np.abs(side[wrong].astype(np.float64)).sum() for side in (expected, measured))
     if x and y and (shift := round(np.log2(y / x))):
-        text = f"each number is shifted {'left' if shift > 0 else 'right'} by {abs(shift)} bits"
+        text = f"each number is shifted {'left' if shift > 0 else 'right'} by {abs(shift)} bit{'s' * (abs(shift) > 1)}"
         moved = in_word(lambda x: x << shift) if shift > 0 else of_each(lambda x: x >> -shift)
         yield Guess("bit_shift", text, moved, {"bits": shift})
 
@@ -186,11 +186,15 @@ def dead_lines(pair: TensorPair) -> Finding | None:
     value = pair.word.values(measured[first][None]).item() if pair.word.format else measured[first]
     if not differs.any() and total >= _LEAST_MISMATCHES:
         return Finding("constant", f"every number is {value}", 1.0)
+    # Where errors of one step lie elsewhere too, a line that has no larger one may just be rounded another way.
+    is_far = wrong.copy()
+    is_far[wrong] = np.abs(distance(pair.word, expected[wrong], measured[wrong])) != 1
     for kind, name, axis, period in _lines_of(pair):
         counts = folded(wrong, axis, period)
         is_often_wrong = counts >= min(_LEAST_MISMATCHES, max(expected.size // period, 2))
         dead = np.flatnonzero((folded(differs, axis, period) == 0) & is_often_wrong)
-        if (share := counts[dead].sum() / total) >= 0.5:
+        share = counts[dead].sum() / total
+        if share == 1 or (share >= 0.5 and folded(is_far, axis, period)[dead].any()):
             text = f"{_named(name, dead.tolist())} {'are' if len(dead) > 1 else 'is'} dead, at {value} throughout"
             return Finding(f"dead_{kind}", text, float(share), {f"{kind}s": dead.tolist(), "of": name.split()[0]})
     return None

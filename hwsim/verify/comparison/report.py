@@ -1,6 +1,5 @@
 """Measured against simulated, for a file or a whole export, with the likeliest causes."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
@@ -155,10 +154,12 @@ def _concluded(
     findings = _overall(differences)
     failing, passing = ([pairs for pairs in some if pairs[0].tiling is not None] for some in (failing, passing))
     is_settled = any(one.explains >= _SURE and one.kind not in _LIKE_A_SPEC for one in findings)
-    if failing and tolerance.is_exact and not is_settled:
-        datapath = other_datapath([*failing, *passing])
-        findings = sorted([*filter(None, [datapath]), *findings], key=lambda one: -round(one.explains, 2))
-    return findings
+    if not failing or not tolerance.is_exact or is_settled or not (other := other_datapath([*failing, *passing])):
+        return findings
+    # It explains nearly all mismatches, so it and the other causes are rivals. Only a key of the spec wins a tie.
+    lead = round(other.explains, 2) - max((round(one.explains, 2) for one in findings), default=0)
+    is_better = lead > 0 or (lead == 0 and other.kind == "datapath")
+    return [other, *(one for one in findings if not one.explains)] if is_better else findings
 
 
 def _diagnose(pairs: Sequence[TensorPair], differences: Sequence[Difference]) -> bool:
@@ -183,17 +184,25 @@ def _causes(pair: TensorPair) -> list[Finding]:
 
 
 def _overall(differences: Iterable[Difference]) -> list[Finding]:
-    """What several tensors have in common, weighed by their mismatches. Observations must hold for all."""
-    diagnosed = [one for one in differences if one.is_diagnosed]
-    total, alike = sum(max(one.mismatches, 1) for one in diagnosed), defaultdict(list)
-    for one in diagnosed:
-        for finding in one.findings:
-            alike[finding.text].append((finding, max(one.mismatches, 1)))
-    found = [
-        replace(group[0][0], explains=sum(finding.explains * count for finding, count in group) / total)
-        for group in alike.values()
-        if group[0][0].explains or len(group) == len(diagnosed)
-    ]
-    # What one tensor of many happens to show is no clue to the rest.
-    found = [one for one in found if not 0 < one.explains < _WORTH_TELLING]
-    return sorted(found, key=lambda one: -one.explains)
+    """What several tensors have in common, weighed by their mismatches. Observations must hold for all.
+
+    Each cause of a tensor explains most of its mismatches, so a tensor counts for only one of them.
+    """
+    left = [one for one in differences if one.is_diagnosed]
+    total, causes = sum(max(one.mismatches, 1) for one in left), []
+    clues = [x for one in left[:1] for x in one.findings if not x.explains and all(_shows(y, x) for y in left)]
+
+    def share(cause: Finding) -> float:
+        return sum(x.explains * max(one.mismatches, 1) for one in left for x in _shows(one, cause)) / total
+
+    while rivals := [replace(x, explains=share(x)) for one in left for x in one.findings]:
+        # What one tensor of many happens to show is no clue to the rest.
+        if (best := max(rivals, key=lambda x: x.explains)).explains < _WORTH_TELLING:
+            break
+        causes.append(best)
+        left = [one for one in left if not _shows(one, best)]
+    return [*causes, *clues]
+
+
+def _shows(difference: Difference, finding: Finding) -> list[Finding]:
+    return [x for x in difference.findings if x.text == finding.text]

@@ -10,6 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from hwsim.arith.arrays import Array
+from hwsim.engine.multipliers import bias_settings
+from hwsim.engine.output import bias_operand_bits
 from hwsim.errors import DataError, HwsimError, OperandError
 from hwsim.io import StrPath, text
 from hwsim.spec import Spec
@@ -75,6 +77,10 @@ def is_archive(path: StrPath) -> bool:
     return text.suffix_of(str(path)) in set(ARRAY_SUFFIXES) - {".npy"} and Path(path).is_file()
 
 
+def has_operands(path: StrPath) -> bool:
+    return is_archive(path) and {"a", "b"} <= {name.lower() for name in arrays_in(str(path))}
+
+
 def read_bench(spec: Spec, files: BenchFiles, reading: Reading = NO_FLAGS, tensor: str | None = None) -> BenchData:
     """The counts say whether a and b have a line for each dot product, or are (M, K) and (K, N) matrices."""
     if has_blocks(spec):
@@ -105,8 +111,11 @@ def read_bench(spec: Spec, files: BenchFiles, reading: Reading = NO_FLAGS, tenso
     if bias := read.get("bias"):
         if Workload("bench", spec, tensors).datapath.bias_fraction_bits is None:
             raise OperandError("only an integer datapath has a bias register; give the bias with --c")
-        held = _per_output("bias", bias.path, bias.stored.reshape(bias.shape), shape, notes)
-        tensors["bias"] = Signal(held.astype(np.int64), Word(spec.bias.bits))
+        held = _per_output("bias", bias.path, bias.stored.reshape(bias.shape), shape, notes).astype(np.int64)
+        if (bits := bias_operand_bits(spec)) and (np.left_shift(*bias_settings(held, bits, -1)) != held).any():
+            remedy = "give the biases that the chip was programmed with, or --set bias.operand_bits=null"
+            raise DataError(f"{bias.path}: these are no {bits}-bit numbers with one left shift; {remedy}")
+        tensors["bias"] = Signal(held, Word(spec.bias.bits))
     if grid is not None:
         scales = _per_output("scale", str(files.scale), _scales(files.scale, reading, notes), shape, notes)
         tensors["float64_scales"] = Signal.of_float64_bits(scales / fmt.step)

@@ -9,7 +9,7 @@ import numpy as np
 from hwsim.errors import HwsimError
 from hwsim.spec import Spec
 from hwsim.verify.identification.evidence import Evidence
-from hwsim.verify.identification.multipliers import approximate_multiplier
+from hwsim.verify.identification.multipliers import approximate_multiplier, linear_error
 from hwsim.verify.identification.other_formats import flags_for_other_formats
 from hwsim.verify.identification.search import Identification, changes, explain
 from hwsim.verify.identification.space import presets_like
@@ -20,10 +20,10 @@ _BRIEF_EFFORT = 400
 
 def diagnose(start: Spec, evidence: Sequence[Evidence], notes: Sequence[str] = ()) -> Identification:
     """The spec that explains the evidence, or else the nearest one, with what is known of the rest."""
-    multiplier = approximate_multiplier(start, evidence)
+    multiplier, linear = approximate_multiplier(start, evidence), linear_error(start, evidence)
     flags = next(map(flags_for_other_formats, evidence), None)
     to_the_bit, (evidence, remarks) = evidence, _without_payloads(evidence)
-    has_a_lead = bool(flags or (multiplier and multiplier.rule))
+    has_a_lead = bool(flags or linear or (multiplier and multiplier.rule))
     with_pes = [] if has_a_lead else [(name, preset) for name, preset in presets_like(start) if preset.pe.name]
     found = explain(start, evidence, _BRIEF_EFFORT if has_a_lead or with_pes else None, [*notes, *remarks])
     if with_pes and not found.fits:
@@ -31,8 +31,10 @@ def diagnose(start: Spec, evidence: Sequence[Evidence], notes: Sequence[str] = (
             if (match := explain(preset, to_the_bit, 0, notes, as_given=True)).fits:
                 return replace(match, changes=changes(start, preset), tried=found.tried, preset=name)
         found = explain(start, evidence, None, [*notes, *remarks])
-    if found.fits or flags or multiplier is None:
-        return replace(found, flags=None if found.fits else flags)
+    if found.fits:
+        return found
+    if flags or multiplier is None:
+        return replace(found, flags=flags, linear_error=None if flags else linear)
     if (table := multiplier.whole_table) is not None:
         with suppress(HwsimError):
             with_table = explain(start, evidence, _BRIEF_EFFORT, notes, {"product.multiplier": table})

@@ -9,9 +9,11 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.arith.rounding import signed_width
+from hwsim.engine.multipliers import requantizer_settings
 from hwsim.engine.output import after_readout
 from hwsim.errors import HwsimError, OperandError, SlowPathWarning, ignoring_warnings
 from hwsim.spec import Spec
+from hwsim.spec.sections import RequantizeMethod
 from hwsim.verify.vectors.signals import AXES, RESULTS, Signal
 from hwsim.verify.vectors.workload import Workload
 
@@ -38,6 +40,8 @@ class Evidence:
     takes_sums: bool = False
     """Whether the output stage reads the measured accumulators, so that only it is on trial."""
     ignores_nan_codes: bool = False
+    scale_ends: Array | None = None
+    """For each output of a sample, the least and greatest scale of its row, which set a shared shift."""
 
     @property
     def count(self) -> int:
@@ -86,8 +90,17 @@ class Evidence:
         if start := workload.tensors.get("start"):
             changed["start"] = _at_point(start, spec.fraction_bits.accumulator)
         if scales := workload.tensors.get("float64_scales"):
-            changed["float64_scales"] = Signal.of_float64_bits(after_readout(spec, scales.as_float64_bits))
+            changed["float64_scales"] = Signal.of_float64_bits(self._programmed(spec, scales.as_float64_bits))
         return workload.with_tensors(**changed)
+
+    def _programmed(self, spec: Spec, scales: Array) -> Array:
+        """A sampled output has left its row, so its scale is rounded here, at the shift that the row would share."""
+        stage = spec.requantize
+        if self.scale_ends is None or not stage.shared_shift or stage.method is RequantizeMethod.FLOAT32:
+            return after_readout(spec, scales)
+        row = after_readout(spec, np.concatenate([scales, self.scale_ends], axis=2))
+        multipliers, shifts = requantizer_settings(stage, row)
+        return np.asarray(np.ldexp(multipliers, -shifts)[..., :1])
 
     def outcome(self, spec: Spec) -> Agreement:
         with ignoring_warnings(SlowPathWarning):  # They would be about specs that the user never named.
@@ -117,8 +130,12 @@ class Evidence:
         return all((x.stored == y.stored).flat[self.positions].all() for x, y in pairs)
 
     def at(self, flat: Array) -> "Evidence":
-        dots = self.workload.dots(*np.unravel_index(flat, self.workload.sizes.along("gmn")))
-        return replace(self, workload=dots, known=None)
+        shape, ends = self.workload.sizes.along("gmn"), self.scale_ends
+        g, m, n = np.unravel_index(flat, shape)
+        if ends is None and self.in_values and (scales := self.workload.tensors.get("float64_scales")):
+            ends = np.stack([scales.as_float64_bits.min(axis=2), scales.as_float64_bits.max(axis=2)], axis=2)
+        ends = None if ends is None else np.broadcast_to(ends, (*shape[:2], 2))[g, m, None]
+        return replace(self, workload=self.workload.dots(g, m, n), known=None, scale_ends=ends)
 
     def sample(self, most_outputs: int, most_products: int) -> "Evidence":
         """Take known outputs from end to end, each as a product of its own."""
@@ -171,7 +188,8 @@ def merged(parts: Iterable[Evidence]) -> list[Evidence]:
         depth = workload.sizes.k > _SHORT and not part.takes_sums if pads else workload.sizes.k
         words = frozenset((name, str(x.word)) for name, x in workload.tensors.items() if name not in ("start", "bias"))
         loaded = None if has_bias_register else ("start" in workload.tensors, "bias" in workload.tensors)
-        alike[depth, words, loaded, workload.grid, workload.blocks, part.in_values, part.takes_sums].append(part)
+        reading = part.in_values, part.takes_sums, id(part.scale_ends)
+        alike[depth, words, loaded, workload.grid, workload.blocks, reading].append(part)
     return [replace(group[0], workload=_joined([part.workload for part in group])) for group in alike.values()]
 
 

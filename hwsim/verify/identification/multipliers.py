@@ -88,10 +88,29 @@ class _Sums(NamedTuple):
         return cls(left, right, errors, not loaded.any())
 
 
+def linear_error(spec: Spec, evidence: Sequence[Evidence]) -> str | None:
+    """Describe the sums if a zero point, an offset or a factor gives them all. Those would pass for a multiplier."""
+    if not _have_plain_sums(spec, evidence):
+        return None
+    parts = []
+    for one in evidence:
+        a, b = (one.workload.tensors[side].stored.astype(np.int64) for side in ("inputs", "weights"))
+        sums = a @ b, a.sum(2, keepdims=True), b.sum(1, keepdims=True), 1, _Sums.of(spec, one).errors
+        parts.append(np.stack(np.broadcast_arrays(*sums), -1).reshape(-1, len(sums))[one.positions])
+    terms, errors = np.concatenate(parts)[:, :-1], np.concatenate(parts)[:, -1]
+    factors = np.rint(np.linalg.lstsq(terms, errors)[0]).astype(np.int64)
+    if (terms @ factors != errors).any() or not errors.any() or len(np.unique(terms[:, 0])) < 2 * _LEAST_CHECKS:
+        return None
+    factors[0] += 1
+    named = zip(factors.tolist(), ("·Σab", "·Σa", "·Σb", ""), strict=True)
+    formula = "".join(f" {'−' if x < 0 else '+'} {abs(x)}{name}" for x, name in named if x).replace(" 1·", " ")
+    return f"the chip gives {formula.lstrip(' +') or 0} in place of Σab, as with a zero point, an offset or a factor"
+
+
 def approximate_multiplier(spec: Spec, evidence: Sequence[Evidence]) -> ApproximateMultiplier | None:
     """Return None unless inexact products, added exactly, account for the measured sums."""
     evidence = [one for one in evidence if one.count]
-    if not evidence or not all(_has_plain_sums(spec, one) for one in evidence):
+    if not _have_plain_sums(spec, evidence) or linear_error(spec, evidence):
         return None
     words = [evidence[0].workload.tensors[side].word for side in ("inputs", "weights")]
     rule = _rule(spec, evidence, words)
@@ -109,6 +128,10 @@ def approximate_multiplier(spec: Spec, evidence: Sequence[Evidence]) -> Approxim
     if rule is None:
         return None if table is None else ApproximateMultiplier(None, table, None)
     return ApproximateMultiplier(_described(rule[0], words), table, by_rule, rule[1])
+
+
+def _have_plain_sums(spec: Spec, evidence: Sequence[Evidence]) -> bool:
+    return any(one.count for one in evidence) and all(_has_plain_sums(spec, one) for one in evidence)
 
 
 def _has_plain_sums(spec: Spec, evidence: Evidence) -> bool:
@@ -208,4 +231,5 @@ def _table_errors(samples: list[_Sums], shape: tuple[int, ...], is_recognized: b
     for probe in Dice("table").uniform(2, len(seen)):
         is_settled &= np.abs(solved(system @ (probe / scales)) - probe) < 1e-7
     table.flat[seen[is_settled]] = np.rint(found[is_settled])
-    return table
+    # Unsettled entries can absorb other errors, such as a bias for each of a few columns.
+    return table if is_recognized or np.rint(found[is_settled]).any() else None

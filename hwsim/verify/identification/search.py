@@ -202,6 +202,8 @@ class Identification:
     multiplier: ApproximateMultiplier | None = None
     flags: str | None = None
     """The flags for other formats, if the numbers make sense only in those."""
+    linear_error: str | None = None
+    """What the chip computes, if a zero point, an offset or a factor gives its sums."""
 
     @property
     def fits(self) -> bool:
@@ -282,7 +284,7 @@ class Identification:
         counts = {"fits": self.fits, "matched": self.matched, "total": self.total, "tried": self.tried}
         rest: dict[str, Any] = {"changes": self.changes, "ambiguous": self.ambiguous, "notes": self.notes}
         rest |= {"preset": self.preset, "flags": self.flags, "misses": self.misses.to_dict()}
-        rest["matching_presets"] = self.matching_presets
+        rest |= {"matching_presets": self.matching_presets, "linear_error": self.linear_error}
         rest["multiplier"] = self.multiplier and self.multiplier.to_dict()
         return counts | rest | {"spec": self.accelerator.spec.to_dict()}
 
@@ -351,6 +353,7 @@ def explain(
         )
     if found:
         evidence_text = f"Matches {matched:,} of {total:,} measured outputs"
+        evidence_text += ", but for the codes of NaN" * any(one.ignores_nan_codes for one in evidence)
         spec = spec.updated({"name": "identified", "description": "", "evidence": evidence_text})
     return Identification(Accelerator(spec), matched, total, found, tried, tuple(notes), evidence)
 
