@@ -18,6 +18,7 @@ from aihwkit.simulator.configs import BoundManagementType, NoiseManagementType, 
 import hwsim
 from benchmarks.common import median_seconds
 from benchmarks.tables import print_table
+from hwsim.arith import buffers
 from hwsim.arith.arrays import Array
 from hwsim.cli.preparation import use_threads
 
@@ -124,6 +125,7 @@ def peak_bytes(scheme: Scheme, batch: int) -> int:
     """Of a call on programmed cells, its result included."""
     chip, (a, b) = macro(scheme), operands(batch)
     chip.matmul(*operands(1))
+    buffers.SPARE.clear()  # tracemalloc would not see memory that is used again.
     tracemalloc.start()
     chip.matmul(a, b)
     _, peak = tracemalloc.get_traced_memory()

@@ -3,7 +3,6 @@
 import ctypes
 import math
 import weakref
-from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -19,29 +18,34 @@ _LEAST_REUSED, _MOST_SPARE = 1 << 16, 1 << 28
 
 
 class _SpareBlocks:
-    """Memory that no array uses any more, by its size."""
+    """Memory that no array uses any more. Threads share it, so each step on the dict stands alone."""
 
     def __init__(self) -> None:
-        self._blocks: defaultdict[int, list[memoryview]] = defaultdict(list)
-        self._bytes = 0
+        self._blocks: dict[int, memoryview] = {}
+        """By their ids, the latest last."""
 
     def take(self, least: int) -> memoryview:
         size = 1 << (least - 1).bit_length()  # Pages that nothing touches cost nothing.
-        try:
-            block = self._blocks[size].pop()
-        except IndexError:
-            return _fresh(size).data
-        self._bytes -= size
-        return block
+        for key, block in reversed(self._blocks.copy().items()):
+            if size <= len(block) <= 2 * size and self._blocks.pop(key, None) is not None:
+                return block
+        return _fresh(size).data
 
     def put_back(self, block: memoryview) -> None:
-        if self._bytes + len(block) > _MOST_SPARE:  # Sizes that are still wanted come back at once.
-            self._blocks, self._bytes = defaultdict(list), 0
-        self._blocks[len(block)].append(block)
-        self._bytes += len(block)
+        self._blocks[id(block)] = block
+        blocks = self._blocks.copy()
+        excess = sum(map(len, blocks.values())) - _MOST_SPARE
+        for key, oldest in blocks.items():
+            if excess <= 0:
+                break
+            self._blocks.pop(key, None)
+            excess -= len(oldest)
+
+    def clear(self) -> None:
+        self._blocks.clear()
 
 
-_SPARE = _SpareBlocks()
+SPARE = _SpareBlocks()
 
 
 def flat(x: Array, dtype: DTypeLike | None = None) -> Array:
@@ -87,10 +91,10 @@ def aligned(count: int, dtype: DTypeLike) -> Array:
         return np.empty(count, dtype)
     if not _LEAST_REUSED <= size <= _MOST_SPARE // 4:
         return _fresh(size).view(dtype)
-    block = _SPARE.take(size)
+    block = SPARE.take(size)
     vector = np.frombuffer(block, dtype, count)
     # numpy makes every view of the vector refer to it, since its own base is no array.
-    weakref.finalize(vector, _SPARE.put_back, block).atexit = False
+    weakref.finalize(vector, SPARE.put_back, block).atexit = False
     return vector
 
 

@@ -340,6 +340,6 @@ class PatchGather(Gather):
         return of
 
 
-@lru_cache(maxsize=64)
+@lru_cache(maxsize=256)
 def gather_for(a_shape: Dims, b_shape: Dims, window: Window | None, groups: int, order: Convolution) -> Gather:
     return MatrixGather(a_shape, b_shape) if window is None else PatchGather(a_shape, b_shape, window, groups, order)

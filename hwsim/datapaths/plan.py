@@ -32,17 +32,20 @@ NOTHING = np.zeros((), np.int64)
 
 
 class Latest(Generic[T]):
-    """Keeps what was last made, for as long as its key stays equal. Threads may share it."""
+    """Keeps what was made for the last two keys, since a last batch is often shorter. Threads may share it."""
 
     __slots__ = ("_kept",)
 
     def __init__(self) -> None:
-        self._kept: tuple[object, T] | None = None
+        self._kept: tuple[tuple[object, T], ...] = ()
 
     def get(self, key: object, make: Callable[..., T], *arguments: object) -> T:
-        if (kept := self._kept) is None or kept[0] != key:
-            self._kept = kept = key, make(*arguments)
-        return kept[1]
+        for earlier, made in self._kept:
+            if earlier == key:
+                return made
+        made = make(*arguments)
+        self._kept = (key, made), *self._kept[:1]
+        return made
 
 
 class _AnyValue:
