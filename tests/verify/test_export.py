@@ -352,3 +352,13 @@ def test_padding_that_the_inputs_have_no_code_for_is_refused(tmp_path):
     assert len(write_export(tmp_path, [Workload.from_trace(trace["0"])]).cases) == 1
     with pytest.raises(OperandError, match="pads its inputs with zeros"):
         Workload.from_trace(trace["1"])
+
+
+@pytest.mark.parametrize(("preset", "block"), [("b200-mxfp8", 32), ("b200-nvfp4", 16)])
+def test_a_convolution_keeps_the_idle_slots_of_its_short_blocks(preset, block, tmp_path):
+    torch.manual_seed(0)
+    x = torch.randn(1, 3, 4, 4)
+    (layer,) = hwsim.compile(torch.nn.Conv2d(3, 4, 3), preset, [x]).trace(x).layers
+    workload = Workload.from_trace(layer)
+    write_export(tmp_path, [workload])
+    assert workload.tensors["weights"].stored.shape == (1, 8 * block + 3, 4)

@@ -81,7 +81,9 @@ class Unrolling:
         is_first = np.append(True, (names[:, 1:] != names[:, :-1]).any(axis=0))
         number = np.cumsum(is_first) - 1
         within = np.arange(len(number)) - np.flatnonzero(is_first)[number]
-        length = int(within.max()) + 1
+        # An array that takes its channels a block of scales at a time fills each block itself.
+        stated = min(filter(None, (spec.inputs.block_size, spec.weights.block_size)), default=0)
+        length = stated if spec.convolution.channel_block == stated else int(within.max()) + 1
         slots = number * length + within
         return cls(taps._replace(slot=slots), int(slots[-1]) + 1, length, window, groups)
 
