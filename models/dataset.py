@@ -1,21 +1,44 @@
-"""Samples and their labels, read a batch at a time."""
+"""Samples and their targets, read a batch at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from typing import Any, NamedTuple, Self
+from itertools import groupby, islice
+from typing import Any, NamedTuple, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hwsim.arith.arrays import as_numbers
-from hwsim.errors import DataError
+from hwsim.errors import DataError, OperandError
 
-Labels = NDArray[np.int64]
+T = TypeVar("T")
+# A target for each sample, of any shape and type: a class, a number, an array, a text, or a dict of boxes.
+Labels = NDArray[Any] | Sequence[Any]
 # A batch: one array, or several by the names of a model's arguments.
 Inputs = NDArray[Any] | dict[str, NDArray[Any]]
 # Takes a number of samples and a batch size, and yields the inputs of that many samples from the first on.
 Reader = Callable[[int, int], Iterator[Inputs]]
+
+
+@dataclass(frozen=True)
+class Lazy(Sequence[T]):
+    """A sequence whose items are loaded each time that they are used, so that it takes no memory."""
+
+    load: Callable[[int], T]
+    numbers: range
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> "Lazy[T]": ...
+    def __getitem__(self, index: int | slice) -> "T | Lazy[T]":
+        return Lazy(self.load, self.numbers[index]) if isinstance(index, slice) else self.load(self.numbers[index])
+
+    def __iter__(self) -> Iterator[T]:
+        return map(self.load, self.numbers)
 
 
 class Group(NamedTuple):
@@ -28,12 +51,12 @@ class Group(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    """Holds only the labels: each pass over `batches` reads the inputs anew."""
+    """Each pass over `batches` reads the inputs anew, and the labels too if they are lazy."""
 
     read: Reader = field(repr=False)
     count: int
     sample_shape: tuple[int, ...]
-    """The shape of a sample, or of the largest where they differ."""
+    """The shape of a sample's first input. Where shapes differ, it is the longest text's, or the first sample's."""
     labels: Labels | None = field(default=None, repr=False)
     first: int = field(default=0, kw_only=True)
     """The first sample's number in the data that it was read from."""
@@ -43,17 +66,22 @@ class Dataset:
     """The number of folders, if the labels are only their places in sorted order."""
 
     @classmethod
-    def from_arrays(cls, inputs: NDArray[Any], labels: Labels | None = None) -> Self:
-        """Samples that are already in memory, in arrays or tensors."""
-        inputs, labels = _as_array(inputs, "inputs"), None if labels is None else _as_array(labels, "labels")
-        if labels is not None and len(labels) != len(inputs):
-            raise DataError(f"there are {len(labels)} labels for {len(inputs)} samples")
+    def from_arrays(cls, inputs: Any, labels: Any = None) -> Self:
+        """Samples that are already in memory: an array or a tensor, or several by the names of a model's arguments."""
+        arrays = each_input(lambda x: _as_array(x, "inputs"), inputs)
+        counts = {name: x.shape[0] if x.ndim else 0 for name, x in named(arrays).items()}
+        if len(set(counts.values())) != 1:
+            found = ", ".join(f"{name} has {count}" for name, count in counts.items()) or "there are no inputs"
+            raise DataError(f"the inputs must have the same number of samples, but {found}")
+        labels, count = None if labels is None else _as_labels(labels), max(counts.values())
+        if labels is not None and len(labels) != count:
+            raise DataError(f"there are {len(labels)} labels for {count} samples")
 
-        def read(count: int, batch_size: int) -> Iterator[NDArray[Any]]:
+        def read(count: int, batch_size: int) -> Iterator[Inputs]:
             # Copies, because a model may work in place on its input.
-            return (inputs[span].copy() for span in spans(count, batch_size))
+            return (each_input(lambda x, span=span: x[span].copy(), arrays) for span in spans(count, batch_size))
 
-        return cls(read, len(inputs), inputs.shape[1:], labels)
+        return cls(read, count, first_input(arrays).shape[1:], labels)
 
     def __len__(self) -> int:
         return self.count
@@ -66,6 +94,12 @@ class Dataset:
     def span(self) -> dict[str, int]:
         """Which samples of the data these are, for a report."""
         return {"first": self.first, "count": self.count}
+
+    def labels_of(self, numbers: Iterable[int]) -> Labels | None:
+        """These samples' targets: an array if they stack, and otherwise a list."""
+        if isinstance(self.labels, np.ndarray):
+            return self.labels[list(numbers)]
+        return None if self.labels is None else gathered([self.labels[number] for number in numbers])
 
     def check_classes(self, outputs: int) -> None:
         """Sorted order numbers the folders rightly only if each class has one. One logit stands for two classes."""
@@ -84,10 +118,9 @@ class Dataset:
         return replace(self, read=read, count=self.count - skipped, labels=labels, first=self.first + skipped)
 
     def _reader_after(self, skipped: int) -> Reader:
-        def read(count: int, batch_size: int) -> Iterator[NDArray[Any]]:
-            samples: Iterator[Any] = islice(self.read(skipped + count, 1), skipped, None)
-            while batch := list(islice(samples, batch_size)):
-                yield np.concatenate(batch)
+        def read(count: int, batch_size: int) -> Iterator[Inputs]:
+            singles = islice(self.read(skipped + count, 1), skipped, None)
+            return batched((each_input(lambda x: x[0], single) for single in singles), batch_size)
 
         return read
 
@@ -100,7 +133,7 @@ class Dataset:
         return replace(self, count=min(limit, self.count), labels=labels)
 
     def batches(self, batch_size: int) -> Iterator[tuple[Inputs, Labels | None]]:
-        """(inputs, labels) in order. A batch ends early at the end, or where the samples' length changes."""
+        """(inputs, labels) in order. A batch ends early at the end, or where the samples' shape changes."""
         _check_batch_size(batch_size)
         return ((group.inputs, group.labels) for group in self._in_order(batch_size))
 
@@ -112,13 +145,88 @@ class Dataset:
     def _in_order(self, batch_size: int) -> Iterator[Group]:
         end = 0
         for inputs in self.read(self.count, batch_size):
-            start, end = end, end + len(next(iter(inputs.values())) if isinstance(inputs, dict) else inputs)
-            yield Group(range(start, end), inputs, None if self.labels is None else self.labels[start:end].copy())
+            start, end = end, end + len(first_input(inputs))
+            yield Group(range(start, end), inputs, self.labels_of(range(start, end)))
 
     def chosen(self, numbers: Sequence[int]) -> Iterator[tuple[int, Inputs]]:
         """Each of these samples as a batch of one, with its number, in ascending order."""
         wanted, batches = set(numbers), self.take(max(numbers) + 1).batches(1)
         return ((number, inputs) for number, (inputs, _) in enumerate(batches) if number in wanted)
+
+
+@dataclass(frozen=True, eq=False)
+class SampleDataset(Dataset):
+    """Samples that can be reached in any order, and may differ in shape. They have no batch axis."""
+
+    samples: Sequence[Inputs] = field(default=(), repr=False)
+
+    @classmethod
+    def of(cls, samples: Sequence[Inputs], labels: Labels | None = None, holds_images: bool = False) -> Self:
+        shape = first_input(samples[0]).shape
+        return cls(_reader_of(samples), len(samples), shape, labels, samples, holds_images=holds_images)
+
+    def drop(self, skipped: int) -> Self:
+        return replace(super().drop(skipped), samples=self.samples[skipped:])
+
+    def _reader_after(self, skipped: int) -> Reader:
+        return _reader_of(self.samples[skipped:])
+
+    def chosen(self, numbers: Sequence[int]) -> Iterator[tuple[int, Inputs]]:
+        return ((number, stacked([self.samples[number]])) for number in sorted(set(numbers)) if number < self.count)
+
+
+def _reader_of(samples: Sequence[Inputs]) -> Reader:
+    return lambda count, batch_size: batched(samples[:count], batch_size)
+
+
+def named(inputs: Inputs) -> dict[str, NDArray[Any]]:
+    return inputs if isinstance(inputs, dict) else {"the input": inputs}
+
+
+def first_input(inputs: Inputs) -> NDArray[Any]:
+    return next(iter(named(inputs).values()))
+
+
+def each_input(change: Callable[..., NDArray[Any]], inputs: Any) -> Inputs:
+    return {name: change(x) for name, x in inputs.items()} if isinstance(inputs, Mapping) else change(inputs)
+
+
+def stacked(samples: Sequence[Any]) -> Inputs:
+    if isinstance(samples[0], dict):
+        return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
+    return np.stack(samples)
+
+
+def batched(samples: Iterable[Inputs], batch_size: int) -> Iterator[Inputs]:
+    """Samples are never padded, so a batch ends where their shape changes."""
+    for _, alike in groupby(samples, lambda sample: {name: x.shape for name, x in named(sample).items()}):
+        while batch := list(islice(alike, batch_size)):
+            yield stacked(batch)
+
+
+def gathered(targets: list[Any]) -> Labels:
+    are_numeric = all(isinstance(target, np.ndarray | np.number | np.bool_ | int | float) for target in targets)
+    return np.stack(targets) if are_numeric and len(set(map(np.shape, targets))) == 1 else targets
+
+
+def _as_labels(given: Any) -> Labels:
+    if isinstance(given, Lazy):
+        return given
+    if isinstance(given, list | tuple):
+        return gathered([as_target(target) for target in given])
+    if not (labels := _as_array(given, "labels")).ndim:
+        raise DataError("the labels are one number, not one for each sample")
+    return labels
+
+
+def as_target(given: Any) -> Any:
+    """One sample's target, with arrays in place of tensors and lists of numbers."""
+    if isinstance(given, Mapping):
+        return {key: as_target(value) for key, value in given.items()}
+    try:
+        return given if isinstance(given, str) else _as_array(given, "a target")
+    except OperandError:  # A user's own metric may take any object.
+        return given
 
 
 def _as_array(given: Any, what: str) -> NDArray[Any]:

@@ -16,8 +16,11 @@ from torch import nn
 from hwsim.errors import FileError, ModelError, first_line, warn
 from hwsim.frontend.isolation import muted
 from hwsim.io.text import read_text
+from hwsim.models.kinds import task_of
 from hwsim.models.loaded import InputType, LoadedModel, import_transformers, load_image_processor
 from hwsim.models.tokenizer import Tokenizer
+
+__all__ = ["load_hugging_face", "task_of"]
 
 MAX_JSON_BYTES = 256 << 20
 MAX_LAYERS = 1024

@@ -2,35 +2,38 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import groupby
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
 from hwsim.errors import DataError, warn
 from hwsim.models.classes import ClassLookup
-from hwsim.models.dataset import Dataset, Group, Labels, spans
+from hwsim.models.dataset import (
+    Dataset,
+    Group,
+    Inputs,
+    Labels,
+    Lazy,
+    SampleDataset,
+    each_input,
+    first_input,
+    spans,
+    stacked,
+)
 from hwsim.models.text_files import TextRow, read_rows
-from hwsim.models.tokenizer import Tokenizer, Tokens
+from hwsim.models.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False)
-class TokenDataset(Dataset):
-    samples: Sequence[Tokens] = field(default=(), repr=False)
+class TokenDataset(SampleDataset):
+    """Tokenized texts, which are held in memory. Those of one length may share a batch."""
 
     @classmethod
-    def of(cls, samples: Sequence[Tokens], labels: Labels | None = None) -> "TokenDataset":
-        def read(count: int, batch_size: int) -> Iterator[Tokens]:
-            for _, alike in groupby(samples[:count], _length):
-                run = list(alike)
-                yield from (_stacked(run[span]) for span in spans(len(run), batch_size))
-
-        return cls(read, len(samples), (max(map(_length, samples)),), labels, samples)
-
-    def drop(self, skipped: int) -> "TokenDataset":
-        labels = None if self.labels is None else self.labels[skipped : self.count]
-        return replace(self.of(self.samples[skipped : self.count], labels), first=self.first + skipped)
+    def of(cls, samples: Sequence[Inputs], labels: Labels | None = None, holds_images: bool = False) -> Self:
+        wide = Lazy(lambda number: each_input(lambda x: x.astype(np.int64), samples[number]), range(len(samples)))
+        return replace(super().of(wide, labels), sample_shape=(max(map(_length, samples)),))
 
     def groups(self, batch_size: int, in_order: bool = False) -> Iterator[Group]:
         if in_order or batch_size <= 1:
@@ -41,16 +44,11 @@ class TokenDataset(Dataset):
             by_length[_length(self.samples[number])].append(number)
         # By their first samples, so that the earliest batches are as varied as the data.
         for numbers in sorted(alike[span] for alike in by_length.values() for span in spans(len(alike), batch_size)):
-            labels = None if self.labels is None else self.labels[numbers]
-            yield Group(numbers, _stacked([self.samples[number] for number in numbers]), labels)
+            yield Group(numbers, stacked([self.samples[number] for number in numbers]), self.labels_of(numbers))
 
 
-def _length(sample: Tokens) -> int:
-    return len(sample["input_ids"])
-
-
-def _stacked(samples: Sequence[Tokens]) -> Tokens:
-    return {name: np.stack([sample[name] for sample in samples], dtype=np.int64) for name in samples[0]}
+def _length(sample: Inputs) -> int:
+    return len(first_input(sample))
 
 
 def open_texts(

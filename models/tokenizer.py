@@ -83,8 +83,8 @@ class Tokenizer:
         """The text's tokens after the special ones that start a sequence."""
         return np.concatenate([self.start_ids, self.ids(text)])
 
-    def text(self, ids: NDArray[Any], special_tokens: bool = False) -> str:
-        return str(self._whole.decode(ids.tolist(), skip_special_tokens=not special_tokens))
+    def text(self, ids: NDArray[Any], special_tokens: bool = False, *, skip_special: bool = True) -> str:
+        return str(self._whole.decode(ids.tolist(), skip_special_tokens=skip_special and not special_tokens))
 
     @cached_property
     @_blaming_the_tokenizer()

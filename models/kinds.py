@@ -1,0 +1,107 @@
+"""The kinds of Hugging Face model: which class loads each, what it reads, and what its task's metric must know."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from hwsim.errors import ModelError, first_line
+
+
+@dataclass(frozen=True)
+class Kind:
+    task: str
+    reads: Literal["images", "text", "audio"]
+    loader: str
+    """The name of the transformers class that loads it."""
+    purpose: str
+
+    def classes(self, transformers: Any) -> set[str]:
+        """The names of the model classes that the loader chooses among."""
+        names = getattr(transformers, self.loader)._model_mapping._model_mapping.values()
+        return {name for entry in names for name in ((entry,) if isinstance(entry, str) else entry)}
+
+
+IMAGE_CLASSIFIER = Kind("classification", "images", "AutoModelForImageClassification", "classify images")
+KINDS = (
+    IMAGE_CLASSIFIER,
+    Kind("classification", "text", "AutoModelForSequenceClassification", "classify text"),
+    Kind("classification", "audio", "AutoModelForAudioClassification", "classify audio"),
+    Kind("language", "text", "AutoModelForCausalLM", "predict text"),
+    Kind("text2text", "text", "AutoModelForSeq2SeqLM", "turn text into text"),
+    Kind("speech", "audio", "AutoModelForSpeechSeq2Seq", "transcribe speech"),
+    Kind("ctc", "audio", "AutoModelForCTC", "transcribe speech"),
+    Kind("detection", "images", "AutoModelForObjectDetection", "detect objects"),
+    Kind("segmentation", "images", "AutoModelForSemanticSegmentation", "segment images"),
+    Kind("tokens", "text", "AutoModelForTokenClassification", "tag words"),
+    Kind("embedding", "text", "AutoModel", "embed its inputs"),
+)
+_POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
+
+
+def kind_of(transformers: Any, class_names: Sequence[str]) -> Kind | None:
+    return next((kind for name in class_names for kind in KINDS if name in kind.classes(transformers)), None)
+
+
+def task_of(module: Any) -> dict[str, Any] | None:
+    """What a transformers model does, as a program's metadata keeps it. None for any other model."""
+    transformers = sys.modules.get("transformers")
+    if transformers is None or not isinstance(module, transformers.PreTrainedModel):
+        return None
+    kind, config = kind_of(transformers, [each.__name__ for each in type(module).__mro__]), module.config
+    if kind is None or (kind.task in ("text2text", "speech") and not config.is_encoder_decoder):
+        return None
+    details = _DETAILS[kind.task](module) if kind.task in _DETAILS else {}
+    return None if details is None else {"kind": kind.task, **details}
+
+
+def _detection(module: Any) -> dict[str, Any] | None:
+    """DETR's head has one more output than there are classes, for "no object". Its successors score each class."""
+    if not hasattr(module.config, "num_queries") and not hasattr(module.config, "num_detection_tokens"):
+        return None  # A text detector gives a map, and no boxes.
+    head = [weight for name, weight in module.named_parameters() if name.startswith("class_labels_classifier.")]
+    return {"scores": "softmax" if head and len(head[-1]) == module.config.num_labels + 1 else "sigmoid"}
+
+
+def _ctc(module: Any) -> dict[str, Any] | None:
+    ids = stored_json(module.name_or_path, "vocab.json")
+    if not isinstance(ids, dict) or not all(isinstance(index, int) for index in ids.values()):
+        return None
+    settings = stored_json(module.name_or_path, "tokenizer_config.json") or {}
+    tokens = {index: token for token, index in ids.items()}
+    space = settings.get("word_delimiter_token") or "|"
+    return {
+        "vocabulary": [tokens.get(index, "") for index in range(module.config.vocab_size)],
+        "blank": module.config.pad_token_id,
+        "space": space["content"] if isinstance(space, dict) else space,
+    }
+
+
+def _embedding(module: Any) -> dict[str, Any] | None:
+    """A sentence-transformers model states its pooling. Any further step would change the cosines, but Normalize."""
+    steps = {step["type"].rpartition(".")[2]: step for step in stored_json(module.name_or_path, "modules.json") or ()}
+    if steps.keys() - {"Normalize"} != {"Transformer", "Pooling"}:
+        return None
+    settings = stored_json(module.name_or_path, f"{steps['Pooling']['path']}/config.json") or {}
+    modes = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
+    pooling = _POOLINGS.get(str(settings.get("pooling_mode") or "+".join(modes)))
+    return {"pooling": pooling} if pooling else None
+
+
+_DETAILS = {"detection": _detection, "ctc": _ctc, "embedding": _embedding}
+
+
+def stored_json(name: str, file: str) -> Any:
+    """A JSON file of a model's folder or hub repository, or None if it has none."""
+    from transformers.utils import cached_file
+
+    try:
+        path = cached_file(name, file) if name else None
+    except (OSError, ValueError):
+        return None
+    try:
+        return path and json.loads(Path(path).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise ModelError(f"cannot load {path}: {first_line(error)}") from error
