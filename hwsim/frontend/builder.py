@@ -259,7 +259,7 @@ class Builder:
             return self.calibrated(end, port, name)
         if not isinstance(outputs.number_format, IntegerFormat):
             return None
-        if any(user.op == "output" for user in users):  # Clipping the largest logits would tie them.
+        if any(user.op == "output" or kind(user) == "top_indices" for user in users):  # Clipping would tie the largest.
             outputs = outputs.model_copy(update={"calibration": Calibration.MINMAX})
         self.written[end] = outputs
         return self.calibrated(end, outputs, name)

@@ -117,10 +117,80 @@ def _vector_norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = F
     return (x.abs() ** order).sum(dim, keepdim) ** (1 / order) if order > 0 else NotImplemented
 
 
+@torch.library.custom_op("hwsim::top_indices", mutates_args=())
+def _top_indices(x: Tensor, count: int, axis: int, largest: bool, by_topk: bool, in_order: bool) -> Tensor:
+    """The float network breaks ties as the model does. Only the program follows hwsim's own rule."""
+    if by_topk:
+        return x.topk(count, axis, largest, in_order).indices.contiguous()
+    return x.argsort(dim=axis, descending=largest, stable=True).contiguous()
+
+
+@_top_indices.register_fake
+def _(x: Tensor, count: int, axis: int, *settings: bool) -> Tensor:
+    return x.new_empty([count if i == axis % x.ndim else n for i, n in enumerate(x.shape)], dtype=torch.int64)
+
+
+def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
+    indices = _top_indices(x, k, dim, largest, True, sorted)
+    return x.gather(dim, indices), indices
+
+
+def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+    indices = _top_indices(x, x.shape[dim], dim, descending, False, True)
+    return x.gather(dim, indices), indices
+
+
+def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *, accumulate: bool = False) -> Tensor:
+    others = [torch.arange(n).reshape(-1, *(1,) * (x.ndim - 1 - i)) for i, n in enumerate(index.shape)]
+    places = [index if i == dim % x.ndim else other for i, other in enumerate(others)]
+    if not isinstance(source, Tensor):
+        return x.index_put(places, torch.full((), source, dtype=x.dtype), accumulate)
+    return x.index_put(places, source[tuple(map(slice, index.shape))], accumulate)
+
+
+def _window_maxima(x: Tensor, rows: Tensor, cols: Tensor) -> tuple[Tensor, Tensor]:
+    """Each window's maximum and its first place in the image. `rows` and `cols` have a line of taps for each window."""
+    places = (rows[:, None, :, None] * x.shape[-1] + cols[None, :, None, :]).flatten(2).flatten(0, 1)
+    windows, size = x.flatten(-2)[..., places], (len(rows), len(cols))
+    indices = places[torch.arange(len(places)), windows.argmax(-1)]
+    return torch.max_pool2d(windows, (1, places.shape[1])).squeeze(-1).unflatten(-1, size), indices.unflatten(-1, size)
+
+
+def _max_pool_with_indices(
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    values, lines = torch.max_pool2d(x, size, stride, padding, dilation, ceil_mode), []
+    for axis, i in ((-2, 0), (-1, -1)):
+        starts = torch.arange(values.shape[axis])[:, None] * (stride or size)[i] - padding[i]
+        taps, last = starts + torch.arange(size[i]) * dilation[i], x.shape[axis] - 1
+        # A tap in the padding repeats the window's nearest real one.
+        lines.append(taps.maximum(taps % dilation[i]).minimum(last - (last - taps) % dilation[i]))
+    return values, _window_maxima(x, *lines)[1]
+
+
 def _adaptive_max_pool(x: Tensor, size: list[int]) -> Any:
-    if any(n % m for n, m in zip(x.shape[-2:], size, strict=True)):
-        return NotImplemented
-    return aten.max_pool2d_with_indices(x, [n // m for n, m in zip(x.shape[-2:], size, strict=True)])
+    pairs = list(zip(x.shape[-2:], size, strict=True))
+    if not any(n % m for n, m in pairs):
+        return _max_pool_with_indices(x, [n // m for n, m in pairs])
+    lines = []
+    for n, m in pairs:
+        number = torch.arange(m)[:, None]
+        lines.append((number * n // m + torch.arange(n // m + 2)).minimum(((number + 1) * n - 1) // m))
+    return _window_maxima(x, *lines)
+
+
+def _max_unpool(x: Tensor, indices: Tensor, size: list[int]) -> Tensor:
+    blank = torch.zeros((*x.shape[:-2], math.prod(size)), dtype=x.dtype)
+    return _scatter(blank, -1, indices.flatten(-2), x.flatten(-2)).unflatten(-1, size)
+
+
+def _rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any) -> Any:
+    return NotImplemented if training else functional.leaky_relu(x, (lower + upper) / 2)
 
 
 def _fill(x: Tensor, value: float, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
@@ -166,6 +236,19 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.min.default: lambda x: x.amin(),
     aten.max.dim: lambda x, dim, keepdim=False: (x.amax(dim, keepdim), x.argmax(dim, keepdim)),
     aten.min.dim: lambda x, dim, keepdim=False: (x.amin(dim, keepdim), x.argmin(dim, keepdim)),
+    aten.topk.default: _topk,
+    aten.sort.default: _sort,
+    aten.sort.stable: _sort,
+    aten.scatter.src: _scatter,
+    aten.scatter.value: _scatter,
+    aten.scatter_add.default: partial(_scatter, accumulate=True),
+    aten._unsafe_index_put.default: aten.index_put.default,
+    aten.rrelu.default: _rrelu,
+    aten.rrelu_with_noise_functional.default: lambda x, noise, *settings: (
+        NotImplemented if (y := _rrelu(x, *settings)) is NotImplemented else (y, noise)
+    ),
+    aten.max_pool2d_with_indices.default: _max_pool_with_indices,
+    aten.max_unpool2d.default: _max_unpool,
     aten.adaptive_max_pool2d.default: _adaptive_max_pool,
     aten.max_pool1d.default: lambda x, size, stride=(), padding=(0,), dilation=(1,), ceil_mode=False: torch.max_pool2d(
         x.unsqueeze(-2), (1, *size), (1, *(stride or size)), (0, *padding), (1, *dilation), ceil_mode

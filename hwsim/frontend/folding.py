@@ -1,6 +1,5 @@
 """Simplifying the float network: constants, operations that do nothing, and BatchNorm."""
 
-import operator
 from typing import Any
 
 import torch
@@ -38,8 +37,6 @@ def simplify(network: Network) -> None:
             )
         elif all(used in network.constants for used in node.all_input_nodes):
             _fold_constant(network, node)
-        elif kind(node) == "max_pool2d_with_indices" and all(user.args[1] == 0 for user in node.users if user.users):
-            node.target, node.meta["val"] = aten.max_pool2d.default, node.meta["val"][0]
     _remove_dead(network)
     unscalable = {x for layers in layers_sharing_weights(network) if _factors_differ(network, layers) for x in layers}
     for node in list(network.graph.nodes):
@@ -65,8 +62,6 @@ def _passed_through(network: Network, node: Node) -> Any:
     """The argument that a node merely hands on, if any."""
     name = kind(node)
     if name in ops.IDENTITIES or (name == "_to_copy" and is_float(node) and is_float(node.args[0])):
-        return node.args[0]
-    if node.target is operator.getitem and kind(node.args[0]) == "max_pool2d" and node.args[1] == 0:
         return node.args[0]
     if name == "where" and len(node.args) == 3 and is_float(node.args[1]):
         mask: Any = node.args[0]

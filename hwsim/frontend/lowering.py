@@ -76,6 +76,10 @@ class Lowering:
             given, value = arguments(node), self.values[source]
             place = Place.INTEGER if value.grid else Place.FLOAT
             return self._derived(node, "max_pool", place, value, _pool_window(given), given["ceil_mode"])
+        if name == "top_indices":
+            value = self.values.get(source) or Value(builder.plain(source))
+            place = Place.INTEGER if value.grid else Place.FLOAT if ops.is_float(source) else Place.LAYOUT
+            return self._emit(node, "top_indices", place, value.ref, *builder.plain(node.args[1:4]))
         if name == "dequantize_per_tensor" and (self.values[source].is_imported or imported.scale_chooser(node)):
             return self.values[source]
         if name in ops.QUANTIZERS:

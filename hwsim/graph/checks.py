@@ -269,7 +269,7 @@ def _readers(program: Program, node: Node, spec: Spec) -> set[Reader]:
         Reader.CONVOLUTION: node.kind == "conv",
         Reader.REQUANTIZER: requantizes,
         Reader.OUTPUTS: writes_outputs or spec.nonlinear.works_on_codes or not isinstance(fmt, IntegerFormat),
-        Reader.ELEMENTWISE: is_on_codes and node.op not in (*_NONLINEAR, "max_pool", "clamp_codes"),
+        Reader.ELEMENTWISE: is_on_codes and node.op not in (*_NONLINEAR, "max_pool", "clamp_codes", "top_indices"),
         Reader.SUM: terms == 2,
         Reader.RESCALE: terms == 1,
         Reader.AVERAGE: is_on_codes and node.op in ("adaptive_average_pool", "reduce_sum"),

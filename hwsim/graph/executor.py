@@ -81,6 +81,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "power": plain.power,
     "softmax": plain.softmax,
     "layer_norm": plain.layer_norm,
+    "top_indices": plain.top_indices,
     **cache.OPS,
     **{name: partial(_move, move) for name, move in MOVES.items()},
 }

@@ -17,6 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.buffers import memory_order, padded
 from hwsim.errors import DataError, OperandError
+from hwsim.formats import QTensor
 from hwsim.graph.step import Step
 from hwsim.reference import floats
 
@@ -94,6 +95,16 @@ def _slice_scatter(x: Array, part: Array, axis: int, start: int | None, end: int
     return out
 
 
+def _index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
+    """Write or add the values in the order of the indices, so that of two writes to one place the later one stays."""
+    out, places = x.copy(), tuple(slice(None) if index is None else index for index in indices)
+    if accumulate:
+        np.add.at(out, places, values)
+    else:
+        out[tuple(np.ascontiguousarray(at) if np.ndim(at) else at for at in places)] = np.array(values, order="C")
+    return out
+
+
 def _axes(given: int | Sequence[int] | None) -> tuple[int, ...] | None:
     return tuple(np.atleast_1d(given).tolist()) if given is not None and np.size(given) else None
 
@@ -117,6 +128,7 @@ OTHERS: dict[str, Callable[..., Any]] = {
     "full": np.full,
     "arange": np.arange,
     "slice_scatter": _slice_scatter,
+    "index_put": _index_put,
 }
 
 
@@ -168,6 +180,21 @@ def softmax(step: Step, x: Array, axis: int) -> Array:
     if axis in (-1, x.ndim - 1) and x.ndim:
         return step.backend.softmax(x)
     return np.moveaxis(step.backend.softmax(np.moveaxis(x, axis, -1)), -1, axis)
+
+
+def top_indices(step: Step, x: QTensor | Array, count: int, axis: int, largest: bool) -> Array:
+    """The indices of the `count` largest or smallest elements, in order. Of equal ones, the lower index comes first.
+
+    NaN counts as the largest value, as in torch.
+    """
+    rows = np.moveaxis(x.stored if isinstance(x, QTensor) else x, axis, -1)
+    if count > rows.shape[-1]:
+        raise OperandError(f"it selects {count} of only {rows.shape[-1]} elements")
+    if largest:
+        order = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
+    else:
+        order = np.argsort(rows, kind="stable")
+    return np.moveaxis(order[..., :count].astype(np.int64), -1, axis)
 
 
 def layer_norm(step: Step, x: Array, axes: int, weight: Array | None, bias: Array | None, epsilon: float) -> Array:
