@@ -15,8 +15,8 @@ from torch import nn
 
 from hwsim.errors import FileError, ModelError, first_line, warn
 from hwsim.frontend.isolation import muted
+from hwsim.frontend.kinds import task_of
 from hwsim.io.text import read_text
-from hwsim.models.kinds import task_of
 from hwsim.models.loaded import InputType, LoadedModel, import_transformers, load_image_processor
 from hwsim.models.tokenizer import Tokenizer
 

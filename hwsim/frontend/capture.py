@@ -25,6 +25,7 @@ from hwsim.frontend.imported import add_implied_quantizers
 from hwsim.frontend.importers import as_module, with_own_quantizers
 from hwsim.frontend.importers.sources import NoSourceError, is_onnx, run_by_its_framework, run_by_torch
 from hwsim.frontend.isolation import isolated
+from hwsim.frontend.kinds import task_of
 from hwsim.frontend.modules import prepared, preserved
 from hwsim.frontend.network import Evaluator, Names, Network, evaluate, module_path
 from hwsim.frontend.operators import kind, shape_of
@@ -74,6 +75,8 @@ class Capture:
                 capture = partial(_captured, module, signature, call, original)
                 network, interface = capture() if builtin is None else kept(builtin, module, call, capture)
 
+        if (task := task_of(source)) is not None:
+            interface = replace(interface, metadata=interface.metadata | {"task": task})
         self.network, self.interface, self.has_data = network, interface, first is not None
         arrays = (flatten_call(interface, each) for each in data)
         self._unread = _calibration_batches(network, interface.inputs, arrays)

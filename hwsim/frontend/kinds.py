@@ -2,17 +2,22 @@
 
 import json
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from hwsim.errors import ModelError, first_line
 
+# Takes the name of one of a model's JSON files, and returns its contents or None.
+Stored = Callable[[str], Any]
+
 
 @dataclass(frozen=True)
 class Kind:
-    task: str
+    task: str | None
+    """None where hwsim has no metric but the SQNR."""
     reads: Literal["images", "text", "audio"]
     loader: str
     """The name of the transformers class that loads it."""
@@ -36,8 +41,12 @@ KINDS = (
     Kind("detection", "images", "AutoModelForObjectDetection", "detect objects"),
     Kind("segmentation", "images", "AutoModelForSemanticSegmentation", "segment images"),
     Kind("tokens", "text", "AutoModelForTokenClassification", "tag words"),
+    Kind(None, "text", "AutoModelForQuestionAnswering", "answer questions"),
+    Kind(None, "text", "AutoModelForMaskedLM", "fill in masks"),
+    Kind(None, "images", "AutoModelForDepthEstimation", "estimate depth"),
     Kind("embedding", "text", "AutoModel", "embed its inputs"),
 )
+_TRANSLATORS = ("marian", "m2m_100", "fsmt", "nllb-moe")
 _POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 
 
@@ -45,19 +54,35 @@ def kind_of(transformers: Any, class_names: Sequence[str]) -> Kind | None:
     return next((kind for name in class_names for kind in KINDS if name in kind.classes(transformers)), None)
 
 
-def task_of(module: Any) -> dict[str, Any] | None:
-    """What a transformers model does, as a program's metadata keeps it. None for any other model."""
+def task_of(module: Any, download: bool = False) -> dict[str, Any] | None:
+    """What a transformers model does, as a program's metadata keeps it. None for any other model.
+
+    Some facts are in files beside the weights. Unless `download`, only files on this machine are read.
+    """
     transformers = sys.modules.get("transformers")
     if transformers is None or not isinstance(module, transformers.PreTrainedModel):
         return None
-    kind, config = kind_of(transformers, [each.__name__ for each in type(module).__mro__]), module.config
-    if kind is None or (kind.task in ("text2text", "speech") and not config.is_encoder_decoder):
+    kind = kind_of(transformers, [each.__name__ for each in type(module).__mro__])
+    if kind is None or kind.task is None:
         return None
-    details = _DETAILS[kind.task](module) if kind.task in _DETAILS else {}
+    stored = partial(stored_json, module.name_or_path, download=download)
+    details = _DETAILS[kind.task](module, stored) if kind.task in _DETAILS else {}
     return None if details is None else {"kind": kind.task, **details}
 
 
-def _detection(module: Any) -> dict[str, Any] | None:
+def _generator(module: Any, stored: Stored) -> dict[str, Any] | None:
+    if not module.config.is_encoder_decoder:
+        return None
+    return {"metric": "bleu"} if module.config.model_type in _TRANSLATORS else {}
+
+
+def _segmentation(module: Any, stored: Stored) -> dict[str, Any] | None:
+    """Some models are trained on masks whose 0 is "unlabelled", so that a mask's 1 is their class 0."""
+    settings = stored("preprocessor_config.json") or {}
+    return {"reduce_labels": True} if settings.get("do_reduce_labels") or settings.get("reduce_labels") else {}
+
+
+def _detection(module: Any, stored: Stored) -> dict[str, Any] | None:
     """DETR's head has one more output than there are classes, for "no object". Its successors score each class."""
     if not hasattr(module.config, "num_queries") and not hasattr(module.config, "num_detection_tokens"):
         return None  # A text detector gives a map, and no boxes.
@@ -65,11 +90,11 @@ def _detection(module: Any) -> dict[str, Any] | None:
     return {"scores": "softmax" if head and len(head[-1]) == module.config.num_labels + 1 else "sigmoid"}
 
 
-def _ctc(module: Any) -> dict[str, Any] | None:
-    ids = stored_json(module.name_or_path, "vocab.json")
+def _ctc(module: Any, stored: Stored) -> dict[str, Any] | None:
+    ids = stored("vocab.json")
     if not isinstance(ids, dict) or not all(isinstance(index, int) for index in ids.values()):
         return None
-    settings = stored_json(module.name_or_path, "tokenizer_config.json") or {}
+    settings = stored("tokenizer_config.json") or {}
     tokens = {index: token for token, index in ids.items()}
     space = settings.get("word_delimiter_token") or "|"
     return {
@@ -79,26 +104,33 @@ def _ctc(module: Any) -> dict[str, Any] | None:
     }
 
 
-def _embedding(module: Any) -> dict[str, Any] | None:
+def _embedding(module: Any, stored: Stored) -> dict[str, Any] | None:
     """A sentence-transformers model states its pooling. Any further step would change the cosines, but Normalize."""
-    steps = {step["type"].rpartition(".")[2]: step for step in stored_json(module.name_or_path, "modules.json") or ()}
+    steps = {step["type"].rpartition(".")[2]: step for step in stored("modules.json") or ()}
     if steps.keys() - {"Normalize"} != {"Transformer", "Pooling"}:
         return None
-    settings = stored_json(module.name_or_path, f"{steps['Pooling']['path']}/config.json") or {}
+    settings = stored(f"{steps['Pooling']['path']}/config.json") or {}
     modes = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
     pooling = _POOLINGS.get(str(settings.get("pooling_mode") or "+".join(modes)))
     return {"pooling": pooling} if pooling else None
 
 
-_DETAILS = {"detection": _detection, "ctc": _ctc, "embedding": _embedding}
+_DETAILS = {
+    "text2text": _generator,
+    "speech": _generator,
+    "ctc": _ctc,
+    "detection": _detection,
+    "segmentation": _segmentation,
+    "embedding": _embedding,
+}
 
 
-def stored_json(name: str, file: str) -> Any:
+def stored_json(name: str, file: str, download: bool = False) -> Any:
     """A JSON file of a model's folder or hub repository, or None if it has none."""
     from transformers.utils import cached_file
 
     try:
-        path = cached_file(name, file) if name else None
+        path = cached_file(name, file, local_files_only=not download) if name else None
     except (OSError, ValueError):
         return None
     try:
