@@ -14,6 +14,7 @@ from hwsim.arith.arrays import Array
 from hwsim.engine.quant_params import QuantParams
 from hwsim.errors import ModelError
 from hwsim.formats import Format, IntegerFormat, QTensor
+from hwsim.formats.qtensor import Block
 from hwsim.formats.scaling import ScaleRule
 from hwsim.frontend.folding import affine_parts
 from hwsim.frontend.network import Network, module_path
@@ -37,6 +38,8 @@ _MOST_GAIN_BITS = 6
 _INTEGER_OPS = AFFINE | AVERAGES | CLAMPS | set(MOVE_NAMES) | {"max_pool2d", "cat", "constant_pad_nd"}
 IMPLIED = "is_implied"
 """The key in `meta` that marks a node which hwsim added, and which the model itself does not run."""
+SCHEME = "scheme"
+"""The key in `meta` under which a layer that torchao quantized has its `schemes.Scheme`."""
 _MEANS = AVERAGES - {"sum"}
 _PICKS = set(MOVE_NAMES) | {"max_pool2d"}
 _WITHIN_THE_RANGE = _MEANS | CLAMPS | _PICKS
@@ -92,7 +95,7 @@ def static_grid(network: Network, node: Node, preferred: Format) -> QuantParams 
     return (isinstance(preferred, IntegerFormat) and refitted(grid, preferred)) or grid
 
 
-def _offset_into(fmt: IntegerFormat, low: int, high: int, zero_point: int | None) -> int | None:
+def offset_into(fmt: IntegerFormat, low: int, high: int, zero_point: int | None) -> int | None:
     """What to add to codes so that they fit the format: nothing if possible, else what clears the zero point."""
     offsets = (0, -(zero_point or 0), fmt.low - low)
     return next((offset for offset in offsets if fmt.low <= low + offset and high + offset <= fmt.high), None)
@@ -101,7 +104,7 @@ def _offset_into(fmt: IntegerFormat, low: int, high: int, zero_point: int | None
 def refitted(grid: QuantParams, fmt: IntegerFormat) -> QuantParams | None:
     """The same real values in another format: uint8 with zero point z is int8 with z − 128."""
     ends = min(grid.low, grid.zero_point), max(grid.high, grid.zero_point)
-    offset = _offset_into(fmt, *ends, grid.zero_point)
+    offset = offset_into(fmt, *ends, grid.zero_point)
     if offset is None:
         return None
     return QuantParams(fmt, grid.unit / fmt.step, grid.zero_point + offset, grid.low + offset, grid.high + offset)
@@ -131,7 +134,7 @@ def _bits_of(gain: float) -> int:
 
 def imported_weights(parts: list[Array], k_axes: tuple[int, ...], spec: Spec, where: str) -> QTensor:
     """The weights' QTensor, from integers, scales and zero points that all have the weights' shape."""
-    codes, fmt = parts[0].astype(np.int64), integer_format(spec.weights, where, "weights")
+    codes, fmt = parts[0], integer_format(spec.weights, where, "weights")
     refuse_groups(spec.weights, where, "weights")
     first = tuple(slice(1) if axis - codes.ndim in k_axes else slice(None) for axis in range(codes.ndim))
     if any((part != part[first]).any() for part in parts[1:]):
@@ -141,13 +144,28 @@ def imported_weights(parts: list[Array], k_axes: tuple[int, ...], spec: Spec, wh
         scale, zero = np.asarray(scale.flat[0]), np.asarray(zero.flat[0])
     elif spec.weights.granularity == "tensor":
         raise ModelError(f"{where} has a weight scale for each channel, but weights.granularity is tensor")
-    low, high = int(min(codes.min(), zero.min())), int(max(codes.max(), zero.max()))
-    offset = _offset_into(fmt, low, high, int(zero.flat[0]))
-    if offset is None:
+    if (weights := fitted_weights(codes, scale, zero, None, spec, where)) is None:
+        low, high = _ends(codes, zero)
         raise ModelError(f"{where} has weight codes from {low} to {high}, but weights.format is {fmt}")
+    return weights
+
+
+def _ends(codes: Array, zero: Array) -> tuple[int, int]:
+    return int(min(codes.min(), zero.min())), int(max(codes.max(), zero.max()))
+
+
+def fitted_weights(
+    codes: Array, scale: Array, zero: Array, block: Block | None, spec: Spec, where: str
+) -> QTensor | None:
+    """Integer weights in `weights.format`, with their zero points moved if need be. None if they do not fit."""
+    fmt = integer_format(spec.weights, where, "weights")
+    if (offset := offset_into(fmt, *_ends(codes, zero), int(zero.flat[0]))) is None:
+        return None
     if spec.zero_points is ZeroPoints.UNSUPPORTED and (zero + offset).any():
         raise ModelError(f"{where} has weights with a zero point, but zero_points is unsupported")
-    return QTensor.from_storage(fmt.clipped(codes + offset), fmt, scale / fmt.step, zero + offset)
+    return QTensor.from_storage(
+        fmt.clipped(codes.astype(np.int64) + offset), fmt, scale / fmt.step, zero + offset, block
+    )
 
 
 def add_implied_quantizers(network: Network) -> None:
@@ -159,6 +177,9 @@ def add_implied_quantizers(network: Network) -> None:
                 f"{module_path(node) or 'the model'} gives an activation a scale for each channel; "
                 "only weights may have those"
             )
+        if isinstance(levels := getattr(node.meta.get(SCHEME), "inputs", None), Levels):
+            with network.graph.inserting_before(node):
+                node.update_arg(0, _on_grid(node.args[0], levels, by_reciprocal=True))
         if kind(node) in PRODUCTS and node.args[1] in network.codes:
             _requantize_input(network, node)
         if kind(node) in PRODUCTS:
@@ -205,6 +226,8 @@ def _levels(network: Network, node: Any) -> Levels | None:
     name = kind(node)
     if node in network.codes:
         codes, scales, zeros = network.codes[node]
+        if codes.is_floating_point() and (codes % 1).any():
+            return None
         if not codes.numel() or scales.min() != scales.max() or zeros.min() != zeros.max() or zeros.max() % 1:
             return None
         zero = int(zeros.max())

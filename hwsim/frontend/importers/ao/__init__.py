@@ -1,4 +1,4 @@
-"""torch.ao models, eager or FX, converted or still with fake-quantizers.
+"""torch.ao models, eager or FX, converted or still with fake-quantizers, and torchao's.
 
 A converted model runs on floats: each quantized operator becomes a float operation and a rounding.
 """
@@ -28,6 +28,7 @@ from hwsim.frontend.importers.ao.copying import (
     is_quantized_op,
 )
 from hwsim.frontend.importers.ao.fake import dynamically_quantized, is_fake_quantizer
+from hwsim.frontend.importers.ao.torchao_layers import has_torchao_layers
 from hwsim.frontend.quantizers import Levels, fake_quantize_channels
 
 _CODES = {torch.quint8: (0, 255), torch.qint8: (-128, 127), torch.qint32: (-(1 << 31), (1 << 31) - 1)}
@@ -39,7 +40,7 @@ def from_torch_ao(model: nn.Module) -> nn.Module:
     """A copy that torch.export can capture, with floats for quantized tensors; any other model as it is."""
     if any(map(is_converted, model.modules())):
         return _intercepted(copied(model))
-    return copied(model) if any(map(is_fake_quantizer, model.modules())) else model
+    return copied(model) if any(map(is_fake_quantizer, model.modules())) or has_torchao_layers(model) else model
 
 
 def _convolution(function: Callable[..., Tensor], dimensions: int, x: Tensor, packed: UnpackedWeights) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.fx import GraphModule
 
 from hwsim.frontend.importers.ao.fake import frozen, is_a, is_fake_quantizer
+from hwsim.frontend.importers.ao.torchao_layers import is_torchao_layer, make_plain
 from hwsim.frontend.quantizers import dequantize_per_channel, dequantize_per_tensor
 
 PATH = "_hwsim_path"
@@ -61,8 +62,10 @@ def _copy(module: nn.Module, path: str, copies: dict[int, nn.Module], is_dynamic
     state.update({key: copy.copy(x) if isinstance(x, dict | set) else x for key, x in vars(module).items()})
     state.update({PATH: path, "training": False})
     is_dynamic = is_dynamic or _has_dynamic_layers(module)
+    if is_torchao_layer(module):
+        make_plain(twin, path)
     for name, child in module._modules.items():
-        if child is not None:
+        if child is not None and name in twin._modules:
             twin._modules[name] = _copy(child, f"{path}.{name}".lstrip("."), copies, is_dynamic)
     _replace_state(twin, is_dynamic)
     if is_a(module, "ReferenceQuantizedModule") and (weights := reference_weights(module)) is not None:
