@@ -23,12 +23,14 @@ from hwsim.frontend.export import export, in_exported_batch
 from hwsim.frontend.folding import simplify
 from hwsim.frontend.imported import add_implied_quantizers
 from hwsim.frontend.importers import as_module, with_own_quantizers
+from hwsim.frontend.importers.ao.torchao_layers import has_torchao_layers
 from hwsim.frontend.importers.sources import NoSourceError, is_onnx, run_by_its_framework, run_by_torch
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.kinds import task_of
 from hwsim.frontend.modules import prepared, preserved
 from hwsim.frontend.network import Evaluator, Names, Network, evaluate, module_path
 from hwsim.frontend.operators import kind, shape_of
+from hwsim.frontend.schemes import absorb_schemes
 from hwsim.frontend.self_check import SourceCheck, agree, is_close
 from hwsim.frontend.signature import Signature
 from hwsim.graph.batches import checked_inputs, split
@@ -72,6 +74,8 @@ class Capture:
                 network, interface = _captured_decoder(*found, window)
             else:
                 original = source if imported is not source or is_onnx(source) else None
+                if has_torchao_layers(source):  # The importer compares its weights, and its inputs round only later.
+                    original = None
                 capture = partial(_captured, module, signature, call, original)
                 network, interface = capture() if builtin is None else kept(builtin, module, call, capture)
 
@@ -120,6 +124,7 @@ def _network(module: torch.nn.Module, call: ModelCall) -> Network:
         program, odd_lengths = export(module, call)
     network = Network.of(program)
     network.odd_lengths = odd_lengths
+    absorb_schemes(network)
     _check_codes_are_known(network)
     absorb_marks(network.graph)
     simplify(network)

@@ -115,7 +115,10 @@ class Snapshot:
             return
         items: Any = ()
         if isinstance(value, Tensor):
-            if not (value.is_quantized or value.is_inference() or value.is_meta or value.layout != torch.strided):
+            is_plain = type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+            if is_plain and not (
+                value.is_quantized or value.is_inference() or value.is_meta or value.layout != torch.strided
+            ):
                 self._storages.append((value, value.data))
                 if self._with_parameters or not isinstance(value, nn.Parameter):
                     self._held[id(value)] = place, value, value.detach().clone()

@@ -23,6 +23,7 @@ from hwsim.formats.scaling import ScaleRule
 from hwsim.graph.executor import OPS
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Axis, Input, Node, Place, Program, Ref, refs
+from hwsim.graph.torchao_rule import TorchaoRule
 from hwsim.io import StrPath
 from hwsim.io.writing import replacing
 from hwsim.spec import Spec
@@ -36,7 +37,7 @@ _KEY_DIGITS = 24
 _BYTES_A_TENSOR = 128 + _KEY_DIGITS
 _RECORDS: dict[str, Any] = {
     "Grid": QuantParams,
-    **{cls.__name__: cls for cls in (Program, Input, Axis, Node, Ref, Layer, Gemm, Window, ScaleRule)},
+    **{cls.__name__: cls for cls in (Program, Input, Axis, Node, Ref, Layer, Gemm, Window, ScaleRule, TorchaoRule)},
 }
 """The record classes, under the names that saved programs hold."""
 _RECORD_NAMES = {cls: name for name, cls in _RECORDS.items()}
