@@ -14,7 +14,8 @@ from hwsim.explore.sweep.points import held
 from hwsim.frontend.capture import CALIBRATION_BATCH, Capture
 from hwsim.graph.tables import share
 from hwsim.models.data import Dataset, open_dataset
-from hwsim.models.evaluate import Evaluation, FloatResults, evaluate, float_results
+from hwsim.models.evaluate import Evaluation, evaluate, float_results
+from hwsim.models.scoring import Reference
 from hwsim.models.sources import LoadedModel, load_model
 
 CALIBRATION_TEXTS = 128
@@ -25,7 +26,7 @@ class Classifier:
     model: LoadedModel
     calibration: Dataset
     data: Dataset
-    exact: FloatResults | None = None
+    exact: Reference | None = None
     """The float model's results, which the first `score` computes."""
 
     @cached_property

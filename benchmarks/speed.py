@@ -23,7 +23,7 @@ from benchmarks.tables import print_table
 from hwsim.cli.preparation import use_threads
 from hwsim.compiler import compressed
 from hwsim.frontend.capture import Capture
-from hwsim.models.evaluate import logits_of
+from hwsim.models.outputs import logits_of
 from hwsim.models.sources import load_model
 from hwsim.models.zoo import BUILTIN, load_digits
 from tests.support.onnx_models import exported, quantized

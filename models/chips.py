@@ -1,9 +1,8 @@
-"""Accuracy over many instances of one analog chip."""
+"""A task's score over many instances of one analog chip."""
 
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from scipy import stats
 
@@ -11,13 +10,13 @@ from hwsim.datapaths import datapath_of
 from hwsim.errors import DataError, SpecError
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.program import spec_of
-from hwsim.models.dataset import Dataset
-from hwsim.models.evaluate import Evaluation, evaluate
+from hwsim.models.evaluate import Advance, Evaluation, evaluate, float_results
+from hwsim.models.intervals import CONFIDENCE, Interval, clipped, t_interval
+from hwsim.models.metrics import METRICS, Metric, about, loss_of
+from hwsim.models.task import Task, task_for
 
 if TYPE_CHECKING:
     from torch.nn import Module
-
-CONFIDENCE = 0.95
 
 
 @dataclass
@@ -25,19 +24,10 @@ class Population:
     """Intervals are over chips, on these samples; they leave out how far the samples are from other data."""
 
     seeds: list[int]
-    top1: list[float]
-    """Each chip's top-1. The list is empty without labels."""
-    min_top1: float | None = None
-    sqnr_db: list[float] = field(default_factory=list)
-    """The SQNR of each chip's outputs against float's, where there are no labels."""
-
-    @property
-    def metric(self) -> str:
-        return "top1" if self.top1 else "sqnr_db"
-
-    @property
-    def scores(self) -> list[float]:
-        return self.top1 or self.sqnr_db
+    scores: list[float]
+    required: float | None = None
+    """The score at which a chip passes."""
+    metric: Metric = METRICS["top1"]
 
     @property
     def mean(self) -> float:
@@ -48,56 +38,57 @@ class Population:
         return statistics.stdev(self.scores)
 
     @property
-    def interval(self) -> tuple[float, float]:
+    def interval(self) -> Interval:
         """The confidence interval of the mean, by Student's t."""
         count = len(self.scores)
-        reach = float(stats.t.ppf((1 + CONFIDENCE) / 2, count - 1)) * self.spread / count**0.5
-        low, high = self.mean - reach, self.mean + reach
-        return (max(low, 0), min(high, 1)) if self.top1 else (low, high)
+        return clipped(t_interval(self.mean, self.spread / count**0.5, count), self.metric.bounds)
 
     @property
     def passing(self) -> int | None:
-        return None if self.min_top1 is None else sum(top1 >= self.min_top1 for top1 in self.top1)
+        return None if self.required is None else sum(loss_of(self.metric, x, self.required) <= 0 for x in self.scores)
 
     @property
-    def yield_interval(self) -> tuple[float, float] | None:
+    def yield_interval(self) -> Interval | None:
         """The Clopper-Pearson interval of the yield."""
         if self.passing is None:
             return None
-        low, high = stats.binomtest(self.passing, len(self.top1)).proportion_ci(CONFIDENCE)
+        low, high = stats.binomtest(self.passing, len(self.scores)).proportion_ci(CONFIDENCE)
         return float(low), float(high)
 
     def to_dict(self) -> dict[str, object]:
-        derived = {key: getattr(self, key) for key in ("metric", "mean", "spread", "interval", "yield_interval")}
-        share = None if self.passing is None else self.passing / len(self.top1)
-        return vars(self) | derived | {"yield": share, "confidence": CONFIDENCE}
+        keys = ("seeds", "scores", "required", "mean", "spread", "interval", "yield_interval")
+        share = None if self.passing is None else self.passing / len(self.scores)
+        named = {"top1": [], "min_top1": None, self.metric.name: self.scores}
+        named |= {"min_top1": self.required} if self.metric.name == "top1" else {}
+        known = {key: getattr(self, key) for key in keys}
+        return about(self.metric) | named | known | {"yield": share, "confidence": CONFIDENCE}
 
     def lines(self) -> list[str]:
-        name, shown = ("top-1", "{:.2%}".format) if self.top1 else ("output SQNR", "{:.1f} dB".format)
-        (low, high), count = self.interval, len(self.scores)
+        metric, shown, count = self.metric, self.metric.shown, len(self.scores)
+        ends = {"higher": ("worst", "best"), "lower": ("best", "worst"), None: ("lowest", "highest")}[metric.better]
         lines = [
             f"All of the above is the chip of seed {self.seeds[0]}. Over {count:,} chips:",
-            f"  {name} {shown(self.mean)} on average (95% interval {shown(low)} to {shown(high)})",
-            f"  one chip's σ {shown(self.spread)}, worst {shown(min(self.scores))}, best {shown(max(self.scores))}",
+            f"  {metric.title} {shown(self.mean)} on average (95% interval {metric.shown_interval(self.interval)})",
+            f"  one chip's σ {shown(self.spread)}, {ends[0]} {shown(min(self.scores))}, "
+            f"{ends[1]} {shown(max(self.scores))}",
         ]
         if self.passing is not None and (interval := self.yield_interval):
-            ends = f"95% interval {interval[0]:.0%} to {interval[1]:.0%}"
-            lines.append(f"  yield at {self.min_top1:.2%}: {self.passing / count:.0%} ({self.passing} chips; {ends})")
+            within = f"{self.passing} chips; 95% interval {interval[0]:.0%} to {interval[1]:.0%}"
+            lines.append(f"  yield at {shown(self.required)}: {self.passing / count:.0%} ({within})")
         return lines
 
 
 def check_population(
-    sim: Simulation,
-    data: Dataset,
-    count: int,
-    min_top1: float | None = None,
-    float_model: "Module | None" = None,
+    sim: Simulation, task: Task, count: int, required: float | None = None, float_model: "Module | None" = None
 ) -> None:
+    metric = task.metric
     if count < 2:
         raise DataError(f"a spread needs at least 2 chips, not {count}")
-    if not data.labelled and min_top1 is not None:
-        raise DataError("a yield at a top-1 needs data with labels")
-    if not data.labelled and float_model is None:
+    if required is not None and metric.better is None:
+        raise DataError(f"a yield needs to know which scores are good; set {metric.title}.higher_is_better")
+    if required is not None and not metric.bounds[0] <= required <= metric.bounds[1]:
+        raise DataError(f"{metric.title} cannot be {required:g}; write a share as a fraction, such as 0.9")
+    if not task.has_targets and float_model is None:
         raise DataError("comparing chips needs data with labels, or the float model, which a saved program lacks")
     if any(key == "seed" for rule in sim.program.spec.layers for key, _ in rule.settings):
         raise SpecError("a layer rule sets the seed, so that layer would be the same on every chip")
@@ -107,22 +98,23 @@ def check_population(
 
 def evaluate_chips(
     sim: Simulation,
-    data: Dataset,
+    data: Any,
     count: int,
-    min_top1: float | None = None,
+    required: float | None = None,
     batch_size: int = 16,
-    advance: Callable[[int], None] | None = None,
+    advance: Advance | None = None,
     first: Evaluation | None = None,
     float_model: "Module | None" = None,
 ) -> Population:
     """The chips of the spec's `seed` and those after it. `first` is the first one's evaluation, if that has run."""
-    check_population(sim, data, count, min_top1, float_model)
+    task = task_for(sim.program, data)
+    check_population(sim, task, count, required, float_model)
     seeds = [(sim.program.spec.seed + i) % (1 << 64) for i in range(count)]
-    model, found = None if data.labelled else float_model, [] if first is None else [first]
-    found += [evaluate(sim.on({"seed": seed}), data, model, batch_size, advance) for seed in seeds[len(found) :]]
-    if data.labelled:
-        return Population(seeds, [x.simulated.top1 or 0.0 for x in found], min_top1)
-    levels = [x.sqnr_db for x in found if x.sqnr_db is not None]
-    if len(levels) < count:
-        raise DataError("the float model's outputs are all zero on these samples, so they cannot tell chips apart")
-    return Population(seeds, [], None, levels)
+    exact = None if task.has_targets or float_model is None else float_results(float_model, sim, task, batch_size)
+    found = [] if first is None else [first]
+    found += [evaluate(sim.on({"seed": seed}), task, exact, batch_size, advance) for seed in seeds[len(found) :]]
+    scores = [x.simulated.score for x in found if x.simulated.score is not None]
+    if len(scores) < count:
+        why = task.metric.undefined or "it is not finite"
+        raise DataError(f"{task.metric.title} cannot tell these chips apart, since {why}")
+    return Population(seeds, scores, required, task.metric)

@@ -12,7 +12,8 @@ from hwsim.errors import DataError
 from hwsim.frontend.calls import as_keywords
 from hwsim.frontend.simulation import Simulation
 from hwsim.models.dataset import Dataset
-from hwsim.models.evaluate import classes_of, logits_of, threshold_of
+from hwsim.models.measures import are_classes
+from hwsim.models.outputs import Outputs, logits_of, threshold_of
 from hwsim.verify.comparison.pair import TensorPair
 from hwsim.verify.vectors import Signal, Workload
 from hwsim.verify.vectors.signals import RESULTS
@@ -42,7 +43,8 @@ def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[TensorPair]) -> li
         raise DataError("only the accumulators or outputs of a model's export can be fed back into it")
     if numbers[-1] >= len(data):
         raise DataError(f"the export has sample {numbers[-1]}, and the data only {len(data):,}")
-    samples, labels = list(data.chosen(numbers)), None if data.labels is None else data.labels[list(numbers)]
+    samples, targets = list(data.chosen(numbers)), data.labels_of(numbers)
+    labels = np.asarray(targets, np.int64).ravel() if are_classes(targets) else None
 
     def run(one: Simulation) -> Array:
         outputs = (one(**as_keywords(sim.program, batch), first_sample=number) for number, batch in samples)
@@ -55,7 +57,7 @@ def feed_back(sim: Simulation, data: Dataset, pairs: Iterable[TensorPair]) -> li
             continue
         outputs = _in_its_layer(Workload.from_trace(sim.trace_samples(samples, [name])[name]), case.workload(), pair)
         after = run(sim.substituting({name: dict(zip(numbers, np.split(outputs, len(numbers)), strict=True))}))
-        chosen = [classes_of(logits, len(numbers), labels, threshold_of(sim.program)) for logits in (before, after)]
+        chosen = [Outputs.of(x, len(numbers), threshold_of(sim.program)).classes(labels) for x in (before, after)]
         top1 = [None if labels is None else float(np.mean(classes == labels)) for classes in chosen]
         agreement = None if chosen[0] is None else float(np.mean((chosen[0] == chosen[1]) & (chosen[0] >= 0)))
         powers = summed_squares(before), summed_squares(after - before)

@@ -11,7 +11,7 @@ from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, ModelError, needing_extra
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.cache import has_cache
-from hwsim.models.perplexity import log_likelihood
+from hwsim.models.measures import log_likelihood
 from hwsim.models.tokenizer import Tokenizer
 
 with needing_extra("lm-eval", "the adapter for lm-evaluation-harness"):

@@ -21,9 +21,10 @@ MODEL_HELP = (
     "a .pt2 or .onnx file, or a saved program. "
     "file.py:function runs code: use only a file that you trust."
 )
+_SIZE_HELP = "An image's edge with --preprocess imagenet, unit or raw (224 unless given), or a detector's shortest."
 _DATA_HELP = (
-    "An image folder (with labels.csv, class subfolders or no labels), a .npy or .npz file, "
-    "or text in a .tsv, .csv, .xlsx, .jsonl or .txt file."
+    "A folder of images or audio, a .npy or .npz file, text in a .tsv, .csv, .xlsx, .jsonl or .txt file, "
+    "or FILE.py:FUNCTION that returns a Dataset or a DataLoader."
 )
 _METHOD_HELP = (
     "smoothquant, gptq, adaround, qdrop, bias_correction, prune, accumulator_aware or a plug-in's own. "
@@ -45,6 +46,17 @@ Settings = Annotated[
 ]
 Methods = Annotated[list[str] | None, typer.Option("--method", metavar="NAME[:KEY=VALUE,...]", help=_METHOD_HELP)]
 BatchSize = Annotated[int, typer.Option(min=1, metavar="N", help="Samples in one call.")]
+Score = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAME|FILE.py:FUNCTION",
+        help="The score, if not the task's usual one: top1, top5, auc, accuracy, f1, miou, map, wer, rouge, bleu, "
+        "perplexity, agreement, cosine, sqnr, r2, or your function of a batch's outputs and targets.",
+    ),
+]
+NewTokens = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The most tokens to write: 128 for a sample, or 32 for --prompt.")
+]
 Threads = Annotated[int | None, typer.Option(metavar="N", help="One for each core unless given.")]
 Limit = Annotated[int | None, typer.Option(min=1, metavar="N", help="Score only N samples, or windows of a text.")]
 Window = Annotated[
@@ -149,6 +161,7 @@ class Request:
     prompt: str | None = None
     preprocess: str | None = None
     save: str | None = None
+    prefix: str | None = None
 
     @property
     def needs_a_model(self) -> bool:
@@ -187,7 +200,8 @@ _MODEL_FLAGS = (
         "calibration_limit", int | None, "N", "Calibrate on at most N samples: 512, or 16 windows, unless given.", min=1
     ),
     _flag("preprocess", str | None, "NAME|FILE", _PREPROCESS_HELP),
-    _flag("image_size", int | None, "N", "With --preprocess imagenet, unit or raw: 224 unless given.", min=1, max=4096),
+    _flag("image_size", int | None, "N", _SIZE_HELP, min=1, max=4096),
+    _flag("prefix", str | None, "TEXT", "Goes before each text of the data, such as T5's 'summarize:'."),
 )
 # One for each field of a Reading.
 _DUMP_FLAGS = (

@@ -3,8 +3,8 @@
 import contextlib
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -12,15 +12,19 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from hwsim.cli import options
-from hwsim.cli.terminal import decibels, progress, show, show_json, show_lines, text_table, write_report
+from hwsim.cli.terminal import decibels, progress, show, show_json, text_table, write_report
 from hwsim.errors import ModelError, OperandError, printable
-from hwsim.graph.tables import share, short
+from hwsim.graph.tables import short
 
 if TYPE_CHECKING:
+    from torch.nn import Module
+
     from hwsim.explore.costs import Costs, LayerCosts
     from hwsim.explore.error_sources import LayerErrors
     from hwsim.frontend.simulation import Simulation
-    from hwsim.models.perplexity import Perplexity
+    from hwsim.models.chips import Population
+    from hwsim.models.evaluate import Evaluation
+    from hwsim.models.task import Task
 
 _NEW_TOKENS = 32
 _PREFIXES = ((1.0, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n"), (1e-12, "p"), (1e-15, "f"))
@@ -38,19 +42,20 @@ def run(
         str, typer.Option(metavar="PATH_NAME", help="vector, portable or reference. All give the same bits.")
     ] = "vector",
     chips: Annotated[int | None, typer.Option(min=2, metavar="N", help="Run N instances of an analog chip.")] = None,
-    min_top1: Annotated[
+    required: Annotated[
         float | None,
-        typer.Option(min=0, max=1, metavar="SHARE", help="With --chips: the yield at this top-1, such as 0.9."),
+        typer.Option(
+            "--yield-at", "--min-top1", metavar="SCORE", help="With --chips: the yield at this score, such as 0.9."
+        ),
     ] = None,
+    metric: options.Score = None,
     save: options.Save = None,
     plugins: options.Plugins = None,
     as_json: options.Json = False,
     methods: options.Methods = None,
     context: options.Window = None,
     prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="For a language model to continue.")] = None,
-    max_new_tokens: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="With --prompt: unless given, 32 or as many as fit.")
-    ] = None,
+    max_new_tokens: options.NewTokens = None,
     with_errors: Annotated[
         bool, typer.Option("--errors", help="Split each layer's error by cause, and rank the layers by it.")
     ] = False,
@@ -66,19 +71,18 @@ def run(
     """Run a model on an accelerator: accuracy beside float, and each layer's cycles, bits and overflows."""
     from hwsim.explore.energy import read_energy
 
-    if min_top1 is not None and chips is None:
-        raise OperandError("--min-top1 belongs to --chips")
-    if max_new_tokens is not None and prompt is None:
-        raise OperandError("--max-new-tokens belongs to --prompt")
+    if required is not None and chips is None:
+        raise OperandError("--yield-at, or --min-top1, belongs to --chips")
     request.check_spec()
     prices = None if energy is None else read_energy(energy)
 
     from hwsim.cli.preparation import is_saved, prepare, save_program, scored_line, use_threads
     from hwsim.explore.costs import costs
-    from hwsim.graph.cache import is_language_model
     from hwsim.graph.report import report_view
-    from hwsim.models.evaluate import evaluate
+    from hwsim.models.metrics import metric_of
+    from hwsim.models.task import limit_new_tokens, task_for
 
+    scored_by = None if metric is None else metric_of(metric)
     use_threads(threads, with_torch=not is_saved(request))
     sim, float_model, samples = prepare(request)
     if save is not None:
@@ -87,6 +91,11 @@ def run(
     title = f"{model} on {sim.chip.summary}\n{scored_line(samples)}".rstrip()
     about: dict[str, Any] = {"model": model, "spec": sim.program.spec.to_dict()}
     about["scored"] = None if prompt is not None and request.data is None else samples.span
+    if prompt is None:
+        limit_new_tokens(sim.program.metadata, max_new_tokens)
+    if about["scored"] is None and (metric is not None or chips is not None):
+        raise OperandError("--metric and --chips need --data")
+    task = task_for(sim.program, samples, scored_by)
     analyses: list[RenderableType] = []
     # These two refuse some programs, which must not cost the long run.
     if prices is not None:
@@ -94,34 +103,24 @@ def run(
     if with_errors:
         from hwsim.explore.error_sources import error_sources
 
-        errors = error_sources(sim, samples, progress=progress)
+        errors = error_sources(sim, task, progress=progress)
         about["errors"] = [asdict(layer) for layer in errors]
         analyses.append(_errors_view(errors))
 
-    if chips is not None and is_language_model(sim.program):
-        raise OperandError("--chips compares top-1, which a language model does not have; run each with --set seed=N")
-    population = None
+    views: list[RenderableType] = []
+    document: dict[str, Any] = {}
     with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
-        if is_language_model(sim.program):
-            generation, scores = None if prompt is None else _generate(sim, prompt, max_new_tokens), None
-            if request.data:
-                from hwsim.models.perplexity import perplexity
-
-                with progress("Simulating windows", len(samples)) as advance:
-                    scores = perplexity(sim, samples, float_model, advance)
-            views = [*_language_views(scores, generation), report_view(scores.report if scores else sim.report())]
-            document = (scores or sim.report()).to_dict()
-            document |= {"generation": generation, "cache_bits": sim.program.metadata.get("cache_bits")}
+        generation = None if prompt is None else _generate(sim, prompt, max_new_tokens)
+        if "eos" in sim.program.metadata:
+            document = {"generation": generation, "cache_bits": sim.program.metadata.get("cache_bits")}
+        if generation is not None:
+            views.append(_generation_view(generation))
+        if about["scored"] is None:
+            views, document = [*views, report_view(sim.report())], sim.report().to_dict() | document
         else:
-            with progress("Simulating", len(samples) * (chips or 1)) as advance:
-                if chips is not None:
-                    from hwsim.models.chips import check_population, evaluate_chips
-
-                    check_population(sim, samples, chips, min_top1, float_model)
-                found = evaluate(sim, samples, float_model, batch_size, advance)
-                if chips is not None:
-                    population = evaluate_chips(sim, samples, chips, min_top1, batch_size, advance, found, float_model)
-            views, document = [found.view()], found.to_dict() | {"chips": population and population.to_dict()}
+            found, population = _scored(sim, task, float_model, batch_size, chips, required)
+            views += [found.view(), *([Text("\n".join(["", *population.lines()]))] if population else [])]
+            document = found.to_dict() | {"chips": population and population.to_dict()} | document
     if with_costs or prices is not None:
         counted = costs(sim, prices)
         about["costs"] = counted.to_dict()
@@ -130,11 +129,25 @@ def run(
         show_json(document | about)
     else:
         show(Group(Text(title + "\n", "bold"), *views))
-        if population is not None:
-            show_lines(["", *population.lines()])
         for view in analyses:
             show(view)
     write_report(report, "run", document | about)
+
+
+def _scored(
+    sim: "Simulation", task: "Task", model: "Module | None", batch_size: int, chips: int | None, required: float | None
+) -> tuple["Evaluation", "Population | None"]:
+    from hwsim.models.evaluate import evaluate
+
+    with progress("Simulating", len(task.data) * (chips or 1)) as advance:
+        if chips is None:
+            return evaluate(sim, task, model, batch_size, advance), None
+        from hwsim.models.chips import check_population, evaluate_chips
+
+        check_population(sim, task, chips, required, model)
+        found = evaluate(sim, task, model, batch_size, advance)
+        task = replace(task, metric=found.metric)
+        return found, evaluate_chips(sim, task, chips, required, batch_size, advance, found, model)
 
 
 def _generate(sim: "Simulation", prompt: str, count: int | None) -> dict[str, Any]:
@@ -154,22 +167,9 @@ def _generate(sim: "Simulation", prompt: str, count: int | None) -> dict[str, An
     return {"prompt": prompt, "text": text, "ids": whole[len(ids) :].tolist(), "seconds": time.perf_counter() - began}
 
 
-def _language_views(scores: "Perplexity | None", generation: dict[str, Any] | None) -> Iterator[RenderableType]:
-    def number(x: float | None, style: str) -> str:
-        return "not finite" if x is None else format(x, style)
-
-    if scores is not None:
-        sides = {"float": scores.float_model, "simulated": scores.simulated}
-        rows = [(side, number(x.perplexity, ",.3f"), f"{x.seconds:.2f}") for side, x in sides.items() if x]
-        yield text_table([f"{scores.tokens:,} tokens in {scores.windows:,} windows", "perplexity", "seconds"], rows)
-        yield Text()
-        if scores.agreement is not None:
-            yield Text(f"KL divergence from float: {number(scores.kl_divergence, '.4f')} nats a token")
-            yield Text(f"Next-token agreement with float: {share(scores.agreement)}")
-        yield Text(f"Output SHA-256: {scores.output_sha256}\n")
-    if generation is not None:
-        shown = "\n".join(map(printable, (generation["prompt"] + generation["text"]).split("\n")))
-        yield Text(f"{shown}\n\nGenerated {len(generation['ids']):,} tokens in {generation['seconds']:.2f} s\n")
+def _generation_view(generation: dict[str, Any]) -> RenderableType:
+    shown = "\n".join(map(printable, (generation["prompt"] + generation["text"]).split("\n")))
+    return Text(f"{shown}\n\nGenerated {len(generation['ids']):,} tokens in {generation['seconds']:.2f} s\n")
 
 
 def _table(rows: Sequence[dict[str, str]], note: str) -> RenderableType:

@@ -10,12 +10,10 @@ from rich.text import Text
 
 from hwsim.cli import options
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, decibels, progress, show, show_json, tell, write_report
-from hwsim.graph.tables import plain_table, share, short
+from hwsim.graph.tables import plain_table, short
 
 if TYPE_CHECKING:
     from hwsim.explore.sizing import Sizing
-
-_METRIC_HELP = "The score: top1 with labels, and else R² against the outputs of the hardware as given."
 
 
 @options.with_model_flags
@@ -24,16 +22,19 @@ def size(
     what: Annotated[
         str, typer.Option(metavar="accumulator|adc|precision", help="What to narrow. Precision is the weights'.")
     ] = "accumulator",
-    budget: Annotated[float, typer.Option(metavar="POINTS", help="The points of the score that may be lost.")] = 1.0,
-    metric: Annotated[str | None, typer.Option(metavar="top1|agreement|r2", help=_METRIC_HELP)] = None,
+    budget: Annotated[
+        float,
+        typer.Option(metavar="POINTS", help="The points of a share that may be lost, or the percent of another score."),
+    ] = 1.0,
+    metric: options.Score = None,
     out: Annotated[str | None, typer.Option(metavar="SPEC.yaml", help="Write the sized spec, for --hw.")] = None,
     force: options.Force = False,
     *,
     request: options.Request,
-    limit: Annotated[
-        int, typer.Option(min=2, metavar="N", help="Use the first N samples. They are held in memory.")
-    ] = 1000,
+    limit: Annotated[int, typer.Option(min=2, metavar="N", help="Use the first N samples.")] = 1000,
     batch_size: options.BatchSize = 16,
+    context: options.Window = None,
+    max_new_tokens: options.NewTokens = None,
     threads: options.Threads = None,
     plugins: options.Plugins = None,
     as_json: options.Json = False,
@@ -46,15 +47,19 @@ def size(
     from hwsim.explore import sizing
     from hwsim.explore.sizing.targets import target_named
     from hwsim.explore.spec_changes import save_changes
+    from hwsim.models.metrics import metric_of
+    from hwsim.models.task import limit_new_tokens
 
     sizing.check_budget(budget)
     target_named(what)
+    scored_by = None if metric is None else metric_of(metric)
     use_threads(threads)
     sim, _, samples = prepare(request)
+    limit_new_tokens(sim.program.metadata, max_new_tokens)
     samples = samples.take(limit)
     with contextlib.redirect_stdout(sys.stderr):
         try:
-            found = sizing.size(sim, samples, what, budget, metric=metric, batch_size=batch_size, progress=progress)
+            found = sizing.size(sim, samples, what, budget, metric=scored_by, batch_size=batch_size, progress=progress)
         except sizing.OverBudgetError as error:
             tell(f"error: {error}")
             raise typer.Exit(FOUND_A_DIFFERENCE) from error
@@ -69,16 +74,14 @@ def size(
 
 
 def _print(title: str, found: "Sizing", out: str | None, scored: str) -> None:
-
-    from hwsim.explore.pareto import heading
-
+    share = found.scored_by.shown
     columns = [x for x in ("given", "proven", "observed", "chosen") if any(getattr(y, x) for y in found.layers)]
     widths = plain_table(f"{found.what} bits", *columns)
     for layer in found.layers:
         widths.add_row(Text(layer.name), *(short(getattr(layer, column)) for column in columns))
     widest = (max(getattr(layer, column) or 0 for layer in found.layers) for column in columns)
     widths.add_row("widest", *map(short, widest), style="bold")
-    scores = plain_table(heading(found.metric), "samples", "baseline", "sized", "lost", "SQNR dB")
+    scores = plain_table(found.scored_by.title, "samples", "baseline", "sized", "lost", "SQNR dB")
     for label, half in (("searched", found.search), ("held out", found.held_out)):
         sqnr = decibels(half.sqnr_db)
         scores.add_row(label, f"{half.samples:,}", share(half.baseline), share(half.sized), short(half.lost), sqnr)

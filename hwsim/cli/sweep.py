@@ -20,7 +20,6 @@ _MINIMIZE_HELP = (
     "A cost for the Pareto front: accumulator_bits, weight_bits, cycles, adc_bits, "
     "conversions, macs, overflows, or a varied key. Repeatable; the first four and varied sizes unless given."
 )
-_METRIC_HELP = "What ranks the points: top1 with labels, and else the SQNR of the outputs against float."
 
 
 @options.with_model_flags
@@ -39,7 +38,8 @@ def sweep(
     context: options.Window = None,
     methods: options.Methods = None,
     minimize: Annotated[list[str] | None, typer.Option(metavar="COST", help=_MINIMIZE_HELP)] = None,
-    metric: Annotated[str | None, typer.Option(metavar="top1|agreement|sqnr", help=_METRIC_HELP)] = None,
+    metric: options.Score = None,
+    max_new_tokens: options.NewTokens = None,
     with_float: Annotated[bool, typer.Option("--float/--no-float", help="Whether the float model runs too.")] = True,
     threads: options.Threads = None,
     scheduler: Annotated[
@@ -82,16 +82,20 @@ def sweep(
 
         from hwsim.cli.preparation import scored_line, use_threads
         from hwsim.explore.sweep import sweep as run_sweep
+        from hwsim.models.metrics import metric_of
+        from hwsim.models.task import limit_new_tokens
 
+        scored_by = None if metric is None else metric_of(metric)
         use_threads(threads)
         subject = _subject(replace(request, overrides={}))  # They apply together with each point's values.
+        limit_new_tokens(subject["metadata"], max_new_tokens)
         result = run_sweep(
             **subject,
             vary=grid,
             overrides=request.overrides,
             store=out,
             minimize=minimize,
-            metric=metric,
+            metric=scored_by,
             with_float=with_float,
             batch_size=batch_size,
             scheduler=client,
@@ -126,10 +130,11 @@ def _subject(request: options.Request) -> dict[str, Any]:
 
     if is_saved(request):
         sim, _, data = prepare(request)
-        return {"model": sim, "chip": None, "data": data.take(request.limit)}
+        return {"model": sim, "chip": None, "data": data.take(request.limit), "metadata": dict(sim.program.metadata)}
     chip = accelerator(request.hw) if request.hw else None
     for name in request.methods:
         method_of(name)
     source = open_source(request)
     compiling = {"calibration": source.batches(), "example": source.example, "methods": request.methods}
+    compiling["metadata"] = dict(source.about_data)
     return {"model": source.module, "chip": chip, "data": source.data.take(request.limit)} | compiling

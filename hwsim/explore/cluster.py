@@ -30,7 +30,7 @@ class Shared(NamedTuple):
     name: str
 
 
-class Task(NamedTuple):
+class Job(NamedTuple):
     tag: Any
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
@@ -93,7 +93,7 @@ class Cluster:
         """Let the workers drop a shared object once the tasks so far are done."""
         self._retired.add(shared)
 
-    def run(self, tasks: Iterable[Task]) -> Iterator[tuple[Any, Any]]:
+    def run(self, tasks: Iterable[Job]) -> Iterator[tuple[Any, Any]]:
         """Each task's tag with its result or its exception, as they finish. Tasks are drawn as there is room."""
         finished = distributed.as_completed(loop=self.client.loop)
         if not self._threads():

@@ -16,18 +16,17 @@ from hwsim.datapaths.result import summed_squares
 from hwsim.errors import ModelError
 from hwsim.formats import QTensor
 from hwsim.formats.quantize import apply_scales
-from hwsim.frontend.calls import ModelCall, as_keywords, flatten_call
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import arguments, kind
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
-from hwsim.graph.cache import has_cache
 from hwsim.graph.executor import OPS, Event, Executor
 from hwsim.graph.layer import Layer, run_layer
-from hwsim.graph.program import Place, Program
+from hwsim.graph.program import Place
 from hwsim.graph.step import Step
-from hwsim.models.dataset import Dataset, Inputs
+from hwsim.models.dataset import Inputs
+from hwsim.models.task import Task, task_for
 from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
@@ -58,17 +57,16 @@ class LayerErrors:
 
 @isolated()
 def error_sources(
-    sim: Simulation, data: Dataset, samples: int = PROBE_SAMPLES, progress: Progress = silently
+    sim: Simulation, data: Any, samples: int = PROBE_SAMPLES, progress: Progress = silently
 ) -> list[LayerErrors]:
     """Each layer runs alone on the float model's inputs to it, so that no layer is blamed for an earlier one."""
     if (twin := sim.twin) is None:
         raise ModelError("error sources need the float model, which a saved program does not hold")
-    if has_cache(sim.program):
-        raise ModelError("error sources are not measured on a language model with a KV cache")
+    task = task_for(sim.program, data, "sqnr")
     network, executor = twin.network, Executor(sim.program, sim.chip.backend)
     powers: dict[str, Counter[str]] = {node.name: Counter() for node in sim.program.layers}
     origins = [twin.origins[name] for name in powers]
-    inputs = program_inputs(sim.program, next(data.groups(samples)).inputs)
+    inputs = program_inputs(sim, task, next(task.groups(samples)).inputs)
     batches = list(split(sim.program.inputs, checked_inputs(sim.program.inputs, inputs), None))
     with progress("Tracing errors", len(powers) * len(batches)) as advance:
         for count, batch in batches:
@@ -119,7 +117,7 @@ def _float_run(network: Network, batch: Sequence[Array], layers: Sequence[Node])
         if node in wanted:
             values[node] = value
 
-    return values, _first_tensor(network.run(batch, keep))
+    return values, _first_tensor(network.run(batch[: len(network.inputs)], keep))
 
 
 def _output_with(network: Network, batch: Sequence[Array], layer: Node, error: Array) -> Array:
@@ -127,7 +125,7 @@ def _output_with(network: Network, batch: Sequence[Array], layer: Node, error: A
         if node is layer:
             value.add_(torch.from_numpy(error).to(value.dtype))
 
-    return _first_tensor(network.run(batch, add))
+    return _first_tensor(network.run(batch[: len(network.inputs)], add))
 
 
 def _first_tensor(outputs: Sequence[Any]) -> Array:
@@ -193,8 +191,8 @@ def _rounded_like(x: Array, operand: QTensor, quantizers: dict[int, Event]) -> Q
     return rounded
 
 
-def program_inputs(program: Program, inputs: Inputs) -> list[Array]:
-    return flatten_call(program, ModelCall((), as_keywords(program, inputs)))
+def program_inputs(sim: Simulation, task: Task, inputs: Inputs) -> list[Array]:
+    return sim._inputs((), task.probe(sim, inputs))
 
 
 def rerun(event: Event, spec: Spec, a: QTensor, b: QTensor, layer: Layer) -> tuple[Step, QTensor | Array]:

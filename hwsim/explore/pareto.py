@@ -1,9 +1,10 @@
 """What a point of a sweep costs, and which points no other one beats."""
 
 import math
+import operator
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,14 @@ import numpy as np
 from hwsim.errors import OperandError, suggest
 from hwsim.explore.grid import Grid
 from hwsim.io.spelling import plain_key
+from hwsim.models.metrics import Metric, builtin
 
 COSTS = ("accumulator_bits", "weight_bits", "cycles", "adc_bits", "conversions", "macs", "overflows")
 DEFAULT_COSTS = COSTS[:4]
 SEEDS = ("seed", "read_seed")
 _SIZES = ("array.rows", "array.cols", "partial.bits", "product.bits", "requantize.multiplier_bits", "nonlinear.entries")
 
-_HEADINGS = {"top1": "top-1", "sqnr_db": "SQNR dB", "r2": "R²", "inexact_share": "inexact"}
-SHARES = ("top1", "agreement", "r2")
+_HEADINGS = {"inexact_share": "inexact"}
 
 Point = dict[str, Any]
 
@@ -42,14 +43,28 @@ def _numeric_keys(grid: Grid) -> list[str]:
     return [key for key, values in grid.values.items() if all(isinstance(x, int | float) for x in values)]
 
 
-def heading(name: str) -> str:
-    return _HEADINGS.get(name, name.replace("_", " "))
+def heading(name: str, metric: Metric | None = None) -> str:
+    """A figure's name for people. `metric` is the sweep's, which may be a user's own."""
+    scored = metric_named(name, metric)
+    return scored.title if scored else _HEADINGS.get(name, name.replace("_", " "))
+
+
+def metric_named(name: str, own: Metric | None) -> Metric | None:
+    return own if own is not None and own.name == name else builtin(name)
 
 
 def scores_beside(accuracy: str) -> list[str]:
-    """The scores that a table shows, with the front's first. Without labels, agreement never stands alone."""
-    has_labels = accuracy in ("top1", "perplexity")
-    return list(dict.fromkeys([accuracy, *(() if has_labels else ("sqnr_db", "r2")), "agreement"]))
+    """The scores that a table shows, with the front's first."""
+    return list(dict.fromkeys([accuracy, "sqnr_db", "r2", "agreement"]))
+
+
+def intervals_of(points: Sequence[Point], metric: Metric) -> dict[str, list[str]]:
+    """A table's column of intervals: those of the difference from float where there is one, and else the scores'."""
+    is_paired = any(point.get("difference") and point.get("against") == "labels" for point in points)
+    key, sign = ("difference", "+") if is_paired else ("simulated", "")
+    ends = [(point.get(key) or {}).get("interval") for point in points]
+    title = "minus float, 95%" if is_paired else "95% interval"
+    return {title: [metric.shown_interval(x, sign) for x in ends]} if any(ends) else {}
 
 
 def design_of(point: Point) -> tuple[Any, ...]:
@@ -78,7 +93,9 @@ def counts_of(points: Sequence[Point]) -> list[str]:
     return ["overflows", *["inexact_share"] * any(point.get("inexact_share") is not None for point in points)]
 
 
-def on_front(points: Sequence[Point], accuracy: str, costs: Sequence[str]) -> list[bool]:
+def on_front(
+    points: Sequence[Point], accuracy: str, costs: Sequence[str], loss: Callable[[float], float] = operator.neg
+) -> list[bool]:
     """Points that differ only in their seeds are one design, judged by its means: nobody can order a lucky chip."""
     by_design = defaultdict(list)
     for number, point in enumerate(points):
@@ -90,12 +107,11 @@ def on_front(points: Sequence[Point], accuracy: str, costs: Sequence[str]) -> li
         values = [figure(points[number], name) for number in numbers]
         return math.inf if None in values else float(statistics.mean(values))
 
-    sign = 1 if accuracy == "perplexity" else -1
-    losses = np.array([[sign * mean(x, accuracy), *(mean(x, name) for name in costs)] for x in designs.values()])
+    losses = np.array([[loss(mean(x, accuracy)), *(mean(x, name) for name in costs)] for x in designs.values()])
     front = {
         number
         for numbers, own in zip(designs.values(), losses, strict=True)
-        if not ((losses <= own).all(axis=1) & (losses < own).any(axis=1)).any()
+        if not math.isnan(own[0]) and not ((losses <= own).all(axis=1) & (losses < own).any(axis=1)).any()
         for number in numbers
     }
     return [number in front for number in range(len(points))]

@@ -11,8 +11,11 @@ from hwsim.errors import OperandError
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.program import Program
 from hwsim.graph.report import Tally
-from hwsim.models.dataset import Dataset, Group
-from hwsim.models.evaluate import BatchOutputs, Evaluation, FloatResults, Scorer, float_results, groups_for, simulate
+from hwsim.models.dataset import Group
+from hwsim.models.evaluate import Evaluation, Evaluator, float_results, groups_for, timed
+from hwsim.models.outputs import Outputs
+from hwsim.models.scoring import Reference
+from hwsim.models.task import Expected, Generation, Task, task_for
 
 
 @dataclass
@@ -20,13 +23,16 @@ class Shard:
     """A run of whole batches, so that each runs as it would in one process."""
 
     samples_before: int
-    groups: list[Group]
+    task: Task
+    """Without its data."""
+    groups: list[tuple[Group, list[Expected] | None]]
+    """Each batch, with the tokens on which its logits are compared if the model generates."""
 
 
 @dataclass
 class ShardResult:
-    batches: list[tuple[Sequence[int], BatchOutputs, float]]
-    """Each batch's sample numbers, outputs and seconds."""
+    batches: list[tuple[Sequence[int], Any, Outputs, float]]
+    """Each batch's sample numbers, targets, outputs and seconds."""
     counts: dict[str, Any]
 
 
@@ -35,18 +41,22 @@ def check_shards(count: int) -> None:
         raise OperandError(f"the number of shards must be at least 1, not {count!r}")
 
 
-def cut(sim: Simulation, data: Dataset, count: int, batch_size: int) -> Iterator[Shard]:
+def cut(sim: Simulation, task: Task, exact: Reference | None, count: int, batch_size: int) -> Iterator[Shard]:
     """At most `count` shards of about the same size, read one after the other."""
 
     def placed() -> Iterator[tuple[int, Group]]:
         before = 0
-        for group in groups_for(sim, data, batch_size):
+        for group in groups_for(sim, task, batch_size):
             yield before, group
             before += len(group.numbers)
 
-    for _, run in groupby(placed(), lambda pair: pair[0] * count // len(data)):
+    for _, run in groupby(placed(), lambda pair: pair[0] * count // len(task.data)):
         starts, groups = zip(*run, strict=True)
-        yield Shard(starts[0], list(groups))
+        yield Shard(starts[0], task.without_data(), [(group, _tokens(task, exact, group)) for group in groups])
+
+
+def _tokens(task: Task, exact: Reference | None, group: Group) -> list[Expected] | None:
+    return exact.expected(group.numbers) if exact and isinstance(task, Generation) else None
 
 
 class _ShardTally(Tally):
@@ -63,16 +73,17 @@ class _ShardTally(Tally):
 def run_shard(sim: Simulation, shard: Shard) -> ShardResult:
     own = sim.using(sim.chip.kernels)  # A worker's other threads hold the same `sim`.
     own.tally = tally = _ShardTally(sim.program, shard.samples_before)
-    batches = [(group.numbers, *simulate(own, group)) for group in shard.groups]
+    task = shard.task
+    batches = [(x.numbers, task.targets(x), *timed(task.simulate, own, x, tokens)) for x, tokens in shard.groups]
     return ShardResult(batches, tally.counts())
 
 
 class Total(Tally):
     """Adds up shards, in the order of the data whatever order they come in."""
 
-    def __init__(self, sim: Simulation, data: Dataset, exact: FloatResults | None) -> None:
+    def __init__(self, sim: Simulation, task: Task, exact: Reference | None) -> None:
         super().__init__(sim.program)
-        self._scorer, self._expected = Scorer(sim.program, data, exact), len(data)
+        self._scorer, self._exact, self._expected = Evaluator(task), exact, len(task.data)
         self._waiting: dict[int, ShardResult | BaseException] = {}
         self.has_failure = False
 
@@ -87,14 +98,14 @@ class Total(Tally):
         while (due := self._waiting.pop(self.samples, None)) is not None:
             if isinstance(due, BaseException):
                 raise due
-            for numbers, outputs, seconds in due.batches:
-                self._scorer.add(numbers, outputs, seconds)
+            for numbers, targets, outputs, seconds in due.batches:
+                self._scorer.add(numbers, targets, outputs, seconds, self._exact and self._exact.expected(numbers))
                 self.samples += len(numbers)
             for name, more in due.counts.items():
                 self._add_counts(name, more)
 
     def evaluation(self) -> Evaluation:
-        return self._scorer.evaluation(self.report())
+        return self._scorer.evaluation(self.report(), self._exact)
 
     def _add_counts(self, name: str, more: Any) -> None:
         counts = self._counts[name]
@@ -110,24 +121,26 @@ class Total(Tally):
 
 def evaluate_in_shards(
     sim: Simulation,
-    data: Dataset,
+    data: Any,
     scheduler: Any,
     shards: int,
     float_model: torch.nn.Module | None = None,
     batch_size: int = 16,
     advance: Callable[[int], None] | None = None,
+    metric: Any = None,
 ) -> Evaluation:
     """`evaluate` on Dask, without the layers' SQNR. `scheduler` is an address or a client. Float runs here."""
-    from hwsim.explore.cluster import Task, connected
+    from hwsim.explore.cluster import Job, connected
 
     check_shards(shards)
+    task = task_for(sim.program, data, metric)
     with connected(scheduler) as cluster:
-        exact = None if float_model is None else float_results(float_model, sim, data, batch_size)
-        total = Total(sim, data, exact)
+        exact = None if float_model is None else float_results(float_model, sim, task, batch_size)
+        total = Total(sim, task, exact)
         shared = cluster.share(sim)
-        tasks = (Task(x.samples_before, run_shard, (shared, x)) for x in cut(sim, data, shards, batch_size))
-        for samples_before, outcome in cluster.run(tasks):
+        jobs = (Job(x.samples_before, run_shard, (shared, x)) for x in cut(sim, task, exact, shards, batch_size))
+        for samples_before, outcome in cluster.run(jobs):
             total.add(samples_before, outcome)
             if advance is not None and isinstance(outcome, ShardResult):
-                advance(sum(len(numbers) for numbers, _, _ in outcome.batches))
+                advance(sum(len(numbers) for numbers, *_ in outcome.batches))
     return total.evaluation()

@@ -10,6 +10,7 @@ from hwsim.explore.reports import drawing
 from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes, words
 from hwsim.graph.report import UNSEEN_OVERFLOWS, LayerReport, count_text, inexact_text, layer_cells
 from hwsim.graph.tables import share, short
+from hwsim.models.metrics import documented
 
 _CAUSES = {"weights": "o", "inputs": "s", "accumulation": "^", "analog": "D"}
 """Each cause has its own marker, for papers in black and white."""
@@ -55,15 +56,18 @@ def content_of(run: Document) -> Content:
 def _figures(run: Document) -> dict[str, str]:
     figures: dict[str, str] = {}
     chips = run.get("chips") or {}
-    for side in ("simulated", "float"):
-        score = run.get(side) or {}
-        figures |= {f"{side} top-1": share(score.get("top1")), f"{side} perplexity": cell(score.get("perplexity"))}
+    metric = documented(run, run.get("metric", "top1"))
+    title = metric.title + " against float" * (run.get("against") == "float")
+    for side in ("simulated", "float", "difference") if run.get("against") != "float" else ("simulated",):
+        score, sign = run.get(side) or {}, "+" * (side == "difference")
+        label = "minus float" if sign else f"{side} {title}"
+        within = f" (95%: {metric.shown_interval(score['interval'], sign)})" if score.get("interval") else ""
+        figures[label + within] = metric.shown(score.get("score", score.get(metric.name)), sign)
     return figures | {
         "agreement with float": share(run.get("agreement")),
         "SQNR of the outputs, dB": cell(run.get("sqnr_db"), ".1f"),
         "R² against float": share(run.get("r2")),
-        "mean top-1 of the chips": share(chips["mean"] if chips.get("top1") else None),
-        "mean SQNR of the chips, dB": cell(chips["mean"] if chips.get("sqnr_db") else None, ".1f"),
+        f"mean {metric.title} of the chips": metric.shown(chips.get("mean")),
         "yield": share(chips.get("yield")),
         "samples": cell(run["samples"]),
         "cycles a sample": short(run["cycles"]),
@@ -116,12 +120,12 @@ def _inexact(layers: Sequence[Document], figure: Figure) -> None:
 
 def _chips(chips: Document, figure: Figure) -> None:
     axes = figure.subplots()
-    scores = chips["top1"] or chips["sqnr_db"]
-    axes.ecdf(scores, complementary=True, color=drawing.BLUE, label=f"{len(scores):,} chips")
-    if chips["min_top1"] is not None:
-        axes.axvline(chips["min_top1"], color=drawing.RED, linestyle="--", label="required")
-    axes.set(xlabel="top-1" if chips["top1"] else "SQNR of the outputs (dB)", ylabel="chips that reach it")
-    if chips["top1"]:
+    metric, scores = documented(chips, chips["metric"]), chips["scores"]
+    axes.ecdf(scores, complementary=metric.better != "lower", color=drawing.BLUE, label=f"{len(scores):,} chips")
+    if chips["required"] is not None:
+        axes.axvline(chips["required"], color=drawing.RED, linestyle="--", label="required")
+    axes.set(xlabel=drawing.label(metric.title), ylabel="chips that reach it")
+    if metric.is_share:
         drawing.percentages(axes.xaxis)
     drawing.percentages(axes.yaxis)
     drawing.legend_above(figure)

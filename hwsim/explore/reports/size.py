@@ -5,10 +5,9 @@ from functools import partial
 
 from matplotlib.figure import Figure
 
-from hwsim.explore.pareto import heading
 from hwsim.explore.reports import drawing
 from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes
-from hwsim.graph.tables import share
+from hwsim.models.metrics import documented
 
 _QUANTITIES = {"accumulator": "accumulator bits", "adc": "ADC bits", "precision": "weight bits"}
 _HALVES = {"search": "searched", "held_out": "held-out"}
@@ -16,12 +15,16 @@ _HALVES = {"search": "searched", "held_out": "held-out"}
 
 def content_of(found: Document) -> Content:
     layers, quantity = found["layers"], _QUANTITIES[found["what"]]
-    metric = heading(found["metric"])
+    scored = documented(found, found["metric"])
+    metric, share = scored.title, scored.shown
     title = f"{found.get('model', 'A model')} on {found['spec']['name']}, with its {quantity} sized"
     content = Content(title, notes=scored_notes(found), spec=found["spec"], spec_title="Sized spec")
     content.figures = {"widest layer": f"{max(x['chosen'] for x in layers)} bits"}
     content.figures |= {f"{name} {metric}": share(found[key]["sized"]) for key, name in _HALVES.items()}
-    content.figures |= {"budget, in points": cell(found["budget"]), "held-out samples within it": cell(found["holds"])}
+    content.figures |= {
+        f"budget, in {'points' if scored.is_share else 'percent'}": cell(found["budget"]),
+        "held-out samples within it": cell(found["holds"]),
+    }
     content.figures["bits added by the check"] = cell(found.get("margin") or None)
     caption = "No input needs more than the proven width, and the observed one is what samples needed."
     caption = caption if any(x["proven"] for x in layers) else "The widths in the spec, and those that the search kept."

@@ -12,11 +12,11 @@ from matplotlib.ticker import EngFormatter
 
 from hwsim.explore import pareto
 from hwsim.explore.grid import is_hardware
-from hwsim.explore.pareto import SHARES, Point, heading, is_seed
+from hwsim.explore.pareto import Point, heading, is_seed
 from hwsim.explore.reports import drawing
 from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes, words
 from hwsim.graph.report import inexact_text
-from hwsim.graph.tables import share
+from hwsim.models.metrics import Metric, builtin, documented, loss_of
 from hwsim.spec.keys import as_typed
 
 _MOST_NAMED, _MOST_AT_A_DOT, _MOST_TICKS = 12, 3, 16
@@ -25,28 +25,32 @@ _LABEL_WIDTH, _LABEL_HEIGHT = 0.1, 0.05
 
 
 class _Accuracy(NamedTuple):
-    key: str
+    metric: Metric
     in_float: float | None
 
     @property
+    def key(self) -> str:
+        return self.metric.name
+
+    @property
     def name(self) -> str:
-        return heading(self.key)
+        return self.metric.title
 
     def loss(self, score: float) -> float:
-        return score if self.key == "perplexity" else -score
+        return loss_of(self.metric, score, self.in_float)
 
 
 def content_of(sweep: Document) -> Content:
     points, (key, *costs) = sweep["points"], sweep["objectives"]
-    accuracy = _Accuracy(key, (sweep["float"] or {}).get(key))
+    accuracy = _Accuracy(documented(sweep, key), (sweep["float"] or {}).get(key))
     done = [point for point in points if point["error"] is None]
     scored = [point for point in done if pareto.figure(point, key) is not None]
     content = Content(f"A sweep of {sweep['model']}", notes=scored_notes(sweep), spec_title="Spec of the first point")
     content.spec = done[0]["spec"] if done else None
     best = min((pareto.figure(point, key) for point in scored), key=accuracy.loss, default=None)
     content.figures = {
-        f"best {accuracy.name}": _shown(key, best),
-        f"float {accuracy.name}": _shown(key, accuracy.in_float),
+        f"best {accuracy.name}": accuracy.metric.shown(best),
+        f"float {accuracy.name}": accuracy.metric.shown(accuracy.in_float),
         "points": cell(len(points)),
         "on the Pareto front": cell(sum(point["pareto"] for point in points)),
         "failed": cell(len(points) - len(done) or None),
@@ -66,19 +70,22 @@ def content_of(sweep: Document) -> Content:
             name = "pareto-" + "".join(c if c.isalnum() else "-" for c in cost)
             draw = partial(_front, costed, cost, accuracy)
             content.plots.append(Plot(name, f"Pareto front: {words(cost)}", caption, draw))
-    content.tables += _tables(sweep, done)
+    content.tables += _tables(sweep, done, accuracy.metric)
     return content
 
 
-def _tables(sweep: Document, done: Sequence[Point]) -> list[PageTable]:
+def _tables(sweep: Document, done: Sequence[Point], metric: Metric) -> list[PageTable]:
     varied, (accuracy, *costs) = sweep["varied"], sweep["objectives"]
     wanted = dict.fromkeys([*pareto.scores_beside(accuracy), *costs, *pareto.counts_of(done)])
-    names = [name for name in wanted if name not in varied]
+    names = [name for name in wanted if name not in (accuracy, *varied)]
+    intervals = pareto.intervals_of(done, metric)
     rows = [
         _settings(point)
+        | {metric.title: metric.shown(pareto.figure(point, accuracy))}
+        | {title: column[number] for title, column in intervals.items()}
         | {heading(name): _shown(name, pareto.stated(point, name)) for name in names}
         | {"Pareto": "yes" if point["pareto"] else ""}
-        for point in done
+        for number, point in enumerate(done)
     ]
     failures = [_settings(point) | {"error": point["error"]} for point in sweep["points"] if point["error"] is not None]
     front = {i for i, point in enumerate(done) if point["pareto"]}
@@ -99,7 +106,7 @@ def _tables(sweep: Document, done: Sequence[Point]) -> list[PageTable]:
 def _shown(name: str, value: Any) -> str:
     if name == "inexact_share":
         return inexact_text(value)
-    return share(value) if name in SHARES else cell(value, ",.3f")
+    return metric.shown(value) if (metric := builtin(name)) else cell(value, ",.3f")
 
 
 def _settings(point: Point) -> dict[str, str]:
@@ -198,8 +205,8 @@ def _label_dots(axes: Axes, places: dict[str, list[float]], first: Sequence[list
 def _accuracy_axis(axes: Axes, accuracy: _Accuracy) -> None:
     if accuracy.in_float is not None:
         axes.axhline(accuracy.in_float, color=drawing.GREY, linestyle="--", linewidth=1, label="float")
-    axes.set_ylabel(accuracy.name)
-    if accuracy.key in SHARES:
+    axes.set_ylabel(drawing.label(accuracy.name))
+    if accuracy.metric.is_share:
         drawing.percentages(axes.yaxis)
     elif accuracy.key == "perplexity" and axes.dataLim.ymax > 20 * axes.dataLim.ymin:
         axes.set_yscale("log")

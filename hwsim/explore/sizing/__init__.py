@@ -21,14 +21,15 @@ from hwsim.errors import (
     warn,
 )
 from hwsim.explore.error_sources import PROBE_SAMPLES, program_inputs, real_values, rerun
-from hwsim.explore.sizing.samples import Judge, SampleBatch, Scores, halves, some
+from hwsim.explore.sizing.samples import Judge, Scores, halves, some
 from hwsim.explore.sizing.targets import Accumulators, SizingTarget, target_named
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.cache import is_language_model
 from hwsim.graph.executor import Event, Executor
-from hwsim.models.dataset import Dataset
-from hwsim.models.evaluate import with_metric
+from hwsim.models.dataset import Group
+from hwsim.models.metrics import Metric, about
+from hwsim.models.task import Task, task_for
 from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
@@ -58,8 +59,7 @@ class LayerSize:
 class Sizing:
     what: str
     budget: float
-    metric: str
-    """`top1`, or else the `agreement` with the baseline or the `r2` against it."""
+    scored_by: Metric
     search: Scores
     held_out: Scores
     runs: float
@@ -70,12 +70,18 @@ class Sizing:
     """Bits that the check added to the search's widths. None if only the safe widths held: proven, or else given."""
 
     @property
+    def metric(self) -> str:
+        return self.scored_by.name
+
+    @property
     def spec(self) -> Spec:
         return self.simulation.program.spec
 
     @property
     def verdict(self) -> str:
-        within = f"The held-out samples are within the {self.budget:g}-point budget"
+        within = (
+            f"The held-out samples are within the {self.budget:g}{'-point' if self.scored_by.is_share else '%'} budget"
+        )
         if self.margin is None:
             return f"{within} only at the widths that lose nothing. More samples may allow narrower ones."
         more = f", with up to {self.margin} more bit{'s' * (self.margin > 1)} a layer than the search found"
@@ -88,7 +94,8 @@ class Sizing:
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            **{key: getattr(self, key) for key in ("what", "budget", "metric", "holds", "margin", "runs")},
+            **{key: getattr(self, key) for key in ("what", "budget", "holds", "margin", "runs")},
+            **about(self.scored_by),
             "search": asdict(self.search),
             "held_out": asdict(self.held_out),
             "layers": [asdict(layer) for layer in self.layers],
@@ -118,35 +125,38 @@ def check_budget(budget: float) -> None:
 
 def size(
     sim: Simulation,
-    data: Dataset,
+    data: Any,
     what: str = "accumulator",
     budget: float = 1.0,
     *,
-    metric: str | None = None,
+    metric: Any = None,
     capture: Capture | None = None,
     batch_size: int = 16,
     progress: Progress = silently,
 ) -> Sizing:
-    """Search on the even samples and check on the odd ones. `metric` is top1 with labels and r2 without, or agreement.
+    """Search on the even samples and check on the odd ones. Without a usual metric for the task, it is r2.
 
     `capture` is the one that `sim` was compiled from, unless given.
     """
     check_budget(budget)
-    if is_language_model(sim.program):
-        raise ModelError("sizing does not measure perplexity, so it cannot judge a language model")
-    data, metric = with_metric(data, metric, "r2")
+    task = task_for(sim.program, data, metric, for_values="r2")
+    if task.metric.name == "sqnr_db":
+        raise OperandError("SQNR has no points to lose; size by the metric r2, where 1 point is an error 20 dB down")
     target = target_named(what)(sim, capture or sim.capture)
-    searched, held_out = (Judge(half, metric) for half in halves(data, batch_size, sim.uses_sample_numbers))
+    return task.attempt(lambda task: _size(target, task, budget, batch_size, progress))
+
+
+def _size(target: SizingTarget, task: Task, budget: float, batch_size: int, progress: Progress) -> Sizing:
+    searched, held_out = (Judge(task, half) for half in halves(task, batch_size, target.sim.uses_sample_numbers))
     baseline, given = _baseline(target, searched, held_out)
-    if data.labelled:
-        data.check_classes(searched.outputs_a_sample)
-    if searched.classes and len(np.unique(np.concatenate([*searched.classes, *held_out.classes]))) == 1:
+    classes = {chosen for half in (searched, held_out) for chosen in (half.baseline.classes.chosen or {}).values()}
+    if task.metric.counts_samples and len(classes) == 1:
         raise DataError(
             "the baseline gives every sample the same class, so a constant output would pass; "
             "use samples of several classes, or the metric r2"
         )
     with progress("Probing layers", len(target.nodes)) as advance:
-        probes = _Probes(target, baseline, searched.batches[0])
+        probes = _Probes(target, baseline, task, searched.batches[0])
         cuts: list[_Cut] = []
         for name in target.nodes:
             cuts += probes.cuts(name)
@@ -156,8 +166,8 @@ def size(
     margin, found, checked = _checked(target, found, given | proven, searched, held_out, budget, progress)
     found.sim.reset()
     layers = [LayerSize(name, target.given(name), *probes.bounds[name], found.widths[name]) for name in target.nodes]
-    runs = (searched.simulated + held_out.simulated + probes.simulated) / len(data)
-    return Sizing(target.name, budget, metric, found.scores, checked, runs, layers, found.sim, margin)
+    runs = (searched.simulated + held_out.simulated + probes.simulated) / len(task.data)
+    return Sizing(target.name, budget, task.metric, found.scores, checked, runs, layers, found.sim, margin)
 
 
 def _baseline(target: SizingTarget, searched: Judge, held_out: Judge) -> tuple[Simulation, dict[str, int]]:
@@ -181,13 +191,13 @@ def _baseline(target: SizingTarget, searched: Judge, held_out: Judge) -> tuple[S
 class _Probes:
     """Runs each layer alone at ever narrower widths, on the inputs that the baseline gives it for a few samples."""
 
-    def __init__(self, target: SizingTarget, baseline: Simulation, batch: SampleBatch) -> None:
+    def __init__(self, target: SizingTarget, baseline: Simulation, task: Task, batch: Group) -> None:
         self.target, report = target, baseline.report()
         self._events: dict[str, list[Event]] = {layer.name: [] for layer in report.layers}
         self._shares = {layer.name: layer.macs / report.macs for layer in report.layers}
-        inputs = program_inputs(baseline.program, some(batch.inputs, slice(PROBE_SAMPLES)))
-        Executor(baseline.program, baseline.chip.backend).run(inputs, batch.first_sample, self._keep)
-        self.simulated: float = min(batch.size, PROBE_SAMPLES)
+        inputs = program_inputs(baseline, task, some(batch.inputs, slice(PROBE_SAMPLES)))
+        Executor(baseline.program, baseline.chip.backend).run(inputs, batch.numbers[0], self._keep)
+        self.simulated: float = min(len(batch.numbers), PROBE_SAMPLES)
         reports = {layer.name: layer for layer in report.layers}
         self._events = {name: [x for use in uses for x in self._events[use]] for name, uses in target.uses.items()}
         self.bounds = {

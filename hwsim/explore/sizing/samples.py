@@ -1,125 +1,127 @@
 """The samples that a search may look at, and those held out to check it."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
 
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.errors import DataError, ModelError
-from hwsim.frontend.calls import as_keywords
+from hwsim.errors import DataError
 from hwsim.frontend.simulation import Simulation
-from hwsim.models.dataset import Dataset, Inputs, Labels
-from hwsim.models.evaluate import BatchOutputs, classes_of, outputs_of, threshold_of
-from hwsim.models.fidelity import Fidelity
-
-
-class SampleBatch(NamedTuple):
-    first_sample: int
-    size: int
-    inputs: Inputs
-    labels: Labels | None
+from hwsim.io.spool import Spool
+from hwsim.models.dataset import Group, Inputs, each_input
+from hwsim.models.evaluate import kept_results
+from hwsim.models.fidelity import Fidelity, r2
+from hwsim.models.metrics import Metric, loss_of
+from hwsim.models.scoring import Reference, Scorer, finite
+from hwsim.models.task import Task
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Top-1, or how closely the baseline is followed: the agreement with its classes, or R² against its outputs."""
+    """A metric's scores on one half of the samples: against their labels, or else against the baseline's outputs."""
 
     samples: int
     baseline: float
-    sized: float
+    sized: float | None
+    """None if it is not finite."""
     lost: int | None
-    """Samples that the baseline gets right and the sized hardware does not. R² has no such count."""
+    """Samples that the baseline gets right and the sized hardware does not, where each is right or wrong."""
     sqnr_db: float | None
     """The SQNR of the sized hardware's outputs against the baseline's."""
-
-    @property
-    def points_lost(self) -> float:
-        return round(100 * (self.baseline - self.sized), 9)
+    points_lost: float
 
 
-def halves(data: Dataset, batch_size: int, in_order: bool) -> tuple[list[SampleBatch], list[SampleBatch]]:
-    """The even and the odd samples, so that data sorted by class gives two like halves."""
-    if len(data) < 2:
+def points_lost(metric: Metric, score: float | None, baseline: float) -> float:
+    """Percentage points of a share, or else percent of the baseline's score."""
+    if score is None:
+        return math.inf
+    loss, whole = loss_of(metric, score, baseline), 1 if metric.is_share else abs(baseline)
+    return round(100 * loss / whole, 9) if whole else math.inf if loss > 0 else 0.0
+
+
+def halves(task: Task, batch_size: int, in_order: bool) -> tuple[Spool[Group], Spool[Group]]:
+    """The even and the odd samples, so that data sorted by class gives two like halves. They are numbered anew."""
+    if len(task.data) < 2:
         raise DataError("sizing needs at least 2 samples: half to search on, and half to check the answer")
-    found: tuple[list[SampleBatch], list[SampleBatch]] = [], []
-    done = 0
-    for numbers, inputs, labels in data.groups(2 * batch_size, in_order):
+    found, done = (Spool[Group](), Spool[Group]()), 0
+    for numbers, inputs, labels in task.groups(2 * batch_size, in_order):
         for parity, batches in enumerate(found):
-            if size := int((chosen := np.asarray(numbers) % 2 == parity).sum()):
-                batches.append(
-                    SampleBatch(done, size, some(inputs, chosen), None if labels is None else labels[chosen])
+            if size := len(chosen := np.flatnonzero(np.asarray(numbers) % 2 == parity)):
+                own = (
+                    [labels[i] for i in chosen]
+                    if isinstance(labels, list)
+                    else labels
+                    if labels is None
+                    else labels[chosen]
                 )
+                batches.put(len(batches), Group(range(done, done + size), some(inputs, chosen), own))
                 done += size
     return found
 
 
 def some(inputs: Inputs, chosen: Array | slice) -> Inputs:
-    return {name: x[chosen] for name, x in inputs.items()} if isinstance(inputs, dict) else inputs[chosen]
+    return each_input(lambda x: x[chosen], inputs)
 
 
 class Judge:
     """Scores simulations against a baseline on one half, and counts the samples that it runs."""
 
-    def __init__(self, batches: Sequence[SampleBatch], metric: str) -> None:
-        self.batches, self.samples, self.simulated = batches, sum(batch.size for batch in batches), 0
-        self._metric = metric
-        self._baseline: list[BatchOutputs] = []
-        self.classes: list[Array] = []
-        """The baseline's classes, by batch. R² needs none."""
+    baseline: Reference
 
-    @property
-    def outputs_a_sample(self) -> int:
-        return self._baseline[0].logits.size // self.batches[0].size
+    def __init__(self, task: Task, batches: Mapping[int, Group]) -> None:
+        self.task, self.batches, self.simulated = task, batches, 0
+        self.samples = sum(len(batch.numbers) for batch in batches.values())
 
     def set_baseline(self, sim: Simulation) -> None:
-        self._baseline = list(self._outputs(sim))
-        pairs = zip(self.batches, self._baseline, strict=True)
-        self.classes = [] if self._metric == "r2" else [_classes(sim, *pair) for pair in pairs]
-        if self._metric == "r2" and (own := self._scores_of_values(self._baseline).sized) != 1:
+        task, metric = self.task, self.task.metric
+        self.baseline = kept_results(task, self._counted(), partial(task.as_baseline, sim))
+        if metric.name == "r2" and (own := self._own_r2()) != 1:
             fault = "hold a NaN" if own == 0 else "do not vary"
             raise DataError(f"the baseline's outputs {fault} over half of the samples, so they cannot judge a width")
+        if metric.takes_labels and self.baseline.score.score is None:
+            raise DataError(f"the baseline's {metric.title} is not finite, so it cannot judge a width")
 
     def score(self, sim: Simulation) -> Scores:
-        if self._metric == "r2":
-            return self._scores_of_values(self._outputs(sim))
-        *_, scores = self._running_scores(sim)
-        return scores
+        *_, scorer = self._running(sim)
+        return self._scores(scorer)
 
     def passing_score(self, sim: Simulation, budget: float) -> Scores | None:
         """The scores, or None once the losses are over the budget. A lucky gain does not pay for a loss."""
-        for scores in [self.score(sim)] if self._metric == "r2" else self._running_scores(sim):
-            if (scores.points_lost if scores.lost is None else round(100 * scores.lost / self.samples, 9)) > budget:
+        for scorer in self._running(sim):
+            if round(100 * (self._lost(scorer) or 0) / self.samples, 9) > budget:
                 return None
-        return scores
+        scores = self._scores(scorer)
+        return scores if scores.points_lost <= budget else None
 
-    def _scores_of_values(self, outputs: Iterable[BatchOutputs]) -> Scores:
-        fidelity = Fidelity()
-        for found, expected in zip(outputs, self._baseline, strict=True):
-            fidelity.add(found.tensors, expected.tensors)
-        return Scores(self.samples, 1.0, math.nan if fidelity.r2 is None else fidelity.r2, None, fidelity.sqnr_db)
+    def _own_r2(self) -> float | None:
+        meter, kept = Fidelity(), self.baseline.kept or {}
+        return finite(r2(np.sum([meter.powers(x.compared, x.compared) for x in kept.values()], axis=0)))
 
-    def _running_scores(self, sim: Simulation) -> Iterator[Scores]:
-        """The scores after each batch, as shares of the whole half."""
-        fidelity, before, right, lost = Fidelity(), 0, 0, 0
-        sides = zip(self.batches, self._outputs(sim), self._baseline, self.classes, strict=True)
-        for batch, found, expected, classes in sides:
-            fidelity.add(found.tensors, expected.tensors)
-            truth = classes if batch.labels is None else batch.labels
-            was_right, is_right = ((x == truth) & (x >= 0) for x in (classes, _classes(sim, batch, found)))
-            before, right = before + int(was_right.sum()), right + int(is_right.sum())
-            lost += int(np.sum(was_right & ~is_right))
-            yield Scores(self.samples, before / self.samples, right / self.samples, lost, fidelity.sqnr_db)
+    def _counted(self) -> Iterator[Group]:
+        for batch in self.batches.values():
+            self.simulated += len(batch.numbers)
+            yield batch
 
-    def _outputs(self, sim: Simulation) -> Iterator[BatchOutputs]:
-        for batch in self.batches:
-            self.simulated += batch.size
-            yield outputs_of(sim(**as_keywords(sim.program, batch.inputs), first_sample=batch.first_sample), batch.size)
+    def _running(self, sim: Simulation) -> Iterator[Scorer]:
+        """The scorer, after each batch."""
+        task, scorer = self.task, Scorer(self.task)
+        for batch in self._counted():
+            expected = self.baseline.expected(batch.numbers)
+            scorer.add(batch.numbers, task.targets(batch), task.simulate(sim, batch, expected), 0, expected)
+            yield scorer
 
+    def _lost(self, scorer: Scorer) -> int | None:
+        if not self.task.metric.counts_samples:
+            return None
+        before = self.baseline.rows
+        return sum(1 for number, is_right in scorer.sheet.rows.items() if before.get(number, True) and not is_right)
 
-def _classes(sim: Simulation, batch: SampleBatch, outputs: BatchOutputs) -> Array:
-    if (chosen := classes_of(outputs.logits, batch.size, batch.labels, threshold_of(sim.program))) is None:
-        raise ModelError(f"the model's output of shape {outputs.logits.shape} has no classes; size it by the metric r2")
-    return chosen
+    def _scores(self, scorer: Scorer) -> Scores:
+        # A baseline agrees with itself in full.
+        before, after = self.baseline.score.score, scorer.score().score
+        before = 1.0 if before is None else before
+        lost = points_lost(self.task.metric, after, before)
+        return Scores(self.samples, before, after, self._lost(scorer), scorer.sqnr_db, lost)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -26,7 +26,9 @@ from hwsim.frontend.simulation import Simulation
 from hwsim.graph.checks import check_sweep
 from hwsim.io import StrPath
 from hwsim.models.dataset import Dataset
-from hwsim.models.evaluate import with_metric
+from hwsim.models.metrics import METRICS, loss_of, metric_of
+from hwsim.models.task import _as_dataset as as_dataset
+from hwsim.models.task import task_for
 from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
@@ -40,7 +42,7 @@ def sweep(
     model: torch.nn.Module,
     chip: Accelerator | StrPath | None,
     vary: Grid | Mapping[str, Iterable[Any] | str],
-    data: Dataset,
+    data: Any,
     calibration: Iterable[Any] | None = None,
     *,
     overrides: Mapping[str, Any] | None = None,
@@ -48,7 +50,8 @@ def sweep(
     methods: Sequence[str] = (),
     store: StrPath | None = None,
     minimize: Sequence[str] | None = None,
-    metric: str | None = None,
+    metric: Any = None,
+    metadata: Mapping[str, Any] | None = None,
     with_float: bool = True,
     batch_size: int = 16,
     scheduler: Any = None,
@@ -61,9 +64,9 @@ def sweep(
 
     `chip` None is `int8`, or a compiled model's own; it must be None if `vary` has `hw`, a list of presets and files.
     `overrides` apply together with each point's values.
-    The Pareto front weighs `metric` (top1, agreement or sqnr) against the costs in `minimize`. `scheduler` is a Dask
-    address or client, on which each point is cut into `shards`. The contents of the files in `depends_on`, such as
-    those that a plug-in reads as it runs, are part of each result's key.
+    The Pareto front weighs `metric` against the costs in `minimize`. `metadata` is added to the program's, for its
+    `task` and `tokenizer`. `scheduler` is a Dask address or client, on which each point is cut into `shards`. The
+    contents of the files in `depends_on`, such as those that a plug-in reads as it runs, are part of each result's key.
     """
     grid = vary if isinstance(vary, Grid) else Grid(vary)
     check_costs(minimize or (), grid)
@@ -72,9 +75,7 @@ def sweep(
     check_shards(shards)
     if shards > 1 and scheduler is None:
         raise OperandError("shards run on a Dask scheduler, and none is named")
-    if not isinstance(data, Dataset):
-        raise DataError(f"a sweep takes a Dataset, as from Dataset.from_arrays, not a {type(data).__name__}")
-    data, judged_by = with_metric(data, metric, "sqnr")
+    data, metric = as_dataset(data), metric if metric is None else metric_of(metric)
     base = (model.chip if isinstance(model, Simulation) else accelerator("int8")) if chip is None else accelerator(chip)
     splits = (grid.split(settings, base.spec) for settings in grid.points())
     starts = [(spec, dict(overrides or {}) | changes) for spec, changes in splits]
@@ -98,32 +99,23 @@ def sweep(
             programs, with_float = SavedProgram(model, methods), False
         else:
             programs = Programs(model, calibration, example, methods, progress)
-        bench = Bench(held(data), batch_size, "eos" in programs.metadata, metric=judged_by)
-        if shards > 1 and bench.is_language:
-            raise OperandError("a language model's perplexity cannot be cut into shards; its points run whole")
-        if metric is not None and bench.is_language:
-            raise OperandError("a language model is judged by its perplexity, and takes no other metric")
-        if metric is not None and judged_by != "top1" and not with_float:
-            raise OperandError(f"the metric {judged_by} needs the float model, which this sweep does not run")
+        described = replace(programs.interface, metadata=programs.interface.metadata | dict(metadata or {}))
+        bench = Bench(task_for(described, held(data), metric), batch_size)
+        if metric is not None and not bench.task.has_targets and not with_float:
+            raise OperandError(f"{metric.title} needs the float model here, which this sweep does not run")
 
         # It compiles, so a sweep whose points are all stored goes without it.
         check_keys = cache(lambda: _check_keys(programs, base.kernels, starts, specs))
 
         files = [Path(path).expanduser().read_bytes() for path in depends_on]
         versions = __version__, code_hash(), str(torch.__version__)
-        shared = fingerprint(versions, programs.fingerprint, bench.data.batches(1), files)
-        float_key = fingerprint(shared, None if bench.is_language else batch_size)
-        if with_float and results.store is not None:
-            bench = replace(bench, float_record=results.store.get("float", float_key))
-        if with_float and bench.float_record is None:
-            check_keys()
-            valid = {str(number): spec for number, spec in enumerate(specs) if isinstance(spec, Spec)}
-            for _, sim in islice(_compiled(programs, valid, base.kernels, lambda *_: None), 1):
-                bench = bench.with_float(model, sim, progress)
-            if results.store is not None and bench.float_record is not None:
-                results.store.put("float", float_key, bench.float_record)
-
-        shared = fingerprint(shared, bench.key(programs.has_independent_samples))
+        task = bench.task
+        # The float model's last bits depend on the batch.
+        batch_counts = (with_float and not task.has_targets) or not programs.has_independent_samples
+        batch = batch_size if batch_counts and not task.takes_one_sample else None
+        shared = fingerprint(
+            versions, programs.fingerprint, task.data.batches(1), files, [task.metric, task.facts, with_float, batch]
+        )
         keys = [fingerprint(shared, x if isinstance(x, Spec) else str(x)) for x in specs]
         missing = results.missing(dict(zip(keys, specs, strict=True)))
         reused = sum(results.is_done(key) for key in keys)
@@ -131,7 +123,7 @@ def sweep(
             check_keys()
         jobs = _compiled(programs, missing, base.kernels, results.add)
         if (first := next(jobs, None)) is not None:
-            if bench.needs_float_outputs and bench.float_outputs is None:
+            if with_float:
                 bench = bench.with_float(model, first[1], progress)
             jobs = chain([first], jobs)
             with progress("Sweeping points", len(missing)) as advance:
@@ -145,9 +137,14 @@ def sweep(
         for settings, key in zip(grid.points(), keys, strict=True)
     ]
     costs = list(minimize or default_costs(points, grid))
-    for point, is_on_front in zip(points, on_front(points, bench.accuracy, costs), strict=True):
+    # A point's record says how it was scored, which is not the task's metric if that had no value.
+    done = next((point for point in points if point["error"] is None), None)
+    judged_by = METRICS[done["metric"]] if done and done["metric"] != task.metric.name else task.metric
+    in_float = done and done["float"]
+    on = on_front(points, judged_by.name, costs, partial(loss_of, judged_by, reference=in_float and in_float["score"]))
+    for point, is_on_front in zip(points, on, strict=True):
         point["pareto"] = is_on_front
-    return Sweep(name, grid.keys, [bench.accuracy, *costs], bench.float_score, points, reused)
+    return Sweep(name, grid.keys, judged_by, costs, in_float, points, reused)
 
 
 class _Results:

@@ -1,25 +1,26 @@
 """Measuring the points of a sweep, in this process or on Dask, against float results that they all share."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
-from hwsim.arith.arrays import Array
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import HwsimError
 from hwsim.explore.costs import costs
 from hwsim.explore.shards import Shard, ShardResult, Total, cut, run_shard
 from hwsim.explore.store import Record
-from hwsim.frontend.modules import in_eval_mode
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.program import spec_of
-from hwsim.models.dataset import Dataset
-from hwsim.models.evaluate import FloatResults, Score, evaluate, float_results, scorable
-from hwsim.models.perplexity import float_score, perplexity
+from hwsim.io.spool import Spool
+from hwsim.models.dataset import Dataset, Lazy, SampleDataset, each_input
+from hwsim.models.evaluate import evaluate, float_results, scorable
+from hwsim.models.scoring import Reference
+from hwsim.models.task import Task
+from hwsim.models.texts import TokenDataset
 from hwsim.progress import Progress
 from hwsim.spec import Spec
 from hwsim.usercode import described_failure
@@ -27,7 +28,7 @@ from hwsim.usercode import described_failure
 if TYPE_CHECKING:
     from hwsim.explore.cluster import Cluster
 
-Jobs = Iterable[tuple[str, Simulation]]
+Points = Iterable[tuple[str, Simulation]]
 MOST_BYTES_HELD = 1 << 30
 
 
@@ -37,66 +38,35 @@ def is_small(data: Dataset) -> bool:
 
 def held(data: Dataset) -> Dataset:
     """Decode the data once for all points, if it is small. Texts are in memory anyway."""
-    if type(data) is not Dataset or not is_small(data):
+    if isinstance(data, TokenDataset) or not is_small(data):
         return data
-    batches = [inputs for inputs, _ in data.batches(16)]
-    arrays = [x for x in batches if isinstance(x, np.ndarray) and x.shape[1:] == tuple(data.sample_shape)]
-    return replace(data, read=Dataset.from_arrays(np.concatenate(arrays)).read) if len(arrays) == len(batches) else data
+
+    def spooled(items: Iterable[Any]) -> Lazy[Any]:
+        return Lazy(Spool(enumerate(items)).__getitem__, range(len(data)))
+
+    samples = spooled(each_input(lambda x: x[0], inputs) for inputs, _ in data.batches(1))
+    decoded = SampleDataset.of(samples, spooled(data.labels) if isinstance(data.labels, Lazy) else data.labels)
+    return replace(decoded, class_folders=data.class_folders)
 
 
 @dataclass(frozen=True)
 class Bench:
-    """The data, the metric and the float results that every point is measured with."""
+    """The task and the float results that every point is measured with."""
 
-    data: Dataset
+    task: Task
     batch_size: int
-    is_language: bool
-    float_record: Record | None = None
-    metric: str = "top1"
-    float_outputs: Mapping[int, Sequence[Array]] | None = None
-    """The float outputs are too large for the store, so a resumed sweep computes them again."""
-
-    @property
-    def accuracy(self) -> str:
-        """The key of the figure that ranks the points."""
-        return "perplexity" if self.is_language else "sqnr_db" if self.metric == "sqnr" else self.metric
-
-    @property
-    def needs_float_outputs(self) -> bool:
-        return self.float_record is not None and not self.is_language and not self.data.labelled
-
-    @property
-    def float_score(self) -> Record | None:
-        return None if self.float_record is None else dict(self.float_record["score"])
-
-    @property
-    def exact(self) -> FloatResults | None:
-        if (record := self.float_record) is None:
-            return None
-        score, is_constant = Score(**record["score"]), record.get("is_constant", False)
-        return FloatResults(score, record["classes"], is_constant, self.float_outputs, self.metric == "agreement")
-
-    def key(self, has_independent_samples: bool) -> list[object]:
-        """What a point's result depends on here, beside the data. The float model's last bits depend on the batch."""
-        record = self.float_record or {}
-        batch_counts = not self.is_language and (self.needs_float_outputs or not has_independent_samples)
-        in_float = bool(record), record.get("classes"), record.get("is_constant")
-        return [self.metric, in_float, self.batch_size if batch_counts else None]
+    exact: Reference | None = None
 
     def with_float(self, model: torch.nn.Module, sim: Simulation, progress: Progress) -> "Bench":
-        module = scorable(model)
-        with progress("Running in float", len(self.data)) as advance, in_eval_mode(module):
-            if self.is_language:
-                return replace(self, float_record={"score": vars(float_score(module, self.data, advance))})
-            results = float_results(module, sim, self.data, self.batch_size, advance)
-        record = {"score": vars(results.score), "classes": results.classes, "is_constant": results.is_constant}
-        return replace(self, float_record=record, float_outputs=results.outputs)
+        def measured(task: Task) -> Bench:
+            with progress("Running in float", len(task.data)) as advance:
+                exact = float_results(scorable(model), sim, task, self.batch_size, advance)
+            return Bench(replace(task, fallback=None), self.batch_size, exact)
+
+        return self.task.attempt(measured)
 
     def of(self, sim: Simulation) -> Record:
-        if self.is_language:
-            scores = perplexity(sim, self.data).to_dict() | {"cache_bits": sim.program.metadata.get("cache_bits")}
-            return _record(sim, scores | {"float": self.float_score})
-        return _record(sim, evaluate(sim, self.data, self.exact, self.batch_size).to_dict())
+        return _record(sim, evaluate(sim, self.task, self.exact, self.batch_size).to_dict())
 
 
 def failure(error: BaseException) -> Record:
@@ -117,11 +87,12 @@ def _record(sim: Simulation, document: Record) -> Record:
         "adc_bits": max(adc_bits) if analog and len(adc_bits) == len(analog) else None,
         "conversions": sum(layer["conversions"] or 0 for layer in layers) if analog else None,
     } | {name: document[name] for name in ("cycles", "macs", "overflows")}
-    return {"error": None, "cost_figures": figures} | document | {"spec": program.spec.to_dict()}
+    cache = {"cache_bits": program.metadata.get("cache_bits")} if "eos" in program.metadata else {}
+    return {"error": None, "cost_figures": figures} | document | cache | {"spec": program.spec.to_dict()}
 
 
-def run_here(jobs: Jobs, bench: Bench) -> Iterator[tuple[str, Record]]:
-    for key, sim in jobs:
+def run_here(points: Points, bench: Bench) -> Iterator[tuple[str, Record]]:
+    for key, sim in points:
         try:
             record = bench.of(sim)
         except Exception as error:
@@ -129,29 +100,29 @@ def run_here(jobs: Jobs, bench: Bench) -> Iterator[tuple[str, Record]]:
         yield key, record
 
 
-def run_on(cluster: "Cluster", jobs: Jobs, bench: Bench, shards: int) -> Iterator[tuple[str, Record]]:
+def run_on(cluster: "Cluster", points: Points, bench: Bench, shards: int) -> Iterator[tuple[str, Record]]:
     """Programs are compiled here, since calibration on another CPU could choose other scales."""
-    from hwsim.explore.cluster import Task
+    from hwsim.explore.cluster import Job
 
     totals: dict[str, tuple[Simulation, Total]] = {}
 
-    def tasks() -> Iterator[Task]:
+    def tasks() -> Iterator[Job]:
         whole = cluster.share(bench) if shards == 1 else None
         nodes, program = None, None
-        for key, sim in jobs:
+        for key, sim in points:
             if sim.program.nodes is not nodes:
                 if program is not None:
                     cluster.retire(program)
                 nodes, program = sim.program.nodes, cluster.share(sim)
             if whole is not None:
-                yield Task((key, 0), _whole_point, (program, sim.program.spec, whole))
+                yield Job((key, 0), _whole_point, (program, sim.program.spec, whole))
                 continue
-            total = Total(sim, bench.data, bench.exact)
+            total = Total(sim, bench.task, bench.exact)
             totals[key] = sim, total
-            for shard in cut(sim, bench.data, shards, bench.batch_size):
+            for shard in cut(sim, bench.task, bench.exact, shards, bench.batch_size):
                 if key not in totals or total.has_failure:
                     break
-                yield Task((key, shard.samples_before), _shard_of_point, (program, sim.program.spec, shard))
+                yield Job((key, shard.samples_before), _shard_of_point, (program, sim.program.spec, shard))
 
     for (key, samples_before), outcome in cluster.run(tasks()):
         if shards == 1:

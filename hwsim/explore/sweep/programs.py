@@ -43,7 +43,7 @@ class SavedProgram:
     def __init__(self, sim: Simulation, methods: Sequence[str]) -> None:
         if methods:
             raise OperandError("a compiled program keeps its codes; methods need the float model")
-        self._sim, self.metadata, self.fingerprint = sim, sim.program.metadata, fingerprint(sim)
+        self._sim, self.interface, self.fingerprint = sim, sim.program, fingerprint(sim)
         self.has_independent_samples = _has_independent_samples(sim.program)
 
     def family(self, spec: Spec) -> str:
@@ -74,7 +74,7 @@ class Programs:
         self._calibration = None if calibration is None else list(calibration)
         self._capture = Capture(model, self._calibration, example)
         self._latest: tuple[str, Simulation] | None = None
-        self.metadata = self._capture.interface.metadata
+        self.interface = self._capture.interface
         self.has_independent_samples = _has_independent_samples(self._capture.interface)
         # The float model runs in its own types, and methods find pruning masks by their names.
         state = model.state_dict() if isinstance(model, torch.nn.Module) else {}

@@ -8,13 +8,15 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from hwsim.errors import printable
-from hwsim.explore.pareto import COSTS, SHARES, Point, counts_of, heading, scores_beside, stated
+from hwsim.explore.pareto import COSTS, Point, counts_of, heading, intervals_of, metric_named, scores_beside, stated
 from hwsim.graph.report import inexact_text
-from hwsim.graph.tables import as_html, as_text, plain_table, share, short
+from hwsim.graph.tables import as_html, as_text, plain_table, short
 from hwsim.io import StrPath
 from hwsim.io.writing import replacing
+from hwsim.models.metrics import Metric, about
 from hwsim.spec.keys import as_typed
 
+_INTERVALS = ("score_low", "score_high", "difference", "difference_low", "difference_high")
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -22,12 +24,16 @@ _FORMULA_STARTS = ("=", "+", "-", "@")
 class Sweep:
     model: str
     varied: list[str]
-    objectives: list[str]
-    """The measure of accuracy, and then the costs."""
+    metric: Metric
+    costs: list[str]
     float_model: dict[str, Any] | None
     points: list[Point]
     reused: int
     """How many of the points were in the store already."""
+
+    @property
+    def objectives(self) -> list[str]:
+        return [self.metric.name, *self.costs]
 
     @property
     def front(self) -> list[Point]:
@@ -38,13 +44,18 @@ class Sweep:
         return [point for point in self.points if point["error"] is not None]
 
     def to_dict(self) -> dict[str, Any]:
-        head = {"model": self.model, "varied": self.varied, "objectives": self.objectives}
+        head = {"model": self.model, "varied": self.varied, "objectives": self.objectives} | about(self.metric)
         return head | {"float": self.float_model, "reused": self.reused, "points": self.points}
 
     def save_csv(self, path: StrPath) -> None:
         figures = [*scores_beside(self.objectives[0]), *COSTS, *counts_of(self.points)]
-        names = list(dict.fromkeys([*self.varied, *figures, "seconds", "output_sha256", "pareto", "error"]))
-        rows = [["model", *names], *([self.model, *(stated(point, x) for x in names)] for point in self.points)]
+        names = list(
+            dict.fromkeys([*self.varied, *figures, "seconds", *_INTERVALS, "output_sha256", "pareto", "error"])
+        )
+        rows = [
+            ["model", *names],
+            *([self.model, *(_ends(point).get(x, stated(point, x)) for x in names)] for point in self.points),
+        ]
         with replacing(path) as scratch, open(scratch, "w", newline="", encoding="utf-8", errors="replace") as file:
             csv.writer(file).writerows([_csv_cell(cell) for cell in row] for row in rows)
 
@@ -64,13 +75,15 @@ class Sweep:
         return as_html(self.view())
 
     def _cells(self) -> list[list[str]]:
-        wanted = dict.fromkeys([*scores_beside(self.objectives[0]), *self.objectives[1:], *counts_of(self.points)])
+        wanted = dict.fromkeys([*scores_beside(self.objectives[0]), *self.costs, *counts_of(self.points)])
         columns = {name: [stated(point, name) for point in self.points] for name in (*self.varied, *wanted)}
         names = [name for name in wanted if self._tells_more(name, columns)]
-        rows = [[*self.varied, *map(heading, names), "Pareto"]]
-        for point in self.points:
+        shown = {heading(x, self.metric): [_shown(x, value, self.metric) for value in columns[x]] for x in names}
+        if names[:1] == [self.metric.name]:
+            shown = dict([*shown.items()][:1]) | intervals_of(self.points, self.metric) | shown
+        rows = [[*self.varied, *shown, "Pareto"]]
+        for point, *figures in zip(self.points, *shown.values(), strict=True):
             mark = "failed" if point["error"] is not None else "*" * point["pareto"]
-            figures = (_shown(name, stated(point, name)) for name in names)
             rows.append([*map(as_typed, point["settings"].values()), *figures, mark])
         return [[printable(cell) for cell in row] for row in rows]
 
@@ -81,14 +94,17 @@ class Sweep:
         return name not in self.varied and not repeats and any(x is not None for x in columns[name])
 
     def _notes(self) -> list[str]:
-        accuracy, *costs = self.objectives
-        notes = [
-            f"* No other point is as good in {', '.join(map(heading, [accuracy, *costs]))} and better in one of them."
-        ]
+        metric, titles = self.metric, ", ".join(heading(name, self.metric) for name in self.objectives)
+        notes = [f"* No other point is as good in {titles} and better in one of them."]
         if not self.front:
             notes = ["There is no Pareto front, which needs labels or the float model, and a design that never fails."]
-        if (exact := (self.float_model or {}).get(accuracy)) is not None:
-            notes.insert(0, f"Float {heading(accuracy)}: {_shown(accuracy, exact)}")
+        if metric.better is None:
+            notes.append(f"Scores rank by their distance from float's, unless you set {metric.title}.higher_is_better.")
+        if self.float_model and any(point.get("against") == "float" for point in self.points):
+            notes.insert(0, "The scores are against the float model's outputs.")
+        elif (exact := self.float_model or {}).get("score") is not None:
+            within = exact["interval"] and f" (95% interval {metric.shown_interval(exact['interval'])})"
+            notes.insert(0, f"Float {metric.title}: {metric.shown(exact['score'])}{within or ''}")
         if len(self.points) == 1 and not self.failed:
             notes.append(f"Output SHA-256: {self.points[0]['output_sha256']}")
         if self.reused:
@@ -99,14 +115,20 @@ class Sweep:
         return [printable(note) for note in notes]
 
 
-def _shown(name: str, value: Any) -> str:
-    if name in SHARES:
-        return share(value)
+def _ends(point: Point) -> dict[str, float | None]:
+    gap = point.get("difference") or {}
+    own, paired = (x.get("interval") or (None, None) for x in (point.get("simulated", {}), gap))
+    return dict(zip(_INTERVALS, (*own, gap.get("score"), *paired), strict=True))
+
+
+def _shown(name: str, value: Any, own: Metric) -> str:
+    if metric := metric_named(name, own):
+        return metric.shown(value)
     if name == "inexact_share":
         return inexact_text(value)
     if isinstance(value, str):
         return value
-    return format(value, ".1f" if name == "sqnr_db" else ",.3f") if isinstance(value, float) else short(value)
+    return f"{value:,.3f}" if isinstance(value, float) else short(value)
 
 
 def _csv_cell(value: Any) -> Any:
