@@ -75,7 +75,7 @@ def _passed_through(network: Network, node: Node) -> Any:
 def _fold_constant(network: Network, node: Node) -> None:
     with torch.no_grad():
         network.constants[node] = evaluate(node, network.constants)
-    if kind(node) in ops.PRODUCTS:
+    if kind(node) in ops.PRODUCTS and all(network.constants[x].any() for x in node.all_input_nodes[:2]):
         where = module_path(node) or "the model"
         network.notes.append(f"{where}: a {kind(node)} of constants was worked out at compile time, in float")
     first = next(iter(node.all_input_nodes), None)
