@@ -55,9 +55,12 @@ class KernelBackend:
         if method is QuantizeMethod.UNFUSED:
             with np.errstate(over="ignore"):
                 return _nearest_codes(np.asarray(x * runtimes.reciprocal(grid.unit) + _zero_point(grid)), grid)
-        if method is QuantizeMethod.DIVIDE:
+        if method in (QuantizeMethod.DIVIDE, QuantizeMethod.TFLITE):
             with np.errstate(over="ignore"):
-                return _nearest_steps(np.asarray(x / runtimes.single(grid.unit)), 1.0, grid)
+                steps = np.asarray(x / runtimes.single(grid.unit))
+            if method is QuantizeMethod.TFLITE:  # Ties go away from zero. The sum is exact in float64.
+                steps = np.asarray(np.trunc(steps + np.copysign(0.5, steps, dtype=np.float64)), np.float32)
+            return _nearest_steps(steps, 1.0, grid)
         return _nearest_steps(x, 1 / grid.unit, grid)
 
     def quantize_dynamically(self, x: Array, rule: ScaleRule, axes: Sequence[int] | None) -> QTensor:

@@ -33,7 +33,18 @@ def _multiplier(scale: Array | float, shift: Array) -> Array:
 
 
 def requantizer_settings(stage: Requantize, scale: Array, channel_axis: int = -1) -> tuple[Array, Array]:
-    """(M, s) with scale ≈ M / 2**s. With a float32 scale, M is that number and s is 0."""
+    """(M, s) with scale ≈ M / 2**s. With a float scale, M is that number and s is 0."""
+    multiplier, shift = _full_settings(stage, scale, channel_axis)
+    dropped = stage.multiplier_bits - (stage.reduced_bits or stage.multiplier_bits)
+    if stage.method is not RequantizeMethod.MULTIPLIER or dropped <= 0:
+        return multiplier, shift
+    kept = np.minimum(multiplier + (1 << dropped - 1), signed_range(stage.multiplier_bits)[1]) >> dropped
+    return np.asarray(kept << dropped), shift
+
+
+def _full_settings(stage: Requantize, scale: Array, channel_axis: int) -> tuple[Array, Array]:
+    if stage.method is RequantizeMethod.FLOAT64:
+        return scale, np.zeros(scale.shape, np.int64)
     if stage.method is RequantizeMethod.FLOAT32:
         if (np.abs(scale) > np.finfo(np.float32).max).any():
             raise OperandError(f"a scale of {_farthest(scale):.6g} is too large for float32")

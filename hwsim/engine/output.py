@@ -17,7 +17,7 @@ from hwsim.arith.buffers import aligned, flat, largest_magnitude, memory_order, 
 from hwsim.arith.clamping import Clamp
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise
-from hwsim.arith.rounding import signed_range
+from hwsim.arith.rounding import round_float, signed_range
 from hwsim.arith.threads import over_rows
 from hwsim.datapaths import datapath_of
 from hwsim.datapaths.plan import NOTHING
@@ -34,6 +34,7 @@ from hwsim.spec import Spec
 from hwsim.spec.sections import BiasMethod, BiasPosition, Division, QuantizeMethod, Requantize, RequantizeMethod
 
 _ONE, _ZERO = np.array(1), np.array(0)
+_FAR = float(1 << 40)
 Counted = tuple[Array, int]
 """A step's results, and how many of them saturated."""
 
@@ -144,6 +145,9 @@ class Requantizer(OutputStep):
 
     def run(self, x: Array, isa: str) -> Counted:
         stage, target, is_random = self.stage, self.target, self.stage.rounding is Rounding.STOCHASTIC
+        if stage.method is RequantizeMethod.FLOAT64:
+            products = np.clip(x * self.scale.astype(np.float64), -_FAR, _FAR)
+            return target.held(round_float(products, stage.rounding.number, self.draws if is_random else 0))
         if stage.method is RequantizeMethod.FLOAT32:
 
             def run(x: Array, scale: Array, draws: Array) -> Counted:
@@ -170,8 +174,9 @@ class Requantizer(OutputStep):
     @property
     def registers(self) -> dict[str, Array]:
         multipliers, shifts = self.settings
-        is_float = self.stage.method is RequantizeMethod.FLOAT32
-        return {"scales": multipliers} if is_float else {"multipliers": multipliers, "shifts": shifts}
+        if self.stage.method is RequantizeMethod.MULTIPLIER:
+            return {"multipliers": multipliers, "shifts": shifts}
+        return {"scales" if self.stage.method is RequantizeMethod.FLOAT32 else "float64_scales": multipliers}
 
 
 @dataclass
@@ -375,7 +380,7 @@ class OutputStage:
         if step is None or len(self.steps) != 2 or stage.readout_shift or stage.readout_bits < 32:
             return None
         if (
-            stage.method is RequantizeMethod.FLOAT32
+            stage.method is not RequantizeMethod.MULTIPLIER
             or stage.double_rounding
             or stage.rounding is not Rounding.NEAREST_EVEN
         ):

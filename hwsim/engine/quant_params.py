@@ -59,5 +59,13 @@ class QuantParams:
             replace(self, low=other.low, high=other.high) == other and other.low <= self.low <= self.high <= other.high
         )
 
+    def held(self, steps: Array) -> tuple[Array, int]:
+        """The codes for whole numbers of steps from the zero point, and how many of them were clipped."""
+        codes = steps + self.zero_point
+        clipped = self.clips[0] * np.count_nonzero(codes < self.low) + self.clips[1] * np.count_nonzero(
+            codes > self.high
+        )
+        return np.asarray(np.clip(codes, self.low, self.high), self.dtype), int(clipped)
+
     def tensor(self, stored: Array) -> QTensor:
         return QTensor.from_storage(stored, self.format, self.scale, self.zero_point)

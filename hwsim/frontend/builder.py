@@ -93,6 +93,7 @@ class Builder:
         self.cached: dict[tuple[FxNode, FxNode], OperandRounding] = {}
         """How each (layer, operand) is quantized: for the KV cache first, and then for the array (`read`)."""
         self._converted: dict[tuple[FxNode, Any], Value] = {}
+        self._types: dict[str, str] = {}
         self.uses = self._shared_weights()
         """For each layer whose stored weights are shared, all the layers that use them, in order."""
         self.is_large = sum(getattr(x, "nbytes", 0) for x in network.constants.values()) >= _LARGE_MODEL_BYTES
@@ -133,7 +134,7 @@ class Builder:
     def emit(self, op: str, name: str, place: Place, *args: Any) -> Ref:
         """Append an operation to the program. Off the array, its name ends in what it does."""
         unique, label = (name, op) if place is Place.ARRAY else (self.names.unique(name), name.rpartition(".")[2])
-        self.nodes.append(Node(op, unique, place, label, args))
+        self.nodes.append(Node(op, unique, place, label, args, self._types.get(name, "") * (place is Place.ARRAY)))
         return Ref(len(self.network.inputs) + len(self.nodes) - 1)
 
     def grid_of(self, node: Any) -> QuantParams | None:
@@ -188,7 +189,10 @@ class Builder:
         return "linear" if any(x in self.network.constants for x in node.args[:2]) else "matmul"
 
     def layer_spec(self, node: FxNode) -> Spec:
-        return self.spec.for_layer(self.names.layers[node], self.layer_kind(node))
+        name = self.names.layers[node]
+        if name not in self._types:
+            self._types[name] = imported.layer_types(self.network, node)
+        return self.spec.for_layer(name, self.layer_kind(node) + self._types[name])
 
     def calibrated(self, node: FxNode, tensors: Tensors, name: str) -> QuantParams:
         assert isinstance(tensors.number_format, IntegerFormat)

@@ -17,7 +17,7 @@ from hwsim.formats import Format, IntegerFormat, QTensor
 from hwsim.formats.qtensor import Block
 from hwsim.formats.scaling import ScaleRule
 from hwsim.frontend.folding import affine_parts
-from hwsim.frontend.network import Network, module_path
+from hwsim.frontend.network import Network, dtype_name, module_path
 from hwsim.frontend.operators import (
     AFFINE,
     AVERAGES,
@@ -82,6 +82,25 @@ def dynamic_rule(chooser: Node, port: Tensors, where: str) -> ScaleRule:
     return ScaleRule(fmt, symmetric=is_symmetric)
 
 
+def format_of(dtype: torch.dtype) -> IntegerFormat:
+    return IntegerFormat(min(8 * dtype.itemsize, 32), dtype.is_signed)
+
+
+def stated_type(node: Any) -> torch.dtype | None:
+    """The type in which the model itself holds an activation's codes; None if it leaves the tensor in float."""
+    while kind(node) in _PICKS | CLAMPS | {"constant_pad_nd"} and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node.all_input_nodes[0].meta["val"].dtype if kind(node) == "dequantize_per_tensor" else None
+
+
+def layer_types(network: Network, layer: Node) -> str:
+    """The types of a quantized layer's input and of a 16-bit layer's 32-bit bias, as `kind:` patterns name them."""
+    dtype = next((stated_type(x) for x in layer.args[:2] if x not in network.constants), None)
+    bias = network.codes.get(arguments(layer).get("bias"))  # type: ignore[arg-type]
+    is_short = dtype is torch.int16 and bias is not None and bias[0].dtype is torch.int32
+    return "" if dtype is None else f"/{dtype_name(dtype)}{'/int32' * is_short}"
+
+
 def static_grid(network: Network, node: Node, preferred: Format) -> QuantParams | None:
     """A static quantizer's grid, moved into the preferred format if that holds it."""
     if kind(node) not in QUANTIZERS or scale_chooser(node) is not None:
@@ -89,7 +108,7 @@ def static_grid(network: Network, node: Node, preferred: Format) -> QuantParams 
     given: dict[str, Any] = {name: network.resolved(value) for name, value in arguments(node).items()}
     if any(isinstance(given[name], Node) for name in ("scale", "zero_point", "quant_min", "quant_max")):
         raise ModelError(f"{node.name} has a scale that the model works out in a way that hwsim does not know")
-    own = IntegerFormat(8 * given["dtype"].itemsize, given["dtype"].is_signed)
+    own = format_of(given["dtype"])
     zero_point, low, high = (int(given[name]) for name in ("zero_point", "quant_min", "quant_max"))
     grid = QuantParams(own, float(given["scale"]), zero_point, low, high)
     return (isinstance(preferred, IntegerFormat) and refitted(grid, preferred)) or grid

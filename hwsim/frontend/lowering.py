@@ -17,6 +17,7 @@ from hwsim.frontend.caching import CacheLowering
 from hwsim.frontend.capture import unsupported
 from hwsim.frontend.folding import affine_parts
 from hwsim.frontend.integers.lowering import UnitLowering
+from hwsim.frontend.integers.tflite import TfliteLowering
 from hwsim.frontend.layers import LayerLowering
 from hwsim.frontend.network import dtype_name
 from hwsim.frontend.operators import arguments, kind
@@ -34,6 +35,7 @@ class Lowering:
         self._merged: dict[Node, tuple[Node, torch.Tensor, torch.Tensor]] = {}
         """Multiplications that wait to be done together with the addition after them."""
         self.plan, self.unit, self.cache = builder.plan, UnitLowering(builder), CacheLowering(builder, samples)
+        self.tflite = TfliteLowering(builder, self._average)
 
     def run(self) -> None:
         for node in self.network.graph.nodes:
@@ -41,7 +43,8 @@ class Lowering:
                 continue
             if "choose_qparams" in kind(node.args[0] if node.target is operator.getitem else node):
                 continue  # The layer that follows works the scale out.
-            value = self.cache.lower(node) or self.unit.lower(node) or self._structural(node) or self._in_integers(node)
+            value = self.cache.lower(node) or self.tflite.lower(node) or self.unit.lower(node)
+            value = value or self._structural(node) or self._in_integers(node)
             self.values[node] = value or self._in_float(node)
 
     def _emit(self, node: Node, op: str, place: Place, *args: Any, grid: QuantParams | None = None) -> Value:

@@ -12,12 +12,13 @@ from hwsim.formats import IntegerFormat, QTensor
 from hwsim.formats.spans import element_of, is_cast
 from hwsim.graph.cache import has_cache
 from hwsim.graph.program import Node, Place, Program, leaves, refs, spec_of
+from hwsim.graph.tflite import runs_tflite_operator
 from hwsim.spec import Spec, stages
 from hwsim.spec.conditions import Reader, choices_in, conditions_of, idle_in_spec, unmet_need
 from hwsim.spec.keys import as_typed
 from hwsim.spec.pe_keys import by_entry
 from hwsim.spec.rules import LayerRule, UserChoice
-from hwsim.spec.sections import Approximation, ZeroPoints
+from hwsim.spec.sections import Approximation, RequantizeMethod, ZeroPoints
 
 _NOTABLE_BIAS_ERROR = 1e-3
 _NONLINEAR = ("activate", "look_up", "integer_softmax", "integer_norm")
@@ -64,7 +65,8 @@ def float32_notes(program: Program) -> list[str]:
     """Note the settings under which steps that the report lists as integer ones compute in float32."""
     specs = (spec_of(program, node) for node in program.nodes if node.place in (Place.ARRAY, Place.INTEGER))
     settings = dict.fromkeys(x for spec in specs for x in stages.float32_settings(spec))
-    return [f"steps from codes to codes compute in float32 under {', '.join(settings)}"] if settings else []
+    width = "float" if any(x.endswith("float64") for x in settings) else "float32"
+    return [f"steps from codes to codes compute in {width} under {', '.join(settings)}"] if settings else []
 
 
 def sparsity_notes(program: Program, misfits: Mapping[str, str]) -> list[str]:
@@ -127,6 +129,7 @@ def check_same_codes(program: Program, changed: Program) -> None:
             "bias.position": datapath.takes_bias,
             "bias.method": spec.bias.method,
             "nonlinear.method between float and integers": spec.nonlinear.works_on_codes,
+            "nonlinear.method to or from tflite": spec.nonlinear.method is Approximation.TFLITE,
             "requantize.division": spec.requantize.division,
         }
 
@@ -135,7 +138,7 @@ def check_same_codes(program: Program, changed: Program) -> None:
         differences = [what for what, value in fixed(old).items() if value != fixed(new)[what]]
         if new.zero_points is ZeroPoints.UNSUPPORTED and old.zero_points is not ZeroPoints.UNSUPPORTED:
             differences.append("zero_points")
-        is_in_float = node.place is Place.FLOAT and new.nonlinear.works_on_codes != old.nonlinear.works_on_codes
+        is_in_float = node.place is Place.FLOAT and any(what.startswith("nonlinear.") for what in differences)
         if differences and (is_in_float or node.place in (Place.ARRAY, Place.INTEGER)):
             raise SpecError(f"changing {differences[0]} would change the codes of {node.name}; compile the model again")
 
@@ -155,6 +158,8 @@ def check_float_steps(program: Program) -> None:
             continue
         quantized.add(index)
         earlier = next((stray[source] for source in sources if source in stray), None)
+        if node.place is Place.ARRAY and node.args[2].grid is not None:
+            _refuse_float64_scale(spec_of(program, node), node)
         if node.place is Place.FLOAT:
             _refuse_float(program, node)
         elif node.op == "dequantize" or (node.place is Place.ARRAY and node.args[2].grid is None):
@@ -165,8 +170,16 @@ def check_float_steps(program: Program) -> None:
             stray[index] = node if node.op in ("plain", "pad") else earlier
 
 
+def _refuse_float64_scale(spec: Spec, node: Node) -> None:
+    if spec.requantize.method is RequantizeMethod.FLOAT64 and not spec.nonlinear.allow_float:
+        raise ModelError(
+            f"{node.name} has requantize.method: float64, and nonlinear.allow_float is false; "
+            f"set layers.{node.name}.requantize.method to multiplier"
+        )
+
+
 def _refuse_float(program: Program, node: Node) -> None:
-    if not program.spec.for_layer(node.name, node.kind).nonlinear.allow_float:
+    if not program.spec.for_layer(node.name, node.typed_kind).nonlinear.allow_float:
         raise ModelError(
             f"{node.name} ({node.label}) has no integer form here, and nonlinear.allow_float is false; "
             "write it with other operations, or allow it with a layer rule"
@@ -212,10 +225,10 @@ def _idle_in(program: Program) -> Callable[[UserChoice], str | None]:
 
     @cache
     def spec_at(node: Node) -> Spec:
-        return program.spec.for_layer(node.name, node.kind)
+        return program.spec.for_layer(node.name, node.typed_kind)
 
     def idle(choice: UserChoice) -> str | None:
-        matched = [x for x in nodes if LayerRule(choice.pattern or "*", ()).matches(x.name, x.kind)]
+        matched = [x for x in nodes if LayerRule(choice.pattern or "*", ()).matches(x.name, x.typed_kind)]
         if not choice.key:
             return None if matched else f"layers: no layer matches '{choice.pattern}'; leave that rule out"
         reader, needs = conditions_of(choice.key)
@@ -239,12 +252,12 @@ def _idle_in(program: Program) -> Callable[[UserChoice], str | None]:
 def _overriding_rule(spec: Spec, choice: UserChoice, node: Node) -> str | None:
     """The pattern of the last rule that sets the key for this node, unless that is the choice's own."""
     rules = (rule for rule in reversed(spec.layers) if choice.key in by_entry(dict(rule.settings)))
-    last = next((rule.pattern for rule in rules if rule.matches(node.name, node.kind)), None)
+    last = next((rule.pattern for rule in rules if rule.matches(node.name, node.typed_kind)), None)
     return None if last == choice.pattern else last
 
 
 def _overridden(spec: Spec, choice: UserChoice, node: Node) -> str:
-    value = by_entry(spec.for_layer(node.name, node.kind).flat()).get(choice.key)
+    value = by_entry(spec.for_layer(node.name, node.typed_kind).flat()).get(choice.key)
     found = f"layer {node.name} has {as_typed(value)}"
     if pattern := _overriding_rule(spec, choice, node):
         return (
@@ -259,8 +272,8 @@ def _readers(program: Program, node: Node, spec: Spec) -> set[Reader]:
     is_layer, is_on_codes = node.place is Place.ARRAY, node.place is Place.INTEGER
     grid = node.args[2].grid if is_layer else None
     requantizes = output.requantizes(spec, grid)
-    terms = len(node.args[0]) if node.op == "weighted_sum" else 0
-    fmt = spec.outputs.number_format
+    terms = len(node.args[0]) if node.op == "weighted_sum" else node.op == "tflite_rescale"
+    fmt, is_tflite = spec.outputs.number_format, runs_tflite_operator(node, spec)
     writes_outputs = (grid is not None and grid.format == fmt) or is_on_codes or node.op == "concatenate"
     reads = {
         Reader.ANY: True,
@@ -269,8 +282,11 @@ def _readers(program: Program, node: Node, spec: Spec) -> set[Reader]:
         Reader.CONVOLUTION: node.kind == "conv",
         Reader.REQUANTIZER: requantizes,
         Reader.OUTPUTS: writes_outputs or spec.nonlinear.works_on_codes or not isinstance(fmt, IntegerFormat),
-        Reader.ELEMENTWISE: is_on_codes and node.op not in (*_NONLINEAR, "max_pool", "clamp_codes", "top_indices"),
+        Reader.ELEMENTWISE: is_on_codes
+        and not is_tflite
+        and node.op not in (*_NONLINEAR, "max_pool", "clamp_codes", "top_indices"),
         Reader.SUM: terms == 2,
+        Reader.PRODUCT: node.op == "multiply",
         Reader.RESCALE: terms == 1,
         Reader.AVERAGE: is_on_codes and node.op in ("adaptive_average_pool", "reduce_sum"),
         Reader.WINDOW_AVERAGE: is_on_codes and node.op == "average_pool",

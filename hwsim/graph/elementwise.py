@@ -8,11 +8,14 @@ import numpy as np
 from hwsim.arith.arrays import Array, locate, with_axes
 from hwsim.arith.buffers import aligned, flat, memory_order
 from hwsim.arith.threads import over_rows
+from hwsim.engine.backend import ReferenceBackend
 from hwsim.engine.kernels import ranges
 from hwsim.engine.output import Quantize
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import ScaledTerm
 from hwsim.engine.runtimes import ScaledCodes
+from hwsim.engine.tflite import settings as tflite
+from hwsim.engine.tflite.operators import Operator
 from hwsim.errors import DataError
 from hwsim.formats import BlockFormat, Format, IntegerFormat, QTensor
 from hwsim.formats.qtensor import along_axis
@@ -20,13 +23,37 @@ from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
 from hwsim.formats.scaling import LEAST_STORED_SCALE, ScaleRule, float32_scale
 from hwsim.graph.plain import OTHERS
 from hwsim.graph.step import Step
-from hwsim.spec.sections import Rescale, Sum
+from hwsim.reference.tflite import Settings
+from hwsim.spec.sections import Elementwise, Rescale, Sum
 
 
 def unit_of(x: QTensor) -> float:
     """The real distance between neighbouring codes of a tensor with one scale."""
     assert isinstance(x.format, IntegerFormat)
     return float(x.scale.item()) * x.format.step
+
+
+def params_of(x: QTensor) -> QuantParams:
+    """The quantization of a tensor of integers with one scale."""
+    assert isinstance(x.format, IntegerFormat)
+    return QuantParams.whole(x.format, x.scale.item(), x.zero_point.item())
+
+
+def on_operator(step: Step, program: Callable[..., Settings], tensors: Sequence[QTensor], grid: QuantParams) -> QTensor:
+    """Run one of TFLite's operators. `program` gives its settings, from the operands' and the result's quantization."""
+    sources, operands = tuple(map(params_of, tensors)), tuple(x.stored for x in tensors)
+    if (key := (step.name, sources)) not in step.packed:
+        is_reference = isinstance(step.backend, ReferenceBackend)
+        step.packed[key] = Operator(program(*sources, grid), sources, grid, is_reference)
+    step.operator = step.packed[key], operands
+    return _codes(step, step.packed[key](*operands), grid)
+
+
+def tflite_method(unit: Elementwise, factors: Sequence[Array | float], offset: Array | float) -> bool:
+    """Whether a weighted sum is a plain sum, difference or change of scale that the unit leaves to TFLite's method."""
+    if any(map(np.ndim, (offset, *factors))) or offset != 0 or factors[0] != 1 or abs(factors[-1]) != 1:
+        return False
+    return unit.rescale is Rescale.TFLITE if len(factors) == 1 else unit.add is Sum.TFLITE
 
 
 def combine(
@@ -45,6 +72,9 @@ def weighted_sum(
     step: Step, tensors: Sequence[QTensor], factors: Sequence[Array | float], offset: Array | float, grid: QuantParams
 ) -> QTensor:
     """Compute Σ factor·tensor + offset in real terms: a residual add, a change of scale, or an unfolded BatchNorm."""
+    if tflite_method(step.spec.elementwise, factors, offset):
+        program = tflite.rescale if len(tensors) == 1 else partial(tflite.add, sign=int(factors[1]))
+        return on_operator(step, program, tensors, grid)
     units = [(x.zero_point.item(), unit_of(x)) for x in tensors]
     numbers = [(x.shape, x.tobytes()) if isinstance(x, np.ndarray) else x for x in (offset, *factors)]
     return step.kept((units, numbers), _adder, step, units, factors, offset, grid)(step, tensors)

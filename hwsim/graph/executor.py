@@ -17,7 +17,7 @@ from hwsim.engine.accelerator import checked_first_sample
 from hwsim.engine.backend import Backend, ReferenceBackend
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
-from hwsim.graph import cache, elementwise, nonlinear, plain, pooling
+from hwsim.graph import cache, elementwise, nonlinear, plain, pooling, tflite
 from hwsim.graph.batches import (
     Substitutes,
     checked_inputs,
@@ -83,6 +83,7 @@ OPS: dict[str, Callable[..., Any]] = {
     "layer_norm": plain.layer_norm,
     "top_indices": plain.top_indices,
     **cache.OPS,
+    **tflite.OPS,
     **{name: partial(_move, move) for name, move in MOVES.items()},
 }
 

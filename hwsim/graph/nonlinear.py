@@ -12,10 +12,12 @@ from hwsim.engine.nonlinear import settings
 from hwsim.engine.nonlinear.units import Settings, Unit
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import ScaledTerm
+from hwsim.engine.tflite import settings as tflite
 from hwsim.errors import DataError, SpecError, warn
 from hwsim.formats import IntegerFormat, QTensor
-from hwsim.graph.elementwise import combine, unit_of
+from hwsim.graph.elementwise import combine, on_operator, params_of, unit_of
 from hwsim.graph.step import Step
+from hwsim.spec.sections import Multiply
 
 _LEAST_RECIPROCAL_BITS = 4
 MASK_LEVEL = -4096.0
@@ -28,8 +30,7 @@ def _unit(step: Step, x: QTensor, grid: QuantParams, program: Callable[[QuantPar
     if key not in step.packed:
         if not step.spec.nonlinear.works_on_codes:
             raise SpecError("it was compiled for integers, but its nonlinear.method is float; compile the model again")
-        assert isinstance(x.format, IntegerFormat)
-        source = QuantParams.whole(x.format, x.scale.item(), x.zero_point.item())
+        source = params_of(x)
         step.packed[key] = Unit(program(source), source, grid, isinstance(step.backend, ReferenceBackend))
     unit: Unit = step.packed[key]
     step.unit = unit
@@ -93,6 +94,8 @@ def _centred(x: QTensor, dtype: type) -> Array:
 
 def multiply(step: Step, x: QTensor, y: QTensor, grid: QuantParams) -> QTensor:
     """The exact product of two tensors of at most 31 bits, through the elementwise unit."""
+    if step.spec.elementwise.multiply is Multiply.TFLITE:
+        return on_operator(step, tflite.multiply, [x, y], grid)
     bits = sum(t.format.bits + bool(t.zero_point.any() or t.format.min_value == 0) for t in (x, y))
     dtype = np.int32 if bits <= 32 else np.int64
     product = np.asarray(_centred(x, dtype) * _centred(y, dtype))

@@ -14,6 +14,7 @@ from hwsim.datapaths.gather import Window
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import ScaledTerm
 from hwsim.formats import QTensor
+from hwsim.graph import tflite
 from hwsim.graph.elementwise import combine, unit_of
 from hwsim.graph.step import Step
 from hwsim.spec.sections import Average
@@ -79,6 +80,8 @@ def _divided(
 ) -> Tensor:
     if isinstance(x, QTensor):
         assert grid is not None
+        if method in tflite.AVERAGES:
+            return tflite.average(step, method, x, sums, counts, grid)
         if method is not Average.MULTIPLIER:
             stored, step.clipped = step.backend.average(method, np.asarray(sums), np.asarray(counts), unit_of(x), grid)
             return grid.tensor(stored)

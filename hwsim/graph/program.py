@@ -36,11 +36,18 @@ class Node:
     label: str
     """What it does, in the model's terms."""
     args: tuple[Any, ...]
+    types: str = ""
+    """For a layer that came quantized, the types of its input and bias, as in `/int16/int32`."""
 
     @property
     def kind(self) -> str:
-        """What a `kind:` pattern matches; empty off the array."""
+        """`conv`, `linear` or `matmul`; empty off the array."""
         return str(self.args[2].kind) if self.place is Place.ARRAY else ""
+
+    @property
+    def typed_kind(self) -> str:
+        """What a layer rule's `kind:` pattern matches."""
+        return self.kind + self.types
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,7 @@ def spec_of(program: Program, node: Node) -> Spec:
     """Return the spec that a node runs on, with its layer rules applied."""
     if node.place is Place.LAYOUT:
         return program.spec
-    return program.spec.for_layer(node.name, node.kind)
+    return program.spec.for_layer(node.name, node.typed_kind)
 
 
 def with_netlists(program: Program) -> Program:

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from hwsim.arith.arrays import Array
 from hwsim.datapaths.plan import Latest
 from hwsim.datapaths.result import Overflows, Result
 from hwsim.engine.backend import Backend
 from hwsim.engine.nonlinear.units import Unit
+from hwsim.engine.tflite.operators import Operator
 from hwsim.spec import Spec
 
 T = TypeVar("T")
@@ -29,6 +31,8 @@ class Step:
     clipped: int = 0
     result: Result | None = None
     unit: Unit | None = None
+    operator: tuple[Operator, tuple[Array, ...]] | None = None
+    """The operator of TFLite's that ran, and its operands."""
     readout_overflows: int = 0
 
     def kept(self, key: object, make: Callable[..., T], *arguments: object) -> T:

@@ -14,18 +14,24 @@ from hwsim.engine.multipliers import bias_settings, elementwise_settings, requan
 from hwsim.engine.nonlinear.units import Unit
 from hwsim.engine.output import bias_operand_bits
 from hwsim.engine.quant_params import QuantParams
+from hwsim.engine.tflite.operators import Operator
 from hwsim.errors import OperandError, UnknownNameError, suggest
 from hwsim.formats import QTensor
 from hwsim.graph.elementwise import unit_of
 from hwsim.graph.executor import Event
 from hwsim.graph.layer import Layer
-from hwsim.graph.program import Place, Program, Ref, leaves
+from hwsim.graph.program import Node, Place, Program, Ref, leaves, spec_of
+from hwsim.graph.tflite import runs_tflite_operator
 from hwsim.spec import Spec
 from hwsim.spec.rules import matching
 from hwsim.spec.sections import Elementwise
 
 UNIT_OPS = ("activate", "look_up", "integer_softmax", "integer_norm", "multiply")
-"""The operations whose traces show how their unit is programmed."""
+
+
+def has_unit(program: Program, node: Node) -> bool:
+    """Whether an operation's trace shows how its unit is programmed."""
+    return node.op in UNIT_OPS or runs_tflite_operator(node, spec_of(program, node))
 
 
 class ProductScale(NamedTuple):
@@ -58,6 +64,10 @@ class OpTrace:
     """The format, scale and clamp of the unit's or the product's results."""
     row_axes: tuple[int, ...] = ()
     """The axes that a softmax or a norm works along; the last axis for an activation function or a product."""
+    operator: Operator | None = field(default=None, repr=False)
+    """The operator of TFLite's that ran, with its settings."""
+    operator_inputs: tuple[Array, ...] = field(default=(), repr=False)
+    """Its operands, constants included, in the result's shape. A pool's and a mean's are the sums and the counts."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +163,7 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     operands = [_joined(events, pieces) for pieces in zip(*by_event, strict=True)]
     outputs = _joined(events, [event.output for event in events])
     if node.place is not Place.ARRAY:
-        programming = _programming(events[0]) if node.op in UNIT_OPS else {}
+        programming = _of_operator(events) or (_programming(events[0]) if node.op in UNIT_OPS else {})
         return OpTrace(node.name, node.label, operands, outputs, _samples(events), **programming)
     layer: Layer = node.args[2]
     results = [event.step.result for event in events if event.step.result is not None]
@@ -189,6 +199,19 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
 
 def _samples(events: Sequence[Event]) -> tuple[int, ...]:
     return tuple(event.step.first_sample + i for event in events for i in range(event.samples))
+
+
+def _of_operator(events: Sequence[Event]) -> dict[str, Any]:
+    if not (runs := [event.step.operator for event in events if event.step.operator]):
+        return {}
+    node, axes = events[0].node, tuple(range(events[0].output.ndim))
+    axis = node.args[1] if node.op == "tflite_softmax" else -1
+    by_event = [
+        [np.broadcast_to(x if axis == -1 else np.moveaxis(x, -1, axis), event.output.shape) for x in operands]
+        for event, (_, operands) in zip(events, runs, strict=True)
+    ]
+    operator, inputs = runs[0][0], tuple(_joined(events, pieces) for pieces in zip(*by_event, strict=True))
+    return {"operator": operator, "operator_inputs": inputs, "target": operator.target, "row_axes": axes[axis:][:1]}
 
 
 def _programming(event: Event) -> dict[str, Any]:

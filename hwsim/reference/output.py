@@ -72,11 +72,22 @@ def _shared_shift(scales: Sequence[Fraction], bits: int) -> int:
     return shift if all(bits_needed(_multiplier(scale, shift)) <= bits for scale in scales) else shift - 1
 
 
+def _reduced(stage: Requantize, multiplier: int) -> int:
+    """Round a multiplier to its top `reduced_bits`, with ties up."""
+    if stage.reduced_bits is None or stage.reduced_bits >= stage.multiplier_bits:
+        return multiplier
+    unit = 1 << stage.multiplier_bits - stage.reduced_bits
+    top = round_to_integer(Fraction(multiplier, unit), Rounding.NEAREST_UP)
+    return fit(top, stage.reduced_bits, Overflow.SATURATE) * unit
+
+
 def requantize(stage: Requantize, x: int, scale: float, noise: int, least: float = 0.0, most: float = 0.0) -> int:
     """`least` and `most` are the ends of all channels' scales, which set a shared shift."""
     if stage.method is RequantizeMethod.FLOAT32:
         scaled = round_to_float32(x) * round_to_float32(scale)
         return round_to_integer(round_to_float32(scaled), stage.rounding, noise)
+    if stage.method is RequantizeMethod.FLOAT64:
+        return round_to_integer(Fraction(float(x) * scale), stage.rounding, noise)
     if not (exact := Fraction(scale)):
         return 0
     if stage.shift is not None:
@@ -89,7 +100,7 @@ def requantize(stage: Requantize, x: int, scale: float, noise: int, least: float
         if stage.flush_small_scales:
             return 0
         shift = stage.max_shift
-    product = x * _multiplier(exact, shift)
+    product = x * _reduced(stage, _multiplier(exact, shift))
     if stage.double_rounding:
         first = min(shift, stage.multiplier_bits - 1)
         product, shift = round_to_integer(product / power_of_two(first), Rounding.NEAREST_UP), shift - first

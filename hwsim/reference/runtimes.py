@@ -28,6 +28,8 @@ def quantize(method: QuantizeMethod, x: float, scale: float, zero_point: int) ->
         return _nearest(_f32(divided(Division.RECIPROCAL, x, scale) + _f32(zero_point))) - zero_point
     if method is QuantizeMethod.DIVIDE:
         return _nearest(divided(Division.FLOAT32, x, scale))
+    if method is QuantizeMethod.TFLITE:
+        return round_to_integer(divided(Division.FLOAT32, x, scale), Rounding.NEAREST_AWAY)
     return _nearest(_f32(Fraction(x) * _f32(1 / scale)))
 
 

@@ -32,6 +32,7 @@ class Reader(Enum):
     OUTPUTS = "results with a static scale (inputs.dynamic: false) that do not go straight back into the array"
     ELEMENTWISE = "integer operations beside the array"
     SUM = "sums of two integer tensors"
+    PRODUCT = "elementwise products of two integer tensors"
     RESCALE = "changes of an integer tensor's scale"
     AVERAGE = "adaptive pools, means and sums of integers"
     WINDOW_AVERAGE = "avg_pool2d on integers"
@@ -184,6 +185,10 @@ _LATE_BIAS = Need(lambda s: s.bias.position is BiasPosition.OUTPUT, "until bias.
 _MULTIPLIER = Need(
     lambda s: s.requantize.method is RequantizeMethod.MULTIPLIER, "until requantize.method is multiplier"
 )
+_REDUCES = Need(
+    lambda s: (s.requantize.reduced_bits or 0) < s.requantize.multiplier_bits,
+    "until it is below requantize.multiplier_bits",
+)
 _FREE_SHIFT = Need(lambda s: s.requantize.shift is None, "while requantize.shift fixes the shift")
 _DROPS_BITS = Need(
     lambda s: s.requantize.readout_shift > 0, "until requantize.readout_shift is above 0", ("requantize.readout_shift",)
@@ -282,10 +287,12 @@ CONDITIONS: dict[str, Acts] = (
     | _keys("requantize", "rounding", Reader.REQUANTIZER)
     | _keys("requantize", "method", Reader.REQUANTIZER, _INTEGER)
     | _keys("requantize", "multiplier_bits shift double_rounding", Reader.REQUANTIZER, _INTEGER, _MULTIPLIER)
+    | _keys("requantize", "reduced_bits", Reader.REQUANTIZER, _INTEGER, _MULTIPLIER, _REDUCES)
     | _keys("requantize", "max_shift flush_small_scales", Reader.REQUANTIZER, _INTEGER, _MULTIPLIER, _FREE_SHIFT)
     | _keys("requantize", "shared_shift", Reader.REQUANTIZER, _INTEGER, _MULTIPLIER, _FREE_SHIFT)
     | _keys("elementwise", "multiplier_bits rounding", Reader.ELEMENTWISE)
     | _keys("elementwise", "add", Reader.SUM)
+    | _keys("elementwise", "multiply", Reader.PRODUCT)
     | _keys("elementwise", "rescale", Reader.RESCALE)
     | _keys("elementwise", "average", Reader.AVERAGE)
     | _keys("elementwise", "window_average", Reader.WINDOW_AVERAGE)

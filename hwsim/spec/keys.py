@@ -158,7 +158,7 @@ def merged(before: Settings, given: Settings) -> Settings:
             given.pop(bits, None)
     if all(given.get(key, settings[key]) is None for key in ("partial.bits", "partial.format")):
         settings["partial.terms"] = None
-    if key_of(given.get("requantize.method")) == RequantizeMethod.FLOAT32:
+    if key_of(given.get("requantize.method")) in (RequantizeMethod.FLOAT32, RequantizeMethod.FLOAT64):
         settings |= {"requantize.double_rounding": False, "requantize.shift": None}
     return _with_one_adc(settings, given)
 

@@ -232,7 +232,7 @@ class Spec(LayerSettings):
         """The spec that one layer runs on. A product of two activations has `inputs.format` on both sides."""
         rules = tuple(rule for rule in self.layers if rule.matches(name, kind))
         try:
-            return _resolved(self, rules, kind == "matmul")
+            return _resolved(self, rules, kind.startswith("matmul"))
         except SpecError as error:
             raise SpecError(f"layer {name}: {error}") from error
 
@@ -257,7 +257,7 @@ def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -
     for rule in rules:
         changes = overlaid(changes, dict(rule.settings))
         if _states_its_arithmetic(rule):
-            meant_for = operands(rule.pattern == "kind:matmul")
+            meant_for = operands(rule.pattern.startswith("kind:matmul"))
     changes.setdefault("array.compute", "digital" if two_activations else before["array.compute"])
     if two_activations:
         inputs = before | changes
@@ -282,7 +282,7 @@ def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -
 def _states_its_arithmetic(rule: LayerRule) -> bool:
     """Whether it names a multiplier or a PE, or fits a module to the formats that it brings."""
     keys = {key for key, _ in rule.settings}
-    has_formats = rule.pattern == "kind:matmul" or keys & {"inputs.format", "weights.format"}
+    has_formats = rule.pattern.startswith("kind:matmul") or keys & {"inputs.format", "weights.format"}
     return bool(keys & {"product.multiplier", "pe.model", "pe.verilog", *(RECIPE_KEYS if has_formats else ())})
 
 

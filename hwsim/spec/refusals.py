@@ -14,6 +14,7 @@ from hwsim.spec.analog import IDEAL, MAX_ADC_BITS, AdcRange, Compute, WeightMapp
 from hwsim.spec.arrays import array_of
 from hwsim.spec.sections import (
     EXACT,
+    Approximation,
     BiasMethod,
     BiasPosition,
     Dataflow,
@@ -64,7 +65,7 @@ def refusals(spec: LayerSettings) -> Iterator[str]:
 
 
 def _float_steps(spec: LayerSettings) -> Iterator[str]:
-    if not spec.nonlinear.works_on_codes:
+    if spec.nonlinear.method is Approximation.FLOAT:
         yield "nonlinear.method: float"
     for section in ("inputs", "outputs"):
         if not isinstance(getattr(spec, section).number_format, IntegerFormat):
@@ -73,7 +74,8 @@ def _float_steps(spec: LayerSettings) -> Iterator[str]:
         yield "inputs.dynamic: true"
     if not stages.is_integer(spec):
         yield "a datapath with float registers, wide operands or scales by group"
-    yield from stages.float32_settings(spec)
+    # A preset may have this in a rule that matches no layer, so it is refused as a network is compiled.
+    yield from (x for x in stages.float32_settings(spec) if x != "requantize.method: float64")
 
 
 def _of_one_stage(spec: LayerSettings, stage: str) -> Iterator[str]:

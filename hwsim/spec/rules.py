@@ -10,7 +10,11 @@ from hwsim.spec.keys import Settings, datapath_keys, flatten, overlaid, set_once
 from hwsim.spec.pe_keys import MAP_KEYS, split_entry
 
 MAX_RULES = 4096
-_KINDS = ("kind:conv", "kind:linear", "kind:matmul")
+_KINDS = tuple(
+    f"kind:{kind}{types}"
+    for types in ("", "/*", "/int8", "/uint8", "/int16", "/int16/int32")
+    for kind in ("conv", "linear", "matmul")
+)
 _PE_MAPS = tuple(f".{key}" for key in MAP_KEYS)
 
 
@@ -21,9 +25,12 @@ class LayerRule(NamedTuple):
     settings: tuple[tuple[str, Any], ...]
 
     def matches(self, name: str, kind: str) -> bool:
-        """A pattern that matches a module also matches everything inside it."""
+        """A pattern that matches a module also matches everything inside it.
+
+        In a quantized model, a kind goes on with the types of the layer's input and bias, as in `conv/int16/int32`.
+        """
         if self.pattern.startswith("kind:"):
-            return self.pattern == f"kind:{kind}"
+            return any(fnmatchcase(f"kind:{kind}", self.pattern + tail) for tail in ("", "/*"))
         return any(fnmatchcase(name, self.pattern + tail) for tail in ("", ".*", ":*"))
 
 
@@ -89,7 +96,7 @@ def _add(rules: dict[str, Settings], given: object) -> None:
         rule = rules.setdefault(pattern, {})
         try:
             for key, value in flatten(settings).items():
-                if pattern == "kind:matmul" and key.startswith("weights."):
+                if pattern.startswith("kind:matmul") and key.startswith("weights."):
                     raise SpecError(f"{key} does nothing: both operands of a matmul follow inputs")
                 set_once(rule, key, value)
         except SpecError as error:

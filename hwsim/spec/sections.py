@@ -297,6 +297,7 @@ class Bias(Section):
 class RequantizeMethod(Choice):
     MULTIPLIER = "multiplier"
     FLOAT32 = "float32"
+    FLOAT64 = "float64"
 
 
 class Division(Choice):
@@ -305,6 +306,7 @@ class Division(Choice):
     FLOAT64 = "float64"
     FLOAT32 = "float32"
     RECIPROCAL = "reciprocal"
+    FLOAT32_PRODUCT = "float32_product"
 
 
 class QuantizeMethod(Choice):
@@ -312,6 +314,7 @@ class QuantizeMethod(Choice):
     FUSED = "fused"
     DIVIDE = "divide"
     UNFUSED = "unfused"
+    TFLITE = "tflite"
 
 
 class Sum(Choice):
@@ -319,12 +322,19 @@ class Sum(Choice):
     FLOAT32_RATIOS = "float32_ratios"
     DEQUANTIZED = "dequantized"
     FUSED = "fused"
+    TFLITE = "tflite"
+
+
+class Multiply(Choice):
+    MULTIPLIER = "multiplier"
+    TFLITE = "tflite"
 
 
 class Rescale(Choice):
     MULTIPLIER = "multiplier"
     DEQUANTIZED = "dequantized"
     QUANTIZER = "quantizer"
+    TFLITE = "tflite"
 
 
 class Average(Choice):
@@ -332,6 +342,8 @@ class Average(Choice):
     FLOAT32 = "float32"
     QUOTIENTS = "quotients"
     FUSED = "fused"
+    TFLITE_MEAN = "tflite_mean"
+    TFLITE_POOL = "tflite_pool"
 
 
 class Requantize(Section):
@@ -339,6 +351,8 @@ class Requantize(Section):
     division: Named[Division] = Division.FLOAT64
     rounding: Named[Rounding] = Rounding.NEAREST_EVEN
     multiplier_bits: Annotated[Whole, between(2, 32)] = 32
+    reduced_bits: Annotated[Whole, between(2, 31)] | None = None
+    """The multiplier is rounded a second time, to so many of its top bits."""
     shift: Shift | None = None
     shared_shift: bool = False
     max_shift: Shift = 62
@@ -352,8 +366,8 @@ class Requantize(Section):
 
     @model_validator(mode="after")
     def _check_method(self) -> Self:
-        if self.method is RequantizeMethod.FLOAT32 and (self.double_rounding or self.shift is not None):
-            raise ValueError("double_rounding and shift belong to method: multiplier, not float32")
+        if self.method is not RequantizeMethod.MULTIPLIER and (self.double_rounding or self.shift is not None):
+            raise ValueError(f"double_rounding and shift belong to method: multiplier, not {self.method}")
         if self.double_rounding and self.shared_shift and self.shift is None:
             raise ValueError("double_rounding needs each multiplier at its full width; set shared_shift to false")
         return self
@@ -365,6 +379,7 @@ class Elementwise(Section):
     multiplier_bits: Annotated[Whole, between(2, 32)] = 23
     rounding: FixedRounding = Rounding.NEAREST_EVEN
     add: Named[Sum] = Sum.MULTIPLIER
+    multiply: Named[Multiply] = Multiply.MULTIPLIER
     rescale: Named[Rescale] = Rescale.MULTIPLIER
     average: Named[Average] = Average.MULTIPLIER
     window_average: Named[Average] = Average.MULTIPLIER
@@ -376,6 +391,7 @@ class Approximation(Choice):
     TABLE = "table"
     IBERT = "ibert"
     IVIT = "ivit"
+    TFLITE = "tflite"
 
 
 class Nonlinear(Section):
@@ -391,7 +407,8 @@ class Nonlinear(Section):
 
     @property
     def works_on_codes(self) -> bool:
-        return self.method is not Approximation.FLOAT
+        """Whether hwsim's own unit takes every function. TFLite's operators take only those that they know."""
+        return self.method not in (Approximation.FLOAT, Approximation.TFLITE)
 
 
 def _cache_granularity(given: object) -> str | int:

@@ -147,17 +147,17 @@ def is_integer(spec: LayerSettings) -> bool:
 
 
 def float32_settings(spec: LayerSettings) -> list[str]:
-    """List the settings that put a float32 step between one tensor of codes and the next on an integer datapath."""
+    """List the settings that put a float step between one tensor of codes and the next on an integer datapath."""
     if not is_integer(spec):
         return []
-    unit = spec.elementwise
+    unit, averages = spec.elementwise, (Average.MULTIPLIER, Average.TFLITE_MEAN, Average.TFLITE_POOL)
     settings = (
         ("requantize.method", spec.requantize.method, (RequantizeMethod.MULTIPLIER,)),
         ("bias.method", spec.bias.method, (BiasMethod.INTEGER,)),
-        ("elementwise.add", unit.add, (Sum.MULTIPLIER, Sum.FLOAT32_RATIOS)),
-        ("elementwise.rescale", unit.rescale, (Rescale.MULTIPLIER,)),
-        ("elementwise.average", unit.average, (Average.MULTIPLIER,)),
-        ("elementwise.window_average", unit.window_average, (Average.MULTIPLIER,)),
+        ("elementwise.add", unit.add, (Sum.MULTIPLIER, Sum.FLOAT32_RATIOS, Sum.TFLITE)),
+        ("elementwise.rescale", unit.rescale, (Rescale.MULTIPLIER, Rescale.TFLITE)),
+        ("elementwise.average", unit.average, averages),
+        ("elementwise.window_average", unit.window_average, averages),
     )
     return [f"{key}: {value}" for key, value, in_integers in settings if value not in in_integers]
 

@@ -7,9 +7,11 @@ from torch.fx import Node
 
 from hwsim.frontend import operators as ops
 from hwsim.frontend.integers.patterns import Masking, NormPattern, Pointwise, find_maskings, find_norms, find_pointwise
+from hwsim.frontend.integers.tflite_patterns import Pattern, find_operators
 from hwsim.frontend.network import Network, module_path
 from hwsim.frontend.operators import is_float, kind
 from hwsim.spec import Spec
+from hwsim.spec.sections import Approximation, Nonlinear
 
 _LOOK_UPS = ("embedding", "index", "index_select", "gather")
 EXTREMES = ("amax", "amin", "argmax", "argmin")
@@ -38,6 +40,10 @@ class NonlinearPlan:
         self.is_used = spec.nonlinear.works_on_codes or any("nonlinear.method" in dict(x.settings) for x in spec.layers)
         if self.is_used:
             self._fill()
+        self.tflite: dict[Node, Pattern] = {}
+        """The functions that become TFLite's operators if their inputs are codes, by each of their nodes."""
+        if spec.nonlinear.method is Approximation.TFLITE or self.is_used:
+            self._find_tflite_operators()
 
     @cached_property
     def from_input(self) -> set[Node]:
@@ -49,7 +55,8 @@ class NonlinearPlan:
         """The tensors that the unit reads or writes."""
         others = self.softmaxes | self.arithmetic | set(self.maskings)
         read = {x for node in others for x in node.all_input_nodes} | {one.source for one in self.functions.values()}
-        return (read | others | set(self.functions)) - self.masks
+        results = {*self.functions, *(pattern.nodes[-1] for pattern in self.tflite.values())}
+        return (read | others | results) - self.masks
 
     def _following(self, is_start: Callable[[Node], bool]) -> set[Node]:
         found: set[Node] = set()
@@ -68,8 +75,19 @@ class NonlinearPlan:
         is_look_up = kind(node) in _LOOK_UPS and node.args[0] in self.network.constants
         return is_square or is_look_up or kind(node) not in _MASK_BUILDING
 
+    def _unit(self, node: Node, label: str) -> Nonlinear:
+        return self.spec.for_layer(f"{module_path(node)}.{label}".lstrip("."), "").nonlinear
+
     def _works_on_codes(self, node: Node, label: str) -> bool:
-        return self.spec.for_layer(f"{module_path(node)}.{label}".lstrip("."), "").nonlinear.works_on_codes
+        return self._unit(node, label).works_on_codes
+
+    def _find_tflite_operators(self) -> None:
+        free = {node for node in self.from_input if not self.takes(node)}
+        for pattern in find_operators(self.network, free - self.masks):
+            is_chosen = self._unit(pattern.nodes[-1], pattern.name).method is Approximation.TFLITE
+            if is_chosen and free.issuperset(pattern.nodes):
+                free.difference_update(pattern.nodes)
+                self.tflite |= dict.fromkeys(pattern.nodes, pattern)
 
     def _fill(self) -> None:
         network, nodes = self.network, [node for node in self.network.graph.nodes if node in self.from_input]

@@ -229,7 +229,7 @@ class IntegerCases(Recipes):
             else:
                 return (
                     float(multiplier)
-                    if stage.method is RequantizeMethod.FLOAT32
+                    if stage.method is not RequantizeMethod.MULTIPLIER
                     else math.ldexp(int(multiplier), -int(shift))
                 )
 

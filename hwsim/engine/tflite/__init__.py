@@ -1,0 +1,1 @@
+"""TFLite's operators beside the array."""
