@@ -32,6 +32,7 @@ if TYPE_CHECKING:
         to_torch,
         unpack,
     )
+    from hwsim.frontend.importers import read_tflite
     from hwsim.frontend.simulation import Simulation, load
     from hwsim.pe.python import register_pe
     from hwsim.spec import Spec
@@ -68,6 +69,7 @@ __all__ = [
     "load_plugin",
     "pack",
     "quantize",
+    "read_tflite",
     "register_device",
     "register_format",
     "register_multiplier",
@@ -91,6 +93,7 @@ _HOMES = {
     "get_threads": "arith.threads",
     "identify": "verify.identification",
     "load": "frontend.simulation",
+    "read_tflite": "frontend.importers",
     "register_device": "spec.analog",
     "register_pe": "pe.python",
     "set_threads": "arith.threads",

@@ -79,6 +79,7 @@ class Capture:
                 capture = partial(_captured, module, signature, call, original)
                 network, interface = capture() if builtin is None else kept(builtin, module, call, capture)
 
+        interface = replace(interface, notes=(*interface.notes, *getattr(source, "import_notes", ())))
         if (task := task_of(source)) is not None:
             interface = replace(interface, metadata=interface.metadata | {"task": task})
         self.network, self.interface, self.has_data = network, interface, first is not None

@@ -2,13 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.export import ExportedProgram
 
 from hwsim.errors import ModelError, needing_extra
 from hwsim.frontend.calls import ModelCall
+from hwsim.io import StrPath
+
+if TYPE_CHECKING:
+    from hwsim.frontend.importers.tflite import TfliteModule
 
 
 def as_module(model: Any) -> tuple[torch.nn.Module, Any]:
@@ -18,11 +22,27 @@ def as_module(model: Any) -> tuple[torch.nn.Module, Any]:
     if isinstance(model, torch.nn.Module):
         _check_importable(model)
         return model, getattr(model, "example_inputs", None) if _is_from(model, __name__) else None
+    if isinstance(model, str | os.PathLike) and is_tflite(model):
+        return as_module(read_tflite(model))
     if not isinstance(model, str | os.PathLike) and not _is_from(model, "onnx", "qonnx"):
         raise ModelError(f"compile takes a torch.nn.Module, an ExportedProgram or an ONNX model, not {_what(model)}")
     with needing_extra("onnx", "reading an ONNX model"):
         from hwsim.frontend.importers.onnx import read_onnx
     return as_module(read_onnx(model))
+
+
+def is_tflite(path: StrPath) -> bool:
+    return os.fspath(path).lower().endswith((".tflite", ".lite"))
+
+
+def read_tflite(path: StrPath, *, pass_state: bool = False) -> "TfliteModule":
+    """A .tflite file as a module for `compile`. It returns one tensor, or several in a dict.
+
+    With `pass_state`, the states of recurrent and streaming layers follow the file's own inputs and outputs.
+    """
+    with needing_extra("tflite", "reading a .tflite file"):
+        from hwsim.frontend.importers.tflite import module_of
+    return module_of(path, pass_state)
 
 
 def _what(value: object) -> str:
@@ -62,6 +82,8 @@ def _is_wrapper(x: torch.Tensor) -> bool:
 
 def with_own_quantizers(model: torch.nn.Module, call: ModelCall) -> torch.nn.Module:
     """A module that takes and returns the same. The model is left as it is."""
+    if _is_from(model, f"{__name__}.tflite"):
+        return cast("TfliteModule", model).sized_for(call)
     if any(_is_from(part, "brevitas") for part in model.modules()):
         with needing_extra("onnx", "importing a Brevitas model"):
             from hwsim.frontend.importers.brevitas import from_brevitas
