@@ -23,6 +23,7 @@ from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
 from hwsim.formats.scaling import LEAST_STORED_SCALE, ScaleRule, float32_scale
 from hwsim.graph.plain import OTHERS
 from hwsim.graph.step import Step
+from hwsim.graph.torchao_rule import TorchaoRule
 from hwsim.reference.tflite import Settings
 from hwsim.spec.sections import Elementwise, Rescale, Sum
 
@@ -134,12 +135,14 @@ def quantize(step: Step, x: Array, grid: QuantParams) -> QTensor:
 
 
 def quantize_dynamically(
-    step: Step, x: Array, rule: ScaleRule, axes: Sequence[int] | None, mutes_zeros: bool = False
+    step: Step, x: Array, rule: ScaleRule | TorchaoRule, axes: Sequence[int] | None, mutes_zeros: bool = False
 ) -> QTensor:
     """Quantize by the minimum and maximum over `axes`, or over the whole tensor.
 
     With `mutes_zeros`, a vector of zeros has the least scale in place of 1, which would magnify analog noise.
     """
+    if isinstance(rule, TorchaoRule):
+        return rule.quantize(x, axes is not None)
     codes = step.backend.quantize_dynamically(x, rule, axes)
     if not mutes_zeros:
         return codes
