@@ -161,14 +161,6 @@ def test_codes_that_the_model_makes_itself_are_kept(weights):
     assert relative_error(sim(X), model(X)) < 0.03
 
 
-def by_torchao(is_qat):
-    from torchao.quantization import Int8WeightOnlyConfig, qat, quantize_
-
-    model, weights = nn.Sequential(nn.Linear(16, 4)), qat.IntxFakeQuantizeConfig(torch.int4, "per_channel")
-    quantize_(model, qat.QATConfig(weight_config=weights, step="prepare") if is_qat else Int8WeightOnlyConfig())
-    return model
-
-
 @pytest.mark.parametrize(
     ("model", "message"),
     [
@@ -180,8 +172,6 @@ def by_torchao(is_qat):
         (lambda: torch.relu, "forward of a module"),
         (lambda: nn.Linear, "an instance"),
         (lambda: nn.Linear(16, 4).state_dict(), "state dict"),
-        (lambda: by_torchao(False), "module 0 was changed by torchao's quantize_"),
-        (lambda: by_torchao(True), "module 0 was changed by torchao's quantize_"),
     ],
 )
 def test_other_kinds_of_model_get_one_line(model, message):

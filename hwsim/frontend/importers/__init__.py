@@ -59,17 +59,13 @@ def _check_importable(model: torch.nn.Module) -> None:
     for path, module in model.named_modules():
         where = f"the module {path}" if path else "the model"
         tensors = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
-        is_known = _is_from(module, "torchao.quantization.pt2e", "torchao.sparsity")
-        if (_is_from(module, "torchao") and not is_known) or any(_is_from(x, "torchao") for x in tensors):
-            raise ModelError(
-                f"{where} was changed by torchao's quantize_, whose codes hwsim does not import; "
-                "use torchao's PT2E flow, or compile the float model"
-            )
         for x in tensors:
             if torch.nn.parameter.is_lazy(x):
                 raise ModelError(f"{where} is lazy and has no weights yet; call the model once first")
             if x.is_meta:
                 raise ModelError(f"{where} is on the meta device and has no weights; load them first")
+            if _is_from(x, "torchao"):
+                continue  # Its importer reads it, or names it.
             if x.layout != torch.strided or (_is_wrapper(x) and _is_wrapper(x.cpu())):
                 what = type(x).__name__ if x.layout == torch.strided else x.layout
                 raise ModelError(f"{where} holds a {what} tensor; replace it with a plain, dense one")

@@ -38,11 +38,11 @@ class TorchSource:
         tensors = iter(map(to_torch, arrays))
         args, kwargs = map_leaves(lambda x: next(tensors).to(x.dtype) if is_tensor(x) else x, tuple(self.call))
         with torch.no_grad(), ignoring_warnings():
-            return _plain_leaves(self.model(*args, **kwargs))
+            return plain_leaves(self.model(*args, **kwargs))
 
     def watched(self, arrays: Sequence[Array], watch: Watcher) -> None:
         def show(path: str, tree: Any) -> None:
-            for x in _plain_leaves(tree)[:1]:
+            for x in plain_leaves(tree)[:1]:
                 if isinstance(x, Tensor):
                     watch(path, x)
 
@@ -55,7 +55,7 @@ class TorchSource:
             self(arrays)
 
 
-def _plain_leaves(tree: Any) -> list[Any]:
+def plain_leaves(tree: Any) -> list[Any]:
     """Copies, with quantized tensors as their values."""
 
     def is_brevitas(x: Any) -> bool:
