@@ -3,8 +3,8 @@
 import contextlib
 import hashlib
 import sys
-from collections.abc import Generator, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import TYPE_CHECKING, Any
@@ -17,15 +17,18 @@ from hwsim.cli.terminal import progress
 from hwsim.engine.accelerator import accelerator
 from hwsim.errors import DataError, ModelError, OperandError, warn
 from hwsim.frontend.simulation import Simulation, load
+from hwsim.graph.cache import is_language_model
 from hwsim.graph.storage import is_program
-from hwsim.graph.trace import UNIT_OPS
+from hwsim.graph.trace import has_unit
+from hwsim.models.arguments import Arguments
 from hwsim.models.arrays import are_pixels
+from hwsim.models.audio import AudioFeatures
 from hwsim.models.corpus import open_corpus
-from hwsim.models.data import open_dataset
+from hwsim.models.data import DataReader, holds_tensors
 from hwsim.models.dataset import Dataset, Inputs
 from hwsim.models.evaluate import scorable
 from hwsim.models.loaded import InputType, chosen_preprocess
-from hwsim.models.preprocess import NEEDS_PREPROCESS, ImageProcessor, Preprocess, Preprocessor
+from hwsim.models.preprocess import NEEDS_PREPROCESS, ImageProcessor, Preprocess
 from hwsim.models.texts import TokenDataset
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.models.zoo import BUILTIN, load_digits
@@ -36,6 +39,8 @@ if TYPE_CHECKING:
 
 _SELF_CALIBRATION = 64
 _CALIBRATION_SAMPLES, _CALIBRATION_WINDOWS = 512, 16
+# One sample of these has hundreds of megabytes of activations, and as many values as dozens of a classifier's.
+_LARGE_SAMPLES = ("speech", "ctc", "detection", "segmentation")
 # Of two lengths, so that the program keeps the mask that a padded batch needs.
 _EXAMPLE_TEXTS = ("This is the longer one of the two.", "Yes.")
 
@@ -172,41 +177,52 @@ def open_source(request: Request) -> FloatModel:
     from hwsim.models.sources import load_model
 
     model = load_model(request.model, request.preprocess, request.image_size)
-    preprocess, tokenizer, is_language = model.preprocess, model.tokenizer, is_causal(model.module)
-    reads_windows = _reads_windows(request, is_language, tokenizer)
+    reader, is_language = _with_prefix(model.reader, request.prefix), is_causal(model.module)
+    tokenizer, reads_windows = reader.tokenizer, _reads_windows(request, is_language, reader.tokenizer)
     has_calibration = request.calibration is not None or model.calibration is not None
-    usual = _CALIBRATION_WINDOWS if is_language else _CALIBRATION_SAMPLES if has_calibration else _SELF_CALIBRATION
+    usual = _CALIBRATION_SAMPLES if has_calibration else _SELF_CALIBRATION
+    usual = _CALIBRATION_WINDOWS if is_language or reader.kind in _LARGE_SAMPLES else usual
     most, calibration = request.calibration_limit or usual, model.calibration
-    if tokenizer is not None and reads_windows:
-        data = _windows(request, tokenizer)
-        if request.calibration is not None:
+    # Enough is read that --limit cannot change which samples calibrate.
+    data = _open(request, reader, reads_windows, model.data, spare=2 * most)
+    if request.calibration is not None:
+        if tokenizer is not None and reads_windows and not holds_tensors(request.calibration):
             calibration = open_corpus(request.calibration, tokenizer, request.context)
-    else:
-        # Enough is read that --limit cannot change which samples calibrate.
-        data = _open(request, preprocess, tokenizer, model.class_names, model.data, spare=2 * most)
-        if request.calibration is not None:
-            calibration = open_dataset(
-                request.calibration,
-                preprocess,
-                model.class_names,
-                for_calibration=True,
-                tokenizer=tokenizer,
-                limit=most,
-            )
+        else:
+            calibration = reader.open(request.calibration, for_calibration=True, limit=most)
     _check_preprocessing(request, model.takes, data, calibration)
     if calibration is None:
         samples = data.take(request.calibration_limit or min(most, max(len(data) // 2, 1)))
     else:
         samples = calibration.take(most)
-    example = None if tokenizer is None or reads_windows else tokenizer.padded(_EXAMPLE_TEXTS)
-    about_data = {
-        "preprocess": preprocess.to_dict() if isinstance(preprocess, Preprocess) else None,
-        "tokenizer": tokenizer and tokenizer.to_dict(),
-        "class_names": model.class_names and list(model.class_names),
-    } | ({"image_processor": preprocess.name} if isinstance(preprocess, ImageProcessor) else {})
+    is_padded = tokenizer is not None and isinstance(samples, TokenDataset) and not reads_windows
+    example = tokenizer.padded(_EXAMPLE_TEXTS) if tokenizer is not None and is_padded else None
     # Not --batch-size: torch's float results, and so the scales, can change with it.
-    batch = 1 if reads_windows else CALIBRATION_BATCH
-    return FloatModel(model.module, data, samples, batch, example, about_data, len(samples) * (calibration is None))
+    batch = 1 if reads_windows or reader.kind in _LARGE_SAMPLES else CALIBRATION_BATCH
+    return FloatModel(model.module, data, samples, batch, example, _about(reader), len(samples) * (calibration is None))
+
+
+def _with_prefix(reader: DataReader, prefix: str | None) -> DataReader:
+    if prefix is None:
+        return reader
+    translates = reader.kind == "text2text" and prefix.lstrip().lower().startswith("translate")
+    return replace(reader, prefix=prefix, task={**(reader.task or {}), "metric": "bleu"} if translates else reader.task)
+
+
+def _about(reader: DataReader) -> dict[str, Any]:
+    """What a program keeps in its metadata, so that it can read data without the float model."""
+    preprocess = reader.preprocess
+    rarer = {
+        "image_processor": preprocess.name if isinstance(preprocess, ImageProcessor) else None,
+        "audio": reader.audio and dict(reader.audio.settings),
+        "task": reader.task and dict(reader.task),
+        "prefix": reader.prefix,
+    }
+    return {
+        "preprocess": preprocess.to_dict() if isinstance(preprocess, Preprocess) else None,
+        "tokenizer": reader.tokenizer and reader.tokenizer.to_dict(),
+        "class_names": reader.class_names and list(reader.class_names),
+    } | {key: value for key, value in rarer.items() if value}
 
 
 def traced(
@@ -214,8 +230,8 @@ def traced(
 ) -> tuple[Simulation, list[str], Iterator[Any]]:
     """The names of the layers that the patterns match, and their traces. `with_units` adds the integer units."""
     sim, data = prepare_unscored(request)
-    ops = ("layer", *UNIT_OPS * with_units)
-    names = matching(patterns, {node.name: node.kind for node in sim.program.nodes if node.op in ops})
+    nodes = (x for x in sim.program.nodes if x.op == "layer" or (with_units and has_unit(sim.program, x)))
+    names = matching(patterns, {node.name: node.kind for node in nodes})
     trace = sim.trace_samples(data.chosen(sample_numbers(samples, len(data))), names)
     return sim, names, (trace.pop(name) for name in names)
 
@@ -237,12 +253,16 @@ def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
         metadata.update(preprocess=preprocess.to_dict(), image_processor=None)
     own_data = Dataset.from_arrays(*load_digits("test")) if metadata.get("builtin") in BUILTIN else None
     tokenizer = Tokenizer.from_dict(metadata["tokenizer"]) if metadata.get("tokenizer") else None
+    audio = AudioFeatures(metadata["audio"]) if metadata.get("audio") else None
+    reader = DataReader(preprocess, metadata.get("class_names"), tokenizer, audio, metadata.get("task"))
+    is_text = request.data is not None and not holds_tensors(request.data)
+    reader = replace(reader, arguments=Arguments.of(sim.program), prefix=metadata.get("prefix", "") * is_text)
+    reader = _with_prefix(reader, request.prefix)
+    if request.prefix is not None:
+        metadata.update(prefix=reader.prefix, task=reader.task)
     try:
-        if _reads_windows(request, "eos" in metadata, tokenizer) and tokenizer is not None:
-            data = _windows(request, tokenizer)
-        else:
-            spare = len(metadata.get("calibrated_on", ()))
-            data = _open(request, preprocess, tokenizer, metadata.get("class_names"), own_data, spare)
+        reads_windows = _reads_windows(request, is_language_model(sim.program), tokenizer)
+        data = _open(request, reader, reads_windows, own_data, spare=len(metadata.get("calibrated_on", ())))
         _check_preprocessing(request, takes, data, None)
     except DataError as error:
         if metadata.get("image_processor") and NEEDS_PREPROCESS in str(error):
@@ -253,6 +273,8 @@ def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
 
 def _reads_windows(request: Request, is_language: bool, tokenizer: Tokenizer | None) -> bool:
     if is_language and tokenizer is not None:
+        if request.prefix is not None:
+            raise OperandError("--prefix goes before each text, and a language model reads one long text")
         return True
     for flag, given in (("--context", request.context), ("--prompt", request.prompt)):
         if given is not None:
@@ -271,18 +293,12 @@ def _windows(request: Request, tokenizer: Tokenizer) -> Dataset:
     return TokenDataset.of([{"input_ids": tokenizer.prompt_ids(request.prompt)}])
 
 
-def _open(
-    request: Request,
-    preprocess: Preprocessor | None,
-    tokenizer: Tokenizer | None,
-    classes: Sequence[str] | None,
-    own: Dataset | None,
-    spare: int,
-) -> Dataset:
+def _open(request: Request, reader: DataReader, reads_windows: bool, own: Dataset | None, spare: int) -> Dataset:
     """`spare` samples are read beyond --limit."""
+    if reads_windows and reader.tokenizer is not None and not (request.data and holds_tensors(request.data)):
+        return _windows(request, reader.tokenizer)
     if request.data is not None:
-        limit = request.limit and request.limit + spare
-        return open_dataset(request.data, preprocess, classes, tokenizer=tokenizer, limit=limit)
+        return reader.open(request.data, limit=request.limit and request.limit + spare)
     if own is None:
         raise DataError("--data must name the samples to run; only the built-in models bring their own")
     return own

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field, FiniteFloat, StringConstraints, ValidationError, model_validator
@@ -21,7 +21,7 @@ from hwsim.formats.packing import BitOrder
 from hwsim.graph.trace import ProductScale
 from hwsim.io import text
 from hwsim.io.text import read_text
-from hwsim.reference import nonlinear
+from hwsim.reference import nonlinear, tflite
 from hwsim.verify.exports.layout import Arrangement, FileType
 from hwsim.verify.vectors.signals import AXES, CONVERSIONS, PACKED, UNIT_MEMORIES, UNIT_OPERANDS, UNIT_TENSORS, Signal
 from hwsim.verify.words import MAX_WORD_BITS, ByteOrder, Word
@@ -40,6 +40,7 @@ _KINDS: dict[str, Any] = {
     "shift_exp": nonlinear.ShiftExp,
     "polynomial_gate": nonlinear.PolynomialGate,
     "logistic": nonlinear.Logistic,
+    **{f"tflite_{part.__name__.lower()}": part for part in (*get_args(tflite.Settings), tflite.Multiplier)},
 }
 _NAMES = {part: kind for kind, part in _KINDS.items()}
 

@@ -17,11 +17,13 @@ from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import element_of
 from hwsim.graph.trace import ProductScale
 from hwsim.spec import Spec
+from hwsim.spec.sections import Multiply
 from hwsim.verify.vectors.characterization import characterization
 from hwsim.verify.vectors.float_cases import FloatCases
 from hwsim.verify.vectors.integer_cases import IntegerCases
 from hwsim.verify.vectors.operations import Operation
 from hwsim.verify.vectors.recipes import Dice
+from hwsim.verify.vectors.tflite_cases import tflite_cases
 from hwsim.verify.vectors.workload import Workload
 
 _ROW, _LONG_ROW = 32, 1024
@@ -45,16 +47,16 @@ def directed(chip: Accelerator | Spec, seed: int = 0) -> list[Workload]:
 
 
 def directed_operations(chip: Accelerator | Spec, seed: int = 0) -> list[Operation]:
-    """Return vectors for each operation and each format of its result; none, if `nonlinear.method` is float."""
+    """Return vectors for each operation and each format of its result, and for the chosen operators of TFLite's."""
     spec = chip.spec if isinstance(chip, Accelerator) else chip
-    if not spec.nonlinear.works_on_codes:
-        return []
     wide, narrow = (element_of(port.number_format) for port in (spec.outputs, spec.inputs))
     wide = wide if isinstance(wide, IntegerFormat) else IntegerFormat(settings.INPUT_BITS)
-    found = list(_OperationCases(spec, seed, wide, wide, is_narrow=False).cases())
-    if isinstance(narrow, IntegerFormat):
-        found += _OperationCases(spec, seed, wide, narrow, is_narrow=True).cases()
-    return found
+    own, found = _OperationCases(spec, seed, wide, wide, is_narrow=False), list[Operation]()
+    if spec.nonlinear.works_on_codes:
+        found += own.cases()
+        if isinstance(narrow, IntegerFormat):
+            found += _OperationCases(spec, seed, wide, narrow, is_narrow=True).cases()
+    return [*found, *tflite_cases(spec, own.rows)]
 
 
 class _OperationCases:
@@ -68,7 +70,8 @@ class _OperationCases:
         yield from self._activations()
         yield from self._softmaxes()
         yield from self._norms()
-        yield self._product()
+        if self.spec.elementwise.multiply is Multiply.MULTIPLIER:
+            yield self._product()
 
     def _grid(self, fmt: IntegerFormat, reach: float, bits: int) -> QuantParams:
         zero_point = (fmt.low + fmt.high + 1) // 2 - self.is_narrow * ((fmt.high - fmt.low) // 10)
@@ -97,7 +100,7 @@ class _OperationCases:
                 program = settings.table_activation(unit, x * np.clip(x + 3, 0, 6) / 6, source, target)
             yield Operation(self._name(name), program, (source,), target, (rows,), purpose="every input code")
 
-    def _rows(self, grid: QuantParams, length: int) -> Array:
+    def rows(self, grid: QuantParams, length: int) -> Array:
         """Return flat rows, peaks, equal peaks, means at a half, the ends in turn, and noise of each size."""
         low, zero, high, at = grid.low, grid.zero_point, grid.high, np.arange(length)
         rows = [np.full(length, level) for level in (low, zero - 1, zero, zero + 1, high)]
@@ -115,12 +118,12 @@ class _OperationCases:
             program = settings.softmax(self.spec.nonlinear, grid, target, has_mask, self.function)
             return Operation(self._name(name), program, (grid,), target, (rows,), purpose=purpose)
 
-        yield case("softmax", source, self._rows(source, _ROW), "the ends, flat rows, one peak and equal peaks")
-        yield case("softmax_long", source, self._rows(source, _LONG_ROW), "the same, with large sums")
+        yield case("softmax", source, self.rows(source, _ROW), "the ends, flat rows, one peak and equal peaks")
+        yield case("softmax_long", source, self.rows(source, _LONG_ROW), "the same, with large sums")
         pairs = np.stack(np.broadcast_arrays(source.high, np.arange(source.low, source.high + 1)), -1)
         yield case("softmax_pairs", source, pairs, "every input of the exponential")
         scores = QuantParams.whole(IntegerFormat(settings.INPUT_BITS), _INPUT_REACH / -settings.MASKED)
-        rows, at = np.maximum(self._rows(scores, _ROW), settings.MASKED + 1), np.arange(_ROW)
+        rows, at = np.maximum(self.rows(scores, _ROW), settings.MASKED + 1), np.arange(_ROW)
         masks = at == 0, at > 0, at < _ROW - 1, at % 2 == 1, at > np.arange(len(rows))[:, None] % _ROW
         masked = [*(np.where(mask, settings.MASKED, rows) for mask in masks), np.full((1, _ROW), settings.MASKED)]
         yield case("softmax_masked", scores, np.concatenate(masked), "masked scores, and a wholly masked row", True)
@@ -137,7 +140,7 @@ class _OperationCases:
                 # Where only the bias is left, as in a flat row, every other output is a tie.
                 bias = (self.dice.between(-8, 8, length) + np.arange(1, length + 1) % 2 / 2) * target.unit
                 program = settings.norm(self.spec.nonlinear, source, target, subtracts_mean, weight, bias, _EPSILON)
-                rows = self._rows(source, length)
+                rows = self.rows(source, length)
                 yield Operation(self._name(name + suffix), program, (source,), target, (rows,), purpose=purpose)
 
     def _product(self) -> Operation:

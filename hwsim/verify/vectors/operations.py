@@ -1,4 +1,4 @@
-"""Vectors for the units beside the array: softmax, norms, activation functions and products of two tensors."""
+"""Vectors for the units beside the array: softmax, norms, activation functions, products and TFLite's operators."""
 
 import math
 from dataclasses import dataclass, replace
@@ -11,9 +11,12 @@ from hwsim.engine.backend import backend_named
 from hwsim.engine.nonlinear.units import Settings, Unit
 from hwsim.engine.quant_params import QuantParams
 from hwsim.engine.rescaling import ScaledTerm
+from hwsim.engine.tflite.operators import Operator
 from hwsim.errors import OperandError
-from hwsim.formats import IntegerFormat, QTensor
+from hwsim.formats import QTensor
+from hwsim.graph.elementwise import params_of
 from hwsim.graph.trace import OpTrace, ProductScale
+from hwsim.reference import tflite
 from hwsim.spec.sections import Elementwise
 from hwsim.verify.vectors.workload import run_of
 
@@ -43,10 +46,10 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """A programmed unit, and rows of codes for it: one operand, or a product's two."""
+    """A programmed unit, and rows of codes for it: one operand, or two."""
 
     name: str
-    settings: Settings | ProductScale
+    settings: Settings | ProductScale | tflite.Settings
     sources: tuple[QuantParams, ...]
     target: QuantParams
     operands: tuple[Array, ...]
@@ -57,23 +60,29 @@ class Operation:
 
     @classmethod
     def from_trace(cls, op: OpTrace) -> "Operation":
-        settings = op.unit.settings if op.unit else op.product
+        unit = op.operator or op.unit
+        settings = unit.settings if unit else op.product
         if settings is None or op.target is None:
-            raise OperandError(f"{op.name} is no integer softmax, norm, activation function or product")
+            raise OperandError(
+                f"{op.name} is no integer softmax, norm, activation function, product or TFLite operator"
+            )
         if 0 in op.row_axes and len(op.samples) > 1:
             raise OperandError(f"the rows of {op.name} run along its first axis; take one sample at a time")
         if not math.prod(op.outputs.shape):
             raise OperandError(f"{op.name} is empty")
         origin, grids, rows = Origin(op.outputs.shape, op.row_axes), [], []
-        for x in (*op.operands, op.outputs):
+        operands = map(QuantParams.tensor, op.operator.sources, op.operator_inputs) if op.operator else op.operands
+        for x in (*operands, op.outputs):
             assert isinstance(x, QTensor)
-            assert isinstance(x.format, IntegerFormat)
-            grids.append(QuantParams.whole(x.format, x.scale.item(), x.zero_point.item()))
+            grids.append(params_of(x))
             rows.append(origin.as_rows(x.stored))
         return cls(op.name, settings, tuple(grids[:-1]), op.target, tuple(rows[:-1]), rows[-1], origin, op.samples)
 
     def computed(self) -> tuple[Array, int]:
         """The outputs, from the integers alone, and how many of them are clipped."""
+        if isinstance(self.settings, tflite.Settings):
+            operands = (x.astype(grid.dtype) for x, grid in zip(self.operands, self.sources, strict=True))
+            return Operator(self.settings, self.sources, self.target)(*operands)
         if not isinstance(self.settings, ProductScale):
             return Unit(self.settings, self.sources[0], self.target)(self.operands[0].astype(self.sources[0].dtype))
         x, y = (x.astype(np.int64) - grid.zero_point for x, grid in zip(self.operands, self.sources, strict=True))
