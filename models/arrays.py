@@ -1,7 +1,7 @@
 """Data sets held in .npy and .npz files."""
 
-import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,32 +11,53 @@ from PIL import Image
 
 from hwsim.errors import DataError
 from hwsim.io.arrays import StoredArray, archive_keys
-from hwsim.models.classes import ClassLookup, label_text
-from hwsim.models.dataset import Dataset, Labels
+from hwsim.models.arguments import Arguments, check_unused, roles_of
+from hwsim.models.classes import ClassLookup, label_text, whole_number
+from hwsim.models.dataset import Cursor, Dataset, Inputs, Labels, Lazy
 from hwsim.models.preprocess import Preprocess, Preprocessor
 
-_INPUT_KEYS = {"x", "input", "inputs", "image", "images", "data", "features", "pixel_values", "input_ids"}
-_LABEL_KEYS = {"y", "label", "labels", "target", "targets"}
-_SPLIT = "(?:train|test|val|valid|validation|eval|calib|calibration)"
-_SPLIT_AFFIX = re.compile(f"^{_SPLIT}_|_{_SPLIT}$")
+_MOST_LABEL_BYTES = 1 << 20
+"""Targets that are arrays are read as they are used, if there are more than this."""
 
 
-def open_npy(path: Path, preprocess: Preprocessor | None, for_calibration: bool) -> Dataset:
-    return _dataset(_samples(path), None, preprocess, for_calibration)
+def open_npy(path: Path, preprocess: Preprocessor | None, arguments: Arguments, for_calibration: bool) -> Dataset:
+    if len(arguments.required) > 1:
+        raise DataError(f"{path} is one array, but the model takes {', '.join(arguments.required)}; save them as .npz")
+    return _dataset(_samples(path), preprocess, for_calibration)
 
 
 def open_npz(
-    path: Path, preprocess: Preprocessor | None, class_names: Sequence[str] | None, for_calibration: bool
+    path: Path,
+    preprocess: Preprocessor | None,
+    class_names: Sequence[str] | None,
+    arguments: Arguments,
+    for_calibration: bool,
 ) -> Dataset:
     keys = archive_keys(path)
-    input_key, label_key = _choose_keys(path, keys)
-    inputs = _samples(path, input_key)
-    for key in keys:
-        if key not in (input_key, label_key):
-            _check_unused(StoredArray(path, key), inputs, lacks_labels=label_key is None and not for_calibration)
-    if label_key is None or for_calibration:
-        return _dataset(inputs, None, preprocess, for_calibration)
-    return _dataset(inputs, _labels(StoredArray(path, label_key), inputs.shape[0], class_names), preprocess)
+    roles = roles_of(keys, arguments, path)
+    parts = {key: _dataset(_samples(path, key), preprocess, for_calibration) for key in roles.keys}
+    if len(set(map(len, parts.values()))) > 1:
+        found = ", ".join(f"{key!r} has {len(part)}" for key, part in parts.items())
+        raise DataError(f"{path}: the inputs must have the same number of samples, but {found}")
+    if isinstance(roles.inputs, str):
+        data = parts[roles.inputs]
+    else:
+        data = _side_by_side({name: parts[key] for name, key in roles.inputs.items()})
+    for other in (StoredArray(path, key) for key in keys if key not in (*parts, roles.labels)):
+        if other.shape[:1] == (len(data),) and other.dtype.kind in "biuf":
+            check_unused(other.name, other.size // len(data), arguments, not roles.labels and not for_calibration)
+    if roles.labels is None or for_calibration:
+        return data
+    return replace(data, labels=_labels(StoredArray(path, roles.labels), len(data), class_names))
+
+
+def _side_by_side(parts: dict[str, Dataset]) -> Dataset:
+    def read(count: int, batch_size: int) -> Iterator[Inputs]:
+        streams: list[Iterator[Any]] = [part.read(count, batch_size) for part in parts.values()]
+        return (dict(zip(parts, arrays, strict=True)) for arrays in zip(*streams, strict=True))
+
+    holds_images = any(part.holds_images for part in parts.values())
+    return replace(next(iter(parts.values())), read=read, holds_images=holds_images)
 
 
 def _samples(path: Path, key: str | None = None) -> StoredArray:
@@ -46,54 +67,28 @@ def _samples(path: Path, key: str | None = None) -> StoredArray:
     return stored
 
 
-def _choose_keys(path: Path, keys: Sequence[str]) -> tuple[str, str | None]:
-    if not keys:
-        raise DataError(f"{path} holds no arrays")
-    if sorted(keys) == ["arr_0", "arr_1"]:  # np.savez(path, x, y)
-        return "arr_0", "arr_1"
-    stems = {key: _SPLIT_AFFIX.sub("", key.lower()) for key in keys}
-    labels = [key for key in keys if stems[key] in _LABEL_KEYS]
-    inputs = [key for key in keys if stems[key] in _INPUT_KEYS] or [key for key in keys if key not in labels]
-    if len(inputs) != 1 or len(labels) > 1:
-        raise DataError(
-            f"{path}: cannot tell the inputs and the labels among {_listed(keys)}; "
-            "save one array as 'inputs' and at most one as 'labels'"
-        )
-    return inputs[0], labels[0] if labels else None
-
-
-def _check_unused(other: StoredArray, inputs: StoredArray, lacks_labels: bool) -> None:
-    """Numbers for each sample may be a second input, such as a mask, or labels under another name."""
-    if other.shape[:1] != inputs.shape[:1] or other.dtype.kind not in "biuf":
-        return
-    if other.size > other.shape[0]:
-        raise DataError(f"{other.name} would be left unused, since one array is a model's input; save it without")
-    if lacks_labels:
-        raise DataError(f"{other.name} has a number for each sample; call it 'labels', or save the file without it")
-
-
-def _listed(keys: Sequence[str]) -> str:
-    return ", ".join(map(repr, keys[:12])) + (", ..." if len(keys) > 12 else "")
-
-
 def _labels(stored: StoredArray, count: int, class_names: Sequence[str] | None) -> Labels:
-    if stored.shape not in [(count,), (count, 1)]:
-        hint = "; for one-hot labels, save y.argmax(1)" if stored.shape[:-1] == (count,) else ""
-        raise DataError(f"{stored.name} has shape {stored.shape}, not one label for each of {count} samples{hint}")
-    if stored.dtype.kind not in "biufSU":
-        raise DataError(f"{stored.name} holds {stored.dtype}, not class indices or names")
+    """The targets as they are stored, but with class names turned into indices. The metric checks the rest."""
+    if stored.shape[:1] != (count,):
+        raise DataError(f"{stored.name} has shape {stored.shape}, not a target for each of {count} samples")
+    native = stored.dtype.newbyteorder("=")
+    if stored.size > count and stored.nbytes > _MOST_LABEL_BYTES:
+        rows = Cursor(lambda: (row[0].astype(native) for row in stored.rows(count, 1)), stored.name)
+        return Lazy(rows, range(count))
+    if stored.dtype.kind not in "SU" or stored.size != count:
+        return stored.whole().astype(np.int64 if stored.dtype.kind in "iu" and len(stored.shape) == 1 else native)
     values, first_samples, inverse = np.unique(stored.whole().ravel(), return_index=True, return_inverse=True)
     texts = [label_text(value) for value in values.tolist()]
-    lookup = ClassLookup(class_names, texts if stored.dtype.kind in "SU" else ())
+    if class_names is None and None in map(whole_number, texts):
+        return [texts[place] for place in inverse]
+    lookup = ClassLookup(class_names, texts)
     indices = [
         lookup.index(text, f"{stored.name}, sample {sample}") for text, sample in zip(texts, first_samples, strict=True)
     ]
     return np.array(indices, dtype=np.int64)[inverse]
 
 
-def _dataset(
-    stored: StoredArray, labels: Labels | None, preprocess: Preprocessor | None, passes_nan: bool = False
-) -> Dataset:
+def _dataset(stored: StoredArray, preprocess: Preprocessor | None, passes_nan: bool) -> Dataset:
     if stored.dtype.kind not in "biuf":
         raise DataError(f"{stored.name} holds {stored.dtype}; a model's inputs are floats or integers")
     if not are_pixels(stored.dtype, stored.shape[1:]):
@@ -105,12 +100,15 @@ def _dataset(
                 yield _preprocessed(batch, preprocess, stored.name)
             elif batch.dtype.kind == "f" and passes_nan and np.isnan(batch).any():
                 yield batch.astype(np.float32, order="C")
-            elif batch.dtype.kind == "f":
-                yield _finite_float32(batch, stored.name, first_sample=number * batch_size)
             else:
-                yield _integers(batch)
+                yield as_input(batch, stored.name, first_sample=number * batch_size)
 
-    return Dataset(read, stored.shape[0], next(read(1, 1)).shape[1:], labels, holds_images=preprocess is not None)
+    return Dataset(read, stored.shape[0], next(read(1, 1)).shape[1:], holds_images=preprocess is not None)
+
+
+def as_input(batch: NDArray[Any], name: str, first_sample: int) -> NDArray[Any]:
+    """A copy of the batch, in a type that a model can take."""
+    return _finite_float32(batch, name, first_sample) if batch.dtype.kind == "f" else _integers(batch)
 
 
 def are_pixels(dtype: np.dtype[Any], sample_shape: Sequence[int]) -> bool:

@@ -1,9 +1,10 @@
 """Samples and their targets, read a batch at a time."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby, islice
-from typing import Any, NamedTuple, Self, TypeVar, overload
+from typing import Any, Generic, NamedTuple, Self, TypeVar, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,27 @@ class Lazy(Sequence[T]):
 
     def __iter__(self) -> Iterator[T]:
         return map(self.load, self.numbers)
+
+
+class Cursor(Generic[T]):
+    """Gets a stream's items by their numbers. It is quick in ascending order, and otherwise starts again."""
+
+    def __init__(self, start: Callable[[], Iterator[T]], name: str) -> None:
+        self._start, self._name, self._local = start, name, threading.local()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Cursor, (self._start, self._name)
+
+    def __call__(self, number: int) -> T:
+        # The place is forgotten until the read has succeeded, since a stream that has raised is spent.
+        passed, stream = vars(self._local).pop("place", (0, None))
+        if stream is None or number < passed:
+            passed, stream = 0, self._start()
+        found: list[T] = list(islice(stream, number - passed, number - passed + 1))
+        if not found:
+            raise DataError(f"{self._name} ends before sample {number}; it must give the same samples on every pass")
+        self._local.place = number + 1, stream
+        return found[0]
 
 
 class Group(NamedTuple):
@@ -230,7 +252,10 @@ def as_target(given: Any) -> Any:
 
 
 def _as_array(given: Any, what: str) -> NDArray[Any]:
-    return given if isinstance(given, np.ndarray) else as_numbers(given, what)
+    if isinstance(given, np.ndarray | np.generic):
+        return np.asarray(given)
+    array = as_numbers(given, what)
+    return array.astype(bool) if str(getattr(given, "dtype", "")) == "torch.bool" else array
 
 
 def check_limit(limit: int | None) -> None:

@@ -2,7 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +15,10 @@ from numpy.typing import NDArray
 
 from hwsim.errors import DataError, first_line, warn
 from hwsim.models.classes import ClassLookup
-from hwsim.models.dataset import Dataset, spans
+from hwsim.models.dataset import Dataset, Inputs, batched
 from hwsim.models.images import IMAGE_SUFFIXES, UNREAD_IMAGE_SUFFIXES, read_image
 from hwsim.models.labels_csv import read_labels
-from hwsim.models.preprocess import NEEDS_PREPROCESS, Preprocessor
+from hwsim.models.preprocess import Preprocessor
 
 LABELS_FILE = "labels.csv"
 MAX_DEPTH = 64
@@ -31,30 +34,44 @@ class Listing(NamedTuple):
     class_folders: int | None = None
 
 
-def open_images(
-    path: Path, preprocess: Preprocessor | None, class_names: Sequence[str] | None, with_labels: bool
-) -> Dataset:
+class FileFinder:
+    """Finds the files that a table or an annotation names, which may leave out their folders and suffixes."""
+
+    def __init__(self, files: Iterable[Path], what: str) -> None:
+        self._what = what
+        self._by_name: dict[str, list[Path]] = defaultdict(list)
+        for file in files:
+            for name in {file.name, file.stem}:
+                self._by_name[unicodedata.normalize("NFC", name)].append(file)
+
+    def find(self, name: str, folder: Path, where: str) -> Path:
+        """`name` is relative to `folder`, or else the end of one file's path."""
+        written = Path(name.replace("\\", "/"))
+        if os.path.isfile(folder / written):
+            return folder / written
+        found = self._by_name.get(unicodedata.normalize("NFC", written.name), [])
+        for parent in (written.parent.name, folder.name):
+            found = [file for file in found if file.parent.name == parent] or found
+        if len(found) > 1:
+            raise DataError(f"{where}: {name[:200]!r} could be {found[0]} or {found[1]}")
+        if not found:
+            raise DataError(f"{where}: the {self._what} {name[:200]!r} is missing")
+        return found[0]
+
+
+def open_images(path: Path, preprocess: Preprocessor, class_names: Sequence[str] | None, with_labels: bool) -> Dataset:
     """The samples of a folder, or of a table that lists images."""
-    if preprocess is None:
-        raise DataError(f"{path}: {NEEDS_PREPROCESS}")
     list_images = _list_folder if path.is_dir() else read_labels
     images, labels, class_folders = Listing(*list_images(path, class_names, with_labels))
-    shape = _load(images[0], preprocess).shape
-
-    def load_alike(image: Path) -> NDArray[Any]:
-        pixels = _load(image, preprocess)
-        if pixels.shape != shape:
-            raise DataError(
-                f"{image} becomes {pixels.shape} but {images[0].name} becomes {shape}; "
-                "preprocess with a crop or an exact size"
-            )
-        return pixels
-
-    def read(count: int, batch_size: int) -> Iterator[NDArray[Any]]:
-        return (np.stack([load_alike(image) for image in images[span]]) for span in spans(count, batch_size))
-
     indices = None if labels is None else np.array(labels, dtype=np.int64)
-    return Dataset(read, len(images), shape, indices, holds_images=True, class_folders=class_folders)
+    return replace(of_images(images, preprocess), labels=indices, class_folders=class_folders)
+
+
+def of_images(images: Sequence[Path], preprocess: Preprocessor) -> Dataset:
+    def read(count: int, batch_size: int) -> Iterator[Inputs]:
+        return batched((_load(image, preprocess) for image in images[:count]), batch_size)
+
+    return Dataset(read, len(images), _load(images[0], preprocess).shape, holds_images=True)
 
 
 def _load(path: Path, preprocess: Preprocessor) -> NDArray[Any]:
@@ -71,13 +88,15 @@ def _list_folder(folder: Path, class_names: Sequence[str] | None, with_labels: b
         if table := next((file for file in files if file.name.lower() == name), None):
             return Listing(*read_labels(table, class_names, with_labels))
 
-    loose = _images_among(files)
-    nested = {subfolder: _images_under(subfolder, {folder.resolve()}) for subfolder in subfolders}
+    loose = images_among(files)
+    nested = {
+        subfolder: images_among(files_under(subfolder, frozenset([folder.resolve()]))) for subfolder in subfolders
+    }
     filled = [subfolder for subfolder in subfolders if nested[subfolder]]
     if not loose and not filled:
         raise DataError(f"{folder} holds no images ({', '.join(IMAGE_SUFFIXES)})")
     if not with_labels:
-        return Listing(_in_turn([loose, *nested.values()]))
+        return Listing(in_turn([loose, *nested.values()]))
     for file in files:
         if "label" in file.stem.lower() and file.suffix.lower() in _TABLE_SUFFIXES and not filled:
             raise DataError(f"{file} seems to hold the labels; save it as {LABELS_FILE}, or move it out of the folder")
@@ -95,7 +114,7 @@ def _list_folder(folder: Path, class_names: Sequence[str] | None, with_labels: b
     are_named = len(named) == len(filled)
     indices = named if are_named else _sorted_order(folder, subfolders, filled, named, class_names)
     label_of = {image: indices[subfolder] for subfolder in filled for image in nested[subfolder]}
-    images = _in_turn([nested[subfolder] for subfolder in sorted(filled, key=indices.__getitem__)])
+    images = in_turn([nested[subfolder] for subfolder in sorted(filled, key=indices.__getitem__)])
     return Listing(images, [label_of[image] for image in images], None if are_named else len(subfolders))
 
 
@@ -136,7 +155,7 @@ def _first_mismatch(folders: Sequence[str], class_names: Sequence[str]) -> int:
     return next((place for place, (a, b) in enumerate(pairs) if not a.startswith(b) and not b.startswith(a)), -1)
 
 
-def _in_turn(groups: Sequence[Sequence[Path]]) -> list[Path]:
+def in_turn(groups: Sequence[Sequence[Path]]) -> list[Path]:
     """One image of each group, then a second of each, so that the first few cover as many as they can."""
     return [image for turn in zip_longest(*groups) for image in turn if image is not None]
 
@@ -155,7 +174,7 @@ def _entries(folder: Path) -> tuple[list[Path], list[Path]]:
     return files, subfolders
 
 
-def _images_among(files: Sequence[Path]) -> list[Path]:
+def images_among(files: Sequence[Path]) -> list[Path]:
     if unread := [file for file in files if file.suffix.lower() in UNREAD_IMAGE_SUFFIXES]:
         raise DataError(f"{unread[0]} is in a format that is not read; convert it to PNG, or move it away")
     images = [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]
@@ -165,11 +184,11 @@ def _images_among(files: Sequence[Path]) -> list[Path]:
     return images
 
 
-def _images_under(folder: Path, ancestors: set[Path]) -> list[Path]:
+def files_under(folder: Path, ancestors: frozenset[Path] = frozenset()) -> list[Path]:
+    """A folder's own files, and then those of each subfolder."""
     if folder.resolve() in ancestors:  # A link that leads back up would never end.
         return []
     if len(ancestors) > MAX_DEPTH:
         raise DataError(f"{folder} lies past the limit of {MAX_DEPTH} folders inside one another")
     files, subfolders = _entries(folder)
-    ancestors = ancestors | {folder.resolve()}
-    return _images_among(files) + [image for each in subfolders for image in _images_under(each, ancestors)]
+    return files + [file for each in subfolders for file in files_under(each, ancestors | {folder.resolve()})]

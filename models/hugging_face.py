@@ -1,4 +1,4 @@
-"""Classifiers and causal language models from the Hugging Face hub, or from a folder that save_pretrained wrote."""
+"""Models from the Hugging Face hub, or from a folder that save_pretrained wrote."""
 
 import copy
 import json
@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from enum import Enum
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +15,9 @@ from torch import nn
 
 from hwsim.errors import FileError, ModelError, first_line, warn
 from hwsim.frontend.isolation import muted
-from hwsim.frontend.kinds import task_of
+from hwsim.frontend.kinds import IMAGE_CLASSIFIER, Kind, kind_of, stored_json, task_of
 from hwsim.io.text import read_text
+from hwsim.models.audio import AudioFeatures
 from hwsim.models.loaded import InputType, LoadedModel, import_transformers, load_image_processor
 from hwsim.models.tokenizer import Tokenizer
 
@@ -32,14 +33,25 @@ _SETTINGS = ("*config.json", "tokenizer.json", "vocab.json", "special_tokens_map
 _COUNTS_LAYERS = re.compile(r"(.*[_ ])?(?<!per_)(layers?|blocks|depths?|repeats)|attention_types")
 # These keys of a config choose among implementations, some of which transformers would download from a hub.
 _SELECTS_CODE = re.compile(r".*_implementation(_internal)?|auto_map|fusion_config|kernel_config|use_\w*kernels")
-
-
-class _Task(Enum):
-    """A kind of model: the class that loads it, and what its checkpoint was trained to do."""
-
-    IMAGES = "AutoModelForImageClassification", "classify images"
-    TEXT = "AutoModelForSequenceClassification", "classify text"
-    LANGUAGE = "AutoModelForCausalLM", "predict text"
+# Weights that only training uses.
+_NEVER_USED = re.compile(r"(num_batches_tracked|masked_spec_embed)$")
+_READS = {"pixel_values": "images", "input_values": "audio", "input_features": "audio"}
+_WITH_CLASSES = ("classification", "detection", "segmentation", "tokens")
+_TIMM_RESNETS = {
+    **{"resnet18": ("basic", [2, 2, 2, 2]), "resnet34": ("basic", [3, 4, 6, 3])},
+    **{"resnet50": ("bottleneck", [3, 4, 6, 3]), "resnet101": ("bottleneck", [3, 4, 23, 3])},
+}
+# timm's names for the layers of a backbone, and those of the same layers in transformers' ResNet.
+_TIMM_LAYERS = {"conv1": "embedder.embedder.convolution", "bn1": "embedder.embedder.normalization"} | {
+    f"layer{stage + 1}.{block}.{theirs}": f"encoder.stages.{stage}.layers.{block}.{ours}"
+    for stage, blocks in enumerate(_TIMM_RESNETS["resnet101"][1])
+    for block in range(blocks)
+    for theirs, ours in (
+        *((f"conv{n + 1}", f"layer.{n}.convolution") for n in range(3)),
+        *((f"bn{n + 1}", f"layer.{n}.normalization") for n in range(3)),
+        *(("downsample.0", "shortcut.convolution"), ("downsample.1", "shortcut.normalization")),
+    )
+}
 
 
 def load_hugging_face(name: str, with_processor: bool = True) -> LoadedModel:
@@ -50,26 +62,32 @@ def load_hugging_face(name: str, with_processor: bool = True) -> LoadedModel:
         transformers = import_transformers(name)
         with _no_progress_bars(transformers):
             config = _config(transformers, name)
-            task = _task(transformers, name, config)
+            kind = _kind(transformers, name, config)
             _refuse_adapter(transformers, name)
-            module = _module(transformers, name, config, task)
-            preprocess = tokenizer = obstacle = None
+            module = _module(transformers, name, config, kind)
+            model, obstacle = LoadedModel(module, task=task_of(module, download=True)), None
+            reads = _READS.get(str(module.main_input_name), "text") if kind.task == "embedding" else kind.reads
             try:
-                if task is not _Task.IMAGES:
-                    tokenizer = _load_tokenizer(transformers, name, module)
-                elif with_processor:
-                    preprocess = load_image_processor(name, getattr(config, "num_channels", 3))
+                if reads == "audio":
+                    model = replace(model, audio=_load_audio_features(transformers, name))
+                if reads == "text" or kind.task == "speech":
+                    model = replace(model, tokenizer=_load_tokenizer(transformers, name, module, kind))
+                if reads == "images" and with_processor:
+                    model = replace(model, preprocess=load_image_processor(name, getattr(config, "num_channels", 3)))
             except ModelError as error:
                 obstacle = error
     if obstacle:  # Not fatal, or the arrays that the message asks for could never be run.
         warn(f"{name}: {obstacle}")
-    if task is _Task.LANGUAGE:
-        return LoadedModel(module, tokenizer=tokenizer)
+    if model.task and "pooling" in model.task and hasattr(module, "pooler"):
+        module.pooler = None  # sentence-transformers pools the tokens itself, so this layer's work would be wasted.
+    takes = InputType("float32", _image_shape(config)) if reads == "images" and model.preprocess is None else None
+    return replace(model, class_names=class_names_of(config) if kind.task in _WITH_CLASSES else None, takes=takes)
+
+
+def class_names_of(config: Any) -> tuple[str, ...]:
     # Names that are not numbered from 0 cannot be matched with the outputs.
     are_numbered = sorted(config.id2label) == list(range(config.num_labels))
-    class_names = tuple(str(config.id2label[i]) if are_numbered else f"LABEL_{i}" for i in range(config.num_labels))
-    takes = InputType("float32", _image_shape(config)) if task is _Task.IMAGES and preprocess is None else None
-    return LoadedModel(module, preprocess, class_names, tokenizer=tokenizer, takes=takes)
+    return tuple(str(config.id2label[i]) if are_numbered else f"LABEL_{i}" for i in range(config.num_labels))
 
 
 def _image_shape(config: Any) -> tuple[int | None, ...]:
@@ -119,26 +137,44 @@ def _refuse_adapter(transformers: Any, name: str) -> None:
         raise ModelError(f"{name} has a PEFT adapter; save it after merge_and_unload(), or load it in file.py:function")
 
 
-def _task(transformers: Any, name: str, config: Any) -> _Task:
+def _kind(transformers: Any, name: str, config: Any) -> Kind:
     """A family may have several kinds of model, and then the checkpoint says which it is."""
-    is_for_text = any(one.endswith("ForSequenceClassification") for one in config.architectures or ())
-    if type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING and not is_for_text:
-        return _Task.IMAGES
-    if is_for_text and type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
-        return _Task.TEXT
-    causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    if type(config) in causal and causal[type(config)].__name__ in (config.architectures or ()):
-        return _Task.LANGUAGE
-    raise ModelError(
-        f"{name} is a {config.model_type} model, not an image classifier or a text classifier, nor a causal language "
-        "model; build it in file.py:function"
+    kind = kind_of(transformers, config.architectures or ())
+    if kind is None and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
+        return IMAGE_CLASSIFIER
+    is_generator = kind is not None and kind.task in ("text2text", "speech")
+    if kind is None or ((kind.task == "embedding" or is_generator) and config.is_encoder_decoder != is_generator):
+        raise ModelError(
+            f"{name} is a {config.model_type} model, and hwsim knows no task for "
+            f"{(config.architectures or ['a config without architectures'])[0]}; build it in file.py:function"
+        )
+    return kind
+
+
+def _without_timm(transformers: Any, config: Any) -> dict[str, str] | None:
+    """Give a detector transformers' own ResNet in place of timm's equal one, and return the weights' new names."""
+    backbone = getattr(config, "backbone_config", None)
+    if backbone is None or not backbone.model_type.startswith("timm"):
+        return None
+    stated = backbone.to_dict()
+    stated |= stated.get("model_args") or {}
+    name = stated.get("backbone") or stated.get("architecture")
+    if name not in _TIMM_RESNETS or stated.get("output_stride") not in (None, 32):
+        return None
+    block, depths = _TIMM_RESNETS[name]
+    config.backbone_config = transformers.ResNetConfig(
+        num_channels=stated.get("num_channels", 3),
+        layer_type=block,
+        depths=depths,
+        hidden_sizes=[(64 if block == "basic" else 256) << stage for stage in range(4)],
+        out_indices=[index % 5 for index in stated.get("out_indices") or [4]],
     )
+    return {rf"\.model\.{re.escape(theirs)}\.": f".model.{ours}." for theirs, ours in _TIMM_LAYERS.items()}
 
 
-def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module:
-    kind, purpose = task.value
-    loader = getattr(transformers, kind)
-    if task is _Task.TEXT:
+def _module(transformers: Any, name: str, config: Any, kind: Kind) -> nn.Module:
+    loader, renamed = getattr(transformers, kind.loader), _without_timm(transformers, config)
+    if kind.reads == "text" and kind.task not in ("language", "text2text"):
         config.use_cache = False  # A decoder would return its cache, which is no tensor.
     if getattr(config.get_text_config(), "attn_logit_softcapping", None):
         config._attn_implementation = "eager"  # The default, torch's fused attention, has no cap.
@@ -153,14 +189,17 @@ def _module(transformers: Any, name: str, config: Any, task: _Task) -> nn.Module
             trust_remote_code=False,
             use_kernels=False,
             weights_only=True,
+            key_mapping=renamed,
             output_loading_info=True,
             # Its own error for these only points to a log, which is silenced.
             ignore_mismatched_sizes=True,
         )
     # transformers fills in random weights, which would pass for a model with poor accuracy.
     untrained = {*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])}
-    if untrained := {key for key in untrained if not key.endswith("num_batches_tracked")}:
-        raise ModelError(f"{name} has no weights that fit {min(untrained)}; pass a checkpoint trained to {purpose}")
+    if untrained := {key for key in untrained if not _NEVER_USED.search(key)}:
+        raise ModelError(
+            f"{name} has no weights that fit {min(untrained)}; pass a checkpoint trained to {kind.purpose}"
+        )
     if lost := _lost_weights(module, report["unexpected_keys"]):
         raise ModelError(f"{name} has the weight {min(lost)}, which the model of its config.json would leave unused")
     loaded: nn.Module = module.eval()
@@ -174,7 +213,18 @@ def _lost_weights(module: nn.Module, unused: Iterable[str]) -> list[str]:
     return [key for key in unused if re.sub(r"\d+", "#", key) in patterns or key.startswith(layers)]
 
 
-def _load_tokenizer(transformers: Any, name: str, module: Any) -> Tokenizer:
+def _load_audio_features(transformers: Any, name: str) -> AudioFeatures:
+    try:
+        source = transformers.AutoFeatureExtractor.from_pretrained(name, trust_remote_code=False)
+        return AudioFeatures.from_transformers(source)
+    except Exception as error:
+        raise ModelError(
+            "its feature extractor (preprocessor_config.json) is missing or does not load; "
+            "pass the model's inputs as .npy or .npz data"
+        ) from error
+
+
+def _load_tokenizer(transformers: Any, name: str, module: Any, kind: Kind) -> Tokenizer:
     advice = "save the tokenizer beside the model, or pass token ids as .npy or .npz data"
     try:
         _check_tokenizer_class(transformers, name, module.config)
@@ -184,7 +234,11 @@ def _load_tokenizer(transformers: Any, name: str, module: Any) -> Tokenizer:
     # Without its files, transformers makes up a tokenizer that knows no words.
     if not source.get_vocab().keys() - set(source.all_special_tokens):
         raise ModelError(f"its tokenizer is missing; {advice}")
-    return Tokenizer.from_transformers(source, _positions(module)).for_model(module.forward)
+    if kind.reads == "audio":  # It only spells out what the model generates.
+        return Tokenizer.from_transformers(source)
+    settings = stored_json(name, "sentence_bert_config.json", download=True) if kind.task == "embedding" else None
+    positions = min(filter(None, (_positions(module), (settings or {}).get("max_seq_length"))), default=None)
+    return Tokenizer.from_transformers(source, positions).for_model(module.forward)
 
 
 def _check_tokenizer_class(transformers: Any, name: str, config: Any) -> None:

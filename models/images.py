@@ -37,6 +37,11 @@ def read_image(path: Path) -> Image.Image:
         raise DataError(f"cannot read the image {path}: {reason}") from error
 
 
+def upright_size(path: Path) -> tuple[int, int]:
+    """The width and height of an image as a viewer shows it."""
+    return _upright(read_image(path)).size
+
+
 def _check_size(image: ImageFile.ImageFile, file_bytes: int) -> None:
     """The decoders of JPEG and TIFF would fill in the pixels that a header claims and the file lacks."""
     pixels = held = image.width * image.height

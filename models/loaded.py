@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
@@ -12,8 +12,11 @@ import yaml
 from hwsim.errors import ModelError, needing_extra, suggest
 from hwsim.io import StrPath
 from hwsim.io.text import read_text
+from hwsim.models.arguments import Arguments
+from hwsim.models.audio import AudioFeatures
+from hwsim.models.data import DataReader
 from hwsim.models.dataset import Dataset
-from hwsim.models.preprocess import ImageProcessor, Preprocess, Preprocessor
+from hwsim.models.preprocess import MAX_EDGE, ImageProcessor, Preprocess, Preprocessor
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.spec.yaml_text import Loader, parsing
 
@@ -54,6 +57,14 @@ class LoadedModel:
     tokenizer: Tokenizer | None = None
     takes: InputType | None = None
     """The input's type, if the model has one input and states it."""
+    audio: AudioFeatures | None = None
+    task: Mapping[str, Any] | None = None
+
+    @property
+    def reader(self) -> DataReader:
+        """Opens data for this model."""
+        arguments = Arguments.of(self.module)
+        return DataReader(self.preprocess, self.class_names, self.tokenizer, self.audio, self.task, arguments)
 
 
 def chosen_preprocess(
@@ -65,7 +76,12 @@ def chosen_preprocess(
             takes = InputType(stated.dtype, stated.shape)
         chosen: Preprocessor | None = _recipe(str(given), image_size, takes)
     elif image_size is not None:
-        raise ModelError("--image-size belongs to --preprocess imagenet, unit or raw")
+        if given or not isinstance(stated, Preprocess) or not isinstance(stated.resize, int) or stated.crop:
+            raise ModelError(
+                "--image-size belongs to --preprocess imagenet, unit or raw, or to a model that takes any size"
+            )
+        longest = stated.longest and min(round(stated.longest * image_size / stated.resize), MAX_EDGE)
+        chosen = replace(stated, resize=image_size, longest=longest)
     else:
         chosen = stated if given is None else _from_file(given)
     if chosen is None or takes is None or takes.is_float:

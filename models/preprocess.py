@@ -23,14 +23,15 @@ _DTYPES = ("float32", "uint8", "int8", "int16", "int32", "int64")
 # ConvNeXt's processor stops cropping at this size, and squeezes the whole image to a square.
 _CONVNEXT_WARP_EDGE = 384
 # Programs of version 1 may lack these, and then mean their defaults.
-_OPTIONAL = ("bgr", "channels_last", "alpha", "dtype")
+_OPTIONAL = ("bgr", "channels_last", "alpha", "dtype", "longest")
 
 
 @dataclass(frozen=True)
 class Preprocess:
     """Resize, crop the centre, then compute (pixel·rescale − mean) / std.
 
-    `resize` is the length of the shortest edge, an exact (height, width), or None to keep the size.
+    `resize` is the length of the shortest edge, an exact (height, width), or None to keep the size. An image whose
+    longest edge would exceed `longest` is made smaller.
     `crop` is (height, width) or None. `mean` and `std` hold one number, or one for each channel, in the order
     of the result: blue first under `bgr`. `alpha` lays transparent pixels over "white", or is "drop" to ignore it.
     """
@@ -46,6 +47,7 @@ class Preprocess:
     channels_last: bool = False
     alpha: str = "white"
     dtype: str = "float32"
+    longest: int | None = None
 
     def __post_init__(self) -> None:
         if not _is_integer(self.channels) or self.channels not in (1, 3):
@@ -66,9 +68,12 @@ class Preprocess:
             "mean": _per_channel("mean", self.mean, self.channels),
             "std": _per_channel("std", self.std, self.channels),
             "channels": int(self.channels),
+            "longest": None if self.longest is None else _edges("longest", self.longest, 1)[0],
         }
         for name, value in canonical.items():
             object.__setattr__(self, name, value)
+        if self.longest is not None and not isinstance(self.resize, int):
+            raise _invalid("resize", "the shortest edge's length where longest is given", self.resize)
         if np.float32(min(self.std)) <= 0:
             raise _invalid("std", "positive", self.std)
         if self.dtype != "float32":
@@ -103,20 +108,33 @@ class Preprocess:
         pixels /= np.array(self.std, np.float32)
         return np.ascontiguousarray(pixels if self.channels_last else pixels.transpose(2, 0, 1), self.dtype)
 
+    def window(self, width: int, height: int) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of what the model sees, as shares of an image of this size."""
+        width, height = self._resized(width, height)
+        rows, columns = self.crop or (height, width)
+        top, left = (height - rows) // 2, (width - columns) // 2
+        return left / width, top / height, (left + columns) / width, (top + rows) / height
+
     def _resized(self, width: int, height: int) -> tuple[int, int]:
         """The size to resize to, width first as Pillow has it."""
         if self.resize is None:
             return width, height
         if isinstance(self.resize, tuple):
             return self.resize[1], self.resize[0]
-        longest = int(self.resize * max(width, height) / min(width, height))
-        if longest * self.resize > MAX_EDGE**2:
+        short, long = sorted((width, height))
+        edge: float = self.resize
+        if self.longest is not None and long / short * edge > self.longest:
+            edge = self.longest * short / long
+        # As in transformers, an image whose shortest edge is right already keeps its size.
+        size = (short, long) if round(edge) == short else (round(edge), int(edge * long / short))
+        if not 0 < size[0] * size[1] <= MAX_EDGE**2:
             raise DataError(f"at {width}×{height} pixels it is too narrow to resize by its shortest edge")
-        return (self.resize, longest) if width <= height else (longest, self.resize)
+        return size if width <= height else size[::-1]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values that `from_dict` reads back."""
-        return {key: list(item) if isinstance(item, tuple) else item for key, item in asdict(self).items()}
+        settings = {key: item for key, item in asdict(self).items() if key != "longest" or item}
+        return {key: list(item) if isinstance(item, tuple) else item for key, item in settings.items()}
 
     @classmethod
     def from_dict(cls, settings: Mapping[str, Any]) -> Self:
@@ -165,6 +183,14 @@ class ImageProcessor:
     def name(self) -> str:
         return type(self.source).__name__.removesuffix("Pil")
 
+    def window(self, width: int, height: int) -> tuple[float, float, float, float]:
+        setting = vars(self.source).get
+        if setting("do_pad") and (setting("pad_size") or setting("size_divisor")):
+            raise DataError(f"{self.name} pads, so targets cannot be placed; give --preprocess a file of settings")
+        if setting("do_center_crop"):
+            return Preprocess(**_settings_of(self.source), channels=self.channels).window(width, height)
+        return 0, 0, 1, 1
+
     def __call__(self, image: Image.Image) -> NDArray[np.float32]:
         # The processor converts to RGB itself, so that transparent pixels become what it makes of them.
         image = as_displayed(image, 1) if self.channels == 1 else upright_8_bits(image)
@@ -173,6 +199,8 @@ class ImageProcessor:
                 outputs = self.source(image, do_convert_rgb=self.channels != 1)
         except Exception as error:
             raise DataError(f"{self.name} fails: {first_line(error)}") from error
+        if "pixel_mask" in outputs and np.all(outputs["pixel_mask"]):  # It marks padding, and there is none.
+            del outputs["pixel_mask"]
         if list(outputs) != ["pixel_values"]:
             raise DataError(f"{self.name} gives {', '.join(outputs)}, and only pixel_values can be passed to a model")
         return np.ascontiguousarray(outputs["pixel_values"][0], np.float32)
@@ -234,7 +262,7 @@ def _settings_of(processor: Any) -> dict[str, Any]:
         if not edge:
             settings["resize"] = (size["height"], size["width"])
         elif not crop_share:
-            settings["resize"] = edge
+            settings["resize"], settings["longest"] = edge, size.get("longest_edge")
         elif edge >= _CONVNEXT_WARP_EDGE:
             settings["resize"] = (edge, edge)
         else:

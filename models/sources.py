@@ -10,10 +10,12 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from hwsim.errors import ModelError, needing_extra, suggest
+from hwsim.frontend.kinds import task_of
 from hwsim.io import StrPath
+from hwsim.models.audio import AudioFeatures
 from hwsim.models.dataset import Dataset
 from hwsim.models.exported import load_pt2
-from hwsim.models.hugging_face import load_hugging_face
+from hwsim.models.hugging_face import class_names_of, load_hugging_face
 from hwsim.models.loaded import InputType, LoadedModel, chosen_preprocess
 from hwsim.models.preprocess import Preprocess, Preprocessor
 from hwsim.models.tokenizer import Tokenizer
@@ -22,6 +24,7 @@ from hwsim.usercode import function_in, import_file, running
 
 __all__ = ["LoadedModel", "load_model"]
 
+_Reader = Preprocessor | Tokenizer | AudioFeatures
 _FORMS = (
     "a built-in name, a Hugging Face owner/name or folder, file.py:function, a .pt2 or .onnx file or a saved program"
 )
@@ -44,8 +47,8 @@ def load_model(name: str, preprocess: StrPath | None = None, image_size: int | N
     """
     model = _load(name, with_processor=preprocess is None)
     takes = model.takes or _exported_input(model.module)
-    if preprocess is not None and model.tokenizer is not None:
-        raise ModelError(f"--preprocess is for images, and {name} takes text")
+    if preprocess is not None and (model.tokenizer or model.audio):
+        raise ModelError(f"--preprocess is for images, and {name} takes {'audio' if model.audio else 'text'}")
     return replace(model, takes=takes, preprocess=chosen_preprocess(preprocess, image_size, model.preprocess, takes))
 
 
@@ -116,19 +119,23 @@ def _load_function(path: Path, function_name: str) -> LoadedModel:
         with running(path, ModelError, label):
             result = function()
 
-    model, reader = result, None
-    if isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Preprocessor | Tokenizer | None):
-        model, reader = result
+    model, readers = result, []
+    if isinstance(result, tuple) and result and all(isinstance(x, _Reader | None) for x in result[1:]):
+        model, *readers = result
     if not isinstance(model, nn.Module | ExportedProgram):
         raise ModelError(
             f"{label} returned {type(model).__name__}; return an nn.Module, an ExportedProgram, "
-            "or one of them paired with a Preprocess or a Tokenizer"
+            "or one of them paired with a Preprocess, a Tokenizer or AudioFeatures"
         )
     with running(path, ModelError, label):
         module = model.module() if isinstance(model, ExportedProgram) else _in_eval(model)
-    if isinstance(reader, Tokenizer):
-        return LoadedModel(module, tokenizer=reader.for_model(module.forward))
-    return LoadedModel(module, reader)
+    preprocess = next((x for x in readers if isinstance(x, Preprocessor)), None)
+    audio = next((x for x in readers if isinstance(x, AudioFeatures)), None)
+    tokenizer = next((x if audio else x.for_model(module.forward) for x in readers if isinstance(x, Tokenizer)), None)
+    task = task_of(module)
+    has_classes = task is not None and task["kind"] in ("detection", "segmentation", "tokens")
+    names = class_names_of(module.config) if has_classes or (audio and task == {"kind": "classification"}) else None
+    return LoadedModel(module, preprocess, names, tokenizer=tokenizer, audio=audio, task=task)
 
 
 def _in_eval(module: nn.Module) -> nn.Module:

@@ -30,6 +30,25 @@ _TEXT_HEADINGS = (
 _LABEL_HEADINGS = ("goldlabel", *LABEL_HEADINGS, "sentiment", "isduplicate", "quality")
 
 
+class Headings(NamedTuple):
+    """What the columns of a kind of table are called."""
+
+    texts: tuple[tuple[str, ...], ...]
+    labels: tuple[str, ...]
+    usual: tuple[str, str] = ("sentence", "label")
+    """The two headings that messages advise."""
+
+
+CLASSIFIED = Headings(_TEXT_HEADINGS, _LABEL_HEADINGS)
+_SOURCES = ("source", "src", "sourcetext", "input", "inputs", "inputtext", "prompt", "article", "document", "dialogue")
+_TARGETS = ("target", "tgt", "targettext", "targets", "output", "reference", "summary", "highlights", "translation")
+SOURCE_AND_TARGET = Headings(
+    tuple((name,) for name in (*_SOURCES, "question", "text", "sentence")),
+    (*_TARGETS, "answer", "completion", "response"),
+    ("source", "target"),
+)
+
+
 class TextRow(NamedTuple):
     line: int
     texts: tuple[str, ...]
@@ -44,12 +63,12 @@ class _TextColumns(NamedTuple):
     holds_indices: bool = False
 
 
-def _named_columns(header: Sequence[str], where: str) -> _TextColumns | None:
+def _named_columns(header: Sequence[str], where: str, known: Headings) -> _TextColumns | None:
     """Return None if no heading names a text."""
-    texts = next((names for names in _TEXT_HEADINGS if set(names) <= set(header)), None)
+    texts = next((names for names in known.texts if set(names) <= set(header)), None)
     if texts is None:
         return None
-    label = next((name for name in _LABEL_HEADINGS if name in header), None)
+    label = next((name for name in known.labels if name in header), None)
     for name in filter(None, (*texts, label)):
         if header.count(name) > 1:
             raise DataError(f"{where}: two columns are headed '{name}'; rename the one that is not meant")
@@ -74,19 +93,27 @@ def _evident_columns(rows: Sequence[Sequence[str]], lookup: ClassLookup) -> _Tex
     return None
 
 
-def read_rows(path: Path, class_names: Sequence[str] | None = None, with_labels: bool = True) -> list[TextRow]:
+def read_rows(
+    path: Path, class_names: Sequence[str] | None = None, with_labels: bool = True, known: Headings = CLASSIFIED
+) -> list[TextRow]:
     """Return every sample, with its label as written. Class names help to find a column of labels."""
     sheet, suffix = read_sheet(path), path.suffix.lower()
     if suffix == ".jsonl":
-        rows = list(_json_rows(path, sheet.text))
-    elif suffix == ".txt" and not all("\t" in line for _, line in _lines(sheet.text)):
-        rows = [TextRow(number, (line,), None) for number, line in _lines(sheet.text)]
+        rows = list(_json_rows(path, sheet.text, known))
+    elif suffix == ".txt" and not all("\t" in line for _, line in numbered_lines(sheet.text)):
+        rows = [TextRow(number, (line,), None) for number, line in numbered_lines(sheet.text)]
     else:  # Spreadsheets save tab-separated tables as .txt too.
-        rows = list(_table_rows(sheet, class_names, with_labels))
+        rows = list(_table_rows(sheet, class_names, with_labels, known))
     if not rows:
         raise DataError(f"{path} has a header, but no samples")
     *others, last = (whole_number(row.label or "") or 0 for row in rows)
-    if rows[-1].label and others and last == sum(others) and _TOTAL.fullmatch(rows[-1].texts[0]):
+    if (
+        known is CLASSIFIED
+        and rows[-1].label
+        and others
+        and last == sum(others)
+        and _TOTAL.fullmatch(rows[-1].texts[0])
+    ):
         raise DataError(f"{path}, line {rows[-1].line}: this row sums up the others; delete it")
     for row in rows:
         if not all(row.texts):
@@ -106,43 +133,60 @@ def holds_text(path: Path) -> bool:
     return not any(one in top.lower() for one in IMAGE_SUFFIXES) and _names_only_text(names)
 
 
-def _lines(text: str) -> Iterator[tuple[int, str]]:
+def numbered_lines(text: str) -> Iterator[tuple[int, str]]:
     # Not splitlines(), which also breaks at characters that occur inside sentences.
     return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _json_rows(path: Path, text: str) -> Iterator[TextRow]:
-    for number, line in _lines(text):
-        where = f"{path}, line {number}"
+def json_records(path: Path, text: str) -> Iterator[tuple[int, object]]:
+    for number, line in numbered_lines(text):
         try:
-            record = json.loads(line, strict=False)
+            yield number, json.loads(line, strict=False)
         except (ValueError, RecursionError) as error:
-            raise DataError(f"{where}: this is not JSON; write one whole object on each line") from error
-        record = {"text": record} if isinstance(record, str) else record
-        columns = _named_columns(headings(list(record)), where) if isinstance(record, dict) else None
-        if columns is None:
-            raise DataError(f"{where}: expected an object with 'text', or with 'sentence1' and 'sentence2'")
+            raise DataError(f"{path}, line {number}: this is not JSON; write one whole object on each line") from error
+
+
+def _json_rows(path: Path, text: str, known: Headings) -> Iterator[TextRow]:
+    for number, found in json_records(path, text):
+        where = f"{path}, line {number}"
+        record = {"text": found} if isinstance(found, str) else found if isinstance(found, dict) else {}
+        if (columns := _named_columns(headings(list(record)), where, known)) is None:
+            keys = "'text', or with 'sentence1' and 'sentence2'" if known is CLASSIFIED else _both(known)
+            raise DataError(f"{where}: expected an object with {keys}")
         values = list(record.values())
         texts = [values[column] for column in columns.texts]
         if not all(isinstance(one, str) and not _SURROGATE.search(one) for one in texts):
             raise DataError(f"{where}: the text is not a string of whole characters")
+        if known is not CLASSIFIED and columns.label is not None and isinstance(values[columns.label], list | dict):
+            raise DataError(f"{where}: the {known.usual[1]} is not one string")
         label = None if columns.label is None else label_text(values[columns.label])
         yield TextRow(number, tuple(one.strip() for one in texts), label, columns.holds_indices)
 
 
-def _table_rows(sheet: Sheet, class_names: Sequence[str] | None, with_labels: bool) -> Iterator[TextRow]:
-    path, lookup = Path(sheet.path), ClassLookup(class_names)
-    tops = sheet.tops(_DELIMITERS, unquoted="\t", cleaned=partial(map, Row.trimmed))
-    if not (found := _by_header(path, tops) or _by_content(path, tops, lookup)):
+def _both(known: Headings) -> str:
+    return " and ".join(map(repr, known.usual))
+
+
+def _table_rows(
+    sheet: Sheet, class_names: Sequence[str] | None, with_labels: bool, known: Headings
+) -> Iterator[TextRow]:
+    path, lookup, has_classes = Path(sheet.path), ClassLookup(class_names), known is CLASSIFIED
+    # LJSpeech has bars between its cells, and its quotation marks belong to the sentences.
+    tops = sheet.tops(_DELIMITERS, unquoted="\t" if has_classes else "\t|", cleaned=partial(map, Row.trimmed))
+    found = _by_header(path, tops, known) or (_by_content(path, tops, lookup) if has_classes else _two_columns(tops))
+    if not found:
         line = next((rows[0].line for rows in tops.values() if rows), 1)
+        if not has_classes:
+            raise DataError(f"{path}, line {line}: cannot tell what the columns hold; head them {_both(known)}")
         raise DataError(
             f"{path}, line {line}: cannot tell which columns hold the text and its class; head them 'sentence' "
             "(or 'sentence1' and 'sentence2') and 'label', or save text without labels as .txt"
         )
     delimiter, header, columns = found
     if with_labels and header and columns.label is None:
-        _refuse_unheaded_labels(path, header, tops[delimiter], columns, class_names)
-    rows = map(Row.trimmed, sheet.rows(delimiter, delimiter != "\t" or _is_quoted(sheet), strict=True))
+        _refuse_unheaded_labels(path, header, tops[delimiter], columns, class_names, known)
+    is_quoted = _is_quoted(sheet) if delimiter == "\t" else delimiter != "|" or has_classes or header is not None
+    rows = map(Row.trimmed, sheet.rows(delimiter, is_quoted, strict=True))
     names = [] if header is None else headings(header.cells)
     width = len(names) or max(*columns.texts, columns.label or 0) + 1
     for line, cells in rows:
@@ -176,7 +220,7 @@ def _is_quoted(sheet: Sheet) -> bool:
 
 
 def _refuse_unheaded_labels(
-    path: Path, header: Row, top: list[Row], columns: _TextColumns, class_names: Sequence[str] | None
+    path: Path, header: Row, top: list[Row], columns: _TextColumns, class_names: Sequence[str] | None, known: Headings
 ) -> None:
     """A column under an unknown heading may hold the labels, if its cells are classes or as few in kind."""
     lookup = ClassLookup(class_names)
@@ -184,18 +228,30 @@ def _refuse_unheaded_labels(
         cells = [cell for row in top if row.line > header.line for cell in row.cells[column : column + 1] if cell]
         if column in columns.texts or not cells or name in _ROW_NUMBER_HEADINGS:
             continue
-        if 2 * sum(map(lookup.knows, cells)) > len(cells) or len(set(cells)) <= len(class_names or ()) < len(cells):
+        are_few = len(set(cells)) <= len(class_names or ()) < len(cells)
+        if known is not CLASSIFIED or are_few or 2 * sum(map(lookup.knows, cells)) > len(cells):
             raise DataError(
-                f"{path}, line {header.line}: {header.cells[column][:60]!r} may hold the labels; "
-                "head it 'label' if it does, or else 'id'"
+                f"{path}, line {header.line}: {header.cells[column][:60]!r} may hold the {known.usual[1]}s; "
+                f"head it {known.usual[1]!r} if it does, or else 'id'"
             )
 
 
-def _by_header(path: Path, tops: dict[str, list[Row]]) -> tuple[str, Row, _TextColumns] | None:
+def _two_columns(tops: dict[str, list[Row]]) -> tuple[str, Row | None, _TextColumns] | None:
+    """A table without a header. LJSpeech has a third column, with the numbers spelt out."""
+    for delimiter in sorted(tops, key="\t|;,".find):
+        widths = [len(row.cells) for row in tops[delimiter]]
+        if widths and widths[0] in ((2, 3) if delimiter == "|" else (2,)) and 2 * widths.count(widths[0]) > len(widths):
+            # Bare words, such as "en" and "de", may be headings.
+            could_be_header = all(cell.replace("_", "").isalpha() for cell in tops[delimiter][0].cells)
+            return None if could_be_header else (delimiter, None, _TextColumns((0,), widths[0] - 1))
+    return None
+
+
+def _by_header(path: Path, tops: dict[str, list[Row]], known: Headings) -> tuple[str, Row, _TextColumns] | None:
     found = []
     for delimiter, rows in tops.items():
         for position, row in enumerate(rows):
-            columns = _named_columns(headings(row.cells), f"{path}, line {row.line}")
+            columns = _named_columns(headings(row.cells), f"{path}, line {row.line}", known)
             # Further down, one word is a sample or a title.
             is_widest = all(len(above.cells) < len(row.cells) for above in rows[:position])
             if columns and (is_widest or columns.label is not None):

@@ -22,8 +22,8 @@ from hwsim.models.dataset import (
     spans,
     stacked,
 )
-from hwsim.models.text_files import TextRow, read_rows
-from hwsim.models.tokenizer import Tokenizer
+from hwsim.models.text_files import SOURCE_AND_TARGET, TextRow, read_rows
+from hwsim.models.tokenizer import Tokenizer, Tokens
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,24 +52,54 @@ def _length(sample: Inputs) -> int:
 
 
 def open_texts(
-    path: Path, tokenizer: Tokenizer, class_names: Sequence[str] | None, with_labels: bool, limit: int | None
+    path: Path,
+    tokenizer: Tokenizer,
+    class_names: Sequence[str] | None,
+    with_labels: bool,
+    limit: int | None,
+    prefix: str,
 ) -> Dataset:
-    """The whole file is checked, but only the first `limit` samples are tokenized."""
+    """Texts or pairs to classify. The whole file is checked, but only the first `limit` samples are tokenized."""
     rows = read_rows(path, class_names, with_labels)
     labels = _labels(path, rows, class_names) if with_labels else None
+    samples = tokenized(path, tokenizer, [(row.line, row.texts) for row in rows[:limit]], prefix)
+    return TokenDataset.of(samples, None if labels is None else labels[:limit])
+
+
+def open_text_pairs(path: Path, tokenizer: Tokenizer, with_labels: bool, limit: int | None, prefix: str) -> Dataset:
+    """Sources, each with the text that the model should make of it, if the file has those."""
+    rows = read_rows(path, None, with_labels, SOURCE_AND_TARGET)
+    is_labelled = with_labels and any(row.label is not None for row in rows)
+    if is_labelled and (bare := next((row for row in rows if not row.label), None)):
+        raise DataError(f"{path}, line {bare.line}: the target is missing")
+    samples = tokenized(path, tokenizer, [(row.line, row.texts) for row in rows[:limit]], prefix)
+    return TokenDataset.of(samples, [row.label for row in rows[:limit]] if is_labelled else None)
+
+
+def open_plain_texts(path: Path, tokenizer: Tokenizer, limit: int | None, prefix: str) -> Dataset:
+    """Every text is a sample, both of a pair too, and labels are left unread."""
+    texts = [(row.line, (text,)) for row in read_rows(path, with_labels=False) for text in row.texts]
+    return TokenDataset.of(tokenized(path, tokenizer, texts[:limit], prefix))
+
+
+def tokenized(
+    path: Path, tokenizer: Tokenizer, rows: Sequence[tuple[int, tuple[str, ...]]], prefix: str = ""
+) -> list[Tokens]:
+    """`rows` hold a line's number, and its text or its pair."""
     samples, cut_lines = [], []
-    for row in rows[:limit]:
-        tokens, was_cut = tokenizer.encode(*row.texts)
+    prefix += " " * bool(prefix and not prefix[-1].isspace())
+    for line, (text, *second) in rows:
+        tokens, was_cut = tokenizer.encode(prefix + text, *second)
         if not _length(tokens):
-            raise DataError(f"{path}, line {row.line}: the tokenizer finds no tokens in this text")
+            raise DataError(f"{path}, line {line}: the tokenizer finds no tokens in this text")
         samples.append(tokens)
-        cut_lines += [row.line] * was_cut
+        cut_lines += [line] * was_cut
     if cut_lines:
         warn(
             f"{path}: truncated {len(cut_lines):,} of {len(samples):,} samples to the model's "
             f"{tokenizer.context:,} tokens, the first on line {cut_lines[0]}"
         )
-    return TokenDataset.of(samples, None if labels is None else labels[:limit])
+    return samples
 
 
 def _labels(path: Path, rows: Sequence[TextRow], class_names: Sequence[str] | None) -> Labels | None:

@@ -83,8 +83,8 @@ class Tokenizer:
         """The text's tokens after the special ones that start a sequence."""
         return np.concatenate([self.start_ids, self.ids(text)])
 
-    def text(self, ids: NDArray[Any], special_tokens: bool = False, *, skip_special: bool = True) -> str:
-        return str(self._whole.decode(ids.tolist(), skip_special_tokens=skip_special and not special_tokens))
+    def text(self, ids: NDArray[Any], special_tokens: bool = False) -> str:
+        return str(self._whole.decode(ids.tolist(), skip_special_tokens=not special_tokens))
 
     @cached_property
     @_blaming_the_tokenizer()
@@ -106,6 +106,12 @@ class Tokenizer:
         encoding = self._cutting.post_process(*parts)
         tokens = {name: np.array(getattr(encoding, _ENCODING_FIELDS[name]), np.int32) for name in self.input_names}
         return tokens, len(encoding) < whole
+
+    @_blaming_the_tokenizer()
+    def tokens_at(self, text: str, places: Sequence[int]) -> list[int | None]:
+        """For each place in the text, the number of the token that holds it, or None if `encode` leaves it out."""
+        encoding = self._cutting.encode(text)
+        return [encoding.char_to_token(place) for place in places]
 
     def padded(self, texts: Sequence[str | tuple[str, str]]) -> Tokens:
         """One batch, padded on the right."""

@@ -16,8 +16,8 @@ Stored = Callable[[str], Any]
 
 @dataclass(frozen=True)
 class Kind:
-    task: str | None
-    """None where hwsim has no metric but the SQNR."""
+    task: str
+    """The task "features" stands for every task that has no metric but the SQNR."""
     reads: Literal["images", "text", "audio"]
     loader: str
     """The name of the transformers class that loads it."""
@@ -41,9 +41,9 @@ KINDS = (
     Kind("detection", "images", "AutoModelForObjectDetection", "detect objects"),
     Kind("segmentation", "images", "AutoModelForSemanticSegmentation", "segment images"),
     Kind("tokens", "text", "AutoModelForTokenClassification", "tag words"),
-    Kind(None, "text", "AutoModelForQuestionAnswering", "answer questions"),
-    Kind(None, "text", "AutoModelForMaskedLM", "fill in masks"),
-    Kind(None, "images", "AutoModelForDepthEstimation", "estimate depth"),
+    Kind("features", "text", "AutoModelForQuestionAnswering", "answer questions"),
+    Kind("features", "text", "AutoModelForMaskedLM", "fill in masks"),
+    Kind("features", "images", "AutoModelForDepthEstimation", "estimate depth"),
     Kind("embedding", "text", "AutoModel", "embed its inputs"),
 )
 _TRANSLATORS = ("marian", "m2m_100", "fsmt", "nllb-moe")
@@ -63,7 +63,7 @@ def task_of(module: Any, download: bool = False) -> dict[str, Any] | None:
     if transformers is None or not isinstance(module, transformers.PreTrainedModel):
         return None
     kind = kind_of(transformers, [each.__name__ for each in type(module).__mro__])
-    if kind is None or kind.task is None:
+    if kind is None:
         return None
     stored = partial(stored_json, module.name_or_path, download=download)
     details = _DETAILS[kind.task](module, stored) if kind.task in _DETAILS else {}
@@ -108,11 +108,11 @@ def _embedding(module: Any, stored: Stored) -> dict[str, Any] | None:
     """A sentence-transformers model states its pooling. Any further step would change the cosines, but Normalize."""
     steps = {step["type"].rpartition(".")[2]: step for step in stored("modules.json") or ()}
     if steps.keys() - {"Normalize"} != {"Transformer", "Pooling"}:
-        return None
+        return {"kind": "features"}
     settings = stored(f"{steps['Pooling']['path']}/config.json") or {}
     modes = [key.removeprefix("pooling_mode_") for key, on in settings.items() if "pooling_mode_" in key and on]
     pooling = _POOLINGS.get(str(settings.get("pooling_mode") or "+".join(modes)))
-    return {"pooling": pooling} if pooling else None
+    return {"pooling": pooling} if pooling else {"kind": "features"}
 
 
 _DETAILS = {

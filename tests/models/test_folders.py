@@ -184,12 +184,12 @@ def test_a_broken_link_is_found_on_opening(tmp_path):
         open_dataset(tmp_path, GREY)
 
 
-def test_images_need_a_preprocess_that_gives_one_size(tmp_path):
+def test_images_need_a_preprocess_and_batch_by_size(tmp_path):
     Image.new("L", (9, 3)).save(draw(tmp_path, "a.png") / "wide.png")
     with pytest.raises(DataError, match="how to preprocess"):
         open_dataset(tmp_path, None)
-    with pytest.raises(DataError, match=r"wide\.png becomes \(3, 2, 6\)"):
-        samples(open_dataset(tmp_path, Preprocess(resize=2)))
+    batches = open_dataset(tmp_path, Preprocess(resize=2)).batches(4)
+    assert [inputs.shape for inputs, _ in batches] == [(1, 3, 2, 2), (1, 3, 2, 6)]
 
 
 def test_real_photos(photos):

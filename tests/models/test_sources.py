@@ -259,6 +259,9 @@ def test_names_numbered_from_1_are_not_used(transformers, config):
 
 def test_random_weights_are_never_passed_off_as_trained(transformers, config):
     transformers.ResNetModel(config).save_pretrained("backbone")
+    backbone = load_model("backbone", "imagenet")
+    assert (type(backbone.module), backbone.task) == (transformers.ResNetModel, {"kind": "features"})
+    amend("backbone/config.json", architectures=["ResNetForImageClassification"])
     assert "no weights that fit classifier" in refusal("backbone")
     transformers.ResNetForImageClassification(config).save_pretrained("resized")
     config.num_labels = 5
@@ -268,7 +271,7 @@ def test_random_weights_are_never_passed_off_as_trained(transformers, config):
 
 def test_other_tasks_and_remote_code_are_refused(transformers, tmp_path):
     transformers.GPT2Config().save_pretrained("net")
-    assert "gpt2 model, not an image classifier" in refusal("net")
+    assert "gpt2 model, and hwsim knows no task" in refusal("net")
     (tmp_path / "net/own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     (tmp_path / "net/config.json").write_text(json.dumps({"model_type": "x", "auto_map": {"AutoConfig": "own.C"}}))
     assert "never run" in refusal("net")

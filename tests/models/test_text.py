@@ -92,7 +92,7 @@ def test_analog_noise_follows_each_samples_own_number(bert):
     quiet = bert.sim.on({"array.compute": "analog", "macro.mapping": "differential", "adc.bits": 8})
     noisy = quiet.on({"reads.adc_noise": 2})
     assert as_if_alone(bert, noisy) != as_if_alone(bert, quiet)
-    assert len(evaluate_chips(noisy, bert.samples, 2).top1) == 2
+    assert len(evaluate_chips(noisy, bert.samples, 2).scores) == 2
 
 
 def test_batches_hold_one_length_and_no_padding(bert):
@@ -213,7 +213,7 @@ def test_pairs(tmp_path, text):
         ("a.csv", "path,label\ncat.jpg,1\n", "lists images, but the model takes text"),
         ("a.jsonl", '{"text": "good"}\n{"text": \n', "line 2: this is not JSON"),
         ("a.jsonl", '{"text": 5}\n', "line 1: the text is not a string"),
-        ("a.npy", "", "the model takes text"),
+        ("a.png", "", "the model takes text"),
     ],
 )
 def test_bad_files_are_named_with_their_line(bert, tmp_path, name, text, message):
