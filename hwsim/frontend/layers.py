@@ -19,7 +19,7 @@ from hwsim.engine.runtimes import product_scale
 from hwsim.errors import ModelError, OperandError
 from hwsim.formats import BlockFormat, FloatFormat, IntegerFormat, QTensor
 from hwsim.formats.scaling import Calibration, ScaleRule
-from hwsim.frontend import imported
+from hwsim.frontend import imported, schemes
 from hwsim.frontend.builder import Builder, OperandRounding, Value, chain
 from hwsim.frontend.operators import DEQUANTIZERS, arguments, is_float, kind, shape_of
 from hwsim.frontend.weights import (
@@ -32,6 +32,7 @@ from hwsim.frontend.weights import (
 from hwsim.graph.layer import Layer
 from hwsim.graph.plain import MOVES
 from hwsim.graph.program import Place, Ref
+from hwsim.graph.torchao_rule import TorchaoRule
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasMethod, Division, Granularity, Tensors, ZeroPoints
 
@@ -141,6 +142,11 @@ class LayerLowering:
     ) -> tuple[Ref, int | None, float | None]:
         """The operand, its zero point and its scale; None for what changes from call to call."""
         builder, port = self.builder, self.spec.inputs
+        if (scheme := self.node.meta.get(imported.SCHEME)) and isinstance(scheme.inputs, TorchaoRule):
+            own = schemes.input_rule(scheme, self.spec, f"layer {self.name}")
+            operands = self._moved(builder.plain(node), moves), own, [-1] if scheme.by_token else None
+            codes = builder.emit("quantize_dynamically", f"{self.name}.quantize", Place.FLOAT, *operands)
+            return codes, own.zero_point, None
         chooser = imported.scale_chooser(node) if kind(node) in DEQUANTIZERS else None
         is_imported = chooser is not None or builder.values[node].is_imported
         if is_imported:
@@ -200,7 +206,10 @@ class LayerLowering:
             return in_array_layout(chosen)
         if self.b in network.codes:
             parts = [_apply(moves, part.numpy()) for part in network.codes[self.b]]
-            weights = imported.imported_weights(parts, k_axes, self.spec, f"layer {self.name}")
+            if scheme := self.node.meta.get(imported.SCHEME):
+                weights = schemes.kept_weights(scheme, parts, k_axes, self.spec, f"layer {self.name}")
+            else:
+                weights = imported.imported_weights(parts, k_axes, self.spec, f"layer {self.name}")
             return with_quiet_zero_channels(weights, k_axes) if self.datapath.holds_weights_in_cells else weights
         bias_per_input, biases = None, dict.fromkeys(arguments(use).get("bias") for use in self.uses)
         sizes = [np.abs(self._finite(bias, "bias")) for bias in biases if bias in self.constants]
