@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from brevitas import proxy as proxies
 from brevitas.core.quant import BinaryQuant, ClampedBinaryQuant, RescalingIntQuant, TernaryQuant, TruncIntQuant
+from brevitas.nn.mixin.base import QuantRecurrentLayerMixin
+from brevitas.nn.quant_rnn import GateWeight
 from brevitas.proxy.quant_proxy import QuantProxyFromInjector
 from brevitas.quant_tensor import QuantTensor
 from brevitas.utils.quant_utils import float_to_int_impl_to_enum
@@ -54,16 +56,34 @@ class _Flat(nn.Module):
         yield "", self
         yield from ((f"module{number}", module) for number, (_, module) in enumerate(self._parts))
 
-    def path_of(self, node: NodeProto) -> str:
-        numbers = re.findall(r"/module(\d+)", node.name)
-        return _INSIDE_A_QUANTIZER.sub("", self._parts[int(numbers[-1])][0]) if numbers else ""
+    def path_of(self, node: NodeProto, makers: dict[str, NodeProto]) -> str:
+        """A recurrent cell has many products, so each is called after the gate whose weights it takes."""
+        source = makers.get(node.input[1]) if node.op_type in ("MatMul", "Gemm") else None
+        while source is not None and source.op_type == "Transpose":
+            source = makers.get(source.input[0])
+        gates = [part for part in self._callers(source) if isinstance(part[1], GateWeight)] if source else []
+        path = next((path for path, _ in reversed(gates or self._callers(node))), "")
+        return _INSIDE_A_QUANTIZER.sub("", path).replace("._fast_cell", ".cell")
+
+    def _callers(self, node: NodeProto) -> list[tuple[str, nn.Module]]:
+        return [self._parts[int(number)] for number in re.findall(r"/module(\d+)", node.name)]
 
     def result(self, *tensors: Tensor) -> Any:
         args, kwargs = _with_tensors(tuple(self._call), tensors)
         return _values(self.model(*args, **kwargs))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        return tuple(_tensors(self.result(*tensors)))
+        with _FixedPadding():
+            return tuple(_tensors(self.result(*tensors)))
+
+
+class _FixedPadding(TorchFunctionMode):
+    """Brevitas works "same" padding out from the input's size, which a trace would record as arithmetic on data."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is nn.functional.pad and len(args) > 1:
+            args = (args[0], [int(amount) for amount in args[1]], *args[2:])
+        return func(*args, **kwargs or {})
 
 
 class _DataWatch(TorchFunctionMode):
@@ -139,6 +159,8 @@ def from_brevitas(model: nn.Module, call: ModelCall) -> nn.Module:
 
 def _exported(flat: _Flat, inputs: dict[str, Tensor]) -> ModelProto:
     file: Any = io.BytesIO()
+    # A recurrent layer is unrolled for the example, whose first axis may be its time steps.
+    is_fixed = any(isinstance(module, QuantRecurrentLayerMixin) for module in flat.model.modules())
     torch.onnx.export(
         flat,
         (*inputs.values(),),
@@ -147,11 +169,13 @@ def _exported(flat: _Flat, inputs: dict[str, Tensor]) -> ModelProto:
         opset_version=_OPSET,
         do_constant_folding=False,
         input_names=list(inputs),
-        dynamic_axes={name: {0: f"{name}_batch"} for name, x in inputs.items() if x.ndim},
+        dynamic_axes={name: {0: f"{name}_batch"} for name, x in inputs.items() if x.ndim and not is_fixed},
     )
     exported = ModelProto.FromString(file.getvalue())
-    for node in exported.graph.node:
-        node.name = f"{flat.path_of(node)}/{node.op_type}"
+    nodes = exported.graph.node
+    makers = {name: node for node in nodes for name in node.output}
+    for node, path in [(node, flat.path_of(node, makers)) for node in nodes]:
+        node.name = f"{path}/{node.op_type}"
     return exported
 
 

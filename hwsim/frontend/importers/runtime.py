@@ -15,10 +15,19 @@ class RuntimeTensor(NamedTuple):
     zero_point: int = 0
 
 
+class RuntimeLayer(NamedTuple):
+    """One call of a layer that takes and gives floats, and quantizes inside."""
+
+    name: str
+    inputs: Array
+    outputs: Array
+
+
 class RuntimeResult(NamedTuple):
     outputs: Sequence[Array]
     """The model's results, in the order, layout and types in which the imported module returns them."""
     tensors: Sequence[RuntimeTensor]
+    layers: Sequence[RuntimeLayer] = ()
 
 
 class Runtime(NamedTuple):
@@ -29,3 +38,8 @@ class Runtime(NamedTuple):
     """The preset that is meant to give this runtime's bits."""
     run: Callable[[Sequence[Array]], RuntimeResult]
     """It takes the module's inputs in order, for one sample or for the batch size that the model fixes."""
+    caveat: str = ""
+    """The likely reason for a difference that no setting removes."""
+    other_presets: Sequence[str] = ()
+    epsilon: float = 0.0
+    """The epsilon of its activations' float type, if that is coarser than float32."""

@@ -14,6 +14,8 @@ from hwsim.frontend.importers.ao.torchao_layers import is_torchao_layer, make_pl
 from hwsim.frontend.quantizers import dequantize_per_channel, dequantize_per_tensor
 
 PATH = "_hwsim_path"
+ORIGINAL = "_hwsim_original"
+"""The attribute of a copy that holds the user's model, in a tuple so that it is no submodule."""
 _QUANTIZED_PACKAGE = re.compile(r"torch\.ao\.nn\.(\w+\.)?quantized\.")
 _FX_SCALE = re.compile(r"(^|_)(scale|zero_point)_\d+$")
 _QUANTIZING = (torch.quantize_per_tensor, torch.quantize_per_channel, torch.quantize_per_tensor_dynamic)
@@ -36,6 +38,7 @@ def copied(model: nn.Module) -> nn.Module:
     # A plain list of submodules, or a bound method, must not lead back to the user's model.
     for twin in copies.values():
         vars(twin).update({key: _redirected(x, copies) for key, x in vars(twin).items() if key != "_modules"})
+    vars(root)[ORIGINAL] = (model,)
     return root
 
 
