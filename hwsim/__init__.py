@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         unpack,
     )
     from hwsim.frontend.importers import read_tflite
+    from hwsim.frontend.runtime_check import check_runtime
     from hwsim.frontend.simulation import Simulation, load
     from hwsim.pe.python import register_pe
     from hwsim.spec import Spec
@@ -60,6 +61,7 @@ __all__ = [
     "Spec",
     "accelerator",
     "check_pe",
+    "check_runtime",
     "codes_of",
     "compile",
     "get_format",
@@ -89,6 +91,7 @@ _HOMES = {
     "Spec": "spec",
     "accelerator": "engine.accelerator",
     "check_pe": "verify.equivalence",
+    "check_runtime": "frontend.runtime_check",
     "compile": "compiler",
     "get_threads": "arith.threads",
     "identify": "verify.identification",
