@@ -285,10 +285,9 @@ def ngrams(outputs: Outputs, targets: Any) -> list[list[int]]:
 
 
 def bleu(sums: Array) -> float:
-    *counts, found, wanted = sums.tolist()
-    return min(
-        float(_library("sacrebleu").BLEU.compute_bleu(counts[:4], counts[4:], found, wanted, "exp").score) / 100, 1
-    )
+    *counts, found, wanted = map(int, sums)
+    percent = _library("sacrebleu").BLEU.compute_bleu(counts[:4], counts[4:], found, wanted, "exp").score
+    return min(float(percent) / 100, 1)
 
 
 def own_embeddings(outputs: Outputs) -> Array:

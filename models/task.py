@@ -17,6 +17,7 @@ from hwsim.graph import cache
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.program import Program, refs
 from hwsim.graph.report import Tally
+from hwsim.models.data import as_dataset
 from hwsim.models.dataset import Dataset, Group, Inputs, first_input
 from hwsim.models.measures import are_classes
 from hwsim.models.metrics import METRICS, Metric, metric_of
@@ -288,7 +289,7 @@ def task_for(
     """The program's task on some data. `for_values` names the metric where nothing better is known."""
     if isinstance(data, Task):
         return data
-    metadata, data = program.metadata, _as_dataset(data)
+    metadata, data = program.metadata, as_dataset(data, program)
     facts = dict(metadata.get("task") or {})
     kind: type[Task] = Task
     if getattr(cache, "is_encoder_decoder", lambda _: False)(program):
@@ -313,10 +314,6 @@ def limit_new_tokens(metadata: dict[str, Any], count: int | None) -> None:
         if (metadata.get("task") or {}).get("kind") not in ("text2text", "speech"):
             raise OperandError("--max-new-tokens is for a model that writes a text for each sample, or for --prompt")
         metadata["task"] = metadata["task"] | {"max_new_tokens": count}
-
-
-def _as_dataset(data: Any) -> Dataset:
-    return data
 
 
 def _usual_metric(facts: Mapping[str, Any], data: Dataset, for_values: str) -> str:

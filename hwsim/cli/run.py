@@ -42,11 +42,11 @@ def run(
         str, typer.Option(metavar="PATH_NAME", help="vector, portable or reference. All give the same bits.")
     ] = "vector",
     chips: Annotated[int | None, typer.Option(min=2, metavar="N", help="Run N instances of an analog chip.")] = None,
-    required: Annotated[
-        float | None,
-        typer.Option(
-            "--yield-at", "--min-top1", metavar="SCORE", help="With --chips: the yield at this score, such as 0.9."
-        ),
+    yield_at: Annotated[
+        float | None, typer.Option(metavar="SCORE", help="With --chips: the share of them that reach this score.")
+    ] = None,
+    min_top1: Annotated[
+        float | None, typer.Option(min=0, max=1, metavar="SHARE", help="Short for --metric top1 --yield-at SHARE.")
     ] = None,
     metric: options.Score = None,
     save: options.Save = None,
@@ -71,8 +71,12 @@ def run(
     """Run a model on an accelerator: accuracy beside float, and each layer's cycles, bits and overflows."""
     from hwsim.explore.energy import read_energy
 
-    if required is not None and chips is None:
-        raise OperandError("--yield-at, or --min-top1, belongs to --chips")
+    if (yield_at, min_top1) != (None, None) and chips is None:
+        raise OperandError(f"{'--yield-at' if min_top1 is None else '--min-top1'} belongs to --chips")
+    if min_top1 is not None:
+        if (metric, yield_at) != (None, None):
+            raise OperandError("--min-top1 sets both --metric and --yield-at; give those two, or it alone")
+        metric, yield_at = "top1", min_top1
     request.check_spec()
     prices = None if energy is None else read_energy(energy)
 
@@ -118,7 +122,7 @@ def run(
         if about["scored"] is None:
             views, document = [*views, report_view(sim.report())], sim.report().to_dict() | document
         else:
-            found, population = _scored(sim, task, float_model, batch_size, chips, required)
+            found, population = _scored(sim, task, float_model, batch_size, chips, yield_at)
             views += [found.view(), *([Text("\n".join(["", *population.lines()]))] if population else [])]
             document = found.to_dict() | {"chips": population and population.to_dict()} | document
     if with_costs or prices is not None:

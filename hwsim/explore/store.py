@@ -4,7 +4,7 @@ import hashlib
 import json
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import hwsim
 from hwsim.errors import FileError, warn
@@ -18,7 +18,6 @@ _HEADER = "store.json"
 MAX_BYTES = 256 << 20
 
 Record = dict[str, Any]
-Section = Literal["point", "float"]
 
 
 @cache
@@ -32,8 +31,8 @@ def code_hash() -> str:
     return digest.hexdigest()[:12]
 
 
-def _sealed(section: Section, key: str, record: object) -> Record:
-    content = {"key": key, section: record}
+def _sealed(key: str, record: object) -> Record:
+    content = {"key": key, "point": record}
     # Of the values as they are read back, so that a tool may lay the file out anew.
     text = json.dumps(json.loads(json.dumps(content)), sort_keys=True)
     return content | {"sha256": hashlib.sha256(text.encode()).hexdigest()}
@@ -60,21 +59,21 @@ class Store:
         if header.get("version") != VERSION:
             raise FileError(f"{path} is a store of version {header.get('version')}; this hwsim reads version {VERSION}")
 
-    def get(self, section: Section, key: str) -> Record | None:
-        name = f"{section}-{key}.json"
+    def get(self, key: str) -> Record | None:
+        name = f"point-{key}.json"
         if not (self.path / name).exists():
             return None
         content = self._read(name) or {}
-        record = content.get(section)
+        record = content.get("point")
         # The first files that hwsim wrote have no checksum.
-        is_whole = content in ({"key": key, section: record}, _sealed(section, key, record))
+        is_whole = content in ({"key": key, "point": record}, _sealed(key, record))
         if not is_whole or not isinstance(record, dict):
             warn(f"{self.path / name} is damaged, so it is computed again")
             return None
         return record
 
-    def put(self, section: Section, key: str, record: Record) -> None:
-        self._write(f"{section}-{key}.json", _sealed(section, key, record))
+    def put(self, key: str, record: Record) -> None:
+        self._write(f"point-{key}.json", _sealed(key, record))
 
     def _read(self, name: str) -> Record | None:
         try:

@@ -19,7 +19,8 @@ import hwsim
 from hwsim.errors import FileError
 from hwsim.explore.costs import costs
 from hwsim.explore.reports import run, size, sweep, write_report
-from hwsim.models.evaluate import Evaluation, Score
+from hwsim.models.evaluate import Evaluation
+from hwsim.models.scoring import Score
 from hwsim.verify.comparison import compare
 from hwsim.verify.exports import Layout, write_export
 from hwsim.verify.fitting import fit

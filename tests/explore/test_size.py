@@ -108,7 +108,7 @@ def test_precision_goes_to_the_layer_that_needs_it():
         ({}, {"what": "adc"}, SpecError, "no layer has an ADC"),
         ({}, {"what": "acumulator"}, OperandError, "did you mean 'accumulator'"),
         ({}, {"metric": "top1"}, DataError, "needs data with labels"),
-        ({}, {"metric": "sqnr"}, OperandError, "unknown metric"),
+        ({}, {"metric": "sqnr"}, OperandError, "size by the metric r2"),
         ({}, {"budget": float("nan")}, OperandError, "from 0 to 100"),
         ({"accumulator.overflow": "error"}, {}, SpecError, "saturate or wrap"),
         ({}, {}, DataError, "at least 2 samples"),
@@ -127,13 +127,6 @@ def test_a_saved_program_has_no_weights_to_round_anew(counter):
 def test_a_baseline_that_does_not_vary_judges_nothing(counter):
     with pytest.raises(DataError, match="do not vary"):
         size(counting(counter), Dataset.from_arrays(leading(3, 3, 3, 3)))
-
-
-def test_a_language_model_without_a_cache_is_refused_too(counter):
-    sim = counting(counter)
-    sim.program.metadata.update(eos=[0], tokenizer="{}")
-    with pytest.raises(ModelError, match="language model"):
-        size(sim, Dataset.from_arrays(leading(1, 2)))
 
 
 @pytest.mark.parametrize("what", ["accumulator", "precision"])

@@ -30,7 +30,10 @@ from hwsim.explore.sweep import programs as sweep_programs
 from hwsim.frontend import capture
 from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import evaluate
+from hwsim.models.metrics import METRICS
 from hwsim.models.perplexity import perplexity
+from hwsim.models.task import task_for
+from hwsim.progress import silently
 from hwsim.spec import load_spec
 from tests.support import ROOT
 
@@ -143,7 +146,7 @@ def test_a_language_model_is_judged_by_perplexity(calls):
     from tests.frontend.test_language import model_of
 
     model, ids = model_of("no cache"), np.arange(16).reshape(2, 8)
-    windows, simulated = Dataset.from_arrays(ids), calls(sweep_points, "perplexity")
+    windows, simulated = Dataset.from_arrays(ids), calls(sweep_points, "evaluate")
     result = sweep(model, "int8-llm", {"accumulator.bits": [12, 32]}, windows, [ids])
     expected = perplexity(simulated[-1][0], windows, model)
     assert result.objectives[0] == "perplexity"
@@ -238,7 +241,7 @@ def test_a_killed_sweep_resumes_without_repeating_a_point(tmp_path, calls):
     simulated, in_float = calls(sweep_points, "evaluate"), calls(sweep_points, "float_results")
     resumed = swept(WIDTHS, store=tmp_path)
     assert [sim.program.spec.accumulator.bits for sim, *_ in simulated] == list(range(17, 24))
-    assert (resumed.reused, in_float) == (5, [])
+    assert (resumed.reused, len(in_float)) == (5, 1)
     assert bits(resumed.points) == bits(swept(WIDTHS).points)
 
 
@@ -260,7 +263,7 @@ def test_the_front_judges_a_design_by_the_mean_of_its_seeds():
         for (adc, seed), x in scores.items()
     ]
     assert on_front(points, "top1", ["adc.bits"]) == [True] * 4 + [False] * 2
-    assert on_front(points, "perplexity", ["adc.bits"]) == [True] * 2 + [False] * 4
+    assert on_front(points, "perplexity", ["adc.bits"], float) == [True] * 2 + [False] * 4
 
 
 def test_the_command(tmp_path, monkeypatch, hwsim_cli):
@@ -375,16 +378,13 @@ def test_a_full_disk_stops_the_sweep_and_spoils_nothing(tmp_path, monkeypatch):
 
 def test_a_store_of_version_1_is_read_and_a_later_one_refused(tmp_path):
     store = Store(shutil.copytree(SAMPLE, tmp_path / "store"))
-    [point], [exact] = (
-        [store.get(section, file.stem.partition("-")[2]) for file in SAMPLE.glob(f"{section}-*")]
-        for section in ("point", "float")
-    )
-    measurement = sweep_points.Bench(DATA, 16, False, exact)
+    [point] = (store.get(file.stem.removeprefix("point-")) for file in SAMPLE.glob("point-*"))
+    measurement = sweep_points.Bench(task_for(program().program, DATA), 16).with_float(tiny(), program(), silently)
     fresh = measurement.of(program().on({"accumulator.bits": 16}))
     assert point["cost_figures"].keys() == fresh["cost_figures"].keys()
     assert point["agreement"] == pytest.approx(fresh["agreement"], abs=0.1)
     points = [point | {"settings": {}, "pareto": True}]
-    assert point["output_sha256"] in repr(Sweep("tiny", [], ["top1", "cycles"], exact["score"], points, 1))
+    assert point["output_sha256"] in repr(Sweep("tiny", [], METRICS["top1"], ["cycles"], point["float"], points, 1))
     (store.path / "store.json").write_text('{"kind": "hwsim sweep", "version": 2}')
     with pytest.raises(FileError, match="of version 2"):
         Store(store.path)

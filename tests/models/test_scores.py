@@ -16,8 +16,11 @@ from hwsim.explore.sizing import size
 from hwsim.explore.sweep import sweep
 from hwsim.models.chips import evaluate_chips
 from hwsim.models.dataset import Dataset
-from hwsim.models.evaluate import BatchOutputs, Scorer, evaluate
-from hwsim.models.fidelity import LIMIT_DB, Fidelity
+from hwsim.models.evaluate import Evaluator, evaluate
+from hwsim.models.fidelity import LIMIT_DB, Fidelity, sqnr_db
+from hwsim.models.outputs import Outputs
+from hwsim.models.scoring import Scorer
+from hwsim.models.task import task_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*biases do not fit")
 
@@ -112,12 +115,10 @@ def test_the_worst_output_tensor_counts():
     ids=["equal", "negated", "constant", "all NaN", "some NaN", "right signs only", "one sign"],
 )
 def test_what_does_not_pass_for_agreement(logit, expected, found, agreement, r2):
-    data, numbers = UNLABELLED.take(8), range(8)
-    exact = Scorer(logit.program, data)
-    exact.add(numbers, BatchOutputs(expected, [expected]), 0)
-    scorer = Scorer(logit.program, data, exact.as_float_results())
-    scorer.add(numbers, BatchOutputs(found, [found]), 0, [expected])
-    evaluation = scorer.evaluation(logit.report())
+    task, numbers = task_for(logit.program, UNLABELLED.take(8)), range(8)
+    exact, scorer = Scorer(task), Evaluator(task)
+    scorer.add(numbers, None, Outputs.of(found, 8), 0, exact.add_reference(numbers, None, Outputs.of(expected, 8), 0))
+    evaluation = scorer.evaluation(logit.report(), exact.as_reference())
     assert (evaluation.agreement, evaluation.r2) == (agreement, r2)
     assert (evaluation.no_agreement is None) == (agreement is not None)
     json.dumps(evaluation.to_dict(), allow_nan=False)
@@ -126,8 +127,7 @@ def test_what_does_not_pass_for_agreement(logit, expected, found, agreement, r2)
 def test_a_mask_of_infinities_is_no_error_but_a_new_infinity_is():
     masked = np.array([[1.0, -np.inf], [2.0, -np.inf]])
     for found, level in ((masked, LIMIT_DB), (masked[:, ::-1], -LIMIT_DB)):
-        (fidelity := Fidelity()).add([found], [masked])
-        assert fidelity.sqnr_db == level
+        assert sqnr_db(Fidelity().powers([found.ravel()], [masked.ravel()])) == level
 
 
 def test_a_sweep_without_labels_is_judged_by_sqnr(tmp_path):
@@ -145,11 +145,10 @@ def test_a_sweep_without_labels_is_judged_by_sqnr(tmp_path):
 def test_chips_without_labels_are_compared_by_sqnr():
     sim = compiled(model := Head(1), "pcm")
     chips = evaluate_chips(sim, UNLABELLED, 2, float_model=model)
-    assert chips.sqnr_db == [evaluate(sim.on({"seed": seed}), UNLABELLED, model).sqnr_db for seed in chips.seeds]
+    assert chips.scores == [evaluate(sim.on({"seed": seed}), UNLABELLED, model).sqnr_db for seed in chips.seeds]
     assert chips.spread > 0
-    assert f"output SQNR {chips.mean:.1f} dB" in chips.lines()[1]
-    with pytest.raises(DataError, match="yield at a top-1 needs data with labels"):
-        evaluate_chips(sim, UNLABELLED, 2, 0.9, float_model=model)
+    assert f"SQNR dB {chips.mean:.1f}" in chips.lines()[1]
+    assert evaluate_chips(sim, UNLABELLED, 2, chips.mean, float_model=model).passing == 1
 
 
 @pytest.mark.parametrize("what", ["accumulator", "precision"])

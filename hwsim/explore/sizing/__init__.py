@@ -7,14 +7,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from hwsim.datapaths.result import summed_squares
 from hwsim.errors import (
     DataError,
     HwsimError,
     HwsimWarning,
-    ModelError,
     OperandError,
     SpecError,
     ignoring_warnings,
@@ -25,7 +22,6 @@ from hwsim.explore.sizing.samples import Judge, Scores, halves, some
 from hwsim.explore.sizing.targets import Accumulators, SizingTarget, target_named
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.cache import is_language_model
 from hwsim.graph.executor import Event, Executor
 from hwsim.models.dataset import Group
 from hwsim.models.metrics import Metric, about

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,8 @@ from hwsim.explore.sweep.results import Sweep
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.checks import check_sweep
 from hwsim.io import StrPath
-from hwsim.models.dataset import Dataset
+from hwsim.models.data import as_dataset
 from hwsim.models.metrics import METRICS, loss_of, metric_of
-from hwsim.models.task import _as_dataset as as_dataset
 from hwsim.models.task import task_for
 from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
@@ -75,7 +74,10 @@ def sweep(
     check_shards(shards)
     if shards > 1 and scheduler is None:
         raise OperandError("shards run on a Dask scheduler, and none is named")
-    data, metric = as_dataset(data), metric if metric is None else metric_of(metric)
+    data, metric = (
+        as_dataset(data, model.program if isinstance(model, Simulation) else model),
+        metric if metric is None else metric_of(metric),
+    )
     base = (model.chip if isinstance(model, Simulation) else accelerator("int8")) if chip is None else accelerator(chip)
     splits = (grid.split(settings, base.spec) for settings in grid.points())
     starts = [(spec, dict(overrides or {}) | changes) for spec, changes in splits]
@@ -157,7 +159,7 @@ class _Results:
     def add(self, key: str, record: Record) -> None:
         self.records[key] = json.loads(json.dumps(record))  # As it would come back from the store.
         if self.store is not None:
-            self.store.put("point", key, record)
+            self.store.put(key, record)
 
     def is_done(self, key: str) -> bool:
         return key in self.records and self.records[key]["error"] is None
@@ -168,7 +170,7 @@ class _Results:
         for key, spec in specs.items():
             if isinstance(spec, HwsimError):
                 self.add(key, failure(spec))
-            elif self.store and (record := self.store.get("point", key)) and record.get("error", "") is None:
+            elif self.store and (record := self.store.get(key)) and record.get("error", "") is None:
                 self.records[key] = record
             else:
                 missing[key] = spec
