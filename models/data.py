@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hwsim.errors import DataError
 from hwsim.frontend.calls import is_tensor
@@ -16,11 +16,15 @@ from hwsim.models.audio import AudioFeatures, open_audio
 from hwsim.models.dataset import Dataset, check_limit
 from hwsim.models.folders import open_images
 from hwsim.models.preprocess import NEEDS_PREPROCESS, Preprocessor
+from hwsim.models.raw_inputs import holds_raw_inputs, open_raw_inputs
 from hwsim.models.tagged_words import CONLL_SUFFIXES, open_tagged
 from hwsim.models.text_files import TEXT_SUFFIXES, holds_text
 from hwsim.models.texts import open_plain_texts, open_text_pairs, open_texts
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.usercode import function_in, import_file, running
+
+if TYPE_CHECKING:
+    from hwsim.models.loaded import InputType
 
 __all__ = ["DataReader", "Dataset", "as_dataset", "open_dataset"]
 
@@ -37,6 +41,7 @@ class DataReader:
     arguments: Arguments = field(default_factory=Arguments)
     prefix: str = ""
     """Goes before each text."""
+    takes: "InputType | None" = None
 
     @property
     def kind(self) -> str | None:
@@ -64,6 +69,8 @@ class DataReader:
             data = open_audio(source, self.audio, self.class_names, not for_calibration, limit)
         elif self.tokenizer is not None:
             data = self._texts(source, self.tokenizer, not for_calibration, limit)
+        elif holds_raw_inputs(source):
+            data = open_raw_inputs(source, self.takes, self.preprocess, not for_calibration)
         else:
             data = self._images(source, not for_calibration)
         return data.take(limit)

@@ -35,6 +35,9 @@ class InputType:
 
     dtype: str
     shape: tuple[int | None, ...]
+    scale: float | None = None
+    """With the zero point, what the integers stand for, if they are codes."""
+    zero_point: int = 0
 
     @property
     def is_float(self) -> bool:
@@ -64,7 +67,9 @@ class LoadedModel:
     def reader(self) -> DataReader:
         """Opens data for this model."""
         arguments = Arguments.of(self.module)
-        return DataReader(self.preprocess, self.class_names, self.tokenizer, self.audio, self.task, arguments)
+        return DataReader(
+            self.preprocess, self.class_names, self.tokenizer, self.audio, self.task, arguments, takes=self.takes
+        )
 
 
 def chosen_preprocess(
@@ -86,6 +91,11 @@ def chosen_preprocess(
         chosen = stated if given is None else _from_file(given)
     if chosen is None or takes is None or takes.is_float:
         return chosen
+    if isinstance(chosen, Preprocess) and takes.scale is not None and chosen.dtype in ("float32", takes.dtype):
+        if given == "raw":  # The pixels are the codes, and int8 holds them less 128.
+            return replace(chosen, dtype=takes.dtype, mean=(128.0 * (takes.dtype == "int8"),))
+        is_real = chosen.dtype == "float32"
+        return replace(chosen, dtype=takes.dtype, scale=takes.scale, zero_point=takes.zero_point) if is_real else chosen
     if not isinstance(chosen, Preprocess) or not chosen.keeps_integers:
         raise ModelError(f"the model takes {takes.dtype} pixels, which are never normalized; use --preprocess raw")
     return replace(chosen, dtype=takes.dtype)

@@ -22,8 +22,17 @@ _ALPHA = ("white", "drop")
 _DTYPES = ("float32", "uint8", "int8", "int16", "int32", "int64")
 # ConvNeXt's processor stops cropping at this size, and squeezes the whole image to a square.
 _CONVNEXT_WARP_EDGE = 384
+_RARE = ("longest", "scale", "zero_point")
 # Programs of version 1 may lack these, and then mean their defaults.
-_OPTIONAL = ("bgr", "channels_last", "alpha", "dtype", "longest")
+_OPTIONAL = ("bgr", "channels_last", "alpha", "dtype", *_RARE)
+
+
+def to_codes(values: NDArray[Any], scale: float, zero_point: int, dtype: str) -> NDArray[Any]:
+    """Quantize as TFLite does: divide in float32, and round ties away from zero."""
+    with np.errstate(over="ignore"):
+        steps = (values / np.float32(scale)).astype(np.float64)
+    codes = np.trunc(steps + np.copysign(0.5, steps)) + zero_point
+    return np.asarray(np.clip(codes, np.iinfo(dtype).min, np.iinfo(dtype).max), dtype)
 
 
 @dataclass(frozen=True)
@@ -34,6 +43,7 @@ class Preprocess:
     longest edge would exceed `longest` is made smaller.
     `crop` is (height, width) or None. `mean` and `std` hold one number, or one for each channel, in the order
     of the result: blue first under `bgr`. `alpha` lays transparent pixels over "white", or is "drop" to ignore it.
+    With `scale`, the values become codes of `dtype`, for a model whose input is quantized.
     """
 
     resize: int | tuple[int, int] | None = None
@@ -48,6 +58,8 @@ class Preprocess:
     alpha: str = "white"
     dtype: str = "float32"
     longest: int | None = None
+    scale: float | None = None
+    zero_point: int = 0
 
     def __post_init__(self) -> None:
         if not _is_integer(self.channels) or self.channels not in (1, 3):
@@ -76,7 +88,12 @@ class Preprocess:
             raise _invalid("resize", "the shortest edge's length where longest is given", self.resize)
         if np.float32(min(self.std)) <= 0:
             raise _invalid("std", "positive", self.std)
-        if self.dtype != "float32":
+        if self.scale is not None or self.zero_point:
+            if self.dtype == "float32" or not (_is_float32(self.scale) and self.scale and self.scale > 0):
+                raise _invalid("scale", "a positive number, beside an integer dtype", self.scale)
+            if not (_is_integer(self.zero_point) and abs(self.zero_point) <= np.iinfo(self.dtype).max + 1):
+                raise _invalid("zero_point", f"a code of {self.dtype}", self.zero_point)
+        elif self.dtype != "float32":
             limits = np.iinfo(self.dtype)
             if not self.keeps_integers or -max(self.mean) < limits.min or 255 - min(self.mean) > limits.max:
                 offset = 128 if self.dtype == "int8" else 0
@@ -106,6 +123,7 @@ class Preprocess:
         pixels = pixels[..., ::-1] if self.bgr else pixels
         pixels -= np.array(self.mean, np.float32)
         pixels /= np.array(self.std, np.float32)
+        pixels = pixels if self.scale is None else to_codes(pixels, self.scale, self.zero_point, self.dtype)
         return np.ascontiguousarray(pixels if self.channels_last else pixels.transpose(2, 0, 1), self.dtype)
 
     def window(self, width: int, height: int) -> tuple[float, float, float, float]:
@@ -133,7 +151,7 @@ class Preprocess:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values that `from_dict` reads back."""
-        settings = {key: item for key, item in asdict(self).items() if key != "longest" or item}
+        settings = {key: item for key, item in asdict(self).items() if key not in _RARE or item}
         return {key: list(item) if isinstance(item, tuple) else item for key, item in settings.items()}
 
     @classmethod

@@ -10,6 +10,7 @@ from torch import nn
 from torch.export import ExportedProgram
 
 from hwsim.errors import ModelError, needing_extra, suggest
+from hwsim.frontend.importers import is_tflite, read_tflite
 from hwsim.frontend.kinds import task_of
 from hwsim.io import StrPath
 from hwsim.models.audio import AudioFeatures
@@ -26,21 +27,22 @@ __all__ = ["LoadedModel", "load_model"]
 
 _Reader = Preprocessor | Tokenizer | AudioFeatures
 _FORMS = (
-    "a built-in name, a Hugging Face owner/name or folder, file.py:function, a .pt2 or .onnx file or a saved program"
+    "a built-in name, a Hugging Face owner/name or folder, file.py:function, a .pt2, .onnx or .tflite file "
+    "or a saved program"
 )
 _HUB_ID = re.compile(r"\w[\w-]*/\w[\w.-]*", re.ASCII)
 _REBUILD = "pass file.py:function, where the function builds the model"
 _CHECKPOINT = f"is a checkpoint; {_REBUILD} and loads it, or a .pt2 file from torch.export.save"
-_OTHER_RUNTIME = f"is for another runtime; {_REBUILD}, an .onnx file, or a .pt2 file"
+_OTHER_RUNTIME = f"is for another runtime; {_REBUILD}, or an .onnx, .tflite or .pt2 file"
 _ADVICE = {
     **dict.fromkeys([".pt", ".pth", ".ckpt", ".bin", ".pkl"], _CHECKPOINT),
-    **dict.fromkeys([".tflite", ".h5", ".keras", ".pb"], _OTHER_RUNTIME),
+    **dict.fromkeys([".h5", ".keras", ".pb"], _OTHER_RUNTIME),
     ".safetensors": f"holds only weights; pass its Hugging Face folder, or {_REBUILD.removeprefix('pass ')}",
 }
 
 
 def load_model(name: str, preprocess: StrPath | None = None, image_size: int | None = None) -> LoadedModel:
-    """A built-in model, a Hugging Face id or folder, an .onnx file, a .pt2 file or `file.py:function`.
+    """A built-in model, a Hugging Face id or folder, an .onnx, .tflite or .pt2 file, or `file.py:function`.
 
     Only the last runs code, and only a name of the form owner/name that is not a path reaches the network.
     `preprocess` is "imagenet", "unit", "raw" or a file of settings, and takes the place of the model's own.
@@ -80,6 +82,8 @@ def _load(name: str, with_processor: bool) -> LoadedModel:
         return LoadedModel(load_pt2(_existing(location)))
     if suffix == ".onnx":
         return _load_onnx(_existing(location))
+    if is_tflite(location):
+        return _load_tflite(_existing(location))
     if suffix in _ADVICE:
         raise ModelError(f"{name} {_ADVICE[suffix]}")
     if os.path.exists(location):
@@ -156,3 +160,13 @@ def _load_onnx(path: Path) -> LoadedModel:
     if others or not port.shape:
         return LoadedModel(module)
     return LoadedModel(module, takes=InputType(str(port.dtype).removeprefix("torch."), tuple(port.shape[1:])))
+
+
+def _load_tflite(path: Path) -> LoadedModel:
+    module = read_tflite(path)
+    port, *others = module.ports
+    if others or not port.shape:
+        return LoadedModel(module)
+    shape = tuple(None if axis in port.free_axes else length for axis, length in enumerate(port.shape))[1:]
+    codes = (port.scales.item(), port.zero_points.item()) if port.scales.size == 1 else ()
+    return LoadedModel(module, takes=InputType(port.type, shape, *codes))

@@ -217,6 +217,7 @@ def _about(reader: DataReader) -> dict[str, Any]:
         "audio": reader.audio and dict(reader.audio.settings),
         "task": reader.task and dict(reader.task),
         "prefix": reader.prefix,
+        "input_codes": reader.takes and reader.takes.scale and [reader.takes.scale, reader.takes.zero_point],
     }
     return {
         "preprocess": preprocess.to_dict() if isinstance(preprocess, Preprocess) else None,
@@ -246,7 +247,8 @@ def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
         sim = sim.on(accelerator(request.hw or sim.chip, request.overrides))
     request.check_can_save(sim.program.spec)
     metadata, first = sim.program.metadata, sim.program.inputs[0]
-    takes = InputType(first.dtype, tuple(n if isinstance(n, int) else None for n in first.shape[1:]))
+    shape = tuple(n if isinstance(n, int) else None for n in first.shape[1:])
+    takes = InputType(first.dtype, shape, *metadata.get("input_codes", ()))
     stated = Preprocess.from_dict(metadata["preprocess"]) if metadata.get("preprocess") else None
     preprocess = chosen_preprocess(request.preprocess, request.image_size, stated, takes)
     if request.preprocess is not None and isinstance(preprocess, Preprocess):
@@ -254,7 +256,7 @@ def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
     own_data = Dataset.from_arrays(*load_digits("test")) if metadata.get("builtin") in BUILTIN else None
     tokenizer = Tokenizer.from_dict(metadata["tokenizer"]) if metadata.get("tokenizer") else None
     audio = AudioFeatures(metadata["audio"]) if metadata.get("audio") else None
-    reader = DataReader(preprocess, metadata.get("class_names"), tokenizer, audio, metadata.get("task"))
+    reader = DataReader(preprocess, metadata.get("class_names"), tokenizer, audio, metadata.get("task"), takes=takes)
     is_text = request.data is not None and not holds_tensors(request.data)
     reader = replace(reader, arguments=Arguments.of(sim.program), prefix=metadata.get("prefix", "") * is_text)
     reader = _with_prefix(reader, request.prefix)

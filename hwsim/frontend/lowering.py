@@ -15,6 +15,7 @@ from hwsim.frontend import operators as ops
 from hwsim.frontend.builder import Builder, Value
 from hwsim.frontend.caching import CacheLowering
 from hwsim.frontend.capture import unsupported
+from hwsim.frontend.fixed_point import lower_integer_kernel
 from hwsim.frontend.folding import affine_parts
 from hwsim.frontend.integers.lowering import UnitLowering
 from hwsim.frontend.integers.tflite import TfliteLowering
@@ -79,6 +80,8 @@ class Lowering:
             given, value = arguments(node), self.values[source]
             place = Place.INTEGER if value.grid else Place.FLOAT
             return self._derived(node, "max_pool", place, value, _pool_window(given), given["ceil_mode"])
+        if name == "integer_kernel":
+            return lower_integer_kernel(builder, node)
         if name == "top_indices":
             value = self.values.get(source) or Value(builder.plain(source))
             place = Place.INTEGER if value.grid else Place.FLOAT if ops.is_float(source) else Place.LAYOUT

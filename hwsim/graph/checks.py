@@ -284,7 +284,7 @@ def _readers(program: Program, node: Node, spec: Spec) -> set[Reader]:
         Reader.OUTPUTS: writes_outputs or spec.nonlinear.works_on_codes or not isinstance(fmt, IntegerFormat),
         Reader.ELEMENTWISE: is_on_codes
         and not is_tflite
-        and node.op not in (*_NONLINEAR, "max_pool", "clamp_codes", "top_indices"),
+        and node.op not in (*_NONLINEAR, "max_pool", "clamp_codes", "top_indices", "integer_kernel"),
         Reader.SUM: terms == 2,
         Reader.PRODUCT: node.op == "multiply",
         Reader.RESCALE: terms == 1,

@@ -36,7 +36,7 @@ def refusal(name):
         ("", "owner/name"),
         ("runs/best.pt", "file.py:function"),
         ("best.ckpt", "file.py:function"),
-        ("net.tflite", "an .onnx file"),
+        ("net.keras", "an .onnx, .tflite or .pt2 file"),
         ("net.onnx", "no file 'net.onnx'"),
         ("model.safetensors", "its Hugging Face folder"),
         ("runs/net.pt2", "no file 'runs/net.pt2'"),

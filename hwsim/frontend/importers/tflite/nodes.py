@@ -197,7 +197,9 @@ class Node:
             raise ModelError(f"the fused activation {name} is not supported")
         return CLAMPS[name]
 
-    def bias(self, index: int, input_scale: float | None, weights: int = 1) -> Tensor | None:
+    def bias(
+        self, index: int, input_scale: float | None, weights: int = 1, dtype: torch.dtype | None = None
+    ) -> Tensor | None:
         """LiteRT adds an integer bias to the sums as it is, whatever scale the file states."""
         if not self.has(index):
             return None
@@ -208,7 +210,7 @@ class Node:
         scales = input_scale * checked_scales(self.info(weights))
         if not self.is_constant(index) or scales.size not in (1, self.array(index).size):
             raise ModelError("its bias must be a constant with one number for each channel")
-        return dequantized(self.stored(index).reshape(-1), scales, np.zeros(scales.size, np.int64), 0)
+        return dequantized(self.stored(index).reshape(-1).to(dtype), scales, np.zeros(scales.size, np.int64), 0)
 
     def scale(self, index: int = 0) -> float | None:
         return Grid.of(self.info(index)).scale if self.info(index).is_quantized else None

@@ -3,8 +3,8 @@
 import operator
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
+import numpy as np
 import tflite
 import torch
 from torch import Tensor
@@ -12,7 +12,17 @@ from torch.nn import functional
 
 from hwsim.errors import ModelError
 from hwsim.frontend.importers.interpreter import pad_with
-from hwsim.frontend.importers.tflite.nodes import CLAMPS, Grid, Node, clamp, complete, computing, moving, torch_type
+from hwsim.frontend.importers.tflite.nodes import (
+    CLAMPS,
+    Grid,
+    Node,
+    clamp,
+    complete,
+    computing,
+    dequantized,
+    moving,
+    torch_type,
+)
 
 _WIDEST_PADDING = 1 << 12
 
@@ -45,6 +55,16 @@ def _padding(node: Node, size: Sequence[int], spans: Sequence[int]) -> tuple[lis
     return [n // 2 for n in totals], [n - n // 2 for n in totals]
 
 
+def _convolution_bias(node: Node, index: int, input_scale: float | None, channels: int) -> Tensor | None:
+    """The bias's type tells the `tflite` preset which of LiteRT's two 16x8 kernels the file asks for."""
+    if node.output.type != "int16" or input_scale is None:
+        return node.bias(index, input_scale)
+    is_short = node["QuantizedBiasType"] == tflite.TensorType.INT32
+    if is_short and not node.has(index):
+        return dequantized(torch.zeros(channels, dtype=torch.int32), np.array([input_scale]), np.zeros(1, int), 0)
+    return node.bias(index, input_scale, dtype=torch.int32 if is_short else torch.int64)
+
+
 @computing("CONV_2D", "DEPTHWISE_CONV_2D")
 def _convolution(node: Node) -> Tensor:
     x, stored = channels_first(node.tensor()), node.tensor(1)
@@ -54,8 +74,9 @@ def _convolution(node: Node) -> Tensor:
     before, after = _padding(node, x.shape[2:], spans)
     if before != after:
         x, before = pad_with(x, before, after), [0, 0]
+    bias = _convolution_bias(node, 2, node.scale(), len(filters))
     strides, groups = _pair(node, "StrideH", "StrideW"), max(x.shape[1] // filters.shape[1], 1)
-    return channels_last(torch.conv2d(x, filters, node.bias(2, node.scale()), strides, before, dilations, groups))
+    return channels_last(torch.conv2d(x, filters, bias, strides, before, dilations, groups))
 
 
 @computing("TRANSPOSE_CONV")
@@ -71,7 +92,7 @@ def _transposed_convolution(node: Node) -> Tensor:
     before = [k - 1 - n for k, n in zip(kernel, cropped, strict=True)]
     after = [wanted + n - length for wanted, n, length in zip(size, cropped, x.shape[1:3], strict=True)]
     x = pad_with(channels_first(x), before, after)
-    return channels_last(torch.conv2d(x, filters.flip(2, 3), node.bias(3, node.scale(2))))
+    return channels_last(torch.conv2d(x, filters.flip(2, 3), _convolution_bias(node, 3, node.scale(2), len(filters))))
 
 
 @computing("FULLY_CONNECTED")
@@ -89,7 +110,8 @@ def _fully_connected(node: Node) -> Tensor:
 @computing("BATCH_MATMUL")
 def _matmul(node: Node) -> Tensor:
     a, b = (x.transpose(-1, -2) if node[key] else x for x, key in zip(node.tensors(), ("AdjX", "AdjY"), strict=True))
-    return a @ b
+    # A constant of two axes would turn the product into a fully-connected layer, which LiteRT rounds in another way.
+    return a @ b if b.ndim > 2 else a @ b[None] if a.ndim > 2 else (a @ b[None]).squeeze(0)
 
 
 @moving("AVERAGE_POOL_2D", "MAX_POOL_2D")
@@ -160,7 +182,7 @@ def _squared_difference(a: Tensor, b: Tensor) -> Tensor:
     return difference * difference
 
 
-_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "ADD": operator.add,
     "SUB": operator.sub,
     "MUL": operator.mul,
@@ -191,7 +213,20 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
         for name in names.split()
     },
 }
-computing(*_ELEMENTWISE)(lambda node: _ELEMENTWISE[node.operator.op](*node.tensors()))
+
+
+@computing(*_ELEMENTWISE)
+def _elementwise(node: Node) -> Tensor:
+    scales = [node.run.tensors[i].scales for i in (*node.operator.inputs, *node.operator.outputs)]
+    if (
+        node["PotScaleInt16"]
+        and node.output.type == "int16"
+        and all(x.size and (np.frexp(x)[0] == 0.5).all() for x in scales)
+    ):
+        raise ModelError("the legacy int16 kernel for scales that are powers of two is not supported")
+    return _ELEMENTWISE[node.operator.op](*node.tensors())
+
+
 computing("LEAKY_RELU")(lambda node: functional.leaky_relu(node.tensor(), node["Alpha"]))
 computing("GELU")(lambda node: functional.gelu(node.tensor(), approximate="tanh" if node["Approximate"] else "none"))
 
