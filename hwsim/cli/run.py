@@ -12,7 +12,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from hwsim.cli import options
-from hwsim.cli.terminal import decibels, progress, show, show_json, text_table, write_report
+from hwsim.cli.terminal import FOUND_A_DIFFERENCE, decibels, progress, show, show_json, text_table, write_report
 from hwsim.errors import ModelError, OperandError, printable
 from hwsim.graph.tables import short
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
     from hwsim.explore.costs import Costs, LayerCosts
     from hwsim.explore.error_sources import LayerErrors
+    from hwsim.frontend.runtime_check import RuntimeCheck
     from hwsim.frontend.simulation import Simulation
     from hwsim.models.chips import Population
     from hwsim.models.evaluate import Evaluation
@@ -65,6 +66,9 @@ def run(
     energy: Annotated[
         str | None, typer.Option(metavar="FILE", help="A YAML or CSV table of energy per event. Implies --costs.")
     ] = None,
+    check_runtime: Annotated[
+        bool, typer.Option("--check-runtime", help="Run the model's own runtime too; name the first layer to differ.")
+    ] = False,
     report: options.ReportFile = None,
     force: options.Force = False,
 ) -> None:
@@ -101,7 +105,8 @@ def run(
         raise OperandError("--metric and --chips need --data")
     task = task_for(sim.program, samples, scored_by)
     analyses: list[RenderableType] = []
-    # These two refuse some programs, which must not cost the long run.
+    # These three refuse some programs, which must not cost the long run.
+    check = _checked(sim, task, float_model) if check_runtime else None
     if prices is not None:
         costs(sim, prices)
     if with_errors:
@@ -129,6 +134,9 @@ def run(
         counted = costs(sim, prices)
         about["costs"] = counted.to_dict()
         analyses.append(_costs_view(counted))
+    if check is not None:
+        about["runtime_check"] = check.to_dict()
+        analyses.append(Text("\n".join(["", *map(printable, check.lines())])))
     if as_json:
         show_json(document | about)
     else:
@@ -136,6 +144,16 @@ def run(
         for view in analyses:
             show(view)
     write_report(report, "run", document | about)
+    if check is not None and not check.matches:
+        raise typer.Exit(FOUND_A_DIFFERENCE)
+
+
+def _checked(sim: "Simulation", task: "Task", model: "Module | None") -> "RuntimeCheck":
+    from hwsim.frontend.runtime_check import check_batches
+
+    calls = (sim._inputs((), task.probe(sim, group.inputs)) for group in task.data.groups(1))
+    with contextlib.redirect_stdout(sys.stderr), progress("Checking the runtime", len(task.data)) as advance:
+        return check_batches(sim, model, calls, advance)
 
 
 def _scored(
