@@ -10,7 +10,7 @@ import torch
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, ModelError, needing_extra
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.cache import has_cache
+from hwsim.graph.cache import has_cache, is_encoder_decoder
 from hwsim.models.measures import log_likelihood
 from hwsim.models.tokenizer import Tokenizer
 
@@ -39,7 +39,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         """`tokenizer` is hwsim's or a Hugging Face one. A program that `hwsim run` saved has its own."""
         super().__init__()
         facts = sim.program.metadata
-        if "eos" not in facts:
+        if "eos" not in facts or is_encoder_decoder(sim.program):
             raise ModelError("the program is not that of a causal language model")
         if tokenizer is None and not facts.get("tokenizer"):
             raise ModelError("the program holds no tokenizer; pass the model's")
@@ -115,7 +115,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _answer(self, prompt: str, options: dict[str, Any]) -> str:
         stops, count = [stop for stop in options.pop("until") if stop], options.pop("max_gen_toks")
         if self.eot_token_id is not None:
-            stops.append(self._tokenizer.text(np.array([self.eot_token_id]), special_tokens=True))
+            stops.append(self._tokenizer.text(np.array([self.eot_token_id]), skip_special=False))
         total = options.pop("max_length", None)
         sampling = _sampling(options, self.sim.program.metadata.get("generation", {}))
         if count >= self.max_length:
@@ -124,7 +124,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         count = count if total is None else total - len(ids)
 
         def has_stopped(tokens: Array) -> bool:
-            text = self._tokenizer.text(tokens[0, len(ids) :], special_tokens=True)
+            text = self._tokenizer.text(tokens[0, len(ids) :], skip_special=False)
             return any(stop in text for stop in stops)
 
         # Repeats of one question must get other draws.

@@ -14,9 +14,9 @@ from hwsim.formats.quantize import apply_scales, choose_ranges, quantize_blocks
 from hwsim.formats.scaling import Calibration, float32_scale
 from hwsim.formats.spans import element_of, is_cast
 from hwsim.frontend.builder import Builder, OperandRounding
-from hwsim.frontend.causal import Role, role_of
 from hwsim.frontend.network import Network
 from hwsim.frontend.operators import CONVOLUTIONS, arguments, kind, shape_of
+from hwsim.frontend.roles import Role, role_of
 from hwsim.frontend.weights import in_torch_layout, quantize_weights
 from hwsim.spec import Spec
 from hwsim.spec.sections import Granularity, Inputs, Tensors
@@ -186,7 +186,7 @@ def find_slots(builder: Builder) -> Slots:
         if slot := slot_of(layer, x, rounded, _summed_axis(layer, x)):
             slots.read[layer, x] = slot
     for (layer, x), rounded in builder.cached.items():
-        if slot := slot_of(layer, x, rounded, -2 if role_of(layer) is Role.SCORES else -1):
+        if slot := slot_of(layer, x, rounded, -2 if role_of(layer) in (Role.SCORES, Role.CROSS_SCORES) else -1):
             slots.cached[layer, x] = slot
     by_first_use = defaultdict[str, list[WeightSlot]](list)
     for step in (step for step in builder.nodes if step.op == "layer"):

@@ -27,9 +27,9 @@ from hwsim.engine.backend import Backend
 from hwsim.errors import ModelError
 from hwsim.formats import QTensor
 from hwsim.frontend.builder import Builder
-from hwsim.frontend.calls import ModelCall, beside, flatten_call, to_torch
+from hwsim.frontend.calls import ModelCall, beside, by_name, flatten_call, to_torch
 from hwsim.frontend.capture import Capture
-from hwsim.frontend.generation import without_padding_mask
+from hwsim.frontend.decoding import fitted_inputs
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.network import Change, Network, run_nodes
 from hwsim.frontend.operators import arguments
@@ -37,7 +37,7 @@ from hwsim.frontend.pipeline import lowered, simulation
 from hwsim.frontend.simulation import Simulation
 from hwsim.frontend.weights import quantize_bias
 from hwsim.graph.batches import checked_inputs, sample_count, split
-from hwsim.graph.cache import has_cache, with_empty_cache
+from hwsim.graph.cache import runs_rows_alone, with_empty_cache
 from hwsim.graph.executor import Event, Executor
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Program
@@ -129,7 +129,7 @@ class Trainable(nn.Module):
         self._job, self.chip, self._slots = job, chip, job.slots()
         self.hardware_in_the_loop, self.vary_chip, self._samples_seen = hardware_in_the_loop, vary_chip, 0
         first = simulation(job.capture, chip).program
-        self._first, self._has_cache = {node.name: node.args[2] for node in first.layers}, has_cache(first)
+        self._first, self._fits_masks = {node.name: node.args[2] for node in first.layers}, runs_rows_alone(first)
         network, slots = job.network, self._slots
         frozen = {name for name, x in model.named_parameters(remove_duplicate=False) if not x.requires_grad}
         self._nodes = self._trained_nodes({name for name, _ in model.named_parameters(remove_duplicate=False)})
@@ -211,8 +211,10 @@ class Trainable(nn.Module):
     @isolated()
     def forward(self, *args: Any, first_sample: int | None = None, **kwargs: Any) -> Any:
         interface, network = self._job.capture.interface, self._job.network
-        kwargs = without_padding_mask(kwargs) if self._has_cache else kwargs
-        inputs = checked_inputs(interface.inputs, flatten_call(interface, ModelCall(args, kwargs)))
+        call = ModelCall(args, kwargs)
+        if self._fits_masks:
+            call = ModelCall((), fitted_inputs(interface, by_name(interface.positional, call)))
+        inputs = checked_inputs(interface.inputs, flatten_call(interface, call))
         if first_sample is None:  # Each training sample meets noise of its own.
             first_sample = self._samples_seen * self.training
             self._samples_seen += sample_count(interface.inputs, inputs) * self.training

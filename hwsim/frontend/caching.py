@@ -1,5 +1,7 @@
-"""Giving a language model's program its KV cache."""
+"""Giving a language model's program its cache: keys and values, and the states of state-space layers."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -11,15 +13,18 @@ from hwsim.formats import BlockFormat, IntegerFormat
 from hwsim.formats.scaling import Calibration
 from hwsim.formats.spans import is_cast
 from hwsim.frontend.builder import Builder, OperandRounding, Value
-from hwsim.frontend.causal import Role, role_of
 from hwsim.frontend.layers import LayerLowering, Moves, encoded
-from hwsim.frontend.operators import shape_of
+from hwsim.frontend.operators import kind, shape_of
+from hwsim.frontend.roles import Role, role_of
 from hwsim.graph.cache import PARTS
 from hwsim.graph.program import Axis, Input, Place, Program, Ref, map_leaves
 from hwsim.spec.sections import Granularity, Inputs
 
 _BATCH, _PAST = Axis("batch", 1, None), Axis("past", 0, None)
 _FLOAT_BITS = 32
+_FIRST_KEYS = Ref(-1 << 32)
+"""Stands for the input with the first layer's keys, whose tokens are its last axis."""
+_KEYS, _CROSS = (Role.SCORES, Role.CROSS_SCORES), (Role.CROSS_SCORES, Role.CROSS_CONTEXT)
 _Operand = tuple[Ref, int | None, float | None]
 
 
@@ -32,29 +37,73 @@ class CacheLowering:
         self.outputs: list[Ref] = []
         self.values = self.bits = 0
         """The size of one token in the cache."""
-        self._lengths: tuple[Ref, Ref, Ref] | None = None
+        self.cross_bits = self.state_bits = 0
+        """The size of one of the encoder's tokens in cross-attention's cache, and of all states."""
+        self._lengths: dict[str, Ref] = {}
 
     def lower(self, node: Node) -> Value | None:
-        """Lower a node that has a role in attention. Return None for any other."""
+        """Lower a scan, or a node that has a role. Return None for any other."""
         role = role_of(node)
+        if kind(node) == "linear_scan":
+            return self._scan(node)
         if role is None:
             return None
-        if role in (Role.SCORES, Role.CONTEXT):
+        if role in (Role.SCORES, Role.CONTEXT, *_CROSS):
             return _CachedProduct(self, node).lower()
-        new, past, total = self._lengths = self._lengths or self._measured()
+        if role is Role.HISTORY:
+            return self._with_history(node)
+        if role is Role.CACHED_TOKENS:
+            return Value(self._past)
         if role is Role.WANTED:
-            ends: tuple[Any, Ref] = self._host("scalar", "first_wanted", "sub", new, Ref(-1)), new
+            ends: tuple[Any, Ref] = self._length("scalar", "first_wanted", "sub", self._new, Ref(-1)), self._new
         else:
-            ends = past if role is Role.POSITIONS else 0, total
+            total = self._length("scalar", "tokens", "add", self._new, self._past)
+            ends = self._past if role is Role.POSITIONS else 0, total
         return Value(self._host("plain", role.value, "arange", "int64", *ends))
 
     def _host(self, op: str, name: str, *args: Any) -> Ref:
         return self.builder.emit(op, name, Place.LAYOUT, *args)
 
-    def _measured(self) -> tuple[Ref, Ref, Ref]:
-        """The first cache input holds the first layer's keys, whose tokens are its last axis."""
-        new, past = self._host("size", "new_tokens", Ref(0), 1), self._host("size", "cached_tokens", Ref(-2), -1)
-        return new, past, self._host("scalar", "tokens", "add", new, past)
+    def _length(self, op: str, name: str, *args: Any) -> Ref:
+        if name not in self._lengths:
+            self._lengths[name] = self._host(op, name, *args)
+        return self._lengths[name]
+
+    @property
+    def _new(self) -> Ref:
+        return self._length("size", "new_tokens", Ref(len(self.builder.network.inputs) - 1), 1)
+
+    @property
+    def _past(self) -> Ref:
+        return self._length("size", "cached_tokens", _FIRST_KEYS, -1)
+
+    def _state(self, name: str, dtype: str, shape: tuple[int, ...], bits: int) -> Ref:
+        """An input of a fixed size, which is all zeros before the first token."""
+        self.inputs.append(Input(name, dtype, (_BATCH, *shape), True))
+        self.state_bits += math.prod(shape) * bits
+        return Ref(-len(self.inputs))
+
+    def _scan(self, node: Node) -> Value:
+        builder, name = self.builder, self.builder.names.within(node, "scan")
+        decay, added = builder.plain(node.args)
+        if role_of(node) is not Role.STATE:
+            return Value(builder.emit("linear_scan", name, Place.FLOAT, decay, added, None))
+        state = self._state(f"{name}.state", "float32", (1, *shape_of(node)[2:]), _FLOAT_BITS)
+        states = builder.emit("linear_scan", name, Place.FLOAT, decay, added, state)
+        self.outputs.append(self._host("index_select", f"{name}.state", states, 1, np.array([-1])))
+        return Value(states)
+
+    def _with_history(self, node: Node) -> Value:
+        """The node pads a convolution's input with zeros. Codes stay codes if 0 is among them."""
+        builder, name, x = self.builder, self.builder.names.within(node, "history"), node.all_input_nodes[0]
+        grid, reach = builder.grid_of(x), shape_of(node)[-1] - shape_of(x)[-1]
+        if grid is not None and grid.low <= grid.zero_point <= grid.high:
+            new, dtype, bits = builder.values[x], "int64", grid.format.bits
+        else:
+            new, dtype, bits = Value(builder.plain(x)), "float32", _FLOAT_BITS
+        whole = self._host("with_history", name, new.ref, self._state(name, dtype, (shape_of(x)[1], reach), bits))
+        self.outputs.append(self._host("last_inputs", f"{name}.last", whole, reach))
+        return replace(new, ref=whole)
 
     def extended(self, new: Ref, name: str, axis: int, parts: list[tuple[Any, list[int]]], is_coded: bool) -> Ref:
         """Append new tokens to a cached tensor. `parts` has the type and shape of its codes, scales and zero points."""
@@ -71,23 +120,31 @@ class CacheLowering:
     def added_to(self, program: Program) -> Program:
         if not self.outputs:
             return program
-        own = len(program.inputs)
+        own, keys = len(program.inputs), next((i for i, x in enumerate(self.inputs) if _PAST in x.shape), 0)
 
         def renumbered(leaf: Any) -> Any:
+            leaf = Ref(-1 - keys) if leaf is _FIRST_KEYS else leaf
             if not isinstance(leaf, Ref) or 0 <= leaf.index < own:
                 return leaf
             return Ref(own - 1 - leaf.index if leaf.index < 0 else leaf.index + len(self.inputs))
 
-        note = f"the KV cache holds {self.bits:,} bits a token, {self.bits / self.values:.4g} a value with its scales"
         return replace(
             program,
             inputs=(*program.inputs, *self.inputs),
             nodes=tuple(replace(node, args=map_leaves(renumbered, node.args)) for node in program.nodes),
             outputs=map_leaves(renumbered, (*program.outputs, *self.outputs)),
             output_axes=(*program.output_axes, *(0 for _ in self.outputs)),
-            notes=(*program.notes, note),
-            metadata=program.metadata | {"cache_bits": self.bits},
+            notes=(*program.notes, *self._notes()),
+            metadata=program.metadata | {"cache_bits": self.bits, "state_bits": self.state_bits},
         )
+
+    def _notes(self) -> Iterator[str]:
+        if self.state_bits:
+            yield f"the states of the state-space layers hold {self.state_bits:,} bits, for any number of tokens"
+        if self.cross_bits:
+            yield f"cross-attention's cache holds {self.cross_bits:,} bits for each of the encoder's positions"
+        if self.values:
+            yield f"the KV cache holds {self.bits:,} bits a token, {self.bits / self.values:.4g} a value with its scales"
 
 
 class _CachedProduct(LayerLowering):
@@ -95,7 +152,7 @@ class _CachedProduct(LayerLowering):
 
     def __init__(self, cache: CacheLowering, node: Node) -> None:
         super().__init__(cache.builder, node, cache.samples)
-        self.cache, self.takes_keys = cache, role_of(node) is Role.SCORES
+        self.cache, self.takes_keys, self.is_cross = cache, role_of(node) in _KEYS, role_of(node) in _CROSS
         self.token_axis, self.head_axis = (-1, -2) if self.takes_keys else (-2, -1)
         self.shape = list(shape_of(self.b))
         self.width, self.cache_name = self.shape[self.head_axis], f"{self.name}.cache"
@@ -119,6 +176,9 @@ class _CachedProduct(LayerLowering):
         if stored is not None:
             builder.values[node] = self._through(stored)
         grid = builder.grid_of(node)
+        if self.is_cross:  # They are computed once, so the cache holds what the array takes.
+            self.cache.cross_bits += self.shape[1] * self._bits_of_a_head(stored or port)
+            return super()._activation(node, k_axes, moves)
         if stored and grid and grid.format == port.number_format and not port.block_size:
             held, operand = stored, (self._extend_codes(builder.values[node].ref, stored), grid.zero_point, grid.scale)
         elif self._is_by_token(port):

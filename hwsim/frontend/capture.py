@@ -18,9 +18,9 @@ from hwsim.frontend import operators as ops
 from hwsim.frontend.calibration import Distribution, Ranges
 from hwsim.frontend.calls import ModelCall, by_name, flatten_call, is_tensor
 from hwsim.frontend.capture_cache import kept
-from hwsim.frontend.causal import Decoder, absorb_marks, as_decoder, facts_of, is_causal, windows
 from hwsim.frontend.export import export, in_exported_batch
 from hwsim.frontend.folding import simplify
+from hwsim.frontend.generative import GenerativeCapture
 from hwsim.frontend.imported import add_implied_quantizers
 from hwsim.frontend.importers import as_module, with_own_quantizers
 from hwsim.frontend.importers.ao.torchao_layers import has_torchao_layers
@@ -30,6 +30,7 @@ from hwsim.frontend.kinds import task_of
 from hwsim.frontend.modules import prepared, preserved
 from hwsim.frontend.network import Evaluator, Names, Network, evaluate, module_path
 from hwsim.frontend.operators import kind, shape_of
+from hwsim.frontend.roles import absorb_marks
 from hwsim.frontend.schemes import absorb_schemes
 from hwsim.frontend.self_check import SourceCheck, agree, is_close
 from hwsim.frontend.signature import Signature
@@ -40,7 +41,6 @@ from hwsim.spec import Spec
 
 # Calibration holds all of a batch's activations in float32.
 CALIBRATION_BATCH = 8
-_TRIAL_TOKENS = 3
 
 
 class Capture:
@@ -65,13 +65,10 @@ class Capture:
             call = in_exported_batch(module, call)
             data: Iterator[ModelCall] = iter([call]) if first is None else chain([first], calls)
             with preserved(module):
-                found = as_decoder(module, call)
+                generative = GenerativeCapture(module, signature.positional_names(0), _network, _decoder_interface)
+                found, facts, data = generative.run(call, data)
             if found is not None:
-                data = windows(data, found[1]["context"])
-                if (window := next(data, None)) is None:
-                    raise DataError("the calibration data is empty: its attention_mask hides every token")
-                data = chain([window], data)
-                network, interface = _captured_decoder(*found, window)
+                network, interface = found
             else:
                 original = source if imported is not source or is_onnx(source) else None
                 if has_torchao_layers(source):  # The importer compares its weights, and its inputs round only later.
@@ -80,6 +77,7 @@ class Capture:
                 network, interface = capture() if builtin is None else kept(builtin, module, call, capture)
 
         interface = replace(interface, notes=(*interface.notes, *getattr(source, "import_notes", ())))
+        interface = replace(interface, metadata=interface.metadata | facts)
         if (task := task_of(source)) is not None:
             interface = replace(interface, metadata=interface.metadata | {"task": task})
         self.network, self.interface, self.has_data = network, interface, first is not None
@@ -127,7 +125,7 @@ def _network(module: torch.nn.Module, call: ModelCall) -> Network:
     network.odd_lengths = odd_lengths
     absorb_schemes(network)
     _check_codes_are_known(network)
-    absorb_marks(network.graph)
+    absorb_marks(network)
     simplify(network)
     add_implied_quantizers(network)
     _check_supported(network)
@@ -138,24 +136,20 @@ def _captured(
     module: torch.nn.Module, signature: Signature, call: ModelCall, original: torch.nn.Module | None
 ) -> tuple[Network, Program]:
     network = _network(module, call)
-    interface = _interface(module, signature, call, network, original)
-    return network, replace(interface, metadata=facts_of(module)) if is_causal(module) else interface
+    return network, _interface(module, signature, call, network, original)
 
 
-def _captured_decoder(decoder: Decoder, facts: dict[str, Any], window: ModelCall) -> tuple[Network, Program]:
-    (ids,) = window.args
-    # torch takes an axis of length 1 to be fixed.
-    ids = ids.repeat(1, 2) if ids.shape[1] == 1 else ids
-    network = _network(decoder, ModelCall((ids,), {}))
-    # The interface is found by trial runs, for which a few tokens do.
-    interface = _interface(decoder, Signature(decoder), ModelCall((ids[:, :_TRIAL_TOKENS],), {}), network)
-    (spec,), context = interface.inputs, facts["context"]
-    length = spec.shape[1]
-    if not spec.is_batched or not isinstance(length, Axis) or length.least > 1:
-        raise ModelError("the model does not export for any number of tokens; set use_cache=False in its config")
-    context = min(filter(None, [context, length.most]), default=None)
-    spec = replace(spec, shape=(spec.shape[0], replace(length, most=context)))
-    return network, replace(interface, inputs=(spec,), metadata=facts | {"context": context})
+def _decoder_interface(decoder: torch.nn.Module, call: ModelCall, network: Network) -> Program:
+    """The decoder's ids, which come last, may be one token long even where the encoder's inputs may not."""
+    interface = _interface(decoder, Signature(decoder), call, network)
+    *others, ids = interface.inputs
+    if others and isinstance(ids.shape[1], Axis) and ids.shape[1].least == 2:
+        arrays = [leaf.numpy() for leaf in pytree.tree_leaves(call) if is_tensor(leaf)]
+        specs = [replace(x, shape=array.shape) for x, array in zip(others, arrays, strict=False)]
+        specs.append(replace(ids, shape=(ids.shape[0], replace(ids.shape[1], least=1))))
+        with run_by_torch(decoder, call, network.changes_parameters) as source:
+            ids = _with_least_lengths(specs, network, arrays, source)[-1]
+    return replace(interface, inputs=(*others, ids))
 
 
 def _interface(

@@ -30,7 +30,7 @@ CHECKS = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range
 KNOWN = (
     PRODUCTS | IDENTITIES | set(MOVE_NAMES) | CLAMPS | AVERAGES | FUNCTIONS | SOFTMAXES | PLAIN | CHECKS
     | {"max_pool2d", "constant_pad_nd", "layer_norm", "pow", "_to_copy", "sym_size", "sym_numel", "_assert_scalar"}
-    | {"scalar_tensor", "resize_bilinear", "top_indices"}
+    | {"scalar_tensor", "linear_scan", "resize_bilinear", "top_indices"}
 )  # fmt: skip
 _OTHER_PRODUCTS = re.compile(
     r"conv(?!ert)|^_?(bi|tri)linear|attention|rnn_layer|[cp]dist|_mm|addbmm|addr|fft|^_?linalg_(?!.*norm|matmul|multi_dot)"

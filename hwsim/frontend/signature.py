@@ -11,6 +11,8 @@ from torch.utils import _pytree as pytree
 from hwsim.arith.arrays import as_numbers
 from hwsim.errors import DataError
 from hwsim.frontend.calls import ModelCall, is_tensor, to_torch
+from hwsim.frontend.encoder_decoder import has_encoder
+from hwsim.graph.cache import DECODER_IDS
 from hwsim.graph.program import map_leaves
 
 _LABEL_KEYS = ("label", "labels")
@@ -30,6 +32,7 @@ class Signature:
         found = inspect.signature(model.forward).parameters.values()
         self.parameters = {p.name: p for p in found if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
         self.required = [name for name, p in self.parameters.items() if p.default is p.empty]
+        self.has_encoder = has_encoder(model)
 
     def is_default(self, name: str, value: Any) -> bool:
         default = self.parameters[name].default if name in self.parameters else None
@@ -43,7 +46,9 @@ class Signature:
     def example_call(self, example: Any) -> ModelCall:
         """The call for an example: a tensor, a tuple of positional inputs or a dict of keyword inputs."""
         if isinstance(example, Mapping):
-            call = ModelCall((), {k: v for k, v in example.items() if k not in _LABEL_KEYS or k in self.required})
+            # An encoder-decoder's labels are what its decoder reads.
+            kept = [*self.required, *["labels"] * (self.has_encoder and example.get(DECODER_IDS) is None)]
+            call = ModelCall((), {k: v for k, v in example.items() if k not in _LABEL_KEYS or k in kept})
         else:
             call = ModelCall(tuple(example) if isinstance(example, tuple | list) else (example,), {})
         if not any(map(is_tensor, pytree.tree_leaves(call))):

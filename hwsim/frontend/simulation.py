@@ -6,17 +6,35 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hwsim.arith.arrays import Array
+from hwsim.arith.arrays import Array, as_numbers
 from hwsim.datapaths import datapath_of
-from hwsim.engine.accelerator import Accelerator, accelerator, checked_first_sample
-from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError, warn
-from hwsim.frontend.calls import ModelCall, as_keywords, beside, copied, flatten_call, is_torch, tensors_in, to_torch
-from hwsim.frontend.generation import KVCache, Sampler, check_fits, checked_ids, without_padding_mask
+from hwsim.engine.accelerator import Accelerator, accelerator
+from hwsim.errors import DataError, ModelError, OperandError, SlowPathWarning, SpecError, suggest, warn
+from hwsim.frontend.calls import (
+    ModelCall,
+    as_keywords,
+    beside,
+    by_name,
+    copied,
+    flatten_call,
+    is_torch,
+    tensors_in,
+    to_torch,
+)
+from hwsim.frontend.decoding import KVCache, Stepper, checked_ids, fitted_inputs, padding_of, token_mask, unpadded_rows
+from hwsim.frontend.generation import Generation, Sampler, teacher_forcing_ids
 from hwsim.graph.batches import Substitutes
-from hwsim.graph.cache import has_cache, with_empty_cache
+from hwsim.graph.cache import (
+    DECODER_IDS,
+    DECODER_MASK,
+    has_cache,
+    is_encoder_decoder,
+    runs_rows_alone,
+    with_empty_cache,
+)
 from hwsim.graph.checks import check_keys_act, check_layer_rules, check_same_codes, slow_path_warnings
 from hwsim.graph.executor import Event, Executor
-from hwsim.graph.program import Place, Program, map_leaves, refs, spec_of, with_netlists
+from hwsim.graph.program import Place, Program, map_leaves, spec_of, with_netlists
 from hwsim.graph.report import Report, Tally
 from hwsim.graph.storage import load_program, save_program
 from hwsim.graph.trace import Recorder, Trace
@@ -33,7 +51,7 @@ if TYPE_CHECKING:
 else:
     from hwsim.frontend.lazy_module import LazyModule as Module
 
-_SAMPLES_A_POSITION = 1 << 20
+_GENERATE_OPTIONS = {"max_new_tokens", "use_cache", "temperature", "top_k", "top_p", "seed", "eos_token_id", "until"}
 
 
 class Simulation(Module):
@@ -54,9 +72,10 @@ class Simulation(Module):
 
     def forward(self, *args: Any, first_sample: int = 0, **kwargs: Any) -> Any:
         """`first_sample` is the index of the batch's first sample, which keys stochastic rounding."""
-        outputs = self._executor.run(self._inputs(args, kwargs), first_sample, self.tally)
-        if has_cache(self.program):
-            outputs = outputs[:1]
+        if runs_rows_alone(self.program):
+            outputs = [self._logits_by_row(by_name(self.program.positional, ModelCall(args, kwargs)), first_sample)]
+        else:
+            outputs = self._executor.run(self._inputs(args, kwargs), first_sample, self.tally)
         if self.twin is None and not any(map(is_torch, tensors_in((args, kwargs)))):
             leaves = [copied(x) if isinstance(x, np.ndarray) else x for x in outputs]
         else:
@@ -65,30 +84,58 @@ class Simulation(Module):
             return self.twin.network.output_spec.unflatten(leaves)
         return map_leaves(leaves.__getitem__, self.program.structure)
 
+    def _logits_by_row(self, named: dict[str, Any], first_sample: int) -> Any:
+        """The rows of a padded batch run alone, without their padding, whose logits are 0."""
+        if not padding_of(named):
+            return self._executor.run(self._inputs((), named), first_sample, self.tally)[0]
+        rows = enumerate(unpadded_rows(named), first_sample)
+        found = np.concatenate(
+            [self._executor.run(self._inputs((), x), number, self.tally)[0][0] for number, x in rows]
+        )
+        ids, mask = (DECODER_IDS, DECODER_MASK) if is_encoder_decoder(self.program) else ("input_ids", "attention_mask")
+        is_token = token_mask(named[ids], named.get(mask), mask)
+        logits = np.zeros((*is_token.shape, found.shape[-1]), found.dtype)
+        logits[is_token] = found
+        return logits
+
     def step(
-        self, ids: Any, cache: KVCache | None = None, *, logits_to_keep: int = 1, first_sample: int = 0
+        self,
+        ids: Any,
+        cache: KVCache | None = None,
+        *,
+        attention_mask: Any = None,
+        logits_to_keep: int = 1,
+        first_sample: int = 0,
     ) -> tuple["Tensor", KVCache]:
-        """Run a language model on the tokens after the cached ones: logits for the last few, and the longer cache."""
-        if not has_cache(self.program):
-            raise ModelError("the program has no KV cache; compile a causal language model with use_cache on")
-        tokens, past = checked_ids(ids), 0 if cache is None else cache.tokens
-        samples, length = tokens.shape
-        check_fits(past, length, self.program.metadata["context"])
-        if not 1 <= logits_to_keep <= length:
+        """Run a language model on the tokens after the cached ones: logits for the last few, and the longer cache.
+
+        `attention_mask` hides padding among the ids. For an encoder-decoder, the first cache comes from `start`.
+        """
+        self._need_cache()
+        tokens, stepper = checked_ids(ids), Stepper(self._executor)
+        if cache is None and is_encoder_decoder(self.program):
+            raise OperandError("an encoder-decoder's first step needs cache=sim.start(...), with the encoder's inputs")
+        if not 1 <= logits_to_keep <= (length := tokens.shape[1]):
             raise OperandError(f"logits_to_keep must be from 1 to the {length} new tokens, not {logits_to_keep}")
-        held = with_empty_cache(self.program, [tokens])[2:] if cache is None else cache.tensors
-        bits_a_token = samples * self.program.metadata["cache_bits"]
-        if len(held) != len(self.program.inputs) - 2 or (cache is not None and cache.bits != past * bits_a_token):
-            raise OperandError("the cache comes from another program, or a batch of another size")
-        # Or every step would repeat the random draws of the first.
-        number = (checked_first_sample(first_sample) + past * _SAMPLES_A_POSITION) % _SAMPLES_A_POSITION**2
-        logits, *tensors = self._executor.run([tokens, np.array(logits_to_keep), *held], number, self.tally)
-        bits = (past + length) * bits_a_token
-        return beside(ids, to_torch(logits[:, -logits_to_keep:])), KVCache(past + length, tuple(tensors), bits)
+        if attention_mask is not None and cache is not None:  # transformers' masks cover the cached tokens too.
+            attention_mask = np.atleast_2d(as_numbers(attention_mask, "attention_mask"))[:, -length:]
+        is_token, cache = token_mask(tokens, attention_mask), cache or KVCache()
+        if is_token.all() and not cache.rows:
+            logits, cache = stepper.step(tokens, cache, logits_to_keep, first_sample, self.tally)
+        else:
+            logits, cache = stepper.step_rows(tokens, is_token, cache, logits_to_keep, first_sample, self.tally)
+        return beside(ids, to_torch(logits)), cache
+
+    def start(self, *args: Any, **kwargs: Any) -> KVCache:
+        """An encoder-decoder's empty cache for these inputs of the encoder, which runs in the first `step` from it."""
+        if not is_encoder_decoder(self.program):
+            raise ModelError("the program is not that of an encoder-decoder")
+        rows = unpadded_rows(by_name(self.program.positional, ModelCall(args, kwargs)))
+        return KVCache(rows=tuple(KVCache(source=row) for row in rows))
 
     def generate(
         self,
-        ids: Any,
+        ids: Any = None,
         max_new_tokens: int = 20,
         *,
         use_cache: bool | None = None,
@@ -99,41 +146,51 @@ class Simulation(Module):
         eos_token_id: int | Sequence[int] | None = None,
         until: Callable[[Array], object] | None = None,
         first_sample: int = 0,
+        **inputs: Any,
     ) -> "Tensor":
         """The ids with their continuation, up to the model's end-of-text token. Greedy at temperature 0.
 
-        The cache is used if the program has one. `until` sees the ids after each step, and stops all rows if true.
+        For an encoder-decoder, `ids` and `inputs` are the encoder's, and the result is laid out as transformers' is.
+        The cache is used if the program has one. `until` sees the result after each step, and stops all rows if true.
         """
-        sampler, tokens, facts = Sampler(temperature, top_k, top_p, seed), checked_ids(ids), self.program.metadata
-        if not isinstance(max_new_tokens, int | np.integer) or max_new_tokens < 0:
-            raise OperandError(f"max_new_tokens must be a whole number from 0, not {max_new_tokens!r}")
-        check_fits(tokens.shape[1], max_new_tokens, facts.get("context"))
-        ends = facts.get("eos", []) if eos_token_id is None else np.atleast_1d(eos_token_id).tolist()
-        cache, has_ended = None, np.zeros(len(tokens), bool)
-        for position in range(tokens.shape[1], tokens.shape[1] + max_new_tokens):
-            if use_cache or has_cache(self.program):
-                cache = None if use_cache is False else cache
-                logits, cache = self.step(tokens[:, cache.tokens if cache else 0 :], cache, first_sample=first_sample)
-            else:
-                logits = self.logits(tokens, first_sample=first_sample)
-            chosen = tokens[:, -1].copy()  # A row that has ended repeats its last token while the others go on.
-            for row in np.flatnonzero(~has_ended).tolist():
-                chosen[row] = sampler.choose(self.chip.backend, logits[row, -1].numpy(), first_sample + row, position)
-            tokens = np.column_stack([tokens, chosen])
-            has_ended |= np.isin(chosen, ends)
-            if (until is not None and until(tokens)) or has_ended.all():
-                break
-        return beside(ids, to_torch(tokens))
+        if use_cache:
+            self._need_cache()
+        program, sampler = self.program, Sampler(temperature, top_k, top_p, seed)
+        ends = program.metadata.get("eos", []) if eos_token_id is None else np.atleast_1d(eos_token_id).tolist()
+        stepper, with_cache = Stepper(self._executor), use_cache is not False
+        generation = Generation(stepper, self.tally, sampler, max_new_tokens, ends, with_cache, first_sample)
+        given = {name: x for name, x in inputs.items() if x is not None}
+        names = (
+            {*program.parameters, "attention_mask"} if is_encoder_decoder(program) else {"input_ids", "attention_mask"}
+        )
+        if unknown := given.keys() - names:
+            raise OperandError(
+                f"generate takes no '{min(unknown)}'; {suggest(min(unknown), names | _GENERATE_OPTIONS)}"
+            )
+        first = program.inputs[0].name if is_encoder_decoder(program) else "input_ids"
+        if (ids is None) == (first not in given):
+            raise OperandError(f"generate takes {first} once, as its first argument or by name")
+        given.setdefault(first, ids)
+        if is_encoder_decoder(program):
+            tokens = generation.decoded(given, until)
+        else:
+            tokens = generation.continued(checked_ids(given[first]), given.get("attention_mask"), until)
+        return beside(given, to_torch(tokens))
+
+    def decoder_ids(self, generated: Any) -> "Tensor":
+        """For a result of an encoder-decoder's `generate`, the decoder_input_ids that teacher-force it."""
+        if not is_encoder_decoder(self.program):
+            raise ModelError("the program is not that of an encoder-decoder")
+        return beside(generated, to_torch(teacher_forcing_ids(self.program.metadata["decoder"], generated)))
+
+    def _need_cache(self) -> None:
+        if not has_cache(self.program):
+            raise ModelError("the program has no KV cache; compile a causal language model with use_cache on")
 
     def logits(self, ids: Any, *, first_sample: int = 0) -> "Tensor":
         """A language model's logits, of shape (samples, tokens, vocabulary), however it was compiled or loaded."""
-        tokens, names = checked_ids(ids), [x.name for x in self.program.inputs]
-        mask = {"attention_mask": np.ones_like(tokens)} if "attention_mask" in names else {}
-        fixed = {name: x for name, x in self.program.parameters.items() if not any(refs(x))}
-        given = {"input_ids" if "input_ids" in names else names[0]: tokens, **mask, **fixed}
-        logits = self._executor.run(self._inputs((), given), first_sample, self.tally)[0]
-        if np.shape(logits)[:-1] != tokens.shape:
-            raise ModelError(f"the model is no language model: it gives {np.shape(logits)}, not logits for each token")
+        tokens, stepper = checked_ids(ids), Stepper(self._executor)
+        logits, _ = stepper.step(tokens, KVCache(), tokens.shape[1], first_sample, self.tally)
         return beside(ids, to_torch(logits))
 
     def trace(
@@ -227,9 +284,10 @@ class Simulation(Module):
         save_program(self.program, path)
 
     def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
-        if has_cache(self.program):
-            kwargs = without_padding_mask(kwargs)
-        return with_empty_cache(self.program, flatten_call(self.program, ModelCall(args, kwargs)))
+        program, call = self.program, ModelCall(args, kwargs)
+        if runs_rows_alone(program):
+            call = ModelCall((), fitted_inputs(program, by_name(program.positional, call)))
+        return with_empty_cache(program, flatten_call(program, call))
 
     def extra_repr(self) -> str:
         return f"{len(self.program.layers)} layers on {self.chip.summary}"

@@ -1,7 +1,7 @@
-"""A language model's KV cache. It enters and leaves the program as plain tensors, so no call keeps state.
+"""A language model's cache. It enters and leaves the program as plain tensors, so no call keeps state.
 
-The program's inputs are the token ids, the number of last positions whose logits are wanted, and the cache.
-Its outputs are the logits and the longer cache.
+The program's inputs are the model's own, the number of last positions whose logits are wanted, and the cache: keys and
+values, and the states of state-space layers. Its outputs are the logits and the next cache.
 """
 
 from collections.abc import Callable, Sequence
@@ -11,33 +11,72 @@ import numpy as np
 
 from hwsim.arith.arrays import Array
 from hwsim.formats import QTensor
-from hwsim.graph.program import Axis, Program
+from hwsim.graph.program import Axis, Program, Ref, refs
 from hwsim.graph.step import Step
 
 PARTS = ("stored", "scale", "zero_point")
 """What a cache can hold of codes. It leaves out the last ones where all tokens share them."""
+DECODER_IDS, DECODER_MASK = "decoder_input_ids", "decoder_attention_mask"
 
 
 def has_cache(program: Program) -> bool:
     return "cache_bits" in program.metadata
 
 
+def is_encoder_decoder(program: Program) -> bool:
+    return "decoder" in program.metadata
+
+
 def is_language_model(program: Program) -> bool:
-    """Tell whether the program generates text, with a cache or without one."""
-    return has_cache(program) or ("eos" in program.metadata and bool(program.metadata.get("tokenizer")))
+    """Tell whether the program continues a text and has no encoder, with a cache or without one."""
+    continues = has_cache(program) or ("eos" in program.metadata and bool(program.metadata.get("tokenizer")))
+    return continues and not is_encoder_decoder(program)
+
+
+def runs_rows_alone(program: Program) -> bool:
+    """Whether a padded batch is run one row at a time. Other programs take their masks as the model does."""
+    return has_cache(program) or bool(program.metadata.get("rows_alone"))
+
+
+def own_inputs(program: Program) -> int:
+    """How many of the program's inputs are the model's."""
+    return len([*refs(program.parameters)])
+
+
+def cache_bits(program: Program, tokens: int) -> int:
+    """The size of one sample's cache."""
+    return int(tokens * program.metadata["cache_bits"] + program.metadata.get("state_bits", 0))
 
 
 def with_empty_cache(program: Program, arrays: Sequence[Array]) -> list[Array]:
     """All of the program's inputs, for a call that starts a text and wants every position's logits."""
     if not has_cache(program):
         return list(arrays)
-    (ids,) = arrays
-    samples, length = (*ids.shape, 0, 0)[:2]  # The executor refuses other shapes.
+    samples, length = (*arrays[-1].shape, 0, 0)[:2]  # The executor refuses other shapes.
     empty = (
         np.zeros((samples, *(0 if isinstance(n, Axis) else n for n in spec.shape[1:])), spec.dtype)
-        for spec in program.inputs[2:]
+        for spec in program.inputs[len(arrays) + 1 :]
     )
-    return [ids, np.array(length), *empty]
+    return [*arrays, np.array(length), *empty]
+
+
+def encoder_part(program: Program) -> tuple[set[int], list[int]]:
+    """The values that no decoder's token changes, and those of them that the rest of the program reads.
+
+    These are the encoder, and cross-attention's keys and values, in the codes that the array takes.
+    """
+    own = own_inputs(program)
+    changing = {i for i, x in enumerate(program.inputs) if i >= own or x.name in (DECODER_IDS, DECODER_MASK)}
+    fixed, read = set[int](), {ref.index for ref in refs(program.outputs)}
+    for index, node in enumerate(program.nodes, len(program.inputs)):
+        sources = {ref.index for ref in refs(node.args)}
+        is_batch_size = node.op == "size" and node.args[1] == 0 and node.args[0] in map(Ref, range(own))
+        if is_batch_size or changing.isdisjoint(sources):
+            fixed.add(index)
+        else:
+            changing.add(index)
+            read |= sources
+    return fixed, sorted(fixed & read)
 
 
 def extend_cache(step: Step, new: QTensor | Array, past: Sequence[Array], axis: int) -> QTensor | Array:
@@ -64,4 +103,29 @@ def cache_part(step: Step, x: QTensor, name: str) -> Array:
     return part
 
 
-OPS: dict[str, Callable[..., Any]] = {"extend_cache": extend_cache, "cache_part": cache_part}
+def with_history(step: Step, x: QTensor | Array, history: Array) -> QTensor | Array:
+    """A causal convolution's earlier inputs, and then x. Codes are cached without their zero point."""
+    if not isinstance(x, QTensor):
+        return np.concatenate([history, x], -1)
+    earlier = (history + x.zero_point.item()).astype(x.stored.dtype)
+    return x.rearranged(lambda stored: np.concatenate([earlier, stored], -1))
+
+
+def last_inputs(step: Step, x: QTensor | Array, count: int) -> Array:
+    last = (x.stored if isinstance(x, QTensor) else x)[..., x.shape[-1] - count :]
+    return last.astype(np.int64) - x.zero_point.item() if isinstance(x, QTensor) else last.copy()
+
+
+def linear_scan(step: Step, decay: Array, added: Array, state: Array | None) -> Array:
+    """Every state of h = decay·h + added, in float32. Axis 1 counts the tokens, and has length 1 in `state`."""
+    states = np.array(added, np.float32, order="C")
+    before = np.zeros_like(states[:, 0]) if state is None else state[:, 0]
+    for token in range(states.shape[1]):
+        states[:, token] += decay[:, token] * before
+        before = states[:, token]
+    return states
+
+
+OPS: dict[str, Callable[..., Any]] = {
+    op.__name__: op for op in (extend_cache, cache_part, with_history, last_inputs, linear_scan)
+}

@@ -2,8 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -162,6 +164,21 @@ class Executor:
                     self._run_pieces(inputs, first_sample, lambda event: None, None, 1)
                     raise
         return self._run_pieces(inputs, first_sample, watch, None, 1)
+
+    def also_returning(self, indices: Sequence[int]) -> "Executor":
+        """This executor, with these values of the program after its outputs. They are the first piece's."""
+        twin, program, kept = copy(self), self.program, set(indices)
+        outputs, axes = (*program.outputs, *map(Ref, indices)), (*program.output_axes, *(None for _ in indices))
+        twin.program = replace(program, outputs=outputs, output_axes=axes)
+        twin._tasks = [task._replace(dead=[i for i in task.dead if i not in kept]) for task in self._tasks]
+        return twin
+
+    def skipping(self, indices: Container[int], known: Mapping[int, Any]) -> "Executor":
+        """This executor without the nodes of these values. `known` has those of them that other nodes read."""
+        twin = copy(self)
+        twin._tasks = [task for task in self._tasks if task.index not in indices]
+        twin._blank = [known.get(index, x) for index, x in enumerate(self._blank, len(self.program.inputs))]
+        return twin
 
     def _may_split(self, inputs: list[Array], first_sample: int) -> bool:
         """Whether each tensor is twice as large for two samples as for one. The trial also makes the layers' plans.

@@ -21,6 +21,7 @@ from hwsim.graph.checks import bias_warnings, float32_notes, sparsity_notes
 from hwsim.graph.executor import Counting, Event
 from hwsim.graph.layer import layer_proven_bits
 from hwsim.graph.program import Node, Place, Program, spec_of
+from hwsim.graph.request import Request
 from hwsim.graph.tables import as_html, as_text, gemm_text, plain_table, share, short
 
 SNR_SAMPLES = 16
@@ -29,6 +30,7 @@ UNSEEN_OVERFLOWS = (
 )
 _PLACES = {"float": "In float", "integer": "In integers, beside the array", "conversion": "Conversions"}
 _per_sample = lru_cache(maxsize=256)(Gemm.per_sample)
+_cycles = lru_cache(maxsize=256)(lambda spec, gemm: datapath_of(spec).cycles(gemm))
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,8 @@ class Report:
     layers: list[LayerReport]
     off_array: list[OpReport]
     notes: list[str]
+    request: Request | None = None
+    """The work of a whole call of `generate`, if there was one."""
 
     @property
     def float_ops(self) -> list[OpReport]:
@@ -228,6 +232,7 @@ def report_view(report: Report) -> RenderableType:
             lines.append(f"{heading}: " + (", ".join(f"{op} ×{n}" for op, n in ops.items()) or "nothing"))
     if clipped := sum(op.clipped for op in report.off_array if op.place == "conversion"):
         lines.append(f"Floats that saturated as they were quantized: {clipped:,}")
+    lines += report.request.lines() if report.request else []
     lines += [f"Note: {note}" for note in report.notes]
     return Group(table, Text("\n" + "\n".join(lines)))
 
@@ -252,7 +257,7 @@ class Tally(Counting):
         self.program, self.samples = program, 0
         self.sqnr_db: dict[str, float | None] = {}
         self._counts = {node.name: _Counts() for node in program.nodes}
-        self._lock = threading.Lock()
+        self._lock, self._requests = threading.Lock(), Counter[str]()
 
     def __call__(self, event: Event) -> None:
         node, step, result = event.node, event.step, event.step.result
@@ -281,6 +286,19 @@ class Tally(Counting):
     def known_bits(self, layer: str) -> int:
         return self._counts[layer].observed_bits or 0
 
+    def work_of(self, event: Event) -> tuple[int, int | None]:
+        """The MACs and cycles of a layer's event, over its samples, each counted as if it ran alone."""
+        result, spec = event.step.result, event.step.spec
+        assert result is not None
+        gemm = _per_sample(result.gemm, event.size, result.is_convolution)
+        cycles = _cycles(spec, gemm)
+        saved = sum(x.cycles for x in self._savings_by_sample(event)) if spec.sparsity.is_on else 0
+        return gemm.macs * event.samples, None if cycles is None else cycles * event.samples - saved
+
+    def add_to_requests(self, sums: Mapping[str, int]) -> None:
+        with self._lock:
+            self._requests.update(sums)
+
     def _fixed_weights(self, node: Node) -> SparseWeights | None:
         counts, (_, b, layer) = self._counts[node.name], node.args
         if counts.weights is None and isinstance(b, QTensor):
@@ -308,7 +326,7 @@ class Tally(Counting):
         layers = [self._layer(node) for node in program.layers]
         misfits = {name: x.weights.misfit for name, x in self._counts.items() if x.weights and x.weights.misfit}
         notes = [*program.notes, *bias_warnings(program), *float32_notes(program), *sparsity_notes(program, misfits)]
-        return Report(program.spec.name, self.samples, layers, off_array, notes)
+        return Report(program.spec.name, self.samples, layers, off_array, notes, Request.of(self._requests))
 
     def _off_array(self, node: Node) -> Iterator[OpReport]:
         if node.place not in (Place.ARRAY, Place.LAYOUT):
