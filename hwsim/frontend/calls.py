@@ -1,7 +1,7 @@
 """Matching the arguments of a call to a program's inputs. Only a call with tensors needs torch."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -76,31 +76,30 @@ def as_keywords(program: Program, batch: Any) -> dict[str, Any]:
 
 def flatten_call(program: Program, call: ModelCall) -> list[Array]:
     """The call's tensors, in the order of the program's inputs. All else must be as when it was compiled."""
-    found: dict[int, Array] = {}
-
-    def match(expected: Any, given: Any, name: str) -> None:
-        if isinstance(expected, Ref):
-            found[expected.index] = as_numbers(given, name)
-        elif isinstance(expected, dict) and isinstance(given, Mapping):
-            for key in given:
-                if key not in expected and given[key] is not None:
-                    raise OperandError(
-                        f"the model was compiled without the input '{key}'; {suggest(str(key), map(str, expected))}"
-                    )
-            for key, item in expected.items():
-                if key in given:
-                    match(item, given[key], f"{name}.{key}".lstrip("."))
-                elif isinstance(item, Ref | dict | list | tuple):
-                    raise OperandError(f"the input '{key}' is missing")
-        elif isinstance(expected, list | tuple) and isinstance(given, list | tuple) and len(given) == len(expected):
-            for position, pair in enumerate(zip(expected, given, strict=True)):
-                match(*pair, f"{name}[{position}]")
-        elif is_tensor(given) or given != expected:
-            raise OperandError(f"the input '{name}' is not what the model was compiled with; compile it again")
-
     named = by_name(program.positional, call)
     for name in program.required:
         if name not in named:
             raise OperandError(f"the input '{name}' is missing, and the model was compiled with it")
-    match(program.parameters, named, "")
+    found = dict(_matched(program.parameters, named, ""))
     return [found[index] for index in range(len(found))]
+
+
+def _matched(expected: Any, given: Any, name: str) -> Iterator[tuple[int, Array]]:
+    if isinstance(expected, Ref):
+        yield expected.index, as_numbers(given, name)
+    elif isinstance(expected, dict) and isinstance(given, Mapping):
+        for key in given:
+            if key not in expected and given[key] is not None:
+                raise OperandError(
+                    f"the model was compiled without the input '{key}'; {suggest(str(key), map(str, expected))}"
+                )
+        for key, item in expected.items():
+            if key in given:
+                yield from _matched(item, given[key], f"{name}.{key}".lstrip("."))
+            elif isinstance(item, Ref | dict | list | tuple):
+                raise OperandError(f"the input '{key}' is missing")
+    elif isinstance(expected, list | tuple) and isinstance(given, list | tuple) and len(given) == len(expected):
+        for position, pair in enumerate(zip(expected, given, strict=True)):
+            yield from _matched(*pair, f"{name}[{position}]")
+    elif is_tensor(given) or given != expected:
+        raise OperandError(f"the input '{name}' is not what the model was compiled with; compile it again")
