@@ -22,12 +22,14 @@ from hwsim.frontend.operators import (
     AFFINE,
     AVERAGES,
     CLAMPS,
+    MATMULS,
     MOVE_NAMES,
     PRODUCTS,
     QUANTIZERS,
     arguments,
     consumers,
     kind,
+    shape_of,
 )
 from hwsim.frontend.quantizers import Levels, storage_for
 from hwsim.spec import Spec
@@ -94,11 +96,14 @@ def stated_type(node: Any) -> torch.dtype | None:
 
 
 def layer_types(network: Network, layer: Node) -> str:
-    """The types of a quantized layer's input and of a 16-bit layer's 32-bit bias, as `kind:` patterns name them."""
+    """What follows a quantized layer's kind in a `kind:` pattern of a layer rule."""
     dtype = next((stated_type(x) for x in layer.args[:2] if x not in network.constants), None)
     bias = network.codes.get(arguments(layer).get("bias"))  # type: ignore[arg-type]
     is_short = dtype is torch.int16 and bias is not None and bias[0].dtype is torch.int32
-    return "" if dtype is None else f"/{dtype_name(dtype)}{'/int32' * is_short}"
+    is_batched = kind(layer) in MATMULS and any(
+        x in network.codes and len(shape_of(x)) > 2 for x in layer.all_input_nodes
+    )
+    return "" if dtype is None else f"/{dtype_name(dtype)}{'/int32' * is_short}{'/batched' * is_batched}"
 
 
 def static_grid(network: Network, node: Node, preferred: Format) -> QuantParams | None:

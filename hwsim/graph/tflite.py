@@ -34,10 +34,10 @@ def function(step: Step, x: QTensor, name: str, slope: float, grid: QuantParams)
     return on_operator(step, lambda source, _: settings.function(name, slope, source, grid, floats), [x], grid)
 
 
-def rescale(step: Step, x: QTensor, name: str, grid: QuantParams) -> QTensor:
-    """Change the scale as TFLite's `relu` or `concatenate` does. Each rounds in its own way."""
+def rescale(step: Step, x: QTensor, grid: QuantParams) -> QTensor:
+    """Change the scale of a part of a uint8 concatenation, which TFLite does in a way of its own."""
     if step.spec.elementwise.rescale is Rescale.TFLITE:
-        return function(step, x, name, 0.0, grid)
+        return function(step, x, "concatenate", 0.0, grid)
     return weighted_sum(step, [x], [1.0], 0.0, grid)
 
 

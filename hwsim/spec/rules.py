@@ -14,7 +14,7 @@ _KINDS = tuple(
     f"kind:{kind}{types}"
     for types in ("", "/*", "/int8", "/uint8", "/int16", "/int16/int32")
     for kind in ("conv", "linear", "matmul")
-)
+) + tuple(f"kind:linear/{codes}/batched" for codes in ("*", "int8", "uint8", "int16"))
 _PE_MAPS = tuple(f".{key}" for key in MAP_KEYS)
 
 

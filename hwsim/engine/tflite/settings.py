@@ -48,11 +48,6 @@ def _rounded(x: Array) -> Array:
     return np.asarray(round_float(np.clip(x.astype(np.float64), -_FAR, _FAR), NEAREST_AWAY, 0), x.dtype)
 
 
-def nearest_value(x: float, grid: QuantParams) -> float:
-    """The value of the code that TFLite rounds an activation's bound to."""
-    return float(_rounded(np.asarray(np.float32(x) / single(grid.unit)))) * grid.unit
-
-
 def multiplier(ratio: float | np.float32) -> Multiplier:
     if not ratio < 2**31 - 0.5:
         raise OperandError(f"a scale of {ratio:.6g} is too large for TFLite's multiplier")
@@ -80,11 +75,11 @@ def squared_difference(a: QuantParams, b: QuantParams, target: QuantParams) -> A
 
 
 def multiply(a: QuantParams, b: QuantParams, target: QuantParams) -> Multiply:
-    return Multiply(multiplier(single(a.unit) * single(b.unit) / single(target.unit)))
+    return Multiply(multiplier(a.unit * b.unit / target.unit))
 
 
 def prelu(source: QuantParams, slopes: QuantParams, target: QuantParams) -> LeakyRelu:
-    return LeakyRelu(_relu(source, target).scale, multiply(source, slopes, target).scale, 1)
+    return LeakyRelu(rescale(source, target).scale, multiply(source, slopes, target).scale, 1)
 
 
 def mean(source: QuantParams, target: QuantParams) -> Mean:
@@ -95,17 +90,13 @@ def pool(source: QuantParams, target: QuantParams) -> Pool:
     return Pool(source.zero_point, rescale(source, target).scale)
 
 
-def _relu(source: QuantParams, target: QuantParams) -> Rescale:
-    return Rescale(multiplier(single(source.unit) / single(target.unit)))
-
-
 def _leaky_relu(source: QuantParams, target: QuantParams, slope: float) -> LeakyRelu:
-    negative = multiplier(single(source.unit) * np.float32(abs(slope)) / single(target.unit))
-    return LeakyRelu(_relu(source, target).scale, negative, -1 if slope < 0 else 1)
+    negative = multiplier(source.unit * float(np.float32(abs(slope))) / target.unit)
+    return LeakyRelu(rescale(source, target).scale, negative, -1 if slope < 0 else 1)
 
 
 def _abs(source: QuantParams, target: QuantParams) -> LeakyRelu:
-    scale = _relu(source, target).scale
+    scale = rescale(source, target).scale
     return LeakyRelu(scale, scale._replace(multiplier=-scale.multiplier), 1)
 
 
@@ -194,7 +185,6 @@ def _sigmoid(source: QuantParams, is_tanh: bool) -> Sigmoid:
 
 
 _BY_NAME: dict[str, Callable[[QuantParams, QuantParams], Pointwise]] = {
-    "relu": _relu,
     "abs": _abs,
     "hardswish": _hard_swish,
     "rsqrt": _rsqrt,
@@ -239,6 +229,6 @@ def _softmax_entries() -> tuple[int, ...]:
 
 def softmax(source: QuantParams, target: QuantParams) -> Softmax8 | Softmax16:
     if is_wide(source):
-        return Softmax16(multiplier(float(single(source.unit)) / (10 / 65535)), _softmax_entries())
+        return Softmax16(multiplier(source.unit / (10 / 65535)), _softmax_entries())
     scale = multiplier(min(math.ldexp(source.unit, 26), 2**31 - 1))
     return Softmax8(scale, int(math.ldexp(31, 26 - scale.exponent)), target.format.bits)

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 
-@torch.library.custom_op("hwsim::resize_bilinear", mutates_args=())
-def resize_bilinear(input: Tensor, size: list[int], align_corners: bool, half_pixel_centers: bool) -> Tensor:
-    """Interpolate over the last two axes. This float form serves calibration and comparisons with float."""
+def interpolated(input: Tensor, size: list[int], align_corners: bool, half_pixel_centers: bool) -> Tensor:
+    """Interpolate over the last two axes. A float model calls this, and a quantized one `resize_bilinear`."""
     for axis, count in zip((-2, -1), size, strict=True):
         length, half = input.shape[axis], half_pixel_centers / 2
         stride = (length - 1) / (count - 1) if align_corners and count > 1 else length / count
@@ -16,4 +15,5 @@ def resize_bilinear(input: Tensor, size: list[int], align_corners: bool, half_pi
     return input.contiguous()
 
 
+resize_bilinear = torch.library.custom_op("hwsim::resize_bilinear", interpolated, mutates_args=())
 resize_bilinear.register_fake(lambda x, size, *_: x.new_empty((*x.shape[:-2], *size)))

@@ -16,13 +16,13 @@ from hwsim.formats import IntegerFormat
 from hwsim.frontend import imported
 from hwsim.frontend.builder import Builder, Value
 from hwsim.frontend.integers.tflite_patterns import OTHER, Pattern
-from hwsim.frontend.operators import AVERAGES, arguments, clamp_bounds, is_float, kind
+from hwsim.frontend.operators import AVERAGES, arguments, is_float, kind
 from hwsim.graph.program import Place
 from hwsim.spec import Spec
 from hwsim.spec.sections import Approximation, Average, Multiply, Rescale, Sum
 
 # A converter makes these of several steps of a float model, such as a norm's, which hwsim keeps together in float.
-_ONLY_IF_QUANTIZED = (OTHER, "rsqrt", "abs", "squared_difference")
+_ONLY_IF_QUANTIZED = (OTHER, "exp", "log", "rsqrt", "abs", "squared_difference")
 _WITH_FIXED_TARGET = ("softmax", "sigmoid", "tanh")
 # LiteRT takes a scale this near to the prescribed one.
 _NEAR = 1e-3
@@ -44,9 +44,7 @@ class TfliteLowering:
             return self._arithmetic(node)
         if kind(node) in AVERAGES:
             return self._pool(node)
-        if self.builder.is_imported and (kind(node) == "cat" or clamp_bounds(node)):
-            return self._concatenation(node) if kind(node) == "cat" else self._relu(node)
-        return None
+        return self._concatenation(node) if kind(node) == "cat" and self.builder.is_imported else None
 
     def _emit(self, op: str, name: str, *args: Any, grid: QuantParams) -> Value:
         return Value(self.builder.emit(op, name, Place.INTEGER, *args, grid), grid)
@@ -118,17 +116,6 @@ class TfliteLowering:
         ref = self.builder.emit("tflite_resize", name, Place.INTEGER, x.ref, *self.builder.plain(node.args[1:]))
         return self._relabelled(replace(x, ref=ref), self.builder.grid_of(source), name)
 
-    def _relu(self, node: Node) -> Value | None:
-        """A ReLU of its own, between two scales."""
-        source, (name, spec) = node.all_input_nodes[0], self.builder.named(node, kind(node))
-        own = self.builder.grid_of(source)
-        if spec.elementwise.rescale is not Rescale.TFLITE or own is None or not self.builder.values[source].is_imported:
-            return None
-        if (target := self._target(node, name, spec)) is None or target.unit == own.unit:
-            return None
-        bounds = (x and settings.nearest_value(x, target) for x in clamp_bounds(node) or ())
-        return self._emit("tflite_rescale", name, self._codes(source), "relu", grid=target.clamped(*bounds))
-
     def _concatenation(self, node: Node) -> Value | None:
         """uint8 tensors are rescaled as they are joined. Signed ones have a rescaling of their own before that."""
         parts, (name, spec) = arguments(node)["tensors"], self.builder.named(node, "cat")
@@ -143,7 +130,7 @@ class TfliteLowering:
             if own and (own.unit, own.zero_point) == (target.unit, target.zero_point):
                 return self.builder.on_grid(part, target, name)
             codes = self._as_stated(part, name).ref
-            return self._emit("tflite_rescale", f"{name}.rescale", codes, "concatenate", grid=target)
+            return self._emit("tflite_rescale", f"{name}.rescale", codes, grid=target)
 
         refs = [rescaled(part).ref for part in parts]
         return Value(self.builder.emit("concatenate", name, Place.LAYOUT, refs, arguments(node)["dim"]), target)

@@ -1,5 +1,6 @@
 """Finding the functions that TFLite has an operator for."""
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from functools import partial
@@ -17,16 +18,34 @@ from hwsim.frontend.network import Network
 from hwsim.frontend.operators import kind, only_consumer
 
 _TOLERANCE = 1e-5
-_KNOWN: dict[str, Callable[[Tensor], Tensor]] = {
+_Function = Callable[[Tensor], Tensor]
+
+
+def _rounded_once(function: _Function) -> _Function:
+    return lambda x: function(x.double()).float()
+
+
+def _gelu(x: Tensor) -> Tensor:
+    return 0.5 * x * _rounded_once(torch.erfc)(x * -math.sqrt(0.5))
+
+
+def _gelu_tanh(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + _rounded_once(torch.tanh)(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+# Those that fill a table take the float32 steps that LiteRT takes.
+FUNCTIONS: dict[str, _Function] = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
     "silu": functional.silu,
     "hardswish": functional.hardswish,
     "abs": torch.abs,
     "rsqrt": torch.rsqrt,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "elu": functional.elu,
+    "gelu": _gelu,
+    "gelu_tanh": _gelu_tanh,
+    "elu": _rounded_once(functional.elu),
+    "exp": _rounded_once(torch.exp),
+    "log": _rounded_once(torch.log),
 }
 OTHER = "activation"
 
@@ -36,7 +55,7 @@ class Pattern(NamedTuple):
     sources: tuple[Node, ...]
     nodes: tuple[Node, ...]
     """All the nodes that it replaces. The last has its result."""
-    function: Pointwise | None = None
+    function: _Function | None = None
     slope: float = 0.0
 
 
@@ -85,10 +104,10 @@ def _identified(network: Network, function: Pointwise) -> Pattern:
     x = torch.cat([far.new_tensor([-1.0]), torch.linspace(-10, 10, 512, dtype=far.dtype), far, -far])
     while True:
         own = function(x)
-        known = _KNOWN | {"leaky_relu": partial(functional.leaky_relu, negative_slope=(slope := -float(own[0])))}
+        known = FUNCTIONS | {"leaky_relu": partial(functional.leaky_relu, negative_slope=(slope := -float(own[0])))}
         for name, candidate in known.items():
             if torch.allclose(own, candidate(x), _TOLERANCE, _TOLERANCE, equal_nan=True):
-                return Pattern(name.removesuffix("_tanh"), (function.source,), function.nodes, function, slope)
+                return Pattern(name.removesuffix("_tanh"), (function.source,), function.nodes, candidate, slope)
         user = only_consumer(function.nodes[-1])
         parts = user and affine_parts(network, user)
         if user is None or not parts or parts[1].ndim or parts[2].ndim:

@@ -61,3 +61,7 @@ layers:
     inputs.format: int16
     accumulator.bits: 64
     requantize: {reduced_bits: 16, double_rounding: false, rounding: nearest_up}
+  "kind:linear/*/batched":
+    requantize: {method: multiplier, division: float32_product, double_rounding: true, rounding: nearest_away}
+  "kind:linear/int16/batched":
+    requantize: {reduced_bits: 16, double_rounding: false, rounding: nearest_up}
