@@ -43,7 +43,7 @@ def facts_of(model: Any) -> dict[str, Any]:
 
 
 def wants_cache(model: Any, call: ModelCall) -> bool:
-    return call.kwargs.get("use_cache", getattr(model.config, "use_cache", None)) is not False
+    return call.kwargs.get("use_cache", getattr(getattr(model, "config", None), "use_cache", None)) is not False
 
 
 @dataclass
