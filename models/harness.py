@@ -1,5 +1,6 @@
 """A simulated language model for lm-evaluation-harness, which brings the tasks and grades them."""
 
+import hashlib
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
@@ -65,6 +66,17 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
                 return int(token)
         raise ModelError("the tokenizer names no BOS or EOS to start a text with; pass the model's own to HarnessModel")
 
+    @property
+    def tokenizer_name(self) -> str:
+        """The harness keys its cache of chat prompts by it."""
+        return hashlib.sha256(repr(self._tokenizer.to_dict()).encode()).hexdigest()
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        return (self._tokenizer.chat or {}).get("chat_template") if chat_template else None
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        return self._tokenizer.chat_text(chat_history, add_generation_prompt)
+
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         ids: list[int] = self._tokenizer.ids(string).tolist()
         if add_special_tokens is None:
@@ -115,21 +127,23 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def _answer(self, prompt: str, options: dict[str, Any]) -> str:
         stops, count = [stop for stop in options.pop("until") if stop], options.pop("max_gen_toks")
         if self.eot_token_id is not None:
-            stops.append(self._tokenizer.text(np.array([self.eot_token_id]), skip_special=False))
+            stops.append(self._tokenizer.text(np.array([self.eot_token_id]), special_tokens=True))
         total = options.pop("max_length", None)
-        sampling = _sampling(options, self.sim.program.metadata.get("generation", {}))
+        settings = _sampling(options, self.sim.program.metadata.get("generation", {}))
+        settings |= {key: options[key] for key in options.keys() & _UNSUPPORTED.keys()}
         if count >= self.max_length:
             raise DataError(f"max_gen_toks is {count:,}, which leaves no prompt in a context of {self.max_length:,}")
         ids = (self.tok_encode(prompt) or [self.prefix_token_id])[count - self.max_length :]
         count = count if total is None else total - len(ids)
 
         def has_stopped(tokens: Array) -> bool:
-            text = self._tokenizer.text(tokens[0, len(ids) :], skip_special=False)
+            text = self._tokenizer.text(tokens[0, len(ids) :], special_tokens=True)
             return any(stop in text for stop in stops)
 
         # Repeats of one question must get other draws.
         number, self._generated = self._generated, self._generated + 1
-        tokens = self.sim.generate(ids, count, seed=self.seed, until=has_stopped, first_sample=number, **sampling)
+        settings |= {"attention_mask": np.ones(len(ids), bool), "seed": self.seed, "first_sample": number}
+        tokens = self.sim.generate(ids, count, until=has_stopped, **settings)
         return str(postprocess_generated_text(self._tokenizer.text(tokens.numpy()[0, len(ids) :]), stops, None))
 
 

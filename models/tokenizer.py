@@ -41,6 +41,8 @@ class Tokenizer:
     truncation_side: str = "right"
     bos_id: int | None = None
     eos_id: int | None = None
+    chat: Mapping[str, Any] | None = field(default=None, repr=False, hash=False)
+    """The `chat_template`, and the special tokens that it may name."""
 
     @classmethod
     @_blaming_the_tokenizer()
@@ -53,6 +55,9 @@ class Tokenizer:
         context = min((int(n) for n in (source.model_max_length, positions) if n and 0 < n < 1 << 31), default=None)
         copy = cls(source.backend_tokenizer.to_str(), names, context, source.pad_token_id or 0, source.truncation_side)
         copy = replace(copy, bos_id=source.bos_token_id, eos_id=source.eos_token_id)
+        template = getattr(source, "chat_template", None)
+        if template := template.get("default") if isinstance(template, dict) else template:
+            copy = replace(copy, chat={**source.special_tokens_map, "chat_template": template})
         for texts in _PROBES:
             expected, (found, _) = source(*texts, truncation=bool(context), max_length=context), copy.encode(*texts)
             if any(found[name].tolist() != expected.get(name) for name in names):
@@ -67,7 +72,8 @@ class Tokenizer:
         return replace(self, input_names=tuple(name for name in self.input_names if name in named))
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self) | {"input_names": list(self.input_names)}
+        settings = asdict(self) | {"input_names": list(self.input_names)}
+        return {key: value for key, value in settings.items() if key != "chat" or value}
 
     @classmethod
     @_blaming_the_tokenizer()
@@ -82,6 +88,18 @@ class Tokenizer:
     def prompt_ids(self, text: str) -> NDArray[np.int32]:
         """The text's tokens after the special ones that start a sequence."""
         return np.concatenate([self.start_ids, self.ids(text)])
+
+    def chat_text(self, messages: Sequence[Mapping[str, str]], add_generation_prompt: bool = True) -> str:
+        """A conversation in the model's chat template, which transformers fills in inside Jinja's sandbox."""
+        if not self.chat:
+            raise ModelError("the model's tokenizer has no chat template; give it a plain prompt")
+        with needing_extra("hf", "a chat template", ModelError):
+            render = importlib.import_module("transformers.utils.chat_template_utils").render_jinja_template
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        try:
+            return str(render([list(messages)], **ending, **self.chat)[0][0])
+        except Exception as error:  # A template may raise anything.
+            raise ModelError(f"the model's chat template fails: {first_line(error)}") from error
 
     def text(self, ids: NDArray[Any], special_tokens: bool = False) -> str:
         return str(self._whole.decode(ids.tolist(), skip_special_tokens=not special_tokens))

@@ -162,6 +162,7 @@ class Request:
     preprocess: str | None = None
     save: str | None = None
     prefix: str | None = None
+    chat: bool = False
 
     @property
     def needs_a_model(self) -> bool:

@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +12,7 @@ from rich.text import Text
 
 from hwsim.cli import options
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, decibels, progress, show, show_json, text_table, write_report
-from hwsim.errors import ModelError, OperandError, printable
+from hwsim.errors import OperandError, printable
 from hwsim.graph.tables import short
 
 if TYPE_CHECKING:
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
     from hwsim.models.evaluate import Evaluation
     from hwsim.models.task import Task
 
-_NEW_TOKENS = 32
 _PREFIXES = ((1.0, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n"), (1e-12, "p"), (1e-15, "f"))
 
 
@@ -55,7 +53,8 @@ def run(
     as_json: options.Json = False,
     methods: options.Methods = None,
     context: options.Window = None,
-    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="For a language model to continue.")] = None,
+    prompt: Annotated[str | None, typer.Option(metavar="TEXT", help="For a language model to answer.")] = None,
+    chat: Annotated[bool, typer.Option("--chat", help="Put --prompt in the model's chat template.")] = False,
     max_new_tokens: options.NewTokens = None,
     with_errors: Annotated[
         bool, typer.Option("--errors", help="Split each layer's error by cause, and rank the layers by it.")
@@ -81,13 +80,17 @@ def run(
         if (metric, yield_at) != (None, None):
             raise OperandError("--min-top1 sets both --metric and --yield-at; give those two, or it alone")
         metric, yield_at = "top1", min_top1
+    if chat and prompt is None:
+        raise OperandError("--chat needs --prompt")
     request.check_spec()
     prices = None if energy is None else read_energy(energy)
 
     from hwsim.cli.preparation import is_saved, prepare, save_program, scored_line, use_threads
     from hwsim.explore.costs import costs
+    from hwsim.graph.cache import is_encoder_decoder
     from hwsim.graph.report import report_view
     from hwsim.models.metrics import metric_of
+    from hwsim.models.prompts import replies
     from hwsim.models.task import limit_new_tokens, task_for
 
     scored_by = None if metric is None else metric_of(metric)
@@ -99,7 +102,7 @@ def run(
     title = f"{model} on {sim.chip.summary}\n{scored_line(samples)}".rstrip()
     about: dict[str, Any] = {"model": model, "spec": sim.program.spec.to_dict()}
     about["scored"] = None if prompt is not None and request.data is None else samples.span
-    if prompt is None:
+    if prompt is None or is_encoder_decoder(sim.program):
         limit_new_tokens(sim.program.metadata, max_new_tokens)
     if about["scored"] is None and (metric is not None or chips is not None):
         raise OperandError("--metric and --chips need --data")
@@ -119,11 +122,12 @@ def run(
     views: list[RenderableType] = []
     document: dict[str, Any] = {}
     with contextlib.redirect_stdout(sys.stderr):  # A user's model may print.
-        generation = None if prompt is None else _generate(sim, prompt, max_new_tokens)
+        generation = None if prompt is None else replies(sim, float_model, prompt, chat, max_new_tokens, progress)
         if "eos" in sim.program.metadata:
-            document = {"generation": generation, "cache_bits": sim.program.metadata.get("cache_bits")}
+            document = {"generation": generation and generation.to_dict()}
+            document["cache_bits"] = sim.program.metadata.get("cache_bits")
         if generation is not None:
-            views.append(_generation_view(generation))
+            views.append(generation.view(with_request=about["scored"] is not None))
         if about["scored"] is None:
             views, document = [*views, report_view(sim.report())], sim.report().to_dict() | document
         else:
@@ -170,28 +174,6 @@ def _scored(
         found = evaluate(sim, task, model, batch_size, advance)
         task = replace(task, metric=found.metric)
         return found, evaluate_chips(sim, task, chips, required, batch_size, advance, found, model)
-
-
-def _generate(sim: "Simulation", prompt: str, count: int | None) -> dict[str, Any]:
-    from hwsim.models.tokenizer import Tokenizer
-
-    if not (settings := sim.program.metadata.get("tokenizer")):
-        raise ModelError("--prompt needs the model's tokenizer")
-    tokenizer, began = Tokenizer.from_dict(settings), time.perf_counter()
-    ids = tokenizer.prompt_ids(prompt)
-    if count is None:
-        context = sim.program.metadata["context"]
-        count = _NEW_TOKENS if context is None else max(min(_NEW_TOKENS, context - len(ids)), 1)
-    with progress("Generating", count) as advance:
-        whole = sim.generate(ids, count, until=lambda _: advance(1))[0].numpy()
-    # Decoded alone, the new tokens could lose the space before them.
-    text = tokenizer.text(whole).removeprefix(tokenizer.text(ids))
-    return {"prompt": prompt, "text": text, "ids": whole[len(ids) :].tolist(), "seconds": time.perf_counter() - began}
-
-
-def _generation_view(generation: dict[str, Any]) -> RenderableType:
-    shown = "\n".join(map(printable, (generation["prompt"] + generation["text"]).split("\n")))
-    return Text(f"{shown}\n\nGenerated {len(generation['ids']):,} tokens in {generation['seconds']:.2f} s\n")
 
 
 def _table(rows: Sequence[dict[str, str]], note: str) -> RenderableType:

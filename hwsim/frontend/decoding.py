@@ -94,15 +94,28 @@ def unpadded_rows(named: Mapping[str, Any]) -> list[dict[str, Any]]:
     return rows
 
 
-def fitted_inputs(program: Program, named: Mapping[str, Any]) -> dict[str, Any]:
-    """A call's inputs with the masks and options that the program takes, and without those that it does not need.
-
-    No token attends to what follows it, so a decoder's padding on the right needs no mask.
-    """
-    fitted = {name: x for name, x in named.items() if name != "use_cache"}
+def encoder_rows(named: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """`unpadded_rows`, for an encoder-decoder. Removing a token between others would move those after it."""
     for name, is_token in padding_of(named).items():
-        is_of_encoder = name != DECODER_MASK and is_encoder_decoder(program)
-        if name not in program.parameters and (is_of_encoder or (is_token[:, 1:] > is_token[:, :-1]).any()):
+        if ((np.diff(is_token, prepend=False) & is_token).sum(1) > 1).any():
+            raise OperandError(f"{name} hides tokens between others; an encoder-decoder takes padding only at the ends")
+    return unpadded_rows(named)
+
+
+def needs_rows_alone(program: Program, named: Mapping[str, Any]) -> list[str]:
+    """The masks that hide something that matters. No token attends to a decoder's padding on the right."""
+    return [
+        name
+        for name, is_token in padding_of(named).items()
+        if (name != DECODER_MASK and is_encoder_decoder(program)) or (is_token[:, 1:] > is_token[:, :-1]).any()
+    ]
+
+
+def fitted_inputs(program: Program, named: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's inputs with the masks and options that the program takes, and without those that it does not need."""
+    fitted = {name: x for name, x in named.items() if name != "use_cache"}
+    for name in needs_rows_alone(program, named):
+        if name not in program.parameters:
             raise OperandError(
                 f"the rows that this {name} pads run one at a time, and share no tensor; pass one row without padding"
             )

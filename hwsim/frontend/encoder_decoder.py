@@ -9,6 +9,7 @@ from torch import Tensor
 from hwsim.errors import DataError, ModelError, first_line
 from hwsim.frontend.calls import ModelCall, by_name
 from hwsim.frontend.causal import can_generate, facts_of
+from hwsim.frontend.generation_config import unsupported
 from hwsim.frontend.isolation import isolated, muted
 from hwsim.frontend.modules import in_eval_mode
 from hwsim.graph.cache import DECODER_IDS, DECODER_MASK
@@ -24,8 +25,9 @@ def has_encoder(model: Any) -> bool:
 
 
 def greedy(model: Any, inputs: dict[str, Any], max_new_tokens: int, **options: Any) -> Tensor:
-    """transformers' own generation, without beams or sampling."""
-    settings = {"num_beams": 1, "do_sample": False, "num_return_sequences": 1, "return_dict_in_generate": False}
+    """transformers' own generation, without sampling, beams or anything else that the simulation's lacks."""
+    settings = {"do_sample": False, "num_return_sequences": 1, "return_dict_in_generate": False}
+    settings |= unsupported(model.generation_config.to_dict())
     try:
         with isolated(), muted(), in_eval_mode(model), torch.no_grad():
             tokens: Tensor = model.generate(**inputs, max_new_tokens=max_new_tokens, **settings, **options)

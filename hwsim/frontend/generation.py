@@ -1,9 +1,8 @@
 """Generating text: the choice of each token, and the loop over the steps of a request."""
 
-import importlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,10 +10,11 @@ import numpy as np
 from hwsim.arith.arrays import Array, as_numbers
 from hwsim.arith.random import hashed, stream_key
 from hwsim.engine.backend import Backend
-from hwsim.errors import DataError, ModelError, OperandError, needing_extra
+from hwsim.errors import DataError, ModelError, OperandError
 from hwsim.frontend.calls import is_tensor, to_torch
-from hwsim.frontend.decoding import KVCache, Stepper, check_fits, checked_ids, token_mask, unpadded_rows
-from hwsim.graph.cache import DECODER_IDS
+from hwsim.frontend.decoding import KVCache, Stepper, check_fits, checked_ids, encoder_rows, token_mask
+from hwsim.frontend.generation_config import LogitsProcessors
+from hwsim.graph.cache import DECODER_IDS, DECODER_MASK
 from hwsim.graph.report import Tally
 from hwsim.graph.request import Meter
 
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 __all__ = ["Generation", "KVCache", "Sampler", "checked_ids", "float_generate", "teacher_forcing_ids"]
 
 _UNIFORM_BITS = 53
-Rule = Callable[[Any, Any], Any]
-"""One of transformers' logits processors: it takes the ids so far and the logits, and returns other logits."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class _Text:
     number: int
     tokens: list[int]
     prompt_tokens: int
-    rules: list[Rule] = field(default_factory=list)
+    processors: LogitsProcessors
     has_ended: bool = False
 
     @property
@@ -87,6 +85,8 @@ class Generation:
     ends: Sequence[int]
     use_cache: bool
     first_sample: int
+    settings: Mapping[str, Any]
+    """The model's generation config, with the call's overrides."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.max_new_tokens, int | np.integer) or self.max_new_tokens < 0:
@@ -94,10 +94,12 @@ class Generation:
 
     def continued(self, ids: Array, mask: Any, until: Callable[[Array], object] | None) -> Array:
         """A decoder-only model's ids and their continuation. A row that has ended repeats its last token."""
+        pad = self.settings.get("pad_token_id")
+        if mask is None and pad is not None and pad not in (*self.ends, *self.stepper.program.metadata.get("eos", ())):
+            mask = (ids != pad) | (ids == pad).all(1, keepdims=True)  # transformers infers the mask too.
         is_token = token_mask(ids, mask)
-        rows = [row[kept].tolist() for row, kept in zip(ids, is_token, strict=True)]
-        texts = [_Text(number, row, len(row)) for number, row in enumerate(rows, self.first_sample)]
-        check_fits(max(map(len, rows)), self.max_new_tokens, self.stepper.context)
+        rows = [row[kept] for row, kept in zip(ids, is_token, strict=True)]
+        texts = [self._text(number, row.tolist(), row[None]) for number, row in enumerate(rows, self.first_sample)]
 
         def result() -> Array:
             return np.column_stack([ids, _rectangle([text.new for text in texts], None)])
@@ -107,23 +109,25 @@ class Generation:
 
     def decoded(self, inputs: dict[str, Any], until: Callable[[Array], object] | None) -> Array:
         """An encoder-decoder's tokens, laid out as its `generate` in transformers does."""
-        facts, texts, steps = self.stepper.program.metadata, [], []
-        decoder = facts["decoder"]
-        for number, source in enumerate(unpadded_rows(inputs), self.first_sample):
+        decoder, texts, steps = self.stepper.program.metadata["decoder"], [], []
+        pad = self.settings.get("pad_token_id", decoder["pad"])
+        for number, source in enumerate(encoder_rows(inputs), self.first_sample):
             given = source.pop(DECODER_IDS, None)
-            source.pop("decoder_attention_mask", None)
-            prompt = _decoder_prompt(decoder, given)
-            check_fits(len(prompt), self.max_new_tokens, self.stepper.context)
-            rules = _rules(facts["generation"], len(prompt), self.max_new_tokens, self.ends, source.get("input_ids"))
-            texts.append(text := _Text(number, prompt, len(prompt), rules))
+            source.pop(DECODER_MASK, None)
+            texts.append(text := self._text(number, _decoder_prompt(decoder, given), source.get("input_ids")))
             steps.append(self._steps([text], KVCache(source=source), decoder["languages"] if given is None else []))
 
         def result() -> Array:
             if decoder.get("returns_text_only"):
-                return _rectangle([x.new[:-1] if x.has_ended else x.new for x in texts], decoder["pad"])
-            return _rectangle([text.tokens for text in texts], decoder["pad"])
+                return _rectangle([x.new[:-1] if x.has_ended else x.new for x in texts], pad)
+            return _rectangle([text.tokens for text in texts], pad)
 
         return self._run(steps, result, until)
+
+    def _text(self, number: int, prompt: list[int], source: Array | None) -> _Text:
+        check_fits(len(prompt), self.max_new_tokens, self.stepper.context)
+        processors = LogitsProcessors(self.settings, len(prompt), self.max_new_tokens, self.ends, source)
+        return _Text(number, prompt, len(prompt), processors)
 
     def _run(
         self, batches: list[Iterator[bool]], result: Callable[[], Array], until: Callable[[Array], object] | None
@@ -148,8 +152,7 @@ class Generation:
             going = [(text, row[-1]) for text, row in zip(texts, logits, strict=True) if not text.has_ended]
             meter.finish_step(len(going), len(texts), read)
             for text, scores in going:
-                for rule in text.rules:
-                    scores = rule(to_torch(np.array([text.tokens])), to_torch(scores[None]))[0].numpy()
+                scores = text.processors(text.tokens, scores)
                 text.tokens.append(self.sampler.choose(backend, scores, text.number, len(text.tokens)))
                 text.has_ended = text.tokens[-1] in self.ends
             yield not all(text.has_ended for text in texts)
@@ -173,41 +176,6 @@ def _decoder_prompt(decoder: Mapping[str, Any], given: Any) -> list[int]:
     return prompt if own is None or decoder["returns_text_only"] or prompt[0] == own[0] else [own[0], *prompt]
 
 
-def _rules(settings: Mapping[str, Any], start: int, count: int, ends: Sequence[int], read: Array | None) -> list[Rule]:
-    """The logits processors of a generation config, in transformers' order. The prompt has `start` tokens."""
-    source, ends = None if read is None else to_torch(read.astype(np.int64)), list(ends)
-    begin = start + (start == 1 and settings.get("forced_bos_token_id") is not None)
-    makers: dict[str, tuple[Any, Callable[[Any, Any], Rule]]] = {
-        "sequence_bias": (None, lambda t, x: t.SequenceBiasLogitsProcessor(x)),
-        "encoder_repetition_penalty": (1, lambda t, x: t.EncoderRepetitionPenaltyLogitsProcessor(x, source)),
-        "repetition_penalty": (1, lambda t, x: t.RepetitionPenaltyLogitsProcessor(x)),
-        "no_repeat_ngram_size": (0, lambda t, x: t.NoRepeatNGramLogitsProcessor(x)),
-        "encoder_no_repeat_ngram_size": (0, lambda t, x: t.EncoderNoRepeatNGramLogitsProcessor(x, source)),
-        "bad_words_ids": (None, lambda t, x: t.NoBadWordsLogitsProcessor(x, ends)),
-        "min_length": (0, lambda t, x: t.MinLengthLogitsProcessor(x, ends)),
-        "min_new_tokens": (0, lambda t, x: t.MinNewTokensLengthLogitsProcessor(start, x, ends)),
-        "forced_bos_token_id": (None, lambda t, x: t.ForcedBOSTokenLogitsProcessor(x)),
-        "forced_eos_token_id": (None, lambda t, x: t.ForcedEOSTokenLogitsProcessor(start + count, x)),
-        "remove_invalid_values": (False, lambda t, x: t.InfNanRemoveLogitsProcessor()),
-        "exponential_decay_length_penalty": (None, lambda t, x: t.ExponentialDecayLengthPenalty(x, ends, start)),
-        "suppress_tokens": (None, lambda t, x: t.SuppressTokensLogitsProcessor(x)),
-        "begin_suppress_tokens": (None, lambda t, x: t.SuppressTokensAtBeginLogitsProcessor(x, begin)),
-    }
-    for key, off in (("guidance_scale", 1), ("watermarking_config", None), ("return_timestamps", False)):
-        if settings.get(key) not in (None, off):
-            raise ModelError(f"generate does not follow {key}; unset it in the generation config, and compile again")
-    active = [key for key, (off, _) in makers.items() if settings.get(key) not in (None, off, [])]
-    active = [key for key in active if (source is not None or "encoder" not in key)]
-    active = [key for key in active if ends or not key.startswith(("min_", "exponential"))]
-    if "min_new_tokens" in active:  # It replaces min_length.
-        active = [key for key in active if key != "min_length"]
-    if not active:
-        return []
-    with needing_extra("hf", f"a generation config with {active[0]}", ModelError):
-        library = importlib.import_module("transformers.generation.logits_process")
-    return [makers[key][1](library, settings[key]) for key in active]
-
-
 def teacher_forcing_ids(decoder: Mapping[str, Any], generated: Any) -> Array:
     """The decoder_input_ids under which each position's logits are those from which the next token was chosen."""
     tokens = np.atleast_2d(as_numbers(generated, "the generated ids")).astype(np.int64)
@@ -217,18 +185,15 @@ def teacher_forcing_ids(decoder: Mapping[str, Any], generated: Any) -> Array:
 
 
 def float_generate(model: Any, inputs: Any, max_new_tokens: int = 20) -> "Tensor":
-    """What `Simulation.generate` gives for an encoder-decoder, from the float model. Each row runs alone here too."""
-    from hwsim.frontend.encoder_decoder import greedy, has_encoder
-
-    if not has_encoder(model):
-        raise ModelError(f"{type(model).__name__} is not an encoder-decoder from transformers")
+    """A transformers model's greedy tokens. As in `Simulation.generate`, each row runs alone and without padding."""
+    from hwsim.frontend.encoder_decoder import greedy
 
     def moved(x: Any) -> Any:
         tensor = to_torch(x)
         return tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
 
     named = dict(inputs) if isinstance(inputs, Mapping) else {model.main_input_name: inputs}
-    rows = ({name: moved(x) if is_tensor(x) else x for name, x in row.items()} for row in unpadded_rows(named))
+    rows = ({name: moved(x) if is_tensor(x) else x for name, x in row.items()} for row in encoder_rows(named))
     texts = [greedy(model, row, max_new_tokens)[0].tolist() for row in rows]
     settings = model.generation_config
     pad = settings.eos_token_id if settings.pad_token_id is None else settings.pad_token_id

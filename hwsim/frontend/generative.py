@@ -13,6 +13,7 @@ from hwsim.frontend.causal import Probe, facts_of, is_causal, wants_cache, windo
 from hwsim.frontend.decoder import Decoder, Way
 from hwsim.frontend.decoding import fitted_inputs
 from hwsim.frontend.encoder_decoder import generation_facts, has_encoder, rows_of, teacher_forced
+from hwsim.frontend.generation_config import unsupported
 from hwsim.frontend.network import Network
 from hwsim.frontend.roles import CACHED, Role, role_of
 from hwsim.graph.cache import DECODER_IDS
@@ -56,6 +57,11 @@ class GenerativeCapture:
             raise DataError("the calibration data is empty: its attention_mask hides every token")
         network, interface = self._first_that_exports(probe, with_cache, first, facts["context"])
         facts |= interface.metadata
+        if off := unsupported(facts["generation"]):
+            note = (
+                f"scores and prompts are generated without {' or '.join(off)}, in float too, despite the model's config"
+            )
+            interface = replace(interface, notes=(*interface.notes, note))
         if not probe.source:
             return (network, interface), facts, windows(chain([first], calls), facts["context"])
         fitted = (ModelCall((), fitted_inputs(interface, call.kwargs)) for call in chain([first], calls))

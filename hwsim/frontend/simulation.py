@@ -21,8 +21,18 @@ from hwsim.frontend.calls import (
     tensors_in,
     to_torch,
 )
-from hwsim.frontend.decoding import KVCache, Stepper, checked_ids, fitted_inputs, padding_of, token_mask, unpadded_rows
+from hwsim.frontend.decoding import (
+    KVCache,
+    Stepper,
+    checked_ids,
+    encoder_rows,
+    fitted_inputs,
+    needs_rows_alone,
+    token_mask,
+    unpadded_rows,
+)
 from hwsim.frontend.generation import Generation, Sampler, teacher_forcing_ids
+from hwsim.frontend.generation_config import SETTINGS, overridden
 from hwsim.graph.batches import Substitutes
 from hwsim.graph.cache import (
     DECODER_IDS,
@@ -86,9 +96,9 @@ class Simulation(Module):
 
     def _logits_by_row(self, named: dict[str, Any], first_sample: int) -> Any:
         """The rows of a padded batch run alone, without their padding, whose logits are 0."""
-        if not padding_of(named):
+        if not needs_rows_alone(self.program, named):
             return self._executor.run(self._inputs((), named), first_sample, self.tally)[0]
-        rows = enumerate(unpadded_rows(named), first_sample)
+        rows = enumerate((encoder_rows if is_encoder_decoder(self.program) else unpadded_rows)(named), first_sample)
         found = np.concatenate(
             [self._executor.run(self._inputs((), x), number, self.tally)[0][0] for number, x in rows]
         )
@@ -130,7 +140,7 @@ class Simulation(Module):
         """An encoder-decoder's empty cache for these inputs of the encoder, which runs in the first `step` from it."""
         if not is_encoder_decoder(self.program):
             raise ModelError("the program is not that of an encoder-decoder")
-        rows = unpadded_rows(by_name(self.program.positional, ModelCall(args, kwargs)))
+        rows = encoder_rows(by_name(self.program.positional, ModelCall(args, kwargs)))
         return KVCache(rows=tuple(KVCache(source=row) for row in rows))
 
     def generate(
@@ -151,22 +161,28 @@ class Simulation(Module):
         """The ids with their continuation, up to the model's end-of-text token. Greedy at temperature 0.
 
         For an encoder-decoder, `ids` and `inputs` are the encoder's, and the result is laid out as transformers' is.
-        The cache is used if the program has one. `until` sees the result after each step, and stops all rows if true.
+        `inputs` may also override the model's generation config. The cache is used if the program has one. `until`
+        sees the result after each step, and stops all rows if true.
         """
         if use_cache:
             self._need_cache()
+        if isinstance(ids, Mapping):  # A tokenizer's result.
+            ids, inputs = None, {**ids, **inputs}
         program, sampler = self.program, Sampler(temperature, top_k, top_p, seed)
+        given = {name: x for name, x in inputs.items() if x is not None and name not in SETTINGS}
+        names = {
+            "attention_mask",
+            *([*program.parameters, DECODER_MASK] if is_encoder_decoder(program) else ["input_ids"]),
+        }
+        if unknown := min(given.keys() - names, default=None):
+            raise OperandError(
+                f"generate takes no '{unknown}'; {suggest(unknown, names | SETTINGS | _GENERATE_OPTIONS)}"
+            )
+        overrides = {name: x for name, x in inputs.items() if name in SETTINGS}
+        settings = overridden(program.metadata.get("generation", {}), overrides, temperature)
         ends = program.metadata.get("eos", []) if eos_token_id is None else np.atleast_1d(eos_token_id).tolist()
         stepper, with_cache = Stepper(self._executor), use_cache is not False
-        generation = Generation(stepper, self.tally, sampler, max_new_tokens, ends, with_cache, first_sample)
-        given = {name: x for name, x in inputs.items() if x is not None}
-        names = (
-            {*program.parameters, "attention_mask"} if is_encoder_decoder(program) else {"input_ids", "attention_mask"}
-        )
-        if unknown := given.keys() - names:
-            raise OperandError(
-                f"generate takes no '{min(unknown)}'; {suggest(min(unknown), names | _GENERATE_OPTIONS)}"
-            )
+        generation = Generation(stepper, self.tally, sampler, max_new_tokens, ends, with_cache, first_sample, settings)
         first = program.inputs[0].name if is_encoder_decoder(program) else "input_ids"
         if (ids is None) == (first not in given):
             raise OperandError(f"generate takes {first} once, as its first argument or by name")

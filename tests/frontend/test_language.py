@@ -222,8 +222,8 @@ def test_what_does_not_fit_is_refused():
         sim.generate([], 5)
     with pytest.raises(OperandError, match="temperature 0"):
         sim.generate([3], 5, top_k=3)
-    with pytest.raises(OperandError, match="padding on the right"):
-        sim(IDS[:1, :3], attention_mask=torch.tensor([[0, 1, 1]]))
+    with pytest.raises(OperandError, match="one row without padding"):
+        sim.trace(IDS[:1, :3], attention_mask=torch.tensor([[0, 1, 1]]))
     assert torch.equal(sim(IDS[:1, :3], attention_mask=torch.tensor([[1, 1, 0]])).logits, sim(IDS[:1, :3]).logits)
     for nothing in ([], [IDS[:, :0]], [{"input_ids": IDS, "attention_mask": 0 * IDS}]):
         with pytest.raises(DataError, match="calibration data is empty"):
@@ -232,10 +232,26 @@ def test_what_does_not_fit_is_refused():
         hwsim.accelerator("int8", {"cache.granularity": "tokens"})
 
 
-def test_a_model_with_attention_of_another_kind_is_refused():
-    config = transformers.BloomConfig(**SHARED, hidden_size=16, n_layer=1, n_head=2)
-    with pytest.raises(ModelError, match="use_cache=False"):
-        hwsim.compile(transformers.BloomForCausalLM(config), "int8", [IDS])
+def test_a_model_with_attention_of_another_kind_generates_without_a_cache():
+    torch.manual_seed(0)
+    model = transformers.BloomForCausalLM(
+        transformers.BloomConfig(**SHARED, hidden_size=16, n_layer=1, n_head=2)
+    ).eval()
+    sim = hwsim.compile(model, "int8", [IDS])
+    tokens = sim.generate(IDS[:1, :3], 3, **NO_END)
+    assert torch.equal(tokens[:, 3:], sim(tokens).logits[:, 2:-1].argmax(-1))
+    assert error_of(sim(tokens).logits, model(tokens).logits.detach()) < 0.08
+    assert any("no cache can be made" in note for note in sim.report().notes)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "sliding"])
+def test_left_padding_does_not_change_a_row(family):
+    sim, mask = compiled(family), torch.tensor([[0, 0, 0, 1, 1], [1, 1, 1, 1, 1]])
+    tokens = sim.generate(IDS[:2, :5], 4, attention_mask=mask, **NO_END)
+    assert torch.equal(tokens[:1, 3:], sim.generate(IDS[:1, 3:5], 4, **NO_END))
+    assert torch.equal(tokens[1:], sim.generate(IDS[1:2, :5], 4, **NO_END))
+    _, held = sim.step(IDS[:2, :5], attention_mask=mask)
+    assert torch.equal(sim.step(tokens[:, 5:6], held)[0][0, 0], sim(tokens[:1, 3:6]).logits[0, -1])
 
 
 def test_methods_keep_the_cache():
