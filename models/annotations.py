@@ -23,7 +23,10 @@ from hwsim.models.preprocess import Preprocessor
 
 IGNORED = -1
 _VOID = 255
-_MASK_FOLDERS = ("masks", "mask", "annotations", "labels", "segmentationclass", "segmentations", "gt")
+# A word in a folder's name, as in train_masks, ann_dir or gtFine.
+_MASK_FOLDER = re.compile(
+    r"(?i)(?<![a-z])(masks?|ann|annotations?|labels?|segmentations?|segmentationclass|gt|gtfine|ground.?truth)(?![a-z])"
+)
 _MASK_AFFIX = re.compile(r"(?i)[_.-](mask|seg|gt|label)$")
 # Darknet's list of COCO's classes, which RT-DETR and its kin use, has PASCAL VOC's names for six of them.
 _VOC_NAMES = {
@@ -36,7 +39,9 @@ def masks_and_images(folder: Path) -> tuple[list[Path], list[Path]]:
     """Masks lie in a folder such as masks/, or beside their images with names such as cat_mask.png."""
     found = images_among(files_under(folder))
     places = {file: {part.lower() for part in file.relative_to(folder).parts[:-1]} for file in found}
-    masks = {file for file in found if _MASK_AFFIX.search(file.stem) or places[file].intersection(_MASK_FOLDERS)}
+    masks = {file for file in found if _MASK_AFFIX.search(file.stem) or any(map(_MASK_FOLDER.search, places[file]))}
+    if masks and len(masks) == len(found):
+        raise DataError(f"{folder} holds only masks, such as {found[0]}; pass a folder with images/ and masks/ in it")
     # PASCAL VOC keeps masks of instances too.
     return sorted(masks), [file for file in found if file not in masks and "segmentationobject" not in places[file]]
 
@@ -47,12 +52,13 @@ def open_masks(
     """Only the images that have a mask are used, since PASCAL VOC has masks for a few of its images."""
     finder = FileFinder(images, "image")
     paired = [finder.find(_MASK_AFFIX.sub("", mask.stem), mask.parent, str(mask)) for mask in masks]
-
     if bare := sorted(set(images) - set(paired)):
         warn(f"left out {len(bare):,} images that have no mask, such as {bare[0]}")
+    # White is class 1 in black-and-white masks. If any mask has a 1, then 255 marks the void in all of them.
+    white_is_one = classes is not None and classes <= 2 and not any((_pixels(mask) == 1).any() for mask in masks)
 
     def load(number: int) -> NDArray[np.int64]:
-        values = _class_indices(masks[number], classes, reduce_labels)
+        values = _class_indices(masks[number], classes, reduce_labels and not white_is_one, white_is_one)
         (rows, columns), (width, height) = values.shape, upright_size(paired[number])
         _check_proportions(f"the mask {masks[number]}", (columns, rows), paired[number], (width, height))
         left, top, right, bottom = np.rint(np.array(preprocess.window(width, height)) * ([columns, rows] * 2))
@@ -63,7 +69,7 @@ def open_masks(
     return replace(of_images(paired, preprocess), labels=Lazy(load, range(len(masks))))
 
 
-def _class_indices(path: Path, classes: int | None, reduce_labels: bool) -> NDArray[np.int64]:
+def _pixels(path: Path) -> NDArray[np.int64]:
     image = read_image(path)
     if image.format in ("JPEG", "MPO"):
         raise DataError(f"the mask {path} is a JPEG, whose compression changes class indices; save masks as PNG")
@@ -74,8 +80,13 @@ def _class_indices(path: Path, classes: int | None, reduce_labels: bool) -> NDAr
                 f"the mask {path} has colours; save it in grey or with a palette, with a class in each pixel"
             )
         values = values[..., 0]
-    if classes is not None and classes <= 2 and not (values == 1).any():
-        values[values == _VOID] = 1  # Black and white.
+    return values
+
+
+def _class_indices(path: Path, classes: int | None, reduce_labels: bool, white_is_one: bool) -> NDArray[np.int64]:
+    values = _pixels(path)
+    if white_is_one:
+        values[values == _VOID] = 1
     is_void = (values == _VOID) & ((classes or 0) <= _VOID)
     values = np.where(is_void, IGNORED, values - reduce_labels)
     if classes is not None and values.max() >= max(classes, 2):
@@ -87,6 +98,16 @@ def _check_proportions(what: str, stated: Sequence[float], image: Path, size: tu
     """Either may have been resized, and its edges rounded."""
     if abs(stated[0] * size[1] - stated[1] * size[0]) > max(*stated, *size):
         raise DataError(f"{what} is for {stated[0]:g}×{stated[1]:g} pixels, but {image} has {size[0]}×{size[1]}")
+
+
+def check_has_no_annotations(folder: Path) -> None:
+    """Targets in another form, such as YOLO's text files or PASCAL VOC's XML, must not be passed over in silence."""
+    files = files_under(folder)
+    stems = {file.stem for file in images_among(files)}
+    for file in files:
+        if file.stem in stems and file.suffix.lower() in (".txt", ".xml", ".json", ".npy", ".mat"):
+            warn(f"{file} is ignored, so the score is against float; boxes are read in COCO's format, masks as PNG")
+            return
 
 
 def coco_file(folder: Path) -> Path | None:

@@ -17,32 +17,13 @@ from hwsim.errors import DataError, HwsimError, ModelError, first_line, ignoring
 from hwsim.models.classes import ClassLookup
 from hwsim.models.dataset import Dataset, Inputs, Labels, Lazy, SampleDataset
 from hwsim.models.folders import FileFinder, files_under, in_turn
-from hwsim.models.labels_csv import LABEL_HEADINGS, read_sheet
-from hwsim.models.text_files import TEXT_SUFFIXES, Headings, numbered_lines, read_rows
+from hwsim.models.text_files import TEXT_SUFFIXES
+from hwsim.models.transcripts import CLASSES, TRANSCRIPTS, check_all_or_none, listed, tables_among, texts_beside
 
 AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".aif", ".aiff", ".au", ".sph")
 MAX_SECONDS = 600
 MAX_RATE = 768_000
 _UNREAD_SUFFIXES = (".m4a", ".aac", ".wma", ".webm", ".amr")
-_TABLE_STEMS = ("metadata", "manifest", "transcripts", "transcriptions", "labels")
-_BESIDE = (".txt", ".lab", ".normalized.txt")
-_FILE_HEADINGS = (
-    "filename",
-    "file",
-    "path",
-    "filepath",
-    "audiofilepath",
-    "audiopath",
-    "wavfilename",
-    "audio",
-    "wav",
-    "id",
-)
-_FILES = tuple((name,) for name in _FILE_HEADINGS)
-_TRANSCRIPTS = Headings(
-    _FILES, ("transcription", "transcript", "text", "sentence", "normalizedtext"), ("file_name", "transcription")
-)
-_CLASSES = Headings(_FILES, LABEL_HEADINGS, ("file_name", "label"))
 
 
 @dataclass(frozen=True)
@@ -127,18 +108,11 @@ def open_audio(
         raise DataError(f"the model takes audio; pass the folder that holds {path.name}, or a table that lists files")
     folder = path if path.is_dir() else path.parent
     files = files_under(folder)
-    tables = [file for file in files if file.suffix.lower() in TEXT_SUFFIXES and file.stem.lower() in _TABLE_STEMS]
-    tables = tables if path.is_dir() else [path]
     recordings = [file for file in files if file.suffix.lower() in AUDIO_SUFFIXES]
     targets: dict[Path, str] = {}
-    if tables:
-        finder, headings = FileFinder(recordings, "recording"), _CLASSES if class_names else _TRANSCRIPTS
-        rows = [(table, row) for table in tables for row in read_rows(table, None, with_labels, headings)]
-        listed = [finder.find(row.texts[0], table.parent, f"{table}, line {row.line}") for table, row in rows]
-        for recording, (table, row) in zip(listed, rows, strict=True):
-            if row.label and targets.setdefault(recording, row.label) != row.label:
-                raise DataError(f"{table}, line {row.line}: {recording.name} is listed with another target above")
-        recordings = listed
+    if tables := tables_among(path, files):
+        finder = FileFinder(recordings, "recording")
+        recordings, targets = listed(tables, finder, CLASSES if class_names else TRANSCRIPTS, with_labels)
     elif unread := [file for file in files if file.suffix.lower() in _UNREAD_SUFFIXES]:
         raise DataError(f"{unread[0]} is in a format that is not read; convert it to FLAC or WAV, or move it away")
     elif not recordings:
@@ -148,39 +122,16 @@ def open_audio(
         groups = [[file for file in recordings if targets.get(file) == name] for name in {*targets.values(), None}]
         recordings = in_turn(sorted(groups))
     elif with_labels:
-        targets = _transcripts_beside(recordings, files)
+        targets = texts_beside(recordings, files)
     if not with_labels:
         targets = {}
-    if targets and (bare := next((file for file in recordings if file not in targets), None)):
-        raise DataError(f"{bare} has no {'class' if class_names else 'transcript'}, though other recordings have")
+    check_all_or_none(recordings, targets, "class" if class_names else "transcript")
     recordings = _short_enough(recordings, features.most_seconds, limit)
     labels: Labels | None = [targets[file] for file in recordings] if targets else None
     if targets and class_names:
         lookup = ClassLookup(class_names, targets.values())
         labels = np.array([lookup.index(targets[file], str(file)) for file in recordings], np.int64)
     return SampleDataset.of(Lazy(lambda n: read_features(recordings[n], features), range(len(recordings))), labels)
-
-
-def _transcripts_beside(recordings: Sequence[Path], files: Sequence[Path]) -> dict[Path, str]:
-    """A text file with the recording's name, or lines of a name and its words, as LibriSpeech and Kaldi have them."""
-    by_name: dict[Path, str] = {}
-    for file in files:
-        if file.name.lower().endswith("trans.txt") or file.name == "text":
-            for _, line in numbered_lines(read_sheet(file).text):
-                name, *words = line.split()
-                by_name[file.parent / name] = " ".join(words)
-    present, found = {file.with_suffix(file.suffix.lower()): file for file in files}, {}
-    for recording in recordings:
-        stems = recording.with_suffix(""), recording
-        if beside := next(filter(None, (present.get(Path(f"{stem}{end}")) for stem in stems for end in _BESIDE)), None):
-            found[recording] = " ".join(read_sheet(beside).text.split())
-        elif words := by_name.get(stems[0]) or by_name.get(recording):
-            found[recording] = words
-    if not found and (unread := [file for file in files if file.suffix.lower() in TEXT_SUFFIXES]):
-        warn(
-            f"{unread[0]} is ignored; if it lists the recordings and their transcripts, pass it in place of the folder"
-        )
-    return found
 
 
 def _short_enough(recordings: Sequence[Path], most_seconds: float, limit: int | None) -> list[Path]:

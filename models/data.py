@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from hwsim.errors import DataError
 from hwsim.frontend.calls import is_tensor
 from hwsim.io import StrPath
-from hwsim.models.annotations import coco_file, masks_and_images, open_coco, open_masks
+from hwsim.models.annotations import check_has_no_annotations, coco_file, masks_and_images, open_coco, open_masks
 from hwsim.models.arguments import Arguments
 from hwsim.models.arrays import open_npy, open_npz
 from hwsim.models.audio import AudioFeatures, open_audio
@@ -21,6 +21,7 @@ from hwsim.models.tagged_words import CONLL_SUFFIXES, open_tagged
 from hwsim.models.text_files import TEXT_SUFFIXES, holds_text
 from hwsim.models.texts import open_plain_texts, open_text_pairs, open_texts
 from hwsim.models.tokenizer import Tokenizer
+from hwsim.models.transcripts import open_captioned
 from hwsim.usercode import function_in, import_file, running
 
 if TYPE_CHECKING:
@@ -47,6 +48,11 @@ class DataReader:
     def kind(self) -> str | None:
         return (self.task and self.task.get("kind")) or None
 
+    @property
+    def _reads_text(self) -> bool:
+        """A model of audio or images may have a tokenizer too, for what it writes."""
+        return self.tokenizer is not None and self.audio is None and self.kind != "image2text"
+
     def open(self, path: StrPath, *, for_calibration: bool = False, limit: int | None = None) -> Dataset:
         """A folder, a file, or `file.py:function`, which runs code.
 
@@ -55,7 +61,7 @@ class DataReader:
         and spares tokenizing the rest.
         """
         check_limit(limit)
-        if self.prefix and (self.tokenizer is None or self.audio or self.kind == "tokens" or holds_tensors(path)):
+        if self.prefix and (not self._reads_text or self.kind == "tokens" or holds_tensors(path)):
             raise DataError("--prefix goes before each text of a text file, for a model that reads whole texts")
         if function := _function_named(path):
             return self._from_function(*function, limit).take(limit)
@@ -67,6 +73,10 @@ class DataReader:
             data = open_npz(source, self.preprocess, self.class_names, self.arguments, for_calibration)
         elif self.audio is not None:
             data = open_audio(source, self.audio, self.class_names, not for_calibration, limit)
+        elif self.kind == "image2text":
+            if self.preprocess is None:
+                raise DataError(f"{source}: {NEEDS_PREPROCESS}")
+            data = open_captioned(source, self.preprocess, not for_calibration)
         elif self.tokenizer is not None:
             data = self._texts(source, self.tokenizer, not for_calibration, limit)
         elif holds_raw_inputs(source):
@@ -120,6 +130,8 @@ class DataReader:
                 data = open_masks(masks, images, preprocess, (names and len(names)) or None, reduces)
         if data is not None:
             return data if with_labels else replace(data, labels=None)
+        if with_labels and kind in ("detection", "segmentation") and source.is_dir():
+            check_has_no_annotations(source)
         # A photo's class is no target for a model that does not classify.
         return open_images(source, preprocess, names, with_labels and kind in (None, "classification"))
 

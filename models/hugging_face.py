@@ -15,7 +15,7 @@ from torch import nn
 
 from hwsim.errors import FileError, ModelError, first_line, warn
 from hwsim.frontend.isolation import muted
-from hwsim.frontend.kinds import IMAGE_CLASSIFIER, Kind, kind_of, stored_json, task_of
+from hwsim.frontend.kinds import IMAGE_CLASSIFIER, WRITERS, Kind, kind_of, stored_json, task_of
 from hwsim.io.text import read_text
 from hwsim.models.audio import AudioFeatures
 from hwsim.models.loaded import InputType, LoadedModel, import_transformers, load_image_processor
@@ -33,8 +33,8 @@ _SETTINGS = ("*config.json", "tokenizer.json", "vocab.json", "special_tokens_map
 _COUNTS_LAYERS = re.compile(r"(.*[_ ])?(?<!per_)(layers?|blocks|depths?|repeats)|attention_types")
 # These keys of a config choose among implementations, some of which transformers would download from a hub.
 _SELECTS_CODE = re.compile(r".*_implementation(_internal)?|auto_map|fusion_config|kernel_config|use_\w*kernels")
-# Weights that only training uses.
-_NEVER_USED = re.compile(r"(num_batches_tracked|masked_spec_embed)$")
+# Weights that only training uses, and the pooler of an encoder whose tokens go to a decoder.
+_NEVER_USED = re.compile(r"(num_batches_tracked|masked_spec_embed)$|^encoder\.pooler\.")
 _READS = {"pixel_values": "images", "input_values": "audio", "input_features": "audio"}
 _WITH_CLASSES = ("classification", "detection", "segmentation", "tokens")
 _TIMM_RESNETS = {
@@ -70,7 +70,7 @@ def load_hugging_face(name: str, with_processor: bool = True) -> LoadedModel:
             try:
                 if reads == "audio":
                     model = replace(model, audio=_load_audio_features(transformers, name))
-                if reads == "text" or kind.task == "speech":
+                if reads == "text" or kind.task in WRITERS:
                     model = replace(model, tokenizer=_load_tokenizer(transformers, name, module, kind))
                 if reads == "images" and with_processor:
                     model = replace(model, preprocess=load_image_processor(name, getattr(config, "num_channels", 3)))
@@ -142,7 +142,7 @@ def _kind(transformers: Any, name: str, config: Any) -> Kind:
     kind = kind_of(transformers, config.architectures or ())
     if kind is None and type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         return IMAGE_CLASSIFIER
-    is_generator = kind is not None and kind.task in ("text2text", "speech")
+    is_generator = kind is not None and kind.task in WRITERS
     if kind is None or ((kind.task == "embedding" or is_generator) and config.is_encoder_decoder != is_generator):
         raise ModelError(
             f"{name} is a {config.model_type} model, and hwsim knows no task for "
@@ -234,7 +234,7 @@ def _load_tokenizer(transformers: Any, name: str, module: Any, kind: Kind) -> To
     # Without its files, transformers makes up a tokenizer that knows no words.
     if not source.get_vocab().keys() - set(source.all_special_tokens):
         raise ModelError(f"its tokenizer is missing; {advice}")
-    if kind.reads == "audio":  # It only spells out what the model generates.
+    if kind.reads != "text":  # It only spells out what the model generates.
         return Tokenizer.from_transformers(source)
     settings = stored_json(name, "sentence_bert_config.json", download=True) if kind.task == "embedding" else None
     positions = min(filter(None, (_positions(module), (settings or {}).get("max_seq_length"))), default=None)

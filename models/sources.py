@@ -49,7 +49,7 @@ def load_model(name: str, preprocess: StrPath | None = None, image_size: int | N
     """
     model = _load(name, with_processor=preprocess is None)
     takes = model.takes or _exported_input(model.module)
-    if preprocess is not None and (model.tokenizer or model.audio):
+    if preprocess is not None and (model.tokenizer or model.audio) and model.reader.kind != "image2text":
         raise ModelError(f"--preprocess is for images, and {name} takes {'audio' if model.audio else 'text'}")
     return replace(model, takes=takes, preprocess=chosen_preprocess(preprocess, image_size, model.preprocess, takes))
 
@@ -135,7 +135,9 @@ def _load_function(path: Path, function_name: str) -> LoadedModel:
         module = model.module() if isinstance(model, ExportedProgram) else _in_eval(model)
     preprocess = next((x for x in readers if isinstance(x, Preprocessor)), None)
     audio = next((x for x in readers if isinstance(x, AudioFeatures)), None)
-    tokenizer = next((x if audio else x.for_model(module.forward) for x in readers if isinstance(x, Tokenizer)), None)
+    tokenizer = next((x for x in readers if isinstance(x, Tokenizer)), None)
+    if tokenizer and not (audio or preprocess):  # Otherwise it only spells out what the model writes.
+        tokenizer = tokenizer.for_model(module.forward)
     task = task_of(module)
     has_classes = task is not None and task["kind"] in ("detection", "segmentation", "tokens")
     names = class_names_of(module.config) if has_classes or (audio and task == {"kind": "classification"}) else None

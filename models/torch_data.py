@@ -82,10 +82,13 @@ def _items(source: Any, limit: int | None, label: str) -> tuple[int, Callable[[]
     def samples_in(item: Any) -> list[Any]:
         if loader is None:
             return [item]
-        if loader.batch_sampler is not None:
-            return [_row(loader.collate_fn([item]), 0)]
-        batch = loader.collate_fn(item)
-        return [_row(batch, row) for row in range(len(tensors_in(batch)[0]))]
+        if loader.batch_sampler is None:
+            batch = loader.collate_fn(item)
+            count = len(tensors_in(batch)[0])
+            return [_row(batch, row, count) for row in range(count)]
+        batch = loader.collate_fn([item])
+        is_uncollated = isinstance(batch, list) and len(batch) == 1 and batch[0] is item
+        return [item if is_uncollated else _row(batch, 0, 1)]
 
     # Without a batch sampler, the data set's items are whole batches.
     if isinstance(dataset, IterableDataset) or (loader is not None and loader.batch_sampler is None):
@@ -116,18 +119,24 @@ def _items(source: Any, limit: int | None, label: str) -> tuple[int, Callable[[]
     return len(order[:limit]), lambda: get
 
 
-def _row(batch: Any, row: int) -> Any:
-    """One sample of a collated batch. Texts, and a detector's targets, are collated as a plain list."""
+def _row(batch: Any, row: int, count: int) -> Any:
+    """One of a collated batch's `count` samples. Texts, and a detector's targets, are collated as a plain list."""
     if isinstance(batch, Mapping):
-        return {key: _part(value, row) for key, value in batch.items()}
-    return tuple(_part(part, row) for part in batch) if isinstance(batch, tuple | list) else batch[row]
+        return {key: _part(value, row, count) for key, value in batch.items()}
+    if isinstance(batch, tuple | list):
+        return tuple(_part(part, row, count) for part in batch)
+    return _part(batch, row, count)
 
 
-def _part(part: Any, row: int) -> Any:
+def _part(part: Any, row: int, count: int) -> Any:
     if isinstance(part, Mapping):
-        return _row(part, row)
+        return _row(part, row, count)
     if isinstance(part, tuple | list) and len(part) > 1 and all(map(is_tensor, part)):
-        return tuple(x[row] for x in part)
+        return _row(part, row, count)
+    if is_tensor(part) and tuple(part.shape[:1]) != (count,):
+        raise DataError(
+            f"a batch of {count} has a tensor of shape {tuple(part.shape)}; put the samples along the first axis"
+        )
     return part[row]
 
 

@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 _SELF_CALIBRATION = 64
 _CALIBRATION_SAMPLES, _CALIBRATION_WINDOWS = 512, 16
 # One sample of these has hundreds of megabytes of activations, and as many values as dozens of a classifier's.
-_LARGE_SAMPLES = ("speech", "ctc", "detection", "segmentation")
+_LARGE_SAMPLES = ("speech", "ctc", "image2text", "detection", "segmentation")
 # Of two lengths, so that the program keeps the mask that a padded batch needs.
 _EXAMPLE_TEXTS = ("This is the longer one of the two.", "Yes.")
 

@@ -37,6 +37,7 @@ KINDS = (
     Kind("language", "text", "AutoModelForCausalLM", "predict text"),
     Kind("text2text", "text", "AutoModelForSeq2SeqLM", "turn text into text"),
     Kind("speech", "audio", "AutoModelForSpeechSeq2Seq", "transcribe speech"),
+    Kind("image2text", "images", "AutoModelForImageTextToText", "read or describe images"),
     Kind("ctc", "audio", "AutoModelForCTC", "transcribe speech"),
     Kind("detection", "images", "AutoModelForObjectDetection", "detect objects"),
     Kind("segmentation", "images", "AutoModelForSemanticSegmentation", "segment images"),
@@ -46,6 +47,8 @@ KINDS = (
     Kind("features", "images", "AutoModelForDepthEstimation", "estimate depth"),
     Kind("embedding", "text", "AutoModel", "embed its inputs"),
 )
+WRITERS = ("text2text", "speech", "image2text")
+"""The tasks in which an encoder-decoder writes a text for each sample."""
 _TRANSLATORS = ("marian", "m2m_100", "fsmt", "nllb-moe")
 _POOLINGS = {"mean": "mean", "mean_tokens": "mean", "cls": "cls", "cls_token": "cls"}
 
@@ -116,8 +119,7 @@ def _embedding(module: Any, stored: Stored) -> dict[str, Any] | None:
 
 
 _DETAILS = {
-    "text2text": _generator,
-    "speech": _generator,
+    **dict.fromkeys(WRITERS, _generator),
     "ctc": _ctc,
     "detection": _detection,
     "segmentation": _segmentation,
