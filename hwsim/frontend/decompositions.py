@@ -1,8 +1,8 @@
 """Rewriting operators in terms of the few that programs have."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -11,11 +11,10 @@ from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 from torch.nn import functional
 
-from hwsim.frontend.operators import KNOWN, VIEWS, is_unmapped_product, kind
+from hwsim.frontend.operators import KNOWN, VIEWS, is_unmapped_product
 from hwsim.frontend.quantizers import fake_quantize_channels, on_grid
 
 aten = torch.ops.aten
-_MOST_ROUNDS = 8
 
 
 def _attention(
@@ -253,6 +252,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.max_pool1d.default: lambda x, size, stride=(), padding=(0,), dilation=(1,), ceil_mode=False: torch.max_pool2d(
         x.unsqueeze(-2), (1, *size), (1, *(stride or size)), (0, *padding), (1, *dilation), ceil_mode
     ).squeeze(-2),
+    aten.where.default: lambda mask: mask.nonzero().unbind(1),
     aten.full_like.default: _fill,
     aten.empty_like.default: lambda x, **options: _fill(x, 0, **options),
     aten.empty.memory_format: lambda size, dtype=None, **_: torch.full(size, 0.0, dtype=dtype),
@@ -266,19 +266,22 @@ _OWN: dict[Any, Callable[..., Any]] = {
 }
 
 
-def decompose(program: ExportedProgram) -> ExportedProgram:
-    """Expand only what is unknown, a layer at a time: torch's full table would take attention and norms apart."""
-    core = torch.export.default_decompositions()
-    table = dict(_OWN)
-    for _ in range(_MOST_ROUNDS):
-        program = program.run_decompositions(table)
-        unknown = {node.target for node in program.graph.nodes if kind(node) and kind(node) not in {*KNOWN, *VIEWS}}
-        added = {}
-        for op in unknown - table.keys():
-            if op.namespace == "aten" and not is_unmapped_product(op):
-                added[op] = core[op] if op in core else decomposition_table.get(op)
-        added = {op: rule for op, rule in added.items() if rule is not None}
-        if not added:
-            break
-        table |= added
-    return program
+@cache
+def _torch_rules() -> dict[Any, Callable[..., Any]]:
+    """torch's rules for the operators that programs lack. Its full table would take attention and norms apart."""
+
+    def is_wanted(op: Any) -> bool:
+        if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or op._schema.is_mutable:
+            return False
+        return op.overloadpacket.__name__ not in KNOWN | VIEWS and not is_unmapped_product(op)
+
+    rules = decomposition_table | torch.export.default_decompositions().materialize()
+    return {op: rule for op, rule in rules.items() if is_wanted(op)}
+
+
+def decompose(program: ExportedProgram, more_rules: Mapping[Any, Callable[..., Any]] | None = None) -> ExportedProgram:
+    """Rules apply to each other's results, so one pass does. It takes longer than the export itself."""
+    # A rule may lay its result out in another order than torch's kernel, which a later view could not take.
+    for node in program.graph.find_nodes(op="call_function", target=aten.view.default):
+        node.target = aten.reshape.default
+    return program.run_decompositions({**_torch_rules(), **_OWN, **(more_rules or {})})
