@@ -17,7 +17,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from hwsim.arith.arrays import Array, with_axes
 from hwsim.arith.buffers import memory_order, padded
 from hwsim.errors import DataError, OperandError
-from hwsim.formats import QTensor
+from hwsim.formats import QTensor, get_format
 from hwsim.graph.step import Step
 from hwsim.reference import floats
 
@@ -58,6 +58,14 @@ def _divide(x: Array, y: Array, rounding: str | None = None) -> Array:
     return np.asarray(np.trunc(x / y) if x.dtype.kind == "f" else (x - np.fmod(x, y)) // y)
 
 
+def round_to_format(x: Array, scale: Any, name: str, largest: Any, rounding: str) -> Array:
+    """Divide by the scale, round to the format, and multiply again, all in float32."""
+    fmt = get_format(name)
+    return np.asarray(
+        fmt.decode(fmt.encode(np.clip(x / scale, -largest, largest), rounding)).astype(np.float32) * scale
+    )
+
+
 # These first take their arrays and numbers to the result's type, as torch does.
 ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": lambda x, y, alpha: x + (y if alpha.item() == 1 else alpha * y),
@@ -78,6 +86,7 @@ ARITHMETIC: dict[str, Callable[..., Any]] = {
     "round": np.rint,
     "round_to_float16": lambda x: x.astype(np.float16),
     "round_to_bfloat16": lambda x: x.astype(import_module("ml_dtypes").bfloat16),  # It is slow to import.
+    "round_to_format": round_to_format,
     "minimum": np.minimum,
     "maximum": np.maximum,
     "clamp": np.clip,
