@@ -29,6 +29,7 @@ from hwsim.models.dataset import Dataset, Inputs
 from hwsim.models.evaluate import scorable
 from hwsim.models.loaded import InputType, chosen_preprocess
 from hwsim.models.preprocess import NEEDS_PREPROCESS, ImageProcessor, Preprocess
+from hwsim.models.prompts import prompt_ids
 from hwsim.models.texts import TokenDataset
 from hwsim.models.tokenizer import Tokenizer
 from hwsim.models.zoo import BUILTIN, load_digits
@@ -257,7 +258,7 @@ def _saved(request: Request) -> tuple[Simulation, None, Dataset]:
     tokenizer = Tokenizer.from_dict(metadata["tokenizer"]) if metadata.get("tokenizer") else None
     audio = AudioFeatures(metadata["audio"]) if metadata.get("audio") else None
     reader = DataReader(preprocess, metadata.get("class_names"), tokenizer, audio, metadata.get("task"), takes=takes)
-    is_text = request.data is not None and not holds_tensors(request.data)
+    is_text = request.prompt is not None if request.data is None else not holds_tensors(request.data)
     reader = replace(reader, arguments=Arguments.of(sim.program), prefix=metadata.get("prefix", "") * is_text)
     reader = _with_prefix(reader, request.prefix)
     if request.prefix is not None:
@@ -278,27 +279,23 @@ def _reads_windows(request: Request, is_language: bool, tokenizer: Tokenizer | N
         if request.prefix is not None:
             raise OperandError("--prefix goes before each text, and a language model reads one long text")
         return True
-    for flag, given in (("--context", request.context), ("--prompt", request.prompt)):
-        if given is not None:
-            raise OperandError(f"{flag} is for a causal language model with its tokenizer")
+    if request.context is not None:
+        raise OperandError("--context is for a causal language model with its tokenizer")
     return False
-
-
-def _windows(request: Request, tokenizer: Tokenizer) -> Dataset:
-    """The windows of the data's text, or else the prompt as the only window."""
-    if request.prompt is not None and not len(tokenizer.ids(request.prompt)):
-        raise DataError("--prompt is empty")
-    if request.data is not None:
-        return open_corpus(request.data, tokenizer, request.context)
-    if request.prompt is None:
-        raise DataError("a language model needs --data with a text for its perplexity, or --prompt")
-    return TokenDataset.of([{"input_ids": tokenizer.prompt_ids(request.prompt)}])
 
 
 def _open(request: Request, reader: DataReader, reads_windows: bool, own: Dataset | None, spare: int) -> Dataset:
     """`spare` samples are read beyond --limit."""
+    if request.prompt is not None:
+        if reader.tokenizer is None or not (reads_windows or reader.kind == "text2text"):
+            raise OperandError("--prompt is for a causal language model or a text-to-text one, with its tokenizer")
+        ids = prompt_ids(reader.tokenizer, request.prompt, request.chat, not reads_windows, reader.prefix)
+        if request.data is None:
+            return TokenDataset.of([{"input_ids": ids}])
     if reads_windows and reader.tokenizer is not None and not (request.data and holds_tensors(request.data)):
-        return _windows(request, reader.tokenizer)
+        if request.data is None:
+            raise DataError("a language model needs --data with a text for its perplexity, or --prompt")
+        return open_corpus(request.data, reader.tokenizer, request.context)
     if request.data is not None:
         return reader.open(request.data, limit=request.limit and request.limit + spare)
     if own is None:
