@@ -86,7 +86,7 @@ class Reference:
     classes: Classes
     rows: Mapping[int, Any]
     """What each sample added to its score."""
-    kept: Mapping[int, Expected] | None = None
+    kept: Spool[Expected] | None = None
 
     def expected(self, numbers: Sequence[int]) -> list[Expected] | None:
         return None if self.kept is None else [self.kept[number] for number in numbers]
@@ -176,7 +176,7 @@ class Scorer:
             return Score(None, self._seconds, None, metric)
         return Score(finite(estimate.value), self._seconds, estimate.interval(metric.bounds), metric, estimate)
 
-    def as_reference(self, kept: Mapping[int, Expected] | None = None) -> Reference:
+    def as_reference(self, kept: Spool[Expected] | None = None) -> Reference:
         if self._has_class_0 and self.classes.chosen and self.classes.is_like_a_probability:
             raise ModelError(
                 "the model's one output stays between 0 and 1, so its sign cannot give the labels; "

@@ -11,11 +11,14 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.errors import DataError, OperandError, warn
 from hwsim.frontend.calls import ModelCall, as_keywords, flatten_call, to_torch
-from hwsim.frontend.generation import checked_ids
+from hwsim.frontend.decoding import checked_ids, fitted_inputs
+from hwsim.frontend.generation import float_generate
+from hwsim.frontend.generation_config import unsupported
+from hwsim.frontend.kinds import WRITERS
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph import cache
 from hwsim.graph.batches import checked_inputs, split
-from hwsim.graph.program import Program, refs
+from hwsim.graph.cache import is_encoder_decoder
+from hwsim.graph.program import Program
 from hwsim.graph.report import Tally
 from hwsim.models.data import as_dataset
 from hwsim.models.dataset import Dataset, Group, Inputs, first_input
@@ -36,6 +39,7 @@ _USUAL_METRICS = {
     "language": "perplexity",
     "text2text": "rouge",
     "speech": "wer",
+    "image2text": "wer",
     "ctc": "wer",
     "detection": "map",
     "segmentation": "miou",
@@ -165,9 +169,7 @@ class NextToken(Task):
 
     def probe(self, sim: Simulation, inputs: Inputs) -> dict[str, Any]:
         ids, names = _window(inputs)[:, :SQNR_TOKENS], [x.name for x in sim.program.inputs]
-        fixed = {name: x for name, x in sim.program.parameters.items() if not any(refs(x))}
-        mask = {"attention_mask": np.ones_like(ids)} if "attention_mask" in names else {}
-        return {"input_ids" if "input_ids" in names else names[0]: ids, **mask, **fixed}
+        return fitted_inputs(sim.program, {"input_ids" if "input_ids" in names else names[0]: ids})
 
     def simulate(self, sim: Simulation, group: Group, expected: Sequence[Expected] | None = None) -> Outputs:
         return self._predicted(sim.logits(_window(group.inputs), first_sample=group.numbers[0]))
@@ -190,8 +192,7 @@ class Generation(Task):
         return False
 
     def probe(self, sim: Simulation, inputs: Inputs) -> dict[str, Any]:
-        tokens = sim.using(sim.chip.kernels).generate(**_named(sim, inputs), max_new_tokens=self._most(_PROBE_TOKENS))
-        return _forced(sim, inputs, np.asarray(tokens))
+        return _forced(sim, inputs, _greedy(sim.using(sim.chip.kernels), inputs, self._most(_PROBE_TOKENS)))
 
     def simulate(self, sim: Simulation, group: Group, expected: Sequence[Expected] | None = None) -> Outputs:
         taught = expected[0].tokens if expected and expected[0].compared else None
@@ -202,8 +203,6 @@ class Generation(Task):
         return self._written(tokens, self._logits(sim, group, tokens) if self._compares(group) else None)
 
     def in_float(self, model: "Module", sim: Simulation, group: Group) -> Outputs:
-        from hwsim.frontend.generation import float_generate
-
         inputs = {name: to_torch(x) for name, x in _named(sim, group.inputs).items()}
         tokens = as_arrays(float_generate(model, inputs, self._most()))
         call = ModelCall((), _forced(sim, group.inputs, tokens) | {"use_cache": False})
@@ -225,8 +224,7 @@ class Generation(Task):
         return self.metric.rows is None or group.numbers[0] < SQNR_SAMPLES
 
     def _tokens(self, sim: Simulation, group: Group) -> Array:
-        inputs = _named(sim, group.inputs)
-        return np.asarray(sim.generate(**inputs, max_new_tokens=self._most(), first_sample=group.numbers[0]))
+        return _greedy(sim, group.inputs, self._most(), group.numbers[0])
 
     @staticmethod
     def _logits(sim: Simulation, group: Group, tokens: Array) -> Array:
@@ -259,6 +257,11 @@ def _named(sim: Simulation, inputs: Inputs) -> dict[str, Array]:
     return inputs if isinstance(inputs, dict) else {sim.program.inputs[0].name: inputs}
 
 
+def _greedy(sim: Simulation, inputs: Inputs, most: int, first_sample: int = 0) -> Array:
+    settings = _named(sim, inputs) | unsupported(sim.program.metadata.get("generation", {}))
+    return np.asarray(sim.generate(**settings, max_new_tokens=most, first_sample=first_sample))
+
+
 def _forced(sim: Simulation, inputs: Inputs, tokens: Array) -> dict[str, Any]:
     return _named(sim, inputs) | {"decoder_input_ids": np.asarray(sim.decoder_ids(tokens))}
 
@@ -280,19 +283,14 @@ def _called(model: "Module", call: ModelCall) -> Any:
         return as_arrays(model(*map(beside_weights, call.args), **named))
 
 
-def task_for(
-    program: Program,
-    data: Any,
-    metric: Any = None,
-    for_values: str = "sqnr_db",
-) -> Task:
+def task_for(program: Program, data: Any, metric: Any = None, for_values: str = "sqnr_db") -> Task:
     """The program's task on some data. `for_values` names the metric where nothing better is known."""
     if isinstance(data, Task):
         return data
     metadata, data = program.metadata, as_dataset(data, program)
     facts = dict(metadata.get("task") or {})
     kind: type[Task] = Task
-    if getattr(cache, "is_encoder_decoder", lambda _: False)(program):
+    if is_encoder_decoder(program):
         kind = Generation
         facts = {"kind": "text2text"} | facts | {key: metadata.get(key) for key in ("tokenizer", "context")}
     elif "eos" in metadata:
@@ -311,7 +309,7 @@ def task_for(
 def limit_new_tokens(metadata: dict[str, Any], count: int | None) -> None:
     """Say in a program's metadata how many tokens it may write for a sample."""
     if count is not None:
-        if (metadata.get("task") or {}).get("kind") not in ("text2text", "speech"):
+        if (metadata.get("task") or {}).get("kind") not in WRITERS:
             raise OperandError("--max-new-tokens is for a model that writes a text for each sample, or for --prompt")
         metadata["task"] = metadata["task"] | {"max_new_tokens": count}
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from hwsim.engine.accelerator import Accelerator
-from hwsim.errors import HwsimError
+from hwsim.errors import DataError, HwsimError
 from hwsim.explore.costs import costs
 from hwsim.explore.shards import Shard, ShardResult, Total, cut, run_shard
 from hwsim.explore.store import Record
@@ -81,12 +81,13 @@ def _record(sim: Simulation, document: Record) -> Record:
         if layer["conversions"] is not None
     ]
     adc_bits = [spec.adc.bits for spec in analog if spec.adc.bits is not None]
+    work = document["request"]["total"] if document["request"] else document
     figures = {
         "accumulator_bits": max((layer["accumulator_bits"] for layer in layers), default=None),
         "weight_bits": costs(sim).total.bits_stored,
         "adc_bits": max(adc_bits) if analog and len(adc_bits) == len(analog) else None,
         "conversions": sum(layer["conversions"] or 0 for layer in layers) if analog else None,
-    } | {name: document[name] for name in ("cycles", "macs", "overflows")}
+    } | {"cycles": work["cycles"], "macs": work["macs"], "overflows": document["overflows"]}
     cache = {"cache_bits": program.metadata.get("cache_bits")} if "eos" in program.metadata else {}
     return {"error": None, "cost_figures": figures} | document | cache | {"spec": program.spec.to_dict()}
 
@@ -105,6 +106,10 @@ def run_on(cluster: "Cluster", points: Points, bench: Bench, shards: int) -> Ite
     from hwsim.explore.cluster import Job
 
     totals: dict[str, tuple[Simulation, Total]] = {}
+    if shards == 1 and bench.exact and bench.exact.kept and bench.exact.kept.nbytes > MOST_BYTES_HELD:
+        raise DataError(
+            f"more than {MOST_BYTES_HELD >> 30} GiB of float's outputs cannot go to each worker; use shards"
+        )
 
     def tasks() -> Iterator[Job]:
         whole = cluster.share(bench) if shards == 1 else None
