@@ -1,17 +1,18 @@
 """What one sample costs on the array, as counts, and as energy by a user's table."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from hwsim.datapaths import datapath_of
-from hwsim.datapaths.timing import Sizes
+from hwsim.datapaths.timing import Gemm, Sizes
 from hwsim.errors import DataError
 from hwsim.explore.energy import EVENTS, EnergyTable
 from hwsim.formats import QTensor
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.program import Node, spec_of
-from hwsim.graph.report import LayerReport
+from hwsim.graph.report import LayerReport, Product, total_of
 from hwsim.spec import Spec
 
 
@@ -57,7 +58,7 @@ def costs(sim: Simulation, energy: EnergyTable | None = None) -> Costs:
     """The costs of the longest sample that has run, or else of the example. Skipped zero inputs count after a run."""
     nodes, reports = sim.program.layers, sim.report().layers
     specs = [spec_of(sim.program, node) for node in nodes]
-    layers = [_layer_costs(*one) for one in zip(specs, nodes, reports, strict=True)]
+    layers = [_layer_costs(*one) for one in zip(specs, nodes, reports, map(sim.tally.work, nodes), strict=True)]
     counts = {key: sum(getattr(x, key) or 0 for x in layers) for key in (*EVENTS.values(), "bits_stored")}
     total = LayerCosts("all layers", utilization=None, **counts)
     if any(layer.cycles is None for layer in layers):
@@ -77,19 +78,21 @@ def _by_event(counts: LayerCosts, table: EnergyTable) -> dict[str, float]:
     return {event: cost * (getattr(counts, EVENTS[event]) or 0) for event, cost in table.costs.items()}
 
 
-def _layer_costs(spec: Spec, node: Node, report: LayerReport) -> LayerCosts:
-    (_, weights, layer), (count, m, k, n) = node.args, (report.shape[key] for key in ("count", "m", "k", "n"))
-    slots = layer.gemm.slots if layer.kind == "conv" else k
-    datapath = datapath_of(spec)
-    tiling, is_fixed = datapath.tiling(Sizes(count, m, slots, n)), isinstance(weights, QTensor)
+def _layer_costs(spec: Spec, node: Node, report: LayerReport, work: list[Product]) -> LayerCosts:
+    (_, weights, layer), datapath = node.args, datapath_of(spec)
+    is_fixed = isinstance(weights, QTensor)
 
-    def visits(axis: str) -> int:
+    def visits(gemm: Gemm, axis: str) -> int:
         """A matrix crosses the array's edge once for each tile along the axis that it does not have."""
+        tiling = datapath.tiling(Sizes(gemm.count, gemm.m, gemm.slots, gemm.n))
         return tiling.tiles_along(axis) if axis in tiling.edges else 1
+
+    def total(of_one: Callable[[Gemm], int]) -> int:
+        return total_of(work, lambda one: one.gemm.count * of_one(one.gemm))
 
     input_bits, weight_bits = spec.inputs.number_format.bits, spec.weights.number_format.bits
     stays_in_place = datapath.holds_weights_in_cells and is_fixed and spec.macro.count is None
-    macs, conversions = report.macs - (report.macs_saved or 0), count * m * n * datapath.conversions_per_output(slots)
+    macs = report.macs - (report.macs_saved or 0)
     return LayerCosts(
         name=node.name,
         macs=macs,
@@ -98,10 +101,10 @@ def _layer_costs(spec: Spec, node: Node, report: LayerReport) -> LayerCosts:
         bits_stored=round(weights.bits_per_value * math.prod(weights.shape))
         if is_fixed and not layer.weights_of
         else 0,
-        input_traffic_bits=count * m * k * visits("n") * input_bits,
-        weight_traffic_bits=0 if stays_in_place else count * k * n * visits("m") * weight_bits,
+        input_traffic_bits=total(lambda x: x.m * x.k * visits(x, "n") * input_bits),
+        weight_traffic_bits=0 if stays_in_place else total(lambda x: x.k * x.n * visits(x, "m") * weight_bits),
         # Each tile along k writes the sums, and each but the first has read them.
-        sum_traffic_bits=count * m * n * (2 * visits("k") - 1) * spec.accumulator.bits,
+        sum_traffic_bits=total(lambda x: x.m * x.n * (2 * visits(x, "k") - 1) * spec.accumulator.bits),
         bit_operations=macs * input_bits * weight_bits,
-        adc_conversions=conversions,
+        adc_conversions=total(lambda x: x.m * x.n * datapath.conversions_per_output(x.slots)),
     )

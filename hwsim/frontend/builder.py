@@ -22,8 +22,9 @@ from hwsim.formats.spans import is_cast
 from hwsim.frontend import imported
 from hwsim.frontend import operators as ops
 from hwsim.frontend.calibration import Distribution, Ranges
+from hwsim.frontend.experts import expert_regions
 from hwsim.frontend.integers.plan import NonlinearPlan
-from hwsim.frontend.network import Names, Network, joined, layers_sharing_weights, weights_of
+from hwsim.frontend.network import Names, Network, joined, layers_sharing_weights, loop_regions, weights_of
 from hwsim.frontend.operators import arguments, clamp_bounds, consumers, is_float, kind, only_consumer
 from hwsim.graph.program import Node, Place, Ref
 from hwsim.spec import Spec
@@ -65,7 +66,7 @@ def tensors_to_calibrate(network: Network, plan: NonlinearPlan) -> set[FxNode]:
     """Every tensor that may need a grid of its own."""
     watched = plan.tensors | {[*chain(node)][-1] for node in plan.tensors}
     for node in network.graph.nodes:
-        if kind(node) in ops.PRODUCTS | ops.AFFINE | ops.AVERAGES | {"cat"}:
+        if kind(node) in ops.PRODUCTS | ops.AFFINE | ops.AVERAGES | {"cat", "carried"}:
             watched.add([*chain(node)][-1])
         if kind(node) in ops.PRODUCTS:
             watched.update(node.all_input_nodes)
@@ -81,7 +82,7 @@ class Builder:
         self.is_calibrated = False
         self.notes: list[str] = []
         self.origins: dict[str, FxNode] = {}
-        """For each layer, the node that computes the same in float."""
+        """For each layer, and each choice of an expert's rows, the node that computes the same in float."""
         self.operands: dict[Any, tuple[Ref, float | None]] = {}
         """Activations that are already encoded, for other layers that take them in the same way."""
         self.scales: dict[tuple[FxNode, Tensors], tuple[float, int]] = {}
@@ -100,6 +101,8 @@ class Builder:
         """Whether the program keeps its weights and tables in temporary files."""
         self.stored_weights: dict[FxNode, QTensor] = {}
         """The quantized weights, by the layer that uses them first."""
+        self.experts, self.loops = expert_regions(network), loop_regions(network.graph.nodes)
+        """For each node in a region, the node that opens it."""
         self._pools = joined(self._tensors_with_one_scale())
 
     def _shared_weights(self) -> dict[FxNode, list[FxNode]]:

@@ -11,6 +11,7 @@ from hwsim.arith.arrays import Array
 from hwsim.arith.buffers import flat, memory_order
 from hwsim.engine.kernels import ranges
 from hwsim.formats.scaling import LEAST_STORED_SCALE, Calibration, ScaleRule, float32_scale
+from hwsim.frontend.experts import WithStandIns
 from hwsim.frontend.network import Network
 from hwsim.spec.sections import Tensors
 
@@ -81,7 +82,8 @@ class Ranges:
                 if node in fresh:
                     fresh[node].add(value.float().numpy())
 
+            evaluator = WithStandIns(self.network)
             for batch in self.batches:
-                self.network.run(batch, watch)
+                self.network.run(batch, watch, evaluator)
             self.seen |= fresh
         return self.seen[node]

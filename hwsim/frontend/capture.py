@@ -18,6 +18,7 @@ from hwsim.frontend import operators as ops
 from hwsim.frontend.calibration import Distribution, Ranges
 from hwsim.frontend.calls import ModelCall, by_name, flatten_call, is_tensor
 from hwsim.frontend.capture_cache import kept
+from hwsim.frontend.experts import expand_experts, find_experts, note_routing
 from hwsim.frontend.export import export, in_exported_batch
 from hwsim.frontend.folding import simplify
 from hwsim.frontend.generative import GenerativeCapture
@@ -126,9 +127,12 @@ def _network(module: torch.nn.Module, call: ModelCall) -> Network:
     absorb_schemes(network)
     _check_codes_are_known(network)
     absorb_marks(network)
+    expand_experts(network)
     simplify(network)
+    find_experts(network)
     add_implied_quantizers(network)
     _check_supported(network)
+    note_routing(network, [leaf.numpy() for leaf in pytree.tree_leaves(call) if is_tensor(leaf)])
     return network
 
 

@@ -15,7 +15,9 @@ from torch.utils import _pytree as pytree
 from hwsim.errors import ModelError, first_line
 from hwsim.frontend.calls import ModelCall
 from hwsim.frontend.decompositions import decompose
+from hwsim.frontend.experts import LOOP_OVER_EXPERTS, exportable_experts
 from hwsim.frontend.isolation import muted
+from hwsim.frontend.recurrence import exportable_loops
 from hwsim.graph.program import map_leaves
 
 _TRIAL_LENGTHS = 67
@@ -67,7 +69,8 @@ def _export(model: torch.nn.Module, call: ModelCall, free_axes: int) -> Exported
     for leaf in filter(_has_axes, pytree.tree_leaves(call)):
         is_sequence = leaf.ndim == 3 or (leaf.ndim == 2 and not leaf.is_floating_point())
         shapes[leaf] = dict.fromkeys(range(min(free_axes, 2 if is_sequence else 1)), Dim.AUTO)
-    return torch.export.export(model, call.args, call.kwargs, dynamic_shapes=shapes, strict=False)
+    with exportable_experts(model), exportable_loops():
+        return torch.export.export(model, call.args, call.kwargs, dynamic_shapes=shapes, strict=False)
 
 
 def _lengths_left_out(program: ExportedProgram) -> set[int] | None:
@@ -104,7 +107,7 @@ def _explain(model: torch.nn.Module, call: ModelCall, error: Exception) -> str:
     if re.search("data.?dependent", text, re.IGNORECASE):
         advice = (
             "Python code there depends on a tensor's values; replace `if`, .item() and boolean indexing "
-            "with torch.where or a fixed choice"
+            f"with torch.where or a fixed choice, and {LOOP_OVER_EXPERTS}"
         )
     elif "numpy" in text:
         advice = "it leaves torch for numpy; use torch operations there"

@@ -35,7 +35,7 @@ def simplify(network: Network) -> None:
             raise ModelError(
                 f"{node.target} draws random numbers, so the model would not be repeatable; is dropout on?"
             )
-        elif all(used in network.constants for used in node.all_input_nodes):
+        elif all(used in network.constants for used in node.all_input_nodes) and kind(node) != "begin_loop":
             _fold_constant(network, node)
     _remove_dead(network)
     unscalable = {x for layers in layers_sharing_weights(network) if _factors_differ(network, layers) for x in layers}

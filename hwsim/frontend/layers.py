@@ -19,9 +19,9 @@ from hwsim.engine.runtimes import product_scale
 from hwsim.errors import ModelError, OperandError
 from hwsim.formats import BlockFormat, FloatFormat, IntegerFormat, QTensor
 from hwsim.formats.scaling import Calibration, ScaleRule
-from hwsim.frontend import imported, schemes
+from hwsim.frontend import imported, minifloats, schemes
 from hwsim.frontend.builder import Builder, OperandRounding, Value, chain
-from hwsim.frontend.operators import DEQUANTIZERS, arguments, is_float, kind, shape_of
+from hwsim.frontend.operators import DEQUANTIZERS, EXAMPLE_ROWS, arguments, is_float, kind, shape_of
 from hwsim.frontend.weights import (
     bias_offsets,
     in_array_layout,
@@ -95,7 +95,7 @@ class LayerLowering:
         a, zero, scale = self._activation(self.a, _WINDOW, moves, shape[1] * (groups > 1))
         filters, sum_scale = self._weights([("reshape", shape)], _WINDOW, scale)
         pixels = math.prod(shape_of(self.node)) // shape[0]
-        gemm = convolution_gemm(self.spec.convolution, pixels, shape, groups).per_sample(self.samples, True)
+        gemm = convolution_gemm(self.spec.convolution, pixels, shape, groups)
         layer = Layer("conv", gemm, self._grid(scale is not None), None, (zero, 0), window, groups)
         return self._emit(a, filters, self._with_bias(layer, sum_scale), [("squeeze", axis) for axis in added])
 
@@ -124,7 +124,7 @@ class LayerLowering:
         a_shape, b_shape = (
             _apply(moves, np.broadcast_to(0, shape_of(x))).shape for x, moves in ((self.a, a_moves), (self.b, b_moves))
         )
-        gemm = matmul_gemm((1, *a_shape), b_shape).per_sample(self.samples, False)
+        gemm = matmul_gemm((1, *a_shape), b_shape)
         layer = Layer(self.kind, gemm, self._grid(scale is not None), None, (a_zero, b_zero))
         return self._emit(a, b, self._with_bias(layer, scale), after)
 
@@ -147,6 +147,10 @@ class LayerLowering:
             operands = self._moved(builder.plain(node), moves), own, [-1] if scheme.by_token else None
             codes = builder.emit("quantize_dynamically", f"{self.name}.quantize", Place.FLOAT, *operands)
             return codes, own.zero_point, None
+        if (scale := minifloats.own_scale(node, port, f"layer {self.name}")) is not None:
+            floats = self._moved(builder.plain(node), moves)
+            codes = builder.emit("encode", f"{self.name}.quantize", Place.CONVERSION, floats, port.number_format, scale)
+            return codes, 0, scale
         chooser = imported.scale_chooser(node) if kind(node) in DEQUANTIZERS else None
         is_imported = chooser is not None or builder.values[node].is_imported
         if is_imported:
@@ -275,7 +279,19 @@ class LayerLowering:
             return self.b.name.startswith("dequantize_per_channel") or bool(parts[1].min() < parts[1].max())
         return self.kind != "matmul" and self.spec.weights.granularity is Granularity.CHANNEL
 
+    def _for_one_sample(self, layer: Layer) -> Layer:
+        """`layer.gemm` comes as the product of the whole example."""
+        is_convolution = self.kind == "conv"
+        if (opener := self.builder.experts.get(self.node)) is not None:
+            rows = opener.meta["share"] * math.prod(shape_of(opener.all_input_nodes[0])) / self.samples
+            one_row, whole = layer.gemm.per_sample(EXAMPLE_ROWS, is_convolution), max(round(rows), 1)
+            return replace(layer, gemm=one_row._replace(m=one_row.m * whole), runs=rows / whole)
+        loop: Any = self.builder.loops.get(self.node)
+        turns = shape_of(loop.args[0])[loop.args[1]] if loop else 1
+        return replace(layer, gemm=layer.gemm.per_sample(self.samples, is_convolution), runs=turns)
+
     def _emit(self, a: Ref, b: Ref | QTensor, layer: Layer, moves: Moves) -> Value:
+        layer = self._for_one_sample(layer)
         if self.node is not self.uses[0]:
             layer = replace(layer, weights_of=self.builder.names.layers[self.uses[0]])
         ref = self.builder.emit("layer", self.name, Place.ARRAY, a, b, layer)

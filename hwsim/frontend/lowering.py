@@ -22,6 +22,7 @@ from hwsim.frontend.integers.tflite import TfliteLowering
 from hwsim.frontend.layers import LayerLowering
 from hwsim.frontend.network import dtype_name
 from hwsim.frontend.operators import arguments, kind
+from hwsim.frontend.regions import RegionLowering
 from hwsim.graph.nonlinear import MASK_LEVEL
 from hwsim.graph.plain import SCALAR
 from hwsim.graph.program import Place
@@ -36,6 +37,7 @@ class Lowering:
         self._merged: dict[Node, tuple[Node, torch.Tensor, torch.Tensor]] = {}
         """Multiplications that wait to be done together with the addition after them."""
         self.plan, self.unit, self.cache = builder.plan, UnitLowering(builder), CacheLowering(builder, samples)
+        self.regions = RegionLowering(builder)
         self.tflite = TfliteLowering(builder, self._average)
 
     def run(self) -> None:
@@ -44,7 +46,9 @@ class Lowering:
                 continue
             if "choose_qparams" in kind(node.args[0] if node.target is operator.getitem else node):
                 continue  # The layer that follows works the scale out.
-            value = self.cache.lower(node) or self.tflite.lower(node) or self.unit.lower(node)
+            value = (
+                self.regions.lower(node) or self.cache.lower(node) or self.tflite.lower(node) or self.unit.lower(node)
+            )
             value = value or self._structural(node) or self._in_integers(node)
             self.values[node] = value or self._in_float(node)
 

@@ -20,6 +20,7 @@ from hwsim.errors import ModelError
 from hwsim.formats import QTensor
 from hwsim.frontend.calls import to_torch
 from hwsim.frontend.operators import CONVOLUTIONS, PRODUCTS, RESHAPES, SOFTMAXES, arguments, feeds_softmax, kind
+from hwsim.graph.control import Loop
 from hwsim.graph.program import Axis, Input
 from hwsim.spec.sections import Tensors
 
@@ -30,11 +31,54 @@ _PARAMETRIZED = re.compile(r"parametrizations\.(\w*weight)\..*")
 _WEIGHT_SUFFIX = re.compile(
     r"(\.|^)(parametrizations|_packed_params|_packed_weight_\d+)\..*|[._]?weight(_orig|_mask|_g|_v)?$"
 )
+_LOOP_PARTS: dict[str, Any] = {
+    "begin_loop": Loop.begin,
+    "loop_position": lambda loop: torch.tensor([loop.position]),
+    "carried": Loop.carried,
+    "end_loop": Loop.following,
+    "last_turn": lambda end, x: x,
+    "stack_turns": lambda end, x, slot, axis, length: torch.stack(end.outputs(slot), axis),
+}
 
 
 def evaluate(node: Node, values: Mapping[Node, Any]) -> Any:
     args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-    return node.target(*args, **kwargs)  # type: ignore[operator]
+    return _LOOP_PARTS.get(kind(node), node.target)(*args, **kwargs)
+
+
+def in_running_order(nodes: Sequence[Node], values: dict[Node, Any]) -> Iterator[Node]:
+    """The nodes, with those of a loop once for each turn. The caller puts each one's result into `values`."""
+    place = 0
+    while place < len(nodes):
+        yield (node := nodes[place])
+        if kind(node) == "end_loop" and values[node].goes_on:
+            begin = node.all_input_nodes[0]
+            values[begin], place = values[node], nodes.index(begin)
+        place += 1
+
+
+def loop_regions(nodes: Iterable[Node]) -> dict[Node, Node]:
+    """For each node in a loop, the loop's `begin_loop`, which is not in it."""
+    found, begin = {}, None
+    for node in nodes:
+        if begin is not None:
+            found[node] = begin
+        begin = node if kind(node) == "begin_loop" else None if kind(node) == "end_loop" else begin
+    return found
+
+
+def last_needed(nodes: Sequence[Node]) -> dict[Node, list[Node]]:
+    """For each node, the values that can be dropped once it has run. What a loop reads outlasts all its turns."""
+    in_loops, read, last = loop_regions(nodes), list[Node](), dict[Node, Node]()
+    for node in nodes:
+        read += node.all_input_nodes
+        if node not in in_loops:
+            last |= dict.fromkeys(read, node)
+            read = []
+    dead = defaultdict[Node, list[Node]](list)
+    for value, node in last.items():
+        dead[node].append(value)
+    return dead
 
 
 @dataclass
@@ -142,18 +186,17 @@ class Network:
     ) -> list[Any]:
         """Evaluate the graph with torch. `watch` sees each value that is not a constant."""
         values = self.constants | {node: to_torch(x) for node, x in zip(self.inputs, inputs, strict=True)}
-        last_user = {used: node for node in self.graph.nodes for used in node.all_input_nodes}
+        dead = last_needed(nodes := list(self.graph.nodes))
         with torch.no_grad():
-            for node in self.graph.nodes:
+            for node in in_running_order(nodes, values):
                 if node.op == "output" or node in self.constants:
                     continue
                 if node.op == "call_function":
                     values[node] = evaluator(node, values)
                 if watch is not None:
                     watch(node, values[node])
-                for used in node.all_input_nodes:
-                    if last_user[used] is node:
-                        del values[used]
+                for used in dead[node]:
+                    del values[used]
         return list(map_arg(self.outputs, values.__getitem__))
 
     def input_specs(self, names: Sequence[str], batched: Sequence[bool]) -> tuple[Input, ...]:
@@ -202,11 +245,10 @@ def run_nodes(
     after: Mapping[Node, Change],
 ) -> None:
     """Add the nodes' results to `values`. `before` changes what one node gets from another, and `after` its result."""
-    for node in nodes:
-        if node.op == "call_function" and node not in values:
-            changed = {x: before[node, x](values[x]) for x in node.all_input_nodes if (node, x) in before}
-            value = evaluate(node, ChainMap(changed, values))
-            values[node] = after[node](value) if node in after else value
+    for node in in_running_order([x for x in nodes if x.op == "call_function" and x not in values], values):
+        changed = {x: before[node, x](values[x]) for x in node.all_input_nodes if (node, x) in before}
+        value = evaluate(node, ChainMap(changed, values))
+        values[node] = after[node](value) if node in after else value
 
 
 def weights_of(network: Network, layer: Node) -> Node | None:

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from hwsim.graph.plain import ARITHMETIC, MOVES, OTHERS
 
@@ -22,6 +23,7 @@ AFFINE = {"add", "sub", "mul", "div"}
 FUNCTIONS = {"exp", "log", "sigmoid", "tanh", "erf", "sin", "cos", "silu", "gelu"}
 SOFTMAXES = {"softmax", "_softmax", "_safe_softmax"}
 PLAIN = (set(ARITHMETIC) | set(OTHERS)) - {"cast"}
+LOOPS = {"begin_loop", "loop_position", "carried", "end_loop", "last_turn", "stack_turns"}
 SIZES = {"sym_size", "sym_numel"}
 QUANTIZERS = {"quantize_per_tensor"}
 DEQUANTIZERS = {"dequantize_per_tensor", "dequantize_per_channel"}
@@ -30,11 +32,13 @@ CHECKS = {"_assert_tensor_metadata", "sym_constrain_range", "sym_constrain_range
 KNOWN = (
     PRODUCTS | IDENTITIES | set(MOVE_NAMES) | CLAMPS | AVERAGES | FUNCTIONS | SOFTMAXES | PLAIN | CHECKS
     | {"max_pool2d", "constant_pad_nd", "layer_norm", "pow", "_to_copy", "sym_size", "sym_numel", "_assert_scalar"}
-    | {"scalar_tensor", "linear_scan", "resize_bilinear", "top_indices"}
+    | {"scalar_tensor", "linear_scan", "resize_bilinear", "integer_kernel", "top_indices", "nonzero", *LOOPS}
 )  # fmt: skip
 _OTHER_PRODUCTS = re.compile(
     r"conv(?!ert)|^_?(bi|tri)linear|attention|rnn_layer|[cp]dist|_mm|addbmm|addr|fft|^_?linalg_(?!.*norm|matmul|multi_dot)"
 )
+EXAMPLE_ROWS = 2
+"""The length that `shape_of` gives an axis which counts the rows of an expert."""
 
 
 def is_unmapped_product(op: Any) -> bool:
@@ -60,7 +64,24 @@ def arguments(node: Node) -> dict[str, Any]:
 
 def shape_of(node: Node) -> tuple[int, ...]:
     """A node's shape for the example that the model was exported with."""
-    return tuple(n if isinstance(n, int) else n.node.hint for n in node.meta["val"].shape)
+    hints = (n if isinstance(n, int) else n.node.hint for n in node.meta["val"].shape)
+    return tuple(EXAMPLE_ROWS if n is None else n for n in hints)
+
+
+def depends_on_values(node: Any) -> bool:
+    """Whether the node is a size that depends on a tensor's values, or has one."""
+    value = node.meta.get("val") if isinstance(node, Node) else None
+    sizes: Any = value.shape if isinstance(value, torch.Tensor) else [value]
+    return any(isinstance(n, torch.SymInt | torch.SymBool | torch.SymFloat) and n.node.hint is None for n in sizes)
+
+
+def insert(before: Node, op: Any, *args: Any) -> Node:
+    """Add an operation ahead of a node, in the same module, and work out its shape."""
+    with before.graph.inserting_before(before):
+        node = before.graph.call_function(op, args)
+    node.meta["nn_module_stack"] = before.meta.get("nn_module_stack")
+    node.meta["val"] = op(*map_arg(args, lambda x: x.meta["val"]))
+    return node
 
 
 def is_float(node: Any) -> bool:

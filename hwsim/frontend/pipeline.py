@@ -17,6 +17,7 @@ from hwsim.errors import DataError, SlowPathWarning, warn
 from hwsim.formats import QTensor
 from hwsim.frontend.builder import Builder, chain, tensors_to_calibrate
 from hwsim.frontend.capture import Capture
+from hwsim.frontend.experts import expert_regions
 from hwsim.frontend.integers.plan import NonlinearPlan
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.lowering import Lowering
@@ -64,6 +65,12 @@ def simulation(capture: Capture, chip: Accelerator) -> Simulation:
     return Simulation(program, chip.kernels, FloatTwin(capture, builder.origins))
 
 
+def _rows_in_common(*positions: Array) -> list[list[int]]:
+    """Where each of two runs has the tokens that both sent to an expert."""
+    first, second = ({tuple(at): row for row, at in enumerate(x.tolist())} for x in positions)
+    return [[rows[at] for at in first if at in second] for rows in (first, second)]
+
+
 @dataclass
 class FloatTwin:
     capture: Capture
@@ -77,30 +84,38 @@ class FloatTwin:
     def sqnr_db(self, executor: Executor, inputs: Sequence[Array]) -> dict[str, float | None]:
         """10·log10(Σ float² / Σ (simulated − float)²) of each layer's outputs; None where a sum is 0."""
         layers = set(self.origins.values())
-        expected: dict[Node, Array] = {}
+        expected: dict[Node, list[Array]] = defaultdict(list)
+        experts, shared = expert_regions(self.network), dict[Node, Any]()
         powers: dict[str, Array] = defaultdict(lambda: np.zeros(2))
 
         def keep(node: Node, value: Any) -> None:
             if node in layers:
-                expected[node] = value.float().numpy()
+                expected[node].append((value.float() if value.is_floating_point() else value).numpy())
 
         def compare(event: Event) -> None:
             if event.node.name not in self.origins:
                 return
             origin, simulated = self.origins[event.node.name], event.output
-            signal = expected.pop(origin)
+            signal = expected[origin].pop(0)
+            if event.node.op == "choose_rows":
+                shared[origin] = _rows_in_common(signal, simulated.positions)
+                return
             if isinstance(simulated, QTensor):
                 simulated = simulated.dequantize()
                 for bounds in filter(None, map(clamp_bounds, chain(origin))):
                     signal = np.clip(signal, *bounds)
             if origin.args[0] in self.network.constants and min(signal.ndim, simulated.ndim) > 1:
                 simulated = simulated.swapaxes(-1, -2)
+            if origin in experts:
+                in_float, in_program = shared[experts[origin]]
+                signal, simulated = signal[in_float], simulated[in_program]
             noise = simulated.reshape(signal.shape) - signal
             powers[event.node.name] += [np.square(x, dtype=np.float64).sum() for x in (signal, noise)]
 
         specs = executor.program.inputs
         # One sample at a time, since all of its float outputs are held at once.
         for number, (_, batch) in enumerate(split(specs, checked_inputs(specs, inputs), 1)):
+            expected.clear()
             self.network.run(batch[: len(self.network.inputs)], keep)
             executor.run_batch(batch, number, 1, compare)
         return {

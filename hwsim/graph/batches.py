@@ -1,6 +1,7 @@
 """What a call hands to a program: its inputs, checked and cut into batches, and outputs to put in a layer's place."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -77,6 +78,8 @@ def piece_sizes(program: Program) -> tuple[int, int] | None:
         return None
     lengths = {Ref(i) for i, node in enumerate(program.nodes, len(program.inputs)) if node.op in ("size", "scalar")}
     numbers = {ref for node in program.nodes if node.place is not Place.LAYOUT for ref in refs(node.args)}
+    if any(node.op == "choose_rows" for node in program.nodes):
+        return None
     if not program.layers or lengths & numbers:  # The model may compute with its batch size.
         return None
     # An analog array's SNR is taken on the first batches.
@@ -116,7 +119,7 @@ def join(pieces: Sequence[Any], counts: Sequence[int], axis: int | None) -> Any:
 def checked_substitutes(program: Program, substitutes: Substitutes | None) -> Substitutes:
     names = [node.name for node in program.layers]
     for name in substitutes or ():
-        if name not in names:
+        if name not in names and re.sub(r"@\d+$", "", str(name)) not in names:
             raise UnknownNameError(f"no layer on the array is called '{name}'; {suggest(str(name), names)}")
     return dict(substitutes or {})
 

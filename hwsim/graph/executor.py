@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
 from dataclasses import replace
@@ -19,7 +19,7 @@ from hwsim.engine.accelerator import checked_first_sample
 from hwsim.engine.backend import Backend, ReferenceBackend
 from hwsim.errors import HwsimError, OperandError, first_line
 from hwsim.formats import QTensor
-from hwsim.graph import cache, elementwise, nonlinear, plain, pooling, tflite
+from hwsim.graph import cache, control, elementwise, fixed_point, nonlinear, plain, pooling, tflite
 from hwsim.graph.batches import (
     Substitutes,
     checked_inputs,
@@ -84,7 +84,9 @@ OPS: dict[str, Callable[..., Any]] = {
     "softmax": plain.softmax,
     "layer_norm": plain.layer_norm,
     "top_indices": plain.top_indices,
+    "integer_kernel": fixed_point.integer_kernel,
     **cache.OPS,
+    **control.OPS,
     **tflite.OPS,
     **{name: partial(_move, move) for name, move in MOVES.items()},
 }
@@ -104,7 +106,7 @@ class Event(NamedTuple):
 
 
 class Counting(ABC):
-    """A watcher that only adds up. It sees the nodes that counted something, and the last.
+    """A watcher that only adds up. It sees the nodes that counted something, that open a region, and the last.
 
     A batch may then run in pieces, on several threads and in any order.
     """
@@ -128,6 +130,8 @@ class _Task(NamedTuple):
     arguments: Callable[[list[Any]], tuple[Any, ...]]
     dead: list[int]
     """The values that no later node reads."""
+    region: int | None
+    """The index of the value that opens its region."""
 
 
 class Executor:
@@ -138,11 +142,14 @@ class Executor:
         takes_no_short_cut = bool(self.substitutes) or isinstance(backend, ReferenceBackend)
         self._tasks, self._blank = _schedule(program, {} if takes_no_short_cut else _short_cuts(program))
         self._piece_sizes = piece_sizes(program)
+        openers = [node for node in program.nodes if node.op in control.OPENERS]
+        self._has_regions, self._always_watched = bool(openers), {*openers, *program.nodes[-1:]}
         self._samples_stay_apart: bool | None = None
         # A scale for a whole tensor, or a random draw, must not depend on which samples share a batch.
-        # A substitute needs to know which part of a tensor is whose.
+        # A substitute, and the count of an expert's work, need to know which part of a tensor is whose.
         self._one_at_a_time = bool(self.substitutes) or any(
-            (node.op == "quantize_dynamically" and node.args[2] is None)
+            node.op == "choose_rows"
+            or (node.op == "quantize_dynamically" and node.args[2] is None)
             or (node.op == "encode_blocks" and node.args[4] is None)
             or (node.op == "layer" and spec.rounds_at_random)
             or (node.op == "layer" and spec.draws_on_each_read and not node.args[2].is_sample_major)
@@ -219,10 +226,11 @@ class Executor:
         """Return a watcher whose events have `repeated`, so that a report can leave the repeats out."""
         if samples == 1:
             return lambda event: watch(event._replace(repeated=event.step.counts()))
-        pairs, counts = zip(self.program.inputs, batch, strict=True), dict[Node, dict[str, int]]()
+        pairs, counts = zip(self.program.inputs, batch, strict=True), dict[str, dict[str, int]]()
         repeats = [x[-1:].repeat(len(x), 0) if spec.is_batched else x for spec, x in pairs]
-        self.run_batch(repeats, first_sample + samples - 1, 1, lambda x: counts.update({x.node: x.step.counts()}))
-        return lambda event: watch(event._replace(repeated=counts[event.node]))
+        last = first_sample + samples - 1
+        self.run_batch(repeats, last, 1, lambda x: counts.update({x.step.turn_name: x.step.counts()}))
+        return lambda event: watch(event._replace(repeated=counts[event.step.turn_name]))
 
     @np.errstate(all="ignore")  # Infinities and NaNs are results, as they are in torch.
     def run_batch(
@@ -230,28 +238,46 @@ class Executor:
     ) -> list[Any]:
         """Run the program once, on checked inputs of a size that it takes."""
         values, size = [*inputs, *self._blank], sample_count(self.program.inputs, inputs)
-        known_bits, last = watch.known_bits if isinstance(watch, Counting) else None, self.program.nodes[-1:]
+        known_bits = watch.known_bits if isinstance(watch, Counting) else None
         new_step = partial(Step, "", self.program.spec, self.backend, first_sample, self._packed, size)
         step, numbers = new_step(), range(first_sample, first_sample + samples)
-        for node, spec, index, operation, arguments, dead in self._tasks:
+        tasks = _in_running_order(self._tasks, values) if self._has_regions else self._tasks
+        for node, spec, index, operation, arguments, dead, region in tasks:
             step.name, step.spec, args = node.name, spec, arguments(values)
+            step.region = None if region is None else values[region]
             if known_bits and operation is run_layer:
                 step.known_bits = known_bits(node.name)
             try:
                 output = operation(step, *args)
-                if self.substitutes and node.name in self.substitutes:
-                    output = substituted(output, self.substitutes[node.name], numbers, size)
+                if self.substitutes and step.turn_name in self.substitutes:
+                    output = substituted(output, self.substitutes[step.turn_name], numbers, size)
             except HwsimError as error:
                 raise type(error)(f"{node.name}: {error}") from error
             except (ValueError, IndexError) as error:
                 raise OperandError(f"{node.name} cannot take these inputs: {first_line(error)}") from error
             values[index] = output
-            if step.result or step.clipped or not known_bits or node in last:
+            if step.result or step.clipped or not known_bits or node in self._always_watched:
                 watch(Event(node, step, args[: len(node.args)], output, samples, size))
                 step = new_step()  # The watcher may keep the last one.
             for unread in dead:
                 values[unread] = None
         return [values[x.index] if isinstance(x, Ref) else x for x in self.program.outputs]
+
+
+def _in_running_order(tasks: list[_Task], values: list[Any]) -> Iterator[_Task]:
+    """Skip the experts that got no rows, and repeat each loop. The caller puts each task's result into `values`."""
+    place = loop_start = 0
+    while place < len(tasks):
+        task, place = tasks[place], place + 1
+        if task.region is not None and values[task.region].is_idle:
+            for unread in task.dead:
+                values[unread] = None
+            continue
+        yield task
+        if task.node.op == "begin_loop":
+            loop_start = place
+        elif task.region is not None and task.node.op == "end_loop" and values[task.index].goes_on:
+            values[task.region], place = values[task.index], loop_start
 
 
 _ShortCuts = dict[Node, tuple[Callable[..., Any], Ref]]
@@ -261,11 +287,16 @@ _ShortCuts = dict[Node, tuple[Callable[..., Any], Ref]]
 def _schedule(program: Program, short_cuts: _ShortCuts) -> tuple[list[_Task], list[Any]]:
     """The tasks, and the list that follows a call's inputs: room for each node's value, and then the constants."""
     tasks, constants, last_reader = [], dict[Any, tuple[int, Any]](), dict[int, _Task]()
+    regions, read = control.regions(program), list[Ref]()
     for index, node in enumerate(program.nodes, len(program.inputs)):
         operation, *earlier = short_cuts.get(node, [OPS[node.op]])
-        args = (*node.args, *earlier)
-        tasks.append(task := _Task(node, spec_of(program, node), index, operation, resolver(args, constants), []))
-        last_reader |= {ref.index: task for ref in refs(args)}
+        args, region = (*node.args, *earlier), regions.get(node)
+        spec, opened_by = spec_of(program, node), None if region is None else region.index
+        tasks.append(task := _Task(node, spec, index, operation, resolver(args, constants), [], opened_by))
+        read += refs((args, region))
+        if region is None or control.opener_of(program, region).op != "begin_loop":  # Or later turns read them again.
+            last_reader |= {ref.index: task for ref in read}
+            read = []
     for index in last_reader.keys() - {ref.index for ref in refs(program.outputs)}:
         last_reader[index].dead.append(index)
     return tasks, [None] * len(tasks) + [item for _, item in reversed(constants.values())]

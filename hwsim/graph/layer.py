@@ -50,6 +50,8 @@ class Layer:
     """How far rounding an imported model's float bias moves the outputs, in codes, on average."""
     weights_of: str = ""
     """The earlier layer whose stored weights, and analog cells, this one uses. Empty if it has its own."""
+    runs: float = 1
+    """How often `gemm` runs for one sample of the example: once a step in a loop, and on average in an expert."""
 
     @property
     def array_bias(self) -> Array:
@@ -95,7 +97,7 @@ class _PreparedLayer:
         plan, grid, isa = self._loaded, self._layer.grid, step.backend.isa
         if not isinstance(plan, Plan):
             plan = plan.plan(b, isa, self._layer.weights_of or step.name)
-        noise = plan.datapath.layer_noise(step.name, step.first_sample, step.size)
+        noise = plan.datapath.layer_noise(step.turn_name, step.first_sample, step.size)
         step.result = result = plan(a, NOTHING, self._bias, noise, self._short_cuts(step, plan, a, b))
         if result.sums.clipped is not None:
             step.clipped = result.sums.clipped
@@ -138,7 +140,7 @@ class _PreparedLayer:
         stage = self._layer.output_stage(step.spec, result.scales)
         stage.bias = result.output_bias
         if self._has_draws:
-            stage.draws = rounding_noise(step.spec, step.name, step.first_sample).of_shape(result.shape)
+            stage.draws = rounding_noise(step.spec, step.turn_name, step.first_sample).of_shape(result.shape)
         if self._layer.grid is not None:
             stage.check_scales()
         return stage

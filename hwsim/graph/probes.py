@@ -14,6 +14,7 @@ from hwsim.datapaths import datapath_of
 from hwsim.engine.backend import Backend
 from hwsim.formats import QTensor
 from hwsim.graph.batches import sample_count, split
+from hwsim.graph.control import routed_names, with_stand_ins
 from hwsim.graph.executor import Event, Executor
 from hwsim.graph.layer import Layer
 from hwsim.graph.program import Node, Program, spec_of
@@ -31,7 +32,7 @@ def with_probes(program: Program, calibration: Iterable[list[Array]], backend: B
         return program
     batches = list(calibration)
     rules = {f"layers.{_exactly(name)}": _DIGITAL for name in names}
-    executor = Executor(replace(program, spec=program.spec.updated(rules)), backend)
+    executor = Executor(with_stand_ins(replace(program, spec=program.spec.updated(rules))), backend)
     # Layers that share their cells also share their ADCs, which are ranged on the inputs of all of them.
     macros = {
         node.name: (node.args[2].weights_of or node.name, node.args[2].window, spec_of(program, node).inputs)
@@ -50,7 +51,7 @@ def with_probes(program: Program, calibration: Iterable[list[Array]], backend: B
 
     for batch in batches:
         executor.run(batch, 0, watch)
-    ordered = _sample_major(executor, batches[0], names)
+    ordered = _sample_major(executor, batches[0], names - routed_names(program))
     probes = {
         key: dict(zip(("probe", "right_probe"), map(_joined, zip(*found, strict=True)), strict=False))
         for key, found in pieces.items()

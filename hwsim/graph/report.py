@@ -1,12 +1,13 @@
 """What the hardware did: costs, widths and overflows, layer by layer."""
 
+import math
 import threading
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from fractions import Fraction
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.text import Text
@@ -18,6 +19,7 @@ from hwsim.engine.output import can_requantize
 from hwsim.engine.sparse import SparseWeights
 from hwsim.formats import QTensor
 from hwsim.graph.checks import bias_warnings, float32_notes, sparsity_notes
+from hwsim.graph.control import OPENERS, opener_of, regions
 from hwsim.graph.executor import Counting, Event
 from hwsim.graph.layer import layer_proven_bits
 from hwsim.graph.program import Node, Place, Program, spec_of
@@ -35,7 +37,10 @@ _cycles = lru_cache(maxsize=256)(lambda spec, gemm: datapath_of(spec).cycles(gem
 
 @dataclass(frozen=True)
 class LayerReport:
-    """`shape`, `macs` and `cycles` are for one sample run alone. Counts are totals over all samples."""
+    """`shape`, `macs` and `cycles` are for one sample run alone. Counts are totals over all samples.
+
+    An expert has the mean of the samples, with m rounded up. In a loop, `shape["count"]` includes the turns.
+    """
 
     name: str
     kind: str
@@ -248,6 +253,20 @@ class _Counts:
     weights: SparseWeights | None = None
     saved: dict[Gemm, Counter[str]] = field(default_factory=dict)
     """Totals for each size of sample."""
+    runs: Counter[tuple[int, Gemm | None]] = field(default_factory=Counter)
+    """By a region's length: the samples that entered it, at its opener, and the runs of each product, at its layers."""
+
+
+class Product(NamedTuple):
+    """A product, how often one sample runs it, and what a sparse array saves on each run."""
+
+    gemm: Gemm
+    runs: Fraction
+    saved: Savings
+
+
+def total_of(work: Sequence[Product], count: Callable[[Product], int | None]) -> int:
+    return round(sum(one.runs * (count(one) or 0) for one in work))
 
 
 class Tally(Counting):
@@ -257,6 +276,7 @@ class Tally(Counting):
         self.program, self.samples = program, 0
         self.sqnr_db: dict[str, float | None] = {}
         self._counts = {node.name: _Counts() for node in program.nodes}
+        self._openers = {node: opener_of(program, region) for node, region in regions(program).items()}
         self._lock, self._requests = threading.Lock(), Counter[str]()
 
     def __call__(self, event: Event) -> None:
@@ -272,6 +292,8 @@ class Tally(Counting):
         with self._lock:
             if node is self.program.nodes[-1]:
                 self.samples += event.samples
+            if node.op in OPENERS:
+                counts.runs[event.output.length, None] += event.samples
             if any(found.values()):
                 counts.totals.update(found)
             if result:
@@ -280,6 +302,8 @@ class Tally(Counting):
                 gemm = _per_sample(result.gemm, event.size, result.is_convolution)
                 if gemm != counts.gemm and (counts.gemm is None or gemm.macs > counts.gemm.macs):
                     counts.gemm = gemm
+                if step.region is not None:
+                    counts.runs[step.region.length, gemm] += event.samples
                 for one in saved:
                     counts.saved.setdefault(gemm, Counter()).update(samples=1, macs=one.macs, cycles=one.cycles)
 
@@ -320,12 +344,24 @@ class Tally(Counting):
             return Savings(macs, cycles)
         return NO_SAVINGS if weights is None else weights.savings(gemm)
 
+    def work(self, node: Node) -> list[Product]:
+        """A layer's products for the longest sample that has run, or else for the example."""
+        counts, layer, opener = self._counts[node.name], node.args[2], self._openers.get(node)
+        runs = {counts.gemm or layer.gemm: Fraction(layer.runs)}
+        if opener is not None and (entered := self._counts[opener.name].runs):
+            longest, _ = key = max(entered)
+            runs = {x: Fraction(n, entered[key]) for (length, x), n in counts.runs.items() if length == longest}
+        is_sparse = spec_of(self.program, node).sparsity.is_on
+        return [Product(x, n, self._savings(node, x) if is_sparse else NO_SAVINGS) for x, n in runs.items() if n]
+
     def report(self) -> Report:
         program = self.program
         off_array = [op for node in program.nodes for op in self._off_array(node)]
         layers = [self._layer(node) for node in program.layers]
         misfits = {name: x.weights.misfit for name, x in self._counts.items() if x.weights and x.weights.misfit}
         notes = [*program.notes, *bias_warnings(program), *float32_notes(program), *sparsity_notes(program, misfits)]
+        if any(opener.op == "choose_rows" for node, opener in self._openers.items() if node.place is Place.ARRAY):
+            notes.append("an expert's MACs and cycles count the tokens that went to it, as a mean over the samples")
         return Report(program.spec.name, self.samples, layers, off_array, notes, Request.of(self._requests))
 
     def _off_array(self, node: Node) -> Iterator[OpReport]:
@@ -344,9 +380,16 @@ class Tally(Counting):
     def _layer(self, node: Node) -> LayerReport:
         spec, (_, b, layer), counts = spec_of(self.program, node), node.args, self._counts[node.name]
         gemm, is_sparse = counts.gemm or layer.gemm, spec.sparsity.is_on
-        saved = self._savings(node, gemm) if is_sparse else NO_SAVINGS
-        datapath = datapath_of(spec)
-        cycles = datapath.cycles(gemm, saved)
+        datapath, work = datapath_of(spec), self.work(node)
+        cycles = None if datapath.cycles(gemm) is None else total_of(work, lambda x: datapath.cycles(x.gemm, x.saved))
+        taken = [
+            (x.runs * (datapath.cycles(x.gemm, x.saved) or 0), datapath.utilization(x.gemm, x.saved)) for x in work
+        ]
+        busy = sum(n * Fraction(part or 0) for n, part in taken)
+        if node in self._openers:
+            is_loop = self._openers[node].op == "begin_loop"
+            rows = math.ceil(sum(x.runs * x.gemm.count * x.gemm.m for x in work) / (gemm.m if is_loop else gemm.count))
+            gemm = gemm._replace(count=rows) if is_loop else gemm._replace(m=rows)
         overflows = {stage: counts.totals[stage] for stage in (*datapath.stages, "readout")}
         return LayerReport(
             name=node.name,
@@ -354,9 +397,9 @@ class Tally(Counting):
             inputs_format=str(spec.inputs.format),
             weights_format=str(spec.weights.format),
             shape={"count": gemm.count, "m": gemm.m, "k": gemm.k, "n": gemm.n},
-            macs=gemm.macs,
+            macs=total_of(work, lambda x: x.gemm.macs),
             cycles=cycles,
-            utilization=datapath.utilization(gemm, saved),
+            utilization=float(busy / sum(n for n, _ in taken)) if cycles else None,
             accumulator=spec.accumulator_name,
             accumulator_bits=spec.accumulator.bits,
             proven_bits=layer_proven_bits(spec, b, layer, gemm.k),
@@ -366,8 +409,8 @@ class Tally(Counting):
             clipped=counts.totals["clipped"],
             sqnr_db=self.sqnr_db.get(node.name),
             snr_db=decibels(counts.signal, counts.noise),
-            macs_saved=saved.macs if is_sparse else None,
-            cycles_saved=saved.cycles if is_sparse and cycles is not None else None,
+            macs_saved=total_of(work, lambda x: x.saved.macs) if is_sparse else None,
+            cycles_saved=total_of(work, lambda x: x.saved.cycles) if is_sparse and cycles is not None else None,
             pattern=spec.sparsity.pattern if counts.weights and counts.weights.pattern else None,
             **{key: counts.totals[key] for key in datapath.counters},
         )

@@ -34,6 +34,14 @@ class Step:
     operator: tuple[Operator, tuple[Array, ...]] | None = None
     """The operator of TFLite's that ran, and its operands."""
     readout_overflows: int = 0
+    region: Any = None
+    """The `Rows` of the expert, or the turn of the `Loop`, that the node is part of."""
+
+    @property
+    def turn_name(self) -> str:
+        """The node's name. From a loop's second turn on, it ends in @2, @3 and so on."""
+        turn = getattr(self.region, "turn", 0)
+        return f"{self.name}@{turn + 1}" if turn else self.name
 
     def kept(self, key: object, make: Callable[..., T], *arguments: object) -> T:
         """make(*arguments), which this node keeps from call to call while the key stays equal."""

@@ -1,7 +1,7 @@
 """Every intermediate value of a run."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,13 +132,18 @@ class LayerTrace:
 
 
 class Trace(dict[str, Any]):
-    """`LayerTrace`s and `OpTrace`s by name, in the order in which they ran."""
+    """`LayerTrace`s and `OpTrace`s by name, in the order in which they ran. A loop has them for each turn."""
+
+    idle: Collection[str] = ()
+    """The names within experts that no token went to."""
 
     @property
     def layers(self) -> list[LayerTrace]:
         return [one for one in self.values() if isinstance(one, LayerTrace)]
 
     def __missing__(self, name: str) -> Any:
+        if name in self.idle:
+            raise UnknownNameError(f"{name} did not run, since no token of these samples went to its expert")
         raise UnknownNameError(f"nothing is called '{name}' in this trace; {suggest(str(name), self)}")
 
 
@@ -147,24 +152,26 @@ class Recorder:
 
     def __init__(self, program: Program, patterns: Iterable[str] | None) -> None:
         kinds = {node.name: node.kind for node in program.nodes if node.place is not Place.LAYOUT}
-        self._events: dict[str, list[Event]] = {name: [] for name in matching(patterns, kinds)}
+        self._names, self._events = set(matching(patterns, kinds)), dict[str, list[Event]]()
 
     def __call__(self, event: Event) -> None:
-        if event.node.name in self._events:
-            self._events[event.node.name].append(event)
+        if event.node.name in self._names and not (event.node.op == "put_rows" and event.args[0].is_idle):
+            self._events.setdefault(event.step.turn_name, []).append(event)
 
     def trace(self) -> Trace:
-        return Trace((name, _record(events)) for name, events in self._events.items())
+        trace = Trace((name, _record(events)) for name, events in self._events.items())
+        trace.idle = self._names - trace.keys()
+        return trace
 
 
 def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
-    node, spec = events[0].node, events[0].step.spec
+    node, spec, name = events[0].node, events[0].step.spec, events[0].step.turn_name
     by_event = [_computed(event) for event in events]
     operands = [_joined(events, pieces) for pieces in zip(*by_event, strict=True)]
     outputs = _joined(events, [event.output for event in events])
     if node.place is not Place.ARRAY:
         programming = _of_operator(events) or (_programming(events[0]) if node.op in UNIT_OPS else {})
-        return OpTrace(node.name, node.label, operands, outputs, _samples(events), **programming)
+        return OpTrace(name, node.label, operands, outputs, _samples(events), **programming)
     layer: Layer = node.args[2]
     results = [event.step.result for event in events if event.step.result is not None]
     multiplier = shift = None
@@ -179,9 +186,9 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
     stages, is_seen = events[0].step.overflows.by_stage, results[0].datapath.sees_overflows
     overflows = Overflows({stage: sum(event.step.overflows[stage] for event in events) for stage in stages})
     return LayerTrace(
-        node.name,
+        name,
         spec,
-        layer,
+        layer if name == node.name else replace(layer, weights_of=layer.weights_of or node.name),
         operands[0],
         operands[1] if layer.kind == "matmul" else _read_only(node.args[1]),
         None if bias is None else bias.reshape(-1).copy(),

@@ -70,7 +70,7 @@ def sqnr(sim, name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_shared_weight_is_stored_and_scaled_once(name):
     sim, count = compiled(name), MODELS[name][2]
-    assert stored_tensors(sim) == count < len(sim.program.layers)
+    assert stored_tensors(sim) == count < sum(node.args[2].runs for node in sim.program.layers)
     assert sum(layer.bits_stored > 0 for layer in costs(sim).layers) == count
     trace = sim.trace(captured(name)[1])
     for node in sim.program.layers:
