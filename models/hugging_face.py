@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +56,7 @@ _TIMM_LAYERS = {"conv1": "embedder.embedder.convolution", "bn1": "embedder.embed
 
 
 def load_hugging_face(name: str, with_processor: bool = True) -> LoadedModel:
-    """The model in float32 and eval mode. Code that comes with a checkpoint is never run."""
+    """The model in eval mode, and in float32 unless torchao quantized it. Code that comes with a checkpoint is never run."""
     if os.path.isdir(name):
         _check_folder(Path(name))
     with muted():
@@ -110,7 +111,17 @@ def _no_progress_bars(transformers: Any) -> Iterator[None]:
 def _config(transformers: Any, name: str) -> Any:
     with _loading(name):
         stated = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        return type(stated).from_dict(_without_code(name, stated.to_dict()))
+        settings = stated.to_dict()
+        if (settings.get("quantization_config") or {}).get("quant_method") != "torchao":
+            return type(stated).from_dict(_without_code(name, settings))
+        config = type(stated).from_dict(_without_code(name, settings | {"quantization_config": None}))
+    if find_spec("torchao") is None:
+        raise ModelError(f"{name} was quantized by torchao; install it with: pip install torchao")
+    from torchao.quantization import FqnToConfig
+
+    # The stored recipe names functions to call. It is not needed, since each stored tensor states its own scheme.
+    config.quantization_config = transformers.TorchAoConfig(FqnToConfig())
+    return config
 
 
 def _without_code(name: str, settings: Any) -> Any:
@@ -185,7 +196,8 @@ def _module(transformers: Any, name: str, config: Any, kind: Kind) -> nn.Module:
         module, report = loader.from_pretrained(
             name,
             config=config,
-            dtype=torch.float32,
+            # torchao rounds a layer's input in the model's own type.
+            dtype="auto" if hasattr(config, "quantization_config") else torch.float32,
             trust_remote_code=False,
             use_kernels=False,
             weights_only=True,

@@ -1,7 +1,7 @@
 """One evaluation in pieces, which add up to the output hash and the counts of the whole."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -9,8 +9,7 @@ import torch
 
 from hwsim.errors import OperandError
 from hwsim.frontend.simulation import Simulation
-from hwsim.graph.program import Program
-from hwsim.graph.report import Tally
+from hwsim.graph.report import Counted, Tally
 from hwsim.models.dataset import Group
 from hwsim.models.evaluate import Evaluation, Evaluator, float_results, groups_for, timed
 from hwsim.models.outputs import Outputs
@@ -33,7 +32,11 @@ class Shard:
 class ShardResult:
     batches: list[tuple[Sequence[int], Any, Outputs, float]]
     """Each batch's sample numbers, targets, outputs and seconds."""
-    counts: dict[str, Any]
+    counts: Counted
+
+    @property
+    def samples(self) -> int:
+        return sum(len(numbers) for numbers, *_ in self.batches)
 
 
 def check_shards(count: int) -> None:
@@ -59,64 +62,40 @@ def _tokens(task: Task, exact: Reference | None, group: Group) -> list[Expected]
     return exact.expected(group.numbers) if exact and isinstance(task, Generation) else None
 
 
-class _ShardTally(Tally):
-    """A report's means are rounded, so shards are added up from the counts behind it."""
-
-    def __init__(self, program: Program, samples_before: int) -> None:
-        super().__init__(program)
-        self.samples = samples_before  # SNR is of the first samples of the whole.
-
-    def counts(self) -> dict[str, Any]:
-        return {name: replace(counts, weights=None) for name, counts in self._counts.items()}
-
-
 def run_shard(sim: Simulation, shard: Shard) -> ShardResult:
     own = sim.using(sim.chip.kernels)  # A worker's other threads hold the same `sim`.
-    own.tally = tally = _ShardTally(sim.program, shard.samples_before)
+    own.tally = tally = Tally(sim.program, shard.samples_before)  # SNR is of the first samples of the whole.
     task = shard.task
     batches = [(x.numbers, task.targets(x), *timed(task.simulate, own, x, tokens)) for x, tokens in shard.groups]
-    return ShardResult(batches, tally.counts())
+    return ShardResult(batches, tally.counted())
 
 
-class Total(Tally):
+class Total:
     """Adds up shards, in the order of the data whatever order they come in."""
 
     def __init__(self, sim: Simulation, task: Task, exact: Reference | None) -> None:
-        super().__init__(sim.program)
+        self._tally = Tally(sim.program)
         self._scorer, self._exact, self._expected = Evaluator(task), exact, len(task.data)
         self._waiting: dict[int, ShardResult | BaseException] = {}
         self.has_failure = False
 
     @property
     def is_whole(self) -> bool:
-        return self.samples == self._expected
+        return self._tally.samples == self._expected
 
     def add(self, samples_before: int, outcome: ShardResult | BaseException) -> None:
         """Raises a shard's error in its turn, so that it is the one that a single process meets."""
         self._waiting[samples_before] = outcome
         self.has_failure |= isinstance(outcome, BaseException)
-        while (due := self._waiting.pop(self.samples, None)) is not None:
+        while (due := self._waiting.pop(self._tally.samples, None)) is not None:
             if isinstance(due, BaseException):
                 raise due
             for numbers, targets, outputs, seconds in due.batches:
                 self._scorer.add(numbers, targets, outputs, seconds, self._exact and self._exact.expected(numbers))
-                self.samples += len(numbers)
-            for name, more in due.counts.items():
-                self._add_counts(name, more)
+            self._tally.add(due.counts, due.samples)
 
     def evaluation(self) -> Evaluation:
-        return self._scorer.evaluation(self.report(), self._exact)
-
-    def _add_counts(self, name: str, more: Any) -> None:
-        counts = self._counts[name]
-        counts.totals.update(more.totals)
-        counts.signal, counts.noise = counts.signal + more.signal, counts.noise + more.noise
-        counts.observed_bits = max(counts.observed_bits or 0, more.observed_bits or 0) or None
-        if counts.gemm is None or more.gemm.macs > counts.gemm.macs:
-            counts.gemm = more.gemm
-        for gemm, saved in more.saved.items():
-            if counts.saved.setdefault(gemm, saved) is not saved:
-                counts.saved[gemm].update(saved)
+        return self._scorer.evaluation(self._tally.report(), self._exact)
 
 
 def evaluate_in_shards(
@@ -142,5 +121,5 @@ def evaluate_in_shards(
         for samples_before, outcome in cluster.run(jobs):
             total.add(samples_before, outcome)
             if advance is not None and isinstance(outcome, ShardResult):
-                advance(sum(len(numbers) for numbers, *_ in outcome.batches))
+                advance(outcome.samples)
     return total.evaluation()

@@ -11,7 +11,7 @@ from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 from torch.nn import functional
 
-from hwsim.frontend.operators import KNOWN, VIEWS, is_unmapped_product
+from hwsim.frontend.operators import DEQUANTIZERS, KNOWN, QUANTIZERS, VIEWS, is_unmapped_product, kind
 from hwsim.frontend.quantizers import fake_quantize_channels, on_grid
 
 aten = torch.ops.aten
@@ -279,8 +279,19 @@ def _torch_rules() -> dict[Any, Callable[..., Any]]:
     return {op: rule for op, rule in rules.items() if is_wanted(op)}
 
 
+def _is_imported_in_known_operators(program: ExportedProgram) -> bool:
+    """An importer's graph often has nothing to rewrite."""
+    calls = [node for node in program.graph.nodes if node.op == "call_function"]
+    known = KNOWN | QUANTIZERS | DEQUANTIZERS
+    is_imported = any(node.target is torch.ops.hwsim.dequantize_per_tensor.default for node in calls)
+    return is_imported and all(kind(node) in known and node.target not in _OWN for node in calls)
+
+
 def decompose(program: ExportedProgram, more_rules: Mapping[Any, Callable[..., Any]] | None = None) -> ExportedProgram:
     """Rules apply to each other's results, so one pass does. It takes longer than the export itself."""
+    if _is_imported_in_known_operators(program) and not more_rules:
+        program.graph.eliminate_dead_code()
+        return program
     # A rule may lay its result out in another order than torch's kernel, which a later view could not take.
     for node in program.graph.find_nodes(op="call_function", target=aten.view.default):
         node.target = aten.reshape.default

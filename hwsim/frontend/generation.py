@@ -93,7 +93,7 @@ class Generation:
             raise OperandError(f"max_new_tokens must be a whole number from 0, not {self.max_new_tokens!r}")
 
     def continued(self, ids: Array, mask: Any, until: Callable[[Array], object] | None) -> Array:
-        """A decoder-only model's ids and their continuation. A row that has ended repeats its last token."""
+        """A decoder-only model's ids and their continuation. A row that has ended is filled with padding."""
         pad = self.settings.get("pad_token_id")
         if mask is None and pad is not None and pad not in (*self.ends, *self.stepper.program.metadata.get("eos", ())):
             mask = (ids != pad) | (ids == pad).all(1, keepdims=True)  # transformers infers the mask too.
@@ -102,7 +102,7 @@ class Generation:
         texts = [self._text(number, row.tolist(), row[None]) for number, row in enumerate(rows, self.first_sample)]
 
         def result() -> Array:
-            return np.column_stack([ids, _rectangle([text.new for text in texts], None)])
+            return np.column_stack([ids, _rectangle([text.new for text in texts], pad)])
 
         batches = [texts] if is_token.all() else [[text] for text in texts]
         return self._run([self._steps(batch, KVCache(), []) for batch in batches], result, until)

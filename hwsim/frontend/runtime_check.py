@@ -1,5 +1,7 @@
 """Running a quantized model's own runtime beside the simulation, to find the first layer that differs, and why."""
 
+import json
+import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any, NamedTuple
@@ -17,7 +19,7 @@ from hwsim.frontend.isolation import isolated
 from hwsim.frontend.network import weights_of
 from hwsim.frontend.operators import arguments
 from hwsim.frontend.pipeline import lowered, simulation
-from hwsim.frontend.runtime_codes import Comparison, compare_batch
+from hwsim.frontend.runtime_codes import Comparison, compare_batch, float_tolerance
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
 from hwsim.graph.cache import has_cache
@@ -40,10 +42,14 @@ class RuntimeCheck:
     """In the order of the program."""
     unpaired: tuple[str, ...]
     """The layers whose results the runtime does not hand out. Later tensors cover them."""
+    tolerance: float
+    """Floats agree if they differ by at most this share of their tensor's largest magnitude."""
     reason: str | None = None
     preset: str | None = None
     keys: dict[str, Any] = field(default_factory=dict)
     """The preset, or else these changes to the present spec, removed the first difference when they were tried."""
+    suspects: tuple[str, ...] = ()
+    """The unpaired layers between the last equal codes and the first difference."""
 
     @property
     def first(self) -> Comparison | None:
@@ -63,8 +69,11 @@ class RuntimeCheck:
             codes, floats = (
                 sum(x.compared for x in self.comparisons if (x.tensor == "floats") == side) for side in (False, True)
             )
-            parts = [f"{codes:,} codes are equal"] * bool(codes) + [f"{floats:,} floats agree"] * bool(floats)
-            return [f"The simulation matches {self.runtime} on {samples}: {' and '.join(parts)}."]
+            parts = [f"{codes:,} codes are equal"] * bool(codes)
+            parts += [f"{floats:,} floats agree within {self.tolerance:.2g} of the largest"] * bool(floats)
+            lines = [f"The simulation matches {self.runtime} on {samples}: {' and '.join(parts)}."]
+            unseen = f"The results of {_listed(self.unpaired)} were compared only through later tensors."
+            return lines + [unseen] * bool(self.unpaired)
         amount = f"{first.largest:.2g} of the largest" if first.tensor == "floats" else f"{first.largest:,.0f}"
         later = sum(bool(x.different) for x in self.comparisons) - 1
         lines = [
@@ -74,15 +83,22 @@ class RuntimeCheck:
             * bool(later),
             f"Likely reason: {self.reason}." if self.reason else "The reason is not known.",
         ]
+        if self.suspects:
+            lines.insert(1, f"It may start at {_listed(self.suspects)}, which could not be compared.")
         if self.preset:
             lines.append(f"It matches there with --hw {self.preset}")
         if self.keys:
-            flags = (f"--set {key}={'null' if x is None else str(x).lower()}" for key, x in self.keys.items())
+            pairs = (f"{key}={x if isinstance(x, str) else json.dumps(x)}" for key, x in self.keys.items())
+            flags = (f"--set {shlex.quote(pair)}" for pair in pairs)
             lines.append(f"{'or' if self.preset else 'It matches there'} with {' '.join(flags)}")
         return lines
 
     def __str__(self) -> str:
         return "\n".join(self.lines())
+
+
+def _listed(layers: Sequence[str]) -> str:
+    return layers[0] + f" and {len(layers) - 1:,} more layer{'s' * (len(layers) > 2)}" * (len(layers) > 1)
 
 
 def _first(comparisons: Iterable[Comparison]) -> Comparison | None:
@@ -137,13 +153,14 @@ def check_batches(
         raise DataError(f"{_NOT_CHECKED}, since there is nothing to compare")
     comparisons = tuple(sorted(totals.values(), key=lambda x: x.position))
     paired = {x.name for x in comparisons}
-    check = RuntimeCheck(
-        runtime.name, samples, comparisons, tuple(x.name for x in sim.program.layers if x.name not in paired)
-    )
+    unpaired = tuple(x.name for x in sim.program.layers if x.name not in paired)
+    check = RuntimeCheck(runtime.name, samples, comparisons, unpaired, float_tolerance(runtime.epsilon))
     if (first := check.first) is None:
         return check
+    equal = (x.position for x in comparisons if x.position < first.position and x.tensor != "floats")
+    start = max(equal, default=-1) + 1
     with ignoring_warnings():
-        return _Diagnosis(sim, capture.copy(), runtime, first, differing[first.position]).added_to(check)
+        return _Diagnosis(sim, capture.copy(), runtime, first, start, differing[first.position]).added_to(check)
 
 
 def _events(sim: Simulation, batch: _Batch) -> tuple[list[Event], list[Any]]:
@@ -174,6 +191,8 @@ class _Diagnosis:
     capture: Capture
     runtime: Runtime
     first: Comparison
+    start: int
+    """The position after the last codes that were equal."""
     batches: list[_Batch]
 
     @property
@@ -186,6 +205,7 @@ class _Diagnosis:
         return self.sim.program.nodes[: self.first.position + 1]
 
     def added_to(self, check: RuntimeCheck) -> RuntimeCheck:
+        check = replace(check, suspects=tuple(x.name for x in self.earlier[self.start :] if x.name in check.unpaired))
         in_float, rules = self._left_in_float()
         if in_float:
             reason = f"{self.runtime.name} leaves an operand of {in_float} in float, which this accelerator quantizes"
@@ -196,7 +216,7 @@ class _Diagnosis:
             keys = next(filter(None, map(self._fewest, self._changes_toward(target))), {})
             if (preset := name if self._matches_on(target, {}) else None) or keys:
                 break
-        reason = self._overflows() or self._other_arithmetic(preset, keys) or self._float_steps(check)
+        reason = self._overflows() or self._other_arithmetic(preset, keys) or self._float_steps()
         return replace(check, reason=reason or self.runtime.caveat or None, preset=preset, keys=keys)
 
     def _matches_on(self, base: Spec, changes: Mapping[str, Any]) -> bool:
@@ -226,15 +246,20 @@ class _Diagnosis:
         return changes
 
     def _changes_toward(self, target: Spec) -> Iterator[dict[str, Any]]:
-        """The target's settings for the last computing node: first with the present operand formats, then with its."""
+        """The target's settings for the last computing node: first with the present operand formats, then with its.
+
+        A layer rule that the user has set for the node would override the spec's own keys, so they go in the rule.
+        """
         node = next(x for x in reversed(self.earlier) if x.place is not Place.LAYOUT)
         own, wanted = spec_of(self.sim.program, node).flat(), target.for_layer(node.name, node.kind).flat()
-        changes = {key: x for key, x in wanted.items() if x != own[key] and not key.startswith(_IDLE_KEYS)}
-        yield {key: x for key, x in changes.items() if not key.startswith(_OPERAND_KEYS)}
-        yield changes
+        rules = (rule for rule in self.spec.layers if rule.matches(node.name, node.kind))
+        places = {key: f"layers.{rule.pattern}.{key}" for rule in rules for key, _ in rule.settings}
+        keys = [key for key, x in wanted.items() if x != own[key] and not key.startswith(_IDLE_KEYS)]
+        yield {places.get(key, key): wanted[key] for key in keys if not key.startswith(_OPERAND_KEYS)}
+        yield {places.get(key, key): wanted[key] for key in keys}
 
     def _left_in_float(self) -> tuple[str | None, dict[str, Any]]:
-        """The last layer so far that quantizes what the model does not, and the rules that keep all such in float."""
+        """The last suspect layer that quantizes what the model does not, and the rules that keep all such in float."""
         program, builder = lowered(self.capture, self.spec)
         network, changes = builder.network, dict[str, dict[str, str]]()
         for node in program.layers:
@@ -253,26 +278,23 @@ class _Diagnosis:
                 is_whole_kind = all(changes.get(x.name) == own for x in program.layers if x.kind == node.kind)
                 pattern = f"kind:{node.kind}" if is_whole_kind else node.name
                 rules |= {f"layers.{pattern}.{key}": value for key, value in own.items()}
-        return next((node.name for node in reversed(self.earlier) if node.name in changes), None), rules
+        return next((x.name for x in reversed(self.earlier[self.start :]) if x.name in changes), None), rules
 
     def _overflows(self) -> str | None:
-        for event in reversed(_events(self.sim, self.batches[0])[0][: self.first.position + 1]):
+        for event in reversed(_events(self.sim, self.batches[0])[0][self.start : self.first.position + 1]):
             if stages := [stage for stage, count in event.step.overflows.by_stage.items() if count]:
                 return f"the {stages[0]} of {event.node.name} overflows"
         return None
 
     def _other_arithmetic(self, preset: str | None, keys: Mapping[str, Any]) -> str | None:
         if keys:
-            sections = dict.fromkeys(key.partition(".")[0] for key in keys)
+            sections = dict.fromkeys(key.split(".")[-2:][0] for key in keys)
             return f"the accelerator's {' and '.join(sections)} settings are not those of {self.runtime.name}"
         return preset and f"the accelerator's arithmetic is not that of {self.runtime.name}"
 
-    def _float_steps(self, check: RuntimeCheck) -> str | None:
+    def _float_steps(self) -> str | None:
         """hwsim's float functions give the same bits on any CPU, and so not always a runtime's."""
-        equal = (x.position for x in check.comparisons if x.position < self.first.position and x.tensor != "floats")
-        steps = [
-            x for x in self.earlier[max(equal, default=-1) + 1 :] if x.place is Place.FLOAT and x.label != "quantize"
-        ]
+        steps = [x for x in self.earlier[self.start :] if x.place is Place.FLOAT and x.label != "quantize"]
         if not steps or self.first.tensor == "floats" or self.runtime.epsilon:
             return None
         if self.first.largest > 1:

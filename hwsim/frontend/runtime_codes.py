@@ -21,8 +21,6 @@ from hwsim.graph.program import Place
 from hwsim.graph.torchao_rule import TorchaoRule
 
 _SAME_SCALE = 2.0**-21
-_FLOAT_TOLERANCE = 1e-4
-"""Floats count as equal within this share of their tensor's largest magnitude."""
 _MOST_AXES = 5
 
 
@@ -42,6 +40,11 @@ class Comparison:
     def __add__(self, other: "Comparison") -> "Comparison":
         counts = self.compared + other.compared, self.different + other.different
         return Comparison(self.name, self.tensor, *counts, max(self.largest, other.largest), self.position)
+
+
+def float_tolerance(epsilon: float) -> float:
+    """Floats count as equal within this share of their tensor's largest magnitude."""
+    return max(1e-4, 2 * epsilon)
 
 
 def compare_batch(
@@ -67,7 +70,7 @@ def _of_codes(name: str, tensor: str, differences: Array, position: int) -> Comp
 def _of_floats(name: str, ours: Array, theirs: Array, epsilon: float, position: int) -> Comparison:
     theirs = np.asarray(theirs, np.float64).reshape(ours.shape)
     size = float(np.abs(theirs).max(initial=0, where=np.isfinite(theirs))) or 1.0
-    is_off = ~np.isclose(ours, theirs, 0, max(_FLOAT_TOLERANCE, 2 * epsilon) * size, equal_nan=True)
+    is_off = ~np.isclose(ours, theirs, 0, float_tolerance(epsilon) * size, equal_nan=True)
     with np.errstate(invalid="ignore"):
         shares = np.nan_to_num(np.abs(ours - theirs)[is_off] / size, nan=1.0, posinf=1.0)
     return Comparison(name, "floats", ours.size, int(is_off.sum()), float(shares.max(initial=0)), position)

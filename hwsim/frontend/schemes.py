@@ -120,7 +120,8 @@ def _refusal(scheme: Scheme, spec: Spec, where: str, section: str) -> ModelError
         if isinstance(own[key := f"{port}.granularity"], int) and f"{port}.format" in wanted:
             wanted.setdefault(key, "tensor")
     keys = ", ".join(f"{key}={value}".lower() for key, value in wanted.items() if own[key] != value)
-    return ModelError(f"{where} has {section} from torchao whose codes this accelerator cannot hold; set {keys}")
+    remedy = f"set {keys}" if keys else "quantize it with scales by tensor, by channel, or in groups along k"
+    return ModelError(f"{where} has {section} from torchao whose codes this accelerator cannot hold; {remedy}")
 
 
 def kept_weights(scheme: Scheme, parts: list[Array], k_axes: tuple[int, ...], spec: Spec, where: str) -> QTensor:
@@ -147,7 +148,11 @@ def kept_weights(scheme: Scheme, parts: list[Array], k_axes: tuple[int, ...], sp
     outer = scheme.tensor_scale if getattr(fmt, "tensor_scale", None) else 1.0
     try:
         if isinstance(fmt, BlockFormat):
-            exact_codes(fmt.scale, scale / outer, "scale")
+            # The graph holds the product of NVFP4's two scales in float32, which is too short for it.
+            exact = fmt.scale.decode(fmt.scale.encode(scale / outer)).astype(np.float64) * outer
+            if (exact.astype(np.float32) != scale.astype(np.float32)).any():
+                raise refusal
+            scale = exact
         stored = fmt.to_storage(exact_codes(fmt, values.astype(np.float32), "weight"))
     except OperandError:
         raise refusal from None

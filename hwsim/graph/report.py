@@ -4,7 +4,7 @@ import math
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from fractions import Fraction
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -256,6 +256,26 @@ class _Counts:
     runs: Counter[tuple[int, Gemm | None]] = field(default_factory=Counter)
     """By a region's length: the samples that entered it, at its opener, and the runs of each product, at its layers."""
 
+    def widen(self, observed_bits: int | None, gemm: Gemm | None) -> None:
+        self.observed_bits = max(self.observed_bits or 0, observed_bits or 0) or None
+        if gemm != self.gemm and gemm is not None and (self.gemm is None or gemm.macs > self.gemm.macs):
+            self.gemm = gemm
+
+    def add(self, more: "_Counts") -> None:
+        self.totals.update(more.totals)
+        self.runs.update(more.runs)
+        self.signal, self.noise = self.signal + more.signal, self.noise + more.noise
+        self.widen(more.observed_bits, more.gemm)
+        for gemm, saved in more.saved.items():
+            self.saved.setdefault(gemm, Counter()).update(saved)
+
+
+class Counted(NamedTuple):
+    """What a tally has counted. A report's means are rounded, so the parts of a run are added up from these."""
+
+    nodes: dict[str, _Counts]
+    requests: Counter[str]
+
 
 class Product(NamedTuple):
     """A product, how often one sample runs it, and what a sparse array saves on each run."""
@@ -272,14 +292,14 @@ def total_of(work: Sequence[Product], count: Callable[[Product], int | None]) ->
 class Tally(Counting):
     """Watches runs and adds up what they did. It has no effect on their results."""
 
-    def __init__(self, program: Program) -> None:
-        self.program, self.samples = program, 0
+    def __init__(self, program: Program, samples_before: int = 0) -> None:
+        self.program, self.samples = program, samples_before
         self.sqnr_db: dict[str, float | None] = {}
         self._counts = {node.name: _Counts() for node in program.nodes}
         self._openers = {node: opener_of(program, region) for node, region in regions(program).items()}
         self._lock, self._requests = threading.Lock(), Counter[str]()
 
-    def __call__(self, event: Event) -> None:
+    def __call__(self, event: Event, ends_samples: bool = True) -> None:
         node, step, result = event.node, event.step, event.step.result
         counts, found = self._counts[node.name], step.counts()
         if event.repeated:
@@ -290,7 +310,7 @@ class Tally(Counting):
         signal, noise = adc.powers if adc and self.samples < SNR_SAMPLES else (0, 0)
         saved = self._savings_by_sample(event) if result and step.spec.sparsity.is_on else ()
         with self._lock:
-            if node is self.program.nodes[-1]:
+            if ends_samples and node is self.program.nodes[-1]:
                 self.samples += event.samples
             if node.op in OPENERS:
                 counts.runs[event.output.length, None] += event.samples
@@ -298,10 +318,8 @@ class Tally(Counting):
                 counts.totals.update(found)
             if result:
                 counts.signal, counts.noise = counts.signal + signal, counts.noise + noise
-                counts.observed_bits = max(counts.observed_bits or 0, result.observed_bits or 0) or None
                 gemm = _per_sample(result.gemm, event.size, result.is_convolution)
-                if gemm != counts.gemm and (counts.gemm is None or gemm.macs > counts.gemm.macs):
-                    counts.gemm = gemm
+                counts.widen(result.observed_bits, gemm)
                 if step.region is not None:
                     counts.runs[step.region.length, gemm] += event.samples
                 for one in saved:
@@ -320,8 +338,19 @@ class Tally(Counting):
         return gemm.macs * event.samples, None if cycles is None else cycles * event.samples - saved
 
     def add_to_requests(self, sums: Mapping[str, int]) -> None:
+        """A request is one sample, however many steps it takes."""
         with self._lock:
             self._requests.update(sums)
+            self.samples += sums.get("requests", 0)
+
+    def counted(self) -> Counted:
+        return Counted({name: replace(x, weights=None) for name, x in self._counts.items()}, self._requests)
+
+    def add(self, more: Counted, samples: int) -> None:
+        self.samples += samples
+        self._requests.update(more.requests)
+        for name, counts in more.nodes.items():
+            self._counts[name].add(counts)
 
     def _fixed_weights(self, node: Node) -> SparseWeights | None:
         counts, (_, b, layer) = self._counts[node.name], node.args

@@ -66,7 +66,7 @@ class Meter(Counting):
         self.tally, self._is_prefill, self._step = tally, True, Counter[str]()
 
     def __call__(self, event: Event) -> None:
-        self.tally(event)
+        self.tally(event, ends_samples=False)
         if event.step.result is not None:
             macs, cycles = self.tally.work_of(event)
             self._step.update(macs=macs, cycles=cycles or 0, untimed=cycles is None)

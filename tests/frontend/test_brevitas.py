@@ -118,6 +118,26 @@ def assert_exact(model, x):
     return sim
 
 
+def test_accumulator_aware_weights_and_strided_same_padding():
+    a2q = {"weight_quant": quant.Int8AccumulatorAwareWeightQuant, "weight_accumulator_bit_width": 14}
+    layers = qnn.QuantConv2d(4, 4, 3, **a2q), entry(), qnn.QuantConv2d(4, 4, 3, 2, "same")
+    model, x = nn.Sequential(entry(), *layers), torch.randn(4, 4, 8, 7)
+    sim = assert_exact(model, x)
+    for name, inputs in [("1", model[:1](x)), ("3", model[:3](x))]:
+        assert np.array_equal(sim.trace(x)[name].weights, model[int(name)].quant_weight(inputs).int())
+    assert sim.report().layers[0].proven_bits <= 14
+
+
+@pytest.mark.parametrize(("kind", "batch_first"), [(qnn.QuantRNN, False), (qnn.QuantLSTM, True)])
+def test_recurrent_layers_keep_the_codes_of_each_gate(kind, batch_first):
+    model = Function(lambda m, x: m.rnn(x)[0], rnn=kind(4, 3, batch_first=batch_first))
+    sim = assert_exact(model, x := torch.randn(2, 2, 4))
+    for layer in sim.trace(x).layers:
+        assert np.array_equal(layer.weights.values.T, model.get_submodule(layer.name.partition(":")[0])().int())
+    assert sum(not node.args[2].weights_of for node in sim.program.layers) == (8 if batch_first else 2)
+    assert hwsim.check_runtime(sim, model, x).matches
+
+
 def test_tied_weights_keep_each_layers_codes():
     coarse, fine = qnn.QuantLinear(8, 8, weight_bit_width=2), qnn.QuantLinear(8, 8)
     fine.weight = coarse.weight

@@ -309,7 +309,7 @@ def test_the_command(tmp_path, monkeypatch, hwsim_cli):
         ("lm", "needs --data"),
         ("lm.hwsim --prompt w3 --max-new-tokens 23", "do not fit"),
         ("lm.hwsim --data text.txt --method gptq", "needs the float model"),
-        ("digits-vit --prompt w3", "is for a causal language model"),
+        ("digits-vit --prompt w3", "is for a causal language model or a text-to-text one"),
     ):
         refusal = hwsim_cli(f"run {line}")
         assert refusal.status == 2

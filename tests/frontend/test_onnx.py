@@ -326,13 +326,13 @@ def test_every_truncation_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("model", "message"),
     [
-        (case("NonZero", ROWS), "node 'the/node' (NonZero): this operator is not supported"),
+        (case("NonZero", ROWS), "node 'the/node' (NonZero): its result's shape depends on the data"),
         (case("my.Relu", ROWS), "(my.Relu): this operator"),
         (case("Relu", ROWS, slope=2), "the attribute slope is not supported"),
         (case("Resize", IMAGE, None, None, [2, 4, 9, 9], mode="cubic"), "mode='cubic' is not supported"),
         (case("MaxPool", ROWS, outputs=("y", "z"), kernel_shape=[2]), "only its first output"),
         (case("DynamicQuantizeLinear", ROWS), "quantize_static"),
-        (case("Relu", ROWS, version=9), "opset 9"),
+        (case("Relu", ROWS, version=5), "opset 5"),
         (case("MatMul", ROWS, floats(3, 3)), "(MatMul) fails"),
         (case("QuantizeLinear", ROWS, 0.0), "not a positive, finite number"),
         (case("QuantizeLinear", ROWS, abs(floats(5))), "a scale for each channel"),

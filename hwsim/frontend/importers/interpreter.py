@@ -8,7 +8,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 MAX_ELEMENTS = 1 << 28
 """The most that one tensor may hold. A few bytes of a file can ask for any number."""
@@ -107,7 +106,7 @@ def dotted(name: str) -> str:
 def pad_with(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
     """Pad the last axes with a constant."""
     ends = [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
-    return functional.pad(x, ends, value=value) if any(ends) else x
+    return torch.constant_pad_nd(x, ends, value) if any(ends) else x
 
 
 def pad_from_itself(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str) -> Tensor:

@@ -14,6 +14,8 @@ from hwsim.errors import OperandError
 from hwsim.frontend.importers.onnx.files import load_proto, path_of
 from hwsim.frontend.importers.onnx.graph import Graph, run_step
 from hwsim.frontend.importers.onnx.nodes import OnnxNode, Value, as_tensor, for_torch
+from hwsim.frontend.importers.onnx.runtimes import runtime_of
+from hwsim.frontend.importers.runtime import Runtime
 from hwsim.frontend.network import dtype_name
 
 # `Names` calls a layer after its weights unless they have this name, which PT2E gives them.
@@ -57,6 +59,9 @@ class OnnxModule(nn.Module):
     def onnx_batch_size(self) -> int | None:
         """The batch size that the graph fixes, if any. Compiling feeds it such batches."""
         return next(iter(self._onnx.ports[0].shape or ()), None)
+
+    def runtime(self) -> Runtime:
+        return runtime_of(self._onnx, self.origin)
 
     def run(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         graph = self._onnx

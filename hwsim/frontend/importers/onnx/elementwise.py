@@ -43,7 +43,6 @@ _WITHOUT_SETTINGS: dict[str, Callable[..., Tensor]] = {
     "Neg": torch.neg,
     "Not": torch.bitwise_not,
     "Or": torch.bitwise_or,
-    "PRelu": lambda x, slope: torch.where(x < 0, x * slope, x),
     "Reciprocal": torch.reciprocal,
     "Relu": torch.relu,
     "Round": torch.round,
@@ -51,6 +50,7 @@ _WITHOUT_SETTINGS: dict[str, Callable[..., Tensor]] = {
     "Sign": torch.sign,
     "Sin": torch.sin,
     "Softplus": functional.softplus,
+    "Softsign": functional.softsign,
     "Sqrt": torch.sqrt,
     "Sub": torch.sub,
     "Sum": lambda *parts: reduce(torch.add, parts),
@@ -62,13 +62,18 @@ _WITHOUT_SETTINGS: dict[str, Callable[..., Tensor]] = {
     f"{MICROSOFT}.Gelu": functional.gelu,
 }
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "ReduceL1": lambda x, axes, keep: x.abs().sum(axes, keep),
+    "ReduceLogSum": lambda x, axes, keep: x.sum(axes, keep).log(),
+    "ReduceLogSumExp": torch.logsumexp,
     "ReduceL2": lambda x, axes, keep: (x * x).sum(axes, keep).sqrt(),
     "ReduceMax": torch.amax,
     "ReduceMean": torch.mean,
     "ReduceMin": torch.amin,
     "ReduceProd": lambda x, axes, keep: reduce(lambda y, axis: y.prod(axis, keep), sorted(axes, reverse=True), x),
     "ReduceSum": torch.sum,
+    "ReduceSumSquare": lambda x, axes, keep: (x * x).sum(axes, keep),
 }
+_SELU_ALPHA, _SELU_GAMMA = 1.6732632423543772, 1.0507009873554805
 HALVES = {TensorProto.FLOAT16: round_to_float16, TensorProto.BFLOAT16: round_to_bfloat16}
 
 
@@ -96,16 +101,37 @@ def _along_axis(function: Callable[..., Tensor], node: OnnxNode) -> Tensor:
 
 
 for _op, _function in _WITHOUT_SETTINGS.items():
-    operator(_op)(partial(_apply, _function))
+    operator(_op, "broadcast")(partial(_apply, _function))
 for _op, _function in _REDUCTIONS.items():
     operator(_op, "axes keepdims noop_with_empty_axes")(partial(_reduce, _function))
-operator("ArgMax", "axis keepdims select_last_index")(partial(_place_of, torch.argmax))
-operator("ArgMin", "axis keepdims select_last_index")(partial(_place_of, torch.argmin))
+operator("ArgMax", "axis keepdims select_last_index", keeps_codes=True)(partial(_place_of, torch.argmax))
+operator("ArgMin", "axis keepdims select_last_index", keeps_codes=True)(partial(_place_of, torch.argmin))
 operator("Softmax", "axis")(partial(_along_axis, torch.softmax))
 operator("LogSoftmax", "axis")(partial(_along_axis, torch.log_softmax))
 operator("Mod", "fmod")(lambda node: (torch.fmod if node.get("fmod") else torch.remainder)(*node.tensors()))
 operator("LeakyRelu", "alpha")(lambda node: functional.leaky_relu(node.tensor(), node.get("alpha", 0.01)))
 operator("Elu", "alpha")(lambda node: functional.elu(node.tensor(), node.get("alpha", 1.0)))
+operator("Celu", "alpha")(lambda node: functional.celu(node.tensor(), node.get("alpha", 1.0)))
+
+
+@operator("Selu", "alpha gamma")
+def _selu(node: OnnxNode) -> Tensor:
+    return functional.elu(node.tensor(), node.get("alpha", _SELU_ALPHA)) * node.get("gamma", _SELU_GAMMA)
+
+
+@operator("ThresholdedRelu", "alpha")
+def _thresholded_relu(node: OnnxNode) -> Tensor:
+    x = node.tensor()
+    return torch.where(x > node.get("alpha", 1.0), x, 0)
+
+
+@operator("PRelu")
+def _parametric_relu(node: OnnxNode) -> Tensor:
+    """Before opset 7, a list of slopes runs along the channels."""
+    x, slope = node.tensors()
+    if node.step.opset < 7 and slope.ndim == 1:
+        slope = slope.reshape(-1, *[1] * (x.ndim - 2))
+    return torch.where(x < 0, x * slope, x)
 
 
 @operator("Gelu", "approximate")
@@ -133,16 +159,16 @@ def _number_if_known(node: OnnxNode, index: int) -> Any:
     return value.item() if isinstance(value, np.ndarray) and value.size == 1 else node.optional(index)
 
 
-@operator("Clip")
+@operator("Clip", "max min")
 def _clip(node: OnnxNode) -> Tensor:
-    x, low, high = node.tensor(), _number_if_known(node, 1), _number_if_known(node, 2)
+    x, low, high = node.tensor(), node.get("min", _number_if_known(node, 1)), node.get("max", _number_if_known(node, 2))
     if isinstance(low, Tensor) or isinstance(high, Tensor):
         return x.clamp(node.optional(1), node.optional(2))
     low, high = (None if end is None or abs(end) == math.inf else end for end in (low, high))
     return x if low is None and high is None else x.clamp(low, high)
 
 
-@operator("Pow")
+@operator("Pow", "broadcast")
 def _power(node: OnnxNode) -> Tensor:
     x = node.tensor()
     exponent = _number_if_known(node, 1) if node.tensor(1).ndim <= x.ndim else node.tensor(1)

@@ -15,10 +15,12 @@ from torch import Tensor
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import HwsimError, ModelError, first_line
+from hwsim.frontend.importers.onnx import fused, recurrent, resize  # noqa: F401 - They enter their operators.
+from hwsim.frontend.importers.onnx.dynamic import with_dynamic_layers
 from hwsim.frontend.importers.onnx.elementwise import HALVES
 from hwsim.frontend.importers.onnx.files import numpy_type, read_tensor, without_functions
+from hwsim.frontend.importers.onnx.float_quant import FLOAT_QUANT, as_stored_floats
 from hwsim.frontend.importers.onnx.nodes import (
-    MICROSOFT,
     OPERATORS,
     QONNX,
     Codes,
@@ -28,26 +30,39 @@ from hwsim.frontend.importers.onnx.nodes import (
     operator,
     torch_type,
 )
-from hwsim.frontend.importers.onnx.quantized import QONNX_QUANTIZERS, as_stored_codes
+from hwsim.frontend.importers.onnx.qonnx import (
+    CHANNELS_LAST,
+    QUANTIZERS,
+    as_stored_codes,
+    weight_names,
+    with_annotated_codes,
+)
 from hwsim.frontend.importers.onnx.sizes import on_lengths
 
 MAX_ELEMENTS = 1 << 28
 _COPIES = 16
 """How many tensors may be worked out from each stored one, beside MAX_ELEMENTS that come from nothing."""
 _EXAMPLE_SEQUENCE = 16
-OLDEST_OPSET = 11
-_DOMAINS = {"ai.onnx": ""} | dict.fromkeys(
-    ["qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas"], QONNX
-)
+OLDEST_OPSET = 6
+_DOMAINS = {
+    "ai.onnx": "",
+    "qonnx.custom_op.channels_last": CHANNELS_LAST,
+    **dict.fromkeys(["qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas", "finn"], QONNX),
+}
 _DYNAMIC = (
-    "dynamic quantization is not imported, since its scales span the whole batch; "
-    "use quantize_static, or run the float model with inputs.dynamic"
+    "it is supported only in the layers that ONNX Runtime's quantize_dynamic writes; use that, or quantize_static"
 )
 _REASONS = {
     **dict.fromkeys(["DynamicQuantizeLinear", "MatMulInteger", "ConvInteger"], _DYNAMIC),
-    **dict.fromkeys([f"{MICROSOFT}.DynamicQuantizeMatMul", f"{MICROSOFT}.MatMulIntegerToFloat"], _DYNAMIC),
     **dict.fromkeys(["If", "Loop", "Scan"], "control flow is not supported; export the model with fixed choices"),
+    **dict.fromkeys(
+        ["NonMaxSuppression", "NonZero", "Compress", "Unique"],
+        "its result's shape depends on the data; export the model without this step",
+    ),
+    "finn.custom_op.fpgadataflow": "it is one of FINN's hardware blocks; pass the model from before they are inferred",
 }
+_SETTINGS = {"Pad": (2,), "Clip": (1, 2), "Pow": (1,), "Range": (0, 1, 2), "Resize": (1, 2), "Upsample": (1,)}
+"""The float inputs that are plain numbers to their operator, even if a quantizer has turned them into codes."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +115,7 @@ class Graph:
     constants: dict[str, Array]
     steps: list[OnnxStep]
     outputs: list[str]
+    is_qonnx: bool
 
     @classmethod
     def of(cls, model: ModelProto, model_path: Path | None, path_of: Callable[[NodeProto], str]) -> "Graph":
@@ -114,9 +130,13 @@ class Graph:
         budget = _Budget(MAX_ELEMENTS + _COPIES * sum(x.size for x in (*constants.values(), *literals)))
         for port in ports:
             budget.spend(math.prod(port.example_shape or ()), f"the ONNX input {port.name!r}")
-        steps = [left for step in steps if (left := _folded(step, constants, budget)) is not None]
+        is_qonnx = any(step.op.startswith(QONNX) for step in steps)
+        steps = list(with_annotated_codes(model, steps, constants))
+        data = {x for step in steps for i, x in enumerate(step.inputs) if i not in _SETTINGS.get(step.op, ())}
+        weights = weight_names(steps)
+        steps = [left for step in steps if (left := _folded(step, constants, budget, data, weights)) is not None]
         used = {name for step in steps for name in step.inputs} | set(outputs)
-        return cls(ports, {name: x for name, x in constants.items() if name in used}, steps, outputs)
+        return cls(ports, {name: x for name, x in constants.items() if name in used}, steps, outputs, is_qonnx)
 
     def example(self) -> tuple[Tensor, ...] | None:
         """Inputs of the stated shapes. Trying the graph on those shapes finds its faults before anything is run."""
@@ -132,12 +152,14 @@ class Graph:
         # Ones are valid token ids, and a mask of them hides nothing.
         return tuple(torch.ones(shape, dtype=port.dtype) for port, shape in zip(self.ports, shapes, strict=True))
 
-    def try_on(self, shapes: Sequence[Sequence[int]]) -> None:
+    def try_on(self, shapes: Sequence[Sequence[int]]) -> dict[str, Value]:
+        """Every value, with its shape but no data."""
         values: dict[str, Value] = dict(self.constants)
         for port, shape in zip(self.ports, shapes, strict=True):
             values[port.name] = torch.empty(tuple(shape), dtype=port.dtype, device="meta")
         for step in self.steps:
             values |= _without_data(step, values)
+        return values
 
 
 def _without_data(step: OnnxStep, values: Mapping[str, Value]) -> dict[str, Value]:
@@ -157,18 +179,22 @@ def _elements(value: Value | None) -> int:
     return 0 if value is None else math.prod((value.floats if isinstance(value, Codes) else value).shape)
 
 
-def _folded(step: OnnxStep, constants: dict[str, Array], budget: _Budget) -> OnnxStep | None:
-    """Add a step's results to the constants if it can be run now, and else return it. Codes stay codes."""
-    if step.op.endswith("DequantizeLinear") or not all(name in constants for name in step.inputs if name):
+def _folded(
+    step: OnnxStep, constants: dict[str, Array], budget: _Budget, data: set[str], weights: set[str]
+) -> OnnxStep | None:
+    """Add a step's results to the constants if it can be run now, and else return it. Codes of `data` stay codes."""
+    keeps_codes = step.op.endswith("DequantizeLinear") and not data.isdisjoint(step.outputs)
+    if keeps_codes or not all(name in constants for name in step.inputs if name):
         return step
     node = OnnxNode(step, [constants[name] if name else None for name in step.inputs])
-    if step.op in QONNX_QUANTIZERS:
+    if step.op in QUANTIZERS or (step.op == FLOAT_QUANT and not weights.isdisjoint(step.outputs)):
         with blaming(step):
-            step, parts = as_stored_codes(node)
+            step, parts = as_stored_floats(node) if step.op == FLOAT_QUANT else as_stored_codes(node)
             names = tuple(f"{step.outputs[0]}\0{part}" for part in ("codes", "scale", "zero point"))
         # A weight that is quantized in the same way at each use is stored once.
         shared = f"{step.inputs[0]}\0shared codes"
-        if np.array_equal(constants.setdefault(shared, parts[0]), parts[0]):
+        first = constants.setdefault(shared, parts[0])
+        if first.dtype == parts[0].dtype and np.array_equal(first, parts[0]):
             names = (shared, *names[1:])
         constants.update(zip(names, parts, strict=True))
         return replace(step, inputs=names)
@@ -196,28 +222,47 @@ def read_steps(model: ModelProto, model_path: Path | None, path_of: Callable[[No
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     if opset < OLDEST_OPSET:
         raise ModelError(f"the model has ONNX opset {opset}; convert it to {OLDEST_OPSET} or later")
-    graph, steps = model.graph, []
-    used = {name for node in graph.node for name in node.input} | {output.name for output in graph.output}
-    defined = {"", *(entry.name for entry in graph.input), *(tensor.name for tensor in graph.initializer)}
-    for node in graph.node:
+    steps, outputs = [], [output.name for output in model.graph.output]
+    defined = {"", *(entry.name for entry in model.graph.input), *(tensor.name for tensor in model.graph.initializer)}
+    for node in model.graph.node:
         op = f"{_DOMAINS.get(node.domain, node.domain)}.{node.op_type}".lstrip(".")
         name = node.name or next(iter(node.output), "")
         step = OnnxStep(name, op, "", opset, tuple(node.input), tuple(node.output), {})
         with blaming(step):
-            if op not in OPERATORS:
-                raise ModelError(_REASONS.get(op, "this operator is not supported"))
-            if unknown := [entry.name for entry in node.attribute if entry.name not in OPERATORS[op].attributes]:
-                raise ModelError(f"the attribute {unknown[0]} is not supported")
             if missing := [name for name in node.input if name not in defined]:
                 raise ModelError(f"no earlier node gives its input {missing[0]!r}")
-            if not OPERATORS[op].has_many_outputs and any(name and name in used for name in node.output[1:]):
-                raise ModelError("only its first output is supported")
+            if repeated := [name for name in node.output if name and name in defined]:
+                raise ModelError(f"its output {repeated[0]!r} has the name of an earlier tensor")
             attributes = {entry.name: _attribute(entry, model_path) for entry in node.attribute}
             steps.append(replace(step, path=path_of(node), attributes=attributes))
         defined.update(node.output)
-    if missing := [output.name for output in graph.output if output.name not in defined - {""}]:
+    if missing := [name for name in outputs if not name or name not in defined]:
         raise ModelError(f"no ONNX node gives the graph's output {missing[0]!r}")
+    steps, used = _needed(list(with_dynamic_layers(steps)), outputs)
+    for step in steps:
+        with blaming(step):
+            _check_supported(step, used)
     return list(with_typed_casts(model, steps))
+
+
+def _needed(steps: list[OnnxStep], outputs: list[str]) -> tuple[list[OnnxStep], set[str]]:
+    """The steps that the outputs depend on, and the tensors that are read."""
+    kept, used = [], set(outputs)
+    for step in reversed(steps):
+        if not used.isdisjoint(step.outputs):
+            kept.append(step)
+            used.update(filter(None, step.inputs))
+    return kept[::-1], used
+
+
+def _check_supported(step: OnnxStep, used: set[str]) -> None:
+    if (entry := OPERATORS.get(step.op)) is None:
+        reason = _REASONS.get(step.op) or _REASONS.get(step.op.rpartition(".")[0])
+        raise ModelError(reason or "this operator is not supported")
+    if unknown := [name for name in step.attributes if name not in entry.attributes]:
+        raise ModelError(f"the attribute {unknown[0]} is not supported")
+    if not (entry.has_many_outputs or used.isdisjoint(step.outputs[1:])):
+        raise ModelError("only its first output is supported")
 
 
 def _attribute(entry: AttributeProto, model_path: Path | None) -> Any:
@@ -245,9 +290,11 @@ def run_step(node: OnnxNode) -> dict[str, Value]:
         codes = first if entry.keeps_codes and isinstance(first, Codes) else None
         if result is None:
             result = entry.run(node if codes is None else node.on(codes.floats, *node.values[1:]))
-        results = result if entry.has_many_outputs else [result]
+        results = result[: len(node.step.outputs)] if entry.has_many_outputs else [result]
         return {
-            name: replace(codes, floats=value) if codes is not None and isinstance(value, Tensor) else value
+            name: replace(codes, floats=value)
+            if codes and isinstance(value, Tensor) and value.is_floating_point()
+            else value
             for name, value in zip(node.step.outputs, results, strict=entry.has_many_outputs)
         }
 

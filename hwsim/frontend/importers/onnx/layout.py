@@ -1,7 +1,7 @@
-"""Operators that make tensors, move their elements or resize them."""
+"""Operators that make tensors, or move or select their elements."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hwsim.errors import ModelError
-from hwsim.frontend.importers.onnx.nodes import OnnxNode, operator, torch_type
+from hwsim.frontend.importers.onnx.nodes import Codes, OnnxNode, Value, operator, torch_type
 
 _FAR = (1 << 31) - 1
 """Exporters write "to the end" as the largest int32 or int64."""
@@ -19,13 +19,11 @@ _FAR = (1 << 31) - 1
 operator("Identity", keeps_codes=True)(lambda node: node.value(0))
 operator("Concat", "axis")(lambda node: torch.cat(node.tensors(), node["axis"]))
 operator("Tile", keeps_codes=True)(lambda node: node.tensor().repeat(node.numbers(1)))
-# ONNX Runtime takes a position this near to halfway as a tie, since its float32 scale is inexact.
-_TIE = 1e-6
 
 
-@operator("Dropout", "ratio seed", keeps_codes=True)
+@operator("Dropout", "is_test ratio seed", keeps_codes=True)
 def _dropout(node: OnnxNode) -> Tensor:
-    if node.number(2):
+    if node.number(2) or not node.get("is_test", 1):
         raise ModelError("it is in training mode; export the model in eval mode")
     return node.tensor()
 
@@ -71,8 +69,8 @@ def _expand(node: OnnxNode) -> Tensor:
 
 
 def slices(node: OnnxNode, shape: Sequence[int]) -> tuple[slice, ...]:
-    starts, ends = node.numbers(1), node.numbers(2)
-    axes, strides = node.numbers(3, default=range(len(starts))), node.numbers(4, default=[1] * len(starts))
+    starts, ends = node.numbers(1, "starts"), node.numbers(2, "ends")
+    axes, strides = node.numbers(3, "axes", range(len(starts))), node.numbers(4, default=[1] * len(starts))
     parts = [slice(None)] * len(shape)
     for axis, start, end, stride in zip(axes, starts, ends, strides, strict=True):
         if stride < 0:  # ONNX moves a start that lies before the axis onto it, where Python takes nothing.
@@ -81,7 +79,7 @@ def slices(node: OnnxNode, shape: Sequence[int]) -> tuple[slice, ...]:
     return tuple(parts)
 
 
-@operator("Slice", keeps_codes=True)
+@operator("Slice", "axes ends starts", keeps_codes=True)
 def _slice(node: OnnxNode) -> Tensor:
     x = node.tensor()
     for axis, part in enumerate(slices(node, x.shape)):
@@ -113,8 +111,41 @@ def _gather(node: OnnxNode) -> Tensor:
 
 @operator("GatherElements", "axis", keeps_codes=True)
 def _gather_elements(node: OnnxNode) -> Tensor:
-    x, indices, axis = node.tensor(), node.tensor(1).long(), node.get("axis", 0)
-    return x.gather(axis, torch.where(indices < 0, indices + x.shape[axis], indices))
+    return node.tensor().gather(*_axis_and_indices(node))
+
+
+def _axis_and_indices(node: OnnxNode) -> tuple[int, Tensor]:
+    indices, axis = node.tensor(1).long(), node.get("axis", 0)
+    return axis, torch.where(indices < 0, indices + node.tensor().shape[axis], indices)
+
+
+@operator("Scatter", "axis")
+@operator("ScatterElements", "axis reduction")
+def _scatter_elements(node: OnnxNode) -> Tensor:
+    scatter = torch.scatter_add if node.choice("reduction", "none", "add") == "add" else torch.scatter
+    return scatter(node.tensor(), *_axis_and_indices(node), node.tensor(2))
+
+
+@operator("ScatterND", "reduction")
+def _scatter_nd(node: OnnxNode) -> Tensor:
+    adds = node.choice("reduction", "none", "add") == "add"
+    return node.tensor().index_put(node.tensor(1).long().unbind(-1), node.tensor(2), adds)
+
+
+@operator("TopK", "axis k largest sorted", keeps_codes=True, has_many_outputs=True)
+def _top(node: OnnxNode) -> list[Tensor]:
+    """Of equal elements the first is taken, which torch's sort promises and its topk does not."""
+    x, axis = node.tensor(), node.get("axis", -1)
+    order = x.sort(dim=axis, descending=bool(node.get("largest", 1)), stable=True).indices
+    indices = order.narrow(axis, 0, node.number(1, "k"))
+    return [x.gather(axis, indices), indices]
+
+
+@operator("OneHot", "axis")
+def _one_hot(node: OnnxNode) -> Tensor:
+    indices, depth, values = node.tensor().long()[..., None], int(node.number(1)), node.tensor(2)
+    is_hot = torch.where(indices < 0, indices + depth, indices) == torch.arange(depth)
+    return torch.where(is_hot, values[1], values[0]).movedim(-1, node.get("axis", -1))
 
 
 @operator("GatherND", "batch_dims", keeps_codes=True)
@@ -132,6 +163,14 @@ def _depth_to_space(node: OnnxNode) -> Tensor:
     else:
         x = x.reshape(samples, -1, block, block, height, width).permute(0, 1, 4, 2, 5, 3)
     return x.reshape(samples, -1, height * block, width * block)
+
+
+@operator("SpaceToDepth", "blocksize mode", keeps_codes=True)
+def _space_to_depth(node: OnnxNode) -> Tensor:
+    x, block = node.tensor(), node["blocksize"]
+    x = x.unflatten(3, (-1, block)).unflatten(2, (-1, block))
+    order = (3, 5, 1) if node.choice("mode", "DCR", "CRD") == "DCR" else (1, 3, 5)
+    return x.permute(0, *order, 2, 4).flatten(1, 3)
 
 
 def pad_with(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
@@ -152,15 +191,22 @@ def pad_from_itself(x: Tensor, before: Sequence[int], after: Sequence[int], mode
     return x
 
 
-@operator("Pad", "mode")
-def _pad(node: OnnxNode) -> Tensor:
-    x, pads = node.tensor(), node.numbers(1)
+@operator("Pad", "mode pads value")
+def _pad(node: OnnxNode) -> Value:
+    source, value = node.value(0), node.number(2, "value", 0)
+    if isinstance(source, Codes):
+        return source.with_floats(_padded(node, source.floats, (value - source.zero_point) * source.scale))
+    return _padded(node, node.tensor(), value)
+
+
+def _padded(node: OnnxNode, x: Tensor, value: float) -> Tensor:
+    pads = node.numbers(1, "pads")
     before, after, axes = [0] * x.ndim, [0] * x.ndim, node.numbers(3, default=range(x.ndim))
     for axis, first, last in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         before[axis], after[axis] = first, last
     mode = node.choice("mode", "constant", "edge", "reflect", "wrap")
     if mode == "constant":
-        return pad_with(x, before, after, node.number(2, default=0))
+        return pad_with(x, before, after, value)
     # Negative pads crop first, so what they remove is not copied.
     for axis, (first, last) in enumerate(zip(before, after, strict=True)):
         if min(first, last) < 0:
@@ -184,55 +230,3 @@ def _constant_of_shape(node: OnnxNode) -> Tensor:
 def _range(node: OnnxNode) -> Tensor:
     ends: list[Any] = [node.number(index) for index in range(3)]
     return torch.arange(*ends, dtype=torch_type(node.array(0).dtype))
-
-
-# From output positions, the scale and both lengths to positions in the input.
-_POSITIONS: dict[str, Callable[[Tensor, float, int, int], Tensor]] = {
-    "half_pixel": lambda x, scale, old, new: (x + 0.5) / scale - 0.5,
-    "pytorch_half_pixel": lambda x, scale, old, new: (x + 0.5) / scale - 0.5 if new > 1 else x,
-    "align_corners": lambda x, scale, old, new: x * (old - 1) / max(new - 1, 1),
-    "asymmetric": lambda x, scale, old, new: x / scale,
-}
-_NEAREST: dict[str, Callable[[Tensor], Tensor]] = {
-    "round_prefer_floor": lambda x: x.floor() + (x - x.floor() - 0.5 > _TIE),
-    "round_prefer_ceil": lambda x: x.floor() + (x - x.floor() - 0.5 >= -_TIE),
-    "floor": torch.floor,
-    "ceil": torch.ceil,
-}
-
-
-def _scaled_length(old: int, scale: float) -> int:
-    """The product is rounded to float32 first, so 10 pixels at 0.7 give 7. A whole scale keeps a free length free."""
-    return old * int(scale) if scale.is_integer() else int(np.float32(int(old)) * np.float32(scale))
-
-
-@operator(
-    "Resize",
-    "antialias axes coordinate_transformation_mode cubic_coeff_a exclude_outside extrapolation_value "
-    "keep_aspect_ratio_policy mode nearest_mode",
-)
-def _resize(node: OnnxNode) -> Tensor:
-    for attribute, only in (("antialias", 0), ("exclude_outside", 0), ("keep_aspect_ratio_policy", "stretch")):
-        node.choice(attribute, only)
-    mode, rounded = node.choice("mode", "nearest", "linear"), _NEAREST[node.choice("nearest_mode", *_NEAREST)]
-    positions = _POSITIONS[node.choice("coordinate_transformation_mode", *_POSITIONS)]
-    x, scales, sizes = node.tensor(), node.numbers(2), node.numbers(3)
-    if mode == "linear" and not x.is_floating_point():
-        raise ModelError("mode='linear' is not supported on integers")
-    axes = node.get("axes", range(x.ndim))
-    lengths = sizes or [_scaled_length(x.shape[axis], scale) for axis, scale in zip(axes, scales, strict=True)]
-    if all(new == x.shape[axis] for axis, new in zip(axes, lengths, strict=True)):
-        return x
-    for number, (axis, new) in enumerate(zip(axes, lengths, strict=True)):
-        old = x.shape[axis]
-        if (new == old) if sizes else (scales[number] == 1):
-            continue
-        scale = new / old if sizes else scales[number]
-        places = positions(torch.arange(new, dtype=torch.float32), scale, old, new).clamp(0, old - 1)
-        if mode == "nearest":
-            x = x.index_select(axis, rounded(places).long())
-        else:
-            share = places.frac().reshape(-1, *[1] * (x.ndim - 1 - axis % x.ndim))
-            below, above = (x.index_select(axis, end.long()) for end in (places.floor(), places.ceil()))
-            x = below * (1 - share) + above * share
-    return x

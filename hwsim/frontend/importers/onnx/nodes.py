@@ -11,7 +11,7 @@ from torch import Tensor
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import ModelError
-from hwsim.frontend.quantizers import storage_for
+from hwsim.frontend.quantizers import on_grid, storage_for
 
 MICROSOFT, QONNX = "com.microsoft", "qonnx"
 
@@ -24,6 +24,16 @@ class Codes:
     scale: float
     zero_point: int
     dtype: np.dtype[Any]
+
+    @classmethod
+    def nearest(cls, x: Tensor, scale: float, zero_point: int, dtype: np.dtype[Any]) -> "Codes":
+        return cls(on_grid(x, scale, zero_point, *code_range(dtype)), scale, zero_point, dtype)
+
+    def with_floats(self, x: Tensor) -> "Codes":
+        return self.nearest(x, self.scale, self.zero_point, self.dtype)
+
+    def with_integers(self, codes: Tensor) -> "Codes":
+        return self.with_floats((codes.float() - self.zero_point) * self.scale)
 
     def integers(self) -> Tensor:
         return ((self.floats / self.scale).round() + self.zero_point).to(torch_type(self.dtype))

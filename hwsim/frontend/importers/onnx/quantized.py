@@ -1,6 +1,5 @@
-"""QuantizeLinear, DequantizeLinear, the QLinear operators as float ones between those two, and QONNX's quantizers."""
+"""QuantizeLinear, DequantizeLinear, and the QLinear operators as float ones between those two."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,17 +15,13 @@ from hwsim.frontend.importers.onnx.layers import WINDOW, convolution, gemm
 from hwsim.frontend.importers.onnx.nodes import (
     MICROSOFT,
     OPERATORS,
-    QONNX,
     Codes,
     OnnxNode,
-    OnnxStep,
     as_tensor,
     code_range,
     operator,
 )
 from hwsim.frontend.quantizers import dequantize_per_channel, dequantize_per_tensor, on_grid
-
-QONNX_QUANTIZERS = (f"{QONNX}.Quant", f"{QONNX}.IntQuant", f"{QONNX}.BipolarQuant")
 
 
 def checked_scale(scale: Array) -> Array:
@@ -63,7 +58,7 @@ def _quantized(node: OnnxNode, x: Tensor, index: int, dtype: np.dtype[Any]) -> C
     scales, zeros = _parameters(node, index)
     scale, zero = only(scales, "scale"), only(zeros, "zero point")
     dtype = node.array(index + 1).dtype if node.has(index + 1) else dtype
-    return Codes(on_grid(x, scale, zero, *code_range(dtype)), scale, zero, dtype)
+    return Codes.nearest(x, scale, zero, dtype)
 
 
 def _constant(codes: Tensor, scale: Array, zero: Array, axis: int) -> Any:
@@ -73,7 +68,7 @@ def _constant(codes: Tensor, scale: Array, zero: Array, axis: int) -> Any:
     return dequantize_per_channel(codes, scales, zeros, axis % codes.ndim)
 
 
-def _floats(node: OnnxNode, index: int, axis: int = 0) -> Any:
+def dequantized(node: OnnxNode, index: int, axis: int = 0) -> Any:
     """The codes at an index, by the scale and the zero point after them. `axis` has a constant's channels."""
     x, (scales, zeros) = node.value(index), _parameters(node, index + 1)
     if isinstance(x, np.ndarray):
@@ -103,7 +98,7 @@ def _quantize(node: OnnxNode) -> Codes | Array:
 def _dequantize(node: OnnxNode) -> Any:
     x, scale = node.value(0), node.array(1)
     is_by_channel = isinstance(x, np.ndarray) and scale.size > 1
-    return _floats(node, 0, _channel_axis(node, node.array(0).shape, scale) if is_by_channel else 0)
+    return dequantized(node, 0, _channel_axis(node, node.array(0).shape, scale) if is_by_channel else 0)
 
 
 for _domain in ("", f"{MICROSOFT}."):
@@ -127,23 +122,23 @@ def _bias(node: OnnxNode, index: int) -> Any:
 
 @operator("QLinearConv", f"{WINDOW} group")
 def _convolution(node: OnnxNode) -> Codes:
-    return _like_its_input(node, convolution(node.on(_floats(node, 0), _floats(node, 3), _bias(node, 8))), 6)
+    return _like_its_input(node, convolution(node.on(dequantized(node, 0), dequantized(node, 3), _bias(node, 8))), 6)
 
 
 @operator("QLinearMatMul")
 def _matmul(node: OnnxNode) -> Codes:
-    return _like_its_input(node, _floats(node, 0, -2) @ _floats(node, 3, -1), 6)
+    return _like_its_input(node, dequantized(node, 0, -2) @ dequantized(node, 3, -1), 6)
 
 
 @operator(f"{MICROSOFT}.QGemm", "alpha transA transB")
 def _gemm(node: OnnxNode) -> Codes | Tensor:
-    y = gemm(node.on(_floats(node, 0), _floats(node, 3, 0 if node.get("transB") else 1), _bias(node, 6)))
+    y = gemm(node.on(dequantized(node, 0), dequantized(node, 3, 0 if node.get("transB") else 1), _bias(node, 6)))
     return _like_its_input(node, y, 7) if node.has(7) else y
 
 
 def _between_quantizers(op: str, operands: int, node: OnnxNode) -> Codes:
     """Each operand has three inputs, and the result's scale and zero point follow them."""
-    floats = [_floats(node, 3 * index) for index in range(operands)]
+    floats = [dequantized(node, 3 * index) for index in range(operands)]
     plain = replace(node, step=replace(node.step, opset=node.get("opset", node.step.opset)))
     if node.get("channels_last"):
         y = OPERATORS[op].run(plain.on(floats[0].movedim(-1, 1))).movedim(1, -1)
@@ -166,107 +161,10 @@ for _op, _operands, _attributes in (
 
 @operator(f"{MICROSOFT}.QLinearConcat", "axis")
 def _concatenate(node: OnnxNode) -> Codes:
-    parts = [_floats(node, index) for index in range(2, len(node.values), 3)]
+    parts = [dequantized(node, index) for index in range(2, len(node.values), 3)]
     return _like_its_input(node, torch.cat(parts, node["axis"]), 0, source=2)
 
 
 @operator(f"{MICROSOFT}.QLinearWhere")
 def _where(node: OnnxNode) -> Codes:
-    return _like_its_input(node, torch.where(node.tensor(), _floats(node, 1), _floats(node, 4)), 7, source=1)
-
-
-_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
-    "ROUND": torch.round,
-    "HALF_EVEN": torch.round,
-    "FLOOR": torch.floor,
-    "CEIL": torch.ceil,
-    "DOWN": torch.trunc,
-    "ROUND_TO_ZERO": torch.trunc,
-    "UP": lambda x: x.sign() * x.abs().ceil(),
-    "HALF_UP": lambda x: x.sign() * (x.abs() + 0.5).floor(),
-    "HALF_DOWN": lambda x: x.sign() * (x.abs() - 0.5).ceil(),
-    "DPU": lambda x: torch.where((x < 0) & (x - x.floor() == 0.5), x.ceil(), x.round()),
-}
-
-
-def _rounding(node: OnnxNode, default: str) -> Callable[[Tensor], Tensor]:
-    mode = node.get("rounding_mode", default).upper()
-    if mode not in _ROUNDINGS:
-        raise ModelError(f"rounding_mode={mode!r} is not supported")
-    return _ROUNDINGS[mode]
-
-
-def _bits(node: OnnxNode, index: int) -> int:
-    bits = np.unique(node.array(index))
-    if bits.size != 1 or bits[0] not in range(1, 33):
-        raise ModelError(f"its bit width must be one whole number from 1 to 32, not {bits[:4].tolist()}")
-    return int(bits[0])
-
-
-def _qonnx_range(node: OnnxNode, bits: int) -> tuple[int, int]:
-    narrow = node.get("narrow", 0)
-    return (narrow - (1 << bits - 1), (1 << bits - 1) - 1) if node.get("signed", 1) else (0, (1 << bits) - 1 - narrow)
-
-
-def _is_bipolar(node: OnnxNode) -> bool:
-    """QONNX reads one signed bit as ±1."""
-    return node.step.op.endswith("BipolarQuant") or (_bits(node, 3) == 1 and bool(node.get("signed", 1)))
-
-
-def _zero_point(node: OnnxNode) -> Array:
-    zero = node.array(2) if node.has(2) else np.zeros(())
-    if (zero != np.rint(zero)).any():
-        raise ModelError("its zero point is no integer, so no code stands for 0")
-    return zero.astype(np.int64)
-
-
-def as_stored_codes(node: OnnxNode) -> tuple[OnnxStep, list[Array]]:
-    """For a quantizer of a constant, the DequantizeLinear that gives the same, and its inputs."""
-    x, scale, zero = node.array(0), checked_scale(node.array(1)), _zero_point(node)
-    if not np.isfinite(x).all():
-        raise ModelError("its constant holds NaN or infinity")
-    steps = np.asarray(x / scale + zero.astype(np.float32))
-    if _is_bipolar(node):
-        codes, (low, high) = np.where(steps >= 0, 1, -1), (-1, 1)
-    else:
-        low, high = _qonnx_range(node, _bits(node, 3))
-        codes = _rounding(node, "ROUND")(torch.from_numpy(steps)).double().numpy()
-    codes = codes.clip(low, high)
-    codes = np.asarray(codes, np.int8 if -128 <= codes.min() <= codes.max() < 128 else np.int64)
-    shape = np.broadcast_shapes(scale.shape, zero.shape, (1,) * codes.ndim)
-    axes = [axis for axis, length in enumerate(shape) if length > 1]
-    if len(axes) > 1:
-        raise ModelError(f"it has scales of shape {shape}; they must be by tensor or by channel")
-    step = replace(node.step, op="DequantizeLinear", attributes={"axis": axes[0] if axes else 0})
-    return step, [codes, *(np.broadcast_to(part, shape).flatten() for part in (scale, zero))]
-
-
-def _qonnx_quantize(node: OnnxNode) -> Tensor:
-    x, scale, zero = node.tensor(), only(checked_scale(node.array(1)), "scale"), only(_zero_point(node), "zero point")
-    if _is_bipolar(node):
-        return on_grid(torch.where(x >= -zero * scale, 1.0 - zero, -1.0 - zero) * scale, scale, zero, -1, 1)
-    low, high = _qonnx_range(node, _bits(node, 3))
-    if (rounded := _rounding(node, "ROUND")) is not torch.round:
-        return on_grid((rounded(x / scale + zero) - zero) * scale, scale, zero, low, high)
-    return on_grid(x, scale, zero, low, high, zero_point_first=True)
-
-
-for _op in QONNX_QUANTIZERS:
-    operator(_op, "narrow rounding_mode signed")(_qonnx_quantize)
-
-
-@operator(f"{QONNX}.Trunc", "narrow rounding_mode signed")
-def _truncate(node: OnnxNode) -> Tensor:
-    """Drops low bits. The first version has no output scale, keeps the input's, and does not clamp."""
-    scale: Any = only(checked_scale(node.array(1)), "scale")
-    if _zero_point(node).any():
-        raise ModelError("a zero point is not supported here")
-    if node.has(5):
-        result_scale = only(checked_scale(node.array(4)), "scale")
-        dropped, (low, high) = round(np.log2(result_scale / scale)), _qonnx_range(node, _bits(node, 5))
-    else:
-        result_scale, bits = scale, _bits(node, 4)
-        dropped, low, high = _bits(node, 3) - bits, -(1 << bits - 1), (1 << bits) - 1
-    # Ties are common here, so they are settled on whole numbers and not by a division of scales.
-    codes = _rounding(node, "FLOOR")((node.tensor() / scale).round() * 2.0**-dropped)
-    return on_grid(codes * result_scale, result_scale, 0, low, high)
+    return _like_its_input(node, torch.where(node.tensor(), dequantized(node, 1), dequantized(node, 4)), 7, source=1)

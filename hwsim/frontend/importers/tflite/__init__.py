@@ -66,6 +66,13 @@ class TfliteModule(GraphInterpreter):
             )
         return notes
 
+    def initial_state(self) -> list[Array]:
+        """What the first call passes after the file's own inputs, under `pass_state`."""
+        return [
+            np.full(info.shape, info.zero_points[:1].sum() if info.data is None else info.data, info.type)
+            for info in map(self._graph.tensors.__getitem__, self._graph.states)
+        ]
+
     def sized_for(self, call: ModelCall) -> "TfliteModule":
         """The module for inputs of these lengths, along the axes that the file leaves free."""
         if self._plan is not None:

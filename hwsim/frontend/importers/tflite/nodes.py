@@ -94,7 +94,8 @@ def dequantized(codes: Tensor, scales: Array, zero_points: Array, axis: int) -> 
     """A constant's values. The lowering finds its codes again."""
     if scales.size == 1:
         return dequantize_per_tensor(codes, scales.item(), zero_points.item())  # type: ignore[no-any-return]
-    return dequantize_per_channel(codes, torch.tensor(scales), torch.tensor(zero_points), axis)  # type: ignore[no-any-return]
+    # torch.tensor would add four nodes to the exported graph for each of these, and double the time to compile.
+    return dequantize_per_channel(codes, *map(torch.from_numpy, (scales, zero_points)), axis)  # type: ignore[no-any-return]
 
 
 def clamp(x: Tensor, low: float | None, high: float | None) -> Tensor:
@@ -210,7 +211,10 @@ class Node:
         scales = input_scale * checked_scales(self.info(weights))
         if not self.is_constant(index) or scales.size not in (1, self.array(index).size):
             raise ModelError("its bias must be a constant with one number for each channel")
-        return dequantized(self.stored(index).reshape(-1).to(dtype), scales, np.zeros(scales.size, np.int64), 0)
+        codes = self.stored(index) if self.stored(index).ndim == 1 else self.stored(index).reshape(-1)
+        return dequantized(
+            codes if dtype in (None, codes.dtype) else codes.to(dtype), scales, np.zeros(scales.size, np.int64), 0
+        )
 
     def scale(self, index: int = 0) -> float | None:
         return Grid.of(self.info(index)).scale if self.info(index).is_quantized else None

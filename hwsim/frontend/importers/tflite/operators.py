@@ -88,7 +88,8 @@ def _transposed_convolution(node: Node) -> Tensor:
     for axis, stride in enumerate(strides, 1):
         if stride > 1:
             ends = [0] * (3 - axis)
-            x = pad_with(x.unsqueeze(axis + 1), [0, *ends], [stride - 1, *ends]).flatten(axis, axis + 1)
+            spread = pad_with(x.unsqueeze(axis + 1), [0, *ends], [stride - 1, *ends])
+            x = spread.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
     before = [k - 1 - n for k, n in zip(kernel, cropped, strict=True)]
     after = [wanted + n - length for wanted, n, length in zip(size, cropped, x.shape[1:3], strict=True)]
     x = pad_with(channels_first(x), before, after)
@@ -139,7 +140,8 @@ def _reduction(reduce: Callable[..., Tensor], node: Node) -> Tensor:
     if any(not -x.ndim <= axis < x.ndim for axis in node.numbers(1)):
         raise ModelError(f"it reduces the axes {node.numbers(1)[:8]} of a tensor that has {x.ndim}")
     axes = sorted({axis % x.ndim for axis in node.numbers(1)})
-    return reduce(x, axes, bool(node["KeepDims"])).to(x.dtype) if axes else x
+    y = reduce(x, axes, bool(node["KeepDims"])) if axes else x
+    return y if y.dtype == x.dtype else y.to(x.dtype)
 
 
 def _product(x: Tensor, axes: Sequence[int], keeps_axes: bool) -> Tensor:

@@ -39,7 +39,7 @@ def _state(node: Node, key: Any, info: TensorInfo, initial: Tensor | None = None
     if node.run.batch is None:
         like = anchor.reshape(-1)[0].expand(shape)
     else:
-        like = anchor.flatten(1)[:, 0].reshape(-1, *[1] * (len(shape) - 1)).expand(-1, *shape[1:])
+        like = anchor.reshape(anchor.shape[0], -1)[:, 0].reshape(-1, *[1] * (len(shape) - 1)).expand(-1, *shape[1:])
     if not info.is_quantized:
         zeros = (like != like).to(torch_type(info))
         return zeros if initial is None else zeros + initial
@@ -206,7 +206,7 @@ def _svdf(node: Node) -> Tensor:
         features = Grid.of(node.info(4)).kernel("rescale", sums, _factor(node, 1, scale, state_scale))
     history = torch.cat([_variable(node, 4).reshape(-1, filters, memory)[:, :, 1:], features.unsqueeze(2)], 2)
     history = history if state_scale is None else Grid.of(node.info(4)).nearest(history)
-    node.run.states[node.number(4)] = history.flatten(1)
+    node.run.states[node.number(4)] = history.reshape(-1, filters * memory)
     weights, bias = node.tensor(2).reshape(-1, rank, memory), node.bias(3, state_scale, 2)
     y = node.run.within(f"{node.path}.time", partial(torch.conv1d, history, weights, bias, groups=filters // rank))
     if state_scale is None:
