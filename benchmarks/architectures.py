@@ -76,6 +76,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     "segmentation/detr": {"d_model": 128, "encoder_attention_heads": 8, "decoder_attention_heads": 8},
     ".*/oneformer": {"decoder_layers": 2, "query_dec_layers": 1},
     ".*/(d_fine|deformable_detr|deimv2|rt_detr_v2)": {"decoder_layers": 2},
+    ".*/deformable_detr": {"d_model": 4 * WIDTH},  # Its group norms have 32 groups.
     ".*/lw_detr": {"projector_scale_factors": [1.0]},
     ".*/pp_doclayout_v2": {"class_thresholds": [0.5, 0.5], "class_order": [0, 1]},
     ".*/pp_ocrv._(server|medium)_det": _OCR,

@@ -56,7 +56,7 @@ _TIMM_LAYERS = {"conv1": "embedder.embedder.convolution", "bn1": "embedder.embed
 
 
 def load_hugging_face(name: str, with_processor: bool = True) -> LoadedModel:
-    """The model in eval mode, and in float32 unless torchao quantized it. Code that comes with a checkpoint is never run."""
+    """The model in eval mode, and in float32 unless torchao quantized it. A checkpoint's own code is never run."""
     if os.path.isdir(name):
         _check_folder(Path(name))
     with muted():

@@ -63,13 +63,13 @@ def one_export_of_each_built_in_model():
     """Many tests compile these, and torch.export takes most of that time."""
     export, known = capture._network, {}
 
-    def network_of(module, call):
+    def network_of(module, call, *options):
         if type(module) not in (ResNet, VisionTransformer) or len(call.args) != 1 or call.kwargs:
-            return export(module, call)
+            return export(module, call, *options)
         weights = b"".join(name.encode() + x.numpy().tobytes() for name, x in module.state_dict().items())
-        key = repr(module), zlib.crc32(weights), call.args[0].shape
+        key = repr(module), zlib.crc32(weights), call.args[0].shape, options
         if key not in known:
-            known[key] = export(copy.deepcopy(module), call)
+            known[key] = export(copy.deepcopy(module), call, *options)
         return known[key].copy()[0]
 
     with pytest.MonkeyPatch.context() as patch:

@@ -38,7 +38,7 @@ def reciprocal(scale: float) -> np.float32:
 
 def divided(division: Division, x: Array, scale: Array | float) -> Array:
     """x / scale, as float64."""
-    if division in (Division.FLOAT64, Division.FLOAT32_PRODUCT):
+    if division is Division.FLOAT64:
         return np.asarray(x.astype(np.float64) / scale)
     with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
         x, scale = x.astype(np.float32), np.asarray(scale, np.float32)

@@ -144,7 +144,8 @@ class CacheLowering:
         if self.cross_bits:
             yield f"cross-attention's cache holds {self.cross_bits:,} bits for each of the encoder's positions"
         if self.values:
-            yield f"the KV cache holds {self.bits:,} bits a token, {self.bits / self.values:.4g} a value with its scales"
+            each = self.bits / self.values
+            yield f"the KV cache holds {self.bits:,} bits a token, {each:.4g} a value with its scales"
 
 
 class _CachedProduct(LayerLowering):

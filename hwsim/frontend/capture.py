@@ -19,12 +19,13 @@ from hwsim.frontend.calibration import Distribution, Ranges
 from hwsim.frontend.calls import ModelCall, by_name, flatten_call, is_tensor
 from hwsim.frontend.capture_cache import kept
 from hwsim.frontend.experts import expand_experts, find_experts, note_routing
-from hwsim.frontend.export import export, in_exported_batch
+from hwsim.frontend.export import ImageSizes, export, in_exported_batch
 from hwsim.frontend.folding import simplify
 from hwsim.frontend.generative import GenerativeCapture
 from hwsim.frontend.imported import add_implied_quantizers
 from hwsim.frontend.importers import as_module, with_own_quantizers
 from hwsim.frontend.importers.ao.torchao_layers import has_torchao_layers
+from hwsim.frontend.importers.interpreter import GraphInterpreter
 from hwsim.frontend.importers.sources import NoSourceError, is_onnx, run_by_its_framework, run_by_torch
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.kinds import task_of
@@ -74,7 +75,10 @@ class Capture:
                 original = source if imported is not source or is_onnx(source) else None
                 if has_torchao_layers(source):  # The importer compares its weights, and its inputs round only later.
                     original = None
-                capture = partial(_captured, module, signature, call, original)
+                data = chain(head := [*islice(data, 2)], data)
+                is_imported = imported is not source or isinstance(source, GraphInterpreter) or is_onnx(source)
+                images = ImageSizes.FIXED if is_imported else _image_sizes([call, *head])
+                capture = partial(_captured, module, signature, call, original, images)
                 network, interface = capture() if builtin is None else kept(builtin, module, call, capture)
 
         interface = replace(interface, notes=(*interface.notes, *getattr(source, "import_notes", ())))
@@ -119,11 +123,16 @@ class Capture:
         self._seen.clear()
 
 
-def _network(module: torch.nn.Module, call: ModelCall) -> Network:
+def _image_sizes(calls: Sequence[ModelCall]) -> ImageSizes:
+    sizes = {x.shape[2:] for call in calls for x in pytree.tree_leaves(call) if is_tensor(x) and x.ndim == 4}
+    return ImageSizes.FREE if len(sizes) > 1 else ImageSizes.FREE_IF_CHEAP
+
+
+def _network(module: torch.nn.Module, call: ModelCall, images: ImageSizes = ImageSizes.FIXED) -> Network:
     with preserved(module):
-        program, odd_lengths = export(module, call)
+        program, odd_lengths, other_sizes = export(module, call, images)
     network = Network.of(program)
-    network.odd_lengths = odd_lengths
+    network.odd_lengths, network.other_sizes = odd_lengths, other_sizes
     absorb_schemes(network)
     _check_codes_are_known(network)
     absorb_marks(network)
@@ -137,9 +146,9 @@ def _network(module: torch.nn.Module, call: ModelCall) -> Network:
 
 
 def _captured(
-    module: torch.nn.Module, signature: Signature, call: ModelCall, original: torch.nn.Module | None
+    module: torch.nn.Module, signature: Signature, call: ModelCall, original: torch.nn.Module | None, images: ImageSizes
 ) -> tuple[Network, Program]:
-    network = _network(module, call)
+    network = _network(module, call, images)
     return network, _interface(module, signature, call, network, original)
 
 
@@ -243,7 +252,7 @@ def unsupported(node: Node) -> ModelError:
     if ops.is_unmapped_product(node.target):
         return ModelError(
             f"{where} multiplies and accumulates but cannot be mapped to the array; "
-            "write it with linear, conv1d, conv2d or matmul"
+            "write it with linear layers, convolutions or matmul"
         )
     if "batch_norm" in str(node.target):
         return ModelError(f"{where} uses the batch's own statistics; give it running ones and export in eval mode")

@@ -82,13 +82,13 @@ def _transposed_convolution(
         border = (weight.shape[axis] - 1) * dilations[axis] - paddings[axis]
         amounts = [border, border + extras[axis] + 1 - strides[axis], *amounts]
     filters = weight.unflatten(0, (groups, -1)).transpose(1, 2).flatten(0, 1).flip(list(axes))
-    convolve = functional.conv1d if len(axes) == 1 else functional.conv2d
+    convolve = (functional.conv1d, functional.conv2d, functional.conv3d)[len(axes) - 1]
     return convolve(functional.pad(x, amounts), filters, bias, dilation=dilations, groups=groups)
 
 
 def _convolution(x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any) -> Any:
     stride, padding, dilation, is_transposed, output_padding, groups = settings
-    if not is_transposed or weight.ndim > 4:
+    if not is_transposed:
         return NotImplemented
     return _transposed_convolution(x, weight, bias, stride, padding, output_padding, groups, dilation)
 
@@ -183,9 +183,123 @@ def _adaptive_max_pool(x: Tensor, size: list[int]) -> Any:
     return _window_maxima(x, *lines)
 
 
+def _maxima_3d(x: Tensor, over_image: Callable[..., Any], over_depth: Callable[..., Any]) -> tuple[Tensor, Tensor]:
+    """Pool each image, and then the depth, with the pixels of an image in one row."""
+    values, places = (y.unflatten(0, x.shape[:-3]) for y in over_image(x.flatten(0, -4)))
+    size = values.shape[-2:]
+    values, taken = over_depth(values.flatten(-2))
+    indices = places.flatten(-3).gather(-1, taken.flatten(-2)).reshape(taken.shape)
+    indices = indices + taken // math.prod(size) * math.prod(x.shape[-2:])
+    return values.unflatten(-1, size), indices.unflatten(-1, size)
+
+
+def _three(given: Sequence[int]) -> list[int]:
+    return list(given) * (3 // len(given))
+
+
+def _max_pool_3d(
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    dilation: Sequence[int] = (1,),
+    ceil_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    window = [_three(given) for given in (size, stride or size, padding, dilation)]
+    in_depth = [[given[0], neutral] for given, neutral in zip(window, (1, 1, 0, 1), strict=True)]
+    return _maxima_3d(
+        x,
+        lambda y: _max_pool_with_indices(y, *(given[1:] for given in window), ceil_mode),
+        lambda y: _max_pool_with_indices(y, *in_depth, ceil_mode),
+    )
+
+
+def _adaptive_max_pool_3d(x: Tensor, size: list[int]) -> tuple[Tensor, Tensor]:
+    return _maxima_3d(
+        x, lambda y: _adaptive_max_pool(y, size[1:]), lambda y: _adaptive_max_pool(y, [size[0], y.shape[-1]])
+    )
+
+
+def _windows_3d(x: Tensor, lines: Sequence[Tensor]) -> Tensor:
+    """x with each window's elements along a new last axis. Each axis has a line of taps for each of its windows."""
+    for axis, taps in enumerate(lines, x.ndim - 3):
+        length = x.shape[axis]
+        x = functional.pad(x, [0, 0] * (x.ndim - 1 - axis) + [0, 1])  # Taps outside read this zero.
+        x = x.index_select(axis, torch.where((taps >= 0) & (taps < length), taps, length).flatten())
+        x = x.unflatten(axis, taps.shape).movedim(axis + 1, -1)
+    return x.flatten(-3)
+
+
+def _uneven_average(x: Tensor, lines: Sequence[Tensor], counted: Sequence[Tensor]) -> Tensor:
+    depth, height, width = (taps.sum(1) for taps in counted)
+    windows = _windows_3d(x, lines)
+    return windows.mean(-1) * (windows.shape[-1] / (depth[:, None, None] * height[:, None] * width))
+
+
+def _average_pool_3d(
+    x: Tensor,
+    size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    lines, counted = [], []
+    for n, k, step, pad in zip(x.shape[-3:], *map(_three, (size, stride or size, padding)), strict=True):
+        count = (n + 2 * pad - k + (step - 1) * ceil_mode) // step + 1
+        count -= int(ceil_mode and bool((count - 1) * step >= n + pad))
+        lines.append(taps := torch.arange(count)[:, None] * step - pad + torch.arange(k))
+        counted.append(taps < n + pad if count_include_pad else (taps >= 0) & (taps < n))
+    if divisor_override:
+        return _windows_3d(x, lines).mean(-1) * (math.prod(_three(size)) / divisor_override)
+    if ceil_mode or (any(padding) and not count_include_pad):
+        return _uneven_average(x, lines, counted)
+    return _windows_3d(x, lines).mean(-1)
+
+
+def _adaptive_average_pool_3d(x: Tensor, size: list[int]) -> Tensor:
+    pairs, lines = list(zip(x.shape[-3:], size, strict=True)), []
+    if not any(n % m for n, m in pairs):
+        return _average_pool_3d(x, [n // m for n, m in pairs])
+    for n, m in pairs:
+        number = torch.arange(m)[:, None]
+        taps = number * n // m + torch.arange(n // m + 2)
+        lines.append(torch.where(taps * m < (number + 1) * n, taps, -1))
+    return _uneven_average(x, lines, [taps >= 0 for taps in lines])
+
+
+def _embedding_bag(
+    table: Tensor,
+    ids: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> tuple[Tensor, ...]:
+    """Modes 0, 1 and 2 are sum, mean and maximum. Ids that belong to no bag go to a spare one at each end."""
+    rows, bags = functional.embedding(ids, table), offsets.shape[0]
+    starts = torch.zeros(ids.shape[0] + 1, dtype=torch.int64).index_put([offsets], torch.full((), 1), True)
+    owners = starts.cumsum(0)[:-1]
+    if padding_idx is not None:
+        owners = torch.where(ids == padding_idx % table.shape[0], 0, owners)
+    counts = torch.zeros(bags + 1).index_put([owners], torch.full((), 1.0), True)[:, None]
+    if mode == 2:
+        is_member = owners[:, None] == torch.arange(bags + 1)[:, None, None]
+        pooled = torch.where(counts > 0, torch.where(is_member, rows, -math.inf).amax(1), 0)
+    else:
+        rows = rows if weights is None else rows * weights[:, None]
+        pooled = torch.zeros(bags + 1, table.shape[1], dtype=table.dtype).index_put([owners], rows, True)
+        pooled = pooled / counts.clamp(min=1) if mode else pooled
+    return pooled[1 : bags + 1 - include_last_offset], owners, owners, owners
+
+
 def _max_unpool(x: Tensor, indices: Tensor, size: list[int]) -> Tensor:
-    blank = torch.zeros((*x.shape[:-2], math.prod(size)), dtype=x.dtype)
-    return _scatter(blank, -1, indices.flatten(-2), x.flatten(-2)).unflatten(-1, size)
+    blank = torch.zeros((*x.shape[: -len(size)], math.prod(size)), dtype=x.dtype)
+    return _scatter(blank, -1, indices.flatten(-len(size)), x.flatten(-len(size))).unflatten(-1, size)
 
 
 def _rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, *_: Any) -> Any:
@@ -221,6 +335,7 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.group_norm.default: _group_norm,
     aten.conv_transpose1d.default: _transposed_convolution,
     aten.conv_transpose2d.input: _transposed_convolution,
+    aten.conv_transpose3d.input: _transposed_convolution,
     aten.convolution.default: _convolution,
     aten.addmm.default: _add_product,
     aten.baddbmm.default: _add_product,
@@ -249,6 +364,14 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.max_pool2d_with_indices.default: _max_pool_with_indices,
     aten.max_unpool2d.default: _max_unpool,
     aten.adaptive_max_pool2d.default: _adaptive_max_pool,
+    aten.max_pool3d_with_indices.default: _max_pool_3d,
+    aten.max_unpool3d.default: lambda x, indices, size, *_: _max_unpool(x, indices, size),
+    aten.adaptive_max_pool3d.default: _adaptive_max_pool_3d,
+    aten.avg_pool3d.default: _average_pool_3d,
+    aten._adaptive_avg_pool3d.default: _adaptive_average_pool_3d,
+    aten.embedding_bag.default: _embedding_bag,
+    aten.embedding_bag.padding_idx: _embedding_bag,
+    aten.prod.dim_int: lambda x, dim, keepdim=False, **_: math.prod(x.split(1, dim) if keepdim else x.unbind(dim)),
     aten.max_pool1d.default: lambda x, size, stride=(), padding=(0,), dilation=(1,), ceil_mode=False: torch.max_pool2d(
         x.unsqueeze(-2), (1, *size), (1, *(stride or size)), (0, *padding), (1, *dilation), ceil_mode
     ).squeeze(-2),

@@ -4,8 +4,10 @@ import contextlib
 import importlib
 import re
 import traceback
+from collections.abc import Collection
+from enum import Enum, auto
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import Dim, ExportedProgram, ShapesCollection
@@ -16,6 +18,14 @@ from hwsim.errors import ModelError, first_line
 from hwsim.frontend.calls import ModelCall
 from hwsim.frontend.decompositions import decompose
 from hwsim.frontend.experts import LOOP_OVER_EXPERTS, exportable_experts
+from hwsim.frontend.image_sizes import (
+    IMAGE_AXES,
+    FixedSizeError,
+    WholeImages,
+    example_lengths,
+    lowers_as_if_fixed,
+    size_conditions,
+)
 from hwsim.frontend.isolation import muted
 from hwsim.frontend.recurrence import exportable_loops
 from hwsim.graph.program import map_leaves
@@ -23,25 +33,54 @@ from hwsim.graph.program import map_leaves
 _TRIAL_LENGTHS = 67
 
 
-def export(model: torch.nn.Module, call: ModelCall) -> tuple[ExportedProgram, set[int]]:
-    """Export with a free batch size and sequence length if possible. Also return any lengths that forbade it."""
+class ImageSizes(Enum):
+    FIXED = auto()
+    FREE_IF_CHEAP = auto()
+    """Free if that leaves the export quick and the arithmetic the same."""
+    FREE = auto()
+
+
+class Exported(NamedTuple):
+    program: ExportedProgram
+    odd_lengths: Collection[int] = ()
+    """Any lengths that forbade a free batch size or sequence length."""
+    other_sizes: tuple[Any, ...] | None = None
+
+
+def export(model: torch.nn.Module, call: ModelCall, images: ImageSizes) -> Exported:
+    """Export with a free batch size, sequence length and image size, as far as the model allows."""
     odd_lengths: set[int] = set()
     # torch takes an axis of length 1 to be fixed.
     doubled = ModelCall(*map_leaves(lambda x: torch.cat([x, x]) if _has_axes(x) and len(x) == 1 else x, tuple(call)))
+    free_call, tensors = doubled if _batch_size(call) == 1 else call, [*filter(_has_axes, pytree.tree_leaves(call))]
     with muted():  # A failed export logs and prints whole graphs.
         importlib.import_module("torch._dynamo")  # Its failure is not the model's, and a second try hides the cause.
-        for free_axes in (2, 1):
+        if images is not ImageSizes.FIXED and [x.ndim for x in tensors] == [4]:
             with contextlib.suppress(Exception):  # The last attempt reports what is wrong.
-                program = _export(model, doubled if _batch_size(call) == 1 else call, free_axes)
+                return _with_free_image(model, free_call, images is ImageSizes.FREE)
+        for free_axes in ((0, 1), (0,)) if any(map(_is_sequence, tensors)) else ((0,),):
+            with contextlib.suppress(Exception):
+                program = _export(model, free_call, free_axes)
                 if (lengths := _lengths_left_out(program)) is None:
-                    return decompose(program), odd_lengths
+                    return Exported(decompose(program), odd_lengths)
                 odd_lengths = lengths
         try:
-            return decompose(_export(model, call, 0)), odd_lengths
+            return Exported(decompose(_export(model, call, ())), odd_lengths)
         except ModelError:  # An importer's own refusal.
             raise
         except Exception as error:
             raise ModelError(_explain(model, call, error)) from error
+
+
+def _with_free_image(model: torch.nn.Module, call: ModelCall, at_any_cost: bool) -> Exported:
+    with contextlib.nullcontext() if at_any_cost else WholeImages():
+        program = _export(model, call, (0, *IMAGE_AXES))
+    size_conditions(program)  # It may raise, which spares decomposing.
+    if _lengths_left_out(program) is None:
+        program = decompose(program)
+        if at_any_cost or lowers_as_if_fixed(program):
+            return Exported(program, (), size_conditions(program))
+    raise FixedSizeError
 
 
 def in_exported_batch(model: torch.nn.Module, call: ModelCall) -> ModelCall:
@@ -64,11 +103,14 @@ def _has_axes(leaf: Any) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.ndim > 0
 
 
-def _export(model: torch.nn.Module, call: ModelCall, free_axes: int) -> ExportedProgram:
+def _is_sequence(x: torch.Tensor) -> bool:
+    return x.ndim == 3 or (x.ndim == 2 and not x.is_floating_point())
+
+
+def _export(model: torch.nn.Module, call: ModelCall, free_axes: tuple[int, ...]) -> ExportedProgram:
     shapes: Any = ShapesCollection()
     for leaf in filter(_has_axes, pytree.tree_leaves(call)):
-        is_sequence = leaf.ndim == 3 or (leaf.ndim == 2 and not leaf.is_floating_point())
-        shapes[leaf] = dict.fromkeys(range(min(free_axes, 2 if is_sequence else 1)), Dim.AUTO)
+        shapes[leaf] = {axis: Dim.AUTO for axis in free_axes if axis != 1 or _is_sequence(leaf)}
     with exportable_experts(model), exportable_loops():
         return torch.export.export(model, call.args, call.kwargs, dynamic_shapes=shapes, strict=False)
 
@@ -77,12 +119,13 @@ def _lengths_left_out(program: ExportedProgram) -> set[int] | None:
     """Some lengths that the graph fails for and no range can leave out, such as even ones. None if it has none."""
     import sympy  # It takes a third of a second, which a kept capture saves.
 
-    ranges = program.range_constraints
+    sizes = {symbol: sympy.Integer(length) for symbol, length in example_lengths(program).items()}
+    ranges = {symbol: limits for symbol, limits in program.range_constraints.items() if symbol not in sizes}
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     free = [n.node for x in examples for n in getattr(x, "shape", ()) if isinstance(n, torch.SymInt)]
     if not all(length.expr.is_Symbol or length.expr.is_Integer for length in free):
         return set()
-    conditions = [free[0].shape_env.replace(guard.expr) for guard in free[0].shape_env.guards] if free else []
+    conditions = [free[0].shape_env.replace(x.expr).xreplace(sizes) for x in free[0].shape_env.guards] if free else []
     # Most conditions that torch records always hold, but it cannot prove so; try them on many lengths.
     trials = [[trial * (2 * i + 1) % _TRIAL_LENGTHS + 2 for i in range(len(ranges))] for trial in range(_TRIAL_LENGTHS)]
     named = {abs(int(number)) for condition in conditions for number in condition.atoms(sympy.Integer)}

@@ -1,4 +1,4 @@
-"""Simplifying the float network: constants, operations that do nothing, and BatchNorm."""
+"""Simplifying the float network: constants, operations that do nothing, BatchNorm, and 3-D convolutions."""
 
 from typing import Any
 
@@ -42,6 +42,8 @@ def simplify(network: Network) -> None:
     for node in list(network.graph.nodes):
         if kind(node) in ops.PRODUCTS and node not in network.constants:
             _fold_affine_into(network, node, node not in unscalable)
+            if kind(node) in ops.CONVOLUTIONS and len(shape_of(node.all_input_nodes[1])) == 5:
+                _convolve_in_2d(network, node)
     _remove_dead(network)
     merge_shared_weights(network)
 
@@ -61,8 +63,12 @@ def _is_random(node: Node) -> bool:
 def _passed_through(network: Network, node: Node) -> Any:
     """The argument that a node merely hands on, if any."""
     name = kind(node)
-    if name in ops.IDENTITIES or (name == "_to_copy" and is_float(node) and is_float(node.args[0])):
+    if name in ops.IDENTITIES:
         return node.args[0]
+    if name == "_to_copy" and is_float(node) and is_float(source := node.all_input_nodes[0]):
+        if source.meta["val"].dtype is not torch.float64:
+            return source
+        node.kwargs, node.meta["val"] = {"dtype": torch.float32}, node.meta["val"].float()  # Or it would meet float32.
     if name == "where" and len(node.args) == 3 and is_float(node.args[1]):
         mask: Any = node.args[0]
         while kind(mask) == "expand" and mask not in network.constants:
@@ -214,6 +220,36 @@ def _fold_affine_into(network: Network, layer: Node, may_scale: bool) -> None:
             step.replace_all_uses_with(layer)
             network.graph.erase_node(step)
         factor, offset = _NO_STEP
+
+
+def _convolve_in_2d(network: Network, layer: Node) -> None:
+    """A 3-D convolution is a 2-D one for each output depth, whose channels are the input's at each depth tap."""
+    given, shape = arguments(layer), shape_of(layer.all_input_nodes[1])
+    x, is_lone = given["input"], len(shape_of(layer)) == 4
+    if given["weight"] not in network.constants:
+        return
+
+    def then(op: Any, *args: Any) -> Node:
+        return ops.insert(layer, op, *args)
+
+    stride, dilation = (list(given[key]) * (3 // len(given[key])) for key in ("stride", "dilation"))
+    if isinstance(padding := given["padding"], str):
+        total = dilation[0] * (shape[2] - 1) * (padding == "same")
+        ends, op = [total // 2, total - total // 2], aten.conv2d.padding
+    else:
+        first, *padding = list(padding) * (3 // len(padding))
+        ends, op = [first, first], aten.conv2d.default
+    x = then(aten.unsqueeze.default, x, 0) if is_lone else x
+    x = then(aten.constant_pad_nd.default, x, [0, 0, 0, 0, *ends], 0) if any(ends) else x
+    x = then(aten.unfold.default, x, 2, dilation[0] * (shape[2] - 1) + 1, stride[0])
+    x = then(aten.permute.default, then(aten.slice.Tensor, x, -1, None, None, dilation[0]), [0, 2, 1, 5, 3, 4])
+    _, depth, channels, taps, *image = shape_of(x)
+    x = then(aten.reshape.default, x, [-1, channels * taps, *image])
+    filters = then(aten.reshape.default, given["weight"], [shape[0], -1, *shape[3:]])
+    _fold_constant(network, filters)
+    y = then(op, x, filters, given["bias"], stride[1:], padding, dilation[1:], given["groups"])
+    y = then(aten.reshape.default, y, [-1] * (not is_lone) + [depth, *shape_of(y)[1:]])
+    layer.replace_all_uses_with(then(aten.transpose.int, y, -4, -3))
 
 
 def _added_codes(network: Network, node: Node) -> tuple[Tensor, ...] | None:

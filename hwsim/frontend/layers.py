@@ -78,8 +78,6 @@ class LayerLowering:
 
     def _convolution(self) -> Value:
         given, dimensions = self.given, len(shape_of(self.b)) - 2
-        if given.get("transposed") or dimensions > 2:
-            raise self.refuse("only ordinary convolutions in one and two dimensions are mapped")
         if self.b not in self.constants or self.a in self.constants:
             raise self.refuse("its filters are computed from the input")
         # conv1d is a conv2d one pixel high, and a lone image is a batch of one.

@@ -113,7 +113,7 @@ class Lowering:
         if not ops.is_float(node) or not any(builder.grid_of(x) for x in node.all_input_nodes):
             return None
         if name in ops.AFFINE:
-            return self._affine(node) or self._sum_of_two(node) or self.unit.product(node)
+            return self._affine(node) or self._scaled_by_size(node) or self._sum_of_two(node) or self.unit.product(node)
         if name == "neg" and node in self.plan.arithmetic and (target := self._output_grid(node)) is not None:
             return self._weighted_sum(node, [self.values[node.all_input_nodes[0]]], [-1.0], 0.0, target)
         if name == "cat":
@@ -162,6 +162,16 @@ class Lowering:
             self._merged[node] = x, factor, offset
             return self.values[x]
         return self._weighted_sum(node, [self.values[x]], [factor.numpy()], offset.numpy(), target)
+
+    def _scaled_by_size(self, node: Node) -> Value | None:
+        """Codes times factors that follow from an image's size, as those of an interpolation do."""
+        if kind(node) != "mul" or self.network.other_sizes is None or len(node.all_input_nodes) != 2:
+            return None
+        factor, x = sorted(node.all_input_nodes, key=self.plan.from_input.__contains__)
+        is_known = factor not in self.plan.from_input and factor not in self.network.constants and ops.is_float(factor)
+        if not (is_known and self.builder.grid_of(x)) or (target := self._output_grid(node)) is None:
+            return None
+        return self._weighted_sum(node, [self.values[x]], [self.builder.plain(factor)], 0.0, target)
 
     def _sum_of_two(self, node: Node) -> Value | None:
         builder, alpha = self.builder, arguments(node).get("alpha")

@@ -19,7 +19,16 @@ from hwsim.arith.arrays import Array, locate
 from hwsim.errors import ModelError
 from hwsim.formats import QTensor
 from hwsim.frontend.calls import to_torch
-from hwsim.frontend.operators import CONVOLUTIONS, PRODUCTS, RESHAPES, SOFTMAXES, arguments, feeds_softmax, kind
+from hwsim.frontend.operators import (
+    CONVOLUTIONS,
+    PRODUCTS,
+    RESHAPES,
+    SOFTMAXES,
+    arguments,
+    feeds_softmax,
+    kind,
+    shape_of,
+)
 from hwsim.graph.control import Loop
 from hwsim.graph.program import Axis, Input
 from hwsim.spec.sections import Tensors
@@ -103,6 +112,8 @@ class Network:
     """The epsilon of the coarsest float type that the model computes in. The network computes in float32 throughout."""
     odd_lengths: Collection[int] = ()
     """Lengths for which the model may take another path, so that its axes could not be left free."""
+    other_sizes: tuple[Any, ...] | None = None
+    """As in `Input`, for a network whose one input is an image."""
     changes_parameters: bool = False
     """Whether the model writes to a parameter as it runs, as one that clips its weights does."""
 
@@ -208,11 +219,12 @@ class Network:
             least = int(limits.lower) if limits.lower > 2 else 1
             return Axis(str(length.node.expr), least, int(limits.upper) if limits.upper < 1 << 62 else None)
 
-        examples = (node.meta["val"] for node in self.inputs)
-        return tuple(
-            Input(name, dtype_name(example.dtype), tuple(map(axis, example.shape)), is_batched)
-            for name, example, is_batched in zip(names, examples, batched, strict=True)
-        )
+        def spec(name: str, node: Node, is_batched: bool) -> Input:
+            example = node.meta["val"]
+            shape = (*example.shape[:2], *shape_of(node)[2:]) if example.ndim == 4 else example.shape
+            return Input(name, dtype_name(example.dtype), tuple(map(axis, shape)), is_batched, self.other_sizes)
+
+        return tuple(spec(*parts) for parts in zip(names, self.inputs, batched, strict=True))
 
     def structure(self) -> Any:
         """The model's result as plain tuples, lists and dicts, with each leaf's position among the outputs."""

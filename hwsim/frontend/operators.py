@@ -9,7 +9,7 @@ from torch.fx.node import map_arg
 
 from hwsim.graph.plain import ARITHMETIC, MOVES, OTHERS
 
-CONVOLUTIONS = {"conv1d", "conv2d", "convolution"}
+CONVOLUTIONS = {"conv1d", "conv2d", "conv3d", "convolution"}
 MATMULS = {"matmul", "mm", "bmm", "mv", "dot"}
 PRODUCTS = CONVOLUTIONS | MATMULS | {"linear"}
 IDENTITIES = {"clone", "alias", "detach", "lift_fresh_copy", "contiguous"}

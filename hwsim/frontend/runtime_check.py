@@ -72,8 +72,9 @@ class RuntimeCheck:
             parts = [f"{codes:,} codes are equal"] * bool(codes)
             parts += [f"{floats:,} floats agree within {self.tolerance:.2g} of the largest"] * bool(floats)
             lines = [f"The simulation matches {self.runtime} on {samples}: {' and '.join(parts)}."]
-            unseen = f"The results of {_listed(self.unpaired)} were compared only through later tensors."
-            return lines + [unseen] * bool(self.unpaired)
+            if self.unpaired:
+                lines.append(f"The results of {_listed(self.unpaired)} were compared only through later tensors.")
+            return lines
         amount = f"{first.largest:.2g} of the largest" if first.tensor == "floats" else f"{first.largest:,.0f}"
         later = sum(bool(x.different) for x in self.comparisons) - 1
         lines = [
@@ -250,7 +251,7 @@ class _Diagnosis:
 
         A layer rule that the user has set for the node would override the spec's own keys, so they go in the rule.
         """
-        node = next(x for x in reversed(self.earlier) if x.place is not Place.LAYOUT)
+        node = next((x for x in reversed(self.earlier) if x.place is not Place.LAYOUT), self.earlier[-1])
         own, wanted = spec_of(self.sim.program, node).flat(), target.for_layer(node.name, node.kind).flat()
         rules = (rule for rule in self.spec.layers if rule.matches(node.name, node.kind))
         places = {key: f"layers.{rule.pattern}.{key}" for rule in rules for key, _ in rule.settings}

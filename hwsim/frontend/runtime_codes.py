@@ -17,6 +17,7 @@ from hwsim.formats import IntegerFormat, QTensor
 from hwsim.frontend.importers.runtime import RuntimeLayer, RuntimeResult, RuntimeTensor
 from hwsim.graph.elementwise import unit_of
 from hwsim.graph.executor import Event
+from hwsim.graph.plain import MOVES
 from hwsim.graph.program import Place
 from hwsim.graph.torchao_rule import TorchaoRule
 
@@ -139,7 +140,9 @@ def _static_codes(events: Sequence[Event], tensors: Sequence[RuntimeTensor]) -> 
         if equal := [number for number, one in found.items() if not one.different]:
             equalled.update(equal)
             yield found[equal[0]]
-        else:
+        elif (
+            ours.event.node.op not in MOVES
+        ):  # A slice changes no code, so it is just not one of the runtime's tensors.
             unequal.append((ours, found))
     for _, found in unequal:
         if left := [one for number, one in found.items() if number not in equalled]:

@@ -1,8 +1,9 @@
 """What a call hands to a program: its inputs, checked and cut into batches, and outputs to put in a layer's place."""
 
 import math
+import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,28 @@ Substitutes = Mapping[str, Any]
 _ANY_BATCH = Axis("batch", 0, None)
 _LEAST_OUTPUTS, _MOST_OUTPUTS = 1 << 19, 1 << 25
 """The outputs of a piece's largest layer."""
+# The names are sympy's and torch's. ["length", axis] is one of the input's lengths.
+CONDITIONS: dict[str, Callable[..., Any]] = {
+    "Add": lambda *terms: sum(terms),
+    "Mul": lambda *factors: math.prod(factors),
+    "And": lambda *parts: all(parts),
+    "Or": lambda *parts: any(parts),
+    "Max": max,
+    "Min": min,
+    "Equality": operator.eq,
+    "Unequality": operator.ne,
+    "LessThan": operator.le,
+    "GreaterThan": operator.ge,
+    "StrictLessThan": operator.lt,
+    "StrictGreaterThan": operator.gt,
+    **dict.fromkeys(["Mod", "PythonMod"], operator.mod),
+    **dict.fromkeys(["FloorDiv", "CleanDiv"], operator.floordiv),
+    **dict.fromkeys(["IntTrueDiv", "FloatTrueDiv"], operator.truediv),
+    "ToFloat": float,
+    "TruncToInt": math.trunc,
+    "FloorToInt": math.floor,
+    "CeilToInt": math.ceil,
+}
 
 
 def describe_shape(spec: Input) -> str:
@@ -27,13 +50,35 @@ def describe_shape(spec: Input) -> str:
     return f"({', '.join(map(str, sizes))})"
 
 
+def _takes_other_size(spec: Input, shape: tuple[int, ...]) -> bool:
+    def value(x: Any) -> Any:
+        if not isinstance(x, list | tuple):
+            return x
+        return shape[x[1]] if x[0] == "length" else CONDITIONS[x[0]](*map(value, x[1:]))
+
+    if spec.other_sizes is None or len(shape) != len(spec.shape) or shape[2:] == spec.shape[2:]:
+        return False
+    try:
+        return min(shape[2:]) > 1 and all(map(value, spec.other_sizes))
+    except ZeroDivisionError:
+        return False
+
+
+def _wrong_shape(spec: Input, shape: tuple[int, ...]) -> OperandError:
+    message = f"{spec.name} has shape {shape}, but the model takes {describe_shape(spec)}"
+    if len(shape) == len(spec.shape) == 4 and shape[1] == spec.shape[1] and shape[2:] != spec.shape[2:]:
+        message += "; if the model allows that size, compile it with calibration batches of both sizes, or of that one"
+    return OperandError(message)
+
+
 def checked_inputs(specs: Sequence[Input], arrays: Sequence[Array]) -> list[Array]:
     """Check the arrays' shapes, and convert them to the types that the program takes."""
     lengths: dict[str, int] = {}
     checked = []
     for spec, array in zip(specs, arrays, strict=True):
         fits = array.ndim == len(spec.shape)
-        for position, (wanted, length) in enumerate(zip(spec.shape, array.shape, strict=False)):
+        shape = spec.shape[:2] if _takes_other_size(spec, array.shape) else spec.shape
+        for position, (wanted, length) in enumerate(zip(shape, array.shape, strict=False)):
             if position == 0 and spec.is_batched:
                 wanted = _ANY_BATCH
             if not isinstance(wanted, Axis):
@@ -46,7 +91,7 @@ def checked_inputs(specs: Sequence[Input], arrays: Sequence[Array]) -> list[Arra
                 limit = f"at least {wanted.least}" if length < wanted.least else f"at most {wanted.most}"
                 raise OperandError(f"axis {position} of {spec.name} has length {length}; the model takes {limit}")
         if not fits:
-            raise OperandError(f"{spec.name} has shape {array.shape}, but the model takes {describe_shape(spec)}")
+            raise _wrong_shape(spec, array.shape)
         if (array.dtype.kind == "f") != (np.dtype(spec.dtype).kind == "f"):
             raise OperandError(f"{spec.name} holds {array.dtype}, but the model takes {spec.dtype}")
         if array.dtype.kind == "f" and np.isnan(array.min(initial=0)):

@@ -66,6 +66,11 @@ class Input:
     shape: tuple[int | Axis, ...]
     is_batched: bool
     """Its first axis counts independent samples."""
+    other_sizes: tuple[Any, ...] | None = None
+    """If an image may have another height and width than `shape` says: the conditions that they must meet.
+
+    Each is a list of a name in `batches.CONDITIONS` and its operands, which are numbers or such lists.
+    """
 
 
 @dataclass(frozen=True, eq=False)

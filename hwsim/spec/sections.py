@@ -306,7 +306,6 @@ class Division(Choice):
     FLOAT64 = "float64"
     FLOAT32 = "float32"
     RECIPROCAL = "reciprocal"
-    FLOAT32_PRODUCT = "float32_product"
 
 
 class QuantizeMethod(Choice):

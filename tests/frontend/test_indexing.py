@@ -50,3 +50,30 @@ def test_selections_and_scatters_give_torchs_values():
 
     model, x = Function(forward), torch.randn(5, 3, 6, 7)
     torch.testing.assert_close(compiled(model, x[:2])(x), model(x))
+
+
+class Bags(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(9, 4))
+
+    def forward(self, ids, offsets, weights):
+        def bags(mode, **options):
+            return F.embedding_bag(ids, self.table, offsets, mode=mode, **options)
+
+        ends = torch.cat([offsets, torch.full((1,), ids.shape[0])])
+        return [
+            *(bags(mode, padding_idx=padding) for mode in ("sum", "mean", "max") for padding in (None, -2)),
+            bags("sum", per_sample_weights=weights),
+            F.embedding_bag(ids, self.table, ends, include_last_offset=True),
+        ]
+
+
+@pytest.mark.filterwarnings("ignore:no operation of this model")
+@pytest.mark.parametrize("offsets", [[0, 1], [0, 3, 3, 5]])
+def test_bags_of_any_sizes_give_torchs_values(offsets):
+    """In the first example, ids and offsets look like one batch of samples."""
+    model, count = Bags(), offsets[-1] + 1
+    sim = hwsim.compile(model, "int8", example=(torch.arange(count), torch.tensor(offsets), torch.rand(count)))
+    inputs = torch.tensor([7, 7, 1, 8, 8, 0, 7, 2]), torch.tensor([0, 2, 2, 3, 8]), torch.randn(8)
+    torch.testing.assert_close(sim(*inputs), model(*inputs))

@@ -26,7 +26,8 @@ def read(tmp_path):
 def assert_equals_litert(module, samples=3, chip="tflite"):
     sim = hwsim.compile(module, chip)
     counts, differing = mismatches(module, sim, random_inputs(module, samples))
-    assert counts["outputs"] and not differing
+    assert counts["outputs"]
+    assert not differing
     return sim
 
 
@@ -218,7 +219,8 @@ def with_lstm(is_integer, steps=3, cell_scale=2**-11, coupled=False, clip=0.0, u
 def test_the_integer_lstm_gives_litert_codes(read, options):
     sim = assert_equals_litert(read(with_lstm(True, units=64, **options)), 200)
     assert {"net.lstm.input_to_forget", "net.lstm.recurrent_to_cell:3"} <= {x.name for x in sim.program.layers}
-    assert not sim.report().to_dict().get("float_steps") and "initial state" in sim.program.notes[0]
+    assert not sim.report().to_dict().get("float_steps")
+    assert "initial state" in sim.program.notes[0]
 
 
 @pytest.mark.parametrize("options", [{}, {"coupled": True, "clip": 0.3}])

@@ -31,9 +31,12 @@ def refusal(path, content):
     try:
         hwsim.read_tflite(path)
     except HwsimError as error:
-        assert str(error).isprintable() and len(str(error)) < 500
-        return str(error)
-    return None
+        message = str(error)
+    else:
+        return None
+    assert message.isprintable()
+    assert len(message) < 500
+    return message
 
 
 @st.composite

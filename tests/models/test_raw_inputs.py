@@ -27,18 +27,22 @@ def opened(folder, samples, rows=ROWS, takes=IMAGES, preprocess=None):
 @pytest.mark.parametrize("preprocess", [None, "raw", "unit"])
 def test_rgb_files_hold_unsigned_pixels(tmp_path, preprocess):
     inputs, labels = opened(tmp_path, PIXELS, preprocess=preprocess)
-    assert inputs.dtype == np.int8 and (inputs == CODES).all() and labels.tolist() == [7, 0, 9]
+    assert inputs.dtype == np.int8
+    assert (inputs == CODES).all()
+    assert labels.tolist() == [7, 0, 9]
 
 
 def test_a_quantizing_recipe_survives_being_stored():
     recipe = chosen_preprocess("imagenet", None, None, IMAGES)
-    assert Preprocess.from_dict(json.loads(json.dumps(recipe.to_dict()))) == recipe and recipe.zero_point == -128
+    assert Preprocess.from_dict(json.loads(json.dumps(recipe.to_dict()))) == recipe
+    assert recipe.zero_point == -128
 
 
 def test_other_files_hold_the_type_of_the_model(tmp_path):
     codes = CODES.reshape(3, -1)[:, :10].reshape(3, 5, 2, 1)
     inputs, labels = opened(tmp_path, codes, None, FEATURES)
-    assert (inputs == codes).all() and labels is None
+    assert (inputs == codes).all()
+    assert labels is None
 
 
 def test_float_recordings_are_cut_into_windows_and_quantized(tmp_path):

@@ -125,4 +125,27 @@ def einsum():
     return Function(forward, qkv=torch.randn(8, 3, 2, 4) / 3, out=torch.randn(2, 4, 8)), {"x": torch.randn(4, 6, 8)}
 
 
-FAMILIES = [resnet50, vgg, mobilenet, swin, bert, llama, gpt2, encoder, unet, einsum]
+def videomae():
+    sizes = {"image_size": 8, "patch_size": 4, "num_frames": 4, "num_attention_heads": 2}
+    config = transformers.VideoMAEConfig(**sizes, **{key: x for key, x in TEXT.items() if key != "vocab_size"})
+    return transformers.VideoMAEForVideoClassification(config), {"pixel_values": torch.randn(4, 4, 3, 8, 8)}
+
+
+class Dlrm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.EmbeddingBag(20, 8, mode=mode) for mode in ("sum", "sum", "mean"))
+        self.bottom, self.top = nn.Linear(5, 8), nn.Sequential(nn.Linear(14, 8), nn.ReLU(), nn.Linear(8, 1))
+
+    def forward(self, dense, sparse):
+        x = self.bottom(dense).relu()
+        features = torch.stack([x, *(table(sparse[:, i]) for i, table in enumerate(self.tables))], 1)
+        pairs = (features @ features.mT)[:, *torch.tril_indices(4, 4, -1)]
+        return self.top(torch.cat([x, pairs], 1)).sigmoid()
+
+
+def dlrm():
+    return Dlrm(), {"dense": torch.randn(4, 5), "sparse": torch.randint(20, (4, 3, 2))}
+
+
+FAMILIES = [resnet50, vgg, mobilenet, swin, bert, llama, gpt2, encoder, unet, einsum, videomae]

@@ -307,3 +307,11 @@ def in_hwsim(run, kernels="vector"):
     """The result's codes, and how many of them were clipped."""
     step = Step("step", preset(), backend_named(kernels), 0, {})
     return run(step).stored, step.clipped
+
+
+def both(name, kind, seed, size):
+    """The codes of one random operator, in hwsim and in LiteRT."""
+    draw = Draw(seed, size)
+    found, (expected,) = in_hwsim(draw.operator(name, kind))[0], draw.in_litert()
+    assert found.shape == expected.shape
+    return found, expected

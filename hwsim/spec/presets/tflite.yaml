@@ -40,10 +40,6 @@ layers:
   # The rest is for models that came quantized, by the types of each layer's input and bias.
   "kind:linear/*":
     requantize: {method: float64, rounding: nearest_away}
-  "kind:matmul/*":
-    requantize.division: float32_product
-  "kind:conv/uint8":
-    requantize.division: float32_product
   "kind:conv/int16":
     inputs.format: int16
     accumulator.bits: 64
@@ -62,6 +58,6 @@ layers:
     accumulator.bits: 64
     requantize: {reduced_bits: 16, double_rounding: false, rounding: nearest_up}
   "kind:linear/*/batched":
-    requantize: {method: multiplier, division: float32_product, double_rounding: true, rounding: nearest_away}
+    requantize: {method: multiplier, double_rounding: true, rounding: nearest_away}
   "kind:linear/int16/batched":
     requantize: {reduced_bits: 16, double_rounding: false, rounding: nearest_up}

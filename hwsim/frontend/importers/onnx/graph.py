@@ -218,6 +218,12 @@ def _constant(node: OnnxNode) -> Value:
     return np.asarray(value, np.float32 if "float" in attribute else np.int64 if "int" in attribute else None)
 
 
+def domain_of(node: NodeProto) -> str:
+    """Early QONNX files state no domain for their quantizers."""
+    domain = _DOMAINS.get(node.domain, node.domain)
+    return domain or QONNX * (f"{QONNX}.{node.op_type}" in OPERATORS and node.op_type not in OPERATORS)
+
+
 def read_steps(model: ModelProto, model_path: Path | None, path_of: Callable[[NodeProto], str]) -> list[OnnxStep]:
     opset = max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     if opset < OLDEST_OPSET:
@@ -225,7 +231,7 @@ def read_steps(model: ModelProto, model_path: Path | None, path_of: Callable[[No
     steps, outputs = [], [output.name for output in model.graph.output]
     defined = {"", *(entry.name for entry in model.graph.input), *(tensor.name for tensor in model.graph.initializer)}
     for node in model.graph.node:
-        op = f"{_DOMAINS.get(node.domain, node.domain)}.{node.op_type}".lstrip(".")
+        op = f"{domain_of(node)}.{node.op_type}".lstrip(".")
         name = node.name or next(iter(node.output), "")
         step = OnnxStep(name, op, "", opset, tuple(node.input), tuple(node.output), {})
         with blaming(step):

@@ -12,7 +12,7 @@ from onnx import ModelProto
 from hwsim.arith.arrays import Array
 from hwsim.errors import first_line, ignoring_warnings
 from hwsim.frontend.importers.onnx.float_quant import FLOAT_QUANT
-from hwsim.frontend.importers.onnx.graph import Graph
+from hwsim.frontend.importers.onnx.graph import Graph, domain_of
 from hwsim.frontend.importers.onnx.nodes import QONNX, Codes
 from hwsim.frontend.importers.onnx.qonnx import QUANTIZERS, threshold_unit
 from hwsim.frontend.importers.runtime import Runtime, RuntimeResult, RuntimeTensor
@@ -78,6 +78,9 @@ def _by_qonnx(model: ModelProto, graph: Graph, feed: Feed) -> RuntimeResult:
             entry.CopyFrom(
                 onnx.helper.make_tensor_value_info(entry.name, entry.type.tensor_type.elem_type, feed[entry.name].shape)
             )
+    for node in model.graph.node:
+        node.domain = "qonnx.custom_op.general" if domain_of(node) == QONNX else node.domain
+    import_module("onnxruntime").set_default_logger_severity(3)  # It warns of each node that qonnx hands it.
     wrapper = import_module("qonnx.core.modelwrapper").ModelWrapper(model)
     # Its shape inference takes minutes for large images with their channels last.
     if any(None in (port.shape or [None]) for port in graph.ports) or not wrapper.check_all_tensor_shapes_specified():

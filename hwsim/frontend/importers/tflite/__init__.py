@@ -112,6 +112,9 @@ class TfliteModule(GraphInterpreter):
         """LiteRT's reference kernels, which keep every tensor."""
         if self._graph.passes_state:
             raise NoSourceError("LiteRT keeps the state inside the model; check the file without pass_state")
+        svdfs = (step.operator for step in self._graph.steps if step.operator.op == "SVDF")
+        if any(self._graph.tensors[x.inputs[-1]].type == "int8" for x in svdfs):
+            raise NoSourceError("only LiteRT for microcontrollers has an SVDF with an 8-bit state")  # LiteRT crashes.
         try:
             from ai_edge_litert import interpreter
         except ImportError:
