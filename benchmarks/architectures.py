@@ -85,6 +85,7 @@ _SETTINGS: dict[str, dict[str, Any]] = {
     ".*/sapiens2": {"head_config": {"upsample_out_channels": [8], "conv_out_channels": [8]}},
     ".*/(hunyuan_v1_.*|ministral)": {"head_dim": WIDTH // HEADS},
     ".*/longcat_flash": {"head_dim": WIDTH // HEADS // 2},
+    ".*/nemotron": {"num_key_value_heads": 1},
     ".*/mamba2": {"num_heads": 2 * HEADS},
     ".*/bamba": {"num_hidden_layers": 2, "attn_layer_indices": [1]},
     ".*/(jamba|rwkv)": {"num_hidden_layers": 2},
@@ -169,7 +170,7 @@ def inputs_for(name: str, model: Any, samples: int, tokens: int = 7) -> dict[str
     ids = torch.randint(5, VOCABULARY - _SPECIAL_TOKENS, (samples, tokens))
     decoder = {"decoder_input_ids": ids[:, 2:].flip(1)} if config.is_encoder_decoder and model.can_generate() else {}
     if task == "language" or model.main_input_name == "input_ids":
-        return {"input_ids": ids} | decoder
+        return {"input_ids": ids} | ({"attention_mask": torch.ones_like(ids)} | decoder if decoder else {})
     if task in ("ctc", "speech", "text2text"):
         return _audio(model, samples) | decoder
     vision = getattr(config, "vision_config", None) or getattr(config, "backbone_config", None) or config

@@ -115,7 +115,8 @@ class Probe:
         # Some models narrow attention only in a mask of their own, which the probe is too short to show.
         config = self.model.config.get_text_config(decoder=True)
         hidden = [getattr(config, "attention_chunk_size", None)]
-        if all(window is None for _, window in this.masks):
+        may_slide = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+        if may_slide and all(window is None for _, window in this.masks):
             hidden.append(getattr(config, "sliding_window", None))
         return min(filter(None, hidden), default=None) if this.masks else None
 

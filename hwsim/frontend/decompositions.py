@@ -11,6 +11,8 @@ from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 from torch.nn import functional
 
+from hwsim.errors import ModelError
+from hwsim.frontend.network import module_path
 from hwsim.frontend.operators import DEQUANTIZERS, KNOWN, QUANTIZERS, VIEWS, is_unmapped_product, kind
 from hwsim.frontend.quantizers import fake_quantize_channels, on_grid
 
@@ -137,6 +139,22 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool =
 def _sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
     indices = _top_indices(x, x.shape[dim], dim, descending, False, True)
     return x.gather(dim, indices), indices
+
+
+def _running_maximum(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """A later place stands for the first, which changes no maximum. Of equal ones, torch gives the last."""
+    rows, places = x.movedim(dim, -1), torch.arange(x.shape[dim])
+    seen = torch.where(places <= places[:, None], places, 0)
+    values = rows[..., seen].amax(-1)
+    indices = torch.where(rows[..., seen] == values[..., None], seen, 0).amax(-1)
+    return values.movedim(-1, dim), indices.movedim(-1, dim)
+
+
+def _search_sorted(ends: Tensor, x: Tensor, *, right: bool = False, side: str | None = None, **options: Any) -> Any:
+    if options.get("sorter") is not None:
+        return NotImplemented
+    is_before = (torch.le if right or side == "right" else torch.lt)(ends[..., None, :], x[..., None])
+    return is_before.sum(-1).reshape(x.shape).to(torch.int32 if options.get("out_int32") else torch.int64)
 
 
 def _scatter(x: Tensor, dim: int, index: Tensor, source: Tensor | float, *, accumulate: bool = False) -> Tensor:
@@ -353,6 +371,9 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.topk.default: _topk,
     aten.sort.default: _sort,
     aten.sort.stable: _sort,
+    aten.cummax.default: _running_maximum,
+    aten.signbit.default: lambda x: (x < 0) | (1 / x < 0),
+    aten.searchsorted.Tensor: _search_sorted,
     aten.scatter.src: _scatter,
     aten.scatter.value: _scatter,
     aten.scatter_add.default: partial(_scatter, accumulate=True),
@@ -412,6 +433,10 @@ def _is_imported_in_known_operators(program: ExportedProgram) -> bool:
 
 def decompose(program: ExportedProgram, more_rules: Mapping[Any, Callable[..., Any]] | None = None) -> ExportedProgram:
     """Rules apply to each other's results, so one pass does. It takes longer than the export itself."""
+    for node in program.graph.nodes:
+        if node.users and getattr(getattr(node.meta.get("val"), "dtype", None), "is_complex", False):
+            where = f"{node.target} in {module_path(node) or 'the model'}"
+            raise ModelError(f"{where} gives complex numbers; compute their real and imaginary parts apart")
     if _is_imported_in_known_operators(program) and not more_rules:
         program.graph.eliminate_dead_code()
         return program

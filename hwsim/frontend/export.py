@@ -61,8 +61,11 @@ def export(model: torch.nn.Module, call: ModelCall, images: ImageSizes) -> Expor
         for free_axes in ((0, 1), (0,)) if any(map(_is_sequence, tensors)) else ((0,),):
             with contextlib.suppress(Exception):
                 program = _export(model, free_call, free_axes)
-                if (lengths := _lengths_left_out(program)) is None:
-                    return Exported(decompose(program), odd_lengths)
+                lengths, limits = _lengths_left_out(program)
+                if lengths is None:
+                    program = decompose(program)
+                    program.range_constraints.update(limits)
+                    return Exported(program, odd_lengths)
                 odd_lengths = lengths
         try:
             return Exported(decompose(_export(model, call, ())), odd_lengths)
@@ -76,7 +79,7 @@ def _with_free_image(model: torch.nn.Module, call: ModelCall, at_any_cost: bool)
     with contextlib.nullcontext() if at_any_cost else WholeImages():
         program = _export(model, call, (0, *IMAGE_AXES))
     size_conditions(program)  # It may raise, which spares decomposing.
-    if _lengths_left_out(program) is None:
+    if _lengths_left_out(program)[0] is None:
         program = decompose(program)
         if at_any_cost or lowers_as_if_fixed(program):
             return Exported(program, (), size_conditions(program))
@@ -115,28 +118,39 @@ def _export(model: torch.nn.Module, call: ModelCall, free_axes: tuple[int, ...])
         return torch.export.export(model, call.args, call.kwargs, dynamic_shapes=shapes, strict=False)
 
 
-def _lengths_left_out(program: ExportedProgram) -> set[int] | None:
-    """Some lengths that the graph fails for and no range can leave out, such as even ones. None if it has none."""
+def _lengths_left_out(program: ExportedProgram) -> tuple[set[int] | None, dict[Any, Any]]:
+    """Some lengths that the graph fails for and no range can leave out, such as even ones; None if it has none.
+
+    Also the ranges of the free lengths. That of a sequence ends below any long one that the model treats apart.
+    """
     import sympy  # It takes a third of a second, which a kept capture saves.
+    from torch.utils._sympy.value_ranges import ValueRanges
 
     sizes = {symbol: sympy.Integer(length) for symbol, length in example_lengths(program).items()}
     ranges = {symbol: limits for symbol, limits in program.range_constraints.items() if symbol not in sizes}
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     free = [n.node for x in examples for n in getattr(x, "shape", ()) if isinstance(n, torch.SymInt)]
     if not all(length.expr.is_Symbol or length.expr.is_Integer for length in free):
-        return set()
+        return set(), ranges
     conditions = [free[0].shape_env.replace(x.expr).xreplace(sizes) for x in free[0].shape_env.guards] if free else []
     # Most conditions that torch records always hold, but it cannot prove so; try them on many lengths.
     trials = [[trial * (2 * i + 1) % _TRIAL_LENGTHS + 2 for i in range(len(ranges))] for trial in range(_TRIAL_LENGTHS)]
     named = {abs(int(number)) for condition in conditions for number in condition.atoms(sympy.Integer)}
-    for trial in trials + [[number] * len(ranges) for number in named]:
+    batch_sizes = {x.shape[0].node.expr for x in examples if _has_axes(x) and isinstance(x.shape[0], torch.SymInt)}
+    longest_tried = max([_TRIAL_LENGTHS + 1, *(length.hint for length in free)])
+    for trial in trials + [[number] * len(ranges) for number in sorted(named | {n + 1 for n in named})]:
         lengths = {
             symbol: sympy.Integer(min(max(length, limits.lower), limits.upper))
             for length, (symbol, limits) in zip(trial, ranges.items(), strict=True)
         }
-        if any(condition.xreplace(lengths) == sympy.false for condition in conditions):
-            return set(map(int, lengths.values()))
-    return None
+        for condition in (x for x in conditions if x.xreplace(lengths) == sympy.false):
+            symbol, *others = condition.free_symbols
+            last = lengths[symbol] - 1
+            is_limit = not others and last >= longest_tried and condition.xreplace({symbol: last}) == sympy.true
+            if symbol in batch_sizes or not is_limit:
+                return set(map(int, lengths.values())), ranges
+            ranges[symbol] = ValueRanges(ranges[symbol].lower, last)
+    return None, ranges
 
 
 def _explain(model: torch.nn.Module, call: ModelCall, error: Exception) -> str:

@@ -29,7 +29,6 @@ from hwsim.frontend.operators import (
     arguments,
     consumers,
     kind,
-    shape_of,
 )
 from hwsim.frontend.quantizers import Levels, storage_for
 from hwsim.spec import Spec
@@ -98,12 +97,15 @@ def stated_type(node: Any) -> torch.dtype | None:
 def layer_types(network: Network, layer: Node) -> str:
     """What follows a quantized layer's kind in a `kind:` pattern of a layer rule."""
     dtype = next((stated_type(x) for x in layer.args[:2] if x not in network.constants), None)
-    bias = network.codes.get(arguments(layer).get("bias"))  # type: ignore[arg-type]
-    is_short = dtype is torch.int16 and bias is not None and bias[0].dtype is torch.int32
-    is_batched = kind(layer) in MATMULS and any(
-        x in network.codes and len(shape_of(x)) > 2 for x in layer.all_input_nodes
-    )
-    return "" if dtype is None else f"/{dtype_name(dtype)}{'/int32' * is_short}{'/batched' * is_batched}"
+    if dtype is None:
+        return ""
+    weights, bias = (network.codes.get(x) for x in (layer.args[1], arguments(layer).get("bias")))  # type: ignore[arg-type]
+    endings = {
+        "/int32": dtype is torch.int16 and bias is not None and bias[0].dtype is torch.int32,
+        "/batched": kind(layer) in MATMULS and weights is not None and weights[0].ndim > 2,
+        "/wide": weights is not None and weights[0].dtype is torch.int16,
+    }
+    return f"/{dtype_name(dtype)}" + "".join(ending for ending, holds in endings.items() if holds)
 
 
 def static_grid(network: Network, node: Node, preferred: Format) -> QuantParams | None:

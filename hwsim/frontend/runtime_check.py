@@ -22,13 +22,15 @@ from hwsim.frontend.pipeline import lowered, simulation
 from hwsim.frontend.runtime_codes import Comparison, compare_batch, float_tolerance
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
-from hwsim.graph.cache import has_cache
+from hwsim.graph.cache import has_cache, own_inputs, with_empty_cache
 from hwsim.graph.executor import Event
 from hwsim.graph.program import Node, Place, spec_of
 from hwsim.spec import Spec, load_spec
 
 _TRIAL_BATCHES = 8
 """Other settings are tried on this many of the samples that differ."""
+_MOST_TIES = 0.01
+"""The share of codes that the last bits of float steps can plausibly move."""
 _OPERAND_KEYS = ("inputs.", "weights.", "outputs.")
 _IDLE_KEYS = ("name", "description", "evidence", "seed", "array.", "memory.", "cache.")
 _NOT_CHECKED = "the runtime check did not happen"
@@ -138,7 +140,8 @@ def check_batches(
         is_imported = type(module).__module__.startswith("hwsim.") and hasattr(type(module), "runtime")
         runtime = module.runtime() if is_imported else torch_runtime(module, sim.program)  # type: ignore[operator]
         for count, inputs in (batch for call in calls for batch in split(specs, checked_inputs(specs, call), 1)):
-            batch = _Batch(samples, count, inputs, runtime.run(inputs[: len(capture.network.inputs)]))
+            own = inputs[: own_inputs(sim.program)]
+            batch = _Batch(samples, count, own, runtime.run(own))
             found = _compared(sim, runtime, batch)
             for one in found:
                 totals[key] = totals[key] + one if (key := (one.name, one.tensor)) in totals else one
@@ -166,7 +169,8 @@ def check_batches(
 
 def _events(sim: Simulation, batch: _Batch) -> tuple[list[Event], list[Any]]:
     events: list[Event] = []
-    outputs = sim._executor.run_batch(batch.inputs, batch.number, batch.samples, events.append)
+    inputs = with_empty_cache(sim.program, batch.inputs)  # The cache's form depends on the spec.
+    outputs = sim._executor.run_batch(inputs, batch.number, batch.samples, events.append)
     return events, outputs[:1] if has_cache(sim.program) else outputs
 
 
@@ -262,7 +266,7 @@ class _Diagnosis:
     def _left_in_float(self) -> tuple[str | None, dict[str, Any]]:
         """The last suspect layer that quantizes what the model does not, and the rules that keep all such in float."""
         program, builder = lowered(self.capture, self.spec)
-        network, changes = builder.network, dict[str, dict[str, str]]()
+        network, changes = builder.network, dict[str, dict[str, Any]]()
         for node in program.layers:
             layer, spec = builder.origins[node.name], spec_of(program, node)
             weights = weights_of(network, layer)
@@ -273,6 +277,8 @@ class _Diagnosis:
             ports = [port for port, found in is_float.items() if found and getattr(spec, port).format != "fp32"]
             if ports:
                 changes[node.name] = {f"{part}.format": "fp32" for part in (*ports, "accumulator")}
+            if "inputs" in ports and spec.inputs.dynamic:
+                changes[node.name] |= {"inputs.dynamic": False, "inputs.granularity": "tensor"}
         rules: dict[str, Any] = {}
         for node in self.earlier:
             if own := changes.get(node.name):
@@ -295,9 +301,13 @@ class _Diagnosis:
 
     def _float_steps(self) -> str | None:
         """hwsim's float functions give the same bits on any CPU, and so not always a runtime's."""
-        steps = [x for x in self.earlier[self.start :] if x.place is Place.FLOAT and x.label != "quantize"]
-        if not steps or self.first.tensor == "floats" or self.runtime.epsilon:
+        name, first, since = self.runtime.name, self.first, self.earlier[self.start :]
+        steps = [x for x in since if x.place is Place.FLOAT and x.label != "quantize"]
+        if first.tensor == "floats" or self.runtime.epsilon:
             return None
-        if self.first.largest > 1:
-            return f"{steps[-1].name} runs in float here, and {self.runtime.name} computes it in another way"
+        if not steps:
+            is_chain = first.largest == 1 and sum(x.place is Place.INTEGER for x in since) > 1
+            return f"{name} takes the steps up to it in float, which decides the values at a tie" if is_chain else None
+        if first.largest > 1 or first.different > _MOST_TIES * first.compared + 1:
+            return f"{steps[-1].name} runs in float here, and {name} computes it in another way"
         return f"the float steps up to {steps[-1].name} differ in their last bits, which decide the values near a tie"

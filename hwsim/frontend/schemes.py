@@ -1,4 +1,4 @@
-"""Layers that torchao has quantized, from the exported graph to the operands of the array.
+"""Layers that torchao has quantized, and LiteRT's hybrid ones, from the exported graph to the operands of the array.
 
 As in torchao, a layer's weights also say how its input is quantized. The float network leaves that input unrounded.
 """
@@ -18,7 +18,7 @@ from hwsim.formats import BlockFormat, Format, IntegerFormat, QTensor, get_forma
 from hwsim.formats.qtensor import along_axis, exact_codes, spread
 from hwsim.frontend import imported
 from hwsim.frontend import operators as ops
-from hwsim.frontend.network import Network, evaluate, module_path
+from hwsim.frontend.network import Network, module_path
 from hwsim.frontend.operators import kind
 from hwsim.frontend.quantizers import Levels
 from hwsim.graph.torchao_rule import TorchaoRule
@@ -87,13 +87,15 @@ def absorb_schemes(network: Network) -> None:
         scheme = Scheme.from_json(node.args[3])
         for layer in _layers_of(node):
             layer.meta[imported.SCHEME] = scheme
-        codes, *scaling = (network.constants[x] for x in node.args[:3])
-        network.constants[node], network.sources[node] = (
-            evaluate(node, network.constants),
-            network.sources[node.args[0]],
-        )
+        codes, *scaling = (network.constants[_before_copies(x)] for x in node.args[:3])
+        network.constants[node] = dequantize_blocks(codes, *scaling, node.args[3])
+        network.sources[node] = network.sources[node.all_input_nodes[0]]
         network.codes[node] = (codes, *(per_element(x, codes.shape) for x in scaling))
         node.op, node.target, node.args = "placeholder", node.name, ()
+
+
+def _before_copies(node: Any) -> Any:
+    return _before_copies(node.args[0]) if kind(node) in ops.IDENTITIES else node
 
 
 def _layers_of(node: Node) -> Iterator[Node]:
@@ -121,7 +123,7 @@ def _refusal(scheme: Scheme, spec: Spec, where: str, section: str) -> ModelError
             wanted.setdefault(key, "tensor")
     keys = ", ".join(f"{key}={value}".lower() for key, value in wanted.items() if own[key] != value)
     remedy = f"set {keys}" if keys else "quantize it with scales by tensor, by channel, or in groups along k"
-    return ModelError(f"{where} has {section} from torchao whose codes this accelerator cannot hold; {remedy}")
+    return ModelError(f"{where} has quantized {section} whose codes this accelerator cannot hold; {remedy}")
 
 
 def kept_weights(scheme: Scheme, parts: list[Array], k_axes: tuple[int, ...], spec: Spec, where: str) -> QTensor:

@@ -12,7 +12,7 @@ from hwsim.spec.pe_keys import MAP_KEYS, split_entry
 MAX_RULES = 4096
 _KINDS = tuple(
     f"kind:{kind}{types}"
-    for types in ("", "/*", "/int8", "/uint8", "/int16", "/int16/int32")
+    for types in ("", "/*", "/int8", "/uint8", "/int16", "/int16/int32", "/*/wide")
     for kind in ("conv", "linear", "matmul")
 ) + tuple(f"kind:linear/{codes}/batched" for codes in ("*", "int8", "uint8", "int16"))
 _PE_MAPS = tuple(f".{key}" for key in MAP_KEYS)

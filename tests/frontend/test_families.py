@@ -38,6 +38,12 @@ def test_at_16_bits_it_follows_its_float_self(family):
     assert relative_error(logits(sim(**inputs)), expected) < 2e-3
 
 
+@pytest.mark.parametrize("family", [families.rt_detr, families.dlrm])
+def test_a_family_with_float_steps_follows_its_float_self(family):
+    sim, inputs, expected = on(family, "int8", WIDE | {"outputs.format": "int16"})
+    assert relative_error(logits(sim(**inputs)), expected) < 2e-3
+
+
 @each_family
 def test_with_integers_only_it_follows_its_float_self(family):
     sim, inputs, expected = on(family, "int8-only", WIDE)

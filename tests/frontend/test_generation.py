@@ -170,14 +170,16 @@ def test_the_generation_config_is_followed(family, monkeypatch):
         {"bad_words_ids": [plain[0, -7:-5].tolist()]},
         {"sequence_bias": [[[1], 100.0]], "min_new_tokens": 3},
     ):
+        monkeypatch.undo()
         expected = float_tokens(family, ids, **settings)
         assert not torch.equal(expected, plain)
         assert torch.equal(sim.generate(ids, 8, **settings), expected)
-        monkeypatch.setitem(sim.program.metadata, "generation", settings)
+        monkeypatch.setitem(sim.program.metadata, "generation", sim.program.metadata["generation"] | settings)
         assert torch.equal(sim.generate(ids[:1], 8), expected[:1])
     assert torch.equal(sim.generate(ids, 8, sequence_bias=None, min_new_tokens=0, do_sample=False), plain)
 
-    monkeypatch.setitem(sim.program.metadata, "generation", {"num_beams": 4})
+    monkeypatch.undo()
+    monkeypatch.setitem(sim.program.metadata, "generation", sim.program.metadata["generation"] | {"num_beams": 4})
     with pytest.raises(OperandError, match=r"num_beams=4, which the model's generation config sets; pass num_beams=1"):
         sim.generate(ids, 8)
     assert torch.equal(sim.generate(ids, 8, num_beams=1), plain)

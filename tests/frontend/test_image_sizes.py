@@ -1,4 +1,4 @@
-"""Images of another size than the one compiled for."""
+"""Images and sequences of another size than the one compiled for."""
 
 import pytest
 import torch
@@ -72,3 +72,11 @@ def test_a_model_that_cuts_images_into_tokens_needs_two_sizes_to_calibrate_on():
         compiled(model, images(8, 8))(x)
     sim = hwsim.compile(model, hwsim.accelerator("int8", WIDE), [images(8, 8), images(12, 8)])
     assert relative_error(sim(x), model(x)) < 2e-3
+
+
+def test_a_sequence_is_free_below_the_length_at_which_the_model_takes_another_branch():
+    model = Function(lambda m, x: m.fc(-x if x.shape[1] == 100 else x), fc=nn.Linear(4, 2))
+    sim, x = compiled(model, torch.randn(8, 6, 4), WIDE), torch.randn(2, 100, 4)
+    assert relative_error(sim(x[:, 1:]), model(x[:, 1:])) < 2e-3
+    with pytest.raises(OperandError, match="takes at most 99"):
+        sim(x)

@@ -37,6 +37,10 @@ def test_selections_and_scatters_give_torchs_values():
         return {
             "topk": tuple(x.topk(3, 2, largest=False)),
             "sort": tuple(x.sort(stable=True, dim=-1)),
+            "cummax": tuple(x.round().cummax(2)),
+            "signbit": x.round().signbit(),
+            "prod": x.prod(1),
+            "search": [torch.searchsorted(x.round().sort().values, x.round(), right=side) for side in (False, True)],
             "scatter": x.scatter(1, order[:, :2, :5], -x),
             "scatter a number": x.scatter(1, order[:, :1], 2.0),
             "scatter_add": x.scatter_add(1, order // 2, x),

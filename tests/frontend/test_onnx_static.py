@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from onnx.helper import make_node
+from onnx.shape_inference import infer_shapes
 
 import hwsim
 from tests.support.onnx_models import FORMS, graph_of, quantized
@@ -25,7 +26,7 @@ def chain(*links):
         names.insert(op == "Where", f"t{number - 1}" if number else "x")
         outputs = [f"t{number}", f"t{number}_more"][: 1 + (op in ("Split", "TopK"))]
         nodes.append(make_node(op, names, outputs, f"{op}{number}", **attributes))
-    return graph_of(nodes, {"x": X}, constants, [nodes[-1].output[0]])
+    return infer_shapes(graph_of(nodes, {"x": X}, constants, [nodes[-1].output[0]]))
 
 
 def link(op, *others, **attributes):
@@ -38,7 +39,7 @@ CHAINS = {
         link("Pad", [0, 0, 1, 0, 0, 0, 0, 1], np.float32(0.5)),
         link("Pad", [0, 0, 0, 1, 0, 0, 1, 0], mode="reflect"),
         link("MaxPool", kernel_shape=[2, 2], strides=[2, 2]),
-        link("Resize", "", np.float32([1, 1, 2, 2]), mode="linear"),
+        link("Resize", "", np.float32([1, 1, 2, 2])),
         link("Resize", "", np.float32([1, 1, 0.75, 0.75])),
         link("Concat", "t0", axis=1),
         link("Conv", floats(3, 8, 3, 3)),
@@ -72,10 +73,8 @@ CHAINS = {
         link("BatchNormalization", floats(4), floats(4), floats(4), abs(floats(4))),
         link("InstanceNormalization", floats(4), floats(4)),
         link("LayerNormalization", floats(6), floats(6)),
-        link("ConvTranspose", floats(4, 2, 2, 2), floats(2), strides=[2, 2]),
         link("CumSum", np.int64(2)),
         link("AveragePool", kernel_shape=[3, 3]),
-        link("Softmax"),
     ],
 }
 
@@ -83,6 +82,20 @@ CHAINS = {
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("name", CHAINS)
 def test_each_operator_gives_onnx_runtimes_codes(name, form):
-    model = quantized(chain(*CHAINS[name]), [{"x": X}], form)
+    model = quantized(chain(*CHAINS[name]), [{"x": X}], form, extra_options={"ForceQuantizeNoInputCheck": True})
     check = hwsim.check_runtime(hwsim.compile(model, "onnxruntime"), model, X)
     assert check.matches, str(check)
+
+
+@pytest.mark.parametrize(
+    ("last", "reason"),
+    [
+        (link("Resize", "", np.float32([1, 1, 2, 2]), mode="linear"), "decides the values at a tie"),
+        (link("Softmax"), "computes it in another way"),
+    ],
+)
+def test_what_may_differ_by_a_code_is_explained(last, reason):
+    model = quantized(chain(link("ConvTranspose", floats(4, 2, 2, 2), strides=[2, 2]), last), [{"x": X}], "QDQ")
+    check = hwsim.check_runtime(hwsim.compile(model, "onnxruntime"), model, X)
+    assert (check.first.name.partition(".")[0], check.first.largest) == (f"{last[0]}2", 1)
+    assert reason in check.reason

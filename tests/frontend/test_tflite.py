@@ -94,6 +94,23 @@ def test_a_float_file_runs_on_a_float_array_and_is_quantized_for_an_integer_one(
         hwsim.compile(module, "tflite")
 
 
+def test_float_activations_are_quantized_for_integer_weights_as_in_litert(read):
+    file = Writer()
+    x, by_channel = file.input((1, 7, 6, 4), "float32"), file.random.uniform(0.001, 0.01, 4)
+    for scales in (0.01, by_channel):
+        layer = [x, file.weights((4, 3, 3, 4), "int8", scales), file.weights([4], "float32")]
+        file.add("CONV_2D", layer, None, "Conv2D", **WINDOW)
+    layer = [x, file.weights((1, 3, 3, 4), "int8", by_channel, axis=3), file.weights([4], "float32")]
+    file.add("DEPTHWISE_CONV_2D", layer, None, "DepthwiseConv2D", depthMultiplier=1, **WINDOW)
+    for is_asymmetric in (False, True):
+        options = {"asymmetricQuantizeInputs": is_asymmetric}
+        layer = [x, file.weights((5, 4), "int8", 0.01), -1]
+        file.add("FULLY_CONNECTED", layer, None, "FullyConnected", keepNumDims=True, **options)
+        file.add("BATCH_MATMUL", [x, file.weights((4, 5), "int8", 0.01)], None, "BatchMatMul", **options)
+    module = read(file)
+    assert_close_to_litert(module, hwsim.compile(module, "tflite"))
+
+
 def with_moves(kind):
     file = Writer()
     x, ints = file.input((1, 4, 6, 8), kind, *CODES[kind]), file.constant
@@ -145,6 +162,7 @@ def with_moves(kind):
     return file
 
 
+@pytest.mark.filterwarnings("ignore:no operation of this model")
 def test_moves_and_pools_give_litert_codes(read):
     assert_equals_litert(read(with_moves("int8")), 1)
 

@@ -226,7 +226,7 @@ def test_a_refusal_names_the_keys_that_hold_the_codes(name):
     config, _ = CASES[torch.bfloat16][name]
     capture = Capture(nn.Sequential(linear(config)), example=torch.randn(2, K))
     for preset in ("int8", "mxfp8"):
-        with pytest.raises(ModelError, match=r"layer 0 has .* from torchao whose codes .*; set ") as refusal:
+        with pytest.raises(ModelError, match=r"layer 0 has quantized .* whose codes .*; set ") as refusal:
             simulation(capture, hwsim.accelerator(preset))
         keys = dict(pair.split("=") for pair in str(refusal.value).partition("; set ")[2].split(", "))
         assert len(simulation(capture, hwsim.accelerator(preset, keys)).program.layers) == 1
@@ -257,6 +257,7 @@ def test_a_llama_decodes_with_its_cache_on_torchaos_codes():
 
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=48, num_hidden_layers=1, **sizes)).eval()
+    model.model.layers[0].input_layernorm.weight.data.uniform_(0.5, 2)  # Or the embedding's codes would meet ties.
     ao.quantize_(model, ao.Int8DynamicActivationIntxWeightConfig(torch.int4, PerGroup(16)))
     ao.quantize_(model, ao.IntxWeightOnlyConfig(), lambda module, _: isinstance(module, nn.Embedding))
     ids, keys = torch.randint(3, 48, (1, 6)), {"weights.format": "int4", "weights.granularity": 16}

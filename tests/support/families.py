@@ -131,6 +131,19 @@ def videomae():
     return transformers.VideoMAEForVideoClassification(config), {"pixel_values": torch.randn(4, 4, 3, 8, 8)}
 
 
+def rt_detr():
+    backbone = transformers.RTDetrResNetConfig(
+        embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], layer_type="basic", out_indices=[1, 2]
+    )
+    sizes = {
+        f"{part}_{key}": n for part in ("encoder", "decoder") for key, n in (("ffn_dim", 8), ("attention_heads", 2))
+    }
+    sizes |= {"encoder_in_channels": [8, 8], "decoder_in_channels": [8, 8], "encoder_hidden_dim": 8, "d_model": 8}
+    sizes |= {"feat_strides": [4, 8], "num_feature_levels": 2, "encode_proj_layers": [1], "decoder_layers": 1}
+    config = transformers.RTDetrConfig(backbone_config=backbone, num_queries=3, initializer_range=0.3, **sizes)
+    return with_statistics(transformers.RTDetrForObjectDetection(config)), {"pixel_values": images(32)["x"]}
+
+
 class Dlrm(nn.Module):
     def __init__(self):
         super().__init__()

@@ -22,8 +22,6 @@ from hwsim.frontend.importers.tflite.recurrent import PARTS
 from hwsim.frontend.network import dtype_name
 from hwsim.io import StrPath
 
-_WITH_WEIGHTS = {"CONV_2D", "DEPTHWISE_CONV_2D", "TRANSPOSE_CONV", "FULLY_CONNECTED", "BATCH_MATMUL", *PARTS}
-
 
 class TfliteModule(GraphInterpreter):
     """Interprets the graph with torch's operations and `frontend.quantizers`."""
@@ -49,22 +47,11 @@ class TfliteModule(GraphInterpreter):
 
     @property
     def import_notes(self) -> list[str]:
-        graph, notes = self._graph, []
-        if graph.states and not graph.passes_state:
-            notes.append(
-                "each sample starts from the model's initial state, as after LiteRT's reset_all_variables; "
-                "hwsim.read_tflite(path, pass_state=True) carries it from call to call"
-            )
-        layers = (x.operator for x in graph.steps if x.operator.op in _WITH_WEIGHTS)
-        if any(
-            any(graph.tensors[i].is_quantized for i in x.inputs if i >= 0) > graph.tensors[x.outputs[0]].is_quantized
-            for x in layers
-        ):
-            notes.append(
-                "the file has integer weights and float activations, which LiteRT quantizes as it runs; "
-                "the weights keep their codes, and the accelerator's inputs settings quantize the activations"
-            )
-        return notes
+        note = (
+            "each sample starts from the model's initial state, as after LiteRT's reset_all_variables; "
+            "hwsim.read_tflite(path, pass_state=True) carries it from call to call"
+        )
+        return [note] if self._graph.states and not self._graph.passes_state else []
 
     def initial_state(self) -> list[Array]:
         """What the first call passes after the file's own inputs, under `pass_state`."""

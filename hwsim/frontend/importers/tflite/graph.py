@@ -243,7 +243,8 @@ class Plan:
 
     def _started(self, inputs: Sequence[Tensor], constants: dict[int, Tensor], batch: Any, within: Within) -> Run:
         graph = self.graph
-        run = Run(graph.tensors, self.arrays, constants, self.shapes, batch, {}, within, graph.inputs[0])
+        read = {i for step in graph.steps for i in step.operator.inputs}
+        run = Run(graph.tensors, self.arrays, constants, self.shapes, batch, {}, within, graph.inputs[0], read)
         for index, x in zip(graph.inputs, inputs, strict=True):
             info = graph.tensors[index]
             held = run.states if index in graph.states else run.values

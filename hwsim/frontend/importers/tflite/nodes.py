@@ -4,7 +4,7 @@ A quantized tensor is held as the floats that its codes stand for, which is how 
 """
 
 import math
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,9 +15,12 @@ from torch import Tensor
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import ModelError
+from hwsim.formats import IntegerFormat
 from hwsim.frontend.fixed_point import integer_kernel
 from hwsim.frontend.importers.tflite.files import Operator, TensorInfo, names_of
 from hwsim.frontend.quantizers import dequantize_per_channel, dequantize_per_tensor, quantize_per_tensor
+from hwsim.frontend.schemes import Scheme, dequantize_blocks
+from hwsim.graph.torchao_rule import TorchaoRule
 
 _ACTIVATIONS = names_of(tflite.ActivationFunctionType)
 CLAMPS = {"NONE": (None, None), "RELU": (0, None), "RELU6": (0, 6), "RELU_N1_TO_1": (-1, 1), "RELU_0_TO_1": (0, 1)}
@@ -119,6 +122,8 @@ class Run:
     """Variable tensors by index, and resource variables by name."""
     within: Callable[[str, Callable[[], Any]], Any]
     first_input: int
+    read: Container[int]
+    """The tensors that some operator takes."""
 
 
 @dataclass(frozen=True)
@@ -160,6 +165,20 @@ class Node:
         if info.is_quantized and self.is_constant(index):
             return dequantized(stored, checked_scales(info), info.zero_points, info.channel_axis)
         return stored
+
+    def weights(self, index: int = 1) -> Tensor:
+        """If they are codes and the input is float, LiteRT quantizes that as it runs: by row, or by image."""
+        info = self.info(index)
+        if self.info().is_quantized or not (info.is_quantized and self.is_constant(index)):
+            return self.tensor(index)
+        is_convolution, scales = "CONV" in self.operator.op, checked_scales(info)
+        is_asymmetric = scales.size > 1 if is_convolution else self["AsymmetricQuantizeInputs"]
+        method, low = ("asymmetric", -128) if is_asymmetric else ("symmetric", -127)
+        rule = TorchaoRule(IntegerFormat(8), method, low, 127, float(np.finfo(np.float32).tiny))
+        scheme = Scheme(info.type, "channel" if scales.size > 1 else "tensor", inputs=rule, by_token=not is_convolution)
+        shape = [-1 if axis == info.channel_axis else 1 for axis in range(len(info.shape))]
+        scaling = (torch.from_numpy(x.reshape(shape)) for x in (scales, np.zeros(1, np.int64)))
+        return dequantize_blocks(self.stored(index), *scaling, scheme.to_json())  # type: ignore[no-any-return]
 
     def tensors(self) -> list[Tensor]:
         return [self.tensor(index) for index in range(len(self.operator.inputs))]

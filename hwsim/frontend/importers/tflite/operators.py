@@ -67,7 +67,7 @@ def _convolution_bias(node: Node, index: int, input_scale: float | None, channel
 
 @computing("CONV_2D", "DEPTHWISE_CONV_2D")
 def _convolution(node: Node) -> Tensor:
-    x, stored = channels_first(node.tensor()), node.tensor(1)
+    x, stored = channels_first(node.tensor()), node.weights()
     filters = channels_first(stored) if node.operator.op == "CONV_2D" else stored.permute(3, 0, 1, 2)
     dilations = _pair(node, "DilationHFactor", "DilationWFactor")
     spans = [(n - 1) * dilation + 1 for n, dilation in zip(filters.shape[2:], dilations, strict=True)]
@@ -100,7 +100,7 @@ def _transposed_convolution(node: Node) -> Tensor:
 def _fully_connected(node: Node) -> Tensor:
     if node["WeightsFormat"]:
         raise ModelError("shuffled weights are not supported")
-    x, weights = node.tensor(), node.tensor(1)
+    x, weights = node.tensor(), node.weights()
     if weights.ndim != 2:
         raise ModelError(f"its weights need 2 axes, not {weights.ndim}")
     if not node["KeepNumDims"] and (x.ndim != 2 or x.shape[1] != weights.shape[1]):
@@ -110,7 +110,7 @@ def _fully_connected(node: Node) -> Tensor:
 
 @computing("BATCH_MATMUL")
 def _matmul(node: Node) -> Tensor:
-    a, b = (x.transpose(-1, -2) if node[key] else x for x, key in zip(node.tensors(), ("AdjX", "AdjY"), strict=True))
+    a, b = (x.transpose(-1, -2) if node[key] else x for x, key in ((node.tensor(), "AdjX"), (node.weights(), "AdjY")))
     # A constant of two axes would turn the product into a fully-connected layer, which LiteRT rounds in another way.
     return a @ b if b.ndim > 2 else a @ b[None] if a.ndim > 2 else (a @ b[None]).squeeze(0)
 
@@ -205,7 +205,6 @@ _ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "SELECT": lambda test, a, b: torch.where(test.reshape(*test.shape, *[1] * (a.ndim - test.ndim)), a, b),
     "EQUAL": torch.eq,
     "QUANTIZE": lambda x: x,
-    "DEQUANTIZE": lambda x: x,
     **{
         name.upper(): getattr(torch, name)
         for names in (
@@ -227,6 +226,15 @@ def _elementwise(node: Node) -> Tensor:
     ):
         raise ModelError("the legacy int16 kernel for scales that are powers of two is not supported")
     return _ELEMENTWISE[node.operator.op](*node.tensors())
+
+
+@computing("DEQUANTIZE")
+def _dequantize(node: Node) -> Tensor:
+    """Operators after it must not see the codes behind the floats, or they would run in integers."""
+    if node.is_constant(0) or not node.info().is_quantized or node.operator.outputs[0] not in node.run.read:
+        return node.tensor()
+    grid = Grid.of(node.info())
+    return (node.integers().float() - grid.zero_point) * grid.scale
 
 
 computing("LEAKY_RELU")(lambda node: functional.leaky_relu(node.tensor(), node["Alpha"]))

@@ -57,7 +57,7 @@ def _variable(node: Node, index: int) -> Tensor:
 
 def _layer(node: Node, name: str, weights: int, bias: int | None, scale: float | None) -> Callable[[Tensor], Tensor]:
     """A product with stored weights. On codes with this `scale`, it gives its 32-bit sums as they are."""
-    operands = node.tensor(weights), None if bias is None else node.bias(bias, scale, weights)
+    operands = node.weights(weights), None if bias is None else node.bias(bias, scale, weights)
 
     def run(x: Tensor) -> Tensor:
         y = functional.linear(x, *operands)
