@@ -40,7 +40,7 @@ floors:
 	"$(FLOORS)/bin/pip" install --quiet --no-compile $(AIHWKIT)
 	NUMBA_CACHE_DIR="$(abspath $(FLOORS))/kernels" "$(FLOORS)/bin/pytest" $(PYTEST_ARGS)
 
-# DATA holds photos/, tensor-cores/ and text/. PHOTOS or TENSOR_CORES names one that lies elsewhere.
+# DATA holds models/, photos/, tensor-cores/ and text/. PHOTOS or TENSOR_CORES names one that lies elsewhere.
 benchmarks: .venv/.dev
 	$(BIN)/python -m benchmarks $(if $(DATA),--data "$(DATA)") $(if $(PHOTOS),--photos "$(PHOTOS)") \
 		$(if $(TENSOR_CORES),--tensor-cores "$(TENSOR_CORES)")

@@ -28,6 +28,8 @@ TIMINGS: dict[str, list[str]] = {
 }
 # These measure no wall time, so they run side by side, on one thread each. The longest start first.
 RESULTS: dict[str, list[str]] = {
+    "survey": [],
+    "tasks": ["photos"],
     "accuracy": ["photos", "text"],
     "language": ["text"],
     "analog_accuracy": ["photos"],
@@ -38,6 +40,7 @@ RESULTS: dict[str, list[str]] = {
     "pt2e": ["photos"],
     "onnx_models": ["photos"],
     "torch_ao": ["photos"],
+    "tflite_models": ["photos", "models"],
     "memory": [],
     "pruning": [],
     "size": ["photos"],
@@ -47,7 +50,7 @@ RESULTS: dict[str, list[str]] = {
 }
 RUNS = TIMINGS | RESULTS
 GROUPS = {"timings": TIMINGS, "results": RESULTS}
-_FOLDERS = "photos", "tensor-cores", "text"
+_FOLDERS = "models", "photos", "tensor-cores", "text"
 _ONE_THREAD = {"OMP_NUM_THREADS": "1", "NUMBA_NUM_THREADS": "1"}
 
 
@@ -78,7 +81,7 @@ def main(arguments: list[str] | None = None) -> int:
     parser.add_argument("names", nargs="*", help=f"timings, results, or some of {', '.join(RUNS)}; all unless given")
     parser.add_argument("--write", action="store_true", help="also replace the manual's tables")
     parser.add_argument("--jobs", type=int, default=2, help="how many of the results run at once")
-    parser.add_argument("--data", type=Path, help="a folder that holds photos/, tensor-cores/ and text/")
+    parser.add_argument("--data", type=Path, help="a folder that holds models/, photos/, tensor-cores/ and text/")
     for key in _FOLDERS:
         parser.add_argument(f"--{key}", dest=key, type=Path, help="that folder, if it lies elsewhere")
     given = parser.parse_args(arguments)

@@ -14,7 +14,7 @@ import hwsim.cli
 from benchmarks.tables import print_table
 
 SENTENCES = Path(__file__).with_name("sentences.tsv")
-WIDTHS = "accumulator.bits=18,20,22"
+WIDTHS = "accumulator.bits=20,22,24"
 Words = list[str | int | Path]
 
 
@@ -92,7 +92,7 @@ def main() -> None:
         ["Model", "Metric", "Samples", "Float", "`int8`", "Interval of the difference", "SQNR dB"], [x for x, _ in rows]
     )
     print_table(
-        ["Model", "18 bits", "20 bits", "22 bits", "Bits chosen", "Held-out score, before and after sizing"],
+        ["Model", "20 bits", "22 bits", "24 bits", "Bits chosen", "Held-out score, before and after sizing"],
         [x for _, x in rows],
     )
 

@@ -38,7 +38,9 @@ SMALLER = {
 }
 ON_FEW_SAMPLES = ("run", "sweep", "size", "pe")
 # A command that names one of these is parsed, and not run. They are large, or come from a user's bench or a download.
-NOT_AT_HAND = re.compile(r"SmolLM|distilbert|smol\.hwsim|\.onnx|rtl\.vcd|golden\.hex|V100|\.mat$|\.tsv\.gz|real\.yaml")
+NOT_AT_HAND = re.compile(
+    r"SmolLM|distilbert|smol\.hwsim|\.onnx|\.tflite|t5-small|whisper|detr|rtl\.vcd|golden\.hex|V100|\.mat$|\.tsv\.gz|real\.yaml"
+)
 
 
 def write_photos(folder):

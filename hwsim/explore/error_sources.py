@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,10 +17,11 @@ from hwsim.errors import ModelError
 from hwsim.formats import QTensor
 from hwsim.formats.quantize import apply_scales
 from hwsim.frontend.isolation import isolated
-from hwsim.frontend.network import Network
+from hwsim.frontend.network import Network, evaluate
 from hwsim.frontend.operators import arguments, kind
 from hwsim.frontend.simulation import Simulation
 from hwsim.graph.batches import checked_inputs, split
+from hwsim.graph.control import with_stand_ins
 from hwsim.graph.executor import OPS, Event, Executor
 from hwsim.graph.layer import Layer, run_layer
 from hwsim.graph.program import Place
@@ -63,21 +64,26 @@ def error_sources(
     if (twin := sim.twin) is None:
         raise ModelError("error sources need the float model, which a saved program does not hold")
     task = task_for(sim.program, data, "sqnr")
-    network, executor = twin.network, Executor(sim.program, sim.chip.backend)
+    network, executor = twin.network, Executor(with_stand_ins(sim.program), sim.chip.backend)
     powers: dict[str, Counter[str]] = {node.name: Counter() for node in sim.program.layers}
     origins = [twin.origins[name] for name in powers]
     inputs = program_inputs(sim, task, next(task.groups(samples)).inputs)
     batches = list(split(sim.program.inputs, checked_inputs(sim.program.inputs, inputs), None))
     with progress("Tracing errors", len(powers) * len(batches)) as advance:
         for count, batch in batches:
-            floats, expected = _float_run(network, batch, origins)
+            uses, expected = _float_run(network, batch, origins)
             events = _events(executor, batch, count)
             quantizers = {id(event.output): event for event in events if event.node.op in _QUANTIZERS}
-            for event, origin in zip((x for x in events if x.node.place is Place.ARRAY), origins, strict=True):
-                errors = _LayerAlone(event, origin, floats, network).errors(quantizers)
-                moved = _output_with(network, batch, origin, errors["total"]) - expected
-                found = {"signal": floats[origin].numpy(), "logits": expected, "output": moved, **errors}
-                powers[event.node.name].update({key: summed_squares(x) for key, x in found.items()})
+            by_name = {event.node.name: event for event in events}
+            for (name, own), origin in zip(powers.items(), origins, strict=True):
+                totals = []
+                for floats in uses[origin]:
+                    errors = _LayerAlone(by_name[name], origin, floats, network).errors(quantizers)
+                    own.update({key: summed_squares(x) for key, x in errors.items()})
+                    own.update(signal=summed_squares(floats[origin].numpy()))
+                    totals.append(errors["total"])
+                moved = _output_with(network, batch, origin, iter(totals)) - expected
+                own.update(logits=summed_squares(expected), output=summed_squares(moved))
                 advance(1)
     worst_first = sorted(powers, key=lambda name: -np.nan_to_num(powers[name]["output"], nan=math.inf))
     return [_summary(name, own, worst_first.index(name) + 1) for name, own in powers.items()]
@@ -109,21 +115,25 @@ def _summary(name: str, powers: Counter[str], rank: int) -> LayerErrors:
     return LayerErrors(name, weights, inputs, accumulation, analog, total, output, cause, rank)
 
 
-def _float_run(network: Network, batch: Sequence[Array], layers: Sequence[Node]) -> tuple[dict[Node, Any], Array]:
-    """The layers' operands and results, and the model's output."""
-    wanted, values = {x for layer in layers for x in (layer, *layer.all_input_nodes)}, dict(network.constants)
+def _float_run(
+    network: Network, batch: Sequence[Array], layers: Sequence[Node]
+) -> tuple[dict[Node, list[dict[Node, Any]]], Array]:
+    """The operands and the result of each use of each layer, and the model's output. An idle expert has no use."""
+    uses: dict[Node, list[dict[Node, Any]]] = {layer: [] for layer in layers}
 
-    def keep(node: Node, value: Any) -> None:
-        if node in wanted:
-            values[node] = value
+    def keep(node: Node, values: Mapping[Node, Any]) -> Any:
+        result = evaluate(node, values)
+        if node in uses and result.numel():
+            uses[node].append({node: result} | {x: values[x] for x in node.all_input_nodes})
+        return result
 
-    return values, _first_tensor(network.run(batch[: len(network.inputs)], keep))
+    return uses, _first_tensor(network.run(batch[: len(network.inputs)], evaluator=keep))
 
 
-def _output_with(network: Network, batch: Sequence[Array], layer: Node, error: Array) -> Array:
+def _output_with(network: Network, batch: Sequence[Array], layer: Node, errors: Iterator[Array]) -> Array:
     def add(node: Node, value: Any) -> None:
-        if node is layer:
-            value.add_(torch.from_numpy(error).to(value.dtype))
+        if node is layer and value.numel():
+            value.add_(torch.from_numpy(next(errors)).to(value.dtype))
 
     return _first_tensor(network.run(batch[: len(network.inputs)], add))
 
@@ -148,7 +158,9 @@ class _LayerAlone:
             left, right, self.is_turned = right, left, right.ndim > 1 and left.ndim > 1
             left, turns_right = left.swapaxes(-1, -2) if left.ndim > 1 and not turns_right else left, True
         right = right.swapaxes(-1, -2) if turns_right and right.ndim > 1 else right
-        self.left, self.right = left.reshape(event.args[0].shape), right.reshape(event.args[1].shape)
+        shape = event.args[0].shape
+        shape = shape if left.size == math.prod(shape) else (-1, *shape[1:])  # An expert gets other rows in float.
+        self.left, self.right = left.reshape(shape), right.reshape(event.args[1].shape)
         bias, is_in_the_sum = arguments(origin).get("bias"), self.layer.array_bias.ndim > 0
         self.bias = floats[bias].double().numpy() if is_in_the_sum and bias is not None else np.zeros(())
 

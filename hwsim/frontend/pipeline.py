@@ -18,6 +18,7 @@ from hwsim.formats import QTensor
 from hwsim.frontend.builder import Builder, chain, tensors_to_calibrate
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.experts import expert_regions
+from hwsim.frontend.imported import is_quantized
 from hwsim.frontend.integers.plan import NonlinearPlan
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.lowering import Lowering
@@ -83,7 +84,7 @@ class FloatTwin:
     @isolated()
     def sqnr_db(self, executor: Executor, inputs: Sequence[Array]) -> dict[str, float | None]:
         """10·log10(Σ float² / Σ (simulated − float)²) of each layer's outputs; None where a sum is 0."""
-        layers = set(self.origins.values())
+        layers, is_imported = set(self.origins.values()), is_quantized(self.network)
         expected: dict[Node, list[Array]] = defaultdict(list)
         experts, shared = expert_regions(self.network), dict[Node, Any]()
         powers: dict[str, Array] = defaultdict(lambda: np.zeros(2))
@@ -104,6 +105,9 @@ class FloatTwin:
                 simulated = simulated.dequantize()
                 for bounds in filter(None, map(clamp_bounds, chain(origin))):
                     signal = np.clip(signal, *bounds)
+                if is_imported:  # A converter fuses a ReLU into the range of the codes.
+                    grid = event.args[2].grid
+                    signal = np.clip(signal, *((end - grid.zero_point) * grid.unit for end in (grid.low, grid.high)))
             if origin.args[0] in self.network.constants and min(signal.ndim, simulated.ndim) > 1:
                 simulated = simulated.swapaxes(-1, -2)
             if origin in experts:

@@ -328,4 +328,6 @@ def test_free_axes_take_their_lengths_from_the_example(read):
 
 @pytest.mark.parametrize("name", ["ad01_int8", "pretrainedResnet_quant", "vww_96_int8"])
 def test_mlperf_tiny_gives_litert_codes_at_every_layer(real_data, name):
-    assert_equals_litert(hwsim.read_tflite(real_data("models") / "mlperf-tiny" / f"{name}.tflite"), 4)
+    module = hwsim.read_tflite(real_data("models") / "mlperf-tiny" / f"{name}.tflite")
+    first_layer, *_ = assert_equals_litert(module, 4).sqnr(*random_inputs(module, 1)).values()
+    assert first_layer > 20  # Its ReLU is no error.

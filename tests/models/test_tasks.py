@@ -20,6 +20,7 @@ from hwsim.models.dataset import Dataset
 from hwsim.models.evaluate import evaluate, float_results
 from hwsim.models.task import limit_new_tokens, task_for
 from tests.support.families import TEXT
+from tests.support.networks import Function
 
 WIDE = {"inputs.format": "int16", "weights.format": "int16", "accumulator.bits": 48}
 NEW_TOKENS = 4
@@ -34,6 +35,15 @@ def text2text():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
     config = transformers.T5Config(vocab_size=50, decoder_start_token_id=0, tie_word_embeddings=False, **sizes)
     return transformers.T5ForConditionalGeneration(config), {"input_ids": torch.randint(2, 50, (4, 6))}
+
+
+def experts():
+    config = transformers.MixtralConfig(num_attention_heads=2, num_key_value_heads=1, num_local_experts=8, **TEXT)
+    return transformers.MixtralForCausalLM(config), torch.randint(50, (4, 3))
+
+
+def recurrent():
+    return Function(lambda m, x: m.lstm(x)[0][:, -1], lstm=torch.nn.LSTM(4, 8, batch_first=True)), torch.randn(4, 5, 4)
 
 
 @cache
@@ -68,7 +78,7 @@ def test_a_generator_is_scored_on_its_text_and_counted_by_the_request():
         evaluate(x.sim, Dataset.from_arrays(x.inputs, ["a"] * 4), x.model)
 
 
-@pytest.mark.parametrize("build", [language, text2text])
+@pytest.mark.parametrize("build", [language, text2text, experts, recurrent])
 def test_shards_add_up_to_the_whole(build):
     x = made(build)
     task = task_for(x.sim.program, x.data)
@@ -80,16 +90,19 @@ def test_shards_add_up_to_the_whole(build):
     assert without_seconds(total.evaluation()) == without_seconds(evaluate(x.sim, task, exact))
 
 
-@pytest.mark.parametrize("build", [language, text2text])
+@pytest.mark.parametrize("build", [language, text2text, experts, recurrent])
 def test_sizing_and_error_sources(build):
     x = made(build)
     found = size(x.sim, x.data)
-    assert found.metric == evaluate(x.sim, x.data).metric.name
+    assert found.metric == evaluate(x.sim, x.data).metric.name or build is recurrent
     assert found.holds
     assert all(layer.chosen <= layer.proven < 48 for layer in found.layers if layer.proven)
+    never_run = [layer for layer in found.layers if layer.observed is None]
+    assert bool(never_run) == (build is experts)
+    assert all(layer.chosen == layer.proven for layer in never_run)
     errors = error_sources(x.sim, x.data)
     assert sorted(layer.rank for layer in errors) == [*range(1, len(found.layers) + 1)]
-    assert all(layer.total_db > 50 for layer in errors)
+    assert all(layer.total_db > 50 for layer in errors if "experts" not in layer.name or layer.total_db)
 
 
 def test_a_sweep_of_a_generator_weighs_the_cycles_of_a_whole_request():

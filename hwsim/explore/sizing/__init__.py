@@ -22,6 +22,7 @@ from hwsim.explore.sizing.samples import Judge, Scores, halves, some
 from hwsim.explore.sizing.targets import Accumulators, SizingTarget, target_named
 from hwsim.frontend.capture import Capture
 from hwsim.frontend.simulation import Simulation
+from hwsim.graph.control import with_stand_ins
 from hwsim.graph.executor import Event, Executor
 from hwsim.models.dataset import Group
 from hwsim.models.metrics import Metric, about
@@ -192,7 +193,7 @@ class _Probes:
         self._events: dict[str, list[Event]] = {layer.name: [] for layer in report.layers}
         self._shares = {layer.name: layer.macs / report.macs for layer in report.layers}
         inputs = program_inputs(baseline, task, some(batch.inputs, slice(PROBE_SAMPLES)))
-        Executor(baseline.program, baseline.chip.backend).run(inputs, batch.numbers[0], self._keep)
+        Executor(with_stand_ins(baseline.program), baseline.chip.backend).run(inputs, batch.numbers[0], self._keep)
         self.simulated: float = min(len(batch.numbers), PROBE_SAMPLES)
         reports = {layer.name: layer for layer in report.layers}
         self._events = {name: [x for use in uses for x in self._events[use]] for name, uses in target.uses.items()}
@@ -200,7 +201,12 @@ class _Probes:
             name: target.bounds_of_uses([reports[use] for use in uses], self._events[name])
             for name, uses in target.uses.items()
         }
-        self.starts = {name: target.start(name, observed) for name, (_, observed) in self.bounds.items()}
+        self.starts = {name: target.start(name, *bounds) for name, bounds in self.bounds.items()}
+        self._idle = {
+            name
+            for name, uses in target.uses.items()
+            if not any(reports[use].macs or reports[use].observed_bits for use in uses)
+        }
 
     def _keep(self, event: Event) -> None:
         if event.node.name in self._events:
@@ -208,6 +214,8 @@ class _Probes:
 
     def cuts(self, name: str) -> Iterator[_Cut]:
         target, events, worst = self.target, self._events.pop(name), 0.0
+        if name in self._idle:  # No token went to this expert, so no score could show the harm of a cut.
+            return
         outputs = [real_values(event.output) for event in events]
         signal = sum(map(summed_squares, outputs))
         for depth, bits in enumerate(range(self.starts[name] - 1, target.least - 1, -1)):

@@ -68,7 +68,7 @@ class SizingTarget(ABC):
         proven, observed = (max(filter(None, widths), default=None) for widths in zip(*each, strict=True))
         return proven, observed
 
-    def start(self, name: str, observed: int | None) -> int:
+    def start(self, name: str, proven: int | None, observed: int | None) -> int:
         """A width that gives the baseline's results."""
         return self.given(name)
 
@@ -134,8 +134,8 @@ class Accumulators(SizingTarget):
     def bounds(self, report: LayerReport, events: Sequence[Event]) -> tuple[int | None, int | None]:
         return report.proven_bits, report.observed_bits
 
-    def start(self, name: str, observed: int | None) -> int:
-        return max(observed or self.given(name), self.least)
+    def start(self, name: str, proven: int | None, observed: int | None) -> int:
+        return max(observed or proven or self.given(name), self.least)
 
 
 class Adcs(SizingTarget):
