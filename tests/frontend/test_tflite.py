@@ -10,6 +10,8 @@ import torch
 
 import hwsim
 from hwsim.errors import ModelError, OperandError
+from hwsim.verify.exports import Layout, open_export, write_export
+from hwsim.verify.vectors.operations import Operation
 from tests.support.tflite_files import FLOAT32, Writer, as_list, litert_results, mismatches, random_inputs
 
 SAME, VALID = 0, 1
@@ -202,8 +204,15 @@ def with_functions(kind):
     return file
 
 
-def test_functions_give_litert_codes(read):
-    assert_equals_litert(read(with_functions("int8")), 50)
+def test_functions_give_litert_codes_and_their_traces_give_vectors(read, tmp_path):
+    module = read(with_functions("int8"))
+    trace = assert_equals_litert(module, 50).trace(*random_inputs(module, 2))
+    operators = [op for op in trace.values() if getattr(op, "operator", None)]
+    assert {"Add", "Multiply", "Mean", "Lookup", "Softmax8"} <= {type(x.operator.settings).__name__ for x in operators}
+    write_export(tmp_path / "vectors", [Operation.from_trace(op) for op in operators], Layout())
+    cases = open_export(tmp_path / "vectors").in_order
+    for op, case in zip(operators, cases, strict=True):
+        np.testing.assert_array_equal(case.operation().computed()[0].ravel(), op.outputs.stored.ravel())
 
 
 def test_functions_of_floats(read):
