@@ -14,7 +14,7 @@ import hwsim.cli
 from benchmarks.tables import print_table
 
 SENTENCES = Path(__file__).with_name("sentences.tsv")
-WIDTHS = "accumulator.bits=20,22,24"
+WIDTHS = "accumulator.bits=22,24,26"
 Words = list[str | int | Path]
 
 
@@ -80,7 +80,7 @@ def main() -> None:
             ),
             "openai/whisper-tiny": (
                 ["--data", speak(folder / "speech"), "--limit", 6, "--max-new-tokens", 24],
-                ["--calibration-limit", 4],
+                ["--calibration-limit", 4, "--hw", "int8-llm"],
             ),
             "facebook/detr-resnet-50": (
                 ["--data", given.photos / "eval", "--limit", 16],
@@ -89,10 +89,11 @@ def main() -> None:
         }
         rows = [measured(model, *job, folder) for model, job in jobs.items() if given.only in model]
     print_table(
-        ["Model", "Metric", "Samples", "Float", "`int8`", "Interval of the difference", "SQNR dB"], [x for x, _ in rows]
+        ["Model", "Metric", "Samples", "Float", "At 8 bits", "Interval of the difference", "SQNR dB"],
+        [x for x, _ in rows],
     )
     print_table(
-        ["Model", "20 bits", "22 bits", "24 bits", "Bits chosen", "Held-out score, before and after sizing"],
+        ["Model", "22 bits", "24 bits", "26 bits", "Bits chosen", "Held-out score, before and after sizing"],
         [x for _, x in rows],
     )
 

@@ -137,7 +137,7 @@ def open_audio(
 def _short_enough(recordings: Sequence[Path], most_seconds: float, limit: int | None) -> list[Path]:
     """A recording that is cut short no longer matches its transcript, so long ones are left out."""
     kept: list[Path] = []
-    long = []
+    long: list[Path] = []
     for recording in recordings:
         if len(kept) == limit:
             break

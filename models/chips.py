@@ -58,7 +58,7 @@ class Population:
     def to_dict(self) -> dict[str, object]:
         keys = ("seeds", "scores", "required", "mean", "spread", "interval", "yield_interval")
         share = None if self.passing is None else self.passing / len(self.scores)
-        named = {"top1": [], "min_top1": None, self.metric.name: self.scores}
+        named: dict[str, object] = {"top1": [], "min_top1": None, self.metric.name: self.scores}
         named |= {"min_top1": self.required} if self.metric.name == "top1" else {}
         known = {key: getattr(self, key) for key in keys}
         return about(self.metric) | named | known | {"yield": share, "confidence": CONFIDENCE}

@@ -59,7 +59,7 @@ class Evaluation:
     @property
     def difference(self) -> tuple[float, Interval | None] | None:
         """The simulated score minus float's, with its paired interval."""
-        mine, theirs = self.simulated.estimate, self.float_model and self.float_model.estimate
+        mine, theirs = self.simulated.estimate, self.float_model.estimate if self.float_model else None
         if mine is None or theirs is None or finite(mine.value - theirs.value) is None:
             return None
         return mine.value - theirs.value, mine.interval_of_difference(theirs)
@@ -135,7 +135,7 @@ class Evaluator(Scorer):
         agreement, why_not = (None, None) if exact is None else self.agreement(exact)
         return Evaluation(
             samples=len(task.data),
-            float_model=exact and exact.score,
+            float_model=exact.score if exact else None,
             simulated=self.score(exact),
             agreement=compared.agreed / compared.positions if compared.positions else agreement,
             output_sha256=self._digest.sha256.hexdigest(),
@@ -220,7 +220,7 @@ def _evaluate(
     def add(group: Group) -> None:
         numbers, targets, floats = group.numbers, task.targets(group), None
         if model is None:
-            expected = exact and exact.expected(numbers)
+            expected = exact.expected(numbers) if exact else None
         else:
             floats, seconds = timed(task.in_float, model, sim, group)
             expected = in_float.add_reference(numbers, targets, floats, seconds)

@@ -80,7 +80,7 @@ def load_hugging_face(name: str, with_processor: bool = True) -> LoadedModel:
     if obstacle:  # Not fatal, or the arrays that the message asks for could never be run.
         warn(f"{name}: {obstacle}")
     if model.task and "pooling" in model.task and hasattr(module, "pooler"):
-        module.pooler = None  # sentence-transformers pools the tokens itself, so this layer's work would be wasted.
+        module.add_module("pooler", None)  # sentence-transformers pools the tokens itself.
     takes = InputType("float32", _image_shape(config)) if reads == "images" and model.preprocess is None else None
     return replace(model, class_names=class_names_of(config) if kind.task in _WITH_CLASSES else None, takes=takes)
 

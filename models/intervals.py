@@ -18,7 +18,7 @@ Interval = tuple[float, float]
 
 
 def folds_of(numbers: Sequence[int]) -> Array:
-    return np.asarray(numbers) % FOLDS
+    return np.asarray(np.remainder(numbers, FOLDS))
 
 
 def t_interval(centre: float, error: float, count: int) -> Interval:

@@ -299,7 +299,7 @@ def cosines(outputs: Outputs, expected: Array) -> Array:
     with np.errstate(all="ignore"):
         found = own_embeddings(outputs)
         lengths = np.linalg.norm(found, axis=1) * np.linalg.norm(expected, axis=1)
-        return np.nan_to_num((found * expected).sum(axis=1) / lengths, nan=0, posinf=0, neginf=0)
+        return np.asarray(np.nan_to_num((found * expected).sum(axis=1) / lengths, nan=0, posinf=0, neginf=0))
 
 
 def log_probabilities(logits: Array) -> Iterator[Array]:

@@ -193,7 +193,7 @@ class Scorer:
         return finite(fidelity.r2(self._summed_powers())) if self.powers else None
 
     def _summed_powers(self) -> Array:
-        return np.array([self.powers[number] for number in sorted(self.powers)]).sum(axis=0)
+        return np.asarray(np.sum([self.powers[number] for number in sorted(self.powers)], axis=0))
 
     def agreement(self, reference: Reference) -> tuple[float | None, str | None]:
         """The share of samples with the reference's class, or why it would mislead."""

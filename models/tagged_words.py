@@ -74,7 +74,7 @@ def _json_sentences(path: Path, text: str) -> Iterator[Sentence]:
         words = next((values[key] for key in _WORD_KEYS if key in values), None)
         if words is None and not count:
             return
-        tags = next((values[key] for key in _TAG_KEYS if key in values), [])
+        tags: Any = next((values[key] for key in _TAG_KEYS if key in values), [])
         if not (
             isinstance(words, list) and isinstance(tags, list) and words and all(isinstance(x, str) for x in words)
         ):

@@ -83,7 +83,7 @@ class Task:
     @property
     def has_classes(self) -> bool:
         """Whether a row of outputs might be class scores."""
-        return self.facts.get("kind", "classification") == "classification"
+        return self.facts.get("kind") in (None, "classification")
 
     def targets(self, group: Group) -> Any:
         return group.labels
@@ -258,7 +258,7 @@ def _named(sim: Simulation, inputs: Inputs) -> dict[str, Array]:
 
 
 def _greedy(sim: Simulation, inputs: Inputs, most: int, first_sample: int = 0) -> Array:
-    settings = _named(sim, inputs) | unsupported(sim.program.metadata.get("generation", {}))
+    settings: dict[str, Any] = _named(sim, inputs) | unsupported(sim.program.metadata.get("generation", {}))
     return np.asarray(sim.generate(**settings, max_new_tokens=most, first_sample=first_sample))
 
 

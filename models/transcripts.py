@@ -73,8 +73,8 @@ def texts_beside(samples: Sequence[Path], files: Sequence[Path]) -> dict[Path, s
         stems = sample.with_suffix(""), sample
         if beside := next(filter(None, (present.get(Path(f"{stem}{end}")) for stem in stems for end in _BESIDE)), None):
             found[sample] = " ".join(read_sheet(beside).text.split())
-        elif words := by_name.get(stems[0]) or by_name.get(sample):
-            found[sample] = words
+        elif text := by_name.get(stems[0]) or by_name.get(sample):
+            found[sample] = text
     if not found and (unread := [file for file in files if file.suffix.lower() in TEXT_SUFFIXES]):
         warn(f"{unread[0]} is ignored; if it lists the files and their texts, pass it in place of the folder")
     return found

@@ -79,11 +79,11 @@ def error_sources(
                 totals = []
                 for floats in uses[origin]:
                     errors = _LayerAlone(by_name[name], origin, floats, network).errors(quantizers)
-                    own.update({key: summed_squares(x) for key, x in errors.items()})
-                    own.update(signal=summed_squares(floats[origin].numpy()))
+                    found = errors | {"signal": floats[origin].numpy()}
+                    own.update({key: summed_squares(x) for key, x in found.items()})
                     totals.append(errors["total"])
                 moved = _output_with(network, batch, origin, iter(totals)) - expected
-                own.update(logits=summed_squares(expected), output=summed_squares(moved))
+                own.update({"logits": summed_squares(expected), "output": summed_squares(moved)})
                 advance(1)
     worst_first = sorted(powers, key=lambda name: -np.nan_to_num(powers[name]["output"], nan=math.inf))
     return [_summary(name, own, worst_first.index(name) + 1) for name, own in powers.items()]

@@ -91,7 +91,8 @@ class Total:
             if isinstance(due, BaseException):
                 raise due
             for numbers, targets, outputs, seconds in due.batches:
-                self._scorer.add(numbers, targets, outputs, seconds, self._exact and self._exact.expected(numbers))
+                expected = self._exact.expected(numbers) if self._exact else None
+                self._scorer.add(numbers, targets, outputs, seconds, expected)
             self._tally.add(due.counts, due.samples)
 
     def evaluation(self) -> Evaluation:

@@ -106,7 +106,7 @@ class Probe:
     def _tried(self, decoder: Decoder) -> int | None:
         """Run a prompt, two more tokens and then one. Raise if the logits are not the model's."""
         inputs, name = decoder.encoded(self.inputs()), DECODER_IDS if self.source else "input_ids"
-        is_cached, start, past, parts = decoder.way is not Way.UNCACHED, 0, [], []
+        is_cached, start, past, parts = decoder.way is not Way.UNCACHED, 0, list[Tensor](), list[Tensor]()
         for ids in self.ids.split(2 if is_cached else _PROBE_TOKENS, 1):
             logits, this = decoder.run(inputs | {name: ids}, start, past)
             start, past, parts = start + ids.shape[1], this.kept, [*parts, logits]

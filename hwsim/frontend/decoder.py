@@ -88,7 +88,7 @@ def _empty_cache(this: AttentionPass, has_encoder: bool) -> Any:
 
     updates = this.updates = {}
 
-    class Lengths(DynamicCache):
+    class Lengths(DynamicCache):  # type: ignore[misc]
         def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
             longer = [x.new_zeros(*x.shape[:-2], this.start + x.shape[-2], x.shape[-1]) for x in (keys, values)]
             updates[id(longer[0])] = longer[0], keys, values
@@ -100,7 +100,7 @@ def _empty_cache(this: AttentionPass, has_encoder: bool) -> Any:
         def get_mask_sizes(self, query_length: int, layer_idx: int) -> Any:
             return this.start + query_length, 0
 
-    class Unchanged(DynamicCache):
+    class Unchanged(DynamicCache):  # type: ignore[misc]
         def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> Any:
             return keys, values
 

@@ -116,6 +116,6 @@ def _own_tokens(model: Any, source: dict[str, Any], facts: dict[str, Any]) -> Te
         read.append(ids)
         return scores
 
-    room = (facts["context"] or torch.inf) - len(_prompt(facts))
+    room = facts["context"] - len(_prompt(facts)) if facts["context"] else _CALIBRATION_TOKENS
     greedy(model, source, max(min(_CALIBRATION_TOKENS, room), 1), logits_processor=[watch])
     return max(read, key=Tensor.numel)

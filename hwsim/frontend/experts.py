@@ -85,7 +85,7 @@ def expand_experts(network: Network) -> None:
             graph.erase_node(node)
     for anchor in graph.find_nodes(op="call_function", target=torch.ops.hwsim.any_expert.default):
         template, [end] = _region(anchor)
-        total, path = end.args[0], module_path(anchor)
+        total, path = end.all_input_nodes[0], module_path(anchor)
         for number in range(anchor.args[1]):
             copies: dict[Any, Any] = {anchor: number, end.args[0]: total}
             for node in (*template, end):

@@ -29,7 +29,7 @@ class WholeImages(TorchFunctionMode):
 
 
 def _symbols(x: Any) -> set[Any]:
-    lengths = x.shape if isinstance(x, Tensor) else ()
+    lengths: Any = x.shape if isinstance(x, Tensor) else ()
     return {symbol for n in lengths if isinstance(n, torch.SymInt) for symbol in n.node.expr.free_symbols}
 
 

@@ -126,7 +126,7 @@ def exportable_loops() -> Iterator[None]:
     """torch.export would unroll a recurrent layer, and so fix its length."""
     token = _is_exporting.set(True)
     try:
-        with _AsLoops():  # type: ignore[no-untyped-call]
+        with _AsLoops():
             yield
     finally:
         _is_exporting.reset(token)

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import Node
-from torch.nn import functional
 
 from hwsim.errors import ModelError
 from hwsim.frontend.network import Network
@@ -110,7 +109,7 @@ class Pass:
         if (before := self.earlier()) is not None:
             x = torch.cat([before, x], -2)
         elif isinstance(self.start, torch.SymInt):
-            x = self.marked(functional.pad(x, (0, 0, self.start, 0)), Role.PLACEHOLDER)
+            x = self.marked(torch.constant_pad_nd(x, (0, 0, self.start, 0)), Role.PLACEHOLDER)
         self.kept.append(x)
         return x
 

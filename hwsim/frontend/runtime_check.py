@@ -144,7 +144,8 @@ def check_batches(
             batch = _Batch(samples, count, own, runtime.run(own))
             found = _compared(sim, runtime, batch)
             for one in found:
-                totals[key] = totals[key] + one if (key := (one.name, one.tensor)) in totals else one
+                key = one.name, one.tensor
+                totals[key] = totals[key] + one if key in totals else one
             if first := _first(found):
                 kept = differing.setdefault(first.position, [])
                 differing = {min(differing): differing[min(differing)]}
@@ -213,8 +214,8 @@ class _Diagnosis:
         check = replace(check, suspects=tuple(x.name for x in self.earlier[self.start :] if x.name in check.unpaired))
         in_float, rules = self._left_in_float()
         if in_float:
-            reason = f"{self.runtime.name} leaves an operand of {in_float} in float, which this accelerator quantizes"
-            return replace(check, reason=reason, keys=self._fewest(rules))
+            cause = f"this accelerator quantizes an operand of {in_float}, which stays in float in {self.runtime.name}"
+            return replace(check, reason=cause, keys=self._fewest(rules))
         preset, keys = None, dict[str, Any]()
         for name in (self.runtime.preset, *self.runtime.other_presets):
             target = load_spec(name)

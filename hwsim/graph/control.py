@@ -126,6 +126,14 @@ def with_stand_ins(program: Program) -> Program:
     return replace(program, nodes=tuple(nodes))
 
 
+def row_positions(step: Step, rows: Rows) -> Array:
+    return rows.positions
+
+
+def loop_position(step: Step, loop: Loop) -> Array:
+    return np.array([loop.position])
+
+
 def stack_turns(step: Step, loop: Loop, slot: int, axis: int) -> QTensor | Array:
     parts = loop.outputs(slot)
     if isinstance(parts[0], QTensor):
@@ -135,10 +143,10 @@ def stack_turns(step: Step, loop: Loop, slot: int, axis: int) -> QTensor | Array
 
 OPS: dict[str, Callable[..., Any]] = {
     "choose_rows": lambda step, *arguments: Rows.of(*arguments),
-    "row_positions": lambda step, rows: rows.positions,
+    "row_positions": row_positions,
     "put_rows": lambda step, *arguments: Rows.put(*arguments),
     "begin_loop": lambda step, *arguments: Loop.begin(*arguments),
-    "loop_position": lambda step, loop: np.array([loop.position]),
+    "loop_position": loop_position,
     "carried": lambda step, *arguments: Loop.carried(*arguments),
     "end_loop": lambda step, *arguments: Loop.following(*arguments),
     "stack_turns": stack_turns,

@@ -34,7 +34,7 @@ def _shifted(x: Array, bits: int) -> Array:
 
 def _times(x: Array, y: Array | int) -> Array:
     """The rounded high half of the doubled 16-bit product."""
-    return _saturated((x * y + (1 << 14)) >> 15)
+    return _saturated(np.right_shift(x * y + (1 << 14), 15))
 
 
 def _q15(value: float) -> int:

@@ -106,7 +106,8 @@ def _slice_scatter(x: Array, part: Array, axis: int, start: int | None, end: int
 
 def _index_put(x: Array, indices: Sequence[Array | None], values: Array, accumulate: bool) -> Array:
     """Write or add the values in the order of the indices, so that of two writes to one place the later one stays."""
-    out, places = x.copy(), tuple(slice(None) if index is None else index for index in indices)
+    out = x.copy()
+    places: Any = tuple(slice(None) if index is None else index for index in indices)
     if accumulate:
         np.add.at(out, places, values)
     else:
@@ -203,7 +204,7 @@ def top_indices(step: Step, x: QTensor | Array, count: int, axis: int, largest: 
         order = rows.shape[-1] - 1 - np.argsort(rows[..., ::-1], kind="stable")[..., ::-1]
     else:
         order = np.argsort(rows, kind="stable")
-    return np.moveaxis(order[..., :count].astype(np.int64), -1, axis)
+    return np.asarray(np.moveaxis(order[..., :count], -1, axis), np.int64)
 
 
 def layer_norm(step: Step, x: Array, axes: int, weight: Array | None, bias: Array | None, epsilon: float) -> Array:

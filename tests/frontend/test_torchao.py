@@ -272,7 +272,7 @@ def test_a_llama_decodes_with_its_cache_on_torchaos_codes():
 
     check = hwsim.check_runtime(sim, model, ids)
     assert (check.first.name, check.first.tensor) == ("model.layers.0.self_attn.o_proj", "input codes")
-    assert "leaves an operand of model.layers.0.self_attn.context in float" in check.reason
+    assert "an operand of model.layers.0.self_attn.context, which stays in float" in check.reason
     sim = simulation(sim.capture, hwsim.accelerator(sim.chip, check.keys))
     assert hwsim.check_runtime(sim, model, ids).matches
     assert torch.equal(sim.generate(ids, 4), model.generate(ids, max_new_tokens=4, do_sample=False))

@@ -98,7 +98,7 @@ def _sigmoid(unit: Sigmoid, q: Array) -> Array:
     y = (entries[index] << bits) + np.diff(entries)[index] * (np.abs(x) & (1 << bits) - 1)
     y = np.where(np.abs(x) >> bits > 254, 0xFFFF00 if unit.is_tanh else 0x1FFFC00, y)
     if unit.is_tanh:
-        return np.where(x < 0, (1 << 23) - y + 127, y - (1 << 23) + 128) >> 8
+        return np.asarray(np.where(x < 0, (1 << 23) - y + 127, y - (1 << 23) + 128) >> 8)
     return np.where(x < 0, (1 << 25) - y + 511, y + 512) >> 10
 
 

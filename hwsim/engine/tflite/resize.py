@@ -13,6 +13,7 @@ _ONE = 1 << 10
 def _taps(length: int, size: int, align_corners: bool, half_pixel: bool, signed: bool) -> list[tuple[Array, Array]]:
     """Along one axis, each output's nearer and farther pixel, with their weights."""
     span, steps = (length - 1, size - 1) if align_corners and size > 1 else (length, size)
+    at: Array
     if signed:
         stride = (_ONE * span + steps // 2) // steps
         one, at = _ONE, np.arange(size) * stride + half_pixel * (stride // 2 - _ONE // 2)

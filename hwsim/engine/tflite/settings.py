@@ -143,8 +143,8 @@ def _direct(source: QuantParams, target: QuantParams, steps: Array) -> Lookup:
 
 
 def _entries(steps: Array, target: QuantParams) -> tuple[int, ...]:
-    ends = (end - target.zero_point for end in (target.format.low, target.format.high))
-    return tuple(np.clip(steps.astype(np.int64), *ends).tolist())
+    low, high = (end - target.zero_point for end in (target.format.low, target.format.high))
+    return tuple(np.clip(steps.astype(np.int64), low, high).tolist())
 
 
 def table(source: QuantParams, target: QuantParams, exact: Array) -> Lookup:

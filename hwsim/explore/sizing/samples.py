@@ -50,13 +50,7 @@ def halves(task: Task, batch_size: int, in_order: bool) -> tuple[Spool[Group], S
     for numbers, inputs, labels in task.groups(2 * batch_size, in_order):
         for parity, batches in enumerate(found):
             if size := len(chosen := np.flatnonzero(np.asarray(numbers) % 2 == parity)):
-                own = (
-                    [labels[i] for i in chosen]
-                    if isinstance(labels, list)
-                    else labels
-                    if labels is None
-                    else labels[chosen]
-                )
+                own = labels[chosen] if isinstance(labels, np.ndarray) else labels and [labels[i] for i in chosen]
                 batches.put(len(batches), Group(range(done, done + size), some(inputs, chosen), own))
                 done += size
     return found
@@ -97,8 +91,8 @@ class Judge:
         return scores if scores.points_lost <= budget else None
 
     def _own_r2(self) -> float | None:
-        meter, kept = Fidelity(), self.baseline.kept or {}
-        return finite(r2(np.sum([meter.powers(x.compared, x.compared) for x in kept.values()], axis=0)))
+        meter, kept = Fidelity(), self.baseline.kept.values() if self.baseline.kept else ()
+        return finite(r2(np.sum([meter.powers(x.compared, x.compared) for x in kept], axis=0)))
 
     def _counted(self) -> Iterator[Group]:
         for batch in self.batches.values():

@@ -140,7 +140,7 @@ def sweep(
     ]
     costs = list(minimize or default_costs(points, grid))
     # A point's record says how it was scored, which is not the task's metric if that had no value.
-    done = next((point for point in points if point["error"] is None), None)
+    done: Any = next((point for point in points if point["error"] is None), None)
     judged_by = METRICS[done["metric"]] if done and done["metric"] != task.metric.name else task.metric
     in_float = done and done["float"]
     on = on_front(points, judged_by.name, costs, partial(loss_of, judged_by, reference=in_float and in_float["score"]))

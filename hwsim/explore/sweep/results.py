@@ -52,7 +52,7 @@ class Sweep:
         names = list(
             dict.fromkeys([*self.varied, *figures, "seconds", *_INTERVALS, "output_sha256", "pareto", "error"])
         )
-        rows = [
+        rows: list[list[Any]] = [
             ["model", *names],
             *([self.model, *(_ends(point).get(x, stated(point, x)) for x in names)] for point in self.points),
         ]

@@ -75,7 +75,9 @@ class TfliteLowering:
     def _as_stated(self, node: Node, name: str) -> Value:
         """Codes in the model's own integer type, for the operators whose results depend on it."""
         x, dtype = self.builder.values[node], imported.stated_type(node)
-        return self._relabelled(x, x.grid and dtype and imported.refitted(x.grid, imported.format_of(dtype)), name)
+        return (
+            self._relabelled(x, imported.refitted(x.grid, imported.format_of(dtype)), name) if x.grid and dtype else x
+        )
 
     def _arithmetic(self, node: Node) -> Value | None:
         """A product of two tensors, or a sum with a quantized constant. Other sums are lowered as on any chip."""

@@ -65,7 +65,7 @@ def quantized_weights(module: nn.Module, path: str) -> dict[str, Quantized]:
             if (own := _torchao_class(module)) is None:
                 return {name: _tensor(x) for name, x in tensors if is_torchao_tensor(x)}
             read = _reader(_MODULES, own)
-            if type(module).forward is not own.forward:
+            if type(module).forward is not getattr(own, "forward", None):
                 raise _NotImportedError(f"a forward of its own in place of {own.__name__}'s")
             return {} if (found := read(module)) is None else {"weight": found}
     except _NotImportedError as error:
@@ -263,7 +263,7 @@ def _fake_quantized(layer: Any) -> Quantized | None:
         if inputs is not None:
             raise _NotImportedError("quantized inputs but float weights; give it a weight_config too")
         return None
-    found = _reader(_WEIGHT_QUANTIZERS, type(weights))(weights, layer.weight.detach())
+    found: Quantized = _reader(_WEIGHT_QUANTIZERS, type(weights))(weights, layer.weight.detach())
     if inputs is None:
         return found
     config, precision = inputs.config, layer.weight.dtype

@@ -116,7 +116,7 @@ operator("Celu", "alpha")(lambda node: functional.celu(node.tensor(), node.get("
 
 @operator("Selu", "alpha gamma")
 def _selu(node: OnnxNode) -> Tensor:
-    return functional.elu(node.tensor(), node.get("alpha", _SELU_ALPHA)) * node.get("gamma", _SELU_GAMMA)
+    return functional.elu(node.tensor(), node.get("alpha", _SELU_ALPHA)) * float(node.get("gamma", _SELU_GAMMA))
 
 
 @operator("ThresholdedRelu", "alpha")

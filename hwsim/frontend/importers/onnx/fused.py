@@ -35,7 +35,7 @@ def _embed(node: OnnxNode) -> list[Tensor]:
 
 
 @operator(f"{MICROSOFT}.QEmbedLayerNormalization", "epsilon mask_index_type", has_many_outputs=True)
-def _embed_codes(node: OnnxNode) -> list[Tensor]:
+def _embed_codes(node: OnnxNode) -> Any:
     """The tables' scales follow the mask, and their zero points follow those."""
     values = node.values
     tables = [

@@ -190,7 +190,7 @@ def _global_max_pool(node: OnnxNode) -> Tensor:
 
 
 @operator("BatchNormalization", "epsilon is_test momentum spatial training_mode")
-def _batch_norm(node: OnnxNode) -> Tensor:
+def _batch_norm(node: OnnxNode) -> Any:
     """With `spatial=0`, each element of a sample has parameters of its own."""
     node.choice("training_mode", 0)
     node.choice("is_test", 1)
@@ -202,7 +202,7 @@ def _batch_norm(node: OnnxNode) -> Tensor:
 
 
 @operator("LRN", "alpha beta bias size")
-def _local_response_norm(node: OnnxNode) -> Tensor:
+def _local_response_norm(node: OnnxNode) -> Any:
     x, size = node.tensor(), node["size"]
     squares = pad_with((x * x).movedim(1, -1), [(size - 1) // 2], [size // 2])
     sums = squares.unfold(-1, size, 1).sum(-1).movedim(-1, 1)

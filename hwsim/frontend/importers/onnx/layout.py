@@ -166,7 +166,7 @@ def _depth_to_space(node: OnnxNode) -> Tensor:
 
 
 @operator("SpaceToDepth", "blocksize mode", keeps_codes=True)
-def _space_to_depth(node: OnnxNode) -> Tensor:
+def _space_to_depth(node: OnnxNode) -> Any:
     x, block = node.tensor(), node["blocksize"]
     x = x.unflatten(3, (-1, block)).unflatten(2, (-1, block))
     order = (3, 5, 1) if node.choice("mode", "DCR", "CRD") == "DCR" else (1, 3, 5)

@@ -151,7 +151,7 @@ def _multi_threshold(node: OnnxNode) -> Tensor:
         rows = as_tensor(np.arange(channels).reshape(shape))
         count = count + (x >= as_tensor(table[:, stride - 1 :])[rows, count]) * stride
     scale, bias = node.get("out_scale", 1.0), node.get("out_bias", 0.0)
-    y = count.float() * scale + bias
+    y: Tensor = count.float() * scale + bias
     if (unit := threshold_unit(node.step)) is None:
         return y
     return on_grid(y, unit, 0, *sorted(round(end / unit) for end in (bias, most * scale + bias)))

@@ -216,7 +216,7 @@ class Plan:
         is_plain = not any(tensors[i].is_quantized or tensors[i].is_variable for i in (*inputs, *operator.outputs))
         if operator.op in ("SHAPE", "RANK") or (is_plain and all(i in self.arrays for i in inputs)):
             self._spent += sum(y.numel() for y in results.values())
-            if self._spent > MAX_ELEMENTS + sum(tensors[i].data.size for i in inputs if tensors[i].data is not None):  # type: ignore[union-attr]
+            if self._spent > MAX_ELEMENTS + sum(x.size for i in inputs if (x := tensors[i].data) is not None):
                 raise ModelError(f"with {step}, the computed constants pass the limit of {MAX_ELEMENTS:,} elements")
             values = {i: torch.from_numpy(self.arrays[i]) if i in self.arrays else run.values[i] for i in inputs}
             self.arrays.update(

@@ -63,7 +63,7 @@ def _layer(node: Node, name: str, weights: int, bias: int | None, scale: float |
         y = functional.linear(x, *operands)
         return y if scale is None else _sums(node, weights, scale).nearest(y)
 
-    return lambda x: node.run.within(f"{node.path}.{name}", partial(run, x))  # type: ignore[no-any-return]
+    return lambda x: node.run.within(f"{node.path}.{name}", partial(run, x))
 
 
 def _sums(node: Node, weights: int, input_scale: float) -> Grid:
