@@ -50,7 +50,11 @@ def halves(task: Task, batch_size: int, in_order: bool) -> tuple[Spool[Group], S
     for numbers, inputs, labels in task.groups(2 * batch_size, in_order):
         for parity, batches in enumerate(found):
             if size := len(chosen := np.flatnonzero(np.asarray(numbers) % 2 == parity)):
-                own = labels[chosen] if isinstance(labels, np.ndarray) else labels and [labels[i] for i in chosen]
+                own = (
+                    labels[chosen]
+                    if isinstance(labels, np.ndarray)
+                    else labels and [labels[i] for i in chosen.tolist()]
+                )
                 batches.put(len(batches), Group(range(done, done + size), some(inputs, chosen), own))
                 done += size
     return found

@@ -1,7 +1,7 @@
 """Rewriting operators in terms of the few that programs have."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 

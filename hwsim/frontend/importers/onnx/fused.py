@@ -1,5 +1,7 @@
 """The fused operators that ONNX Runtime's optimizer writes for BERT, of which its quantizer has integer forms."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
