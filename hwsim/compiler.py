@@ -40,14 +40,14 @@ def compile(
             )
         return model.compile() if chip is None else model.compile().on(chip)
     chip, steps = accelerator("int8" if chip is None else chip), methods_of(methods)
-    job = Job(Capture(model, calibration, example), chip.spec, progress, pruned=masked_modules(model))
+    job = Job(Capture(model, calibration, example), chip.spec.without_faults, progress, pruned=masked_modules(model))
     return _simulated(job, chip, steps)
 
 
 @isolated()
 def compressed(capture: Capture, chip: Accelerator, methods: Any, progress: Progress = silently) -> Simulation:
     """Compile a captured model. The methods change the capture; pass a `copy()` to use it again."""
-    return _simulated(Job(capture, chip.spec, progress), chip, methods_of(methods))
+    return _simulated(Job(capture, chip.spec.without_faults, progress), chip, methods_of(methods))
 
 
 def _simulated(job: Job, chip: Accelerator, methods: list[Method]) -> Simulation:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hwsim.arith.modes import NOISE_BITS
+from hwsim.arith.series import LN_2, LOG, SQRT_HALF
 
 
 def stream_key(*parts: int | str) -> int:
@@ -35,6 +36,43 @@ def rounding_noise(
     """Uniform NOISE_BITS-bit integers, of which only the top `random_bits` vary, from position `first` on."""
     drawn = (hashed(key, shape, first) >> np.uint64(64 - random_bits)).astype(np.int64)
     return np.asarray(drawn << (NOISE_BITS - random_bits))
+
+
+def rare_events(keys: NDArray[Any], length: int, chance: float) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Each key has a stream of so many trials. Return the stream and the trial of each success.
+
+    It draws the gaps between successes, so the cost is theirs and not that of the trials.
+    """
+    streams, last = np.arange(len(keys) * bool(chance and length)), np.full(len(keys), -1.0)
+    found, drawn, expected = [np.zeros((2, 0), np.int64)], 0, length * chance
+    log_of_a_miss = (
+        -math.inf if chance == 1 else _log(1 - chance) if chance > 0.25 else _log_ratio(-chance / (2 - chance))
+    )
+    while len(streams):
+        count = int(expected + 2 * math.sqrt(expected)) + 1
+        bits = hashed_at(0, keys[streams, None].astype(np.uint64) + np.arange(drawn, drawn + count, dtype=np.uint64))
+        uniform = np.ldexp((bits >> np.uint64(11)) + 1.0, -53)
+        with np.errstate(over="ignore", divide="ignore", invalid="ignore"):
+            trials = last[streams, None] + np.cumsum(np.floor(_log(uniform) / log_of_a_miss) + 1, 1)
+        inside = np.nonzero(trials < length)
+        found.append(np.stack([streams[inside[0]], trials[inside].astype(np.int64)]))
+        last[streams], drawn = trials[:, -1], drawn + count
+        streams = streams[trials[:, -1] < length]
+    stream, trial = np.concatenate(found, 1)
+    return stream, trial
+
+
+def _log(x: Any) -> Any:
+    """Our own, since libm's last bit differs between machines."""
+    fraction, exponent = np.frexp(x)
+    is_low = fraction < SQRT_HALF
+    fraction = np.ldexp(fraction, is_low.astype(np.int32))
+    return (exponent - is_low) * LN_2 + _log_ratio((fraction - 1) / (fraction + 1))
+
+
+def _log_ratio(z: Any) -> Any:
+    """ln((1 + z) / (1 − z)), for a small z."""
+    return z * np.polynomial.polynomial.polyval(z * z, LOG)
 
 
 class Keyed(Protocol):

@@ -33,6 +33,15 @@ def pair_dot(e: Emitter, x: Any, y: Any) -> Any:
     return e.lanewise(_pair_dot(e), x, y)
 
 
+@primitive()
+def down_pairs(e: Emitter, like: Any, array: Any, offset: Any, stride: Any) -> Any:
+    """Each lane of row i holds the two int16 values from array[offset + i·stride] on."""
+    b, start = e.builder, e.address(array, offset)
+    places = (b.gep(start, [b.mul(e.index(stride), ir.IntType(64)(row))]) for row in range(e.shape.rows))
+    pairs = (b.load(b.bitcast(place, ir.IntType(32).as_pointer()), align=1) for place in places)
+    return e.tile([vector for pair in pairs for vector in [e.broadcast(pair)] * e.shape.vectors])
+
+
 @primitive(lambda shape: types.int64)
 def terms(e: Emitter, like: Any) -> Any:
     return ir.IntType(64)(e.shape.terms)

@@ -1,10 +1,11 @@
 """What a kind of datapath must answer. Everything that depends on the kind is asked here."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar
+from types import MappingProxyType
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,9 +17,12 @@ from hwsim.datapaths.operands import Operand, Side
 from hwsim.datapaths.plan import Call, Kernel, Plan
 from hwsim.datapaths.result import Result, Sums
 from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings, Sizes, Tiling
+from hwsim.errors import SpecError
 from hwsim.formats import QTensor
+from hwsim.pe.netlist import Netlist
 from hwsim.reference.reals import Real
 from hwsim.spec import Spec, analog
+from hwsim.spec.sections import PeArray
 
 Number = int | Real
 """On an integer datapath, what a register holds; otherwise a value."""
@@ -60,6 +64,26 @@ class Walk:
     end: Number
 
 
+class Masks(NamedTuple):
+    """Faults turn a register's x into (x & keep) ^ toggle. Both are int64, by product and k; the last k is `LOAD`."""
+
+    keep: Array
+    toggle: Array
+
+    @classmethod
+    def idle(cls, length: int) -> "Masks":
+        return cls(np.full((1, length), -1), np.zeros((1, length), np.int64))
+
+    @property
+    def acts(self) -> Array:
+        """For each k, whether it may change anything."""
+        return np.asarray(np.atleast_2d((self.keep != -1) | (self.toggle != 0)).any(0))
+
+    def of(self, g: int, k: int) -> tuple[int, int]:
+        """One product's. A single row serves all."""
+        return self.keep.item(g % len(self.keep), k), self.toggle.item(g % len(self.toggle), k)
+
+
 class Datapath(ABC):
     """The arithmetic of one spec's array, from its operands to its accumulators."""
 
@@ -80,8 +104,15 @@ class Datapath(ABC):
     most_traced_products: ClassVar[int] = 4_000_000
     holds_weights_in_cells: ClassVar[bool] = False
     """Whether each weight has a place of its own, whose errors it keeps, and each read of them has a number."""
+    injects_faults: ClassVar[bool] = False
+    forced: Mapping[str, Masks] = MappingProxyType({})
+    """By stage, in a copy that works out again the outputs that faults reach. Its operands have three axes."""
+    tapped: Netlist | None = None
+    """The netlist whose nets `forced` acts on."""
 
     def __init__(self, spec: Spec, table: Sequence[type[Kernel]] = ()) -> None:
+        if spec.has_array_faults and not self.injects_faults:
+            raise SpecError(f"{type(self).__name__} cannot inject faults")
         self.spec, self._table = spec, table
 
     # Running
@@ -105,6 +136,10 @@ class Datapath(ABC):
     def plan_for_one_call(self, b: QTensor, isa: str | None, window: Window | None = None, groups: int = 1) -> Plan:
         """For `chip.matmul` and `chip.conv2d`, whose caller may well bring the same weights again."""
         return self.plan(b, isa, "", window, groups)
+
+    def read(self, x: QTensor, side: Side, layer: str, first_sample: int, is_fast: bool) -> QTensor:
+        """An activation as it comes out of its memory."""
+        return x
 
     def adapted(self, x: QTensor, side: Side, k_axes: tuple[int, ...]) -> "Datapath":
         """The datapath for a user's operand, which may have scales that the spec does not mention."""
@@ -139,8 +174,8 @@ class Datapath(ABC):
         return Noise(stream_key(self.spec.seed, "sums"), first_sample)
 
     def layer_noise(self, layer: str, first_sample: int, samples: int) -> Keyed | None:
-        """A layer whose sums round at random runs one sample at a time."""
-        if not self.spec.sums_at_random:
+        """A layer whose sums round or flip at random runs one sample at a time."""
+        if not (self.spec.sums_at_random or self.spec.draws_faults):
             return None
         return Noise(stream_key(self.spec.seed, layer, first_sample, "sums"), 0)
 
@@ -209,8 +244,13 @@ class Datapath(ABC):
 
     # Time
 
+    @cached_property
+    def _live_array(self) -> PeArray:
+        array = self.spec.array
+        return array.model_copy(update={"cols": array.cols - len(self.spec.protection.dead)})
+
     def tiling(self, sizes: Sizes) -> Tiling:
-        return Tiling(self.spec.array, sizes, self.spec.pe.rate)
+        return Tiling(self._live_array, sizes, self.spec.pe.rate)
 
     def cycles(self, gemm: Gemm, saved: Savings = NO_SAVINGS) -> int | None:
         dense = self.tiling(Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)).cycles

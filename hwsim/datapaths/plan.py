@@ -57,12 +57,13 @@ ANY = _AnyValue()
 """Any value of a number, a name or a flag. A key with modes lists them instead, so that a new mode is not claimed."""
 ROUNDINGS = ("nearest_even", "nearest_away", "nearest_up", "toward_zero", "floor", "ceil", "odd")
 _DEFAULTS = Spec().flat()
-# No kernel sees these: they choose scales, order the products, count cycles or act after the accumulator.
+# No kernel sees these: they choose scales, order the products, count cycles, or act before or after the kernel.
 _BESIDE_THE_SUMS = frozenset(
     (
         *DOCUMENT_KEYS,
         *("outputs", "requantize", "elementwise", "nonlinear", "cache", "sparsity", "convolution", "seed", "read_seed"),
         *("array.rows", "array.cols", "array.dataflow", "array.timing", "array.burst"),
+        *("faults", "protection"),
         *("bias.method", "bias.operand_bits", "inputs.dynamic"),
         *(
             f"{side}.{key}"
@@ -113,6 +114,9 @@ class Kernel(ABC):
     implements: ClassVar[Mapping[str, Container[Any]]]
     """The spec's keys, with the values that it takes beside their defaults. Any other key must have its default."""
 
+    takes_forced_registers: ClassVar[bool] = False
+    """Whether it obeys `Datapath.forced`."""
+
     def __init__(self, plan: "Plan", gather: Gather, isa: str) -> None:
         """A kernel serves one layout of the plan's right operand, and packs it only once it has accepted a call."""
         self.spec, self.isa = plan.datapath.spec, isa
@@ -155,6 +159,8 @@ class Plan:
                     f"padding gives a multiplier's table the code 0, which in {spec.inputs.format} is not zero"
                 )
         self.datapath, self.weights, self.isa = datapath, b, isa
+        self.given = b
+        """The right operand before any fault has changed `weights`."""
         self.layer, self.window, self.groups = layer, window, int(groups)
         self.a_axes, self.b_axes = k_axes(window, b.ndim)
         # The limit keeps counts within a 32-bit lane, and any integer sum within a 128-bit one.
@@ -219,6 +225,8 @@ class Plan:
         gather, isa, kept = call.gather, self.isa, self._kept
         try:
             for kind in self.datapath.kernels if isa else ():
+                if self.datapath.forced and not kind.takes_forced_registers:
+                    continue
                 if (kernel := kept.get((kind, gather.layout))) is None:
                     kernel = kept[kind, gather.layout] = kind(self, gather, str(isa))
                 sums: Sums | None = kernel.run(self, call)

@@ -117,7 +117,7 @@ class Tiling:
         return self.array.timing in (Timing.SYSTOLIC, Timing.OVERLAPPED)
 
     @property
-    def _lead(self) -> int:
+    def lead(self) -> int:
         """The beats from a tile's start to its first product: the loading of what stays in the PEs."""
         load = self.array.rows * (self.is_skewed and self.array.dataflow is not Dataflow.OUTPUT_STATIONARY)
         return load + (self.array.timing is Timing.OVERLAPPED)
@@ -127,7 +127,7 @@ class Tiling:
         array = self.array
         if array.timing is Timing.OVERLAPPED:
             return np.asarray(np.maximum(-(-streamed // array.burst) * array.burst, array.rows))
-        return np.asarray(streamed + self._lead + (array.rows + array.cols - 2) * self.is_skewed)
+        return np.asarray(streamed + self.lead + (array.rows + array.cols - 2) * self.is_skewed)
 
     @property
     def _latency(self) -> int:
@@ -171,7 +171,7 @@ class Tiling:
         tile = (at.g * self.tiles_along(self.axes[1]) + tile_col) * self.tiles_along(self.axes[0]) + tile_row
         if self.cycles_per_tile is None:
             return PeCycle(tile, row, col, None)
-        delay = self._lead + (row + col) * self.is_skewed
+        delay = self.lead + (row + col) * self.is_skewed
         return PeCycle(tile, row, col, tile * self.cycles_per_tile + self._cycles_of(delay + streamed))
 
     def last_place(self, g: int, m: int, n: int) -> PeCycle:

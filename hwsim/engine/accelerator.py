@@ -160,7 +160,8 @@ class Accelerator:
         is_convolution = window is not None
         start = NOTHING if c is None else _by_filter(datapath.start(c), is_convolution)
         loaded = NOTHING if bias is None else _checked_bias(datapath, bias, is_convolution, b.ndim > 1)
-        result = plan(a, start, loaded, datapath.noise(checked_first_sample(first_sample)))
+        a = datapath.read(a, "inputs", "", checked_first_sample(first_sample), plan.isa is not None)
+        result = plan(a, start, loaded, datapath.noise(first_sample))
         if spec.sparsity.is_on:
             result.savings = SparseWeights(spec, b, window, groups).savings(result.gemm, a)
             if result.savings.misfit:

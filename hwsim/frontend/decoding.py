@@ -14,6 +14,7 @@ from hwsim.frontend.calls import ModelCall, flatten_call
 from hwsim.graph.cache import (
     DECODER_IDS,
     DECODER_MASK,
+    SAMPLES_A_POSITION,
     cache_bits,
     encoder_part,
     has_cache,
@@ -24,7 +25,6 @@ from hwsim.graph.cache import (
 from hwsim.graph.executor import Event, Executor
 from hwsim.graph.program import Axis, Program, refs
 
-_SAMPLES_A_POSITION = 1 << 20
 _IDS_OF_MASK = {"attention_mask": "input_ids", DECODER_MASK: DECODER_IDS}
 Watcher = Callable[[Event], None]
 
@@ -160,7 +160,7 @@ class Stepper:
         if past and not (is_own and cache.bits == samples * cache_bits(program, past)):
             raise OperandError("the cache comes from another program, or a batch of another size")
         # Or every step would repeat the random draws of the first.
-        number = (checked_first_sample(first_sample) + past * _SAMPLES_A_POSITION) % _SAMPLES_A_POSITION**2
+        number = (checked_first_sample(first_sample) + past * SAMPLES_A_POSITION) % SAMPLES_A_POSITION**2
         logits, tensors, encoded = self._run(ids, cache.tensors, cache, keep, number, watch)
         bits = samples * cache_bits(program, past + length)
         return logits, KVCache(past + length, tensors, bits, (), cache.source, encoded)

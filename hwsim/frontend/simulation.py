@@ -252,8 +252,8 @@ class Simulation(Module):
     def uses_sample_numbers(self) -> bool:
         """Whether `first_sample` can change a result."""
         return bool(self._executor.substitutes) or any(
-            spec.draws_on_each_read or spec.rounds_at_random
-            for spec in (spec_of(self.program, node) for node in self.program.layers)
+            spec.draws_on_each_read or spec.rounds_at_random or spec.draws_faults
+            for spec in (self.program.spec, *(spec_of(self.program, node) for node in self.program.layers))
         )
 
     def sqnr(self, *args: Any, **kwargs: Any) -> dict[str, float | None]:

@@ -10,12 +10,17 @@ from typing import Any
 import numpy as np
 
 from hwsim.arith.arrays import Array
-from hwsim.formats import QTensor
+from hwsim.arith.random import Noise, stream_key
+from hwsim.datapaths.faults import memory
+from hwsim.formats import QTensor, get_format
 from hwsim.graph.program import Axis, Program, Ref, refs
 from hwsim.graph.step import Step
+from hwsim.spec.faults import Site
 
 PARTS = ("stored", "scale", "zero_point")
 """What a cache can hold of codes. It leaves out the last ones where all tokens share them."""
+SAMPLES_A_POSITION = 1 << 20
+"""A step of decoding numbers its samples from so many times the cached tokens, and so has draws of its own."""
 DECODER_IDS, DECODER_MASK = "decoder_input_ids", "decoder_attention_mask"
 
 
@@ -88,6 +93,8 @@ def extend_cache(step: Step, new: QTensor | Array, past: Sequence[Array], axis: 
         after = after if after.shape == tuple(shape) else np.broadcast_to(after, shape)
         return np.concatenate([before, after], axis, dtype=before.dtype, casting="unsafe")
 
+    if any(fault.site is Site.KV_MEMORY for fault in step.spec.fault_list):
+        new = _as_read(step, new, past[0].shape[axis], axis)
     if not isinstance(new, QTensor):
         return joined(past[0], new)
     parts = [getattr(new, name) for name in PARTS]
@@ -96,6 +103,25 @@ def extend_cache(step: Step, new: QTensor | Array, past: Sequence[Array], axis: 
     if len(past) == 2 and zero.ndim:
         zero = zero.flat[0]
     return QTensor.from_storage(stored, new.format, scale, zero, new.block, new.tensor_scale)
+
+
+def _as_read(step: Step, new: QTensor | Array, cached: int, axis: int) -> QTensor | Array:
+    """New entries after the memory's faults, which then stay with them. Addresses count one token after the other."""
+    spec, fp32 = step.spec, get_format("fp32")
+    x = (
+        new
+        if isinstance(new, QTensor)
+        else QTensor.from_storage(np.asarray(new, np.float32).view(np.uint32), fp32, 1.0, 0)
+    )
+    zero_points = np.moveaxis(np.broadcast_to(x.spread(x.zero_point), x.shape), axis, 1)
+    samples = []
+    for number, (stored, zero) in enumerate(zip(np.moveaxis(x.stored, axis, 1), zero_points, strict=True)):
+        sample = (step.first_sample + number) % SAMPLES_A_POSITION
+        keys = Noise(stream_key(spec.seed, spec.read_seed, step.name, sample), cached).keys(stored.shape[:1])
+        one, is_fast = QTensor.from_storage(stored, x.format, 1.0, zero), step.backend.isa is not None
+        samples.append(memory.read(spec, Site.KV_MEMORY, one, x.format, keys, is_fast, cached * stored[0].size).stored)
+    read = np.moveaxis(np.array(samples, x.stored.dtype), 1, axis)
+    return memory.holding(x, read, x.format) if isinstance(new, QTensor) else read.view(np.float32)
 
 
 def cache_part(step: Step, x: QTensor, name: str) -> Array:

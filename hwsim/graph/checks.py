@@ -15,6 +15,7 @@ from hwsim.graph.program import Node, Place, Program, leaves, refs, spec_of
 from hwsim.graph.tflite import runs_tflite_operator
 from hwsim.spec import Spec, stages
 from hwsim.spec.conditions import Reader, choices_in, conditions_of, idle_in_spec, unmet_need
+from hwsim.spec.faults import Site
 from hwsim.spec.keys import as_typed
 from hwsim.spec.pe_keys import by_entry
 from hwsim.spec.rules import LayerRule, UserChoice
@@ -35,6 +36,26 @@ def check_layer_rules(program: Program) -> None:
             endings = [name for name in names if name.endswith("." + rule.pattern)]
             hint = f"did you mean '*.{rule.pattern}'?" if endings else suggest(rule.pattern, names)
             raise SpecError(f"layers: no layer matches '{rule.pattern}'; {hint}")
+    _check_faults_act(program)
+
+
+def _check_faults_act(program: Program) -> None:
+    spec, layers = program.spec, {node.name: node for node in program.layers}
+    for key, value in (setting for rule in spec.layers for setting in rule.settings):
+        if key == "protection.kv_memory" or (key == "faults" and f'"site": "{Site.KV_MEMORY}"' in str(value)):
+            raise SpecError(
+                "kv_memory is one memory for all layers, so set its faults and protection outside the rules"
+            )
+    for number, fault in enumerate(spec.fault_list, 1):
+        reason = None
+        if fault.site is Site.KV_MEMORY and not any(node.op == "extend_cache" for node in program.nodes):
+            reason = "this network has no KV cache; activation_memory holds its keys and values"
+        elif fault.layer is not None and fault.layer not in layers:
+            reason = f"no layer is called '{fault.layer}'; {suggest(fault.layer, layers)}"
+        elif fault.layer is not None and fault not in spec_of(program, layers[fault.layer]).fault_list:
+            reason = f"{fault.layer} reads no {fault.site}, or a layer rule gives it other faults"
+        if reason:
+            raise SpecError(f"faults: fault {number}: {reason}")
 
 
 def bias_warnings(program: Program) -> list[str]:
@@ -238,6 +259,9 @@ def _idle_in(program: Program) -> Callable[[UserChoice], str | None]:
             is_idle = choice.must_act and program.layers
             return f"{choice} does nothing: it is for {reader.value}, and {where}; leave it out" if is_idle else None
         free = [node for node in readers if not (choice.must_act and _overriding_rule(program.spec, choice, node))]
+        # A layer has only its own share of the faults, and none of the cache's.
+        if free and (choice.key == "faults" or (choice.key.endswith("seed") and program.spec.draws_faults)):
+            return None
         obeying = [x for x in map(spec_at, free) if by_entry(x.flat()).get(choice.key) == choice.value]
         if not obeying:
             return _overridden(program.spec, choice, readers[0])

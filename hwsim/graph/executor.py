@@ -151,7 +151,7 @@ class Executor:
             node.op == "choose_rows"
             or (node.op == "quantize_dynamically" and node.args[2] is None)
             or (node.op == "encode_blocks" and node.args[4] is None)
-            or (node.op == "layer" and spec.rounds_at_random)
+            or (node.op == "layer" and (spec.rounds_at_random or spec.has_faults_by_sample))
             or (node.op == "layer" and spec.draws_on_each_read and not node.args[2].is_sample_major)
             for node, spec, *_ in self._tasks
         )

@@ -94,11 +94,19 @@ class _PreparedLayer:
         self._requantization: Latest[Requantization | None] = Latest()
 
     def run(self, step: Step, a: QTensor, b: QTensor) -> QTensor | Array:
-        plan, grid, isa = self._loaded, self._layer.grid, step.backend.isa
+        plan, isa = self._loaded, step.backend.isa
+        datapath = plan.datapath if isinstance(plan, Plan) else plan
+        source = step.turn_name, step.first_sample, isa is not None
         if not isinstance(plan, Plan):
-            plan = plan.plan(b, isa, self._layer.weights_of or step.name)
+            plan = plan.plan(datapath.read(b, "weights", *source), isa, self._layer.weights_of or step.name)
+        a = datapath.read(a, "inputs", *source)
+        step.plan, step.inputs = plan, a
         noise = plan.datapath.layer_noise(step.turn_name, step.first_sample, step.size)
-        step.result = result = plan(a, NOTHING, self._bias, noise, self._short_cuts(step, plan, a, b))
+        step.result = plan(a, NOTHING, self._bias, noise, self._short_cuts(step, plan, a, b))
+        return self.outputs(step, step.result)
+
+    def outputs(self, step: Step, result: Result) -> QTensor | Array:
+        grid, isa = self._layer.grid, step.backend.isa
         if result.sums.clipped is not None:
             step.clipped = result.sums.clipped
             return result.held if grid is None else grid.tensor(result.held)
@@ -150,6 +158,11 @@ def run_layer(step: Step, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Arr
     out = step.kept(layer, _PreparedLayer, step, b, layer).run(step, a, b)
     release(b.stored)
     return out
+
+
+def outputs_of(step: Step, b: QTensor, layer: Layer, result: Result) -> QTensor | Array:
+    """What a layer makes of these accumulators."""
+    return step.kept(layer, _PreparedLayer, step, b, layer).outputs(step, result)
 
 
 def layer_proven_bits(spec: Spec, b: object, layer: Layer, depth: int) -> int | None:

@@ -32,7 +32,7 @@ def with_probes(program: Program, calibration: Iterable[list[Array]], backend: B
         return program
     batches = list(calibration)
     rules = {f"layers.{_exactly(name)}": _DIGITAL for name in names}
-    executor = Executor(with_stand_ins(replace(program, spec=program.spec.updated(rules))), backend)
+    executor = Executor(with_stand_ins(replace(program, spec=program.spec.without_faults.updated(rules))), backend)
     # Layers that share their cells also share their ADCs, which are ranged on the inputs of all of them.
     macros = {
         node.name: (node.args[2].weights_of or node.name, node.args[2].window, spec_of(program, node).inputs)

@@ -107,7 +107,8 @@ def with_netlists(program: Program) -> Program:
     """The program with every node's netlist in its spec, so that it needs no Verilog sources, here or elsewhere."""
     if not program.spec.netlists:
         return program
-    spec = program.spec.with_netlists(spec_of(program, node).pe.netlist for node in program.nodes)
+    specs = (spec_of(program, node) for node in program.nodes)
+    spec = program.spec.with_netlists(x for one in specs for x in (one.pe.netlist, one.tapped))
     return program if spec is program.spec else replace(program, spec=spec)
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from hwsim.arith.arrays import Array
-from hwsim.datapaths.plan import Latest
+from hwsim.datapaths.plan import Latest, Plan
 from hwsim.datapaths.result import Overflows, Result
 from hwsim.engine.backend import Backend
 from hwsim.engine.nonlinear.units import Unit
 from hwsim.engine.tflite.operators import Operator
+from hwsim.formats import QTensor
 from hwsim.spec import Spec
 
 T = TypeVar("T")
@@ -30,6 +31,9 @@ class Step:
     """The widest sum that a watcher that only counts has seen in this layer. None if the watcher looks at the sums."""
     clipped: int = 0
     result: Result | None = None
+    plan: Plan | None = None
+    inputs: QTensor | None = None
+    """A layer's plan and left operand, after any faults in their memories."""
     unit: Unit | None = None
     operator: tuple[Operator, tuple[Array, ...]] | None = None
     """The operator of TFLite's that ran, and its operands."""

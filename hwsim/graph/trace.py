@@ -104,6 +104,11 @@ class LayerTrace:
         return _samples(self._events)
 
     @property
+    def compiled_weights(self) -> QTensor:
+        """`weights` before any fault in their memory."""
+        return self.weights if self.layer.kind == "matmul" else _read_only(self._events[0].args[1])
+
+    @property
     def ranged_spec(self) -> Spec:
         """The spec with the ranges that calibrated ADCs took."""
         result = self._events[0].step.result
@@ -174,6 +179,7 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
         return OpTrace(name, node.label, operands, outputs, _samples(events), **programming)
     layer: Layer = node.args[2]
     results = [event.step.result for event in events if event.step.result is not None]
+    plans = [event.step.plan for event in events if event.step.plan is not None]
     multiplier = shift = None
     if layer.grid is not None and (step := layer.output_stage(spec, results[0].scales).requantizer):
         multiplier, shift = requantizer_settings(spec.requantize, step.scale.reshape(-1))
@@ -189,8 +195,8 @@ def _record(events: Sequence[Event]) -> LayerTrace | OpTrace:
         name,
         spec,
         layer if name == node.name else replace(layer, weights_of=layer.weights_of or node.name),
-        operands[0],
-        operands[1] if layer.kind == "matmul" else _read_only(node.args[1]),
+        _joined(events, [event.step.inputs for event in events]),
+        _joined(events, [plan.weights for plan in plans]) if layer.kind == "matmul" else _read_only(plans[0].weights),
         None if bias is None else bias.reshape(-1).copy(),
         registers.astype(np.int64 if registers.dtype.kind == "i" else registers.dtype, order="C"),
         multiplier,

@@ -37,6 +37,8 @@ class Netlist(str):
     out: list[int]
     places: dict[str, str]
     """The file and line of each role's port."""
+    taps: dict[str, int]
+    """The widths of the nets that it can force. Its last input, `taps`, has their keep bits and then their toggles."""
 
     def __new__(cls, text: str) -> Self:
         netlist = super().__new__(cls, text)
@@ -44,7 +46,7 @@ class Netlist(str):
             stream = zlib.decompressobj()
             fields = json.loads(stream.decompress(base64.b64decode(text.removeprefix(_PREFIX)), _MAX_JSON_BYTES))
             for name in cls.__annotations__:
-                setattr(netlist, name, fields[name])
+                setattr(netlist, name, ({"taps": {}} | fields)[name])
             is_sound = stream.eof and netlist._is_sound()
         except (ValueError, KeyError, TypeError, IndexError, AttributeError, RecursionError, zlib.error):
             is_sound = False
@@ -55,6 +57,20 @@ class Netlist(str):
     @staticmethod
     def text_of(fields: dict[str, Any]) -> str:
         return _PREFIX + base64.b64encode(zlib.compress(json.dumps(fields, separators=(",", ":")).encode())).decode()
+
+    @lru_cache(maxsize=64)  # noqa: B019
+    def forced(self, keep: int, toggle: int) -> "Netlist":
+        """The plain netlist in which the tapped bits x are (x & keep) ^ toggle."""
+        widths = {role: bits for role, bits in self.widths.items() if role != "taps"}
+        first, count = 2 + sum(widths.values()), self.widths["taps"]
+        ties = [mask >> bit & 1 for mask in (keep, toggle) for bit in range(count // 2)]
+
+        def moved(nets: list[int]) -> list[int]:
+            return [net if net < first else ties[net - first] if net < first + count else net - count for net in nets]
+
+        gates = [[kind, *moved(inputs)] for kind, *inputs in self.gates]
+        fields = {"widths": widths, "gates": gates, "next_state": moved(self.next_state), "out": moved(self.out)}
+        return netlist_of(self.text_of(fields | {"recipe": self.recipe, "places": self.places}))
 
     def bits_read(self, role: str) -> int:
         """Count an input's bits up to the highest one that the output depends on."""
@@ -68,13 +84,14 @@ class Netlist(str):
         def are_below(end: int, nets: list[int]) -> bool:
             return all(type(net) is int and 0 <= net < end for net in nets)
 
-        has_inputs = {"a", "b"} <= self.widths.keys() <= {*DATA_ROLES, *CONTROL_ROLES}
+        has_inputs = {"a", "b"} <= self.widths.keys() <= {*DATA_ROLES, *CONTROL_ROLES, "taps"}
         if not (has_inputs and are_below(MAX_GATES, [*self.widths.values(), len(self.out) - 1])):
             return False
         first = 2 + sum(self.widths.values()) + len(self.next_state)
         return (
             len(self.gates) + len(self.next_state) <= MAX_GATES
-            and self.widths.keys() | {"out"} == self.recipe["ports"].keys() - {"clock"}
+            and self.widths.get("taps", 0) == 2 * sum(self.taps.values())
+            and self.widths.keys() - {"taps"} | {"out"} == self.recipe["ports"].keys() - {"clock"}
             and all(isinstance(x, list) for x in (self.gates, self.next_state, self.out))
             and all(place.isprintable() for place in self.places.values())
             and all(len(x) == GATE_INPUTS[kind] and are_below(first + i, x) for i, (kind, *x) in enumerate(self.gates))

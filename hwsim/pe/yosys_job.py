@@ -11,6 +11,8 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
+from difflib import get_close_matches
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -206,7 +208,7 @@ def check_drivers(source: Module) -> None:
             raise DesignError(f"{place(cell)}{cell['type']} is a black box; list a source with its logic in pe.verilog")
     driven = [bit for cell in source.cells for bit in bits_of(cell, "output")]
     counts = Counter(driven + [bit for bits in source.inputs.values() for bit in bits])
-    if twice := [bit for bit, count in counts.items() if count > 1 or isinstance(bit, str)]:
+    if twice := [bit for bit, drivers in counts.items() if drivers > 1 or isinstance(bit, str)]:
         raise DesignError("{}{} has more than one driver".format(*source.wire_of(twice)))
 
 
@@ -235,6 +237,41 @@ def with_roles(source: Module, job: Json) -> Module:
     ports = {f"role:{role}": tied(source.ports[name]) for role, name in job["ports"].items()}
     out = {"role:out": ports.pop("role:out")}
     return source.rebuilt(cells, ports, out)
+
+
+def with_taps(module: Module, job: Json) -> Module:
+    """Put (x & keep) ^ toggle between these nets and all that reads them. The masks are a new input."""
+    names = sorted(name for name, wire in module.wires.items() if not wire["hide_name"])
+    for name in job["taps"]:
+        if name not in names:
+            near = get_close_matches(name, names, 12, 0)
+            raise DesignError(
+                f"faults: {job['top']} has no net {name}; it has {', '.join(near)}" + "…" * (len(names) > 12)
+            )
+    nets = [bit for name in job["taps"] for bit in module.wires[name]["bits"]]
+    if {*nets} & {*module.ports.get("role:clock", ())}:
+        raise DesignError("faults: the clock takes no fault")
+    used = (bit for thing in module.wires.values() for bit in thing["bits"])
+    wired = (bit for cell in module.cells for bits in cell["connections"].values() for bit in bits)
+    fresh = count(1 + max(bit for bit in chain(used, wired) if isinstance(bit, int)))
+    keep, toggle, kept, forced = ([next(fresh) for _ in nets] for _ in range(4))
+    # Two names may share a net, as a sign and its extension do. The taps then follow each other.
+    latest: dict[Bit, Bit] = {}
+    sources = []
+    for net, after in zip(nets, forced, strict=True):
+        sources.append(latest.get(net, net))
+        latest |= {net: after} if isinstance(net, int) else {}
+    for cell in module.cells:
+        for port, bits in cell["connections"].items():
+            if cell["port_directions"][port] == "input":
+                cell["connections"][port] = [latest.get(bit, bit) for bit in bits]
+    for kind, *ports in (("$_AND_", sources, keep, kept), ("$_XOR_", kept, toggle, forced)):
+        for bits in zip(*ports, strict=True):
+            directions = {"A": "input", "B": "input", "Y": "output"}
+            wires = {port: [bit] for port, bit in zip(directions, bits, strict=True)}
+            module.cells.append({"type": kind, "port_directions": directions, "connections": wires})
+    out = [latest.get(bit, bit) for bit in module.ports["role:out"]]
+    return module.rebuilt(module.cells, module.inputs | {"role:taps": [*keep, *toggle]}, {"role:out": out})
 
 
 def check_registers(module: Module, job: Json) -> None:
@@ -350,7 +387,8 @@ def _selected(cell: Json, bit: Bit, values: dict[Bit, str]) -> Iterator[Bit]:
 def netlist_fields(module: Module, job: Json) -> Json:
     flops, gates = gates_in_order(module, job)
     check_size(len(flops) + len(gates), 1, job)
-    inputs = {role: module.ports[f"role:{role}"] for role in job["ports"] if role not in ("out", "clock")}
+    roles = [*job["ports"], *["taps"] * ("taps" in job)]
+    inputs = {role: module.ports[f"role:{role}"] for role in roles if role not in ("out", "clock")}
     nets = ["0", "1", *(bit for bits in inputs.values() for bit in bits), *(module.ports["flops:q"][i] for i in flops)]
     numbers = {bit: i for i, bit in enumerate(nets + gates)}
 
@@ -376,7 +414,8 @@ def synthesized(job: Json, yosys: Yosys) -> Json:
     check_drivers(source)
     job["places"] = {role: place(source.wires.get(name, {})) for role, name in job["ports"].items()}
     limit("CPU", job["max_seconds"])
-    yosys.load(with_roles(source, job))
+    module = with_roles(source, job)
+    yosys.load(with_taps(module, job) if "taps" in job else module)
     yosys.simplify()
     check_size(yosys.after("opt_clean").estimated_gates(), 2, job)
     check_registers(yosys.after("memory_map; opt_clean"), job)
@@ -387,7 +426,8 @@ def synthesized(job: Json, yosys: Yosys) -> Json:
     flops, _ = gates_in_order(gates, job)  # ABC would hide a loop.
     mapped = yosys.after(f"setundef -undriven -zero; {_MAP_TO_GATES}; opt_clean")
     check_defined(yosys, words, flops, job)
-    return netlist_fields(mapped, job)
+    taps = {name: len(module.wires[name]["bits"]) for name in job.get("taps", ())}
+    return netlist_fields(mapped, job) | ({"taps": taps} if taps else {})
 
 
 def limit(resource_name: str, most: int) -> None:

@@ -10,6 +10,7 @@ from itertools import product
 from typing import NamedTuple
 
 from hwsim.arith.modes import Overflow, Rounding
+from hwsim.reference.faults import LOAD
 from hwsim.reference.rounding import bits_needed, fit, move_point
 from hwsim.spec import Spec
 from hwsim.spec.sections import BiasPosition, Convolution, ZeroPoints
@@ -33,20 +34,23 @@ def dot(
     bias: int = 0,
     multiply: Callable[[int, int], int] = operator.mul,
     watch: Callable[[str, int, int], None] | None = None,
+    force: Callable[[str, int, int], int] | None = None,
 ) -> Dot:
     """Compute one output. The accumulator is loaded with `start`, and the bias register with `bias`.
 
     `watch` is called on each write to a register, with its stage, the number written and the number then held.
+    `force` gives what a faulty register holds, from its stage, the write's last k and the sound number.
     """
     overflows: Counter[str] = Counter()
     point = spec.fraction_bits
     partial_rounding, rounding = (x.rounding or Rounding.NEAREST_EVEN for x in (spec.partial, spec.accumulator))
 
-    def write_register(stage: str, x: int, bits: int | None, mode: Overflow) -> int:
-        held = x if bits is None else fit(x, bits, mode)
-        overflows[stage] += held != x
+    def write_register(stage: str, x: int, bits: int | None, mode: Overflow, k: int | None = None) -> int:
+        fitted = x if bits is None else fit(x, bits, mode)
+        overflows[stage] += fitted != x
+        held = fitted if force is None or k is None else force(stage, k, fitted)
         if watch is not None:
-            watch(stage, x, held)
+            watch(stage, x + held - fitted, held)
         return held
 
     a_zero, b_zero = zero_points
@@ -58,31 +62,33 @@ def dot(
     bias = write_register("bias", bias, spec.bias.bits, Overflow.SATURATE)
 
     products = []
-    for pair in pairs:
+    for k, pair in enumerate(pairs):
         exact = 0 if pair is None else multiply(pair[0] - a_zero, pair[1] - b_zero)
         kept = move_point(exact, point.exact_product, point.product, spec.product.rounding)
-        products.append(write_register("product", kept, spec.product.bits, spec.product.overflow))
+        products.append(write_register("product", kept, spec.product.bits, spec.product.overflow, k))
 
+    ks = range(len(products))
     if spec.partial.bits is None:
-        sums = [sum(tree) for tree in groups(products, spec.tree.size)]
+        sums = {tree[-1]: sum(products[k] for k in tree) for tree in groups(ks, spec.tree.size)}
     else:
-        sums = []
-        for terms in groups(products, spec.partial_terms or max(len(products), 1)):
+        sums = {}
+        for terms in groups(ks, spec.partial_terms or max(len(products), 1)):
             partial = 0
             for tree in groups(terms, spec.tree.size):
-                partial += move_point(sum(tree), point.product, point.partial, partial_rounding)
-                partial = write_register("partial", partial, spec.partial.bits, spec.partial.overflow)
-            sums.append(partial)
+                partial += move_point(sum(products[k] for k in tree), point.product, point.partial, partial_rounding)
+                partial = write_register("partial", partial, spec.partial.bits, spec.partial.overflow, tree[-1])
+            sums[terms[-1]] = partial
 
     position = spec.bias.position
     addends = [
         write_register("bias", start + (bias if position is BiasPosition.FIRST else 0), 64, Overflow.SATURATE),
-        *(move_point(x, point.partial, point.accumulator, rounding) for x in sums),
+        *(move_point(x, point.partial, point.accumulator, rounding) for x in sums.values()),
         bias if position is BiasPosition.LAST else 0,
     ]
     register = unlimited = least = most = 0
-    for addend in addends:
-        register = write_register("accumulator", register + addend, spec.accumulator.bits, spec.accumulator.overflow)
+    for addend, last in zip(addends, [LOAD, *sums, None], strict=True):
+        level = spec.accumulator
+        register = write_register("accumulator", register + addend, level.bits, level.overflow, last)
         unlimited += addend
         least, most = min(least, unlimited), max(most, unlimited)
     output_bias = bias if position is BiasPosition.OUTPUT else 0

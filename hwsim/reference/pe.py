@@ -31,15 +31,28 @@ class PeStep(NamedTuple):
     b: Sequence[int]
     a_scale: int = 0
     b_scale: int = 0
+    netlist: Netlist | None = None
+    """That of a PE with faulty nets."""
+    before: tuple[int, int] = (-1, 0)
+    after: tuple[int, int] = (-1, 0)
+    """A faulty accumulator's code x is (x & keep) ^ toggle."""
 
 
 def pe_dot(spec: Spec, steps: Sequence[PeStep], start: int, trace: list[int] | None = None) -> int:
     """Return the accumulator's last code. `trace` gets the code that the sum would end with after each step."""
     module = _Accumulator if spec.pe.keeps_its_sum else _Pipeline
-    pe = module(spec) if spec.pe.model is None else _Function(spec, spec.pe.model)
+
+    def pe_of(step: PeStep | None) -> Any:
+        return module(spec, step and step.netlist) if spec.pe.model is None else _Function(spec, spec.pe.model)
+
+    def forced(state: Any, masks: tuple[int, int]) -> Any:
+        return state if masks == (-1, 0) else (state & masks[0] ^ masks[1]) % modulus
+
+    pe = pe_of(steps[0] if steps else None)
     state, modulus = pe.start(start), 1 << spec.accumulator.bits
     for operands in steps:
-        state = pe.step(state, operands)
+        pe = pe_of(operands) if spec.pe.model is None else pe
+        state = forced(pe.step(forced(state, operands.before), operands), operands.after)
         if trace is not None:
             trace.append(pe.finish(state) % modulus)
     return pe.finish(state) % modulus
@@ -71,9 +84,9 @@ def run_cycle(netlist: Netlist, flip_flops: Sequence[int], **ports: int) -> tupl
 class _Module:
     """Drives a netlist."""
 
-    def __init__(self, spec: Spec) -> None:
+    def __init__(self, spec: Spec, faulty: Netlist | None) -> None:
         assert spec.pe.netlist is not None
-        self.spec, self.netlist, self.latency = spec, spec.pe.netlist, spec.pe.cycles_to_output
+        self.spec, self.netlist, self.latency = spec, faulty or spec.pe.netlist, spec.pe.cycles_to_output
         self.formats = spec.inputs.number_format, spec.weights.number_format
         self.power_up = [0] * len(self.netlist.next_state)
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from hwsim.arith.modes import Rounding
 from hwsim.reference import reals
+from hwsim.reference.faults import LOAD
 from hwsim.reference.reals import Neighbours, Real, add, is_finite, is_negative, multiply, real
 from hwsim.reference.rounding import bits_needed, exponent, power_of_two, round_to_integer
 from hwsim.spec import Spec
@@ -60,6 +61,8 @@ class FloatDot:
     def __init__(self, spec: Spec, least_normals: tuple[float, float], neighbours: Neighbours) -> None:
         self.spec, self.registers, self.partial_terms = spec, spec.registers, spec.partial_terms
         self.least_normals, self.neighbours = least_normals, neighbours
+        self.force: Callable[[str, int, Real], Real] | None = None
+        """It gives what a faulty register holds, from its stage, the write's last slot and the sound number."""
         self.scales_inside = scales_in_fused_unit(spec)
         self.least_scales = least_scale(spec.inputs), least_scale(spec.weights)
 
@@ -67,18 +70,26 @@ class FloatDot:
         """Compute one output. `draw(n)` is the n-th random number of this output."""
         self.events: Counter[str] = Counter()
         self.draw, held, has_partial = draw, self._flushed(start), self.registers.partial is not None
+        held = self._forced("accumulator", LOAD, held)
         self.unlimited = self.least = self.most = Fraction(start) if is_finite(start) else Fraction(0)
         for number, trees in enumerate(self._partial_sums(self._in_order(terms))):
             scale = trees[0][0].scale
+            held = held if self.force is None else self._flushed(held)  # A fault may have left a subnormal.
             if not has_partial:
                 held = self._after_tree("accumulator", held, trees[0], scale, 2 * number)
+                held = self._forced("accumulator", trees[0][-1].slot, held)
                 continue
             partial: Real = 0.0
             for tree in trees:
                 partial = self._after_tree("partial", partial, tree, Fraction(1), 2 * tree[-1].slot + 1)
+                partial = self._forced("partial", tree[-1].slot, partial)
             held = self._added("accumulator", held, multiply(partial, scale), 2 * number)
+            held = self._forced("accumulator", trees[-1][-1].slot, held)
         point = power_of_two(self.registers.accumulator.fraction_bits)
         return RealDot(held, self.events, max(bits_needed(int(end * point)) for end in (self.least, self.most)))
+
+    def _forced(self, stage: str, slot: int, x: Real) -> Real:
+        return x if self.force is None else self.force(stage, slot, x)
 
     def _flushed(self, c: Real) -> Real:
         register, mode = self.registers.accumulator, self.spec.accumulator.flush_c
@@ -118,7 +129,9 @@ class FloatDot:
             return self._added(stage, held, multiply(self._fused(tree, 0.0, register), scale), step)
         sums = [multiply(real(t.a), real(t.b)) if t.looked_up is None else real(t.looked_up) for t in tree]
         if self.registers.product is not None:
-            sums = [self._written("product", product, 0) for product in sums]
+            sums = [
+                self._forced("product", t.slot, self._written("product", x, 0)) for t, x in zip(tree, sums, strict=True)
+            ]
         if self.registers.tree is None:
             is_lone = spec.tree.size == 1 and (tree[0].block is None or stage == "partial")
             total = reduce(lambda x, y: add(x, y, register.rounding), sums)

@@ -11,6 +11,7 @@ from pydantic import (
     GetPydanticSchema,
     PlainSerializer,
     PlainValidator,
+    ValidationError,
     ValidationInfo,
     model_validator,
 )
@@ -46,6 +47,16 @@ def between(low: float, high: float) -> AfterValidator:
         return value
 
     return AfterValidator(check)
+
+
+def worded(error: ValidationError) -> tuple[str, str]:
+    """The key of the first problem, and what is wrong with its value."""
+    problem = error.errors()[0]
+    key, reason = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
+    if problem["type"] != "value_error":
+        expected = reason.replace("Input should", "must").partition(",")[0]
+        reason = f"{expected}, not {'empty' if problem['input'] is None else repr(problem['input'])}"
+    return key, reason
 
 
 def group_size(given: object) -> int | None:

@@ -126,7 +126,9 @@ def _has_flicker(spec: Spec) -> bool:
 
 
 def _reads_differ(spec: Spec) -> bool:
-    return spec.draws_on_each_read or (spec.is_analog and spec.macro.effects and _has_flicker(spec))
+    return (
+        spec.draws_faults or spec.draws_on_each_read or (spec.is_analog and spec.macro.effects and _has_flicker(spec))
+    )
 
 
 def _chips_differ(spec: Spec) -> bool:
@@ -136,6 +138,8 @@ def _chips_differ(spec: Spec) -> bool:
         *(columns.gain_spread, columns.offset_spread, columns.inl_spread),
         cells.drift and cells.model != "linear",
     )
+    if any(fault.rate is not None for fault in spec.fault_list):
+        return True
     return spec.rounds_at_random or _reads_differ(spec) or (spec.is_analog and spec.macro.effects and any(spreads))
 
 
@@ -232,13 +236,17 @@ _RANGED = Need(
 )
 _RANDOM = Need(
     _chips_differ,
-    "until a rounding is stochastic, or an analog array has a random effect",
+    "until a rounding is stochastic, a fault has a rate, or an analog array has a random effect",
     ("array.compute", "macro.effects"),
 )
 _RANDOM_READS = Need(
     _reads_differ,
-    "until an analog array has read noise, flicker noise or an adc.table",
+    "until a fault outside weight_memory has a rate, or an analog array has read noise, flicker noise or an adc.table",
     ("array.compute", "macro.effects"),
+)
+
+_CHECKED = _until(
+    lambda s: s.protection.has_codes, *(f"protection.{name}_memory" for name in ("weight", "activation", "kv"))
 )
 
 # A key that contradicts another is not idle but wrong: refusals.py has those.
@@ -327,6 +335,11 @@ CONDITIONS: dict[str, Acts] = (
     | _keys("pe", "model verilog", Reader.LAYER)
     | _keys("pe", "top ports parameters defines include_dirs ties latency", Reader.LAYER, _VERILOG)
     | _keys("pe", "products_per_cycle", Reader.LAYER, _OWN_PE)
+    | _keys("", "faults", Reader.LAYER)
+    | _keys("protection", "weight_memory", Reader.WEIGHTS)
+    | _keys("protection", "activation_memory bypass dead_columns", Reader.LAYER)
+    | _keys("protection", "kv_memory", Reader.CACHE)
+    | _keys("protection", "word top_bits", Reader.LAYER, _CHECKED)
     | _keys("", "seed", Reader.LAYER, _RANDOM)
     | _keys("", "read_seed", Reader.LAYER, _RANDOM_READS)
 )

@@ -9,6 +9,7 @@ from hwsim.formats.registry import key_of
 from hwsim.io.spelling import as_whole, plain_key
 from hwsim.spec.analog import ARRAY_KEYS
 from hwsim.spec.base import EXACT_NAMES, Section
+from hwsim.spec.faults import LIST_KEYS
 from hwsim.spec.pe_keys import MAP_KEYS, RECIPE_KEYS, split_entry, with_pe_changes
 from hwsim.spec.sections import EXACT, Fused, LayerSettings, RequantizeMethod
 
@@ -73,7 +74,7 @@ def _leaves(given: Mapping[Any, Any], prefix: str, known: tuple[str, ...]) -> It
             continue
         if key in known:
             is_several = isinstance(value, Mapping | set) or (isinstance(value, list) and key not in ARRAY_KEYS)
-            if is_several and key not in RECIPE_KEYS:
+            if is_several and key not in (*RECIPE_KEYS, *LIST_KEYS):
                 raise SpecError(f"{key} takes a single value, not a list or a section")
             yield key, value
             continue

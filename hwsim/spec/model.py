@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, Self
 
-from pydantic import ValidationError, model_validator
+from pydantic import Field, ValidationError, ValidationInfo, model_validator
 
 from hwsim.arith.modes import Rounding
 from hwsim.errors import FormatError, SpecError
@@ -17,7 +17,9 @@ from hwsim.io.spelling import as_whole, plain_key
 from hwsim.pe.netlist import Netlist, netlist_of
 from hwsim.spec import analog, stages
 from hwsim.spec.arrays import array_of, spelled_out
-from hwsim.spec.base import BoundName, FormatName, MultiplierName, Scope, Section, Whole, with_used
+from hwsim.spec.base import BoundName, FormatName, MultiplierName, Scope, Section, Whole, with_used, worded
+from hwsim.spec.fault_sites import fault_refusals
+from hwsim.spec.faults import Fault, FaultList, Protection, Site
 from hwsim.spec.keys import (
     DOCUMENT_KEYS,
     REGISTERS,
@@ -38,7 +40,7 @@ from hwsim.spec.sections import EXACT, Dataflow, LayerSettings
 from hwsim.spec.slicing import Slicing, slicing_of
 
 VERSION = 1
-_BESIDE_THE_KEYS = {"layers", "formats", "multipliers", "netlists"}
+_BESIDE_THE_KEYS = {"layers", "formats", "multipliers", "netlists", "tapped"}
 
 
 class Spec(LayerSettings):
@@ -52,14 +54,20 @@ class Spec(LayerSettings):
     multipliers: tuple[MultiplierName, ...] = ()
     netlists: tuple[NetlistText, ...] = ()
     """Those of its Verilog PEs, so that it and its layers need their sources only once."""
+    tapped: NetlistText | None = Field(default=None, exclude=True)
+    """This is no key. It is the PE's netlist with inputs that force the nets that have faults."""
 
     @model_validator(mode="after")
-    def _check_across_sections(self) -> Self:
+    def _check_across_sections(self, info: ValidationInfo) -> Self:
         for stage in REGISTERS:
             if (level := getattr(self, stage)).format is not None:
                 bits = stages.exact_width(self)[0] if level.format == EXACT else level.format.meaning.bits
                 vars(self)[stage] = level.model_copy(update={"bits": bits})
         for reason in chain(pe_refusals(self) if self.pe.name else (), refusals(self)):
+            raise ValueError(reason)
+        if self.pe.verilog and (nets := sorted({fault.net for fault in self.fault_list if fault.net})):
+            vars(self)["tapped"] = self.pe.synthesized(info.context or Scope(), nets)
+        for reason in fault_refusals(self):
             raise ValueError(reason)
         return self
 
@@ -98,6 +106,41 @@ class Spec(LayerSettings):
         reads = self.reads
         is_noisy = array_of(reads.noise).any() or reads.adc_noise or reads.cell_noise or self.adc.table is not None
         return self.is_analog and self.macro.effects and bool(is_noisy)
+
+    @property
+    def fault_list(self) -> tuple[Fault, ...]:
+        return () if self.faults is None else self.faults.each
+
+    @property
+    def has_array_faults(self) -> bool:
+        """Whether a product may differ from the sound datapath's. Faults in the KV memory act before any."""
+        return self.protection.bypass is not None or any(x.site is not Site.KV_MEMORY for x in self.fault_list)
+
+    @property
+    def has_faults_by_sample(self) -> bool:
+        """Whether a fault's effect depends on where a sample lies in its batch, or is drawn for each sample."""
+        is_stationary = self.array.dataflow is Dataflow.WEIGHT_STATIONARY
+        faults = [x for x in self.fault_list if x.site not in (Site.WEIGHT_MEMORY, Site.KV_MEMORY)]
+        return any(x.site.is_memory or x.kind == "flip" or not is_stationary for x in faults)
+
+    @property
+    def draws_faults(self) -> bool:
+        """Whether each sample has random faults of its own."""
+        return any(x.rate is not None and x.site is not Site.WEIGHT_MEMORY for x in self.fault_list)
+
+    @cached_property
+    def without_faults(self) -> "Spec":
+        """The sound hardware, in its rules too. Dead columns stay out of use."""
+        keys = ("faults", "protection.bypass")
+        rules = tuple(x._replace(settings=tuple(y for y in x.settings if y[0] not in keys)) for x in self.layers)
+        if rules == self.layers and not self.faults and not self.protection.bypass:
+            return self
+        protection = self.protection.model_copy(update={"bypass": None})
+        return self.model_copy(update={"faults": None, "protection": protection, "tapped": None, "layers": rules})
+
+    def with_faults(self, faults: Iterable[Fault]) -> "Spec":
+        """A copy with these faults in place of its own. They must be known to suit it."""
+        return self.model_copy(update={"faults": FaultList(each) if (each := tuple(faults)) else None})
 
     @cached_property
     def slicing(self) -> Slicing:
@@ -145,6 +188,13 @@ class Spec(LayerSettings):
             settings[name] = _spelled_out(settings[name])
             if not self.is_analog and getattr(self, name) == getattr(_DEFAULTS, name):
                 del settings[name]
+        settings["faults"], settings["protection"] = (
+            spelled_out(settings["faults"]),
+            _spelled_out(settings["protection"]),
+        )
+        for name, unset in (("faults", None), ("protection", Protection())):
+            if getattr(self, name) == unset:
+                del settings[name]
         if definitions := write_definitions(self.scope.values(), without_code):
             heading["formats"] = definitions
         settings["pe"] = as_stored(settings["pe"], "pe.")
@@ -191,8 +241,8 @@ class Spec(LayerSettings):
         spec = plain.model_copy(update={"layers": layers, "formats": formats, "multipliers": multipliers, **outdated})
         # Rules that stack give a layer a netlist that none of them has alone.
         stacks = sum(any(key in RECIPE_KEYS for key, _ in rule.settings) for rule in layers) > 1
-        used = [plain.pe.netlist, *(applied.pe.netlist for _, applied in checked), *scope.netlists * stacks]
-        return spec.with_netlists(used)
+        used = [x for one in (plain, *(applied for _, applied in checked)) for x in (one.pe.netlist, one.tapped)]
+        return spec.with_netlists([*used, *scope.netlists * stacks])
 
     def with_netlists(self, more: Iterable[Netlist | None]) -> "Spec":
         netlists = tuple(sorted({*self.netlists, *filter(None, more)}))
@@ -232,7 +282,8 @@ class Spec(LayerSettings):
         """The spec that one layer runs on. A product of two activations has `inputs.format` on both sides."""
         rules = tuple(rule for rule in self.layers if rule.matches(name, kind))
         try:
-            return _resolved(self, rules, kind.startswith("matmul"))
+            spec = _resolved(self, rules, kind.startswith("matmul"))
+            return spec if spec.faults is None else _with_own_faults(spec, _own_faults(spec, name, kind))
         except SpecError as error:
             raise SpecError(f"layer {name}: {error}") from error
 
@@ -279,6 +330,15 @@ def _resolved(spec: Spec, rules: tuple[LayerRule, ...], two_activations: bool) -
     return spec.under(changes)
 
 
+def _own_faults(spec: Spec, layer: str, kind: str) -> tuple[Fault, ...]:
+    """Those of the other layers are left out. A product of two activations reads no weights."""
+    unread = (Site.KV_MEMORY, *[Site.WEIGHT_MEMORY] * kind.startswith("matmul"))
+    return tuple(x for x in spec.fault_list if x.layer in (None, layer) and x.site not in unread)
+
+
+_with_own_faults = lru_cache(maxsize=256)(Spec.with_faults)
+
+
 def _states_its_arithmetic(rule: LayerRule) -> bool:
     """Whether it names a multiplier or a PE, or fits a module to the formats that it brings."""
     keys = {key for key, _ in rule.settings}
@@ -320,10 +380,6 @@ def _validated(settings: Settings, scope: Scope) -> Spec:
     try:
         return Spec.model_validate(nest(settings), context=scope)
     except ValidationError as error:
-        problem = error.errors()[0]
-        key, reason = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
-        if problem["type"] != "value_error":
-            expected = reason.replace("Input should", "must").partition(",")[0]
-            reason = f"{expected}, not {'empty' if problem['input'] is None else repr(problem['input'])}"
+        key, reason = worded(error)
         is_named = not key or (key == "pe" and reason.startswith("pe."))
         raise SpecError(reason if is_named else f"{key}: {reason}") from None

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
 from operator import attrgetter
 from typing import TYPE_CHECKING, Annotated, Any, Self
@@ -111,10 +111,13 @@ class Pe(Section):
     def _find_netlist(self, info: ValidationInfo) -> Self:
         if self.verilog is not None:
             self._check_module()
-            recipe = self._recipe
-            known = (x for x in (info.context or Scope()).netlists if x.recipe == recipe)
-            vars(self)["netlist"] = next(known, None) or synthesize(recipe)
+            vars(self)["netlist"] = self.synthesized(info.context or Scope())
         return self
+
+    def synthesized(self, scope: Scope, taps: Sequence[str] = ()) -> Netlist:
+        """The module's netlist, from the scope if that has it. `taps` names the nets that it must be able to force."""
+        recipe = self._recipe | ({"taps": list(taps)} if taps else {})
+        return next((x for x in scope.netlists if x.recipe == recipe), None) or synthesize(recipe)
 
     def _check_module(self) -> None:
         ports = entries(self.ports)

@@ -72,7 +72,7 @@ def apply_layer_changes(rules: Iterable[LayerRule], changes: Mapping[Any, Any]) 
         section, dot, rest = str(key).strip().partition(".")
         if section.lower() != "layers":
             own[key] = value
-        elif dot and isinstance(value, Mapping) and not rest.lower().endswith(_PE_MAPS):
+        elif dot and isinstance(value, Mapping) and not rest.lower().endswith((*_PE_MAPS, ".faults")):
             _add(new, {rest: value})
         elif dot:
             pattern, setting = _split_layer_key(rest)

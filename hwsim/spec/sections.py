@@ -28,6 +28,7 @@ from hwsim.spec.base import (
     group_size,
     named,
 )
+from hwsim.spec.faults import Faults, Protection
 from hwsim.spec.pe import Pe
 from hwsim.spec.sparsity import Sparsity
 
@@ -453,6 +454,8 @@ class LayerSettings(Section):
     reads: Reads = Field(default_factory=Reads)
     adc: Adc = Field(default_factory=Adc)
     pe: Pe = Field(default_factory=Pe)
+    faults: Faults = None
+    protection: Protection = Field(default_factory=Protection)
     seed: Seed = 0
     read_seed: Seed = 0
 

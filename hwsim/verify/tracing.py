@@ -117,7 +117,8 @@ def _check_output(workload: Workload, g: int, m: int, n: int) -> None:
 def trace_output(workload: Workload, g: int, m: int, n: int) -> Activity:
     _check_output(workload, g, m, n)
     [walk] = _walks(workload, [(g, m, n)], workload.sizes.k)
-    one = workload.dots(*(np.array([i]) for i in (g, m, n))).solved()
+    at = [np.array([i]) for i in (g, m, n)]
+    one = workload.solved().dots(*at) if workload.spec.has_array_faults else workload.dots(*at).solved()
     around: dict[str, Number] = {"start": walk.start, "accumulator": walk.end}
     starts_with_bias = one.datapath.bias_fraction_bits is None or one.spec.bias.position is BiasPosition.FIRST
     for name, signal in one.tensors.items():
@@ -163,6 +164,8 @@ def _walks(workload: Workload, outputs: list[tuple[int, int, int]], depth: int) 
         )
     if workload.savings.cycles or workload.savings.macs:
         warn(f"{workload.name} is traced on the PEs of the dense schedule, with the products that its array skips")
+    if workload.spec.has_array_faults:
+        return workload.faulty_walks(np.ravel_multi_index(tuple(np.array(outputs).T), workload.sizes.along("gmn")))
     dots = workload.dots(*np.array(outputs).T)
     keys = dots.tensors["keys"].stored if "keys" in dots.tensors else np.zeros(count, np.int64)
     a, b = _first(dots.operand("inputs"), 2, depth), _first(dots.operand("weights"), 1, depth)

@@ -85,11 +85,11 @@ class PePlan(Plan):
         return int(np.count_nonzero(self.datapath.differences(self, held, a, start, bias)))
 
     def twin(self, changes: dict[str, Any]) -> Plan:
-        """The same weights on the built-in datapath, with these changes to the spec."""
+        """The same weights on the sound, built-in datapath, with these changes to the spec."""
 
         def made() -> Plan:
-            spec = self.datapath.spec.updated({"pe.model": None, "pe.verilog": None} | changes)
-            return datapath_of(spec).plan(self.weights, self.isa, self.layer, self.window, self.groups)
+            spec = self.datapath.spec.without_faults.updated({"pe.model": None, "pe.verilog": None} | changes)
+            return datapath_of(spec).plan(self.given, self.isa, self.layer, self.window, self.groups)
 
         return self.kept(tuple(changes.items()), made)
 
@@ -255,6 +255,8 @@ class FloatPeDatapath(PeDatapath, FloatDatapath):
 
     def starts(self, plan: Plan, call: Call) -> tuple[Array, Any]:
         register = self.spec.registers.accumulator
+        if call.start.dtype == np.int64:  # A sum goes on from its codes after a fault.
+            return call.start, None
         if register.format is not None:
             return accumulator_codes(self.spec, call.start).astype(np.int64), None
         return np.asarray(np.ldexp(call.start, register.fraction_bits)).astype(np.int64), None

@@ -10,7 +10,7 @@ import numpy as np
 from hwsim.arith.arrays import Array, pattern_dtype
 from hwsim.arith.buffers import flat
 from hwsim.datapaths.gather import PADDING, Dims, Gather, Meeting
-from hwsim.datapaths.interface import Datapath
+from hwsim.datapaths.interface import Datapath, Masks
 from hwsim.datapaths.layout import Rows
 from hwsim.datapaths.operands import Operand, Side
 from hwsim.datapaths.plan import ANY, ROUNDINGS, Call, Kernel, Plan
@@ -19,6 +19,7 @@ from hwsim.errors import OperandError, SpecError
 from hwsim.formats import Format, IntegerFormat
 from hwsim.formats.qtensor import exact_codes
 from hwsim.formats.spans import element_of
+from hwsim.reference.faults import LOAD
 from hwsim.reference.pe import PeStep, pe_dot
 from hwsim.spec import Spec
 from hwsim.spec.keys import FLOAT_DETAILS
@@ -145,7 +146,17 @@ def reference_steps(plan: Plan, call: Call) -> Iterator[tuple[Dims, list[PeStep]
 
     for at in np.ndindex(gather.shape):
         steps = list(_in_steps(meetings(at), size, blocks))
-        yield at, [step_of(slots, int(paddings[at])) for slots in steps], [slots[-1][0] for slots in steps]
+        found, ends = [step_of(slots, int(paddings[at])) for slots in steps], [slots[-1][0] for slots in steps]
+        yield at, _forced(plan.datapath, at[0], found, ends) if plan.datapath.forced else found, ends
+
+
+def _forced(datapath: Datapath, g: int, steps: list[PeStep], ends: list[int]) -> list[PeStep]:
+    total, nets = (datapath.forced.get(stage, Masks.idle(ends[-1] + 2)) for stage in ("accumulator", "net"))
+    tapped, steps = datapath.tapped, [steps[0]._replace(before=total.of(g, LOAD)), *steps[1:]]
+    return [
+        step._replace(after=total.of(g, k), netlist=tapped and tapped.forced(*nets.of(g, k)))
+        for step, k in zip(steps, ends, strict=True)
+    ]
 
 
 def _slots(gather: Gather, size: int, blocks: list[int]) -> Array:

@@ -8,14 +8,16 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from hwsim.arith.arrays import Array
+from hwsim.arith.arrays import Array, bit_patterns
 from hwsim.arith.modes import Rounding
 from hwsim.arith.random import Noise, rounding_noise, stream_key
 from hwsim.datapaths.floating.operands import FloatOperand
+from hwsim.datapaths.floating.result import accumulator_codes
 from hwsim.datapaths.gather import Dims, Meeting
 from hwsim.datapaths.interface import Mac, Walk
 from hwsim.datapaths.plan import Call, Plan
 from hwsim.datapaths.result import Sums
+from hwsim.formats.qtensor import exact_codes
 from hwsim.formats.spans import least_normal
 from hwsim.reference.real_dot import FloatDot, Term
 from hwsim.reference.reals import Real, multiply, real
@@ -52,6 +54,7 @@ class FloatReference:
 
     def __init__(self, plan: Plan) -> None:
         self.spec = spec = plan.datapath.spec
+        self.forced = plan.datapath.forced
         formats, multiplier = (spec.inputs.number_format, spec.weights.number_format), spec.product.multiplier
         self.b, self.table = (
             FloatOperand.of(plan.b, spec.weights),
@@ -84,6 +87,7 @@ class FloatReference:
         registers, counts = sums.registers.astype(np.float64), np.array(sums.overflow_map)
         remainders = np.zeros(registers.shape) if sums.remainders is None else np.array(sums.remainders)
         for at, terms, start, key in self._each(call, outputs):
+            unit.force = partial(self._force, at[0]) if self.forced else None
             dot = unit.dot(terms, start, partial(_draw, key))
             registers[at] = nearest = _nearest_float(dot.register)
             rest = dot.register - Fraction(nearest) if isinstance(dot.register, Fraction) else 0
@@ -96,11 +100,23 @@ class FloatReference:
         return Sums(registers, sums.output_bias, overflows, bits, counts, underflows, remainders if is_fixed else None)
 
     def walks(self, call: Call) -> Iterator[Walk]:
-        for _, terms, start, key in self._each(call, np.ndindex(call.gather.shape)):
+        for at, terms, start, key in self._each(call, np.ndindex(call.gather.shape)):
             unit = _WatchedDot(self.spec, self.least_normals, neighbours)
-            unit.steps = []
+            unit.steps, unit.force = [], partial(self._force, at[0]) if self.forced else None
             end = unit.dot(terms, start, partial(_draw, key)).register
             yield Walk(start, unit.steps, end)
+
+    def _force(self, g: int, stage: str, slot: int, x: Real) -> Real:
+        keep, toggle = self.forced[stage].of(g, slot) if stage in self.forced else (-1, 0)
+        register = getattr(self.spec.registers, stage)
+        if (keep, toggle) == (-1, 0):
+            return x
+        if (fmt := register.format) is None:
+            unit = Fraction(2) ** -register.fraction_bits
+            return (int(Fraction(x) / unit) & keep ^ toggle) * unit or 0.0
+        value = np.array([np.nan if x != x else float(x)])
+        codes = accumulator_codes(self.spec, value) if stage == "accumulator" else exact_codes(fmt, value, stage)
+        return real(fmt.decode(bit_patterns(codes.astype(np.int64) & keep ^ toggle, fmt.bits)).item())
 
     def _each(self, call: Call, outputs: Iterable[Dims]) -> Iterator[tuple[Dims, list[Term], Real, int]]:
         """Each output's terms, its start, and the key of its draws."""
@@ -161,6 +177,12 @@ class _WatchedDot(FloatDot):
             mac.scale = None if term.block == following else term.scale
         self._unrounded, self._by_slot = list(own), {mac.k: mac for mac in own}
         return super()._after_tree(stage, held, tree, scale, step)
+
+    def _forced(self, stage: str, slot: int, x: Real) -> Real:
+        held = super()._forced(stage, slot, x)
+        if self.force is not None and self.steps:
+            setattr(self._by_slot[slot], stage, held)
+        return held
 
     def _aligned(self, term: Term, product: Real, top: Fraction) -> Fraction:
         mac, kept = self._by_slot[term.slot], super()._aligned(term, product, top)

@@ -54,6 +54,20 @@ class IntegerDatapath(Datapath):
         """One output, in Python integers."""
         return dot(self.spec, pairs, zero_points, start, bias, self._multiply, watch)
 
+    def _dot_of(self, g: int) -> Callable[..., Dot]:
+        """`dot` for product g, with any registers that are forced."""
+
+        def force(stage: str, k: int, x: int) -> int:
+            keep, toggle = self.forced[stage].of(g, k) if stage in self.forced else (-1, 0)
+            return x & keep ^ toggle
+
+        def forced_dot(
+            pairs: Sequence[Pair], zeros: tuple[int, int], start: int, bias: int, watch: Watch | None = None
+        ) -> Dot:
+            return dot(self.spec, pairs, zeros, start, bias, self._multiply, watch, force)
+
+        return forced_dot if self.forced else self.dot
+
     @cached_property
     def _multiply(self) -> Callable[[int, int], int]:
         # A negative index counts from the end, as two's complement does.
@@ -70,7 +84,7 @@ class IntegerDatapath(Datapath):
         for at in np.ndindex(gather.shape):
             a_zero, b_zero, start, bias = (int(x[at]) for x in by_output)
             pairs = [x and (a_zero if x.a == PADDING else a[x.a], b[x.b]) for x in meetings(at)]
-            dots.append(self.dot(pairs, (a_zero, b_zero), start, bias))
+            dots.append(self._dot_of(sum(at[:1]))(pairs, (a_zero, b_zero), start, bias))
         overflows = sum((one.overflows for one in dots), Counter())
         columns = np.array([(d.register, d.output_bias, d.overflows.total()) for d in dots], np.int64).reshape(-1, 3)
         registers, output_bias, overflow_map = (column.reshape(gather.shape) for column in columns.T)
@@ -161,13 +175,13 @@ class IntegerDatapath(Datapath):
             for x, side in zip((a, b), SIDES, strict=True)
         )
         starts, biases = (np.broadcast_to(x.reshape(-1), len(left)).tolist() for x in (start, bias))
-        for row, col, first, loaded in zip(left, right, starts, biases, strict=True):
-            yield self._walk(list(zip(row, col, strict=True)), first, loaded, ends)
+        for g, (row, col, first, loaded) in enumerate(zip(left, right, starts, biases, strict=True)):
+            yield self._walk(g, list(zip(row, col, strict=True)), first, loaded, ends)
 
-    def _walk(self, pairs: list[tuple[int, int]], start: int, bias: int, ends: list[int]) -> Walk:
+    def _walk(self, g: int, pairs: list[tuple[int, int]], start: int, bias: int, ends: list[int]) -> Walk:
         spec = self.spec
         writes: dict[str, list[tuple[int, int]]] = {stage: [] for stage in self.stages}
-        end = self.dot(pairs, (0, 0), start, bias, lambda stage, *write: writes[stage].append(write)).register
+        end = self._dot_of(g)(pairs, (0, 0), start, bias, lambda stage, *write: writes[stage].append(write)).register
         queues = {stage: iter(found) for stage, found in writes.items()}
         first, steps, tree = next(queues["accumulator"])[1], [], 0
         for k, (pair, ends_here) in enumerate(zip(pairs, ends, strict=True)):

@@ -32,7 +32,7 @@ OperandTensors = tuple[dict[str, Signal], tuple[int | None, int | None], dict[st
 def after_the_operands(spec: Spec, trace: LayerTrace, geometry: Geometry) -> dict[str, Signal]:
     """The bias, the output stage's settings, the random draws and the results."""
     datapath, layer, shape = datapath_of(spec), trace.layer, trace.accumulators.shape
-    plan = datapath.plan(trace.weights, None, trace.name, layer.window, layer.groups)
+    plan = datapath.plan(trace.compiled_weights, None, layer.weights_of or trace.name, layer.window, layer.groups)
     call = plan.call(trace.inputs, bias=layer.array_bias)
     stage, bias = layer.output_stage(spec, plan.scales(call)), datapath.loaded_bias(plan, call)
     if bias is not None and spec.bias.position is BiasPosition.OUTPUT:
@@ -49,7 +49,7 @@ def after_the_operands(spec: Spec, trace: LayerTrace, geometry: Geometry) -> dic
         count = math.prod(geometry.matrix_shape[grouped:2]) // len(trace.samples)
         numbers = np.add.outer(np.multiply(trace.samples, count), np.arange(count)).astype(np.uint64)
         tensors["read_numbers"] = Signal(numbers.reshape(1 if grouped else geometry.groups, -1, 1), PATTERN64)
-    if spec.sums_at_random:
+    if spec.sums_at_random or any(fault.rate and not fault.site.is_memory for fault in spec.fault_list):
         streams = (datapath.layer_noise(trace.name, sample, 1) for sample in trace.samples)
         keys = [stream.keys(one_sample) for stream in streams if stream]
         tensors["keys"] = Signal(geometry.as_matrices(np.concatenate(keys).view(np.uint64)), PATTERN64)

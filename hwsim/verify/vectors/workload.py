@@ -1,6 +1,6 @@
 """Work for the array as its registers see it, bits in and bits out, and its weights as a sparse array stores them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -12,7 +12,9 @@ from hwsim.arith.random import GivenKeys, hashed_at
 from hwsim.arith.rounding import signed_range
 from hwsim.datapaths import Datapath, datapath_of
 from hwsim.datapaths.analog import read_noise
-from hwsim.datapaths.plan import NOTHING
+from hwsim.datapaths.faults import FaultyPlan
+from hwsim.datapaths.interface import Walk
+from hwsim.datapaths.plan import NOTHING, Plan
 from hwsim.datapaths.result import Result
 from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings, Sizes, Tiling
 from hwsim.engine.backend import backend_named
@@ -68,6 +70,10 @@ class Workload:
             tensors, blocks, images = layers.of_convolution(layer)
         geometry = Geometry(layer.accumulators.shape, len(tensors["inputs"].stored), layer.layer.window)
         tensors |= layers.after_the_operands(spec, layer, geometry)
+        if spec.faults:  # Those in the memories have acted.
+            spec = spec.with_faults(fault for fault in spec.fault_list if not fault.site.is_memory)
+        if spec.has_faults_by_sample and len(layer.samples) > 1:
+            raise OperandError(f"{layer.name} has faults that meet each sample alone, so take one sample at a time")
         grid, weights_of = layer.layer.grid, layer.layer.weights_of
         return cls(layer.name, spec, tensors, grid, blocks, geometry, images, layer.samples, weights_of=weights_of)
 
@@ -137,13 +143,23 @@ class Workload:
         return NOTHING if start is None else start.numbers(dtype), NOTHING if bias is None else bias.numbers(dtype)
 
     def sums(self, kernels: str = "vector") -> Result:
+        plan, noise = self._planned(kernels)
+        return plan(self.operand("inputs"), *self.preloads(), noise)
+
+    def faulty_walks(self, outputs: Array) -> Iterator[Walk]:
+        """Trace outputs, counted in C order, where they lie: a fault does not reach all of them alike."""
+        plan, noise = self._planned("reference")
+        assert isinstance(plan, FaultyPlan)
+        return plan.walks(plan.call(self.operand("inputs"), *self.preloads(), noise), outputs)
+
+    def _planned(self, kernels: str) -> tuple[Plan, GivenKeys | None]:
         isa, groups = backend_named(kernels).isa, self.sizes.g if self.is_grouped else 1
         plan = self.datapath.plan(self.operand("weights"), isa, self.weights_of or self.name, groups=groups)
         noise = GivenKeys(self.tensors["keys"].stored) if "keys" in self.tensors else None
         if self.datapath.holds_weights_in_cells:
             numbers = self.numbered().tensors["read_numbers"].stored[..., 0]
             noise = GivenKeys(hashed_at(read_noise(self.spec, self.name, 0).key, numbers))
-        return plan(self.operand("inputs"), *self.preloads(), noise)
+        return plan, noise
 
     @property
     def _gemm(self) -> Gemm:
@@ -219,6 +235,9 @@ class Workload:
             return self
         if self.datapath.holds_weights_in_cells and (len(spans["g"]), len(spans["n"])) != sizes.along("gn"):
             raise OperandError(f"{self.name} is analog, and its weights must keep their columns; take only some rows")
+        keeps_its_pes = not (self.spec.has_faults_by_sample or spans["n"].start % self.tiling.array.cols)
+        if self.spec.has_array_faults and not keeps_its_pes:
+            raise OperandError(f"a part of {self.name} would meet other PEs or cycles than its faults; take all of it")
         firsts = [span.start for span in spans.values()]
         geometry = self.geometry and replace(self.geometry, corner=tuple(np.add(self.geometry.corner, firsts).tolist()))
         cut = self.taken({axis: slice(span.start, span.stop) for axis, span in spans.items()})

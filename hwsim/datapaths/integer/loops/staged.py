@@ -37,6 +37,17 @@ def _written(x: Tile, register: FixedRegister, events: Tile) -> tuple[Tile, Tile
     return held, events + differs(held, x)
 
 
+@inlined
+def _forced(x: Tile, masks: Array | None, stage: int, k: int, place: TileCorner) -> Tile:
+    """`masks` is (stage, keep or toggle, k, column), where one column may stand for all."""
+    if masks is None:
+        return x
+    keep, toggle = masks[stage, 0, k], masks[stage, 1, k]
+    if len(keep) == 1:
+        return x & keep[0] ^ toggle[0]
+    return x & load(x, keep, place.col, 0, 1, place.cols) ^ load(x, toggle, place.col, 0, 1, place.cols)
+
+
 @kernel
 def accumulate(
     shape: Shape,
@@ -51,11 +62,12 @@ def accumulate(
     stages: Stages,
     out: Terms,
     counts: Terms,
+    masks: Array | None,
 ) -> tuple[int, int, int, int]:
     """Returns each stage's overflows, and the bit length of the largest unlimited running sum.
 
     If `lanewise`, column n takes its own a, n elements further on: a depthwise convolution.
-    `counts`, unless it is empty, receives the overflows of each output.
+    `counts`, unless it is empty, receives the overflows of each output. `masks` are those of faulty registers.
     """
     depth, cols, wide = len(ends), out.row_stride, width(shape)
     zero = fill(shape, 0)
@@ -76,6 +88,7 @@ def accumulate(
                 unlimited = load_terms(shape, start, place)
                 seen |= merged(magnitude(unlimited))
                 held, accumulator_events = _written(unlimited, stages.accumulator, zero)
+                held = _forced(held, masks, 2, depth, place)
                 tree = partial = product_events = partial_events = zero
 
                 for k in range(depth):
@@ -90,14 +103,15 @@ def accumulate(
                     else:
                         product = aligned(x * y, stages.product)
                     product, product_events = _written(product, stages.product, product_events)
-                    tree += product
+                    tree += _forced(product, masks, 0, k, place)
                     if ends[k]:
                         partial += aligned(tree, stages.partial)
                         partial, partial_events = _written(partial, stages.partial, partial_events)
-                        tree = zero
+                        partial, tree = _forced(partial, masks, 1, k, place), zero
                     if ends[k] == ENDS_PARTIAL:
                         addend = aligned(partial, stages.accumulator)
                         held, accumulator_events = _written(held + addend, stages.accumulator, accumulator_events)
+                        held = _forced(held, masks, 2, k, place)
                         unlimited += addend
                         seen |= merged(magnitude(unlimited))
                         partial = zero
