@@ -13,6 +13,7 @@ import typer
 from hwsim import __version__
 from hwsim.cli.compare import compare
 from hwsim.cli.export import export
+from hwsim.cli.faults import faults
 from hwsim.cli.first_steps import demo, presets
 from hwsim.cli.fit import fit
 from hwsim.cli.formats import formats
@@ -29,7 +30,7 @@ from hwsim.cli.trace import trace
 from hwsim.errors import HwsimError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (run, sweep, size, export, trace, compare, identify, fit, presets, demo):
+for command in (run, sweep, size, faults, export, trace, compare, identify, fit, presets, demo):
     app.command(cls=GuardedCommand)(command)
 app.add_typer(formats, name="formats")
 app.add_typer(pe, name="pe")

@@ -60,10 +60,11 @@ OUTPUTS = {
     "vectors": _EXPORT,
     "export out": _EXPORT,
     "sweep out": _STORE,
+    "faults out": _STORE,
 }
 """What each flag writes, by its parameter's name, or by the command's and the parameter's."""
 _INPUTS = (
-    *("model", "source", "hw", "plugins", "data", "calibration", "preprocess", "energy"),
+    *("model", "source", "hw", "plugins", "data", "calibration", "preprocess", "energy", "liberty"),
     *("expected", "second", "third", "measured", "files", "a", "b", "c", "bias", "scale", "zero_point", "log", "dumps"),
 )
 _VERILOG_SUFFIXES = (".v", ".sv", ".vh", ".svh")

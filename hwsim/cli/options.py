@@ -67,6 +67,12 @@ Layers = Annotated[
     list[str] | None,
     typer.Option("--layer", metavar="PATTERN", help="A layer's name, or a glob. Repeatable; all unless given."),
 ]
+StoreFolder = Annotated[
+    str | None, typer.Option(metavar="STORE", help="A folder that keeps the work as it is finished, and resumes from it.")
+]
+Scheduler = Annotated[
+    str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler, which you must trust.")
+]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist. Inputs are never replaced.")]
 Tensor = Annotated[
     str | None,

@@ -155,7 +155,7 @@ def run(
 def _checked(sim: "Simulation", task: "Task", model: "Module | None") -> "RuntimeCheck":
     from hwsim.frontend.runtime_check import check_batches
 
-    calls = (sim._inputs((), task.probe(sim, group.inputs)) for group in task.data.groups(1))
+    calls = (sim.program_inputs((), task.probe(sim, group.inputs)) for group in task.data.groups(1))
     with contextlib.redirect_stdout(sys.stderr), progress("Checking the runtime", len(task.data)) as advance:
         return check_batches(sim, model, calls, advance)
 

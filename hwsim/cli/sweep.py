@@ -27,10 +27,7 @@ def sweep(
     invocation: typer.Context,
     model: options.Model,
     vary: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUES", help=_VARY_HELP)] = None,
-    out: Annotated[
-        str | None,
-        typer.Option(metavar="STORE", help="A folder that keeps each finished point, and resumes from them."),
-    ] = None,
+    out: options.StoreFolder = None,
     *,
     request: options.Request,
     limit: options.Limit = None,
@@ -42,9 +39,7 @@ def sweep(
     max_new_tokens: options.NewTokens = None,
     with_float: Annotated[bool, typer.Option("--float/--no-float", help="Whether the float model runs too.")] = True,
     threads: options.Threads = None,
-    scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler, which you must trust.")
-    ] = None,
+    scheduler: options.Scheduler = None,
     shards: Annotated[
         int, typer.Option(min=1, metavar="N", help="With --scheduler: cut each point's samples into N tasks.")
     ] = 1,

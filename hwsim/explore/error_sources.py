@@ -204,7 +204,7 @@ def _rounded_like(x: Array, operand: QTensor, quantizers: dict[int, Event]) -> Q
 
 
 def program_inputs(sim: Simulation, task: Task, inputs: Inputs) -> list[Array]:
-    return sim._inputs((), task.probe(sim, inputs))
+    return sim.program_inputs((), task.probe(sim, inputs))
 
 
 def rerun(event: Event, spec: Spec, a: QTensor, b: QTensor, layer: Layer) -> tuple[Step, QTensor | Array]:

@@ -113,7 +113,7 @@ def check_runtime(sim: Simulation, model: Any, /, *args: Any, **kwargs: Any) -> 
 
     A check that cannot happen raises a ModelError, as for a float model or a runtime that is not installed.
     """
-    return check_batches(sim, model, [sim._inputs(args, kwargs)])
+    return check_batches(sim, model, [sim.program_inputs(args, kwargs)])
 
 
 class _Batch(NamedTuple):
@@ -171,7 +171,7 @@ def check_batches(
 def _events(sim: Simulation, batch: _Batch) -> tuple[list[Event], list[Any]]:
     events: list[Event] = []
     inputs = with_empty_cache(sim.program, batch.inputs)  # The cache's form depends on the spec.
-    outputs = sim._executor.run_batch(inputs, batch.number, batch.samples, events.append)
+    outputs = sim.executor.run_batch(inputs, batch.number, batch.samples, events.append)
     return events, outputs[:1] if has_cache(sim.program) else outputs
 
 

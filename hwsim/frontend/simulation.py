@@ -77,7 +77,7 @@ class Simulation(Module):
         super().__init__()
         program = with_netlists(program)
         self.program, self.chip, self.twin = program, Accelerator(program.spec, kernels), twin
-        self._executor, self.tally = Executor(program, self.chip.backend, substitutes), Tally(program)
+        self.executor, self.tally = Executor(program, self.chip.backend, substitutes), Tally(program)
         self.training = False
 
     def forward(self, *args: Any, first_sample: int = 0, **kwargs: Any) -> Any:
@@ -85,7 +85,7 @@ class Simulation(Module):
         if runs_rows_alone(self.program):
             outputs = [self._logits_by_row(by_name(self.program.positional, ModelCall(args, kwargs)), first_sample)]
         else:
-            outputs = self._executor.run(self._inputs(args, kwargs), first_sample, self.tally)
+            outputs = self.executor.run(self.program_inputs(args, kwargs), first_sample, self.tally)
         if self.twin is None and not any(map(is_torch, tensors_in((args, kwargs)))):
             leaves = [copied(x) if isinstance(x, np.ndarray) else x for x in outputs]
         else:
@@ -97,10 +97,10 @@ class Simulation(Module):
     def _logits_by_row(self, named: dict[str, Any], first_sample: int) -> Any:
         """The rows of a padded batch run alone, without their padding, whose logits are 0."""
         if not needs_rows_alone(self.program, named):
-            return self._executor.run(self._inputs((), named), first_sample, self.tally)[0]
+            return self.executor.run(self.program_inputs((), named), first_sample, self.tally)[0]
         rows = enumerate((encoder_rows if is_encoder_decoder(self.program) else unpadded_rows)(named), first_sample)
         found = np.concatenate(
-            [self._executor.run(self._inputs((), x), number, self.tally)[0][0] for number, x in rows]
+            [self.executor.run(self.program_inputs((), x), number, self.tally)[0][0] for number, x in rows]
         )
         ids, mask = (DECODER_IDS, DECODER_MASK) if is_encoder_decoder(self.program) else ("input_ids", "attention_mask")
         is_token = token_mask(named[ids], named.get(mask), mask)
@@ -122,7 +122,7 @@ class Simulation(Module):
         `attention_mask` hides padding among the ids. For an encoder-decoder, the first cache comes from `start`.
         """
         self._need_cache()
-        tokens, stepper = checked_ids(ids), Stepper(self._executor)
+        tokens, stepper = checked_ids(ids), Stepper(self.executor)
         if cache is None and is_encoder_decoder(self.program):
             raise OperandError("an encoder-decoder's first step needs cache=sim.start(...), with the encoder's inputs")
         if not 1 <= logits_to_keep <= (length := tokens.shape[1]):
@@ -181,7 +181,7 @@ class Simulation(Module):
         overrides = {name: x for name, x in inputs.items() if name in SETTINGS}
         settings = overridden(program.metadata.get("generation", {}), overrides, temperature)
         ends = program.metadata.get("eos", []) if eos_token_id is None else np.atleast_1d(eos_token_id).tolist()
-        stepper, with_cache = Stepper(self._executor), use_cache is not False
+        stepper, with_cache = Stepper(self.executor), use_cache is not False
         generation = Generation(stepper, self.tally, sampler, max_new_tokens, ends, with_cache, first_sample, settings)
         first = program.inputs[0].name if is_encoder_decoder(program) else "input_ids"
         if (ids is None) == (first not in given):
@@ -205,7 +205,7 @@ class Simulation(Module):
 
     def logits(self, ids: Any, *, first_sample: int = 0) -> "Tensor":
         """A language model's logits, of shape (samples, tokens, vocabulary), however it was compiled or loaded."""
-        tokens, stepper = checked_ids(ids), Stepper(self._executor)
+        tokens, stepper = checked_ids(ids), Stepper(self.executor)
         logits, _ = stepper.step(tokens, KVCache(), tokens.shape[1], first_sample, self.tally)
         return beside(ids, to_torch(logits))
 
@@ -214,7 +214,7 @@ class Simulation(Module):
     ) -> Trace:
         """Operands, accumulators and outputs by name: of everything, or of what the `layers` patterns match."""
         recorder = Recorder(self.program, [layers] if isinstance(layers, str) else layers)
-        self._executor.run(self._inputs(args, kwargs), first_sample, recorder)
+        self.executor.run(self.program_inputs(args, kwargs), first_sample, recorder)
         return recorder.trace()
 
     def trace_samples(self, samples: Iterable[tuple[int, Any]], layers: Iterable[str] | None = None) -> Trace:
@@ -240,7 +240,7 @@ class Simulation(Module):
             recorder(event)
 
         for index, batch in samples:
-            self._executor.run(self._inputs((), as_keywords(self.program, batch)), index, watch)
+            self.executor.run(self.program_inputs((), as_keywords(self.program, batch)), index, watch)
         return recorder.trace()
 
     @property
@@ -251,7 +251,7 @@ class Simulation(Module):
     @property
     def uses_sample_numbers(self) -> bool:
         """Whether `first_sample` can change a result."""
-        return bool(self._executor.substitutes) or any(
+        return bool(self.executor.substitutes) or any(
             spec.draws_on_each_read or spec.rounds_at_random or spec.draws_faults
             for spec in (self.program.spec, *(spec_of(self.program, node) for node in self.program.layers))
         )
@@ -260,7 +260,7 @@ class Simulation(Module):
         """Each layer's output against the float model's on these inputs, in dB. The report then shows it."""
         if self.twin is None:
             raise ModelError("SQNR needs the float model, which a saved program does not hold")
-        self.tally.sqnr_db = self.twin.sqnr_db(self._executor, self._inputs(args, kwargs))
+        self.tally.sqnr_db = self.twin.sqnr_db(self.executor, self.program_inputs(args, kwargs))
         return dict(self.tally.sqnr_db)
 
     def report(self) -> Report:
@@ -272,7 +272,7 @@ class Simulation(Module):
 
     def using(self, kernels: str) -> "Simulation":
         """The same program on the `vector`, `portable` or `reference` path. All give the same bits."""
-        return Simulation(self.program, kernels, self.twin, self._executor.substitutes)
+        return Simulation(self.program, kernels, self.twin, self.executor.substitutes)
 
     def substituting(self, outputs: Substitutes) -> "Simulation":
         """The same program, in which layers give these outputs in place of their own, such as a chip's.
@@ -294,12 +294,12 @@ class Simulation(Module):
         overall = datapath_of(spec).slow_path_warning if isinstance(chip, Mapping) else None
         for warning in filter(None, [overall, *slow_path_warnings(changed)]):
             warn(warning, SlowPathWarning)
-        return Simulation(changed, self.chip.kernels, self.twin, self._executor.substitutes)
+        return Simulation(changed, self.chip.kernels, self.twin, self.executor.substitutes)
 
     def save(self, path: StrPath) -> None:
         save_program(self.program, path)
 
-    def _inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
+    def program_inputs(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Array]:
         program, call = self.program, ModelCall(args, kwargs)
         if runs_rows_alone(program):
             call = ModelCall((), fitted_inputs(program, by_name(program.positional, call)))
@@ -309,7 +309,7 @@ class Simulation(Module):
         return f"{len(self.program.layers)} layers on {self.chip.summary}"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Simulation, (self.program, self.chip.kernels, None, self._executor.substitutes)
+        return Simulation, (self.program, self.chip.kernels, None, self.executor.substitutes)
 
     def __deepcopy__(self, memo: Any = None) -> "Simulation":
         return self.using(self.chip.kernels)

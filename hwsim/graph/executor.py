@@ -140,7 +140,7 @@ class Executor:
         check_float_steps(program)
         self._packed: dict[Any, Any] = {}
         takes_no_short_cut = bool(self.substitutes) or isinstance(backend, ReferenceBackend)
-        self._tasks, self._blank = _schedule(program, {} if takes_no_short_cut else _short_cuts(program))
+        self.tasks, self._blank = _schedule(program, {} if takes_no_short_cut else _short_cuts(program))
         self._piece_sizes = piece_sizes(program)
         openers = [node for node in program.nodes if node.op in control.OPENERS]
         self._has_regions, self._always_watched = bool(openers), {*openers, *program.nodes[-1:]}
@@ -153,7 +153,7 @@ class Executor:
             or (node.op == "encode_blocks" and node.args[4] is None)
             or (node.op == "layer" and (spec.rounds_at_random or spec.has_faults_by_sample))
             or (node.op == "layer" and spec.draws_on_each_read and not node.args[2].is_sample_major)
-            for node, spec, *_ in self._tasks
+            for node, spec, *_ in self.tasks
         )
 
     def run(self, inputs: Sequence[Array], first_sample: int, watch: Callable[[Event], None]) -> list[Any]:
@@ -177,15 +177,19 @@ class Executor:
         twin, program, kept = copy(self), self.program, set(indices)
         outputs, axes = (*program.outputs, *map(Ref, indices)), (*program.output_axes, *(None for _ in indices))
         twin.program = replace(program, outputs=outputs, output_axes=axes)
-        twin._tasks = [task._replace(dead=[i for i in task.dead if i not in kept]) for task in self._tasks]
+        twin.tasks = [task._replace(dead=[i for i in task.dead if i not in kept]) for task in self.tasks]
         return twin
 
     def skipping(self, indices: Container[int], known: Mapping[int, Any]) -> "Executor":
         """This executor without the nodes of these values. `known` has those of them that other nodes read."""
         twin = copy(self)
-        twin._tasks = [task for task in self._tasks if task.index not in indices]
+        twin.tasks = [task for task in self.tasks if task.index not in indices]
         twin._blank = [known.get(index, x) for index, x in enumerate(self._blank, len(self.program.inputs))]
         return twin
+
+    def values(self, inputs: Sequence[Array]) -> list[Any]:
+        """The list that the tasks' arguments come from, before any has run."""
+        return [*inputs, *self._blank]
 
     def _may_split(self, inputs: list[Array], first_sample: int) -> bool:
         """Whether each tensor is twice as large for two samples as for one. The trial also makes the layers' plans.
@@ -237,11 +241,11 @@ class Executor:
         self, inputs: list[Array], first_sample: int, samples: int, watch: Callable[[Event], None]
     ) -> list[Any]:
         """Run the program once, on checked inputs of a size that it takes."""
-        values, size = [*inputs, *self._blank], sample_count(self.program.inputs, inputs)
+        values, size = self.values(inputs), sample_count(self.program.inputs, inputs)
         known_bits = watch.known_bits if isinstance(watch, Counting) else None
         new_step = partial(Step, "", self.program.spec, self.backend, first_sample, self._packed, size)
         step, numbers = new_step(), range(first_sample, first_sample + samples)
-        tasks = _in_running_order(self._tasks, values) if self._has_regions else self._tasks
+        tasks = _in_running_order(self.tasks, values) if self._has_regions else self.tasks
         for node, spec, index, operation, arguments, dead, region in tasks:
             step.name, step.spec, args = node.name, spec, arguments(values)
             step.region = None if region is None else values[region]

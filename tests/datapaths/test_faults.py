@@ -82,7 +82,7 @@ DATAPATHS = {
 def operand(rng, port, shape, axis, has_zero_point):
     fmt = port.number_format
     if isinstance(fmt, BlockFormat):
-        return hwsim.quantize(rng.normal(size=shape) * 2.0 ** rng.integers(-3, 3, shape), fmt, axis=axis, group_size=2)
+        return hwsim.quantize(rng.normal(size=shape) * 2.0 ** rng.integers(-3, 3, shape), fmt, axis=axis, granularity=2)
     if not isinstance(fmt, IntegerFormat):
         return QTensor(fmt.encode(rng.normal(size=shape) * 4), fmt)
     zero = int(rng.integers(fmt.low, fmt.high + 1)) * has_zero_point

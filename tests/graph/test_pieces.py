@@ -53,7 +53,7 @@ def test_an_error_counts_and_points_into_the_whole_batch(compiled, use_threads, 
     for threads, has_passed_the_trial in (1, None), (3, None), (3, True):
         use_threads(threads)
         narrow = sim.on(changes)
-        narrow._executor._samples_stay_apart = has_passed_the_trial
+        narrow.executor._samples_stay_apart = has_passed_the_trial
         with pytest.raises(hwsim.HwsimError, match="overflowed") as caught:
             narrow(x)
         messages.add(str(caught.value))

@@ -129,7 +129,7 @@ def mismatches(module, sim, inputs):
         if isinstance(x := event.output, hwsim.QTensor) and x.scale.size == 1:
             steps[x.scale.item()][event.node.name].append(x.stored - x.zero_point.astype(np.int32))
 
-    outputs = sim._executor.run(inputs, 0, keep)
+    outputs = sim.executor.run(inputs, 0, keep)
     counts, differing = Counter(), Counter()
     for same in zip(*(result.tensors for result in results), strict=True):
         expected = _joined([x.codes for x in same]).astype(np.int32) - same[0].zero_point

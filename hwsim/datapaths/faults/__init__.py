@@ -27,6 +27,12 @@ from hwsim.formats import QTensor
 from hwsim.spec.faults import Fault, Site
 
 
+def as_loaded(plan: Plan, call: Call) -> Call:
+    """The call as kernels get it: a float datapath's bias has become its start."""
+    is_float = isinstance(plan, FloatPlan)
+    return replace(call, start=preloaded(plan.datapath.spec, call)[0], bias=NOTHING) if is_float else call
+
+
 def fault_map(plan: Plan, call: Call, faults: list[Fault]) -> FaultMap:
     gemm, blocks = call.gather.gemm, [x.block for x in (call.a, plan.b) if x.block]
     if blocks and max(blocks) % min(blocks):
@@ -76,7 +82,6 @@ def with_faults(plan: Plan, call: Call, sums: Sums, faults: FaultMap, kept: dict
                     plain.put(whole(name, x.dtype), piece, x)
                 elif name == "remainders" and sums.remainders is not None:
                     plain.put(whole(name, sums.remainders.dtype), piece, NOTHING)
-    call.laid_out = None
     return sums._replace(**{name: gather.outputs(x) for name, x in fields.items()})
 
 
@@ -168,12 +173,11 @@ class FaultyPlan(Plan):
             return super().run(call)
         # A kernel must not turn its sums into outputs before the faults have acted.
         sums = super().run(replace(call, short_cuts=ShortCuts(call.short_cuts.known_bits)))
-        return with_faults(self, call, sums, *self._map(call))
+        return with_faults(self, replace(call), sums, *self._map(call))  # The copy takes the laid-out inputs away.
 
     def walks(self, call: Call, outputs: Array) -> Iterator[Walk]:
         """Trace these outputs, counted in the C order of (G, M, N), in the PEs where they lie."""
-        if isinstance(self, FloatPlan):
-            call = replace(call, start=preloaded(self.datapath.spec, call)[0], bias=NOTHING)
+        call = as_loaded(self, call)
         faults, _ = self._map(call)
         for part in faults.reference_parts(_row_keys(self, call, faults), outputs):
             yield DenseProduct.of(self, call, faults, part).walk()
@@ -189,6 +193,8 @@ class FaultyDatapath(Datapath):
         key = stream_key(spec.seed, spec.read_seed, layer, side, Site.ACTIVATION_MEMORY)
         # A layer runs one sample at a time. Elsewhere the first axis counts the samples.
         keys = Noise(key, first_sample).keys((len(x.stored) if x.ndim > 1 and not layer else 1,))
+        if side == "weights":  # An address is one of the left operand.
+            spec = spec.with_faults(fault for fault in spec.fault_list if fault.address is None)
         return memory.read(spec, Site.ACTIVATION_MEMORY, x, getattr(spec, side).number_format, keys, is_fast)
 
 

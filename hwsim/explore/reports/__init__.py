@@ -13,7 +13,7 @@ from hwsim.errors import FileError, OperandError, needing_extra, suggest
 from hwsim.io import StrPath
 from hwsim.io.writing import replacing
 
-KINDS = ("run", "sweep", "size", "compare", "fit")
+KINDS = ("run", "sweep", "size", "faults", "compare", "fit")
 _PAGES, _PICTURES = (".html", ".htm"), (".png", ".svg", ".pdf")
 
 

@@ -72,7 +72,7 @@ def _parts(thing: Any, met: dict[int, Any]) -> list[Any] | None:
     if isinstance(thing, Network):
         return list(_steps(thing))
     if isinstance(thing, Simulation):
-        return [thing.program, thing._executor.substitutes]
+        return [thing.program, thing.executor.substitutes]
     if isinstance(thing, Mapping):
         return list(thing.items())
     if isinstance(thing, set | frozenset):
