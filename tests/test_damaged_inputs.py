@@ -130,7 +130,7 @@ def conductances(setting):
 
 def stored_point(path):
     shutil.copy(SAMPLES / "sweep-v1/store.json", path.parent)
-    if (record := Store(path.parent).get("point", path.stem.removeprefix("point-"))) is None:
+    if (record := Store(path.parent).get(path.stem.removeprefix("point-"))) is None:
         raise hwsim.HwsimError("it is computed again")
     return record
 

@@ -107,7 +107,17 @@ CASES = [
     ("m.onnx", "", 1 << 31, model, "2 GiB"),
     ("m.onnx", onnx_functions(30, 2), 0, model, "1,048,576 nodes"),
     ("m.onnx", onnx_functions(70, 1), 0, model, "more than 64 deep"),
-    ("m.onnx", onnx_file([*FILLS, RELU], ROWS, {"small": [99], "large": [1 << 28]}), 0, model, "'large fill'.* limit"),
+    (
+        "m.onnx",
+        onnx_file(
+            [*FILLS, helper.make_node("Sum", ["x", "small fill", "large fill"], ["y"])],
+            ROWS,
+            {"small": [99], "large": [1 << 28]},
+        ),
+        0,
+        model,
+        "'large fill'.* limit",
+    ),
     ("m.onnx", onnx_file([RELU], dict.fromkeys("xuv", (TensorProto.FLOAT, [1, 1 << 27]))), 0, model, "'v'.* limit"),
     ("config.json", "", (256 << 20) + 1, lambda path: model(path.parent), "268,435,456 bytes"),
     ("config.json", "[" * 100_000, 0, lambda path: model(path.parent), "recursion"),
@@ -152,10 +162,10 @@ def test_layer_rules():
 
 def test_a_stored_point(tmp_path):
     store = Store(tmp_path)
-    store.put("point", "a", {})
+    store.put("a", {})
     os.truncate(tmp_path / "point-a.json", 1 << 36)
     with pytest.warns(UserWarning, match="computed again"):
-        assert store.get("point", "a") is None
+        assert store.get("a") is None
 
 
 def test_folders_inside_one_another(tmp_path):

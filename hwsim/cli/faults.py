@@ -87,7 +87,9 @@ def faults(
     if as_json:
         show_json(document)
     else:
-        show(Group(Text(f"{model} on {sim.chip.summary}\n{scored_line(samples)}".rstrip() + "\n", "bold"), found.view()))
+        show(
+            Group(Text(f"{model} on {sim.chip.summary}\n{scored_line(samples)}".rstrip() + "\n", "bold"), found.view())
+        )
         worst = [number for number, one in enumerate(found.faults) if one["outcome"] == "answer"][:_REPLAYS_SHOWN]
         lines = ["", "Some that change the answer. Give these flags to `trace` or `export`; --json lists all."]
         for number in worst:

@@ -68,11 +68,14 @@ Layers = Annotated[
     typer.Option("--layer", metavar="PATTERN", help="A layer's name, or a glob. Repeatable; all unless given."),
 ]
 StoreFolder = Annotated[
-    str | None, typer.Option(metavar="STORE", help="A folder that keeps the work as it is finished, and resumes from it.")
+    str | None,
+    typer.Option(metavar="STORE", help="A folder that keeps the work as it is finished, and resumes from it."),
 ]
 Scheduler = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler, which you must trust.")
 ]
+Energy = Annotated[str | None, typer.Option(metavar="FILE", help="A YAML or CSV table of energies and areas.")]
+Liberty = Annotated[str | None, typer.Option(metavar="FILE", help="A cell library, which gives a Verilog PE its area.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace files that exist. Inputs are never replaced.")]
 Tensor = Annotated[
     str | None,

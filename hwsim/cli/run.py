@@ -13,20 +13,16 @@ from rich.text import Text
 from hwsim.cli import options
 from hwsim.cli.terminal import FOUND_A_DIFFERENCE, decibels, progress, show, show_json, text_table, write_report
 from hwsim.errors import OperandError, printable
-from hwsim.graph.tables import short
 
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from hwsim.explore.costs import Costs, LayerCosts
     from hwsim.explore.error_sources import LayerErrors
     from hwsim.frontend.runtime_check import RuntimeCheck
     from hwsim.frontend.simulation import Simulation
     from hwsim.models.chips import Population
     from hwsim.models.evaluate import Evaluation
     from hwsim.models.task import Task
-
-_PREFIXES = ((1.0, ""), (1e-3, "m"), (1e-6, "µ"), (1e-9, "n"), (1e-12, "p"), (1e-15, "f"))
 
 
 @options.with_model_flags
@@ -60,11 +56,10 @@ def run(
         bool, typer.Option("--errors", help="Split each layer's error by cause, and rank the layers by it.")
     ] = False,
     with_costs: Annotated[
-        bool, typer.Option("--costs", help="Count bits stored and moved, bit-operations and ADC conversions.")
+        bool, typer.Option("--costs", help="Time, stalls and traffic by layer. A spec with a clock implies it.")
     ] = False,
-    energy: Annotated[
-        str | None, typer.Option(metavar="FILE", help="A YAML or CSV table of energy per event. Implies --costs.")
-    ] = None,
+    energy: options.Energy = None,
+    liberty: options.Liberty = None,
     check_runtime: Annotated[
         bool, typer.Option("--check-runtime", help="Run the model's own runtime too; name the first layer to differ.")
     ] = False,
@@ -86,7 +81,8 @@ def run(
     prices = None if energy is None else read_energy(energy)
 
     from hwsim.cli.preparation import is_saved, prepare, save_program, scored_line, use_threads
-    from hwsim.explore.costs import costs
+    from hwsim.explore.costs import costs, costs_of
+    from hwsim.explore.costs.profile import profile_of
     from hwsim.graph.cache import is_encoder_decoder
     from hwsim.graph.report import report_view
     from hwsim.models.metrics import metric_of
@@ -110,8 +106,9 @@ def run(
     analyses: list[RenderableType] = []
     # These three refuse some programs, which must not cost the long run.
     check = _checked(sim, task, float_model) if check_runtime else None
-    if prices is not None:
-        costs(sim, prices)
+    spec = sim.program.spec
+    if with_costs := bool(with_costs or prices or liberty or spec.array.clock_mhz or spec.memory.total_kib):
+        costs_of(profile_of(sim), spec, prices, liberty)
     if with_errors:
         from hwsim.explore.error_sources import error_sources
 
@@ -134,10 +131,9 @@ def run(
             found, population = _scored(sim, task, float_model, batch_size, chips, yield_at)
             views += [found.view(), *([Text("\n".join(["", *population.lines()]))] if population else [])]
             document = found.to_dict() | {"chips": population and population.to_dict()} | document
-    if with_costs or prices is not None:
-        counted = costs(sim, prices)
-        about["costs"] = counted.to_dict()
-        analyses.append(_costs_view(counted))
+    if with_costs:
+        about["costs"] = costs(sim, prices, liberty).to_dict()
+        analyses.append(_costs_view(about["costs"]))
     if check is not None:
         about["runtime_check"] = check.to_dict()
         analyses.append(Text("\n".join(["", *map(printable, check.lines())])))
@@ -193,34 +189,7 @@ def _errors_view(errors: Sequence["LayerErrors"]) -> RenderableType:
     return _table([cells(layer) for layer in sorted(errors, key=lambda x: x.rank)], note)
 
 
-def _energy_text(amount: float | None, unit: str | None) -> str:
-    if amount is None or unit is None:
-        return "-" if amount is None else f"{amount:.4g}"
-    size, prefix = next((one for one in _PREFIXES if amount >= one[0]), _PREFIXES[-1])
-    return f"{amount / size:.4g} {prefix}{unit}"
+def _costs_view(document: dict[str, Any]) -> RenderableType:
+    from hwsim.explore.cost_text import cost_notes, cost_rows
 
-
-def _costs_view(costs: "Costs") -> RenderableType:
-    unit = costs.table.unit if costs.table else None
-
-    def cells(layer: "LayerCosts") -> dict[str, str]:
-        return {
-            "layer": layer.name,
-            "cycles": short(layer.cycles),
-            "util.": "-" if layer.utilization is None else f"{layer.utilization:.0%}",
-            "bits\nstored": short(layer.bits_stored),
-            "input bits\nmoved": short(layer.input_traffic_bits),
-            "weight bits\nmoved": short(layer.weight_traffic_bits),
-            "sum bits\nmoved": short(layer.sum_traffic_bits),
-            "bit-\noperations": short(layer.bit_operations),
-            "ADC\nconversions": short(layer.adc_conversions or None),
-            "energy": _energy_text(layer.energy, unit),
-        }
-
-    lines = ["Costs are for one sample, on the array alone."]
-    if costs.table is not None:
-        parts = ", ".join(f"{event} {_energy_text(x, unit)}" for event, x in costs.energy_by_event.items())
-        lines.append(f"Energy by event{'' if unit else ', in the unit of the table'}: {parts}")
-    if costs.unpriced:
-        lines.append(f"Not in the table, so counted as free: {', '.join(costs.unpriced)}")
-    return _table([cells(layer) for layer in (*costs.layers, costs.total)], "\n".join(lines))
+    return _table(cost_rows(document), "\n".join(cost_notes(document)))

@@ -17,9 +17,10 @@ _VARY_HELP = (
     "hw=int8,cdna*,mine.yaml varies the accelerator. Repeatable."
 )
 _MINIMIZE_HELP = (
-    "A cost for the Pareto front: accumulator_bits, weight_bits, cycles, adc_bits, "
-    "conversions, macs, overflows, or a varied key. Repeatable; the first four and varied sizes unless given."
+    "A cost for the Pareto front: seconds, energy, area, pes, sram_kib, dram_bits, cycles, accumulator_bits, "
+    "weight_bits, adc_bits, conversions, macs, overflows, or a varied key. Repeatable; the usual ones unless given."
 )
+_REQUIRE_HELP = "A limit on a cost or on the score's loss in points, as in 'seconds<2ms' or 'loss<=1'. Repeatable."
 
 
 @options.with_model_flags
@@ -35,6 +36,9 @@ def sweep(
     context: options.Window = None,
     methods: options.Methods = None,
     minimize: Annotated[list[str] | None, typer.Option(metavar="COST", help=_MINIMIZE_HELP)] = None,
+    require: Annotated[list[str] | None, typer.Option(metavar="LIMIT", help=_REQUIRE_HELP)] = None,
+    energy: options.Energy = None,
+    liberty: options.Liberty = None,
     metric: options.Score = None,
     max_new_tokens: options.NewTokens = None,
     with_float: Annotated[bool, typer.Option("--float/--no-float", help="Whether the float model runs too.")] = True,
@@ -50,6 +54,7 @@ def sweep(
     as_json: options.Json = False,
 ) -> None:
     """Run a model on a grid of specs: accuracy against cost, with the Pareto front marked."""
+    from hwsim.explore.energy import read_energy
     from hwsim.explore.grid import Grid
     from hwsim.explore.pareto import check_costs
     from hwsim.explore.store import Store
@@ -58,6 +63,7 @@ def sweep(
     # Slips are reported before torch has loaded.
     grid = Grid.parse(vary or [])
     check_costs(minimize or (), grid)
+    prices = None if energy is None else read_energy(energy)
     if grid.hardware_key and request.hw:
         raise OperandError(f"--hw contradicts --vary {grid.hardware_key}; add {request.hw} to its values instead")
     load_spec(request.hw or "int8")
@@ -90,6 +96,9 @@ def sweep(
             overrides=request.overrides,
             store=out,
             minimize=minimize,
+            limits=require or (),
+            energy=prices,
+            liberty=liberty,
             metric=scored_by,
             with_float=with_float,
             batch_size=batch_size,

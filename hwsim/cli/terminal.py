@@ -105,7 +105,8 @@ def write_report(path: str | None, kind: str, document: dict[str, Any]) -> None:
     if path is not None:
         from hwsim.explore import reports
 
-        reports.write_report(path, kind, with_warnings(document))
+        if len(files := reports.write_report(path, kind, with_warnings(document))) > 1:
+            tell(f"wrote {', '.join(map(str, files))}")
 
 
 @contextmanager

@@ -37,8 +37,10 @@ class BiasCorrection(Method):
             for use in slot.uses:
                 by_bias[arguments(use.node)["bias"]].append(use)
             for uses in by_bias.values():
+                if not (count := sum(counts[use.node.all_input_nodes[0]] for use in uses)):
+                    continue  # No token went to this expert.
                 total = sum(_error(use, x) for use in uses for (node, _), x in sums.items() if node is use.node.args[0])
-                error = torch.as_tensor(total / sum(counts[use.node.all_input_nodes[0]] for use in uses))
+                error = torch.as_tensor(total / count)
                 if not error.isfinite().all():
                     raise DataError(f"bias_correction: {slot.name} meets NaN or infinity on the calibration data")
                 first = replace(uses[0], later_uses=tuple(uses[1:]))

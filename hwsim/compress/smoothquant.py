@@ -38,7 +38,7 @@ class SmoothQuant(Method):
         peaks = {x: torch.zeros(shape_of(x)[-1], dtype=torch.float32) for x in readers}
 
         def watch(node: Node, value: Any) -> None:
-            if node in peaks:
+            if node in peaks and value.numel():  # An expert may get no tokens.
                 peaks[node] = torch.maximum(peaks[node], value.abs().reshape(-1, value.shape[-1]).amax(0))
 
         job.observe("SmoothQuant", job.batches(self.name), watch)

@@ -63,7 +63,7 @@ _BESIDE_THE_SUMS = frozenset(
         *DOCUMENT_KEYS,
         *("outputs", "requantize", "elementwise", "nonlinear", "cache", "sparsity", "convolution", "seed", "read_seed"),
         *("array.rows", "array.cols", "array.dataflow", "array.timing", "array.burst"),
-        *("faults", "protection"),
+        *("faults", "protection", "memory", "array.clock_mhz", "array.batch", "array.vector_lanes"),
         *("bias.method", "bias.operand_bits", "inputs.dynamic"),
         *(
             f"{side}.{key}"

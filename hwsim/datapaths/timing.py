@@ -148,6 +148,13 @@ class Tiling:
             return None
         return (self.count * self.cycles_per_tile + self._latency) * all(self.sizes)
 
+    def beats_of(self, block: Sizes) -> Array:
+        """For one product of this size, without the latency. The sizes may be arrays."""
+        down, across = (-(-getattr(block, axis) // edge) for axis, edge in self.edges.items())
+        return np.asarray(
+            down * across * self._period(self._beat_of(self.axes[2], getattr(block, self.axes[2]) - 1) + 1)
+        )
+
     def cycles_at(self, depths: Array) -> int | None:
         """If each (g, m, n) output takes only so many products. Those that share the array wait for the longest."""
         if self.cycles_per_tile is None:

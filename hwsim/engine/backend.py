@@ -68,7 +68,7 @@ class KernelBackend:
         return dynamic.quantized(x, rule, axes)
 
     def add(self, unit: Elementwise, method: Sum, terms: Sequence[ScaledCodes], grid: QuantParams) -> tuple[Array, int]:
-        """One or two terms of the same shape, by any method but `multiplier`."""
+        """One or two terms of the same shape, by any method but `multiplier` and `tflite`."""
         if method is Sum.DEQUANTIZED:
             return _nearest_steps(runtimes.dequantized_sum(terms), runtimes.reciprocal(grid.unit), grid)
         if method is Sum.FUSED:

@@ -1,9 +1,9 @@
-"""A user's table of the energy that each event costs."""
+"""A user's table of the energy that each event costs, and the area that each part takes."""
 
 import math
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 import yaml
 
 from hwsim.errors import DataError, suggest
+from hwsim.explore.formulas import parsed
 from hwsim.io import StrPath
 from hwsim.io.tables import Row, Sheet
 from hwsim.spec.yaml_text import Loader, parsing
@@ -24,12 +25,22 @@ EVENTS = {
     "weight_bit": "weight_traffic_bits",
     "sum_bit": "sum_traffic_bits",
     "adc_conversion": "adc_conversions",
+    "sram_bit": "sram_bits",
+    "dram_bit": "dram_bits",
+    "vector_element": "vector_elements",
+    "toggle": "toggles",
 }
 """Each event, with the count that it prices."""
+AREAS = ("pe_area", "sram_area", "lane_area", "fixed_area")
+"""Of one PE, one KiB of SRAM, one lane of the vector unit, and all the rest."""
 MAX_BYTES = 64_000
+_AREA_UNITS = {
+    f"{length}{square}": size for length, size in (("um", 1), ("μm", 1), ("mm", 1e6)) for square in ("2", "²", "^2")
+}
+_FORMULA = re.compile(r"([^*×]*)[*×]?(.*)", re.DOTALL)
 _PER = re.compile(r"(?:/|(?<![^\W_])per[\s_-])[\s_]*([^\W_]+)", re.I)
 _ANY_EVENT = ("event", "op", "operation", "action", "use", "count", "unit")
-_AMOUNT = re.compile(r"\+?([\d.,]++)(e[-+]?\d++)?\s*(\w*)")
+_AMOUNT = re.compile(r"\+?([\d.,]++)(e[-+]?\d++)?\s*([\w^]*)")
 _YAML_SUFFIXES = (".yaml", ".yml", ".json")
 
 
@@ -47,17 +58,26 @@ class EnergyTable:
     """The cost of each event."""
     unit: str | None = None
     """J, or None if the table names none, and its numbers are taken as they stand."""
+    areas: Mapping[str, float] = field(default_factory=dict)
+    """In µm²."""
+    formulas: Mapping[str, str] = field(default_factory=dict)
+    """What some of the costs and areas are multiplied by."""
 
     def __post_init__(self) -> None:
-        for event, cost in self.costs.items():
-            _check_event(event)
-            if not 0 <= cost < 1e100:
-                raise DataError(f"{event} must cost a number from 0 to 1e100, not {cost:g}")
+        for known, entries in ((EVENTS, self.costs), (AREAS, self.areas)):
+            for event, cost in entries.items():
+                _check_event(event, known)
+                if not 0 <= cost < 1e100:
+                    raise DataError(f"{event} must cost a number from 0 to 1e100, not {cost:g}")
+
+    def price(self, entry: str, hardware: Mapping[str, float | None]) -> float:
+        amount = (self.areas if entry in AREAS else self.costs)[entry]
+        return amount * parsed(self.formulas[entry])(hardware) if entry in self.formulas else amount
 
 
-def _check_event(event: str) -> None:
-    if event not in EVENTS:
-        raise DataError(f"unknown event '{event}'; {suggest(event, EVENTS)}")
+def _check_event(event: str, known: Collection[str] = (*EVENTS, *AREAS)) -> None:
+    if event not in known:
+        raise DataError(f"unknown event '{event}'; {suggest(event, known)}")
 
 
 def read_energy(path: StrPath) -> EnergyTable:
@@ -100,7 +120,7 @@ def _table_rows(sheet: Sheet) -> Iterator[_Price]:
             names = [cell.casefold() for cell in cells]
             if len(cells) > 1 and "event" in names:
                 return _under_header(line, cells, rows[position + 1 :])
-            if len(cells) > 1 and _event(cells[0]) in EVENTS:
+            if len(cells) > 1 and _event(cells[0]) in (*EVENTS, *AREAS):
                 if position:
                     raise DataError(
                         f"line {rows[position - 1][0]} is neither the header event,energy nor a known event"
@@ -121,6 +141,11 @@ def _under_header(header_line: int, headings: list[str], rows: list[Row]) -> Ite
     event, cost = names.index("event"), costs[0]
     has_units_row = bool(rows) and not _event(rows[0][1][event]).strip("_()[]:").removesuffix("s").removesuffix("unit")
     unit_rows = [rows.pop(0)[1]] if has_units_row and not _AMOUNT.match(rows[0][1][cost]) else []
+    for line, cells in (row for row in rows if _event(row.cells[event]) in AREAS):
+        amount, formula = _FORMULA.findall(cells[cost])[0]
+        unit = "".join(cell for cell in cells if cell.casefold() in _AREA_UNITS)
+        yield _Price(line, cells[event], f"{amount} {unit}" + f"*{formula}" * bool(formula), None)
+    rows = [row for row in rows if _event(row.cells[event]) not in AREAS]
 
     def distinct(column: int) -> set[str]:
         return {_without_per(cells[column]) for _, cells in rows}
@@ -149,36 +174,44 @@ def _check_per(event: str, *texts: str) -> None:
 
 
 def _table(rows: list[_Price]) -> EnergyTable:
-    costs: dict[str, float] = {}
-    without_unit: list[int] = []
-    has_commas = any("," in row.cost for row in rows)
-    for line, name, cost, unit in rows:
+    costs, areas, formulas, without_unit = dict[str, float](), dict[str, float](), dict[str, str](), list[int]()
+    amounts = [_FORMULA.findall(row.cost)[0] for row in rows]
+    has_commas = any("," in amount for amount, _ in amounts)
+    for (line, name, _, unit), (cost, formula) in zip(rows, amounts, strict=True):
         try:
-            if (event := _event(name)) in costs:
+            if (event := _event(name)) in costs | areas:
                 raise DataError(f"{event} is given twice")
             _check_event(event)
             if has_commas and "." in cost:
                 raise DataError(f"'{cost}' has a point, but the table has commas too; use only decimal points")
-            costs[event], has_unit = _amount(cost, unit)
+            if formula:
+                parsed(formulas.setdefault(event, formula.strip()))
+            amount, spelling = _amount(cost)
+            if event in AREAS and spelling not in _AREA_UNITS:
+                raise DataError(f"{event} needs its unit, um2 or mm2, beside the number")
+            if event in AREAS:
+                areas[event] = amount * _AREA_UNITS[spelling]
+                continue
+            unit = ENERGY.unit(spelling) or unit
         except DataError as error:
             raise DataError(f"line {line}: {error}") from error
-        without_unit += [line] * (not has_unit and costs[event] != 0)
-    if not costs:
+        costs[event] = amount * (unit.factor if unit else 1.0)
+        without_unit += [line] * (unit is None and amount != 0)
+    if not costs and not areas:
         raise DataError("it prices no event")
     if 0 < len(without_unit) < sum(map(bool, costs.values())):
         raise DataError(f"line {without_unit[0]}: this cost has no unit, though others have one")
-    return EnergyTable(costs, None if without_unit else "J")
+    return EnergyTable(costs, None if without_unit else "J", areas, formulas)
 
 
-def _amount(cost: str, default_unit: UnitFactor | None) -> tuple[float, bool]:
-    """Return a cost, in joules if it has a unit, and whether it has one."""
+def _amount(cost: str) -> tuple[float, str]:
+    """Return a cost's number, and any unit after it."""
     found = _AMOUNT.fullmatch(cost.strip().casefold())
     if not found or not re.fullmatch(r"\d++[.,]?\d*|[.,]\d+", found[1]):
         raise DataError(f"the cost must be a number from 0, with or without a unit such as pJ, not '{cost}'")
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", found[1]) and not found[2]:
         raise DataError(f"the comma in '{cost}' may mark decimals or thousands; write a point, or no separator")
-    unit = ENERGY.unit(found[3]) or default_unit
-    amount = float(found[1].replace(",", ".") + (found[2] or "")) * (unit.factor if unit else 1.0)
+    amount = float(found[1].replace(",", ".") + (found[2] or ""))
     if not math.isfinite(amount):
         raise DataError(f"the cost '{cost}' is too large")
-    return amount, unit is not None
+    return amount, found[3]

@@ -10,16 +10,20 @@ from typing import Any
 import numpy as np
 
 from hwsim.errors import OperandError, suggest
+from hwsim.explore.cost_text import with_unit
 from hwsim.explore.grid import Grid
 from hwsim.io.spelling import plain_key
 from hwsim.models.metrics import Metric, builtin
+from hwsim.spec.keys import as_typed
 
-COSTS = ("accumulator_bits", "weight_bits", "cycles", "adc_bits", "conversions", "macs", "overflows")
-DEFAULT_COSTS = COSTS[:4]
+DEFAULT_COSTS = ("accumulator_bits", "weight_bits", "cycles", "adc_bits")
+_OF_A_DESIGN = ("seconds", "energy", "area", "pes", "sram_kib")
+COSTS = (*DEFAULT_COSTS, "conversions", "macs", "overflows", *_OF_A_DESIGN, "dram_bits", "first_token_seconds")
 SEEDS = ("seed", "read_seed")
-_SIZES = ("array.rows", "array.cols", "partial.bits", "product.bits", "requantize.multiplier_bits", "nonlinear.entries")
+_SIZES = ("partial.bits", "product.bits", "requantize.multiplier_bits", "nonlinear.entries", "array.vector_lanes")
+_SIZES += ("memory.dram_gb_per_s", "array.clock_mhz")
 
-_HEADINGS = {"inexact_share": "inexact"}
+_HEADINGS = {"inexact_share": "inexact", "seconds": "time", "area": "area, mm²", "pes": "PEs", "sram_kib": "SRAM KiB"}
 
 Point = dict[str, Any]
 
@@ -35,8 +39,13 @@ def check_costs(names: Sequence[str], grid: Grid) -> None:
 
 def default_costs(points: Sequence[Point], grid: Grid) -> list[str]:
     """The usual costs that the points have, and any varied size that those do not cover."""
-    sizes = [key for key in _numeric_keys(grid) if key.lower() in _SIZES]
-    return [*(name for name in DEFAULT_COSTS if any(figure(point, name) is not None for point in points)), *sizes]
+    values = {name: {figure(point, name) for point in points} - {None} for name in (*DEFAULT_COSTS, *_OF_A_DESIGN)}
+    # Seconds stand for cycles, and an area for the PEs and the SRAM.
+    covered = {*["cycles"] * bool(values["seconds"]), *["pes", "sram_kib"] * (len(values["area"]) > 1)}
+    names = [
+        name for name, found in values.items() if len(found) > (name in ("pes", "sram_kib")) and name not in covered
+    ]
+    return [*names, *(key for key in _numeric_keys(grid) if key.lower() in _SIZES)]
 
 
 def _numeric_keys(grid: Grid) -> list[str]:
@@ -47,6 +56,27 @@ def heading(name: str, metric: Metric | None = None) -> str:
     """A figure's name for people. `metric` is the sweep's, which may be a user's own."""
     scored = metric_named(name, metric)
     return scored.title if scored else _HEADINGS.get(name, name.replace("_", " "))
+
+
+def cost_text(name: str, value: Any) -> str | None:
+    """A time or an energy with its prefix, and an area. None for any other figure."""
+    if name.endswith("seconds") or name == "energy":
+        return with_unit(value, "s" if name != "energy" else "J" if value and value < 1 else None)
+    return with_unit(value, None) if name in ("area", "sram_kib") else None
+
+
+def named(point: Point) -> str:
+    return " ".join(f"{key}={as_typed(value)}" for key, value in point["settings"].items() if not is_seed(key))
+
+
+def advice(point: Point, reason: str) -> str:
+    return f"Take {named(point) or 'the one design'}: {reason}."
+
+
+def mark(point: Point, on_the_front: str) -> str:
+    if point["error"] is not None:
+        return "failed"
+    return "past a limit" if not point.get("meets_limits", True) else on_the_front * point["pareto"]
 
 
 def metric_named(name: str, own: Metric | None) -> Metric | None:
@@ -100,7 +130,10 @@ def on_front(
     by_design = defaultdict(list)
     for number, point in enumerate(points):
         by_design[design_of(point)].append(number)
-    is_scored = [point["error"] is None and figure(point, accuracy) is not None for point in points]
+    is_scored = [
+        point["error"] is None and point.get("meets_limits", True) and figure(point, accuracy) is not None
+        for point in points
+    ]
     designs = {design: numbers for design, numbers in by_design.items() if all(is_scored[n] for n in numbers)}
 
     def mean(numbers: list[int], name: str) -> float:

@@ -74,29 +74,29 @@ class Total:
     """Adds up shards, in the order of the data whatever order they come in."""
 
     def __init__(self, sim: Simulation, task: Task, exact: Reference | None) -> None:
-        self._tally = Tally(sim.program)
+        self.tally = Tally(sim.program)
         self._scorer, self._exact, self._expected = Evaluator(task), exact, len(task.data)
         self._waiting: dict[int, ShardResult | BaseException] = {}
         self.has_failure = False
 
     @property
     def is_whole(self) -> bool:
-        return self._tally.samples == self._expected
+        return self.tally.samples == self._expected
 
     def add(self, samples_before: int, outcome: ShardResult | BaseException) -> None:
         """Raises a shard's error in its turn, so that it is the one that a single process meets."""
         self._waiting[samples_before] = outcome
         self.has_failure |= isinstance(outcome, BaseException)
-        while (due := self._waiting.pop(self._tally.samples, None)) is not None:
+        while (due := self._waiting.pop(self.tally.samples, None)) is not None:
             if isinstance(due, BaseException):
                 raise due
             for numbers, targets, outputs, seconds in due.batches:
                 expected = self._exact.expected(numbers) if self._exact else None
                 self._scorer.add(numbers, targets, outputs, seconds, expected)
-            self._tally.add(due.counts, due.samples)
+            self.tally.add(due.counts, due.samples)
 
     def evaluation(self) -> Evaluation:
-        return self._scorer.evaluation(self._tally.report(), self._exact)
+        return self._scorer.evaluation(self.tally.report(), self._exact)
 
 
 def evaluate_in_shards(

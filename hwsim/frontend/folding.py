@@ -42,7 +42,7 @@ def simplify(network: Network) -> None:
     for node in list(network.graph.nodes):
         if kind(node) in ops.PRODUCTS and node not in network.constants:
             _fold_affine_into(network, node, node not in unscalable)
-            if kind(node) in ops.CONVOLUTIONS and len(shape_of(node.all_input_nodes[1])) == 5:
+            if kind(node) in ops.CONVOLUTIONS and len(shape_of(node)) == 5:
                 _convolve_in_2d(network, node)
     _remove_dead(network)
     merge_shared_weights(network)

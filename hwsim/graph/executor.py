@@ -118,6 +118,10 @@ class Counting(ABC):
     def known_bits(self, layer: str) -> int:
         """The widest sum that it has seen in a layer."""
 
+    @abstractmethod
+    def saw(self, inputs: Sequence[Array]) -> None:
+        """A batch is about to run."""
+
 
 class _Task(NamedTuple):
     """A node, with all that can be looked up before it runs."""
@@ -242,7 +246,10 @@ class Executor:
     ) -> list[Any]:
         """Run the program once, on checked inputs of a size that it takes."""
         values, size = self.values(inputs), sample_count(self.program.inputs, inputs)
-        known_bits = watch.known_bits if isinstance(watch, Counting) else None
+        known_bits = None
+        if isinstance(watch, Counting):
+            known_bits = watch.known_bits
+            watch.saw(inputs)
         new_step = partial(Step, "", self.program.spec, self.backend, first_sample, self._packed, size)
         step, numbers = new_step(), range(first_sample, first_sample + samples)
         tasks = _in_running_order(self.tasks, values) if self._has_regions else self.tasks

@@ -12,12 +12,15 @@ from typing import Any, NamedTuple
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from hwsim.datapaths import datapath_of
+from hwsim.arith.arrays import Array
+from hwsim.datapaths import Datapath, datapath_of
 from hwsim.datapaths.result import decibels
 from hwsim.datapaths.timing import NO_SAVINGS, Gemm, Savings
 from hwsim.engine.output import can_requantize
 from hwsim.engine.sparse import SparseWeights
 from hwsim.formats import QTensor
+from hwsim.graph.batches import sample_count, split
+from hwsim.graph.cache import own_inputs
 from hwsim.graph.checks import bias_warnings, float32_notes, sparsity_notes
 from hwsim.graph.control import OPENERS, opener_of, regions
 from hwsim.graph.executor import Counting, Event
@@ -25,6 +28,7 @@ from hwsim.graph.layer import layer_proven_bits
 from hwsim.graph.program import Node, Place, Program, spec_of
 from hwsim.graph.request import Request
 from hwsim.graph.tables import as_html, as_text, gemm_text, plain_table, share, short
+from hwsim.spec.sections import Timing
 
 SNR_SAMPLES = 16
 UNSEEN_OVERFLOWS = (
@@ -275,6 +279,7 @@ class Counted(NamedTuple):
 
     nodes: dict[str, _Counts]
     requests: Counter[str]
+    longest: list[Array] | None
 
 
 class Product(NamedTuple):
@@ -289,6 +294,15 @@ def total_of(work: Sequence[Product], count: Callable[[Product], int | None]) ->
     return round(sum(one.runs * (count(one) or 0) for one in work))
 
 
+def cycles_and_utilization(datapath: Datapath, work: Sequence[Product]) -> tuple[int | None, float | None]:
+    """Without stalls."""
+    if datapath.spec.array.timing is Timing.UNMODELLED:
+        return None, None
+    taken = [(x.runs * (datapath.cycles(x.gemm, x.saved) or 0), datapath.utilization(x.gemm, x.saved)) for x in work]
+    cycles, busy = sum(n for n, _ in taken), sum(n * Fraction(part or 0) for n, part in taken)
+    return round(cycles), float(busy / cycles) if round(cycles) else None
+
+
 class Tally(Counting):
     """Watches runs and adds up what they did. It has no effect on their results."""
 
@@ -297,6 +311,9 @@ class Tally(Counting):
         self.sqnr_db: dict[str, float | None] = {}
         self._counts = {node.name: _Counts() for node in program.nodes}
         self._openers = {node: opener_of(program, region) for node, region in regions(program).items()}
+        self.longest: list[Array] | None = None
+        """The model's inputs in the call with the largest samples, which costs are worked out for."""
+        self._own, self._largest = program.inputs[: own_inputs(program)], -1.0
         self._lock, self._requests = threading.Lock(), Counter[str]()
 
     def __call__(self, event: Event, ends_samples: bool = True) -> None:
@@ -325,6 +342,13 @@ class Tally(Counting):
                 for one in saved:
                     counts.saved.setdefault(gemm, Counter()).update(samples=1, macs=one.macs, cycles=one.cycles)
 
+    def saw(self, inputs: Sequence[Array]) -> None:
+        own = list(inputs[: len(self._own)])
+        if own and (size := sum(x.size for x in own) / max(sample_count(self._own, own), 1)) > self._largest and size:
+            kept = [x.copy() for x in next(split(self._own, own, 1))[1]]
+            with self._lock:
+                self.longest, self._largest = (kept, size) if size > self._largest else (self.longest, self._largest)
+
     def known_bits(self, layer: str) -> int:
         return self._counts[layer].observed_bits or 0
 
@@ -344,11 +368,14 @@ class Tally(Counting):
             self.samples += sums.get("requests", 0)
 
     def counted(self) -> Counted:
-        return Counted({name: replace(x, weights=None) for name, x in self._counts.items()}, self._requests)
+        return Counted(
+            {name: replace(x, weights=None) for name, x in self._counts.items()}, self._requests, self.longest
+        )
 
     def add(self, more: Counted, samples: int) -> None:
         self.samples += samples
         self._requests.update(more.requests)
+        self.saw(more.longest or ())
         for name, counts in more.nodes.items():
             self._counts[name].add(counts)
 
@@ -410,11 +437,7 @@ class Tally(Counting):
         spec, (_, b, layer), counts = spec_of(self.program, node), node.args, self._counts[node.name]
         gemm, is_sparse = counts.gemm or layer.gemm, spec.sparsity.is_on
         datapath, work = datapath_of(spec), self.work(node)
-        cycles = None if datapath.cycles(gemm) is None else total_of(work, lambda x: datapath.cycles(x.gemm, x.saved))
-        taken = [
-            (x.runs * (datapath.cycles(x.gemm, x.saved) or 0), datapath.utilization(x.gemm, x.saved)) for x in work
-        ]
-        busy = sum(n * Fraction(part or 0) for n, part in taken)
+        cycles, utilization = cycles_and_utilization(datapath, work)
         if node in self._openers:
             is_loop = self._openers[node].op == "begin_loop"
             rows = math.ceil(sum(x.runs * x.gemm.count * x.gemm.m for x in work) / (gemm.m if is_loop else gemm.count))
@@ -428,7 +451,7 @@ class Tally(Counting):
             shape={"count": gemm.count, "m": gemm.m, "k": gemm.k, "n": gemm.n},
             macs=total_of(work, lambda x: x.gemm.macs),
             cycles=cycles,
-            utilization=float(busy / sum(n for n, _ in taken)) if cycles else None,
+            utilization=utilization,
             accumulator=spec.accumulator_name,
             accumulator_bits=spec.accumulator.bits,
             proven_bits=layer_proven_bits(spec, b, layer, gemm.k),

@@ -1,10 +1,12 @@
 """The work of a whole request to a language model: its prefill, and all of its decode steps."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import TYPE_CHECKING
 
+from hwsim.arith.arrays import Array
 from hwsim.graph.executor import Counting, Event
 from hwsim.graph.tables import short
 
@@ -73,6 +75,9 @@ class Meter(Counting):
 
     def known_bits(self, layer: str) -> int:
         return self.tally.known_bits(layer)
+
+    def saw(self, inputs: Sequence[Array]) -> None:
+        self.tally.saw(inputs)
 
     def finish_step(self, going: int, rows: int, prompt_tokens: int) -> None:
         """Of the batch's rows, only those that have not ended count."""

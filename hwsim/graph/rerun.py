@@ -66,7 +66,9 @@ def is_same(x: Any, y: Any) -> bool:
 def rerun_layer(step: Step, before: Event, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Array:
     """A convolution works out only the pixels whose windows hold a changed input."""
     old, spec, window = before.args[0], step.spec, layer.window
-    is_alike_everywhere = not (spec.rounds_at_random or spec.has_array_faults or datapath_of(spec).holds_weights_in_cells)
+    is_alike_everywhere = not (
+        spec.rounds_at_random or spec.has_array_faults or datapath_of(spec).holds_weights_in_cells
+    )
     has_one_scale = a.block is None and is_same(a.scale, old.scale) and is_same(a.zero_point, old.zero_point)
     if window is None or not is_alike_everywhere or not has_one_scale or a.scale.size > 1 or layer.grid is None:
         return run_layer(step, a, b, layer)

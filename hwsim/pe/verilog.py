@@ -9,15 +9,19 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from functools import lru_cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from hwsim.errors import HwsimError, SpecError, first_line, needing_extra, printable
+from hwsim.io import StrPath
+from hwsim.io.text import read_text
 from hwsim.io.writing import read_cached, write_cached
 from hwsim.pe.netlist import CONTROL_ROLES, GATE_INPUTS, MAX_GATES, Netlist, netlist_of
 
 MAX_SECONDS, MAX_SOURCE_BYTES, _MAX_MEMORY_BYTES = 180, 64 << 20, 4 << 30
+MAX_LIBERTY_BYTES = 256 << 20
 _JOB = Path(__file__).with_name("yosys_job.py")
 _SIZE_REMEDY = "tie its modes in pe.ties, or take fewer products at a time"
 _FILE_READ = re.compile(rb'(?:`include|\$readmem[hb]\s*\(?)\s*(?:"([^"\\\n\0]+)")?')
@@ -54,6 +58,24 @@ def synthesize(recipe: dict[str, Any]) -> Netlist:
         if may_be_cached and _sources(recipe) == sources:  # The user may have saved a file meanwhile.
             write_cached("netlists", digest, text.encode("ascii"))
     return netlist_of(text)
+
+
+def cell_area(netlist: Netlist, liberty: StrPath) -> float:
+    """The area of the netlist in a Liberty file's cells, in that file's unit, which is µm² by custom."""
+    return _cell_area(netlist, read_text(liberty, MAX_LIBERTY_BYTES), str(liberty))
+
+
+@lru_cache(maxsize=8)
+def _cell_area(netlist: Netlist, cells: str, name: str) -> float:
+    with needing_extra("verilog", "a Liberty file", SpecError):
+        metadata.version("pyosys")
+    fields = {key: getattr(netlist, key) for key in ("widths", "next_state", "gates", "out")}
+    with tempfile.TemporaryDirectory(prefix="hwsim-") as folder:
+        (path := Path(folder, "cells.lib")).write_text(cells, "utf-8")
+        try:
+            return float(_run_yosys({"verilog": [str(path)], "top": netlist.recipe["top"], "netlist": fields})["area"])
+        except SpecError as error:
+            raise SpecError(f"{name} cannot give {netlist.recipe['top']} an area: {error}") from error
 
 
 def _check_paths(recipe: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
-"""Synthesizes one module. It runs as a process of its own, since Yosys ends the process on an error.
+"""Synthesizes one module, or maps its netlist to a library's cells.
 
-It reads job.json in the folder that it is given, and writes result.json there: a netlist's fields, or an error.
+It runs as a process of its own, since Yosys ends the process on an error. It reads job.json in the folder that it is
+given, and writes result.json there: a netlist's fields, an area, or an error.
 A user's names and paths reach only slang, each as one argument. They are never part of a Yosys command.
 """
 
@@ -430,6 +431,40 @@ def synthesized(job: Json, yosys: Yosys) -> Json:
     return netlist_fields(mapped, job) | ({"taps": taps} if taps else {})
 
 
+def in_cells(job: Json, yosys: Yosys) -> Json:
+    """Map a netlist to the cells of cells.lib, in the working folder, and add up their areas."""
+    limit("CPU", job["max_seconds"])
+    netlist, first_flop = job["netlist"], 2 + sum(job["netlist"]["widths"].values())
+    first_gate = first_flop + len(netlist["next_state"])
+    clock = first_gate + len(netlist["gates"])
+
+    def cell(kind: str, inputs: dict[str, int], output: str, net: int) -> Json:
+        wires = {port: [x if x > 1 else str(x)] for port, x in inputs.items()} | {output: [net]}
+        return {
+            "type": f"$_{kind}_",
+            "port_directions": dict.fromkeys(inputs, "input") | {output: "output"},
+            "connections": wires,
+        }
+
+    cells = [cell("DFF_P", {"C": clock, "D": x}, "Q", net) for net, x in enumerate(netlist["next_state"], first_flop)]
+    cells += [
+        cell(kind, dict(zip("ABS", x, strict=False)), "Y", net)
+        for net, (kind, *x) in enumerate(netlist["gates"], first_gate)
+    ]
+    out: list[Bit] = [x if x > 1 else str(x) for x in netlist["out"]]
+    empty = Module({"cells": {}, "netnames": {}, "ports": {}})
+    yosys.load(empty.rebuilt(cells, {"inputs": [*range(2, first_flop), clock]}, {"out": out}))
+    yosys.after(
+        "dfflibmap -liberty cells.lib; abc -liberty cells.lib; opt_clean; tee -q -o area stat -liberty cells.lib"
+    )
+    text = Path("area").read_text("utf-8", "replace")
+    if not (found := re.search(r"Chip area for module .*: ([\d.]+)", text)) or "is unknown" in text:
+        raise DesignError(
+            "it lacks cells, or their areas; it needs an inverter, a buffer, a NAND or a NOR, and a flip-flop"
+        )
+    return {"area": float(found[1])}
+
+
 def limit(resource_name: str, most: int) -> None:
     """Limits hold for ABC too, and even if hwsim is killed. A lower limit of the user's stays."""
     if sys.platform != "win32":
@@ -445,7 +480,7 @@ def main(folder: Path) -> None:
     limit("CORE", 0)
     limit("AS", job["max_bytes"])
     try:
-        result = synthesized(job, Yosys(folder))
+        result = (in_cells if "netlist" in job else synthesized)(job, Yosys(folder))
     except DesignError as error:
         result = {"error": str(error)}
     (folder / "result.json").write_text(json.dumps(result), "utf-8")

@@ -81,6 +81,14 @@ def run_cycle(netlist: Netlist, flip_flops: Sequence[int], **ports: int) -> tupl
     return sum(nets[net] << i for i, net in enumerate(netlist.out)), [nets[net] for net in netlist.next_state]
 
 
+def operand_ports(spec: Spec, x: PeStep) -> dict[str, int]:
+    """A block's first element is in a port's lowest bits."""
+    ports = {"a_scale": x.a_scale, "b_scale": x.b_scale}
+    for role, codes, port in zip("ab", (x.a, x.b), (spec.inputs, spec.weights), strict=True):
+        ports[role] = sum(code << i * port.number_format.bits for i, code in enumerate(codes))
+    return ports
+
+
 class _Module:
     """Drives a netlist."""
 
@@ -95,13 +103,6 @@ class _Module:
             flip_flops = run_cycle(self.netlist, flip_flops, **ports)[1]
         return flip_flops
 
-    def operand_ports(self, x: PeStep) -> dict[str, int]:
-        """A block's first element is in a port's lowest bits."""
-        ports = {"a_scale": x.a_scale, "b_scale": x.b_scale}
-        for role, codes, fmt in zip("ab", (x.a, x.b), self.formats, strict=True):
-            ports[role] = sum(code << i * fmt.bits for i, code in enumerate(codes))
-        return ports
-
 
 class _Pipeline(_Module):
     """Its inputs are held for `pe.latency` cycles. Its output is then the next accumulator, or a product."""
@@ -110,7 +111,7 @@ class _Pipeline(_Module):
         return code
 
     def step(self, acc: Any, x: PeStep) -> Any:
-        ports, accumulator = self.operand_ports(x) | {"acc": acc}, self.spec.accumulator
+        ports, accumulator = operand_ports(self.spec, x) | {"acc": acc}, self.spec.accumulator
         out = run_cycle(self.netlist, self.after(self.latency, self.power_up, **ports), **ports)[0]
         if "acc" in self.netlist.widths:
             return out
@@ -140,7 +141,7 @@ class _Accumulator(_Module):
 
     def step(self, state: Any, x: PeStep) -> Any:
         code, flip_flops = state
-        return code, self.after(1, flip_flops, acc=code, **self.operand_ports(x))
+        return code, self.after(1, flip_flops, acc=code, **operand_ports(self.spec, x))
 
     def finish(self, state: Any) -> int:
         code, flip_flops = state

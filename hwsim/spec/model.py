@@ -19,7 +19,7 @@ from hwsim.spec import analog, stages
 from hwsim.spec.arrays import array_of, spelled_out
 from hwsim.spec.base import BoundName, FormatName, MultiplierName, Scope, Section, Whole, with_used, worded
 from hwsim.spec.fault_sites import fault_refusals
-from hwsim.spec.faults import Fault, FaultList, Protection, Site
+from hwsim.spec.faults import Fault, FaultList, Site
 from hwsim.spec.keys import (
     DOCUMENT_KEYS,
     REGISTERS,
@@ -192,8 +192,8 @@ class Spec(LayerSettings):
             spelled_out(settings["faults"]),
             _spelled_out(settings["protection"]),
         )
-        for name, unset in (("faults", None), ("protection", Protection())):
-            if getattr(self, name) == unset:
+        for name in ("faults", "protection", "memory"):
+            if getattr(self, name) == getattr(_DEFAULTS, name):
                 del settings[name]
         if definitions := write_definitions(self.scope.values(), without_code):
             heading["formats"] = definitions

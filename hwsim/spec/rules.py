@@ -98,6 +98,8 @@ def _add(rules: dict[str, Settings], given: object) -> None:
             for key, value in flatten(settings).items():
                 if pattern.startswith("kind:matmul") and key.startswith("weights."):
                     raise SpecError(f"{key} does nothing: both operands of a matmul follow inputs")
+                if key.startswith(("memory.", "array.batch", "array.clock_mhz")):
+                    raise SpecError(f"{key} is one for all layers, so set it outside the rules")
                 set_once(rule, key, value)
         except SpecError as error:
             raise SpecError(f"layers.{pattern}: {error}") from error

@@ -34,6 +34,7 @@ from hwsim.spec.sparsity import Sparsity
 
 MAX_SUM_BITS, MAX_LEFT_SHIFT, MAX_ORDER = 8192, 16, 256
 SumWidth = Annotated[Whole, between(2, MAX_SUM_BITS)]
+Amount = Annotated[float, between(1e-6, 1e18)]
 Seed = Annotated[Whole, between(0, (1 << 64) - 1)]
 
 
@@ -69,6 +70,32 @@ class PeArray(Section):
     burst: Count = 1
     """Under overlapped timing, a tile's stream is padded to a multiple of this length."""
     compute: Named[Compute] = Compute.DIGITAL
+    clock_mhz: Amount | None = None
+    batch: Count = 1
+    """The samples that are costed together. It changes no result."""
+    vector_lanes: Count | None = None
+    """The elements that the steps beside the array take in a cycle. Without it, they take no time."""
+
+
+class Memory(Section):
+    """One SRAM, or one for each operand. What is not given is endless."""
+
+    sram_kib: Amount | None = None
+    input_kib: Amount | None = None
+    weight_kib: Amount | None = None
+    output_kib: Amount | None = None
+    dram_gb_per_s: Amount | None = None
+
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        parts = sum(x is not None for x in (self.input_kib, self.weight_kib, self.output_kib))
+        if parts and (parts < 3 or self.sram_kib is not None):
+            raise ValueError("give either sram_kib, or all of input_kib, weight_kib and output_kib")
+        return self
+
+    @property
+    def total_kib(self) -> float | None:
+        return self.sram_kib or sum(filter(None, (self.input_kib, self.weight_kib, self.output_kib))) or None
 
 
 class Convolution(Section):
@@ -432,6 +459,7 @@ class LayerSettings(Section):
     """Everything that a layer may override."""
 
     array: PeArray = Field(default_factory=PeArray)
+    memory: Memory = Field(default_factory=Memory)
     inputs: Inputs = Field(default_factory=Inputs)
     weights: Weights = Field(default_factory=Weights)
     outputs: Outputs = Field(default_factory=Outputs)

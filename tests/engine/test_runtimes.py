@@ -187,7 +187,7 @@ def test_quantizers(method, grid, shape, rng):
 
 @settings(max_examples=30)
 @given(
-    st.sampled_from(list(Sum)[1:]),
+    st.sampled_from([Sum.FLOAT32_RATIOS, Sum.DEQUANTIZED, Sum.FUSED]),
     st.builds(Elementwise, multiplier_bits=st.sampled_from([8, 23, 32]), rounding=fixed_roundings),
     st.lists(st.tuples(formats(), scales), min_size=1, max_size=2),
     grids(),

@@ -68,7 +68,15 @@ def test_energy(on):
     counted = costs(on(), EnergyTable({"mac": 2, "weight_bit": 0.5}))
     assert counted.layers[0].energy == 2 * 2430 + 0.5 * 270 * 8
     assert counted.total.energy == sum(layer.energy for layer in counted.layers)
-    assert counted.unpriced == ["bit_operation", "cycle", "input_bit", "sum_bit"]
+    assert counted.unpriced == [
+        "bit_operation",
+        "cycle",
+        "input_bit",
+        "sum_bit",
+        "sram_bit",
+        "dram_bit",
+        "vector_element",
+    ]
     with pytest.raises(DataError, match="unmodelled"):
         costs(on({"array.timing": "unmodelled"}), EnergyTable({"cycle": 1}))
 
@@ -99,6 +107,11 @@ def test_energy_tables(tmp_path, name, text):
         ("a.yaml", "mac: -1", "a number from 0"),
         ("a.yaml", "mac: 1 mW", "the unit 'mw'"),
         ("a.yaml", "mac: [1", "line 1"),
+        ("a.yaml", "pe_area: 400", "line 1: pe_area needs its unit, um2 or mm2"),
+        ("a.yaml", "mac: 1 pJ * weigth_bits", "did you mean 'weight_bits'"),
+        ("a.yaml", "mac: 1 pJ * rows + 3", "put the sum in 'rows . 3' in brackets"),
+        ("a.yaml", "mac: 1 pJ * rows.real", "may hold only numbers, names"),
+        ("a.yaml", "mac: 1 pJ * (rows", "is no formula"),
         ("a.csv", "event;energy\nmac;1,250", "decimals or thousands"),
         ("a.csv", "event;energy\nmac;0,25\ncycle;1.500", "line 3: '1.500' has a point"),
         ("a.csv", "event,energy\nmac,0,25", "line 2 has more cells"),

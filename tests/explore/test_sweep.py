@@ -80,12 +80,12 @@ def after_points(count, action):
 def one_export_of_each_tiny_model():
     export, known = capture._network, {}
 
-    def network_of(module, call):
+    def network_of(module, call, *options):
         if type(module) is not nn.Sequential:
-            return export(module, call)
+            return export(module, call, *options)
         key = repr(module), *(x.numpy().tobytes() for x in module.state_dict().values())
         if key not in known:
-            known[key] = export(module, call)
+            known[key] = export(module, call, *options)
         return known[key].copy()[0]
 
     with pytest.MonkeyPatch.context() as patch:

@@ -361,7 +361,7 @@ WITH_NAN = torch.where(torch.arange(8) == 5, torch.nan, IMAGES)
         (lambda: Function(lambda m, x: x + torch.randn_like(x)), IMAGES, "random numbers"),
         (lambda: Function(lambda m, x: m.fc(x[x[:, 0, 0, 0] > 0]), fc=nn.Linear(8, 8)), IMAGES, "boolean indexing"),
         (lambda: Function(lambda m, x: torch.polar(x, x).real), IMAGES, "polar.* gives complex numbers"),
-        (lambda: Function(lambda m, x: x.lgamma()), IMAGES, "aten.lgamma.* is not supported"),
+        (lambda: Function(lambda m, x: x.lgamma()), IMAGES, "lgamma.* is not supported"),
         (
             lambda: Function(lambda m, x: m.b(x, x), b=nn.Bilinear(8, 8, 2)),
             IMAGES,

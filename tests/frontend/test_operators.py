@@ -245,7 +245,7 @@ CASES = {
     ),
     "encoder layer": (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), TOKENS, 6, False),
     "sequence first": (lambda: nn.TransformerEncoderLayer(8, 2, 16), TOKENS, 6, False),
-    "lstm": (lambda: Function(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(8, 4, batch_first=True)), (4, 3, 8), 4, False),
+    "lstm": (lambda: Function(lambda m, x: m.lstm(x)[0], lstm=nn.LSTM(8, 4, batch_first=True)), (4, 3, 8), 2, False),
     "lstm cell": (
         lambda: Function(lambda m, x: m.cell(x, m.cell(x, (x, x)))[0], cell=nn.LSTMCell(8, 8)),
         VECTORS,

@@ -72,7 +72,7 @@ def test_every_step_is_counted():
 
 
 def test_each_step_has_its_own_trace_and_noise(tmp_path):
-    sim, x = on("gru", "pcm"), torch.randn(5, 3, 4)
+    sim, x = on("gru", "pcm", {"reads.noise": 2000}), torch.randn(5, 3, 4)
     trace = sim.trace(x, layers="rnn.weight_hh_l0")
     assert [layer.name for layer in trace.layers] == ["rnn.weight_hh_l0", "rnn.weight_hh_l0@2", "rnn.weight_hh_l0@3"]
     steady = sim.trace(torch.ones(1, 40, 4), layers="rnn.weight_hh_l0").layers

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import hwsim
 from hwsim.frontend.calls import ModelCall
-from hwsim.frontend.export import export
+from hwsim.frontend.export import ImageSizes, export
 from hwsim.frontend.folding import simplify
 from hwsim.frontend.importers.ao import from_torch_ao
 from hwsim.frontend.network import Network
@@ -241,7 +241,7 @@ def test_an_unfolded_batch_norm_needs_no_calibration(gain):
 
 def test_folding_keeps_a_bias_s_codes():
     model = Handmade(1)
-    network = Network.of(export(model, ModelCall((noise(2, 8),), {}))[0])
+    network = Network.of(export(model, ModelCall((noise(2, 8),), {}), ImageSizes.FIXED)[0])
     simplify(network)
     (layer,) = network.graph.find_nodes(op="call_function", target=torch.ops.aten.linear.default)
     assert torch.equal(network.codes[layer.args[2]][0], model.bias_codes)

@@ -54,7 +54,7 @@ def spec_with_an_array(path):
 WRITERS = {
     "chip.yaml": spec_with_an_array,
     "p.hwsim": lambda path: save_program(load_program(SAMPLES / "program-v1.hwsim"), path),
-    "point-a.json": lambda path: Store(path.parent).put("point", "a", {}),
+    "point-a.json": lambda path: Store(path.parent).put("a", {}),
 }
 
 
@@ -78,11 +78,11 @@ def test_ctrl_c_leaves_the_folder_as_it_was(name, step, tmp_path, monkeypatch):
 
 def test_a_point_with_a_checksum_may_be_laid_out_anew_but_not_changed(tmp_path):
     store = Store(shutil.copytree(SAMPLES / "sweep-v1-sha256", tmp_path / "store"))
-    file, without_checksum = store.path / f"point-{KEY}.json", Store(SAMPLES / "sweep-v1").get("point", KEY)
+    file, without_checksum = store.path / f"point-{KEY}.json", Store(SAMPLES / "sweep-v1").get(KEY)
     assert without_checksum["samples"] == 40
-    assert store.get("point", KEY) == without_checksum
+    assert store.get(KEY) == without_checksum
     file.write_text(json.dumps(json.loads(file.read_text()), indent=2, sort_keys=True))
-    assert store.get("point", KEY) == without_checksum
+    assert store.get(KEY) == without_checksum
     file.write_text(file.read_text().replace('"samples": 40', '"samples": 41'))
     with pytest.warns(HwsimWarning, match="is damaged"):
-        assert store.get("point", KEY) is None
+        assert store.get(KEY) is None

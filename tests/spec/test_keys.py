@@ -136,6 +136,7 @@ VALUES = {
     "order": ["chw"],
     "division": ["reciprocal"],
     "add": ["dequantized"],
+    "reduced_bits": [3],
     "rescale": ["quantizer"],
     "average window_average": ["quotients"],
     "quantize": ["divide"],
@@ -211,7 +212,10 @@ def test_two_keys_act_but_not_on_a_networks_numbers():
 
 # test_pe_keys.py has those of a PE in Verilog, and test_float_corners.py those that a network seldom shows.
 ELSEWHERE = ("accumulator.nan", "nonlinear.allow_float", "pe.latency", *RECIPE_KEYS, *CORNERS)
-ELSEWHERE += ("partial.follows_accumulator",)
+# Faults, memories and TFLite's multiply have tests of their own too.
+ELSEWHERE += ("partial.follows_accumulator", "faults", "elementwise.multiply")
+ELSEWHERE += tuple(key for key in datapath_keys() if key.startswith(("protection.", "memory.")))
+ELSEWHERE += ("array.clock_mhz", "array.batch", "array.vector_lanes")
 
 
 @pytest.mark.parametrize("key", [key for key in datapath_keys() if key not in ELSEWHERE])

@@ -68,7 +68,7 @@ def shouted(value):
 def test_every_key_takes_capitals_and_exponents(name, tmp_path):
     settings = load_spec(name).to_dict()
     settings = {key: x for key, x in settings.items() if key not in ("name", "description", "evidence")}
-    clean = read(tmp_path, yaml.dump(settings))
+    clean = read(tmp_path, yaml.dump(settings, sort_keys=False))
     assert read(tmp_path, shouted(settings).encode("utf-8-sig")) == clean
 
 

@@ -22,6 +22,7 @@ from hwsim.verify.vectors.signals import Signal
 from hwsim.verify.words import Word
 from tests.support.rtl_bugs import BUGS, COLS, ROWS, SETTINGS, planted
 from tests.support.rtl_example import EXAMPLE, run_bench
+from tests.support.rtl_faults import trial
 
 TILES = Layout(arrangement="tiles")
 
@@ -218,3 +219,10 @@ def test_the_cocotb_scoreboard():
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"COCOTB_RANDOM_SEED": "1"})
     assert done.returncode == 0, done.stdout + done.stderr
     assert "TESTS=1 PASS=1" in done.stdout
+
+
+@pytest.mark.parametrize("number", range(16))
+def test_a_forced_fault_is_predicted_and_a_permanent_one_is_found(number, tmp_path):
+    found = trial(number, tmp_path)
+    assert found.is_predicted
+    assert found.fault in found.named or found.fault["kind"] == "flip"

@@ -203,6 +203,9 @@ class AdaRound(Method):
         random: np.random.Generator,
     ) -> Iterator[None]:
         drop, scale_rate = self._activation_options()
+        inputs = [[x for node in block.inputs if isinstance(x := pair.exact[node], Tensor)] for pair in pairs]
+        if not (pairs := [pair for pair, own in zip(pairs, inputs, strict=True) if all(x.numel() for x in own)]):
+            return  # No token went to this expert, so its weights keep their nearest codes.
         draw, mix = drawer(network, block, pairs, self.positions, random), partial(_mixed, drop, random)
         constants = {x: network.constants[x] for n in block.nodes for x in n.all_input_nodes if x in network.constants}
         constants |= {x: in_fast_layout(constants[x]) for one in weights for _, x in _weight_edges(one)}

@@ -128,7 +128,7 @@ class DenseProduct:
 
         codes = written(codes, LOAD)
         for first, end in pairwise(cuts):
-            a, b = _along_k(self.a, 2, first, end), _along_k(self.b, 1, first, end)
+            a, b = along_k(self.a, 2, first, end), along_k(self.b, 1, first, end)
             nets = np.stack([x[:, end - 1] for x in self.forced.get("net", Masks.idle(end))], 1)
             before = codes
             for keep, toggle in np.unique(nets, axis=0).tolist():
@@ -167,7 +167,7 @@ def _codes_of(datapath: Datapath, sums: Sums) -> Array:
     return accumulator_codes(datapath.spec, np.where(np.isnan(values), np.nan, values)).astype(np.int64)
 
 
-def _along_k(x: QTensor, axis: int, first: int, end: int) -> QTensor:
+def along_k(x: QTensor, axis: int, first: int, end: int) -> QTensor:
     def cut(y: Array, size: int) -> Array:
         return (
             y

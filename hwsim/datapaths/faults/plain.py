@@ -189,7 +189,9 @@ class PlainPart:
         room = (1 << bits - 1) - 1 - (heaviest << holder_of(self.spec, Site.INPUT).bits)
         masks = np.stack([x[ends] for x in (*product, *total)], 1)
         panels = as_panels(pairs.view(np.int32)[..., 0], cols, np.int32)
-        return Steps(flat(offsets[~is_second]), int(offsets.max()), panels, flat(step[ends] + 1), flat(masks), max(room, -1))
+        return Steps(
+            flat(offsets[~is_second]), int(offsets.max()), panels, flat(step[ends] + 1), flat(masks), max(room, -1)
+        )
 
 
 def _index(sums: Array, part: Part) -> tuple[Array | slice, ...]:

@@ -120,7 +120,9 @@ class Injector:
             spec = space.spec if is_everywhere else space.spec.for_layer(event.node.name, event.node.typed_kind)
             found: dict[str, Any] = {"site": site, "net": net, "layer": None if is_everywhere else event.node.name}
             found["kind"] = (Kind.STUCK_0, Kind.STUCK_1)[numbers[2] % 2] if space.is_permanent else Kind.FLIP
-            found["bit"] = numbers[3] % (_width(event.output) if site is Site.KV_MEMORY else holder_of(spec, site, net).bits)
+            found["bit"] = numbers[3] % (
+                _width(event.output) if site is Site.KV_MEMORY else holder_of(spec, site, net).bits
+            )
             if site.is_memory:
                 found["address"] = place
             else:
@@ -142,7 +144,7 @@ class Injector:
                 events = [event for event in layers if not (is_weights and event.node.kind == "matmul")]
                 sizes = [event.args[is_weights].stored.size for event in events]
             else:
-                events, sizes = layers, [event.step.result and event.step.result.cycles or 1 for event in layers]
+                events, sizes = layers, [(event.step.result and event.step.result.cycles) or 1 for event in layers]
             if not sum(sizes):
                 raise OperandError(f"no layer of this model reads {key}")
             found[key] = events, list(accumulate(sizes))
@@ -194,7 +196,9 @@ class Injector:
         faults = fault_map(plan, call, [] if fault.site.is_memory else [fault])
         if fault.address is not None:  # The weight is wrong for every row.
             places = plan.kept("addresses", lambda: _places(call, b))
-            g, k, n = map(int, np.unravel_index(places[fault.address], (faults.sizes.g, call.gather.gemm.k, faults.sizes.n)))
+            g, k, n = map(
+                int, np.unravel_index(places[fault.address], (faults.sizes.g, call.gather.gemm.k, faults.sizes.n))
+            )
             bits = holder_of(spec, fault.site).mask(fault.bits(0))
             faults.hits = [faults.flip("weights", Sizes(g, 0, int(call.gather.taps.slot[k]), n), faults.sizes.m, bits)]
         if not faults.alike:
@@ -229,5 +233,7 @@ def _is_near(x: Array, sound: Array) -> bool:
     if x.shape != sound.shape:
         return False
     is_finite = np.isfinite(sound)
-    error, size = (np.square(y, dtype=np.float64).sum() for y in (x[is_finite] * 1.0 - sound[is_finite], sound[is_finite]))
+    error, size = (
+        np.square(y, dtype=np.float64).sum() for y in (x[is_finite] * 1.0 - sound[is_finite], sound[is_finite])
+    )
     return bool(error <= TOLERANCE**2 * size)

@@ -83,14 +83,18 @@ class Campaign:
             key = tuple(readers[name](one["fault"]) if name in readers else one["fault"].get(name) for name in names)
             if None not in key:
                 groups[key].append(one)
-        order = sorted(groups, key=lambda key: [layers[x] if name == "layer" else x for name, x in zip(names, key, strict=True)])
+        order = sorted(
+            groups, key=lambda key: [layers[x] if name == "layer" else x for name, x in zip(names, key, strict=True)]
+        )
         return [dict(zip(names, key, strict=True)) | shares_of(groups[key], self.confidence) for key in order]
 
     def settings(self, number: int) -> dict[str, Any]:
         """The overrides that give the hardware this fault. It acts on the sample `faults[number]["sample"]`."""
         if not 0 <= number < len(self.faults):
             raise OperandError(f"the campaign has {len(self.faults):,} faults, numbered from 0, so none is {number}")
-        return {"faults": [*(fault.to_dict() for fault in self.sim.program.spec.fault_list), self.faults[number]["fault"]]}
+        return {
+            "faults": [*(fault.to_dict() for fault in self.sim.program.spec.fault_list), self.faults[number]["fault"]]
+        }
 
     def replay(self, number: int) -> Simulation:
         """The simulation with this fault, to call, trace or export."""
@@ -98,7 +102,11 @@ class Campaign:
 
     def notes(self) -> list[str]:
         what = "stuck bits" if self.space.is_permanent else "single flips"
-        answer = "its likeliest class or token" if self.space.chooses else f"an output by more than {TOLERANCE:.0%} of its norm"
+        answer = (
+            "its likeliest class or token"
+            if self.space.chooses
+            else f"an output by more than {TOLERANCE:.0%} of its norm"
+        )
         notes = [
             f"{len(self.faults):,} {what} on {self.samples:,} samples, with {100 * self.confidence:g}% intervals.",
             f"A fault changes the answer if it changes {answer}, or stops the run.",
@@ -112,7 +120,9 @@ class Campaign:
         curve = {"site": str(self.memory), "sound": self.sound_score, "points": self.curve} | about(self.metric)
         return {
             "model": self.model,
-            **{key: getattr(self, key) for key in ("samples", "confidence", "margin", "is_precise", "reused", "shares")},
+            **{
+                key: getattr(self, key) for key in ("samples", "confidence", "margin", "is_precise", "reused", "shares")
+            },
             **{f"by_{key}": json.loads(json.dumps(self.by(*names))) for key, names in groups.items()},
             "curve": curve if self.curve else None,
             "notes": self.notes(),
@@ -131,7 +141,9 @@ class Campaign:
             scores[point["rate"]].append("stopped" if point["error"] else self.metric.shown(point["score"]))
         rates = {0.0: [self.metric.shown(self.sound_score)]} if self.sound_score is not None and scores else {}
         heading = f"{self.metric.title}, for each seed"
-        parts += _table([{f"{self.memory} error rate": f"{x:g}", heading: "  ".join(y)} for x, y in (rates | scores).items()])
+        parts += _table(
+            [{f"{self.memory} error rate": f"{x:g}", heading: "  ".join(y)} for x, y in (rates | scores).items()]
+        )
         return Group(*parts, Text("\n".join(self.notes())))
 
     def __repr__(self) -> str:

@@ -2,7 +2,7 @@
 
 import io
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import matplotlib.style
@@ -19,7 +19,9 @@ BLUE, ORANGE, GREEN, RED, SKY, PINK = "#0072b2", "#e69f00", "#009e73", "#d55e00"
 COLOURS, GREY, PALE = (BLUE, ORANGE, GREEN, RED, SKY, PINK), "#666666", "#cfd8dc"
 WIDTH, _HEIGHT, _ROW, _MARGINS, _LETTER, _LEAST_BARS = 7.5, 3.6, 0.17, 1.1, 0.065, 4
 """These lengths are in inches."""
-_LONGEST_LABEL, _ROWS_ON_A_SCREEN = 120, 30
+_LONGEST_LABEL, _ROWS_ON_A_SCREEN, _MOST_AT_A_DOT = 120, 30, 3
+_LABEL_HEIGHT = 0.05
+"""As a share of the plot's."""
 # It stands for control characters, which are illegal in SVG, and lone surrogates, which are illegal in UTF-8.
 UNPRINTABLE = "\N{REPLACEMENT CHARACTER}"
 _STYLE: dict[str, Any] = {
@@ -70,6 +72,25 @@ def row_for_each(figure: Figure, names: Sequence[str], quantity: str) -> Axes:
     axes.tick_params(axis="x", labeltop=len(names) > _ROWS_ON_A_SCREEN)
     axes.grid(False, axis="y")
     return axes
+
+
+def label_dots(axes: Axes, places: Mapping[str, tuple[float, float]]) -> None:
+    """Name the dots, in their order. One whose label would cover an earlier one's goes without."""
+    axes.autoscale_view()
+    spots, labelled = axes.transScale + axes.transLimits, list[tuple[float, float, float]]()
+    for place in dict.fromkeys(places.values()):
+        names = [label(name) for name, own in places.items() if own == place]
+        if len(names) > _MOST_AT_A_DOT:
+            names[_MOST_AT_A_DOT - 1 :] = [f"and {len(names) - _MOST_AT_A_DOT + 1} more"]
+        (x, y), width = spots.transform(place), _LETTER * max(map(len, names)) / WIDTH
+        is_leftwards = x + width > 1
+        left = x - width * is_leftwards
+        if not any(
+            left <= end and start <= left + width and abs(y - level) <= _LABEL_HEIGHT for start, end, level in labelled
+        ):
+            labelled.append((left, left + width, y))
+            side: dict[str, Any] = {"xytext": (-4 if is_leftwards else 4, 3), "ha": "right" if is_leftwards else "left"}
+            axes.annotate("\n".join(names), place, textcoords="offset points", fontsize=8, **side)
 
 
 def legend_above(figure: Figure, columns: int = 4) -> None:

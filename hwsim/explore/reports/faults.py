@@ -55,13 +55,22 @@ def _bits(bits: Sequence[Document], figure: Figure) -> None:
     sites = defaultdict(list)
     for one in bits:
         sites[one["site"]].append(one)
-    panels = figure.subplots(1, len(sites), sharey=True, squeeze=False, width_ratios=[len(x) + 4 for x in sites.values()])
+    panels = figure.subplots(
+        1, len(sites), sharey=True, squeeze=False, width_ratios=[len(x) + 4 for x in sites.values()]
+    )
     for axes, (site, own) in zip(panels[0], sites.items(), strict=True):
         places, (answers, whiskers) = [one["bit"] for one in own], _whiskers(own)
         labels = {key: heading if axes is panels[0, 0] else None for key, heading in HEADINGS.items()}
         outputs = [one["output"]["share"] for one in own]
         axes.bar(places, outputs, 0.8, answers, color=_COLOURS["output"], label=labels["output"])  # type: ignore[index]
-        axes.bar(places, answers, yerr=whiskers, error_kw={"linewidth": 0.6}, color=_COLOURS["answer"], label=labels["answer"])  # type: ignore[index]
+        axes.bar(
+            places,
+            answers,
+            yerr=whiskers,
+            error_kw={"linewidth": 0.6},
+            color=_COLOURS["answer"],
+            label=labels["answer"],
+        )  # type: ignore[index]
         axes.set(title=drawing.label(words(site)), xlabel="bit")
         drawing.whole_numbers(axes.xaxis)
     drawing.percentages(panels[0, 0].yaxis)
@@ -92,7 +101,9 @@ def _curve(curve: Document, figure: Figure) -> None:
         scores[point["rate"]] += [point["score"]] * (point["score"] is not None)
     for rate, own in scores.items():
         axes.plot([rate] * len(own), own, "o", color=drawing.BLUE)
-    axes.plot(list(scores), drawing.gaps([statistics.fmean(x) if x else None for x in scores.values()]), color=drawing.BLUE)
+    axes.plot(
+        list(scores), drawing.gaps([statistics.fmean(x) if x else None for x in scores.values()]), color=drawing.BLUE
+    )
     if curve["sound"] is not None:
         axes.axhline(curve["sound"], color=drawing.GREY, linestyle="--", linewidth=1, label="without faults")
     axes.set(xscale="log", xlabel="bit error rate", ylabel=drawing.label(metric.title))

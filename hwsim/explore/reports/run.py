@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import cycle
 
+import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from hwsim.explore.cost_text import cost_notes, cost_rows, with_unit
 from hwsim.explore.reports import drawing
 from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes, words
 from hwsim.graph.report import UNSEEN_OVERFLOWS, LayerReport, count_text, inexact_text, layer_cells
@@ -145,21 +148,53 @@ def _add_errors(content: Content, errors: Sequence[Document]) -> None:
 
 
 def _add_costs(content: Content, costs: Document) -> None:
-    energy, caption = costs["energy"], "For one sample, on the array alone."
-    heading = "energy" + (f" ({energy['unit']})" if energy and energy["unit"] else "")
-    if costs["layers"]:
-        content.plots.append(Plot("traffic", "Operand traffic", caption, partial(_traffic, costs["layers"])))
-    if energy:
-        content.figures[f"{heading} a sample"] = cell(costs["total"]["energy"])
-        if energy["unpriced"]:
-            content.notes.append(f"Not in the energy table, so counted as free: {', '.join(energy['unpriced'])}.")
-    rows = [
-        {"layer": layer["name"], "cycles": short(layer["cycles"]), "utilization": share(layer["utilization"])}
-        | {words(key): short(layer[key]) for key in ("bits_stored", *_TRAFFIC.values(), "bit_operations")}
-        | {"ADC conversions": short(layer["adc_conversions"] or None), heading: cell(layer["energy"])}
-        for layer in (*costs["layers"], costs["total"])
-    ]
-    content.tables.append(PageTable("Costs", rows, caption=caption))
+    layers, total, energy, (caption, *notes) = costs["layers"], costs["total"], costs["energy"], cost_notes(costs)
+    content.notes += notes
+    content.figures["time"] = with_unit(total["seconds"], "s")
+    content.figures["energy"] = with_unit(total["energy"], energy and energy["unit"])
+    content.figures["area, mm²"] = cell(costs["area"] and costs["area"]["mm2"])
+    if layers and total["seconds"] and costs["roofline"]["dram_gb_per_s"]:
+        text = "A layer under the slope waits for the DRAM. One far under the flat roof leaves PEs idle."
+        content.plots.append(Plot("roofline", "Roofline", text, partial(_roofline, layers, costs["roofline"])))
+    if layers and total["seconds"]:
+        parts = {
+            "array": [x["cycles"] - x["stall_cycles"] - x["vector_cycles"] for x in layers],
+            "vector unit": [x["vector_cycles"] for x in layers],
+            "waiting for DRAM": [x["stall_cycles"] for x in layers],
+        }
+        times = {name: np.multiply(cycles, total["seconds"] / total["cycles"]) for name, cycles in parts.items()}
+        content.plots.append(Plot("time", "Time by layer", caption, partial(_stacked, layers, times, "time", "s")))
+    if layers and total["energy"]:
+        spent = {words(event): [x["energy_by_event"][event] for x in layers] for event in energy["by_event"]}
+        draw = partial(_stacked, layers, spent, "energy", energy["unit"] or "")
+        content.plots.append(Plot("energy", "Energy by layer", caption, draw))
+    if layers:
+        moved = {name: [x[key] for x in layers] for name, key in _TRAFFIC.items()}
+        draw = partial(_stacked, layers, moved, "bits across the array's edge", "")
+        content.plots.append(Plot("traffic", "Operand traffic", caption, draw))
+    content.tables.append(PageTable("Costs", cost_rows(costs), caption=caption))
+
+
+def _roofline(layers: Sequence[Document], roof: Document, figure: Figure) -> None:
+    axes, peak, slope = figure.subplots(), roof["macs_per_second"], roof["dram_gb_per_s"] * 1e9
+    timed = [x for x in layers if x["seconds"] and x["macs"]]
+    # A layer that moves nothing lies at the right edge.
+    most = 2 * max(peak / slope, *(8 * x["macs"] / x["dram_bits"] for x in timed if x["dram_bits"]), 1)
+    places = {
+        x["name"]: (8 * x["macs"] / x["dram_bits"] if x["dram_bits"] else most, x["macs"] / x["seconds"]) for x in timed
+    }
+    least = min(peak / slope, *(x for x, _ in places.values()), most) / 2
+    axes.plot([least, peak / slope, most], [least * slope, peak, peak], color="black", linewidth=1.3)
+    for bound, colour, marker in zip(("array", "memory", "vector"), drawing.COLOURS, "os^", strict=False):
+        if own := [places[x["name"]] for x in timed if x["bound"] == bound]:
+            axes.plot(*zip(*own, strict=True), marker, color=colour, markersize=5, label=f"bound by the {bound}")
+    axes.set(xscale="log", yscale="log", xlabel="MACs for each byte of DRAM traffic", ylabel="MACs a second")
+    slowest = sorted(timed, key=lambda x: -x["seconds"])
+    drawing.label_dots(axes, {x["name"]: places[x["name"]] for x in slowest})
+    drawing.plain_numbers(axes.xaxis)
+    drawing.plain_numbers(axes.yaxis)
+    axes.yaxis.set_major_formatter(EngFormatter())
+    drawing.legend_above(figure)
 
 
 def _causes(layers: Sequence[Document], figure: Figure) -> None:
@@ -172,10 +207,11 @@ def _causes(layers: Sequence[Document], figure: Figure) -> None:
     drawing.legend_above(figure)
 
 
-def _traffic(layers: Sequence[Document], figure: Figure) -> None:
-    axes, starts = drawing.row_for_each(figure, [layer["name"] for layer in layers], "bits moved"), [0] * len(layers)
-    for (name, key), colour in zip(_TRAFFIC.items(), drawing.COLOURS, strict=False):
-        axes.barh(range(len(layers)), [layer[key] for layer in layers], 0.6, starts, color=colour, label=name)
-        starts = [start + layer[key] for start, layer in zip(starts, layers, strict=True)]
-    axes.xaxis.set_major_formatter(EngFormatter())
+def _stacked(layers: Sequence[Document], parts: Document, quantity: str, unit: str, figure: Figure) -> None:
+    axes, starts = drawing.row_for_each(figure, [layer["name"] for layer in layers], quantity), np.zeros(len(layers))
+    for (name, amounts), colour in zip(((x, y) for x, y in parts.items() if any(y)), cycle(drawing.COLOURS)):
+        axes.barh(range(len(layers)), amounts, 0.6, starts, color=colour, label=name)
+        starts = starts + amounts
+    axes.set_xlim(0, 1.05 * starts.max() or 1)
+    axes.xaxis.set_major_formatter(EngFormatter(unit))
     drawing.legend_above(figure)

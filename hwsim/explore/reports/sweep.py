@@ -1,5 +1,6 @@
 """The report of `hwsim sweep`."""
 
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,14 +15,14 @@ from hwsim.explore import pareto
 from hwsim.explore.grid import is_hardware
 from hwsim.explore.pareto import Point, heading, is_seed
 from hwsim.explore.reports import drawing
-from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes, words
+from hwsim.explore.reports.page import Content, Document, PageTable, Plot, cell, scored_notes
 from hwsim.graph.report import inexact_text
 from hwsim.models.metrics import Metric, builtin, documented, loss_of
 from hwsim.spec.keys import as_typed
 
-_MOST_NAMED, _MOST_AT_A_DOT, _MOST_TICKS = 12, 3, 16
-# A label's width and height, as shares of the plot's.
-_LABEL_WIDTH, _LABEL_HEIGHT = 0.1, 0.05
+_MOST_NAMED, _MOST_TICKS = 12, 16
+_UNITS = {"seconds": "s", "energy": "", "cycles": "", "weight_bits": ""}
+_SPEEDS, _PRICES = ("seconds", "cycles"), ("area", "energy", "pes", "sram_kib")
 
 
 class _Accuracy(NamedTuple):
@@ -56,22 +57,64 @@ def content_of(sweep: Document) -> Content:
         "failed": cell(len(points) - len(done) or None),
     }
     seeds = {varied for varied in sweep["varied"] if is_seed(varied)}
-    for number, varied in enumerate(sweep["varied"] if scored else (), 1):
-        caption = "A dot for each point." + " Lines join the means of the seeds." * (bool(seeds) and _has_lines(varied))
-        draw = partial(_against, scored, varied, accuracy)
-        content.plots.append(
-            Plot(f"key-{number}", f"{accuracy.name[0].upper()}{accuracy.name[1:]} against {varied}", caption, draw)
+    if choice := sweep.get("choice"):
+        taken = points[choice["point"]]
+        content.notes.insert(0, pareto.advice(taken, choice["reason"]))
+        content.figures |= {
+            f"{heading(x)} of the design to take": _shown(x, pareto.figure(taken, x)) for x in ("seconds", "area")
+        }
+    moved = [cost for cost in dict.fromkeys([*costs, *_SPEEDS, *_PRICES]) if _moves(scored, cost)]
+    speed = next((cost for cost in _SPEEDS if cost in moved), None)
+    # An area has the PEs and the SRAM in it.
+    for price in [x for x in _PRICES if x in moved and speed and (x in _PRICES[:2] or "area" not in moved)]:
+        pair = [price, str(speed)]
+        costed = [point for point in scored if None not in (pareto.figure(point, cost) for cost in pair)]
+        title, caption = (
+            f"{_capitalized(heading(pair[1]))} against {heading(price)}",
+            "Ringed designs are on the Pareto front.",
         )
-    for cost in costs:
+        content.plots.append(
+            Plot(
+                _file_name(pair[1], "against", price),
+                title,
+                caption,
+                partial(_trade_off, sweep, costed, pair, accuracy),
+            )
+        )
+    for varied in (varied for varied in sweep["varied"] if _depends_on(scored, key, varied)):
+        caption = "A dot for each point." + " Lines join the means of the seeds." * (bool(seeds) and _has_lines(varied))
+        title, draw = f"{_capitalized(accuracy.name)} against {varied}", partial(_against, scored, varied, accuracy)
+        content.plots.append(Plot(_file_name(key, "against", varied), title, caption, draw))
+    for cost in (cost for cost in costs if cost in moved and _moves(scored, key)):
         costed = [point for point in scored if pareto.figure(point, cost) is not None]
-        if len({pareto.figure(point, cost) for point in costed}) > 1:
-            caption = f"The front is over {', '.join([accuracy.name, *map(words, costs)])}. The line is the best "
-            caption += f"{accuracy.name} within this one cost." + " Each dot is the mean of its seeds." * bool(seeds)
-            name = "pareto-" + "".join(c if c.isalnum() else "-" for c in cost)
-            draw = partial(_front, costed, cost, accuracy)
-            content.plots.append(Plot(name, f"Pareto front: {words(cost)}", caption, draw))
+        caption = f"The front is over {', '.join([accuracy.name, *map(heading, costs)])}. The line is the best "
+        caption += f"{accuracy.name} within this one cost." + " Each dot is the mean of its seeds." * bool(seeds)
+        draw = partial(_front, costed, cost, accuracy)
+        content.plots.append(Plot(_file_name("pareto", cost), f"Pareto front: {heading(cost)}", caption, draw))
+    if len(scored) > 1 and not _moves(scored, key):
+        content.notes.append(f"All points have the same {accuracy.name}.")
     content.tables += _tables(sweep, done, accuracy.metric)
     return content
+
+
+def _moves(points: Sequence[Point], name: str) -> bool:
+    return len({pareto.figure(point, name) for point in points} - {None}) > 1
+
+
+def _depends_on(points: Sequence[Point], name: str, varied: str) -> bool:
+    """Whether a figure differs between two points that differ in this key alone."""
+    lines = defaultdict(list)
+    for point in points:
+        lines[tuple(x for key, x in point["settings"].items() if key != varied)].append(point)
+    return any(_moves(line, name) for line in lines.values())
+
+
+def _file_name(*words: str) -> str:
+    return re.sub(r"[\W_]+", "-", "-".join(words)).strip("-").lower()
+
+
+def _capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def _tables(sweep: Document, done: Sequence[Point], metric: Metric) -> list[PageTable]:
@@ -84,7 +127,7 @@ def _tables(sweep: Document, done: Sequence[Point], metric: Metric) -> list[Page
         | {metric.title: metric.shown(pareto.figure(point, accuracy))}
         | {title: column[number] for title, column in intervals.items()}
         | {heading(name): _shown(name, pareto.stated(point, name)) for name in names}
-        | {"Pareto": "yes" if point["pareto"] else ""}
+        | {"Pareto": pareto.mark(point, "yes")}
         for number, point in enumerate(done)
     ]
     failures = [_settings(point) | {"error": point["error"]} for point in sweep["points"] if point["error"] is not None]
@@ -106,7 +149,7 @@ def _tables(sweep: Document, done: Sequence[Point], metric: Metric) -> list[Page
 def _shown(name: str, value: Any) -> str:
     if name == "inexact_share":
         return inexact_text(value)
-    return metric.shown(value) if (metric := builtin(name)) else cell(value, ",.3f")
+    return metric.shown(value) if (metric := builtin(name)) else pareto.cost_text(name, value) or cell(value, ",.3f")
 
 
 def _settings(point: Point) -> dict[str, str]:
@@ -179,8 +222,9 @@ def _front(points: Sequence[Point], cost: str, accuracy: _Accuracy, figure: Figu
     if corners:
         end = [max(x for x, _ in places.values()), corners[-1][1]]
         axes.step(*zip(*corners, end, strict=True), where="post", color=drawing.GREEN, linewidth=1)
-    _label_dots(axes, {name: places[name] for name in front}, corners)
-    axes.set_xlabel(drawing.label(words(cost)))
+    first = sorted(front, key=lambda name: places[name] not in corners)
+    drawing.label_dots(axes, {name: (places[name][0], places[name][1]) for name in first})
+    axes.set_xlabel(drawing.label(heading(cost)))
     axes.xaxis.set_major_formatter(EngFormatter() if axes.get_xlim()[1] > 1e4 else "{x:g}")
     if all(x.is_integer() for x, _ in places.values()):
         drawing.whole_numbers(axes.xaxis)
@@ -188,18 +232,35 @@ def _front(points: Sequence[Point], cost: str, accuracy: _Accuracy, figure: Figu
     drawing.legend_above(figure)
 
 
-def _label_dots(axes: Axes, places: dict[str, list[float]], first: Sequence[list[float]]) -> None:
-    """Name the designs at each dot, from `first` on. A dot that is too near a labelled one goes without."""
-    width, height = axes.dataLim.width * _LABEL_WIDTH, axes.dataLim.height * _LABEL_HEIGHT
-    labelled: list[list[float]] = []
-    for x, y in (*first, *places.values()):
-        if any(abs(x - other_x) <= width and abs(y - other_y) <= height for other_x, other_y in labelled):
-            continue
-        labelled.append([x, y])
-        names = [drawing.label(name) for name, place in places.items() if place == [x, y]]
-        if len(names) > _MOST_AT_A_DOT:
-            names[_MOST_AT_A_DOT - 1 :] = [f"and {len(names) - _MOST_AT_A_DOT + 1} more"]
-        axes.annotate("\n".join(names), (x, y), (4, 3), textcoords="offset points", fontsize=8)
+def _trade_off(
+    sweep: Document, points: Sequence[Point], costs: Sequence[str], accuracy: _Accuracy, figure: Figure
+) -> None:
+    axes, (across, up) = figure.subplots(), ([pareto.figure(point, cost) for point in points] for cost in costs)
+    scores = [pareto.figure(point, accuracy.key) for point in points]
+    rings = ["black" if point["pareto"] else "none" for point in points]
+    if len(set(scores)) > 1:
+        colours = "viridis_r" if accuracy.loss(max(scores)) > accuracy.loss(min(scores)) else "viridis"
+        bar = figure.colorbar(
+            axes.scatter(across, up, 28, scores, cmap=colours, edgecolors=rings), label=drawing.label(accuracy.name)
+        )
+        if accuracy.metric.is_share:
+            drawing.percentages(bar.ax.yaxis)
+    else:
+        axes.scatter(across, up, 28, drawing.SKY, edgecolors=rings)
+        axes.set_title(f"All have {drawing.label(accuracy.name)} {accuracy.metric.shown(scores[0])}", fontsize=9)
+    for name, values, cost in zip("xy", (across, up), costs, strict=True):
+        axis, is_wide = getattr(axes, f"{name}axis"), 0 < 10 * min(values) < max(values)
+        axes.set(**{f"{name}scale": "log" if is_wide else "linear", f"{name}label": drawing.label(heading(cost))})
+        drawing.plain_numbers(axis)
+        axis.set_major_formatter(EngFormatter(_UNITS[cost]) if cost in _UNITS else "{x:g}")
+        for limit in (limit for limit in sweep.get("limits", ()) if limit["name"] == cost):
+            line = axes.axvline if name == "x" else axes.axhline
+            line(limit["bound"], color=drawing.RED, linestyle="--", linewidth=1, label=drawing.label(limit["text"]))
+    if choice := sweep.get("choice"):
+        taken = sweep["points"][choice["point"]]
+        shown = drawing.label("take " + pareto.named(taken))
+        axes.plot(*([pareto.figure(taken, cost)] for cost in costs), "*", color=drawing.RED, markersize=14, label=shown)
+    drawing.legend_above(figure, 1 if choice else 4)
 
 
 def _accuracy_axis(axes: Axes, accuracy: _Accuracy) -> None:

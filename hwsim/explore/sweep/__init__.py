@@ -1,6 +1,7 @@
 """One model on a grid of specs. Each finished point is stored at once, so a killed sweep resumes."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,10 +15,14 @@ import torch
 from hwsim import __version__
 from hwsim.engine.accelerator import Accelerator, accelerator
 from hwsim.errors import DataError, HwsimError, OperandError
+from hwsim.explore.costs.profile import Profile
+from hwsim.explore.energy import EnergyTable
 from hwsim.explore.grid import Grid
-from hwsim.explore.pareto import check_costs, default_costs, on_front
+from hwsim.explore.pareto import Point, check_costs, default_costs, figure, on_front
 from hwsim.explore.shards import check_shards
+from hwsim.explore.sizing.samples import points_lost
 from hwsim.explore.store import Record, Store, code_hash
+from hwsim.explore.sweep.designs import Limit, Prices, check_figures, chosen, simulated_as
 from hwsim.explore.sweep.fingerprint import fingerprint
 from hwsim.explore.sweep.points import MOST_BYTES_HELD, Bench, failure, held, is_small, run_here, run_on
 from hwsim.explore.sweep.programs import Programs, SavedProgram
@@ -26,8 +31,8 @@ from hwsim.frontend.simulation import Simulation
 from hwsim.graph.checks import check_sweep
 from hwsim.io import StrPath
 from hwsim.models.data import as_dataset
-from hwsim.models.metrics import METRICS, loss_of, metric_of
-from hwsim.models.task import task_for
+from hwsim.models.metrics import METRICS, Metric, loss_of, metric_of
+from hwsim.models.task import Generation, task_for
 from hwsim.progress import Progress, silently
 from hwsim.spec import Spec
 
@@ -49,6 +54,9 @@ def sweep(
     methods: Sequence[str] = (),
     store: StrPath | None = None,
     minimize: Sequence[str] | None = None,
+    limits: Sequence[str] = (),
+    energy: EnergyTable | None = None,
+    liberty: StrPath | None = None,
     metric: Any = None,
     metadata: Mapping[str, Any] | None = None,
     with_float: bool = True,
@@ -63,12 +71,14 @@ def sweep(
 
     `chip` None is `int8`, or a compiled model's own; it must be None if `vary` has `hw`, a list of presets and files.
     `overrides` apply together with each point's values.
-    The Pareto front weighs `metric` against the costs in `minimize`. `metadata` is added to the program's, for its
+    The Pareto front weighs `metric` against the costs in `minimize`, among the points that meet `limits`, such as
+    `seconds<2ms` and `loss<=1`. `energy` and `liberty` price the designs. `metadata` is added to the program's, for its
     `task` and `tokenizer`. `scheduler` is a Dask address or client, on which each point is cut into `shards`. The
     contents of the files in `depends_on`, such as those that a plug-in reads as it runs, are part of each result's key.
     """
     grid = vary if isinstance(vary, Grid) else Grid(vary)
     check_costs(minimize or (), grid)
+    bounds, prices = [*map(Limit.parse, limits)], Prices(energy, liberty)
     if grid.hardware_key and chip is not None:
         raise OperandError(f"{grid.hardware_key} is varied, so chip must be None; add it to the values instead")
     check_shards(shards)
@@ -85,6 +95,11 @@ def sweep(
     pes = [name for spec in specs if isinstance(spec, Spec) for name in spec.pe_names]
     if pes and "overflows" in (minimize or ()):
         raise OperandError(f"cannot minimize overflows, since those inside the PE {pes[0]} cannot be seen")
+    valid = [spec for spec in specs if isinstance(spec, Spec)]
+    wanted = {*(minimize or ()), *(limit.name for limit in bounds)}
+    check_figures(wanted, valid, energy, liberty)
+    moves = bool(energy or "dram_bits" in wanted or any(x.array.clock_mhz or x.memory.total_kib for x in valid))
+    profiled = {"moves": moves, "tokens": moves, "toggles": bool(energy and "toggle" in energy.costs)}
     results = _Results(None if store is None else Store(store))
     with ExitStack() as stack:
         cluster = None
@@ -102,7 +117,7 @@ def sweep(
         else:
             programs = Programs(model, calibration, example, methods, progress)
         described = replace(programs.interface, metadata=programs.interface.metadata | dict(metadata or {}))
-        bench = Bench(task_for(described, held(data), metric), batch_size)
+        bench = Bench(task_for(described, held(data), metric), batch_size, None, profiled)
         if metric is not None and not bench.task.has_targets and not with_float:
             raise OperandError(f"{metric.title} needs the float model here, which this sweep does not run")
 
@@ -116,9 +131,17 @@ def sweep(
         batch_counts = (with_float and not task.has_targets) or not programs.has_independent_samples
         batch = batch_size if batch_counts and not task.takes_one_sample else None
         shared = fingerprint(
-            versions, programs.fingerprint, task.data.batches(1), files, [task.metric, task.facts, with_float, batch]
+            versions,
+            programs.fingerprint,
+            task.data.batches(1),
+            files,
+            [task.metric, task.facts, with_float, batch, profiled],
         )
-        keys = [fingerprint(shared, x if isinstance(x, Spec) else str(x)) for x in specs]
+        counts_by_shape, key_of = (
+            isinstance(task, Generation) or profiled["toggles"],
+            cache(partial(fingerprint, shared)),
+        )
+        keys = [key_of(simulated_as(x, counts_by_shape) if isinstance(x, Spec) else str(x)) for x in specs]
         missing = results.missing(dict(zip(keys, specs, strict=True)))
         reused = sum(results.is_done(key) for key in keys)
         if missing:
@@ -135,18 +158,38 @@ def sweep(
 
     name = name or type(model).__name__
     points = [
-        {"settings": settings, "pareto": False, "model": name} | results.records[key]
-        for settings, key in zip(grid.points(), keys, strict=True)
+        {"settings": settings, "pareto": False, "model": name} | results.costed(key, spec, prices, moves)
+        for settings, key, spec in zip(grid.points(), keys, specs, strict=True)
     ]
     costs = list(minimize or default_costs(points, grid))
     # A point's record says how it was scored, which is not the task's metric if that had no value.
     done: Any = next((point for point in points if point["error"] is None), None)
     judged_by = METRICS[done["metric"]] if done and done["metric"] != task.metric.name else task.metric
     in_float = done and done["float"]
-    on = on_front(points, judged_by.name, costs, partial(loss_of, judged_by, reference=in_float and in_float["score"]))
-    for point, is_on_front in zip(points, on, strict=True):
+    loss = partial(loss_of, judged_by, reference=in_float and in_float["score"])
+    _hold_to(bounds, points, judged_by, in_float and in_float["score"], loss)
+    for point, is_on_front in zip(points, on_front(points, judged_by.name, costs, loss), strict=True):
         point["pareto"] = is_on_front
-    return Sweep(name, grid.keys, judged_by, costs, in_float, points, reused)
+    return Sweep(
+        name, grid.keys, judged_by, costs, in_float, points, reused, bounds, chosen(points, bounds, minimize or ())
+    )
+
+
+def _hold_to(
+    limits: Sequence[Limit],
+    points: Sequence[Point],
+    metric: Metric,
+    in_float: float | None,
+    loss: Callable[[float], float],
+) -> None:
+    """A point's `loss` is in points below float's score, or below the best point's where float has none."""
+    done = [point for point in points if point["error"] is None]
+    scores = [score for point in done if (score := figure(point, metric.name)) is not None]
+    baseline = min(scores, key=loss, default=0) if in_float is None else in_float
+    for point in done:
+        lost = points_lost(metric, figure(point, metric.name), baseline)
+        point["loss"] = lost if math.isfinite(lost) else None
+        point["meets_limits"] = all(limit.is_met(point) for limit in limits)
 
 
 class _Results:
@@ -155,11 +198,20 @@ class _Results:
     def __init__(self, store: Store | None) -> None:
         self.store = store
         self.records: dict[str, Record] = {}
+        self._profile = cache(lambda key: Profile.model_validate(self.records[key]["profile"]))
 
     def add(self, key: str, record: Record) -> None:
         self.records[key] = json.loads(json.dumps(record))  # As it would come back from the store.
         if self.store is not None:
             self.store.put(key, record)
+
+    def costed(self, key: str, spec: Spec | HwsimError, prices: Prices, has_tensors: bool) -> Record:
+        if isinstance(spec, HwsimError) or not self.is_done(key):
+            return self.records[key]
+        try:
+            return prices.costed(self.records[key], self._profile(key), spec, has_tensors)
+        except HwsimError as error:
+            return failure(error)
 
     def is_done(self, key: str) -> bool:
         return key in self.records and self.records[key]["error"] is None

@@ -1,8 +1,8 @@
 """Measuring the points of a sweep, in this process or on Dask, against float results that they all share."""
 
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 
 from hwsim.engine.accelerator import Accelerator
 from hwsim.errors import DataError, HwsimError
-from hwsim.explore.costs import costs
+from hwsim.explore.costs.profile import profile_of
 from hwsim.explore.shards import Shard, ShardResult, Total, cut, run_shard
 from hwsim.explore.store import Record
 from hwsim.frontend.simulation import Simulation
@@ -56,24 +56,26 @@ class Bench:
     task: Task
     batch_size: int
     exact: Reference | None = None
+    profiled: Mapping[str, bool] = field(default_factory=dict)
+    """The options of `profile_of`."""
 
     def with_float(self, model: torch.nn.Module, sim: Simulation, progress: Progress) -> "Bench":
         def measured(task: Task) -> Bench:
             with progress("Running in float", len(task.data)) as advance:
                 exact = float_results(scorable(model), sim, task, self.batch_size, advance)
-            return Bench(replace(task, fallback=None), self.batch_size, exact)
+            return replace(self, task=replace(task, fallback=None), exact=exact)
 
         return self.task.attempt(measured)
 
     def of(self, sim: Simulation) -> Record:
-        return _record(sim, evaluate(sim, self.task, self.exact, self.batch_size).to_dict())
+        return _record(sim, evaluate(sim, self.task, self.exact, self.batch_size).to_dict(), self.profiled)
 
 
 def failure(error: BaseException) -> Record:
     return {"error": str(error) if isinstance(error, HwsimError) else described_failure(error)}
 
 
-def _record(sim: Simulation, document: Record) -> Record:
+def _record(sim: Simulation, document: Record, profiled: Mapping[str, bool]) -> Record:
     program, layers = sim.program, document["layers"]
     analog = [
         spec_of(program, node)
@@ -84,12 +86,12 @@ def _record(sim: Simulation, document: Record) -> Record:
     work = document["request"]["total"] if document["request"] else document
     figures = {
         "accumulator_bits": max((layer["accumulator_bits"] for layer in layers), default=None),
-        "weight_bits": costs(sim).total.bits_stored,
         "adc_bits": max(adc_bits) if analog and len(adc_bits) == len(analog) else None,
         "conversions": sum(layer["conversions"] or 0 for layer in layers) if analog else None,
-    } | {"cycles": work["cycles"], "macs": work["macs"], "overflows": document["overflows"]}
+    } | {"macs": work["macs"], "overflows": document["overflows"]}
     cache = {"cache_bits": program.metadata.get("cache_bits")} if "eos" in program.metadata else {}
-    return {"error": None, "cost_figures": figures} | document | cache | {"spec": program.spec.to_dict()}
+    profile = profile_of(sim, **profiled).model_dump(mode="json")
+    return {"error": None, "cost_figures": figures} | document | cache | {"profile": profile}
 
 
 def run_here(points: Points, bench: Bench) -> Iterator[tuple[str, Record]]:
@@ -132,16 +134,20 @@ def run_on(cluster: "Cluster", points: Points, bench: Bench, shards: int) -> Ite
     for (key, samples_before), outcome in cluster.run(tasks()):
         if shards == 1:
             yield key, failure(outcome) if isinstance(outcome, BaseException) else outcome
-        elif key in totals and (record := _added(*totals[key], samples_before, outcome)) is not None:
+        elif key in totals and (record := _added(*totals[key], samples_before, outcome, bench)) is not None:
             del totals[key]
             yield key, record
 
 
-def _added(sim: Simulation, total: Total, samples_before: int, outcome: Any) -> Record | None:
+def _added(sim: Simulation, total: Total, samples_before: int, outcome: Any, bench: Bench) -> Record | None:
     """The point's record, once it has all of its shards or one has failed."""
     try:
         total.add(samples_before, outcome)
-        return _record(sim, total.evaluation().to_dict()) if total.is_whole else None
+        if not total.is_whole:
+            return None
+        sim = sim.using(sim.chip.kernels)
+        sim.tally = total.tally
+        return _record(sim, total.evaluation().to_dict(), bench.profiled)
     except Exception as error:
         return failure(error)
 

@@ -23,7 +23,7 @@ from hwsim.spec import Spec, analog
 
 # Keys, or their beginnings, that compiling does not read. `Simulation.on` allows more, but then differs from a new
 # compilation: an analog layer's probes, for one, pass through the accumulators of the digital layers before it.
-_LABEL_KEYS = ("name", "description", "evidence")
+_LABEL_KEYS = ("name", "description", "evidence", "memory.", "array.clock_mhz", "array.batch", "array.vector_lanes")
 _ANALOG_KEYS = tuple(f"{section}." for section in analog.SECTIONS)
 _DIGITAL_KEYS = (
     *(f"{stage}.{key}" for stage in ("accumulator", "partial") for key in ("bits", "overflow")),

@@ -1,6 +1,7 @@
 """A finished sweep as a document, a table and a CSV file."""
 
 import csv
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,20 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from hwsim.errors import printable
-from hwsim.explore.pareto import COSTS, Point, counts_of, heading, intervals_of, metric_named, scores_beside, stated
+from hwsim.explore.pareto import (
+    COSTS,
+    Point,
+    advice,
+    cost_text,
+    counts_of,
+    heading,
+    intervals_of,
+    mark,
+    metric_named,
+    scores_beside,
+    stated,
+)
+from hwsim.explore.sweep.designs import Limit
 from hwsim.graph.report import inexact_text
 from hwsim.graph.tables import as_html, as_text, plain_table, short
 from hwsim.io import StrPath
@@ -30,6 +44,9 @@ class Sweep:
     points: list[Point]
     reused: int
     """How many of the points were in the store already."""
+    limits: Sequence[Limit] = ()
+    choice: tuple[int, str] | None = None
+    """The number of the point to take, and why."""
 
     @property
     def objectives(self) -> list[str]:
@@ -45,12 +62,25 @@ class Sweep:
 
     def to_dict(self) -> dict[str, Any]:
         head = {"model": self.model, "varied": self.varied, "objectives": self.objectives} | about(self.metric)
+        head["limits"] = [{"name": x.name, "bound": x.bound, "text": x.text} for x in self.limits]
+        head["choice"] = self.choice and dict(zip(("point", "reason"), self.choice, strict=True))
         return head | {"float": self.float_model, "reused": self.reused, "points": self.points}
 
     def save_csv(self, path: StrPath) -> None:
         figures = [*scores_beside(self.objectives[0]), *COSTS, *counts_of(self.points)]
         names = list(
-            dict.fromkeys([*self.varied, *figures, "seconds", *_INTERVALS, "output_sha256", "pareto", "error"])
+            dict.fromkeys(
+                [
+                    *self.varied,
+                    *figures,
+                    "wall_seconds",
+                    *_INTERVALS,
+                    "meets_limits",
+                    "output_sha256",
+                    "pareto",
+                    "error",
+                ]
+            )
         )
         rows: list[list[Any]] = [
             ["model", *names],
@@ -83,8 +113,7 @@ class Sweep:
             shown = dict([*shown.items()][:1]) | intervals_of(self.points, self.metric) | shown
         rows = [[*self.varied, *shown, "Pareto"]]
         for point, *figures in zip(self.points, *shown.values(), strict=True):
-            mark = "failed" if point["error"] is not None else "*" * point["pareto"]
-            rows.append([*map(as_typed, point["settings"].values()), *figures, mark])
+            rows.append([*map(as_typed, point["settings"].values()), *figures, mark(point, "*")])
         return [[printable(cell) for cell in row] for row in rows]
 
     def _tells_more(self, name: str, columns: dict[str, list[Any]]) -> bool:
@@ -98,6 +127,10 @@ class Sweep:
         notes = [f"* No other point is as good in {titles} and better in one of them."]
         if not self.front:
             notes = ["There is no Pareto front, which needs labels or the float model, and a design that never fails."]
+        if self.limits and not any(point.get("meets_limits") for point in self.points):
+            notes = [f"No point has {' and '.join(limit.text for limit in self.limits)}."]
+        if self.choice:
+            notes.append(advice(self.points[self.choice[0]], self.choice[1]))
         if metric.better is None:
             notes.append(f"Scores rank by their distance from float's, unless you set {metric.title}.higher_is_better.")
         if self.float_model and any(point.get("against") == "float" for point in self.points):
@@ -118,7 +151,8 @@ class Sweep:
 def _ends(point: Point) -> dict[str, float | None]:
     gap = point.get("difference") or {}
     own, paired = (x.get("interval") or (None, None) for x in (point.get("simulated", {}), gap))
-    return dict(zip(_INTERVALS, (*own, gap.get("score"), *paired), strict=True))
+    ends = dict(zip(_INTERVALS, (*own, gap.get("score"), *paired), strict=True))
+    return ends | {"wall_seconds": point.get("simulated", {}).get("seconds")}
 
 
 def _shown(name: str, value: Any, own: Metric) -> str:
@@ -128,6 +162,8 @@ def _shown(name: str, value: Any, own: Metric) -> str:
         return inexact_text(value)
     if isinstance(value, str):
         return value
+    if text := cost_text(name, value):
+        return text
     return f"{value:,.3f}" if isinstance(value, float) else short(value)
 
 

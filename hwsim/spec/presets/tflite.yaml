@@ -48,12 +48,12 @@ layers:
   "kind:conv/int16/int32":
     accumulator.bits: 32
     bias.bits: 32
-    requantize: {reduced_bits: null, double_rounding: true, rounding: nearest_away}
+    requantize: {method: multiplier, reduced_bits: null, double_rounding: true, rounding: nearest_away}
   "kind:conv/*/wide":     # an SVDF's weights over time
     weights.format: int16
     accumulator.bits: 32
     bias.bits: 32
-    requantize: {reduced_bits: null, double_rounding: true, rounding: nearest_away}
+    requantize: {method: multiplier, reduced_bits: null, double_rounding: true, rounding: nearest_away}
   "kind:linear/int16":
     inputs.format: int16
     accumulator.bits: 64

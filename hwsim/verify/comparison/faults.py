@@ -13,6 +13,7 @@ from hwsim.formats import IntegerFormat
 from hwsim.formats.spans import span_of
 from hwsim.spec import Spec
 from hwsim.verify.comparison.pair import Finding, TensorPair
+from hwsim.verify.comparison.registers import stuck_register
 from hwsim.verify.identification.evidence import spaced
 from hwsim.verify.vectors import Signal, Workload
 from hwsim.verify.vectors.recipes import saturating
@@ -41,6 +42,8 @@ class _Suspect(NamedTuple):
 
 def array_fault(pair: TensorPair, workload: Workload) -> Finding | None:
     """Suspects are ranked as if nothing overflowed. The likeliest are then run through the registers."""
+    if (found := stuck_register(pair, workload)) is not None:
+        return found
     spec, sizes = workload.spec, workload.sizes
     bits = sum(span_of(port.number_format).most.bit_length() + 1 for port in (spec.inputs, spec.weights))
     if not workload.datapath.adds_exact_products or bits + sizes.k.bit_length() > 60:

@@ -143,16 +143,17 @@ class Workload:
         return NOTHING if start is None else start.numbers(dtype), NOTHING if bias is None else bias.numbers(dtype)
 
     def sums(self, kernels: str = "vector") -> Result:
-        plan, noise = self._planned(kernels)
+        plan, noise = self.planned(kernels)
         return plan(self.operand("inputs"), *self.preloads(), noise)
 
     def faulty_walks(self, outputs: Array) -> Iterator[Walk]:
         """Trace outputs, counted in C order, where they lie: a fault does not reach all of them alike."""
-        plan, noise = self._planned("reference")
+        plan, noise = self.planned("reference")
         assert isinstance(plan, FaultyPlan)
         return plan.walks(plan.call(self.operand("inputs"), *self.preloads(), noise), outputs)
 
-    def _planned(self, kernels: str) -> tuple[Plan, GivenKeys | None]:
+    def planned(self, kernels: str = "vector") -> tuple[Plan, GivenKeys | None]:
+        """The plan of its weights, and the keys of its draws."""
         isa, groups = backend_named(kernels).isa, self.sizes.g if self.is_grouped else 1
         plan = self.datapath.plan(self.operand("weights"), isa, self.weights_of or self.name, groups=groups)
         noise = GivenKeys(self.tensors["keys"].stored) if "keys" in self.tensors else None
