@@ -24,6 +24,8 @@ TIMINGS: dict[str, list[str]] = {
     "formats": [],
     "dumps": [],
     "sweep": ["photos"],
+    "designs": ["photos"],
+    "faults": ["photos"],
     "scaling": ["photos", "text"],
 }
 # These measure no wall time, so they run side by side, on one thread each. The longest start first.
@@ -35,6 +37,8 @@ RESULTS: dict[str, list[str]] = {
     "analog_accuracy": ["photos"],
     "reconstruction": ["photos"],
     "rtl": ["photos"],
+    "scalesim": [],
+    "rtl_faults": [],
     "identify": ["tensor-cores"],
     "training": [],
     "pt2e": ["photos"],

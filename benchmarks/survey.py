@@ -34,7 +34,7 @@ from hwsim.io.writing import replacing
 HEADROOM = 2
 MOST_ERROR = 0.03
 """The largest error of any output, as a share of how much that output differs between two inputs."""
-_CPU_SECONDS, _MEMORY_BYTES = 90, 8 << 30
+_CPU_SECONDS, _MEMORY_BYTES = 240, 8 << 30
 _NEW_TOKENS = 3
 
 

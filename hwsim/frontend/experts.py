@@ -162,7 +162,7 @@ def note_routing(network: Network, example: Sequence[Array]) -> None:
         return evaluate(node, values)
 
     if _openers(network):
-        network.run(example, evaluator=note_share)
+        network.run(example[: len(network.inputs)], evaluator=note_share)  # A cache's length is no input.
 
 
 def _openers(network: Network) -> list[Node]:

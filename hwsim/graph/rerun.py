@@ -1,5 +1,6 @@
 """One sample's run, kept whole, so that a change to one value costs only the work that it reaches."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from hwsim.graph.layer import Layer, run_layer
 from hwsim.graph.program import Ref, refs
 from hwsim.graph.step import Step
 
-_WORTH_CROPPING = 0.6
+_WORTH_CROPPING, _FEW_PIXELS = 0.7, 16
 _ANY_WIDTH = 1 << 16
 """No widths are watched here, so kernels may take their short cuts."""
 
@@ -56,27 +57,34 @@ class KeptRun:
 
 
 def is_same(x: Any, y: Any) -> bool:
+    if x is y:
+        return True
     if isinstance(x, QTensor):
-        return all(is_same(getattr(x, part), getattr(y, part)) for part in ("scale", "zero_point", "stored"))
+        return _has_same_scales(x, y) and is_same(x.stored, y.stored)
     if isinstance(x, np.ndarray) and x.dtype.kind == "f":  # The sign of a zero counts, and a NaN equals itself.
         x, y = (one.view(f"i{one.itemsize}") for one in (x, y))
-    return x is y or np.array_equal(x, y)
+    return np.array_equal(x, y)
+
+
+def _has_same_scales(x: QTensor, y: QTensor) -> bool:
+    return x.scale.tobytes() == y.scale.tobytes() and x.zero_point.tobytes() == y.zero_point.tobytes()
 
 
 def rerun_layer(step: Step, before: Event, a: QTensor, b: QTensor, layer: Layer) -> QTensor | Array:
     """A convolution works out only the pixels whose windows hold a changed input."""
     old, spec, window = before.args[0], step.spec, layer.window
-    is_alike_everywhere = not (
-        spec.rounds_at_random or spec.has_array_faults or datapath_of(spec).holds_weights_in_cells
-    )
-    has_one_scale = a.block is None and is_same(a.scale, old.scale) and is_same(a.zero_point, old.zero_point)
-    if window is None or not is_alike_everywhere or not has_one_scale or a.scale.size > 1 or layer.grid is None:
+    has_one_scale = a.block is None and a.scale.size == 1 and _has_same_scales(a, old) and layer.grid is not None
+    if window is None or not has_one_scale or math.prod(a.shape[2:]) <= _FEW_PIXELS:
         return run_layer(step, a, b, layer)
-    differs, out = (a.stored != old.stored).any((0, 1)), before.output
-    if not differs.any():
+    if spec.rounds_at_random or spec.has_array_faults or datapath_of(spec).holds_weights_in_cells:
+        return run_layer(step, a, b, layer)  # An output then depends on where it lies.
+    height, width = a.shape[2:]
+    by_line = (a.stored != old.stored).transpose(2, 3, 0, 1).reshape(height, -1)
+    rows, out = by_line.any(1), before.output
+    if not rows.any():
         return before.output  # type: ignore[no-any-return]
     read, kept, written = [], [], []
-    for axis, lines in enumerate((differs.any(1), differs.any(0))):
+    for axis, lines in enumerate((rows, by_line[rows].any(0).reshape(width, -1).any(1))):
         stride, padding, span = window.stride[axis], window.padding[axis][0], window.span(axis)
         least, most = np.flatnonzero(lines)[[0, -1]].tolist()
         first = max(-(-(least + padding - span + 1) // stride), 0)
@@ -95,6 +103,8 @@ def rerun_layer(step: Step, before: Event, a: QTensor, b: QTensor, layer: Layer)
 
 
 def _patched(whole: QTensor, at: Sequence[slice], part: Any, of: Sequence[slice]) -> QTensor:
+    if np.array_equal(whole.stored[:, :, *at], part.stored[:, :, *of]):
+        return whole
     stored = whole.stored.copy("K")
     stored[:, :, *at] = part.stored[:, :, *of]
     return whole.rearranged(lambda _: stored)

@@ -15,6 +15,7 @@ from hwsim.explore.faults import campaign, injection
 from hwsim.explore.faults.results import shares_of
 from hwsim.explore.reports import write_report
 from hwsim.frontend.pipeline import simulation
+from hwsim.models.dataset import Dataset
 from hwsim.models.zoo import load_builtin, load_digits
 from hwsim.verify.exports import write_export
 from hwsim.verify.tracing import trace_output
@@ -22,6 +23,7 @@ from hwsim.verify.vectors import Workload
 from tests.frontend.test_language import IDS, capture_of
 
 IMAGES, LABELS = (x[:4] for x in load_digits("test"))
+DATA = Dataset.from_arrays(IMAGES, LABELS)
 STUCK = {"site": "sum", "kind": "stuck_1", "pe": [3, 2], "bit": 13}
 NOISY_WEIGHTS = {"site": "weight_memory", "kind": "flip", "rate": 0.01}
 
@@ -130,7 +132,7 @@ def test_the_interval_is_wilsons():
 def test_a_campaign_reaches_its_margin_resumes_and_replays(tmp_path, monkeypatch):
     sim, options = compiled("digits-resnet"), {"margin": 0.04, "rates": [0.05], "store": tmp_path / "store"}
     sim = sim.on({"array": {"rows": 2, "cols": 2, "dataflow": "is"}})
-    found = campaign(sim, (IMAGES, LABELS), **options)
+    found = campaign(sim, DATA, **options)
     assert found.is_precise
     assert len(found.faults) == sum(one["faults"] for one in found.by("pe")) == 1024
     assert max(point["score"] for point in found.curve) < found.sound_score
@@ -143,27 +145,10 @@ def test_a_campaign_reaches_its_margin_resumes_and_replays(tmp_path, monkeypatch
             outcome == "answer",
         )
     monkeypatch.setattr(injection.Injector, "outcome", None)
-    again = campaign(sim, (IMAGES, LABELS), **options)
+    again = campaign(sim, DATA, **options)
     assert (again.faults, again.curve, again.reused) == (found.faults, found.curve, 7)
     files = write_report(tmp_path / "faults.svg", "faults", json.loads(json.dumps(found.to_dict())))
     assert [file.stem for file in files] == ["faults", "faults-array", "faults-bits", "faults-layers"]
-
-
-def test_a_campaign_on_dask_equals_one_here():
-    distributed = pytest.importorskip("distributed")
-    options = {"sites": ["sum", "weight_memory"], "permanent": True, "most": 8, "rates": [0.01]}
-    threads, here = (
-        (hwsim.get_threads(), torch.get_num_threads()),
-        campaign(compiled("digits-resnet"), IMAGES, **options),
-    )
-    with distributed.Client(
-        processes=False, n_workers=1, threads_per_worker=1, dashboard_address="127.0.0.1:0"
-    ) as client:
-        there = campaign(compiled("digits-resnet"), IMAGES, scheduler=client, **options)
-    hwsim.set_threads(threads[0])  # A worker in this process has set both.
-    torch.set_num_threads(threads[1])
-    assert there.to_dict() == here.to_dict()
-    assert not here.is_precise
 
 
 @pytest.mark.parametrize(
@@ -178,4 +163,4 @@ def test_a_campaign_on_dask_equals_one_here():
 )
 def test_a_campaign_that_cannot_run_gets_one_line(options, message):
     with pytest.raises((OperandError, SpecError), match=message):
-        campaign(compiled("digits-resnet"), IMAGES, **options)
+        campaign(compiled("digits-resnet"), DATA, **options)

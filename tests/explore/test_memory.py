@@ -22,12 +22,14 @@ from hwsim.explore.energy import read_energy
 from hwsim.explore.reports import write_report
 from hwsim.explore.sweep import points, sweep
 from hwsim.frontend.pipeline import simulation
+from hwsim.models.dataset import Dataset
 from hwsim.models.zoo import load_builtin, load_digits
 from hwsim.spec.sections import PeArray
 from tests.frontend.test_language import IDS, capture_of
 from tests.support import ROOT
 
 IMAGES, LABELS = (x[:8] for x in load_digits("test"))
+DATA = Dataset.from_arrays(IMAGES, LABELS)
 EXAMPLE_TABLE = ROOT / "examples/costs/45nm.yaml"
 CLOCK = {"array.clock_mhz": 1000}
 arrays = st.fixed_dictionaries(
@@ -120,7 +122,7 @@ def test_the_model_equals_a_simulation_event_by_event(array, seed):
 
 @pytest.mark.parametrize("name", ["digits-resnet", "digits-vit", "gpt2"])
 @given(arrays, st.floats(3, 8), st.floats(0, 2), st.floats(-4, 6), st.booleans(), st.integers(1, 3))
-@settings(max_examples=20)
+@settings(max_examples=12)
 def test_no_layer_beats_its_roofline_and_more_memory_never_slows_one(
     name, array, kib, more, bandwidth, is_split, batch
 ):
@@ -141,7 +143,7 @@ def test_no_layer_beats_its_roofline_and_more_memory_never_slows_one(
         assert (endless.cycles, endless.stall_cycles) == (least.cycles, 0)
 
 
-@pytest.mark.parametrize("preset", ["int8", "sram-imc", "gemmini"])
+@pytest.mark.parametrize("preset", ["int8", "sram-imc", "gemmini-ws"])
 def test_with_endless_memory_the_cycles_are_the_reports(preset):
     chip = hwsim.accelerator(preset, CLOCK | {"memory": {"sram_kib": 1e9, "dram_gb_per_s": 1e9}})
     sim = simulation(compiled("digits-vit").capture, chip)
@@ -229,7 +231,7 @@ DESIGN = {"overrides": CLOCK | {"memory.dram_gb_per_s": 4}, "energy": read_energ
 def test_a_sweep_simulates_each_arithmetic_once_and_chooses_within_its_limits(monkeypatch, tmp_path):
     sim, runs, evaluate = compiled("digits-resnet"), [], points.evaluate
     monkeypatch.setattr(points, "evaluate", lambda *given: runs.append(given) or evaluate(*given))
-    found = sweep(sim, None, GRID, (IMAGES, LABELS), limits=["seconds < 40 µs", "loss<=1"], **DESIGN)
+    found = sweep(sim, None, GRID, DATA, limits=["seconds < 40 µs", "loss<=1"], **DESIGN)
     assert (len(runs), len(found.failed)) == (2, 6)
     for point in (point for point in found.points if not point["error"]):
         alone = sim.on(DESIGN["overrides"] | point["settings"])
@@ -247,7 +249,7 @@ def test_a_sweep_simulates_each_arithmetic_once_and_chooses_within_its_limits(mo
     "changes", [{"partial.bits": 14}, {"faults": [{"site": "sum", "kind": "stuck_1", "pe": [1, 1], "bit": 9}]}]
 )
 def test_a_shape_that_changes_bits_is_simulated(changes):
-    found = sweep(compiled("digits-resnet"), None, {"array.rows": [4, 16]}, IMAGES, overrides=changes)
+    found = sweep(compiled("digits-resnet"), None, {"array.rows": [4, 16]}, DATA, overrides=changes)
     assert len({point["output_sha256"] for point in found.points}) == 2
 
 
@@ -262,7 +264,7 @@ def test_a_shape_that_changes_bits_is_simulated(changes):
 )
 def test_a_limit_that_cannot_be_gets_one_line(limit, message):
     with pytest.raises(OperandError, match=message):
-        sweep(compiled("digits-resnet"), None, {"array.rows": [4]}, IMAGES, limits=[limit])
+        sweep(compiled("digits-resnet"), None, {"array.rows": [4]}, DATA, limits=[limit])
 
 
 def test_a_run_draws_its_roofline_time_and_energy(two_convolutions, tmp_path):

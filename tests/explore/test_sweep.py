@@ -20,6 +20,7 @@ from torch import nn
 
 import hwsim
 from hwsim.errors import FileError, HwsimError, HwsimWarning, SpecError
+from hwsim.explore.faults import campaign
 from hwsim.explore.grid import Grid
 from hwsim.explore.pareto import on_front
 from hwsim.explore.shards import evaluate_in_shards
@@ -426,6 +427,13 @@ def test_a_sweep_on_dask_gives_the_bits_of_a_local_one(dask, shards, calls):
     assert sum(isinstance(thing, hwsim.Simulation) for _, thing in sent) == 2
     assert not any(dask.run(lambda dask_worker: [x for x in dask_worker.plugins if "hwsim" in x]).values())
     assert set(dask.run(hwsim.get_threads).values()) == {1}
+
+
+def test_a_campaign_of_faults_on_dask_equals_a_local_one(dask):
+    options = {"sites": ["sum", "weight_memory"], "permanent": True, "most": 8, "rates": [0.01]}
+    here, there = (campaign(program("int8"), DATA.take(4), scheduler=x, **options) for x in (None, dask))
+    assert there.to_dict() == here.to_dict()
+    assert (len(here.faults), here.is_precise) == (8, False)
 
 
 @pytest.mark.parametrize(

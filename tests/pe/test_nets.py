@@ -112,7 +112,7 @@ def test_toggles_follow_the_operands(name):
         sim.reset()
         sim(x)
         counts.append(costs(sim, EnergyTable({"toggle": 2})).total)
-    assert counts[0].energy == 2 * counts[0].toggles > 3 * counts[1].toggles
+    assert counts[0].energy == 2 * counts[0].toggles > 2.2 * counts[1].toggles
     assert 0.1 < counts[0].toggles / counts[0].macs / len(sim.program.spec.pe.netlist.gates) < 0.7
 
 

@@ -53,7 +53,7 @@ def recomputed(
         if id(part) not in kept:
             kept[id(part)] = plain.PlainPart(plan, work, part)
         if (registers := kept[id(part)].sums(plan.isa, work, sound)) is not None:
-            yield part, Sums(registers, NOTHING, {}, None, None)
+            yield kept[id(part)].part, Sums(registers, NOTHING, {}, None, None)
             return
     for piece in in_pieces(part, faults.sizes.k):
         yield piece, DenseProduct.of(plan, call, faults, piece).sums()
@@ -79,7 +79,10 @@ def with_faults(plan: Plan, call: Call, sums: Sums, faults: FaultMap, kept: dict
         for piece, found in recomputed(plan, call, faults, part, whole("registers", sums.registers.dtype), own):
             for name in ("registers", "remainders", "codes"):
                 if (x := getattr(found, name)) is not None and (name != "codes" or sums.codes is not None):
-                    plain.put(whole(name, x.dtype), piece, x)
+                    if x.shape == gather.sizes and len(piece.m) == 1:
+                        fields[name] = x
+                    else:
+                        plain.put(whole(name, x.dtype), piece, x)
                 elif name == "remainders" and sums.remainders is not None:
                     plain.put(whole(name, sums.remainders.dtype), piece, NOTHING)
     return sums._replace(**{name: gather.outputs(x) for name, x in fields.items()})
@@ -172,8 +175,11 @@ class FaultyPlan(Plan):
         if not self._faults:
             return super().run(call)
         # A kernel must not turn its sums into outputs before the faults have acted.
-        sums = super().run(replace(call, short_cuts=ShortCuts(call.short_cuts.known_bits)))
-        return with_faults(self, replace(call), sums, *self._map(call))  # The copy takes the laid-out inputs away.
+        own = replace(call, short_cuts=ShortCuts(call.short_cuts.known_bits))
+        laid_out = LaidOutCall.of(self, own) if self.isa and plain.takes(self.datapath.spec) else None
+        sums = super().run(own)
+        own.laid_out = laid_out
+        return with_faults(self, own, sums, *self._map(call))
 
     def walks(self, call: Call, outputs: Array) -> Iterator[Walk]:
         """Trace these outputs, counted in the C order of (G, M, N), in the PEs where they lie."""

@@ -4,20 +4,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hwsim.arith.arrays import Array
-from hwsim.arith.buffers import aligned, flat, largest_magnitude
+from hwsim.arith.arrays import Array, with_axes
+from hwsim.arith.buffers import flat, largest_magnitude
 from hwsim.arith.jit import inlined, kernel
 from hwsim.arith.modes import Overflow
 from hwsim.arith.registers import FixedRegister, limited, magnitude
 from hwsim.arith.self_check import SelfCheck
 from hwsim.arith.threads import over_rows
 from hwsim.arith.tile import Shape, Tile
-from hwsim.arith.vector import across, any_negative, fill, height, load, merged, saturating_sum, store, width
+from hwsim.arith.vector import across, any_negative, fill, height, merged, saturating_sum, width
 from hwsim.arith.vector_dots import add_dots, down_pairs, pair_dot, seldom
 from hwsim.datapaths.faults.hits import Part
 from hwsim.datapaths.integer.operands import LaidOutCall
 from hwsim.datapaths.interface import Masks
-from hwsim.datapaths.jobs import as_panels
+from hwsim.datapaths.jobs import as_panels, as_terms, new_outputs
+from hwsim.datapaths.layout import Terms, TileCorner, load_terms, store_terms
 from hwsim.datapaths.plan import Plan
 from hwsim.formats import IntegerFormat
 from hwsim.reference.faults import LOAD
@@ -27,6 +28,15 @@ from hwsim.spec.faults import Site
 from hwsim.spec.sections import BiasPosition, ZeroPoints
 
 _ROWS, _LANE_BITS, _MOST_OPERAND_BITS = 8, 32, 15
+_NO_LIMIT = 1 << 62
+
+
+class Corners(NamedTuple):
+    """Row i of all the products has its inputs at data[corners[i] + an offset]."""
+
+    data: Array
+    corners: Array
+    rows: int
 
 
 class Steps(NamedTuple):
@@ -50,11 +60,11 @@ def _added(held: Tile, x: Tile, register: FixedRegister) -> Tile:
 
 @kernel
 def accumulate(
-    shape: Shape, first: int, end: int, data: Array, corners: Array, steps: Steps, register: FixedRegister, sums: Array
+    shape: Shape, first: int, end: int, a: Corners, steps: Steps, register: FixedRegister, start: Terms, out: Terms
 ) -> None:
-    """Add to rows `first` to `end` of `sums`, which is (G′, M′, N′). Their inputs start at `corners` in `data`."""
-    _, rows, cols = sums.shape
-    tall, wide, count, out = height(shape), width(shape), len(steps.offsets), sums.reshape(sums.size)
+    """Work out the rows from `first` to `end`, counted through all products."""
+    (data, corners, rows), cols = a, out.row_stride
+    tall, wide, count = height(shape), width(shape), len(steps.offsets)
     reach = len(data) - 2 - steps.furthest
     row = first
     while row < end:
@@ -66,11 +76,14 @@ def accumulate(
             taken += 1
         for col in range(0, cols, wide):
             b_at, step = (row // rows * -(-cols // wide) * wide + col) * count, 0
-            held = load(shape, out, row * cols + col, cols, taken, cols - col)
+            place = TileCorner(row // rows, row % rows, col, taken, cols - col)
+            held = load_terms(shape, start, place)
             for run in range(len(steps.ends)):
                 keep, toggle = steps.masks[4 * run], steps.masks[4 * run + 1]
                 last = steps.ends[run] - (keep != -1 or toggle != 0)
-                if seldom(any_negative(fill(merged(held), steps.room) - merged(magnitude(held)))):
+                if steps.room != _NO_LIMIT and seldom(
+                    any_negative(fill(merged(held), steps.room) - merged(magnitude(held)))
+                ):
                     for one in range(step, last):
                         x = down_pairs(shape, data, corners[row] + steps.offsets[one], stride)
                         y = across(shape, steps.weights, b_at + one * wide)
@@ -87,7 +100,7 @@ def accumulate(
                     product = pair_dot(x, across(shape, steps.weights, b_at + last * wide))
                     held = _added(held, product & keep ^ toggle, register)
                 held = held & steps.masks[4 * run + 2] ^ steps.masks[4 * run + 3]
-            store(held, out, row * cols + col, cols, taken, cols - col)
+            store_terms(held, out, place)
         row += taken
 
 
@@ -113,7 +126,10 @@ class PlainPart:
 
     def __init__(self, plan: Plan, work: LaidOutCall, part: Part) -> None:
         spec, (g, m, n, forced) = plan.datapath.spec, part
-        self.part, self.spec, self.slots = part, spec, work.weights.slots
+        self.spec, self.slots, chosen = spec, work.weights.slots, n[0]
+        if "inputs" in forced and 4 * len(chosen) > work.gather.gemm.n:  # Whole rows are quicker to put in place.
+            n = np.arange(work.gather.gemm.n)[None]
+        self.part = part._replace(n=n)
         batches = np.arange(work.gather.gemm.count) if work.weights.side_by_side else work.a.batches
         self.corners = flat(batches[g][:, None] + work.a.rows[m])
         self.masks = {stage: Masks(x.keep[0], x.toggle[0]) for stage, x in forced.items()}
@@ -121,6 +137,15 @@ class PlainPart:
         self.offsets, self.b = np.zeros(depth, np.int64), np.zeros((len(g), depth, n.shape[1]), np.int16)
         self.offsets[self.slots] = work.a.ks
         self.b[:, self.slots] = work.weights.turned(work.weights.b).swapaxes(1, 2)[g[:, None], n].swapaxes(1, 2)
+        self.b[..., ~np.isin(n[0], chosen)] = 0
+        input_bits, weight_bits = (holder_of(spec, site).bits for site in (Site.INPUT, Site.WEIGHT))
+        changes = (
+            _reach(~x.keep | x.toggle, spec.accumulator.bits)
+            for stage, x in self.masks.items()
+            if stage in ("product", "accumulator")
+        )
+        self._growth = (depth << input_bits + weight_bits) + sum(int(x.sum()) for x in changes)
+        """No sum, faulty or not, moves further than this."""
         self._steps: dict[int, Steps] = {}
 
     def sums(self, isa: str, work: LaidOutCall, clean: Array) -> Array | None:
@@ -128,13 +153,16 @@ class PlainPart:
         if "inputs" in self.masks:
             return self._with_faulty_inputs(isa, work, clean)
         bits = self.spec.accumulator.bits
-        first = np.broadcast_to(work.weights.turned(work.first), clean.shape)[self.part.at].astype(np.int64)
+        first = with_axes(work.weights.turned(work.first), 3)
+        first = first[
+            tuple(x if n > 1 else np.zeros((1, 1, 1), int) for x, n in zip(self.part.at, first.shape, strict=True))
+        ].astype(np.int64)
         if self.spec.accumulator.overflow is Overflow.WRAP:
             first = first << 64 - bits >> 64 - bits
         first = np.clip(first, -(1 << bits - 1), (1 << bits - 1) - 1)
         if (masks := self.masks.get("accumulator")) is not None:
             first = first & masks.keep[LOAD] ^ masks.toggle[LOAD]
-        return self._launch(isa, work.a.data, first.astype(np.int32), bits)
+        return self._launch(isa, work.a.data, first, bits, largest_magnitude(first) + self._growth < 1 << bits - 1)
 
     def _with_faulty_inputs(self, isa: str, work: LaidOutCall, clean: Array) -> Array | None:
         """Where no sum can overflow, faults in input registers add the product of the inputs' errors."""
@@ -144,22 +172,25 @@ class PlainPart:
         if len(self.masks) > 1 or len(kinds) > 1 or most >= 1 << self.spec.accumulator.bits - 1:
             return None
         [(keep, toggle)], data = kinds, work.a.data
-        return self._launch(
-            isa, (data & keep ^ toggle) - data, taken(clean, self.part).astype(np.int32, order="C"), _LANE_BITS
-        )
+        errors = data & keep
+        errors ^= toggle
+        errors -= data
+        return self._launch(isa, errors, taken(clean, self.part), _LANE_BITS, True)
 
-    def _launch(self, isa: str, data: Array, first: Array, bits: int) -> Array:
+    def _launch(self, isa: str, data: Array, first: Array, bits: int, cannot_overflow: bool) -> Array:
         register = FixedRegister(0, 0, bits, int(self.spec.accumulator.overflow is Overflow.WRAP))
-        padded = aligned(len(data) + 2, np.int16)  # A lone last input is read with a neighbour.
-        padded[:-2], padded[-2:] = data, 0
+        sizes = len(self.part.g), self.part.m.shape[1], self.part.n.shape[1]
+        # A lone input is read with a neighbour, which a product of one term may lack.
+        a = Corners(flat(data if self.offsets.any() else np.append(data, np.int16(0))), self.corners, sizes[1])
+        start = as_terms(first, sizes, np.dtype(np.int32))
 
         def launch(isa: str) -> Array:
-            shape, sums = Shape(isa, _LANE_BITS, _ROWS, 1), np.array(first, order="C")
+            shape, out = Shape(isa, _LANE_BITS, _ROWS, 1), new_outputs(sizes, np.dtype(np.int32))
             steps = self._steps.get(shape.cols) or self._steps.setdefault(shape.cols, self._in_steps(shape.cols, bits))
-            given = flat(padded), self.corners, steps, register, sums
-            cost = len(steps.offsets) * -(-sums.shape[2] // shape.cols)
-            over_rows(lambda i, j: accumulate(shape, i, j, *given), len(self.corners), cost)
-            return sums
+            steps = steps._replace(room=_NO_LIMIT) if cannot_overflow else steps
+            cost = len(steps.offsets) * -(-sizes[2] // shape.cols)
+            over_rows(lambda i, j: accumulate(shape, i, j, a, steps, register, start, out), len(self.corners), cost)
+            return out.data.reshape(sizes)
 
         return _CHECK(isa, launch)
 
@@ -182,23 +213,32 @@ class PlainPart:
         )
         is_second = since_a_start % 2 == 1
         step = np.cumsum(~is_second) - 1
+        # The last input in memory has a neighbour only before it.
+        is_shifted = ~is_second & (offsets == self.offsets.max()) & (offsets > 0)
+        starts = (offsets - is_shifted)[~is_second]
         pairs = np.zeros((len(b), step[-1] + 1, b.shape[2], 2), np.int16)
-        pairs[:, step, :, is_second.astype(int)] = b.swapaxes(0, 1)
+        pairs[:, step, :, (is_second | is_shifted).astype(int)] = b.swapaxes(0, 1)
         ends = np.flatnonzero(is_end)
         heaviest = int(np.add.reduceat(np.abs(b, dtype=np.int64), np.append(0, ends[:-1] + 1), 1).max())
         room = (1 << bits - 1) - 1 - (heaviest << holder_of(self.spec, Site.INPUT).bits)
         masks = np.stack([x[ends] for x in (*product, *total)], 1)
         panels = as_panels(pairs.view(np.int32)[..., 0], cols, np.int32)
-        return Steps(
-            flat(offsets[~is_second]), int(offsets.max()), panels, flat(step[ends] + 1), flat(masks), max(room, -1)
-        )
+        return Steps(flat(starts), int(starts.max()), panels, flat(step[ends] + 1), flat(masks), max(room, -1))
+
+
+def _reach(touched: Array, bits: int) -> Array:
+    """The most that a change of these bits can move a number. The sign bit makes a mask negative."""
+    return np.where(touched < 0, 1 << bits, touched)
 
 
 def _index(sums: Array, part: Part) -> tuple[Array | slice, ...]:
     """Slices are far quicker than index arrays, and one index array quicker than three."""
     if len(part.m) > 1 or len(part.n) > 1:
         return part.at
-    spans = [slice(x[0], x[-1] + 1) if x[-1] - x[0] + 1 == len(x) else x for x in (part.g, part.m[0], part.n[0])]
+    spans: list[Array | slice] = []
+    for x in (part.g, part.m[0], part.n[0]):
+        step = x[1] - x[0] if len(x) > 1 else 1
+        spans.append(slice(x[0], x[-1] + 1, step) if (np.diff(x) == step).all() else x)
     return tuple(spans) if sum(isinstance(x, np.ndarray) for x in spans) <= 1 else part.at
 
 

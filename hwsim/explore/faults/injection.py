@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate
 from typing import Any
 
@@ -110,14 +110,14 @@ class Injector:
 
     def faults(self, first: int, count: int) -> Iterator[Fault]:
         """A flip is as likely in any bit, cycle and PE of its site, or in any bit of its memory."""
-        space, fields = self.space, 6
+        space, fields, spec_at = self.space, 6, cache(self.space.spec.for_layer)
         for numbers in hashed(stream_key(space.seed, self.sample, "faults"), (count, fields), first * fields).tolist():
             site, net = space.sites[numbers[0] % len(space.sites)]
             events, ends = self._extents[site.is_memory and site]
             place = numbers[1] % ends[-1]
             event, place = events[at := bisect_right(ends, place)], place - (ends[at - 1] if at else 0)
             is_everywhere = site is Site.KV_MEMORY or (space.is_permanent and not site.is_memory)
-            spec = space.spec if is_everywhere else space.spec.for_layer(event.node.name, event.node.typed_kind)
+            spec = space.spec if is_everywhere else spec_at(event.node.name, event.node.typed_kind)
             found: dict[str, Any] = {"site": site, "net": net, "layer": None if is_everywhere else event.node.name}
             found["kind"] = (Kind.STUCK_0, Kind.STUCK_1)[numbers[2] % 2] if space.is_permanent else Kind.FLIP
             found["bit"] = numbers[3] % (
