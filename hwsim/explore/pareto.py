@@ -20,8 +20,15 @@ DEFAULT_COSTS = ("accumulator_bits", "weight_bits", "cycles", "adc_bits")
 _OF_A_DESIGN = ("seconds", "energy", "area", "pes", "sram_kib")
 COSTS = (*DEFAULT_COSTS, "conversions", "macs", "overflows", *_OF_A_DESIGN, "dram_bits", "first_token_seconds")
 SEEDS = ("seed", "read_seed")
-_SIZES = ("partial.bits", "product.bits", "requantize.multiplier_bits", "nonlinear.entries", "array.vector_lanes")
-_SIZES += ("memory.dram_gb_per_s", "array.clock_mhz")
+_SIZES = (
+    "partial.bits",
+    "product.bits",
+    "requantize.multiplier_bits",
+    "nonlinear.entries",
+    "array.vector_lanes",
+    "memory.dram_gb_per_s",
+    "array.clock_mhz",
+)
 
 _HEADINGS = {"inexact_share": "inexact", "seconds": "time", "area": "area, mm²", "pes": "PEs", "sram_kib": "SRAM KiB"}
 
@@ -58,11 +65,16 @@ def heading(name: str, metric: Metric | None = None) -> str:
     return scored.title if scored else _HEADINGS.get(name, name.replace("_", " "))
 
 
-def cost_text(name: str, value: Any) -> str | None:
-    """A time or an energy with its prefix, and an area. None for any other figure."""
-    if name.endswith("seconds") or name == "energy":
-        return with_unit(value, "s" if name != "energy" else "J" if value and value < 1 else None)
-    return with_unit(value, None) if name in ("area", "sram_kib") else None
+def unit_of(name: str, point: Point) -> str | None:
+    if name == "energy" and (energy := point.get("costs", {}).get("energy")):
+        return energy["unit"]  # type: ignore[no-any-return]
+    return "s" if name.endswith("seconds") else None
+
+
+def cost_text(name: str, point: Point) -> str | None:
+    """A time or an energy with its unit, an area or a memory's size. None for any other figure."""
+    is_amount = name.endswith("seconds") or name in ("energy", "area", "sram_kib")
+    return with_unit(figure(point, name), unit_of(name, point)) if is_amount else None
 
 
 def named(point: Point) -> str:

@@ -30,7 +30,7 @@ class FaultyArray:
     def __init__(self, spec: Spec, sizes: Sequence[int], period: int, writes: dict[str, list[int]]) -> None:
         self.spec, self.sizes, self.period, self.writes = spec, dict(zip("gmkn", sizes, strict=True)), period, writes
         self.columns = [col for col in range(spec.array.cols) if col not in spec.protection.dead]
-        self.down, self.across, self.streamed = {"ws": "knm", "os": "mnk", "is": "kmn"}[spec.array.dataflow]
+        self.down, self.across, self.streamed = tuple({"ws": "knm", "os": "mnk", "is": "kmn"}[spec.array.dataflow])
         self.skew = int(spec.array.timing in (Timing.SYSTOLIC, Timing.OVERLAPPED))
 
     def place(self, **at: int) -> tuple[int, int, int, int]:

@@ -55,7 +55,7 @@ def pe_dot(spec: Spec, steps: Sequence[PeStep], start: int, trace: list[int] | N
         state = forced(pe.step(forced(state, operands.before), operands), operands.after)
         if trace is not None:
             trace.append(pe.finish(state) % modulus)
-    return pe.finish(state) % modulus
+    return int(pe.finish(state) % modulus)
 
 
 class _Function:

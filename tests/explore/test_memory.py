@@ -97,11 +97,10 @@ def test_the_model_equals_a_simulation_event_by_event(array, seed):
     rng = np.random.default_rng(seed)
     tiling = Tiling(PeArray(**array), Sizes(*rng.integers(1, [6, 40, 30, 40]).tolist()))
     bits, flags = rng.uniform(0, 40, 4).tolist(), (rng.random(3) < 0.7).tolist()
-    steps = rng.integers(1, 4, 2).tolist()
     job = Job(
         tiling,
         tiling.count * tiling.cycles_per_tile,
-        *steps,
+        int(rng.integers(1, 4)),
         10 * bits[0],
         bits[1],
         bits[2],
@@ -212,7 +211,7 @@ def test_entries_follow_the_widths_and_sizes(two_convolutions, tmp_path):
 @pytest.mark.parametrize(
     ("memory", "message"),
     [
-        ({"sram_kib": 1}, r"memory.sram_kib is too small for one tile of 0, with its buffers; 4 KiB would do"),
+        ({"sram_kib": 1}, r"memory.sram_kib is too small for one tile of 0, which needs \d KiB with its buffers"),
         ({"input_kib": 9, "weight_kib": 0.1, "output_kib": 9}, "memory.weight_kib is too small"),
         ({"input_kib": 9}, "give either sram_kib, or all of input_kib"),
         ({"sram_kib": "512 KiB"}, "memory.sram_kib: must be a valid number"),

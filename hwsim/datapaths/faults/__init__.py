@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -85,7 +85,8 @@ def with_faults(plan: Plan, call: Call, sums: Sums, faults: FaultMap, kept: dict
                         plain.put(whole(name, x.dtype), piece, x)
                 elif name == "remainders" and sums.remainders is not None:
                     plain.put(whole(name, sums.remainders.dtype), piece, NOTHING)
-    return sums._replace(**{name: gather.outputs(x) for name, x in fields.items()})
+    changed: dict[str, Any] = {name: gather.outputs(x) for name, x in fields.items()}
+    return sums._replace(**changed)
 
 
 def _may_be_written(x: Array) -> bool:
@@ -124,16 +125,16 @@ class FaultyPlan(Plan):
         spec, protection = self.datapath.spec, self.datapath.spec.protection
         if not protection.bypass:
             return b
-        if self.window is None:
-            k, n = (
-                (np.arange(b.shape[-2])[:, None], np.arange(b.shape[-1]))
-                if b.ndim > 1
-                else (np.arange(len(b.stored)), 0)
-            )
-        else:
+        k: Array
+        n: Array
+        if self.window is not None:
             taps, k = convolution_taps(spec.convolution, *b.shape[1:]), np.zeros(b.shape[1:], int)
             k[taps.channel, taps.row, taps.col] = taps.slot
             n = (np.arange(b.shape[0]) % (b.shape[0] // self.groups)).reshape(-1, 1, 1, 1)
+        elif b.ndim > 1:
+            k, n = np.arange(b.shape[-2])[:, None], np.arange(b.shape[-1])
+        else:
+            k, n = np.arange(b.shape[0]), NOTHING
         edges, is_bypassed = self.datapath.tiling(Sizes(1, 1, 1, 1)).edges, np.zeros(b.shape, bool)
         for row, col in protection.bypassed:
             is_bypassed |= (k % edges["k"] * spec.array.rows // edges["k"] == row) & (

@@ -114,7 +114,7 @@ class FaultMap:
         for fault, bit, at in () if keys is None else self._draws(keys):
             faults += [
                 model.flip_at(fault, bit, **Sizes(*one)._asdict())
-                for one in zip(*(x.tolist() for x in at), strict=True)
+                for one in zip(*(np.ravel(x).tolist() for x in at), strict=True)
             ]
         stages = {holder_of(spec, fault.site, fault.net).stage for fault in faults}
         for output in range(math.prod(shape)) if outputs is None else outputs.tolist():
@@ -149,7 +149,7 @@ class FaultMap:
     @cached_property
     def hits(self) -> list[Hit]:
         """In the order in which they act. A stuck bit also holds against a flip in its own register."""
-        found = []
+        found: list[Hit] = []
         for fault in (fault for fault in self.faults if fault.rate is None):
             assert fault.pe is not None
             (row, col), holder = fault.pe, holder_of(self.spec, fault.site, fault.net)
@@ -200,7 +200,7 @@ class FaultMap:
     def _product_in_cycle(self, stage: str, row: int, col: int, cycle: int) -> Sizes | None:
         """The first product that takes what a register holds in this cycle. None if nothing ever does."""
         tiling, period = self.tiling, self.tiling.cycles_per_tile or 1
-        (down, across, streamed), rows, timing = tiling.axes, tiling.array.rows, tiling.array.timing
+        (down, across, streamed), rows, timing = tuple(tiling.axes), tiling.array.rows, tiling.array.timing
         delay = tiling.lead + (row + col) * tiling.is_skewed
         tile = (cycle - delay * (timing is Timing.OVERLAPPED)) // period
         beat = cycle - tile * period - delay
@@ -238,11 +238,11 @@ class FaultMap:
                 streams = hashed_at(stream_key(spec.read_seed, number, bit), keys.ravel()[vectors])
                 vector, place = rare_events(streams, len(ks) * len(ns), fault.rate_of(bit))
                 k, n = np.divmod(place, max(len(ns), 1))
-                yield fault, bit, Sizes(*np.divmod(vectors[vector], rows), ks[k], ns[n])
+                yield fault, bit, Sizes._make((*np.divmod(vectors[vector], rows), ks[k], ns[n]))
 
     def _flips(self, keys: Array) -> dict[str, Flips]:
         found: dict[str, list[Flips]] = {}
-        count, (down, across, _) = 0, self.tiling.axes
+        count, (down, across, _) = 0, tuple(self.tiling.axes)
         for fault, bit, at in self._draws(keys):
             holder = holder_of(self.spec, fault.site, fault.net)
             stage, reach = holder.stage, self._reach(holder.stage, at)

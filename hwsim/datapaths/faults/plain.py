@@ -221,9 +221,9 @@ class PlainPart:
         ends = np.flatnonzero(is_end)
         heaviest = int(np.add.reduceat(np.abs(b, dtype=np.int64), np.append(0, ends[:-1] + 1), 1).max())
         room = (1 << bits - 1) - 1 - (heaviest << holder_of(self.spec, Site.INPUT).bits)
-        masks = np.stack([x[ends] for x in (*product, *total)], 1)
+        by_run = np.stack([x[ends] for x in (*product, *total)], 1)
         panels = as_panels(pairs.view(np.int32)[..., 0], cols, np.int32)
-        return Steps(flat(starts), int(starts.max()), panels, flat(step[ends] + 1), flat(masks), max(room, -1))
+        return Steps(flat(starts), int(starts.max()), panels, flat(step[ends] + 1), flat(by_run), max(room, -1))
 
 
 def _reach(touched: Array, bits: int) -> Array:

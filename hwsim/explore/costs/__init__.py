@@ -233,7 +233,6 @@ def _job(number: int, stage: Stage, spec: Spec, gemm: Gemm, cycles: int, memory:
         tiling=datapath_of(spec).tiling(Sizes(gemm.count, gemm.m, gemm.slots, gemm.n)),
         cycles=cycles,
         row_step=stage.image_width,
-        depth_step=stage.taps,
         row_bits=stage.row_bits,
         halo_bits=stage.halo_bits,
         weight_bits=stage.weight_bits * gemm.k / gemm.slots,
@@ -257,7 +256,7 @@ def _scheduled(job: Job, room: Room, bits_per_cycle: float, name: str) -> Schedu
         keys = zip(("input_kib", "weight_kib", "output_kib"), least, room, strict=False)
         key, bits = next((key, need) for key, need, most in keys if need > most)
     raise SpecError(
-        f"memory.{key} is too small for one tile of {name}, with its buffers; {math.ceil(bits / _KIB):,} KiB would do"
+        f"memory.{key} is too small for one tile of {name}, which needs {math.ceil(bits / _KIB):,} KiB with its buffers"
     )
 
 
@@ -299,7 +298,12 @@ def _layer_costs(number: int, stage: Stage, spec: Spec, memory: _Occupancy) -> L
         whole |= dict.fromkeys(("cycles", "stall_cycles", "vector_cycles", "seconds", "bound"))
     elif whole["cycles"]:
         whole["utilization"] = (utilization or 0) * stall_free * memory.batch / whole["cycles"]
-    own = {"bits_stored": stage.stored_bits, "check_bits": stage.check_bits, "energy": None, "block": block}
+    own: dict[str, Any] = {
+        "bits_stored": stage.stored_bits,
+        "check_bits": stage.check_bits,
+        "energy": None,
+        "block": block,
+    }
     return LayerCosts(stage.name, **whole | own | {"bit_operations": whole["macs"] * input_bits * weight_bits})
 
 

@@ -60,7 +60,6 @@ class Stage(BaseModel):
     """Of the run that the counts below are from."""
     image_width: int = 1
     halo_bits: float = 0
-    taps: int = 1
     left: Read = Read()
     right: Read = Read()
     others: list[Read] = []
@@ -179,7 +178,7 @@ def _bits_left_out(spec: Spec, b: QTensor, node: Node) -> float:
     bits, size, layer = element_of(b.format).bits, b.stored.size, node.args[2]
     if pattern := SparseWeights(spec, b, layer.window, layer.groups).pattern:
         return size * (bits - pattern.kept / pattern.group * (bits + (pattern.group - 1).bit_length()))
-    zeros = size - np.count_nonzero(datapath_of(spec).nonzero(b, "weights"))
+    zeros = size - int(np.count_nonzero(datapath_of(spec).nonzero(b, "weights")))
     return max(zeros * bits - size, 0) * spec.sparsity.skips_weights
 
 
@@ -273,7 +272,7 @@ class _Walk:
             for axis in (0, 1):  # A window that is smaller than its stride leaves pixels unread.
                 bits *= min(outputs[axis] * spans[axis] / a.shape[2 + axis], 1)
             cut = int(outputs[0] == 1)  # An image of one row is cut along its width.
-            stage.image_width, stage.taps = 1 if cut else outputs[1], math.prod(window.size)
+            stage.image_width = 1 if cut else outputs[1]
             stage.halo_bits = max(spans[cut] - window.stride[cut], 0) * bits / a.shape[2 + cut] / gemm.count
         stage.row_bits = bits / max(gemm.count * gemm.m, 1)
 

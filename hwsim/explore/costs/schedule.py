@@ -5,7 +5,7 @@ the DRAM brings the next one's operands and takes the last one's finished output
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +23,7 @@ class Job(NamedTuple):
     cycles: int
     """Of the array, if the product is one block."""
     row_step: int
-    depth_step: int
-    """Blocks are multiples of these: whole rows of an image, and whole channels with all their taps."""
+    """Blocks are multiples of it along m: whole rows of an image. Along k, they take channels with all their taps."""
     row_bits: float
     """Of the left operand, for each m over all of k. A convolution has its image's, and not its patches'."""
     halo_bits: float
@@ -53,10 +52,12 @@ class Room(NamedTuple):
 
 
 class Blocking(NamedTuple):
-    m: int
-    k: int
-    n: int
-    is_m_outer: bool
+    """A block's extents. Each field is a number, or an array with one for each of several blockings."""
+
+    m: Any
+    k: Any
+    n: Any
+    is_m_outer: Any
 
 
 class Schedule(NamedTuple):
@@ -67,12 +68,12 @@ class Schedule(NamedTuple):
 
 
 def blockings(job: Job) -> Blocking:
-    """Each axis whole, or halved again and again down to one tile, in both orders. The fields are arrays."""
-    tiling, steps = job.tiling, {"m": job.row_step, "k": job.depth_step, "n": 1}
+    """Each axis whole, or halved again and again down to one tile, in both orders."""
+    tiling = job.tiling
 
     def extents(axis: str) -> list[int]:
-        size, edge = tiling.sizes.along(axis)[0], tiling.edges.get(axis, 1)
-        unit = steps[axis] * (edge if axis != "m" else -(-edge // steps[axis]))
+        size, edge = tiling.sizes.along(axis)[0], tiling.edges.get(axis, tiling.lanes if axis == "k" else 1)
+        unit = edge if axis != "m" else job.row_step * -(-edge // job.row_step)
         units = -(-size // unit)
         return sorted({min(-(-units // 2**halvings) * unit, size) for halvings in range(units.bit_length() + 1)})
 

@@ -25,7 +25,7 @@ def toggles_per_step(layer: LayerTrace) -> float:
     work, netlist = work.on(work.spec.without_faults), layer.spec.pe.netlist
     assert netlist is not None
     streamed, sizes = work.tiling.axes[2], work.sizes._asdict() | {"k": -(-work.sizes.k // work.spec.tree.size)}
-    cycles, total = min(CYCLES, sizes[streamed]), 0
+    cycles, total = min(CYCLES, sizes[streamed]), 0.0
     for place in range(PLACES):
         draws = hashed(stream_key(layer.name, place), (4, 1, PES)).astype(np.int64) >> 1 & (1 << 62) - 1
         at = {x: draw % (sizes[x] - (cycles - 1) * (x == streamed)) for x, draw in zip("gmkn", draws, strict=True)}

@@ -90,7 +90,7 @@ def _site(name: str) -> tuple[Site, str | None]:
 
 def _trial(spec: Spec, site: Site, net: str | None, is_permanent: bool) -> Fault:
     place: dict[str, Any] = {"address": 0} if site.is_memory else {"pe": (spec.array.rows - 1, 0)}
-    when = {} if is_permanent or site.is_memory else {"cycle": 0}
+    when: dict[str, Any] = {} if is_permanent or site.is_memory else {"cycle": 0}
     return Fault(site=site, net=net, bit=0, kind=Kind.STUCK_0 if is_permanent else Kind.FLIP, **place, **when)
 
 
@@ -113,7 +113,7 @@ class Injector:
         space, fields, spec_at = self.space, 6, cache(self.space.spec.for_layer)
         for numbers in hashed(stream_key(space.seed, self.sample, "faults"), (count, fields), first * fields).tolist():
             site, net = space.sites[numbers[0] % len(space.sites)]
-            events, ends = self._extents[site.is_memory and site]
+            events, ends = self._extents[site if site.is_memory else None]
             place = numbers[1] % ends[-1]
             event, place = events[at := bisect_right(ends, place)], place - (ends[at - 1] if at else 0)
             is_everywhere = site is Site.KV_MEMORY or (space.is_permanent and not site.is_memory)
@@ -132,10 +132,10 @@ class Injector:
             yield Fault(**found)
 
     @cached_property
-    def _extents(self) -> dict[Site | bool, tuple[list[Event], list[int]]]:
-        """By memory, or under False for the PEs: where faults may be, and the running total of addresses or cycles."""
+    def _extents(self) -> dict[Site | None, tuple[list[Event], list[int]]]:
+        """By memory, or under None for the PEs: where faults may be, and the running total of addresses or cycles."""
         layers, found = [self._run.events[position] for position in self._layers.values()], {}
-        for key in {site.is_memory and site for site, _ in self.space.sites}:
+        for key in {site if site.is_memory else None for site, _ in self.space.sites}:
             if key is Site.KV_MEMORY:  # The fault is at the same address of each cache.
                 events = [next(event for event in self._run.events if event.node.op == "extend_cache")]
                 sizes = [math.prod(events[0].output.shape[1:])]

@@ -19,7 +19,11 @@ from hwsim.graph.tables import as_html, as_text, plain_table
 from hwsim.models.metrics import Metric, about
 from hwsim.spec.faults import Site
 
-HEADINGS = {Outcome.MASKED: "masked", Outcome.OUTPUT: "changes an output", Outcome.ANSWER: "changes the answer"}
+HEADINGS: dict[str, str] = {
+    Outcome.MASKED: "masked",
+    Outcome.OUTPUT: "changes an output",
+    Outcome.ANSWER: "changes the answer",
+}
 
 
 def shares_of(faults: Sequence[Record], confidence: float) -> Record:

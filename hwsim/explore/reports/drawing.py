@@ -9,7 +9,7 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.axis import Axis
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from hwsim.errors import ignoring_warnings, printable
 from hwsim.io.writing import REPORT_MARK
@@ -19,7 +19,7 @@ BLUE, ORANGE, GREEN, RED, SKY, PINK = "#0072b2", "#e69f00", "#009e73", "#d55e00"
 COLOURS, GREY, PALE = (BLUE, ORANGE, GREEN, RED, SKY, PINK), "#666666", "#cfd8dc"
 WIDTH, _HEIGHT, _ROW, _MARGINS, _LETTER, _LEAST_BARS = 7.5, 3.6, 0.17, 1.1, 0.065, 4
 """These lengths are in inches."""
-_LONGEST_LABEL, _ROWS_ON_A_SCREEN, _MOST_AT_A_DOT = 120, 30, 3
+_LONGEST_LABEL, _ROWS_ON_A_SCREEN = 120, 30
 _LABEL_HEIGHT = 0.05
 """As a share of the plot's."""
 # It stands for control characters, which are illegal in SVG, and lone surrogates, which are illegal in UTF-8.
@@ -74,14 +74,14 @@ def row_for_each(figure: Figure, names: Sequence[str], quantity: str) -> Axes:
     return axes
 
 
-def label_dots(axes: Axes, places: Mapping[str, tuple[float, float]]) -> None:
+def label_dots(axes: Axes, places: Mapping[str, tuple[float, float]], most_at_a_dot: int = 3) -> None:
     """Name the dots, in their order. One whose label would cover an earlier one's goes without."""
     axes.autoscale_view()
     spots, labelled = axes.transScale + axes.transLimits, list[tuple[float, float, float]]()
     for place in dict.fromkeys(places.values()):
         names = [label(name) for name, own in places.items() if own == place]
-        if len(names) > _MOST_AT_A_DOT:
-            names[_MOST_AT_A_DOT - 1 :] = [f"and {len(names) - _MOST_AT_A_DOT + 1} more"]
+        if len(names) > most_at_a_dot:
+            names[most_at_a_dot - 1 :] = [f"{names[most_at_a_dot - 1]} and {len(names) - most_at_a_dot} more"]
         (x, y), width = spots.transform(place), _LETTER * max(map(len, names)) / WIDTH
         is_leftwards = x + width > 1
         left = x - width * is_leftwards
@@ -110,6 +110,11 @@ def plain_numbers(axis: Axis) -> None:
     """Label a logarithmic axis in plain text, since mathtext is switched off."""
     axis.set_major_formatter(FuncFormatter(lambda number, _: f"{number:g}"))
     axis.set_minor_formatter(NullFormatter())
+
+
+def three_ticks_a_decade(axis: Axis) -> None:
+    """For a logarithmic axis that spans few."""
+    axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
 
 
 def gaps(values: Sequence[float | None]) -> list[float]:

@@ -45,8 +45,8 @@ def _layers(layers: Sequence[Document], figure: Figure) -> None:
     axes, rows = drawing.row_for_each(figure, [one["layer"] for one in layers], "share of faults"), range(len(layers))
     answers, whiskers = _whiskers(layers)
     outputs = [one["output"]["share"] for one in layers]
-    axes.barh(rows, outputs, 0.6, answers, color=_COLOURS["output"], label=HEADINGS["output"])  # type: ignore[index]
-    axes.barh(rows, answers, 0.6, xerr=whiskers, color=_COLOURS["answer"], label=HEADINGS["answer"])  # type: ignore[index]
+    axes.barh(rows, outputs, 0.6, answers, color=_COLOURS["output"], label=HEADINGS["output"])
+    axes.barh(rows, answers, 0.6, xerr=whiskers, color=_COLOURS["answer"], label=HEADINGS["answer"])
     drawing.percentages(axes.xaxis)
     drawing.legend_above(figure)
 
@@ -62,7 +62,7 @@ def _bits(bits: Sequence[Document], figure: Figure) -> None:
         places, (answers, whiskers) = [one["bit"] for one in own], _whiskers(own)
         labels = {key: heading if axes is panels[0, 0] else None for key, heading in HEADINGS.items()}
         outputs = [one["output"]["share"] for one in own]
-        axes.bar(places, outputs, 0.8, answers, color=_COLOURS["output"], label=labels["output"])  # type: ignore[index]
+        axes.bar(places, outputs, 0.8, answers, color=_COLOURS["output"], label=labels["output"])
         axes.bar(
             places,
             answers,
@@ -70,7 +70,7 @@ def _bits(bits: Sequence[Document], figure: Figure) -> None:
             error_kw={"linewidth": 0.6},
             color=_COLOURS["answer"],
             label=labels["answer"],
-        )  # type: ignore[index]
+        )
         axes.set(title=drawing.label(words(site)), xlabel="bit")
         drawing.whole_numbers(axes.xaxis)
     drawing.percentages(panels[0, 0].yaxis)
@@ -96,7 +96,7 @@ def _array(pes: Sequence[Document], array: Document, figure: Figure) -> None:
 
 
 def _curve(curve: Document, figure: Figure) -> None:
-    axes, metric, scores = figure.subplots(), documented(curve, curve["metric"]), defaultdict(list)
+    axes, metric, scores = figure.subplots(), documented(curve, curve["metric"]), defaultdict[float, list[float]](list)
     for point in curve["points"]:
         scores[point["rate"]] += [point["score"]] * (point["score"] is not None)
     for rate, own in scores.items():

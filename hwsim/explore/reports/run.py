@@ -17,6 +17,7 @@ from hwsim.models.metrics import documented
 
 _CAUSES = {"weights": "o", "inputs": "s", "accumulation": "^", "analog": "D"}
 """Each cause has its own marker, for papers in black and white."""
+_LABELLED = 8
 _TRAFFIC = {"inputs": "input_traffic_bits", "weights": "weight_traffic_bits", "sums": "sum_traffic_bits"}
 
 
@@ -154,7 +155,7 @@ def _add_costs(content: Content, costs: Document) -> None:
     content.figures["energy"] = with_unit(total["energy"], energy and energy["unit"])
     content.figures["area, mm²"] = cell(costs["area"] and costs["area"]["mm2"])
     if layers and total["seconds"] and costs["roofline"]["dram_gb_per_s"]:
-        text = "A layer under the slope waits for the DRAM. One far under the flat roof leaves PEs idle."
+        text = "Layers on the slope wait for DRAM, and those far below the roof idle PEs. The slowest are named."
         content.plots.append(Plot("roofline", "Roofline", text, partial(_roofline, layers, costs["roofline"])))
     if layers and total["seconds"]:
         parts = {
@@ -190,7 +191,7 @@ def _roofline(layers: Sequence[Document], roof: Document, figure: Figure) -> Non
             axes.plot(*zip(*own, strict=True), marker, color=colour, markersize=5, label=f"bound by the {bound}")
     axes.set(xscale="log", yscale="log", xlabel="MACs for each byte of DRAM traffic", ylabel="MACs a second")
     slowest = sorted(timed, key=lambda x: -x["seconds"])
-    drawing.label_dots(axes, {x["name"]: places[x["name"]] for x in slowest})
+    drawing.label_dots(axes, {x["name"]: places[x["name"]] for x in slowest[:_LABELLED]}, 1)
     drawing.plain_numbers(axes.xaxis)
     drawing.plain_numbers(axes.yaxis)
     axes.yaxis.set_major_formatter(EngFormatter())

@@ -21,7 +21,6 @@ from hwsim.models.metrics import Metric, builtin, documented, loss_of
 from hwsim.spec.keys import as_typed
 
 _MOST_NAMED, _MOST_TICKS = 12, 16
-_UNITS = {"seconds": "s", "energy": "", "cycles": "", "weight_bits": ""}
 _SPEEDS, _PRICES = ("seconds", "cycles"), ("area", "energy", "pes", "sram_kib")
 
 
@@ -60,9 +59,7 @@ def content_of(sweep: Document) -> Content:
     if choice := sweep.get("choice"):
         taken = points[choice["point"]]
         content.notes.insert(0, pareto.advice(taken, choice["reason"]))
-        content.figures |= {
-            f"{heading(x)} of the design to take": _shown(x, pareto.figure(taken, x)) for x in ("seconds", "area")
-        }
+        content.figures |= {f"{heading(x)} of the design to take": _shown(x, taken) for x in ("seconds", "area")}
     moved = [cost for cost in dict.fromkeys([*costs, *_SPEEDS, *_PRICES]) if _moves(scored, cost)]
     speed = next((cost for cost in _SPEEDS if cost in moved), None)
     # An area has the PEs and the SRAM in it.
@@ -126,7 +123,7 @@ def _tables(sweep: Document, done: Sequence[Point], metric: Metric) -> list[Page
         _settings(point)
         | {metric.title: metric.shown(pareto.figure(point, accuracy))}
         | {title: column[number] for title, column in intervals.items()}
-        | {heading(name): _shown(name, pareto.stated(point, name)) for name in names}
+        | {heading(name): _shown(name, point) for name in names}
         | {"Pareto": pareto.mark(point, "yes")}
         for number, point in enumerate(done)
     ]
@@ -146,10 +143,11 @@ def _tables(sweep: Document, done: Sequence[Point], metric: Metric) -> list[Page
     ]
 
 
-def _shown(name: str, value: Any) -> str:
+def _shown(name: str, point: Point) -> str:
+    value = pareto.stated(point, name)
     if name == "inexact_share":
         return inexact_text(value)
-    return metric.shown(value) if (metric := builtin(name)) else pareto.cost_text(name, value) or cell(value, ",.3f")
+    return metric.shown(value) if (metric := builtin(name)) else pareto.cost_text(name, point) or cell(value, ",.3f")
 
 
 def _settings(point: Point) -> dict[str, str]:
@@ -252,7 +250,9 @@ def _trade_off(
         axis, is_wide = getattr(axes, f"{name}axis"), 0 < 10 * min(values) < max(values)
         axes.set(**{f"{name}scale": "log" if is_wide else "linear", f"{name}label": drawing.label(heading(cost))})
         drawing.plain_numbers(axis)
-        axis.set_major_formatter(EngFormatter(_UNITS[cost]) if cost in _UNITS else "{x:g}")
+        if is_wide and max(values) < 1000 * min(values):
+            drawing.three_ticks_a_decade(axis)
+        axis.set_major_formatter(EngFormatter(pareto.unit_of(cost, points[0]) or "") if cost != "area" else "{x:g}")
         for limit in (limit for limit in sweep.get("limits", ()) if limit["name"] == cost):
             line = axes.axvline if name == "x" else axes.axhline
             line(limit["bound"], color=drawing.RED, linestyle="--", linewidth=1, label=drawing.label(limit["text"]))

@@ -108,7 +108,7 @@ class Sweep:
         wanted = dict.fromkeys([*scores_beside(self.objectives[0]), *self.costs, *counts_of(self.points)])
         columns = {name: [stated(point, name) for point in self.points] for name in (*self.varied, *wanted)}
         names = [name for name in wanted if self._tells_more(name, columns)]
-        shown = {heading(x, self.metric): [_shown(x, value, self.metric) for value in columns[x]] for x in names}
+        shown = {heading(x, self.metric): [_shown(x, point, self.metric) for point in self.points] for x in names}
         if names[:1] == [self.metric.name]:
             shown = dict([*shown.items()][:1]) | intervals_of(self.points, self.metric) | shown
         rows = [[*self.varied, *shown, "Pareto"]]
@@ -129,8 +129,6 @@ class Sweep:
             notes = ["There is no Pareto front, which needs labels or the float model, and a design that never fails."]
         if self.limits and not any(point.get("meets_limits") for point in self.points):
             notes = [f"No point has {' and '.join(limit.text for limit in self.limits)}."]
-        if self.choice:
-            notes.append(advice(self.points[self.choice[0]], self.choice[1]))
         if metric.better is None:
             notes.append(f"Scores rank by their distance from float's, unless you set {metric.title}.higher_is_better.")
         if self.float_model and any(point.get("against") == "float" for point in self.points):
@@ -145,6 +143,8 @@ class Sweep:
         for point in self.failed:
             settings = " ".join(f"{key}={as_typed(value)}" for key, value in point["settings"].items())
             notes.append(f"Failed at {settings}: {point['error']}")
+        if self.choice:
+            notes.append(advice(self.points[self.choice[0]], self.choice[1]))
         return [printable(note) for note in notes]
 
 
@@ -155,14 +155,15 @@ def _ends(point: Point) -> dict[str, float | None]:
     return ends | {"wall_seconds": point.get("simulated", {}).get("seconds")}
 
 
-def _shown(name: str, value: Any, own: Metric) -> str:
+def _shown(name: str, point: Point, own: Metric) -> str:
+    value = stated(point, name)
     if metric := metric_named(name, own):
         return metric.shown(value)
     if name == "inexact_share":
         return inexact_text(value)
     if isinstance(value, str):
         return value
-    if text := cost_text(name, value):
+    if text := cost_text(name, point):
         return text
     return f"{value:,.3f}" if isinstance(value, float) else short(value)
 

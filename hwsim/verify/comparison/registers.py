@@ -48,7 +48,11 @@ def stuck_register(pair: TensorPair, workload: Workload) -> Finding | None:
     assert first.pe is not None
     text = _described(first) + "".join(f", or {_described(x)}" for x in others[:2])
     text += f", or one of {len(others) - 2} more that these operands do not tell apart" * (len(others) > 2)
-    details = {"of": str(first.site), "bits": [first.bit], "levels": [int(first.kind is Kind.STUCK_1)]}
+    details: dict[str, object] = {
+        "of": str(first.site),
+        "bits": [first.bit],
+        "levels": [int(first.kind is Kind.STUCK_1)],
+    }
     details |= {"row": first.pe[0], "col": first.pe[1], "faults": [fault.to_dict() for fault in fits]}
     return Finding("stuck_bit", text, 1.0, details)
 
