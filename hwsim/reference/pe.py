@@ -65,7 +65,7 @@ class _Function:
 
     def step(self, state: Any, x: PeStep) -> Any:
         codes = (x.a[0], x.b[0]) if len(x.a) == 1 else (tuple(x.a), tuple(x.b))
-        state = self.methods.step(state, *codes, *(x[2:] if self.pe.takes_scales else ()))
+        state = self.methods.step(state, *codes, *((x.a_scale, x.b_scale) if self.pe.takes_scales else ()))
         return state if self.pe.has_state else operator.index(state) % self.modulus
 
     def finish(self, state: Any) -> int:

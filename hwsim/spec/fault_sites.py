@@ -5,11 +5,8 @@ from collections.abc import Iterator
 from itertools import accumulate, product
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from hwsim.arith.rounding import signed_width
 from hwsim.formats import IntegerFormat
-from hwsim.formats.base import MAX_TABLE_BITS
 from hwsim.formats.spans import element_of, span_of
 from hwsim.spec import stages
 from hwsim.spec.faults import Fault, Kind, Site
@@ -101,8 +98,6 @@ def rows_with(spec: "Spec", site: Site) -> range:
 def fault_refusals(spec: "Spec") -> Iterator[str]:
     """The first one counts; later checks rely on the earlier ones."""
     protection, array = spec.protection, spec.array
-    if spec.is_analog and (spec.has_array_faults or protection.dead):
-        yield "faults and protection are for digital arrays; an analog one has cells.stuck_low and cells.faults"
     if spec.sparsity.is_on and spec.has_array_faults:
         yield "a sparse array has a storage and a schedule of its own, and takes no faults; turn sparsity off"
     for row, col in protection.bypassed:
@@ -154,11 +149,7 @@ def _lacks(spec: "Spec", site: Site) -> Iterator[str]:
     pe = spec.pe
     if site in _OPERANDS:
         fmt = element_of(getattr(spec, _OPERANDS[site]).number_format)
-        if isinstance(fmt, IntegerFormat):
-            has_gaps = fmt.narrow and (_OPERANDS[site] == "inputs" or not spec.is_integer)
-        else:
-            has_gaps = fmt.bits <= MAX_TABLE_BITS and not fmt.is_code(np.arange(1 << fmt.bits)).all()
-        if has_gaps:
+        if not stages.takes_every_pattern(spec, _OPERANDS[site]):
             yield f"a fault could give a bit pattern that {fmt} leaves out; use a format that has them all"
     if site.is_memory:
         return
@@ -170,7 +161,7 @@ def _lacks(spec: "Spec", site: Site) -> Iterator[str]:
         yield f"{pe.name} takes several operands in a cycle, so name its port as a net"
     if site is Site.PRODUCT and pe.name:
         yield f"the product is inside {pe.name}; name a net of a Verilog PE instead"
-    if site is Site.PRODUCT and not spec.is_integer and spec.product.format is None:
+    if site is Site.PRODUCT and not stages.has_product_register(spec):
         yield "this datapath has no product register: its products join the sum unrounded; see product.format"
     if site in (Site.SUM, Site.ACCUMULATOR) and (pe.keeps_its_sum or (pe.model and pe.model.has_state)):
         yield f"{pe.name} keeps its sum in a form of its own; name a net of a Verilog PE instead"

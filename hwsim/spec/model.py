@@ -65,6 +65,10 @@ class Spec(LayerSettings):
                 vars(self)[stage] = level.model_copy(update={"bits": bits})
         for reason in chain(pe_refusals(self) if self.pe.name else (), refusals(self)):
             raise ValueError(reason)
+        if self.is_analog and (self.has_array_faults or self.protection.dead):
+            raise ValueError(
+                "faults and protection are for digital arrays; an analog one has cells.stuck_low and cells.faults"
+            )
         if self.pe.verilog and (nets := sorted({fault.net for fault in self.fault_list if fault.net})):
             vars(self)["tapped"] = self.pe.synthesized(info.context or Scope(), nets)
         for reason in fault_refusals(self):

@@ -8,7 +8,8 @@ import numpy as np
 from hwsim.arith.arrays import Array
 from hwsim.arith.modes import Overflow, Rounding
 from hwsim.formats import BlockFormat, FloatFormat, Format, IntegerFormat, PositFormat
-from hwsim.formats.spans import Span, least_normal, span_of, working_magnitude
+from hwsim.formats.base import MAX_TABLE_BITS
+from hwsim.formats.spans import Span, element_of, least_normal, span_of, working_magnitude
 from hwsim.spec.sections import (
     EXACT,
     Average,
@@ -127,6 +128,18 @@ def least_scale(port: Operands) -> float:
 
 def has_integer_operands(spec: LayerSettings) -> bool:
     return all(isinstance(port.number_format, IntegerFormat) for port in (spec.inputs, spec.weights))
+
+
+def has_product_register(spec: LayerSettings) -> bool:
+    return is_integer(spec) or spec.product.format is not None
+
+
+def takes_every_pattern(spec: LayerSettings, side: str) -> bool:
+    """Whether the multipliers can take any bits at this port. Integer ones take the weight that `narrow` leaves out."""
+    fmt = element_of(getattr(spec, side).number_format)
+    if isinstance(fmt, IntegerFormat):
+        return not fmt.narrow or (side == "weights" and is_integer(spec))
+    return fmt.bits > MAX_TABLE_BITS or bool(fmt.is_code(np.arange(1 << fmt.bits)).all())
 
 
 def is_integer(spec: LayerSettings) -> bool:

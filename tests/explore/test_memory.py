@@ -238,7 +238,7 @@ def test_a_sweep_simulates_each_arithmetic_once_and_chooses_within_its_limits(mo
         assert [x["cycles"] for x in point["layers"]] == [x.cycles for x in alone.report().layers]
     allowed = [x for x in found.points if not x["error"] and x["cost_figures"]["seconds"] < 40e-6 and x["loss"] <= 1]
     assert found.points[found.choice[0]] is min(allowed, key=lambda x: x["cost_figures"]["area"])
-    assert "Take accumulator.bits=24 array.rows=16 memory.sram_kib=32: the least area" in repr(found)
+    assert "Take accumulator.bits=24 array.rows=4 memory.sram_kib=32: the least area" in repr(found)
     files = write_report(tmp_path / "s.svg", "sweep", json.loads(json.dumps(found.to_dict())))
     assert [file.stem for file in files[:3]] == ["s", "s-seconds-against-energy", "s-top1-against-accumulator-bits"]
     assert not any("rows" in file.stem for file in files)

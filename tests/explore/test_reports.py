@@ -206,12 +206,15 @@ def test_a_dot_of_the_front_has_its_own_label(document):
     designs = {(8, "os"): (50, False), (8, "ws"): (90, False), (4, "os"): (50, True), (4, "is"): (50, True)}
     points = [
         {"settings": {"array.rows": rows, "array.dataflow": flow}, "pareto": is_on_front, "error": None}
-        | {"sqnr_db": 30.0, "cost_figures": {"cycles": cycles}, "spec": document["spec"]}
+        | {"sqnr_db": 30.0 - (flow == "ws"), "cost_figures": {"cycles": cycles}, "spec": document["spec"]}
         for (rows, flow), (cycles, is_on_front) in designs.items()
     ]
     found = {"model": "m", "varied": ["array.rows", "array.dataflow"], "float": None, "points": points}
     axes = drawn(sweep.content_of(found | {"objectives": ["sqnr_db", "cycles"]}).plots[-1])
     assert ([text.get_text() for text in axes.texts], axes.get_ylabel()) == (["4, os\n4, is"], "SQNR dB")
+    flat = found | {"objectives": ["sqnr_db", "cycles"], "points": [point | {"sqnr_db": 30.0} for point in points]}
+    [plot] = sweep.content_of(flat).plots
+    assert (plot.name, drawn(plot).get_ylabel()) == ("cycles-against-array-dataflow", "cycles")
 
 
 def test_errors_are_ranked_and_traffic_is_stacked(document, sim):

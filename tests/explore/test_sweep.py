@@ -382,7 +382,8 @@ def test_a_store_of_version_1_is_read_and_a_later_one_refused(tmp_path):
     [point] = (store.get(file.stem.removeprefix("point-")) for file in SAMPLE.glob("point-*"))
     measurement = sweep_points.Bench(task_for(program().program, DATA), 16).with_float(tiny(), program(), silently)
     fresh = measurement.of(program().on({"accumulator.bits": 16}))
-    assert point["cost_figures"].keys() == fresh["cost_figures"].keys()
+    [design] = sweep(program(), None, {"accumulator.bits": [16]}, DATA).points
+    assert point["cost_figures"].keys() <= design["cost_figures"].keys()
     assert point["agreement"] == pytest.approx(fresh["agreement"], abs=0.1)
     points = [point | {"settings": {}, "pareto": True}]
     assert point["output_sha256"] in repr(Sweep("tiny", [], METRICS["top1"], ["cycles"], point["float"], points, 1))

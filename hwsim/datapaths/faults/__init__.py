@@ -48,7 +48,7 @@ def recomputed(
 ) -> Iterator[tuple[Part, Sums]]:
     """A part's sums, in pieces. `sound` has all the accumulators without faults, as (G, M, N)."""
     is_alike = all(len(masks.keep) == 1 for masks in part.forced.values()) and len(part.m) == 1 and part.forced
-    if plan.isa and is_alike and plain.takes(plan.datapath.spec):
+    if plan.isa and is_alike and plain.takes(plan.datapath):
         work = LaidOutCall.of(plan, call)
         if id(part) not in kept:
             kept[id(part)] = plain.PlainPart(plan, work, part)
@@ -177,7 +177,7 @@ class FaultyPlan(Plan):
             return super().run(call)
         # A kernel must not turn its sums into outputs before the faults have acted.
         own = replace(call, short_cuts=ShortCuts(call.short_cuts.known_bits))
-        laid_out = LaidOutCall.of(self, own) if self.isa and plain.takes(self.datapath.spec) else None
+        laid_out = LaidOutCall.of(self, own) if self.isa and plain.takes(self.datapath) else None
         sums = super().run(own)
         own.laid_out = laid_out
         return with_faults(self, own, sums, *self._map(call))

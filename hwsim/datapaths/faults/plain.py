@@ -16,13 +16,12 @@ from hwsim.arith.vector import across, any_negative, fill, height, merged, satur
 from hwsim.arith.vector_dots import add_dots, down_pairs, pair_dot, seldom
 from hwsim.datapaths.faults.hits import Part
 from hwsim.datapaths.integer.operands import LaidOutCall
-from hwsim.datapaths.interface import Masks
+from hwsim.datapaths.interface import Datapath, Masks
 from hwsim.datapaths.jobs import as_panels, as_terms, new_outputs
 from hwsim.datapaths.layout import Terms, TileCorner, load_terms, store_terms
 from hwsim.datapaths.plan import Plan
 from hwsim.formats import IntegerFormat
 from hwsim.reference.faults import LOAD
-from hwsim.spec import Spec
 from hwsim.spec.fault_sites import holder_of
 from hwsim.spec.faults import Site
 from hwsim.spec.sections import BiasPosition, ZeroPoints
@@ -107,11 +106,12 @@ def accumulate(
 _CHECK = SelfCheck("faults in integer datapaths", accumulate)
 
 
-def takes(spec: Spec) -> bool:
+def takes(datapath: Datapath) -> bool:
+    spec = datapath.spec
     formats = spec.inputs.number_format, spec.weights.number_format
     has_stages = spec.product.multiplier or spec.product.bits or spec.partial.bits or spec.tree.size > 1 or spec.pe.name
     return (
-        spec.is_integer
+        datapath.dtype == np.int64
         and not has_stages
         and all(isinstance(fmt, IntegerFormat) and fmt.bits <= _MOST_OPERAND_BITS for fmt in formats)
         and len(set(spec.fraction_bits[:4])) == 1

@@ -159,12 +159,12 @@ def _pe_of(spec: Spec, liberty: StrPath | None) -> dict[str, Any] | None:
 
 
 def _variables(spec: Spec) -> dict[str, float | None]:
-    netlist = spec.pe.netlist
+    netlist, levels = spec.pe.netlist, datapath_of(spec).conversions_per_output(1) and spec.adc.level_count
     return {
         "input_bits": spec.inputs.number_format.bits,
         "weight_bits": spec.weights.number_format.bits,
         "accumulator_bits": spec.accumulator.bits,
-        "adc_bits": spec.adc.level_count and math.log2(spec.adc.level_count) if spec.is_analog else None,
+        "adc_bits": math.log2(levels) if levels else None,
         **{key: getattr(spec.array, key) for key in ("rows", "cols", "clock_mhz")},
         "sram_kib": spec.memory.total_kib,
         "gates": netlist and len(netlist.gates),

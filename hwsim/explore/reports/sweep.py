@@ -88,6 +88,12 @@ def content_of(sweep: Document) -> Content:
         caption += f"{accuracy.name} within this one cost." + " Each dot is the mean of its seeds." * bool(seeds)
         draw = partial(_front, costed, cost, accuracy)
         content.plots.append(Plot(_file_name("pareto", cost), f"Pareto front: {heading(cost)}", caption, draw))
+    for name in (name for name in ("sqnr_db", *_SPEEDS) if not content.plots):  # Then show what else moved.
+        other = _Accuracy(builtin(name) or Metric(name, heading(name), None, style="g"), None)
+        known = [point for point in scored if pareto.figure(point, name) is not None]
+        for varied in (varied for varied in sweep["varied"] if _depends_on(known, name, varied)):
+            title, draw = f"{_capitalized(other.name)} against {varied}", partial(_against, known, varied, other)
+            content.plots.append(Plot(_file_name(name, "against", varied), title, "A dot for each point.", draw))
     if len(scored) > 1 and not _moves(scored, key):
         content.notes.append(f"All points have the same {accuracy.name}.")
     content.tables += _tables(sweep, done, accuracy.metric)

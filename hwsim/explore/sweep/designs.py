@@ -36,7 +36,8 @@ def simulated_as(spec: Spec, counts_by_shape: bool) -> Spec:
     """The spec without what cannot change a bit. With `counts_by_shape`, the run also counts for its own array."""
     array, keys = spec.array, [key for rule in spec.layers for key, _ in rule.settings]
     has_tiled_sums = spec.partial.bits and spec.partial.terms is None
-    is_tied = counts_by_shape or spec.is_analog or spec.sparsity.is_on or spec.has_array_faults or has_tiled_sums
+    has_places = datapath_of(spec).holds_weights_in_cells or spec.has_array_faults
+    is_tied = counts_by_shape or has_places or spec.sparsity.is_on or has_tiled_sums
     if is_tied or any(key.startswith(_TIED_TO_THE_SHAPE) for key in keys):
         array = array.model_copy(update={"clock_mhz": None, "batch": 1, "vector_lanes": None})
     else:

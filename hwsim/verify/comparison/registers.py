@@ -8,7 +8,6 @@ from hwsim.arith.arrays import Array
 from hwsim.datapaths.faults import fault_map
 from hwsim.datapaths.faults.dense import DenseProduct
 from hwsim.datapaths.faults.hits import Part
-from hwsim.datapaths.integer import IntegerDatapath
 from hwsim.datapaths.interface import Masks
 from hwsim.errors import OperandError
 from hwsim.spec.fault_sites import MAX_BITS, holder_of, rows_with, sites_of
@@ -25,7 +24,7 @@ _LEAST_EVIDENCE = 2
 def stuck_register(pair: TensorPair, workload: Workload) -> Finding | None:
     """It must give every output bit for bit. Faults that the operands do not tell apart are all named."""
     spec, wrong = workload.spec, np.flatnonzero(pair.wrong)
-    if type(workload.datapath) is not IntegerDatapath or spec.sparsity.is_on or spec.protection.dead:
+    if not workload.datapath.adds_exact_products or spec.sparsity.is_on or spec.protection.dead:
         return None
     places, measured = np.unravel_index(wrong, pair.wrong.shape), pair.matrices[1]
     # A fault travels right and down, so it lies no further on than the first wrong output.

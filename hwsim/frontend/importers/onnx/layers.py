@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from hwsim.errors import ModelError
-from hwsim.frontend.importers.onnx.layout import pad_from_itself, pad_with
+from hwsim.frontend.importers.interpreter import pad_from_itself, pad_with
 from hwsim.frontend.importers.onnx.nodes import OnnxNode, operator
 
 WINDOW = "auto_pad dilations kernel_shape pads strides"

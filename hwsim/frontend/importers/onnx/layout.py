@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from hwsim.errors import ModelError
+from hwsim.frontend.importers.interpreter import pad_from_itself, pad_with
 from hwsim.frontend.importers.onnx.nodes import Codes, OnnxNode, Value, operator, torch_type
 
 _FAR = (1 << 31) - 1
@@ -171,24 +171,6 @@ def _space_to_depth(node: OnnxNode) -> Any:
     x = x.unflatten(3, (-1, block)).unflatten(2, (-1, block))
     order = (3, 5, 1) if node.choice("mode", "DCR", "CRD") == "DCR" else (1, 3, 5)
     return x.permute(0, *order, 2, 4).flatten(1, 3)
-
-
-def pad_with(x: Tensor, before: Sequence[int], after: Sequence[int], value: float = 0) -> Tensor:
-    """Pad the last axes with a constant."""
-    ends = [n for pair in zip(before[::-1], after[::-1], strict=True) for n in pair]
-    return functional.pad(x, ends, value=value) if any(ends) else x
-
-
-def pad_from_itself(x: Tensor, before: Sequence[int], after: Sequence[int], mode: str) -> Tensor:
-    """Pad the last axes by picking elements, so that codes stay codes."""
-    for axis, first, last in zip(range(x.ndim - len(before), x.ndim), before, after, strict=True):
-        if first or last:
-            length = x.shape[axis]
-            places = torch.arange(-first, length + last)
-            if mode == "reflect":
-                places = length - 1 - (places.remainder(max(2 * length - 2, 1)) - length + 1).abs()
-            x = x.index_select(axis, places.remainder(length) if mode == "wrap" else places.clamp(0, length - 1))
-    return x
 
 
 @operator("Pad", "mode pads value")

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import ModelError
-from hwsim.frontend.importers.onnx.layout import pad_with
+from hwsim.frontend.importers.interpreter import pad_with
 from hwsim.frontend.importers.onnx.nodes import OPERATORS, QONNX, OnnxNode, OnnxStep, as_tensor, operator
 from hwsim.frontend.importers.onnx.quantized import checked_scale, only
 from hwsim.frontend.quantizers import dequantize_per_tensor, on_grid
