@@ -132,21 +132,22 @@ def test_the_interval_is_wilsons():
 def test_a_campaign_reaches_its_margin_resumes_and_replays(tmp_path, monkeypatch):
     sim, options = compiled("digits-resnet"), {"margin": 0.04, "rates": [0.05], "store": tmp_path / "store"}
     sim = sim.on({"array": {"rows": 2, "cols": 2, "dataflow": "is"}})
-    blends = (IMAGES + IMAGES[::-1]) / 2  # Two digits in one image leave the answer in doubt.
-    found = campaign(sim, blends, **options)
+    noise = np.random.default_rng(0).random(IMAGES.shape, np.float32)  # It leaves the answer in doubt.
+    data = Dataset.from_arrays(noise, sim(noise).argmax(1).numpy())
+    found = campaign(sim, data, **options)
     assert found.is_precise
     assert len(found.faults) == sum(one["faults"] for one in found.by("pe")) == 1024
     assert max(point["score"] for point in found.curve) < found.sound_score
     for outcome in injection.Outcome:
         number = [one["outcome"] for one in found.faults].index(outcome)
-        x = blends[found.faults[number]["sample"]][None]
+        x = noise[found.faults[number]["sample"]][None]
         faulty, sound = found.replay(number)(x), sim(x)
         assert (torch.equal(faulty, sound), faulty.argmax() != sound.argmax()) == (
             outcome == "masked",
             outcome == "answer",
         )
     monkeypatch.setattr(injection.Injector, "outcome", None)
-    again = campaign(sim, blends, **options)
+    again = campaign(sim, data, **options)
     assert (again.faults, again.curve, again.reused) == (found.faults, found.curve, 7)
     files = write_report(tmp_path / "faults.svg", "faults", json.loads(json.dumps(found.to_dict())))
     assert [file.stem for file in files] == ["faults", "faults-array", "faults-bits", "faults-layers"]

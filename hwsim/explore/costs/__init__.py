@@ -249,7 +249,7 @@ def _job(number: int, stage: Stage, spec: Spec, gemm: Gemm, cycles: int, memory:
 def _scheduled(job: Job, room: Room, bits_per_cycle: float, name: str) -> Schedule:
     if (found := _quickest(job, room, bits_per_cycle)) is not None:
         return found
-    least = footprints(job, Blocking(*(x[0] for x in blockings(job))))  # type: ignore[index]
+    least = footprints(job, Blocking(*(x[0] for x in blockings(job))))
     if room.total < math.inf:
         key, bits = "sram_kib", max(least.total, 2 * least.weights_and_sums)
     else:

@@ -116,7 +116,7 @@ class Campaign:
             f"A fault changes the answer if it changes {answer}, or stops the run.",
         ]
         if not self.is_precise:
-            notes.append(f"The limit on faults came before a margin of {100 * self.margin:g} points.")
+            notes.append(f"The limit on faults came before a margin of {100 * self.margin:g}%.")
         return notes + [f"{self.reused:,} jobs were in the store already."] * bool(self.reused)
 
     def to_dict(self) -> dict[str, Any]:

@@ -133,8 +133,8 @@ def chosen(points: Sequence[Point], limits: Sequence[Limit], first_costs: Sequen
         return None
     reasons = [f"with {limit.text}" for limit in limits]
     if not any(limit.name == "loss" for limit in limits):
-        least = min(point["loss"] for point in found)
-        found = [point for point in found if point["loss"] <= least + USUAL_LOSS]
+        best_loss = min(point["loss"] for point in found)
+        found = [point for point in found if point["loss"] <= best_loss + USUAL_LOSS]
         reasons += [f"within {USUAL_LOSS:g} point of the best score"] * (len(found) < sum(x["pareto"] for x in points))
     if not limits or (
         not first_costs and all(limit.name == "loss" for limit in limits) and figure(found[0], "seconds")
@@ -146,4 +146,5 @@ def chosen(points: Sequence[Point], limits: Sequence[Limit], first_costs: Sequen
     order = [name for name in order if len({figure(point, name) for point in points if not point["error"]}) > 1]
     best = min(found, key=lambda x: [*(math.inf if figure(x, y) is None else figure(x, y) for y in order), x["loss"]])
     first = next(number for number, point in enumerate(points) if design_of(point) == design_of(best))
-    return first, f"the least {(order or ['loss'])[0].replace('_', ' ').replace('pes', 'PEs')} {' and '.join(reasons)}"
+    least = "fewest PEs" if order[:1] == ["pes"] else f"least {(order or ['loss'])[0].replace('_', ' ')}"
+    return first, f"the {least} {' and '.join(reasons)}"
