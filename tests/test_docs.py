@@ -123,7 +123,7 @@ def run_command(words, expected_status, capsys):
 
 def lines_of(text, with_figures):
     if not with_figures:
-        text = re.sub(r"(?<![\w.×])-?\d[\d,.]*[M%]?(?![\w×])", "#", text)
+        text = re.sub(r"(?<![\w.×])[-+]?\d[\d,.]*[M%]?(?![\w×])", "#", text)
     return [" ".join(line.split()) for line in text.splitlines() if line != "..."]
 
 
