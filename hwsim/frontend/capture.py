@@ -25,7 +25,6 @@ from hwsim.frontend.generative import GenerativeCapture
 from hwsim.frontend.imported import add_implied_quantizers
 from hwsim.frontend.importers import as_module, with_own_quantizers
 from hwsim.frontend.importers.ao.torchao_layers import has_torchao_layers
-from hwsim.frontend.importers.interpreter import GraphInterpreter
 from hwsim.frontend.importers.sources import NoSourceError, is_onnx, run_by_its_framework, run_by_torch
 from hwsim.frontend.isolation import isolated
 from hwsim.frontend.kinds import task_of
@@ -76,7 +75,7 @@ class Capture:
                 if has_torchao_layers(source):  # The importer compares its weights, and its inputs round only later.
                     original = None
                 data = chain(head := [*islice(data, 2)], data)
-                is_imported = imported is not source or isinstance(source, GraphInterpreter) or is_onnx(source)
+                is_imported = imported is not source or getattr(source, "has_fixed_images", False) or is_onnx(source)
                 images = ImageSizes.FIXED if is_imported else _image_sizes([call, *head])
                 capture = partial(_captured, module, signature, call, original, images)
                 network, interface = capture() if builtin is None else kept(builtin, module, call, capture)

@@ -16,7 +16,8 @@ from torch import nn
 
 import hwsim
 from hwsim.errors import HwsimError, ModelError
-from hwsim.frontend.importers.onnx import identifiers, read_onnx
+from hwsim.frontend.importers.interpreter import identifiers
+from hwsim.frontend.importers.onnx import read_onnx
 from hwsim.frontend.importers.onnx.files import path_of
 from hwsim.frontend.importers.onnx.nodes import OPERATORS
 from hwsim.models.zoo import load_builtin

@@ -29,7 +29,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from hwsim.errors import HwsimError, ModelError, first_line, ignoring_warnings
 from hwsim.frontend.calls import ModelCall
-from hwsim.frontend.importers.onnx import module_with
+from hwsim.frontend.importers.interpreter import with_forward
+from hwsim.frontend.importers.onnx import OnnxModule
 from hwsim.frontend.importers.onnx.graph import Graph
 from hwsim.frontend.modules import in_float32
 
@@ -149,12 +150,12 @@ def from_brevitas(model: nn.Module, call: ModelCall) -> nn.Module:
     args, kwargs = _with_tensors(tuple(call), names)
     bound = signature.bind(*args, **kwargs)
     places = {name: path for path, name in pytree.tree_leaves_with_path(dict(bound.arguments)) if name in names}
-    return module_with(
-        graph,
+    return with_forward(
+        OnnxModule,
         signature,
         lambda given: [pytree.key_get(given.arguments, places[port.name]) for port in graph.ports],
         lambda outputs: _with_tensors(result, outputs),
-    )
+    )(graph)
 
 
 def _exported(flat: _Flat, inputs: dict[str, Tensor]) -> ModelProto:

@@ -14,6 +14,7 @@ from onnx import ModelProto, NodeProto, TensorProto, inliner, numpy_helper
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import FileError, ModelError, first_line
+from hwsim.frontend.importers.interpreter import dotted
 
 MAX_BYTES = 1 << 31
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
@@ -101,21 +102,17 @@ def path_of(node: NodeProto) -> str:
     """The path of the torch module that a node was exported from, where that shows, and else the node's name."""
     for entry in node.metadata_props:
         if entry.key == _SCOPES_KEY and len(scopes := re.findall(r"'([^']*)'", entry.value)) > 1:
-            return _dotted(str(scopes[-2]))
+            return dotted(str(scopes[-2]))
     name = _ADDED_BY_QUANTIZING.sub("", node.name or next(iter(node.output), ""))
     if not name.startswith("/"):
-        return _dotted(name)
+        return dotted(name)
     # torch's tracer writes layer1.0.conv1 as /layer1/layer1.0/conv1/Conv.
     parts: list[str] = []
     for scope in name.split("/")[1:-1]:
         if parts and scope.startswith(f"{parts[-1]}."):
             parts.pop()
         parts.append(scope)
-    return _dotted(".".join(parts))
-
-
-def _dotted(name: str) -> str:
-    return ".".join(re.sub(r"[^\w-]", "_", part) for part in re.split(r"[/.]", name) if part)
+    return dotted(".".join(parts))
 
 
 def without_functions(model: ModelProto) -> ModelProto:

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from hwsim.arith.arrays import Array
 from hwsim.errors import HwsimError, ModelError, first_line
+from hwsim.frontend.importers.interpreter import MAX_ELEMENTS
 from hwsim.frontend.importers.onnx import fused, recurrent, resize  # noqa: F401 - They enter their operators.
 from hwsim.frontend.importers.onnx.dynamic import with_dynamic_layers
 from hwsim.frontend.importers.onnx.elementwise import HALVES
@@ -39,7 +40,6 @@ from hwsim.frontend.importers.onnx.qonnx import (
 )
 from hwsim.frontend.importers.onnx.sizes import on_lengths
 
-MAX_ELEMENTS = 1 << 28
 _COPIES = 16
 """How many tensors may be worked out from each stored one, beside MAX_ELEMENTS that come from nothing."""
 _EXAMPLE_SEQUENCE = 16

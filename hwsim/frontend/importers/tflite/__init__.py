@@ -26,6 +26,8 @@ from hwsim.io import StrPath
 class TfliteModule(GraphInterpreter):
     """Interprets the graph with torch's operations and `frontend.quantizers`."""
 
+    has_fixed_images = True
+
     def __init__(self, graph: Graph, content: bytes, shapes: Sequence[Sequence[int]] | None) -> None:
         """Without `shapes`, the module plans anew for each call, and torch.export cannot capture it."""
         plan = None if shapes is None else Plan(graph, shapes)
